@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test lint soak image-test cluster-test arm-test bench clean
+
+serve: $(VENV)/.has-service
+	$(BIN)/packwell serve $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: $(VENV)/.has-test $(VENV)/.has-soak
+	$(BIN)/pytest -m soak $(ARGS)
+
+image-test: $(VENV)/.has-test
+	$(BIN)/pytest -m image $(ARGS)
+
+cluster-test: $(VENV)/.has-test $(VENV)/.has-ray $(VENV)/.has-cluster
+	$(BIN)/pytest -m cluster $(ARGS)
+
+arm-test: $(VENV)/.has-test
+	PYTHON=$(BIN)/python tests/arm.sh $(ARGS)
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.has-service: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-service
+	$(INSTALL) --editable '.[$*]'
+	touch $@

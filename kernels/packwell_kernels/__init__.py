@@ -1,0 +1,1 @@
+"""The arithmetic of packwell: CPU targets, code generation, packing and the thread pool."""

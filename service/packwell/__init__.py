@@ -1,0 +1,77 @@
+"""CPU inference that packs each weight once and shares it among operators, models and workers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from packwell.errors import (
+    Error,
+    Forbidden,
+    InvalidParameter,
+    InvalidState,
+    NotFound,
+    Overloaded,
+    StorageFull,
+    TooLarge,
+    Unauthorized,
+    UnsupportedParameter,
+)
+
+if TYPE_CHECKING:
+    from packwell.cache import WeightsCache
+    from packwell.client import Client
+    from packwell.graph import Model
+    from packwell.operators import (
+        ArgmaxPooling2D,
+        AveragePooling2D,
+        Budget,
+        Convolution2D,
+        Deconvolution2D,
+        FullyConnected,
+        MaxPooling2D,
+        ResizeBilinear2D,
+        ThreadPool,
+        Unpooling2D,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgmaxPooling2D",
+    "AveragePooling2D",
+    "Budget",
+    "Client",
+    "Convolution2D",
+    "Deconvolution2D",
+    "Error",
+    "Forbidden",
+    "FullyConnected",
+    "InvalidParameter",
+    "InvalidState",
+    "MaxPooling2D",
+    "Model",
+    "NotFound",
+    "Overloaded",
+    "ResizeBilinear2D",
+    "StorageFull",
+    "ThreadPool",
+    "TooLarge",
+    "Unauthorized",
+    "Unpooling2D",
+    "UnsupportedParameter",
+    "WeightsCache",
+]
+
+_HOMES = {"Client": "client", "Model": "graph", "WeightsCache": "cache"}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that a client does not wait for the compiler to load.
+    if name not in __all__:
+        raise AttributeError(f"module 'packwell' has no attribute {name!r}")
+    value = getattr(import_module(f"packwell.{_HOMES.get(name, 'operators')}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

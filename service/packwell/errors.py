@@ -1,0 +1,61 @@
+"""The errors that packwell raises. A message gives the place, the value and the rule."""
+
+
+class Error(Exception):
+    """The base of every packwell error. `code` names the kind in an HTTP answer."""
+
+    code = "internal"
+
+
+class InvalidParameter(Error):
+    """A value breaks a rule."""
+
+    code = "invalid_parameter"
+
+
+class UnsupportedParameter(Error):
+    """A value is valid, but packwell does not implement it."""
+
+    code = "unsupported_parameter"
+
+
+class InvalidState(Error):
+    """The request is sound, but the state of a cache or a store forbids it."""
+
+    code = "invalid_state"
+
+
+class NotFound(Error):
+    """No operator, model, version or cache has that name."""
+
+    code = "not_found"
+
+
+class TooLarge(Error):
+    """A request is past a limit."""
+
+    code = "too_large"
+
+
+class StorageFull(Error):
+    """The disk, or a cache's `max_bytes`, has no room."""
+
+    code = "storage_full"
+
+
+class Overloaded(Error):
+    """The server's queue is full. The request may be sent again."""
+
+    code = "overloaded"
+
+
+class Unauthorized(Error):
+    """The token is missing or unknown."""
+
+    code = "unauthorized"
+
+
+class Forbidden(Error):
+    """The caller may not make this change."""
+
+    code = "forbidden"
