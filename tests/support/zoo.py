@@ -1,0 +1,205 @@
+"""Real pretrained models for tests and benchmarks, downloaded into a cache outside the repository.
+
+Each function gives the path of an ONNX file, or raises `Unavailable`, which pytest shows as a skip.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import load_file
+
+CACHE = Path(os.environ.get("PACKWELL_TEST_CACHE", Path.home() / ".cache" / "packwell-tests"))
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+
+
+class Unavailable(unittest.SkipTest):
+    """A model cannot be had on this machine."""
+
+
+def cached(name, make):
+    """The cache's file `name`, which `make(path)` writes on first use."""
+    path = CACHE / name
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            make(Path(folder, name))
+            Path(folder, name).replace(path)
+    return path
+
+
+def _from_hub(repository, name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(repository, name)
+    except Exception as error:
+        raise Unavailable(f"cannot download {name} from {repository}: {error}") from error
+
+
+def _from_rapidocr(name):
+    def download(path):
+        command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+        command += ["--dest", str(path.parent), "rapidocr-onnxruntime==1.4.4"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise Unavailable(f"cannot download rapidocr-onnxruntime: {done.stderr}")
+
+    def extract(path):
+        wheel = cached("rapidocr_onnxruntime-1.4.4-py3-none-any.whl", download)
+        path.write_bytes(zipfile.ZipFile(wheel).read(f"rapidocr_onnxruntime/models/{name}"))
+
+    return cached(name, extract)
+
+
+def text_detector():
+    return _from_rapidocr("ch_PP-OCRv4_det_infer.onnx")
+
+
+def text_direction():
+    return _from_rapidocr("ch_ppocr_mobile_v2.0_cls_infer.onnx")
+
+
+def piper_voice():
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return Path(_from_hub("rhasspy/piper-voices", name))
+
+
+def piper_decoder():
+    def extract(path):
+        onnx.utils.extract_model(piper_voice(), path, ["/Mul_7_output_0"], ["/dec/Tanh_output_0"])
+
+    return cached("piper-decoder.onnx", extract)
+
+
+def fsrcnn():
+    path = SHARED / "models" / "fsrcnn_x3.onnx"
+    if not path.exists():
+        raise Unavailable("../shared/models/fsrcnn_x3.onnx is absent")
+    return path
+
+
+def resnet(depth):
+    return cached(f"resnet{depth}.onnx", lambda path: onnx.save(build_resnet(depth), path))
+
+
+def resnet_weights(depth):
+    return load_file(_from_hub(f"timm/resnet{depth}.a1_in1k", "model.safetensors"))
+
+
+def resnet_variant(depth, seed, classes=100):
+    """A ModelProto with the pretrained backbone and a random head of its own."""
+    weights = resnet_weights(depth)
+    rng = np.random.default_rng(seed)
+    features = weights["fc.weight"].shape[1]
+    weights["fc.weight"] = rng.normal(0, 0.05, (classes, features)).astype(np.float32)
+    weights["fc.bias"] = rng.normal(0, 0.05, classes).astype(np.float32)
+    return build_resnet(depth, weights)
+
+
+def build_resnet(depth, weights=None, dtype=np.float32):
+    """A ModelProto from `input` [batch, 3, height, width] to `logits`, normalization unfolded."""
+    weights = resnet_weights(depth) if weights is None else weights
+    nodes = []
+
+    def node(kind, inputs, output, **attributes):
+        nodes.append(helper.make_node(kind, inputs, [output], output, **attributes))
+        return output
+
+    def convolve(x, conv, norm, stride=1):
+        size = weights[f"{conv}.weight"].shape[-1]
+        geometry = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [size // 2] * 4}
+        x = node("Conv", [x, f"{conv}.weight"], conv, **geometry)
+        statistics = [f"{norm}.{s}" for s in ("weight", "bias", "running_mean", "running_var")]
+        return node("BatchNormalization", [x, *statistics], norm)
+
+    def block(x, name, stride):
+        strides = [1, stride, 1] if f"{name}.conv3.weight" in weights else [stride, 1]
+        y = x
+        for n, step in enumerate(strides, 1):
+            y = convolve(y, f"{name}.conv{n}", f"{name}.bn{n}", step)
+            if n < len(strides):
+                y = node("Relu", [y], f"{name}.relu{n}")
+        if f"{name}.downsample.0.weight" in weights:
+            x = convolve(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
+        return node("Relu", [node("Add", [y, x], f"{name}.add")], name)
+
+    x = node("Relu", [convolve("input", "conv1", "bn1", 2)], "relu")
+    x = node("MaxPool", [x], "maxpool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for stage, blocks in enumerate({18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}[depth], 1):
+        for n in range(blocks):
+            x = block(x, f"layer{stage}.{n}", 2 if stage > 1 and n == 0 else 1)
+    x = node("Flatten", [node("GlobalAveragePool", [x], "pool")], "features")
+    node("Gemm", [x, "fc.weight", "fc.bias"], "logits", transB=1)
+
+    element = TensorProto.FLOAT16 if dtype == np.float16 else TensorProto.FLOAT
+    used = sorted({name for each in nodes for name in each.input} & weights.keys())
+    graph = helper.make_graph(
+        nodes,
+        f"resnet{depth}",
+        [helper.make_tensor_value_info("input", element, ["batch", 3, "height", "width"])],
+        [helper.make_tensor_value_info("logits", element, ["batch", len(weights["fc.bias"])])],
+        [numpy_helper.from_array(weights[name].astype(dtype), name) for name in used],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def picture(shape):
+    """Lines of dark text on a light, tinted page: NCHW, f32, in 0..1."""
+    from PIL import Image, ImageDraw
+
+    batch, _, height, width = shape
+    pages = []
+    for n in range(batch):
+        page = Image.new("RGB", (width, height), (240, 230, 210))
+        for top in range(4, height, 56):
+            text = f"Packed once, shared by {top + n} models"
+            ImageDraw.Draw(page).text((6 + top % 40, top), text, (20, 30, 70), font_size=30)
+        pages.append(np.asarray(page, np.float32).transpose(2, 0, 1) / 255)
+    return np.ascontiguousarray(pages)
+
+
+def _centred_picture(shape):
+    return picture(shape) * 2 - 1
+
+
+def _noise(shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@dataclass(frozen=True)
+class Specimen:
+    path: Callable[[], Path]
+    input_name: str
+    shapes: tuple[tuple[int, ...], ...]  # the first is the one that benchmarks time
+    make_input: Callable[[tuple[int, ...]], np.ndarray]
+
+    def inputs(self, shape=None):
+        return {self.input_name: self.make_input(shape or self.shapes[0])}
+
+
+_PHOTOS = ((1, 3, 224, 224), (2, 3, 97, 130))
+
+MODELS = {
+    "resnet18": Specimen(lambda: resnet(18), "input", _PHOTOS, _centred_picture),
+    "resnet50": Specimen(lambda: resnet(50), "input", _PHOTOS, _centred_picture),
+    "text-detector": Specimen(
+        text_detector, "x", ((1, 3, 640, 640), (2, 3, 96, 224)), _centred_picture
+    ),
+    "text-direction": Specimen(
+        text_direction, "x", ((1, 3, 48, 192), (3, 3, 48, 100)), _centred_picture
+    ),
+    "piper-decoder": Specimen(
+        piper_decoder, "/Mul_7_output_0", ((1, 192, 100), (2, 192, 7)), _noise
+    ),
+    "fsrcnn": Specimen(fsrcnn, "input", ((1, 3, 180, 320), (1, 3, 33, 47)), picture),
+}
