@@ -1,0 +1,59 @@
+"""File locks, durable writes and full disks."""
+
+import errno
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from packwell.errors import StorageFull
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM_FOR_SQLITE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Lock a folder against other threads and processes. The kernel unlocks it if we die.
+
+    Without `wait`, a lock that is taken raises BlockingIOError.
+    """
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    with opened(folder) as descriptor:
+        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+        try:
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a folder's names, survive a power loss."""
+    with opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextmanager
+def needing_room() -> Iterator[None]:
+    """Report a full disk as StorageFull."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise StorageFull(f"the disk has no room for this write: {error.strerror}") from error
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode not in _NO_ROOM_FOR_SQLITE:
+            raise
+        raise StorageFull(f"the disk has no room for this write: {error}") from error

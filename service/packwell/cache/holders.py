@@ -1,0 +1,75 @@
+"""Who holds references. A holder keeps a file locked, so the kernel tells us when it is gone."""
+
+import fcntl
+import os
+import secrets
+import weakref
+from pathlib import Path
+
+from packwell.cache.disk import locked
+
+_enrolled: "weakref.WeakSet[Holders]" = weakref.WeakSet()
+
+
+class Holders:
+    """Call the methods inside a write transaction, which keeps enrolling and reaping apart."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._name = "" if folder else "private"
+
+    @property
+    def enrolled(self) -> bool:
+        return bool(self._name)
+
+    def me(self) -> str:
+        if self._folder and not self._name:
+            name = secrets.token_hex(8)
+            self._folder.mkdir(exist_ok=True)
+            descriptor = os.open(self._folder / name, os.O_CREAT | os.O_RDONLY, 0o644)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self._resign = weakref.finalize(
+                self, _resign, self._folder / name, descriptor, os.getpid()
+            )
+            self._name = name
+            _enrolled.add(self)
+        return self._name
+
+    def is_me(self, name: str) -> bool:
+        return name == self._name
+
+    def living(self) -> list[str]:
+        """Name the holders that are alive, and remove the files of the others."""
+        if not self._folder:
+            return [self._name]
+        names = []
+        for path in self._folder.glob("*"):
+            try:
+                with locked(path, wait=False):
+                    path.unlink()
+            except BlockingIOError:
+                names.append(path.name)
+            except FileNotFoundError:
+                pass  # It has just resigned.
+        return names
+
+    def resign(self) -> None:
+        """End all references of this holder."""
+        if self._folder and self._name:
+            self._name = ""
+            self._resign()
+
+
+def _resign(path: Path, descriptor: int, owner: int) -> None:
+    if owner == os.getpid():
+        path.unlink(missing_ok=True)
+    os.close(descriptor)
+
+
+def _resign_inherited() -> None:
+    # A forked child must neither release its parent's references nor keep them alive.
+    for holders in list(_enrolled):
+        holders.resign()
+
+
+os.register_at_fork(after_in_child=_resign_inherited)

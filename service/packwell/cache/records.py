@@ -1,0 +1,86 @@
+"""What the cache hands out."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+Pack = Callable[[np.ndarray], None]
+"""Fills a zeroed, writable, 64-byte-aligned uint8 array with packed weights."""
+
+REBUILD_REASONS = ("missing", "damaged", "layout")
+"""The file was gone, failed its checksum, or was packed for another CPU or release."""
+
+
+class Entry:
+    """One reference to packed weights. It ends when the entry is collected or released.
+
+    `data` is read-only and stays mapped for as long as anything holds it, released or not.
+    """
+
+    def __init__(self, key: str, hit: bool, data: np.ndarray, release: Callable[[], None]) -> None:
+        self.key = key
+        self.hit = hit
+        self.data = data
+        self.nbytes: int = data.nbytes
+        self._release = weakref.finalize(self, release)
+        self._release.atexit = False  # The references of a process end with it.
+
+    def release(self) -> None:
+        self._release()
+
+    def __repr__(self) -> str:
+        return f"Entry(key={self.key!r}, hit={self.hit}, nbytes={self.nbytes})"
+
+
+class EntrySource(Protocol):
+    """All that operators and models need of a cache."""
+
+    def acquire(self, key: str, layout: str, nbytes: int, pack: Pack) -> Entry:
+        """Return the weights of `key` in `layout`, calling `pack` only if they are not there."""
+
+    def transaction(self) -> AbstractContextManager["EntrySource"]:
+        """Give a source whose acquires leave nothing behind if the block raises."""
+
+
+class User(NamedTuple):
+    """A named claim on an entry, which outlives processes. One that is not live saves no memory."""
+
+    key: str
+    name: str
+    live: bool = True
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    state: str
+    hits: int
+    misses: int
+    rejected: int
+    entries: int
+    bytes: int
+    bytes_saved: int
+    max_bytes: int | None
+    restored: int
+    rebuilt: dict[str, int]
+    """By reason."""
+
+
+@dataclass(frozen=True)
+class EntryInfo:
+    key: str
+    bytes: int
+    references: int
+    """How many live operators and layers use it."""
+    users: tuple[str, ...]
+    """In a store, the operators and model versions (`name:version`) that use it."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    key: str
+    layout: str
+    reason: str

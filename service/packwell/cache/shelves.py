@@ -1,0 +1,183 @@
+"""Where packed bytes are kept: in checksummed files, or in memory for a private cache."""
+
+import os
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from blake3 import blake3
+
+from packwell.cache.disk import locked, needing_room, opened
+from packwell.cache.mapping import freeze, map_file
+
+_CHECKSUM_BYTES = 32
+
+
+class Variant(NamedTuple):
+    """The weights of one key in one packed layout."""
+
+    key: str
+    layout: str
+
+
+class Unusable(Exception):
+    """A variant must be packed again."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class Shelf(Protocol):
+    def packing(self, key: str) -> AbstractContextManager[object]:
+        """Be the only one who packs `key`."""
+
+    def load(self, variant: Variant, nbytes: int) -> np.ndarray:
+        """Return the verified bytes, or raise Unusable."""
+
+    def verify(self, variant: Variant) -> None:
+        """Read the bytes afresh, and raise Unusable if they are wrong."""
+
+    def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
+        """Keep the bytes, and return the copy that is kept. Call it while `packing`."""
+
+    def remove(self, variant: Variant) -> None: ...
+
+    def sweep(self, wanted: Callable[[Variant], bool]) -> None:
+        """Remove what interrupted writes have left."""
+
+
+class MemoryShelf:
+    def __init__(self) -> None:
+        self._arrays: dict[Variant, np.ndarray] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def packing(self, key: str) -> AbstractContextManager[object]:
+        return self._locks[key[:2]]
+
+    def load(self, variant: Variant, nbytes: int) -> np.ndarray:
+        data = self._arrays.get(variant)
+        if data is None or data.nbytes != nbytes:
+            raise Unusable("missing")
+        return data
+
+    def verify(self, variant: Variant) -> None:
+        """Read-only pages cannot have changed."""
+
+    def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
+        self._arrays[variant] = freeze(data)
+        return data
+
+    def remove(self, variant: Variant) -> None:
+        self._arrays.pop(variant, None)
+
+    def sweep(self, wanted: Callable[[Variant], bool]) -> None:
+        """Nothing is ever half written."""
+
+
+class FileShelf:
+    """A file is the packed bytes, then a BLAKE3 checksum of its name and those bytes.
+
+    Files are not synced: one that a power loss spoils fails its checksum and is packed again.
+    `base` is a read-only folder, tried first.
+    """
+
+    def __init__(self, folder: Path, base: Path | None = None) -> None:
+        self._folder = folder
+        self._roots = [base, folder] if base else [folder]
+        self._mapped: weakref.WeakValueDictionary[object, np.ndarray] = (
+            weakref.WeakValueDictionary()
+        )
+
+    @contextmanager
+    def packing(self, key: str) -> Iterator[None]:
+        shard = self._folder / key[:2]
+        with needing_room():
+            shard.mkdir(parents=True, exist_ok=True)
+        with locked(shard):
+            yield
+
+    def load(self, variant: Variant, nbytes: int) -> np.ndarray:
+        data = self._find(variant, self._map_once)
+        if data.nbytes != nbytes:
+            raise Unusable("layout")
+        return data
+
+    def verify(self, variant: Variant) -> None:
+        self._find(variant, _map_verified)
+
+    def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
+        path = self._folder / _name(variant)
+        partial = path.with_name("partial")
+        try:
+            with needing_room(), partial.open("w+b") as file:
+                file.write(data.data)
+                file.write(_checksum(variant, data))
+                file.flush()
+                partial.replace(path)
+                mapped = map_file(file.fileno(), data.nbytes)
+                self._mapped[_identity(variant, file.fileno())] = mapped
+        finally:
+            partial.unlink(missing_ok=True)
+        return mapped
+
+    def remove(self, variant: Variant) -> None:
+        (self._folder / _name(variant)).unlink(missing_ok=True)
+
+    def sweep(self, wanted: Callable[[Variant], bool]) -> None:
+        for shard in self._folder.glob("??"):
+            with locked(shard):
+                for path in shard.iterdir():
+                    key, _, layout = path.name.partition(".")
+                    if not wanted(Variant(key, layout)):
+                        path.unlink(missing_ok=True)
+
+    def _find(
+        self, variant: Variant, read: Callable[[Variant, int], np.ndarray | None]
+    ) -> np.ndarray:
+        reason = "missing"
+        for root in self._roots:
+            try:
+                with opened(root / _name(variant)) as descriptor:
+                    data = read(variant, descriptor)
+            except FileNotFoundError:
+                continue
+            if data is not None:
+                return data
+            reason = "damaged"
+        raise Unusable(reason)
+
+    def _map_once(self, variant: Variant, descriptor: int) -> np.ndarray | None:
+        identity = _identity(variant, descriptor)
+        data = self._mapped.get(identity)
+        if data is None and (data := _map_verified(variant, descriptor)) is not None:
+            data = self._mapped.setdefault(identity, data)
+        return data
+
+
+def _name(variant: Variant) -> str:
+    return f"{variant.key[:2]}/{variant.key}.{variant.layout}"
+
+
+def _identity(variant: Variant, descriptor: int) -> object:
+    """Changes when the file is replaced or written to, so that it is verified again."""
+    status = os.fstat(descriptor)
+    return variant, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _checksum(variant: Variant, data: np.ndarray) -> bytes:
+    return blake3(_name(variant).encode()).update(data.data).digest(_CHECKSUM_BYTES)
+
+
+def _map_verified(variant: Variant, descriptor: int) -> np.ndarray | None:
+    nbytes = os.fstat(descriptor).st_size - _CHECKSUM_BYTES
+    if nbytes < 0:
+        return None
+    data = map_file(descriptor, nbytes)
+    return (
+        data if _checksum(variant, data) == os.pread(descriptor, _CHECKSUM_BYTES, nbytes) else None
+    )
