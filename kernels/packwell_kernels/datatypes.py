@@ -1,0 +1,90 @@
+"""The data types: how each is stored, and how it becomes the 32-bit lanes that kernels use."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packwell_kernels.values import F16, F32, I8, I32, U8, U16, U32, Pointer, Type, Value
+
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class DataType:
+    name: str
+    numpy: np.dtype[Any]
+    stored: Type  # f16 travels as bits, because not every target has the type
+    computed: Type
+
+    @property
+    def quantized(self) -> bool:
+        return self.computed == I32
+
+    @property
+    def size(self) -> int:
+        return self.stored.size
+
+    @property
+    def bias(self) -> np.dtype[Any]:
+        return np.dtype(np.int32 if self.quantized else np.float32)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        if not self.quantized:
+            return -np.inf, np.inf
+        return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+
+    def load(self, pointer: Pointer, lanes: int = 1) -> Value:
+        return self.widen(pointer.load(lanes))
+
+    def widen(self, stored: Value) -> Value:
+        if self.stored != U16:
+            return stored.to(self.computed)
+        if stored.code.target.converts_f16:
+            return stored.view(F16).to(F32)
+        return _half_to_single(stored)
+
+    def narrow(self, computed: Value) -> Value:
+        """The stored form. Floats round to nearest even; integers must be in range."""
+        if self.stored != U16:
+            return computed.to(self.stored)
+        if computed.code.target.converts_f16:
+            return computed.to(F16).view(U16)
+        return _single_to_half(computed)
+
+
+DATATYPES = {
+    row.name: row
+    for row in (
+        DataType("f32", np.dtype(np.float32), F32, F32),
+        DataType("f16", np.dtype(np.float16), U16, F32),
+        DataType("qs8", np.dtype(np.int8), I8, I32),
+        DataType("qu8", np.dtype(np.uint8), U8, I32),
+    )
+}
+SINGLE = DATATYPES["f32"]
+
+_EXPONENT_GAP = (127 - 15) << 23  # between the biases of f32 and f16
+
+
+def _half_to_single(half: Value) -> Value:
+    bits = half.to(U32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + _EXPONENT_GAP
+    subnormal = (magnitude.view(I32).to(F32) * 2.0**-24).view(U32)
+    finite = (magnitude < 0x0400).select(subnormal, normal)
+    single = (magnitude >= 0x7C00).select(normal + _EXPONENT_GAP, finite)
+    return (single | ((bits & 0x8000) << 16)).view(F32)
+
+
+def _single_to_half(single: Value) -> Value:
+    magnitude = abs(single)
+    bits = magnitude.view(U32)
+    normal = (bits - _EXPONENT_GAP + 0xFFF + ((bits >> 13) & 1)) >> 13
+    # Beside 0.5 an f32 has the spacing of f16's subnormals, so the addition does the rounding.
+    subnormal = (magnitude + 0.5).view(U32) - 0x3F000000
+    half = (magnitude < 2.0**-14).select(subnormal, normal.minimum(0x7C00))
+    half = single.is_nan().select(0x7E00, half)
+    return (half | ((single.view(U32) >> 16) & 0x8000)).to(U16)

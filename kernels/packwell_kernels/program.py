@@ -1,0 +1,107 @@
+"""Work as data: steps of independent tasks, and programs that run many steps in one native call.
+
+Every task is a C function of four 64-bit integers:
+
+    task(job, operands, index, scratch)
+
+`job` is the address of the step's record, `operands` that of its tensors' addresses (inputs,
+then outputs), `index` counts the step's tasks, and `scratch` is 64-byte-aligned memory that the
+calling thread has to itself. A step holds no tensor's address, so any number of runs can share it.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from packwell_kernels.datatypes import Array
+
+MAX_OPERANDS = 8
+CACHE_LINE = 64
+
+# A row of a program's table: these fields, then a slot and an offset for each operand.
+KERNEL, JOB, TASKS, SHARED, OPERAND_COUNT, PLACES = range(6)
+ROW_WORDS = PLACES + 2 * MAX_OPERANDS
+
+# A task must outweigh the microsecond that it takes to hand it to another core. The unit is the
+# time of a vector multiply-add.
+_SMALLEST_TASK = 20_000
+_TASKS_PER_THREAD = 8  # so that a thread that starts late, or runs slowly, holds nobody up
+
+Field: TypeAlias = int | Array
+"""A field of a job: a number, or an array whose address the kernel gets."""
+
+
+class Step:
+    """Tasks that may run in any order, on any threads. Unless `shared`, they stay on the caller."""
+
+    __slots__ = ("_tables", "job", "kernel", "scratch_bytes", "shared", "tasks")
+
+    def __init__(
+        self,
+        kernel: int,
+        job: Sequence[Field],
+        tasks: int,
+        scratch_bytes: int = 0,
+        *,
+        shared: bool = True,
+    ) -> None:
+        self.kernel = kernel
+        self.job = np.array([_word(field) for field in job], np.int64)
+        self.tasks = tasks
+        self.shared = shared and tasks > 1
+        self.scratch_bytes = scratch_bytes
+        self._tables = [field for field in job if isinstance(field, np.ndarray)]
+
+
+class Place(NamedTuple):
+    """Where a tensor lies: so many bytes into one of the buffers that a run is given."""
+
+    slot: int
+    offset: int = 0
+
+
+class Program:
+    """Steps in order, each with the places of its operands."""
+
+    def __init__(self, steps: Iterable[tuple[Step, Sequence[Place]]]) -> None:
+        bound = [(step, places) for step, places in steps if step.tasks]
+        self.steps = [step for step, _ in bound]
+        self.scratch_bytes = round_up(max((s.scratch_bytes for s in self.steps), default=0))
+        self.table = np.zeros((len(bound), ROW_WORDS), np.int64)
+        for row, (step, places) in zip(self.table, bound, strict=True):
+            row[:PLACES] = step.kernel, address_of(step.job), step.tasks, step.shared, len(places)
+            row[PLACES : PLACES + 2 * len(places)] = np.ravel(places)
+
+
+def task_count(work: float, most: int, threads: int) -> int:
+    """How many tasks to cut `work` (in vector multiply-adds) into, given `most` separable parts."""
+    if threads == 1:
+        return min(1, most)
+    count = min(int(work // _SMALLEST_TASK), threads * _TASKS_PER_THREAD)
+    return min(most, max(1, count // threads * threads or count))
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def _word(field: Field) -> int:
+    return address_of(field) if isinstance(field, np.ndarray) else field
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int = CACHE_LINE) -> int:
+    return divide_up(count, multiple) * multiple
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    start = -address_of(room) % CACHE_LINE
+    return room[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,131 @@
+"""The CPU targets. Everything that differs between instruction sets is a field of this table."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+
+class TargetError(Exception):
+    """A target is unknown, or this CPU cannot run it."""
+
+
+@dataclass(frozen=True)
+class DotProduct:
+    """How a target multiplies small integers and sums neighbours into 32-bit lanes."""
+
+    depth: int  # neighbours summed into a lane
+    signed_input: bool  # the weights are always signed
+    intrinsic: str | None = None  # None: portable IR
+    accumulates: bool = False  # the intrinsic takes the running sum too
+
+    @property
+    def bits(self) -> int:
+        return 32 // self.depth
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    cpu: str
+    features: tuple[str, ...]
+    lanes: int  # 32-bit values in a vector
+    registers: int
+    panel_vectors: range  # the widths of a GEMM tile that keep the multipliers busy
+    dot: DotProduct
+    converts_f16: bool = True
+    masked_stores: bool = False  # AVX2 has them, but they take 18 cycles on AMD cores
+
+    @property
+    def runs_here(self) -> bool:
+        return self.architecture == HOST_ARCHITECTURE and _host_features() >= set(self.features)
+
+
+HOST_ARCHITECTURE: str = llvm.get_process_triple().split("-")[0]
+
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_AVX512BW = Target(
+    name="avx512bw",
+    architecture="x86_64",
+    cpu="x86-64-v4",
+    features=(*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    lanes=16,
+    registers=32,
+    panel_vectors=range(3, 5),
+    dot=DotProduct(2, True, "llvm.x86.avx512.pmaddw.d.512"),
+    masked_stores=True,
+)
+
+# Fastest first: detection takes the first row that this CPU can run.
+_ROWS = (
+    replace(
+        _AVX512BW,
+        name="avx512",
+        features=(*_AVX512BW.features, "avx512vnni"),
+        dot=DotProduct(4, False, "llvm.x86.avx512.vpdpbusd.512", accumulates=True),
+    ),
+    _AVX512BW,
+    Target(
+        name="avx2",
+        architecture="x86_64",
+        cpu="x86-64-v3",
+        features=_AVX2,
+        lanes=8,
+        registers=16,
+        panel_vectors=range(2, 4),
+        # The 8-bit instruction, vpmaddubsw, saturates. The 16-bit one is exact.
+        dot=DotProduct(2, True, "llvm.x86.avx2.pmadd.wd"),
+    ),
+    Target(
+        name="neon",
+        architecture="aarch64",
+        cpu="generic",
+        features=("neon", "dotprod"),
+        lanes=4,
+        registers=32,
+        panel_vectors=range(3, 5),
+        dot=DotProduct(4, True, "llvm.aarch64.neon.sdot.v4i32.v16i8", accumulates=True),
+    ),
+    Target(
+        name="generic",
+        architecture=HOST_ARCHITECTURE,
+        cpu="generic",
+        features=(),
+        lanes=4,
+        registers=16,
+        panel_vectors=range(2, 3),
+        dot=DotProduct(2, True),
+        converts_f16=False,
+    ),
+)
+TARGETS = {target.name: target for target in _ROWS}
+
+
+def target_named(name: str) -> Target:
+    """The row of that name, whether or not this CPU can run it."""
+    if name not in TARGETS:
+        raise TargetError(f"CPU target {name!r} is unknown: it must be one of {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+def runnable_targets() -> list[Target]:
+    return [target for target in TARGETS.values() if target.runs_here]
+
+
+def current_target() -> Target:
+    """The target that PACKWELL_TARGET names, or else the fastest that this CPU can run."""
+    runnable = runnable_targets()
+    target = target_named(os.environ.get("PACKWELL_TARGET") or runnable[0].name)
+    if target not in runnable:
+        raise TargetError(
+            f"PACKWELL_TARGET is {target.name!r}, which this CPU cannot run: "
+            f"it can run {', '.join(row.name for row in runnable)}"
+        )
+    return target
+
+
+@cache
+def _host_features() -> frozenset[str]:
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
