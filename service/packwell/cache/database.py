@@ -7,7 +7,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -20,7 +20,7 @@ _BUSY_SECONDS = 120
 # One lock for all databases: transactions are short and may nest across databases in any order.
 _lock = threading.RLock()
 _connected: "weakref.WeakSet[Database]" = weakref.WeakSet()
-_transactions: list["Database"] = []
+_depth = 0
 _deferred: list[Callable[[], None]] = []
 
 
@@ -30,8 +30,9 @@ class Database:
     def __init__(self, path: Path | None, migrations: Sequence[str]) -> None:
         self._path = path
         self._migrations = migrations
+        self._sealed = False
         self._connection: sqlite3.Connection | None = None
-        with _lock, needing_room():
+        with _working():
             self._connect()
 
     @contextmanager
@@ -39,24 +40,26 @@ class Database:
         self, *, write: bool = True, durable: bool = False
     ) -> Iterator[sqlite3.Connection]:
         """Any commit survives the death of the process; a `durable` one, a power loss too."""
-        with _lock, needing_room():
-            _transactions.append(self)
-            try:
-                connection = self._connection or self._connect()
-                if write:
-                    connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                    yield connection
-            finally:
-                _transactions.pop()
-                while _deferred and not _transactions:
-                    _deferred.pop()()
+        with _working():
+            connection = self._connection or self._connect()
+            if write:
+                connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            with connection:
+                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield connection
+
+    def seal(self) -> None:
+        """On closing, leave a plain file, which opens anywhere without creating sidecar files."""
+        self._sealed = True
 
     def close(self) -> None:
         """Disconnect until the next transaction. The last to leave removes the sidecar files."""
         with _lock:
             if self._connection and self._path:
+                if self._sealed:
+                    with suppress(sqlite3.OperationalError):  # Others have it open.
+                        self._connection.execute("PRAGMA busy_timeout = 0")
+                        self._connection.execute("PRAGMA journal_mode = DELETE")
                 self._connection.close()
                 self._connection = None
 
@@ -98,10 +101,23 @@ class Database:
         connection.execute("PRAGMA foreign_keys = ON")
 
 
+@contextmanager
+def _working() -> Iterator[None]:
+    global _depth
+    with _lock, needing_room():
+        _depth += 1
+        try:
+            yield
+        finally:
+            _depth -= 1
+            while _deferred and not _depth:
+                _deferred.pop()()
+
+
 def outside_transactions(action: Callable[[], None]) -> None:
     """Run `action` now, or once this thread's transaction ends: a finalizer may fire inside one."""
     with _lock:
-        if _transactions:
+        if _depth:
             _deferred.append(action)
         else:
             action()
@@ -115,7 +131,7 @@ def snapshot(database: Path, folder: Path) -> Path:
     """
     log = Path(f"{database}-wal")
     parts = [database, log] if log.exists() else [database]
-    with needing_room():
+    with _working():
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder), tempfile.TemporaryDirectory(dir=folder) as staging:
             digest = blake3()

@@ -44,6 +44,9 @@ class Ledger:
                 (name,),
             )
 
+    def forget_restores(self) -> None:
+        self._run("DELETE FROM counters WHERE name = 'restored' OR name LIKE 'rebuilt %'")
+
     def knows(self, key: str) -> bool:
         return bool(self._run("SELECT 1 FROM entries WHERE key = ?", (key,)).fetchone())
 
@@ -64,6 +67,9 @@ class Ledger:
     def remove(self, key: str) -> None:
         self._run("DELETE FROM entries WHERE key = ?", (key,))
         self._run("DELETE FROM variants WHERE key = ?", (key,))
+
+    def remove_variant(self, variant: Variant) -> None:
+        self._run("DELETE FROM variants WHERE key = ? AND layout = ?", variant)
 
     def hold(self, holder: str, key: str) -> None:
         self._run(

@@ -50,3 +50,8 @@ def freeze(data: np.ndarray) -> np.ndarray:
     _libc.mprotect(data.ctypes.data, data.nbytes, mmap.PROT_READ)
     data.flags.writeable = False
     return data
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system. The allocator would keep a parsed model's worth."""
+    _libc.malloc_trim(0)

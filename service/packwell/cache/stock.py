@@ -32,13 +32,13 @@ class Stock:
         users: Callable[[], Iterable[User]],
     ) -> None:
         self.shelf = shelf
-        self._database = database
+        self.database = database
         self._holders = holders
         self._users = users
 
     @contextmanager
     def ledger(self, *, write: bool = True, durable: bool = False) -> Iterator[Ledger]:
-        with self._database.transaction(write=write, durable=durable) as connection:
+        with self.database.transaction(write=write, durable=durable) as connection:
             yield Ledger(connection)
 
     def look_up(self, variant: Variant, nbytes: int, pack: Pack) -> Entry:
@@ -83,7 +83,7 @@ class Stock:
 
     def close(self) -> None:
         outside_transactions(self._holders.resign)
-        self._database.close()
+        self.database.close()
 
     def _hit(self, key: str, nbytes: int) -> str | None:
         """Count a hit and hold the entry; or refuse; or return None if it may be packed."""

@@ -121,6 +121,21 @@ class WeightsCache:
                         found.append(Damage(*variant, unusable.reason))
         return found
 
+    def discard(self, damage: Damage) -> None:
+        """Remove a file that `verify` found bad. Its weights stay known."""
+        self._check_writable("repaired")
+        with self._stock.ledger() as ledger:
+            variant = Variant(damage.key, damage.layout)
+            self._stock.shelf.remove(variant)
+            ledger.remove_variant(variant)
+
+    def seal(self) -> None:
+        """Prepare the folder to be shipped: no restores or rebuilds counted, no sidecar files."""
+        self._check_writable("sealed")
+        with self._stock.ledger() as ledger:
+            ledger.forget_restores()
+        self._stock.database.seal()
+
     def close(self) -> None:
         """End this object's references and close its files. Operators go on running."""
         self._stock.close()
