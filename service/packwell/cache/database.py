@@ -82,12 +82,8 @@ class Database:
         return connection
 
     def _migrate(self, connection: sqlite3.Connection) -> None:
-        try:
+        with _readable(self._path):
             (found,) = connection.execute("PRAGMA user_version").fetchone()
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError as error:
-            raise InvalidState(f"{self._path} is damaged: {error}") from error
         if found > len(self._migrations):
             raise InvalidState(
                 f"{self._path} has format {found}, from a newer release of packwell; "
@@ -112,6 +108,16 @@ def _working() -> Iterator[None]:
             _depth -= 1
             while _deferred and not _depth:
                 _deferred.pop()()
+
+
+@contextmanager
+def _readable(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            raise
+        raise InvalidState(f"{path} is damaged: {error}") from error
 
 
 def outside_transactions(action: Callable[[], None]) -> None:
@@ -140,7 +146,7 @@ def snapshot(database: Path, folder: Path) -> Path:
             copy = folder / f"{database.stem}-{digest.hexdigest(8)}{database.suffix}"
             if not copy.exists():
                 staged = Path(staging, database.name)
-                with closing(sqlite3.connect(staged)) as connection:
+                with _readable(database), closing(sqlite3.connect(staged)) as connection:
                     connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
                 sync(staged)
                 staged.rename(copy)

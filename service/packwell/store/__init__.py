@@ -1,0 +1,32 @@
+"""The store: named operators and models, their source weights and their caches, on disk."""
+
+from packwell.store.caches import Caches
+from packwell.store.maintenance import Packed, Problem, pack, verify
+from packwell.store.records import (
+    DEFAULT_CACHE,
+    EntryUse,
+    Progress,
+    Registered,
+    Registration,
+    Scanned,
+    Served,
+    check_name,
+)
+from packwell.store.store import Store
+
+__all__ = [
+    "DEFAULT_CACHE",
+    "Caches",
+    "EntryUse",
+    "Packed",
+    "Problem",
+    "Progress",
+    "Registered",
+    "Registration",
+    "Scanned",
+    "Served",
+    "Store",
+    "check_name",
+    "pack",
+    "verify",
+]

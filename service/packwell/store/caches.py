@@ -1,0 +1,147 @@
+"""The named caches of a store."""
+
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from packwell.cache import CacheStats, EntryInfo, WeightsCache
+from packwell.cache.disk import locked, sync
+from packwell.cache.weights_cache import check_max_bytes
+from packwell.errors import InvalidState, NotFound
+from packwell.store.home import Home
+from packwell.store.records import DEFAULT_CACHE, check_name
+
+
+class Caches:
+    """A cache gets a new folder each time it is created, so no worker can mistake an old one."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._registry = home.registry
+        self._open: dict[str, WeightsCache] = {}
+        self._lock = threading.Lock()
+        if DEFAULT_CACHE not in self.names():
+            with home.changing():
+                if DEFAULT_CACHE not in self.names():
+                    self._create(DEFAULT_CACHE, None)
+
+    def names(self) -> list[str]:
+        return list(self._registry.cache_folders())
+
+    def stats(self, name: str) -> CacheStats:
+        with self.using(name) as cache:
+            return cache.stats()
+
+    def all_stats(self) -> dict[str, CacheStats]:
+        stats = {}
+        for name in self.names():
+            with suppress(NotFound):  # It was deleted meanwhile.
+                stats[name] = self.stats(name)
+        return stats
+
+    def entries(self, name: str, *, after: str = "", limit: int | None = None) -> list[EntryInfo]:
+        """A page of entries in the order of their keys. `after` is the last key of the previous."""
+        with self.using(name) as cache:
+            later = (entry for entry in cache.entries() if entry.key > after)
+        return sorted(later, key=lambda entry: entry.key)[:limit]
+
+    def put(self, name: str, max_bytes: int | None = None) -> bool:
+        """Create a cache, or set its bound. Return whether it is new."""
+        check_name(name, "cache name")
+        check_max_bytes(max_bytes)
+        with self._home.changing():
+            if name not in self.names():
+                self._create(name, max_bytes)
+                return True
+            with self.using(name) as cache:
+                cache.set_max_bytes(max_bytes)
+            return False
+
+    def delete(self, name: str) -> None:
+        """Delete a cache that nothing is registered in. `default` comes back, open and empty."""
+        with self._home.changing(frees=True):
+            self._folder(name)
+            users = [each.label for each in self._registry.registrations() if each.cache == name]
+            if users:
+                shown = ", ".join(users[:5]) + (", ..." if len(users) > 5 else "")
+                raise InvalidState(f"cache {name!r} is in use by {shown}; delete those first")
+            if name == DEFAULT_CACHE:
+                self._create(name, None)
+            else:
+                self._registry.set_cache(name, None)
+            self.sweep()
+
+    def finalize(self, name: str, kind: str) -> CacheStats:
+        with self._home.changing(frees=True), self.using(name) as cache:
+            cache.finalize(kind)
+            return cache.stats()
+
+    def prune(self, name: str) -> CacheStats:
+        with self._home.changing(frees=True), self.using(name) as cache:
+            cache.prune()
+            return cache.stats()
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[WeightsCache]:
+        """Give a cache, whose folder no worker will remove during the block."""
+        with locked(self._home.caches, shared=True):
+            folder = self._folder(name)
+            with self._lock:
+                if folder not in self._open:
+                    scratch = self._home.scratch
+                    self._open[folder] = WeightsCache(
+                        self._home.caches / folder,
+                        scratch=scratch / "caches" / folder if scratch else None,
+                        users=partial(self._registry.users, name),
+                    )
+                cache = self._open[folder]
+            yield cache
+
+    def sweep(self) -> None:
+        """Remove the folders of deleted caches. The caller holds the store's lock."""
+        kept = self._registry.cache_folders().values()
+        if deleted := [path for path in self._home.caches.iterdir() if path.name not in kept]:
+            with locked(self._home.caches):
+                self.forget_deleted()
+                for path in deleted:
+                    shutil.rmtree(path, ignore_errors=True)
+
+    def forget_deleted(self) -> None:
+        with self._lock:
+            for folder in self._open.keys() - self._registry.cache_folders().values():
+                del self._open[folder]
+
+    def seal(self) -> dict[str, CacheStats]:
+        """Make the caches fit to be served read-only, and return their final statistics."""
+        stats = {}
+        for name in self.names():
+            with self.using(name) as cache:
+                cache.seal()
+                stats[name] = cache.stats()
+        return stats
+
+    def close(self) -> None:
+        with self._lock:
+            while self._open:
+                self._open.popitem()[1].close()
+
+    def _folder(self, name: str) -> str:
+        check_name(name, "cache name")
+        folder = self._registry.cache_folders().get(name)
+        if folder is None:
+            raise NotFound(f"there is no cache named {name!r}")
+        return folder
+
+    def _create(self, name: str, max_bytes: int | None) -> None:
+        path = self._home.caches / f"{name}.{secrets.token_hex(4)}"
+        try:
+            WeightsCache(path, max_bytes=max_bytes).close()
+            sync(path)
+            sync(self._home.caches)
+            self._registry.set_cache(name, path.name)
+        except BaseException:
+            shutil.rmtree(path, ignore_errors=True)
+            raise

@@ -1,0 +1,144 @@
+"""Definitions: what is stored of an operator or a model, and how it is built from that."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from packwell.cache import Entry, EntrySource
+from packwell.cache.records import Pack
+from packwell.errors import InvalidState
+from packwell.graph import Blueprint, Model
+from packwell.operators import Operator, Source, ThreadPool, create
+from packwell.store import onnx_bytes
+from packwell.store.records import EntryUse
+from packwell.store.vault import DamagedSource, Vault
+
+
+@dataclass(frozen=True)
+class Built:
+    runner: Operator | Model
+    definition: dict[str, Any]
+    sources: list[Source] = field(default_factory=list)
+    """The tensors that the definition needs in the vault, if it is new."""
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        if isinstance(self.runner, Model):
+            return self.runner.entries
+        return (self.runner.entry,) if self.runner.entry else ()
+
+    @property
+    def uses(self) -> tuple[EntryUse, ...]:
+        return tuple(EntryUse(entry.key, entry.nbytes, entry.hit) for entry in self.entries)
+
+    def release(self) -> None:
+        """Leave the entries to the registration, so that counts do not depend on the workers."""
+        for entry in self.entries:
+            entry.release()
+
+
+@dataclass(frozen=True)
+class Builder:
+    vault: Vault
+    pool: ThreadPool | None
+    target: str | None
+
+    def operator(
+        self,
+        type: str,
+        parameters: Mapping[str, object],
+        sources: Mapping[str, Source],
+        entries: EntrySource,
+    ) -> Built:
+        operator = create(type, sources, parameters, cache=entries, target=self.target)
+        definition = {
+            "type": type,
+            "parameters": dict(operator.parameters),
+            "tensors": describe_tensors(sources),
+        }
+        return Built(operator, definition, list(sources.values()))
+
+    def model(self, content: bytes, blueprint: Blueprint, entries: EntrySource) -> Built:
+        model = Model(blueprint, cache=entries, pool=self.pool, target=self.target)
+        skeleton, pieces = onnx_bytes.split(content)
+        parts = [
+            Source.of(np.frombuffer(part, np.uint8))
+            for part in (skeleton, *(piece for _, piece in pieces))
+        ]
+        definition = {
+            "skeleton": parts[0].digest,
+            "pieces": [
+                [offset, part.digest] for (offset, _), part in zip(pieces, parts[1:], strict=True)
+            ],
+            "blueprint": blueprint.to_json(),
+        }
+        # Layer weights are not stored a second time in their imported form: they are only read to
+        # be packed again, and importing the file gives them back.
+        constants = [blueprint.tensors[digest] for digest in blueprint.constants]
+        return Built(model, definition, [*parts, *constants])
+
+    def restore(self, definition: dict[str, Any], entries: EntrySource) -> Built:
+        """Build from stored data, reading weights only for entries that must be packed."""
+        if "blueprint" in definition:
+            return self._restore_model(definition, entries)
+        sources = {
+            name: self.vault.source(digest, tuple(shape), np.dtype(dtype))
+            for name, (digest, shape, dtype) in definition["tensors"].items()
+        }
+        built = self.operator(definition["type"], definition["parameters"], sources, entries)
+        return Built(built.runner, definition)
+
+    def onnx_file(self, definition: dict[str, Any]) -> bytes:
+        return onnx_bytes.join(
+            self.vault.load(definition["skeleton"]).data,
+            ((offset, self.vault.load(digest).data) for offset, digest in definition["pieces"]),
+        )
+
+    def _restore_model(self, definition: dict[str, Any], entries: EntrySource) -> Built:
+        @cache
+        def imported() -> Blueprint:
+            return Blueprint.from_onnx(self.onnx_file(definition))
+
+        def load(digest: str) -> np.ndarray:
+            with suppress(DamagedSource):
+                return self.vault.load(digest)
+            if digest not in imported().tensors:
+                raise _Outdated("the model was imported by another release; load it again")
+            return imported().tensors[digest].load()
+
+        def tensor(digest: str, shape: tuple[int, ...], dtype: np.dtype) -> Source:
+            return Source(shape, dtype, digest, partial(load, digest))
+
+        try:
+            blueprint = Blueprint.from_json(definition["blueprint"], tensor)
+            model = Model(blueprint, cache=entries, pool=self.pool, target=self.target)
+            return Built(model, definition)
+        except _Outdated:
+            return self.model(self.onnx_file(definition), imported(), entries)
+        finally:
+            imported.cache_clear()
+
+
+class _Outdated(InvalidState):
+    """This release folds the model differently from the one that stored its blueprint."""
+
+
+class Rehearsal:
+    """An EntrySource that neither packs nor counts, to learn what a definition would be."""
+
+    def acquire(self, key: str, layout: str, nbytes: int, pack: Pack) -> Entry:
+        return Entry(key, False, np.zeros(nbytes, np.uint8), lambda: None)
+
+    def transaction(self) -> AbstractContextManager[EntrySource]:
+        return nullcontext(self)
+
+
+def describe_tensors(sources: Mapping[str, Source]) -> dict[str, object]:
+    return {
+        name: [source.digest, list(source.shape), source.dtype.name]
+        for name, source in sources.items()
+    }

@@ -1,0 +1,147 @@
+"""A folder of ONNX files as the authority for the models that came from it."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from packwell.errors import Error, InvalidParameter, InvalidState, NotFound
+from packwell.graph import inline_external_data
+from packwell.store.onnx_bytes import external_files
+from packwell.store.records import (
+    DEFAULT_CACHE,
+    Progress,
+    Registration,
+    Scanned,
+    check_name,
+    check_version,
+    reporting,
+)
+from packwell.store.registrar import Registrar, file_digest
+
+_VERSION = re.compile(r"[1-9][0-9]*")
+
+
+def sync(
+    registrar: Registrar, folder: Path, only: str | None, progress: Progress | None
+) -> list[Scanned]:
+    """Register new and changed files, and delete the models whose files are gone."""
+    files: dict[tuple[str, int], list[Path]] = defaultdict(list)
+    try:
+        for name, version, path in _scan(folder):
+            if only in (None, name):
+                files[name, version].append(path)
+    except OSError as error:
+        raise NotFound(f"cannot read the model folder {folder}: {error}") from error
+    known = [each for each in registrar.registry.registrations(only) if each.from_folder]
+    # Removals go last, so that a renamed file finds its sources and entries in place.
+    steps = [*sorted(files), *sorted({(each.name, each.version) for each in known} - files.keys())]
+    results = []
+    for name, version in reporting(steps, progress, lambda step: f"{step[0]}:{step[1]}"):
+        paths = files.get((name, version), [])
+        action, failure = "failed", None
+        try:
+            action = _sync_one(registrar, name, version, paths)
+        except Error as error:
+            failure = error
+        except OSError as error:
+            failure = InvalidParameter(f"cannot read the model: {error}")
+        results.append(Scanned(name, version, paths[0] if paths else None, action, failure))
+    return results
+
+
+def _scan(folder: Path) -> Iterator[tuple[str, int, Path]]:
+    for path in _visible(folder):
+        if not path.is_dir():
+            if _is_onnx(path):
+                yield path.stem, 1, path
+            continue
+        versions = [sub for sub in _visible(path) if sub.is_dir() and _VERSION.fullmatch(sub.name)]
+        if versions:
+            places = [(path.name, int(sub.name), sub) for sub in versions]
+        elif _VERSION.fullmatch(path.name):  # The folder is one model's, as KServe mounts it.
+            places = [(folder.absolute().name, int(path.name), path)]
+        else:
+            places = [(path.name, 1, path)]
+        for name, version, place in places:
+            files = [file for file in _visible(place) if _is_onnx(file)]
+            for file in [file for file in files if file.name == "model.onnx"] or files:
+                # Triton keeps a model with external data as model.onnx/model.onnx.
+                yield name, version, file / file.name if file.is_dir() else file
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if not path.name.startswith(".") and path.name != "lost+found"
+    )
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def _sync_one(registrar: Registrar, name: str, version: int, paths: list[Path]) -> str:
+    check_name(name, "model name")
+    check_version(version)
+    if len(paths) > 1:
+        shown = " and ".join(str(path) for path in paths)
+        raise InvalidParameter(f"{shown} are each version {version} of {name!r}; keep one")
+    old = _find(registrar, name, version)
+    if paths and old and old.loaded and _looks_unchanged(old, paths[0]):
+        return "unchanged"
+    if paths and old and registrar.home.scratch and old.digest == file_digest(read(paths[0])[0]):
+        return "unchanged"
+    with registrar.home.changing(frees=not paths):
+        old = _find(registrar, name, version)  # Another worker may have been here first.
+        if not paths:
+            if old and old.from_folder:
+                registrar.delete([old])
+            return "removed"
+        if old and old.loaded and _looks_unchanged(old, paths[0]):
+            return "unchanged"
+        content, stamp = read(paths[0])
+        if old and old.digest == file_digest(content):
+            registrar.registry.update(replace(old, loaded=True, stamp=stamp))
+            return "unchanged"
+        if old and old.kind == "model" and not old.from_folder:
+            raise InvalidState(
+                f"version {version} of {name!r} was uploaded and differs from this file; "
+                "delete it, or give the file another version"
+            )
+        registrar.put_model(name, version, content, old.cache if old else DEFAULT_CACHE, stamp)
+        return "replaced" if old else "added"
+
+
+def _find(registrar: Registrar, name: str, version: int) -> Registration | None:
+    versions = registrar.registry.registrations(name)
+    return next((each for each in versions if each.version == version), None)
+
+
+def read(path: Path) -> tuple[bytes, str]:
+    """The model with its external data inlined, and how its files looked before the read."""
+    marks = _marks(path.parent, [path.name])
+    content = path.read_bytes()
+    if external := external_files(content):
+        marks |= _marks(path.parent, external)
+        content = inline_external_data(path)
+    return content, json.dumps(marks)
+
+
+def _looks_unchanged(old: Registration, path: Path) -> bool:
+    """Spares a restart from reading every file."""
+    marks = json.loads(old.stamp or "{}")
+    return path.name in marks and marks == _marks(path.parent, marks)
+
+
+def _marks(folder: Path, names: Iterable[str]) -> dict[str, list[int] | None]:
+    def mark(path: Path) -> list[int] | None:
+        if not path.exists():
+            return None
+        status = path.stat()
+        return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+    return {name: mark(folder / name) for name in names}

@@ -1,0 +1,86 @@
+"""A store's directory: what lies where, who may write, and room to recover from a full disk."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from packwell.cache.disk import locked, needing_room, sync
+from packwell.errors import InvalidState, NotFound
+from packwell.store import registry
+from packwell.store.registry import Registry
+
+# Deleting needs room too, for the registry's log. This much is set aside for it.
+_RESERVE_BYTES = 512 * 1024
+
+
+class Home:
+    def __init__(self, path: Path, read_only: bool, scratch: Path | None) -> None:
+        self.path = path
+        self.sources = path / "sources"
+        self.caches = path / "caches"
+        self.scratch: Path | None = None
+        self._reserve = path / "reserve"
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        try:
+            if read_only:
+                self._open_read_only(scratch)
+            else:
+                self._open_writable()
+        except OSError as error:
+            remedy = "choose a writable scratch folder" if read_only else "open it read-only"
+            raise InvalidState(
+                f"cannot open the store {path}: {error}; mend that, or {remedy}"
+            ) from error
+
+    @contextmanager
+    def changing(self, *, frees: bool = False) -> Iterator[None]:
+        """Be the only one who changes the store. A change that `frees` may use the reserve."""
+        self.check_writable()
+        with locked(self.sources), needing_room():
+            if frees:
+                self._spend_reserve_if_full()
+            else:
+                with self._reserve.open("ab") as file:
+                    os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+            yield
+
+    def check_writable(self) -> None:
+        if self.scratch:
+            raise InvalidState("the store is read-only; change it with `packwell pack`")
+
+    def seal(self) -> None:
+        self.registry.database.seal()
+        self._reserve.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self.registry.database.close()
+        if self._temporary:
+            self._temporary.cleanup()
+
+    def _open_read_only(self, scratch: Path | None) -> None:
+        if not (self.path / registry.FILE).exists():
+            raise NotFound(f"{self.path} holds no store; build one with `packwell pack`")
+        if scratch is None:
+            self._temporary = tempfile.TemporaryDirectory(prefix="packwell-scratch-")
+            scratch = Path(self._temporary.name)
+        self.scratch = scratch
+        self.registry = Registry(self.path, scratch)
+
+    def _open_writable(self) -> None:
+        with needing_room():
+            new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()  # SQLite would not say why it failed.
+            self._spend_reserve_if_full()
+            self.registry = Registry(self.path, None)
+            self.sources.mkdir(exist_ok=True)
+            self.caches.mkdir(exist_ok=True)
+            for folder in (self.path, *(folder.parent for folder in new)):
+                sync(folder)
+
+    def _spend_reserve_if_full(self) -> None:
+        if shutil.disk_usage(self.path).free < _RESERVE_BYTES:
+            self._reserve.unlink(missing_ok=True)

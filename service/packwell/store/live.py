@@ -1,0 +1,120 @@
+"""The operators and models that this process has in memory, kept in step with the registry."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+
+from packwell.errors import Error, InvalidState, NotFound
+from packwell.store.records import Registration, Served, check_name, check_version
+from packwell.store.registry import Registry
+
+_Names = dict[tuple[str, int | None], Served]
+
+
+class Gone(Exception):
+    """The registration was replaced or deleted while it was being restored."""
+
+
+class Live:
+    def __init__(self, registry: Registry, restore: Callable[[Registration], Served]) -> None:
+        self._registry = registry
+        self._announced = registry.announced
+        self._restore = restore
+        self._lock = threading.Lock()
+        self._restoring: weakref.WeakValueDictionary[int, threading.Lock] = (
+            weakref.WeakValueDictionary()
+        )
+        self._served: dict[int, Served] = {}
+        self._failures: dict[int, tuple[int, str]] = {}
+        # The answers that are right for one generation. One attribute, so `peek` needs no lock.
+        self._view: tuple[int, _Names] = (-1, {})
+
+    @property
+    def stale(self) -> bool:
+        return self._announced[0] != self._view[0]
+
+    def peek(self, name: str, version: int | None = None) -> Served | None:
+        generation, names = self._view
+        return names.get((name, version)) if self._announced[0] == generation else None
+
+    def get(self, name: str, version: int | None) -> Served:
+        while not (served := self.peek(name, version)):
+            generation, names = self.catch_up()
+            registration = self._choose(name, version)
+            try:
+                served = names[name, version] = self._serve(registration, generation)
+            except Gone:
+                continue
+            break
+        return served
+
+    def catch_up(self) -> tuple[int, _Names]:
+        """Drop what is no longer served."""
+        with self._lock:
+            if self.stale:
+                generation, serials = self._registry.loaded_serials()
+                if generation != self._view[0]:
+                    self._view = (generation, {})
+                    self._served = {s: x for s, x in self._served.items() if s in serials}
+                    self._failures = {s: x for s, x in self._failures.items() if s in serials}
+            return self._view
+
+    def adopt(self, served: Served) -> Served:
+        """Keep what was just built, unless the same is already here or it is no longer served."""
+        serial = served.registration.serial
+        with self._lock:
+            self._failures.pop(serial, None)
+            if not self._registry.is_loaded(serial):
+                return served
+            return self._served.setdefault(serial, served)
+
+    def with_failure(self, registration: Registration) -> Registration:
+        failure = self._failures.get(registration.serial)
+        return replace(registration, failure=failure[1]) if failure else registration
+
+    def clear(self) -> None:
+        with self._lock:
+            self._view, self._served = (-1, {}), {}
+
+    def _choose(self, name: str, version: int | None) -> Registration:
+        check_name(name)
+        check_version(version)
+        found = select(self._registry, name, None, version)
+        if loaded := [registration for registration in found if registration.loaded]:
+            return loaded[-1]
+        raise NotFound(f"{found[0].kind} {name!r} is unloaded; load it first")
+
+    def _serve(self, registration: Registration, generation: int) -> Served:
+        serial = registration.serial
+        with self._lock:
+            restoring = self._restoring.setdefault(serial, threading.Lock())
+        with restoring:
+            if served := self._served.get(serial):
+                return served
+            # Any change to the store may have mended a failure; until then, do not try again.
+            failed_in, reason = self._failures.get(serial, (None, ""))
+            if failed_in == generation:
+                raise InvalidState(reason)
+            try:
+                return self.adopt(self._restore(registration))
+            except Error as error:
+                if not self._registry.is_loaded(serial):
+                    raise Gone from error
+                reason = f"{registration.kind} {registration.label!r} cannot be restored: {error}"
+                self._failures[serial] = (generation, reason)
+                raise InvalidState(reason) from error
+
+
+def select(
+    registry: Registry, name: str, kind: str | None = None, version: int | None = None
+) -> list[Registration]:
+    """The registrations under a name, lowest version first. NotFound if there are none."""
+    found = registry.registrations(name)
+    if not found or kind not in (None, found[0].kind):
+        raise NotFound(f"there is no {kind or 'model or operator'} named {name!r}")
+    chosen = [registration for registration in found if version in (None, registration.version)]
+    if not chosen:
+        versions = ", ".join(str(registration.version) for registration in found)
+        raise NotFound(f"{found[0].kind} {name!r} has no version {version}; it has {versions}")
+    return chosen

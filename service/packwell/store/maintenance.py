@@ -1,0 +1,149 @@
+"""Work on a whole store: checking it, and building one to be served read-only."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from packwell.cache import CacheStats
+from packwell.errors import Error, InvalidParameter, InvalidState
+from packwell.operators import target_name
+from packwell.store.live import Gone
+from packwell.store.records import Progress, Registration, Scanned, reporting
+from packwell.store.store import Store
+from packwell.store.vault import DamagedSource
+
+
+@dataclass(frozen=True)
+class Problem:
+    cache: str
+    kind: str
+    """Either "entry" or "source"."""
+    key: str
+    """The entry's key, or the source tensor's digest."""
+    reason: str
+    users: tuple[str, ...]
+    repaired: bool
+
+
+@dataclass(frozen=True)
+class Packed:
+    models: list[Scanned]
+    targets: tuple[str, ...]
+    caches: dict[str, CacheStats]
+
+
+def verify(
+    store: Store, cache: str | None = None, *, progress: Progress | None = None
+) -> list[Problem]:
+    """Check every entry and source against its checksum, and rebuild the bad entries.
+
+    A damaged source is mended by registering the same operator or model again.
+    """
+    problems = []
+    for name in store.caches.names() if cache is None else [cache]:
+        registrations = [each for each in store.registrations() if each.cache == name]
+        problems += _verify_entries(store, name, registrations)
+        problems += _verify_sources(store, name, registrations, progress)
+    return problems
+
+
+def _verify_entries(store: Store, name: str, registrations: list[Registration]) -> list[Problem]:
+    with store.caches.using(name) as cache:
+        found = cache.verify()
+    users: dict[str, list[Registration]] = {damage.key: [] for damage in found}
+    lost = set()
+    for registration in registrations:
+        if keys := users.keys() & {entry.key for entry in registration.entries}:
+            for key in keys:
+                users[key].append(registration)
+            try:
+                _rebuild(store, registration)
+            except Error:
+                lost |= keys
+    with store.caches.using(name) as cache:
+        # What is still bad has no user, or is for another CPU, which will pack it when it needs it.
+        remaining = [damage for damage in cache.verify() if damage.key not in lost] if found else []
+        if not store.read_only:
+            for damage in remaining:
+                cache.discard(damage)
+    return [
+        Problem(
+            name,
+            "entry",
+            damage.key,
+            damage.reason,
+            tuple(user.label for user in users[damage.key]),
+            repaired=damage.key not in lost and not (store.read_only and damage in remaining),
+        )
+        for damage in found
+    ]
+
+
+def _rebuild(store: Store, registration: Registration) -> None:
+    registrar = store.registrar
+    with suppress(Gone):
+        serial = registrar.restore(registration).registration.serial
+        if not store.read_only:
+            with registrar.home.changing():
+                registrar.registry.renew(serial)  # Workers may have the bad file mapped.
+
+
+def _verify_sources(
+    store: Store, name: str, registrations: list[Registration], progress: Progress | None
+) -> list[Problem]:
+    registry = store.registrar.registry
+    users = defaultdict(list)
+    for registration in registrations:
+        for digest in registry.tensors(registration.serial):
+            users[digest].append(registration.label)
+    problems = []
+    for digest in reporting(list(users), progress, lambda digest: users[digest][0]):
+        try:
+            store.registrar.builder.vault.load(digest)
+        except DamagedSource as error:
+            if not registry.unused([digest]):  # Else its users were deleted meanwhile.
+                problems.append(
+                    Problem(name, "source", digest, str(error), tuple(users[digest]), False)
+                )
+    return problems
+
+
+def pack(
+    path: str | os.PathLike[str],
+    models: str | os.PathLike[str] | None,
+    *,
+    finalize: str | None = None,
+    targets: Sequence[str] = (),
+    progress: Progress | None = None,
+) -> Packed:
+    """Register a folder's models, and pack all that the store holds for each CPU target."""
+    if finalize not in (None, "soft", "hard"):
+        raise InvalidParameter(f"finalization kind is {finalize!r}; it must be 'soft' or 'hard'")
+    names = tuple(dict.fromkeys(map(target_name, targets))) or (target_name(),)
+    with Store(path, target=names[0]) as store:
+        scanned = [] if models is None else store.sync_models(Path(models), progress=progress)
+        if failures := [(each.path, each.error) for each in scanned if each.error]:
+            raise type(failures[0][1])("\n".join(f"{file}: {error}" for file, error in failures))
+        steps = [(each, target) for target in names for each in store.registrations()]
+        for registration, target in reporting(steps, progress, lambda s: f"{s[0].label} {s[1]}"):
+            _pack_for(store, registration, target)
+        for name in store.caches.names():
+            if finalize:
+                store.caches.finalize(name, finalize)
+        store.registrar.sweep()
+        stats = store.caches.seal()
+        store.registrar.home.seal()
+    return Packed(scanned, names, stats)
+
+
+def _pack_for(store: Store, registration: Registration, target: str) -> None:
+    # Look it up anew: packing for an earlier target may have revised the registration.
+    for current in store.registrations(name=registration.name):
+        if current.version == registration.version:
+            try:
+                store.registrar.restore(current, target)
+            except Error as error:
+                raise InvalidState(f"{current.label!r} cannot be packed: {error}") from error

@@ -1,0 +1,89 @@
+"""Cuts the weights out of an ONNX file, and puts them back byte for byte.
+
+This walks the protobuf wire format itself: a parser would not give back the same bytes, and a
+restart must not wait for one to load.
+"""
+
+from collections.abc import Iterable, Iterator
+
+# Smaller tensors stay in the skeleton: a file of their own would cost more than sharing saves.
+_MIN_PIECE_BYTES = 4096
+
+# Field numbers from onnx.proto, for the ways down from a model to the values of a tensor.
+_FIELDS = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor"},
+    "tensor": {**dict.fromkeys((4, 5, 7, 9, 10, 11), "values"), 13: "external"},
+    "external": {1: "key", 2: "value"},
+}
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def split(content: bytes) -> tuple[memoryview, list[tuple[int, memoryview]]]:
+    """Return the skeleton, and each large tensor's values with their offset in the skeleton."""
+    view = memoryview(content)
+    skeleton = bytearray()
+    pieces = []
+    position = 0
+    for kind, start, end in _leaves(view, "model", 0, len(view)):
+        if kind == "values" and end - start >= _MIN_PIECE_BYTES:
+            skeleton += view[position:start]
+            pieces.append((len(skeleton), view[start:end]))
+            position = end
+    return memoryview(skeleton + view[position:]), pieces
+
+
+def join(skeleton: memoryview, pieces: Iterable[tuple[int, memoryview]]) -> bytes:
+    parts = []
+    position = 0
+    for offset, piece in pieces:
+        parts += [skeleton[position:offset], piece]
+        position = offset
+    return b"".join([*parts, skeleton[position:]])
+
+
+def external_files(content: bytes) -> list[str]:
+    """The locations of the model's external data, as the file writes them."""
+    locations = set()
+    key = b""
+    for kind, start, end in _leaves(memoryview(content), "model", 0, len(content)):
+        if kind == "key":
+            key = content[start:end]
+        elif kind == "value" and key == b"location":
+            locations.add(content[start:end].decode(errors="replace"))
+    return sorted(locations)
+
+
+def _leaves(view: memoryview, message: str, start: int, end: int) -> Iterator[tuple[str, int, int]]:
+    """Stops at anything malformed: saying what is wrong with a file is the importer's job."""
+    position = start
+    while position < end:
+        tag, position = _varint(view, position, end)
+        wire_type = tag & 7
+        if wire_type in _FIXED_BYTES:
+            position += _FIXED_BYTES[wire_type]
+            continue
+        value, position = _varint(view, position, end)
+        if tag < 8 or wire_type not in (_VARINT, _DELIMITED):
+            return
+        if wire_type == _DELIMITED:
+            kind = _FIELDS[message].get(tag >> 3)
+            if position + value > end:
+                return
+            if kind in _FIELDS:
+                yield from _leaves(view, kind, position, position + value)
+            elif kind:
+                yield kind, position, position + value
+            position += value
+
+
+def _varint(view: memoryview, position: int, end: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(view[position : min(position + 10, end)]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    return 0, end

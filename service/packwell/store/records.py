@@ -1,0 +1,137 @@
+"""What the store hands out, and the rules for names and versions."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from packwell.errors import Error, InvalidParameter
+from packwell.graph import Model
+from packwell.operators import Operator, TensorSpec
+
+DEFAULT_CACHE = "default"
+MAX_VERSION = 2**63 - 1
+
+Progress = Callable[[int, int, str], None]
+"""Takes the steps done, the steps in all, and what is being worked on."""
+
+_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}")
+_T = TypeVar("_T")
+
+
+class EntryUse(NamedTuple):
+    """The cache entry of one layer, and whether it was there before the registration."""
+
+    key: str
+    bytes: int
+    hit: bool
+
+
+@dataclass(frozen=True)
+class Registration:
+    """An operator, or one version of a model. An operator's version is 1."""
+
+    name: str
+    version: int
+    kind: str
+    type: str
+    parameters: Mapping[str, object]
+    cache: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    entries: tuple[EntryUse, ...]
+    digest: str = ""
+    """Of a model's ONNX file."""
+    serial: int = 0
+    """Unique in the store's history: a replacement gets a new one."""
+    loaded: bool = True
+    stamp: str | None = None
+    """If it came from a model folder, how its files looked at the last scan."""
+    failure: str | None = None
+    """Why this process could not restore it."""
+
+    @property
+    def label(self) -> str:
+        return self.name if self.kind == "operator" else f"{self.name}:{self.version}"
+
+    @property
+    def ready(self) -> bool:
+        return self.loaded and self.failure is None
+
+    @property
+    def from_folder(self) -> bool:
+        return self.stamp is not None
+
+    @property
+    def hits(self) -> int:
+        return sum(entry.hit for entry in self.entries)
+
+    @property
+    def misses(self) -> int:
+        return len(self.entries) - self.hits
+
+    @property
+    def bytes(self) -> int:
+        return sum(entry.bytes for entry in self.entries)
+
+    @property
+    def bytes_shared(self) -> int:
+        return sum(entry.bytes for entry in self.entries if entry.hit)
+
+
+@dataclass(frozen=True, eq=False)
+class Served:
+    """A registration that is ready to run. It keeps working after it is replaced or deleted."""
+
+    registration: Registration
+    runner: Operator | Model
+
+    @property
+    def name(self) -> str:
+        return self.registration.name
+
+    @property
+    def version(self) -> int:
+        return self.registration.version
+
+
+class Registered(NamedTuple):
+    created: bool
+    registration: Registration
+
+
+@dataclass(frozen=True)
+class Scanned:
+    """What a scan of a model folder did about one model version."""
+
+    name: str
+    version: int
+    path: Path | None
+    action: str
+    """One of "added", "replaced", "unchanged", "removed" and "failed"."""
+    error: Error | None = None
+
+
+def check_name(name: str, what: str = "name") -> None:
+    if not _NAME.fullmatch(name):
+        raise InvalidParameter(
+            f"{what} {name[:160]!r} must be 1 to 128 letters, digits, '.', '_' and '-', "
+            "not starting with a dot"
+        )
+
+
+def check_version(version: int | None) -> None:
+    if version is not None and not 1 <= version <= MAX_VERSION:
+        raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
+
+
+def reporting(
+    items: Sequence[_T], progress: Progress | None, label: Callable[[_T], str]
+) -> Iterator[_T]:
+    for done, item in enumerate(items):
+        if progress:
+            progress(done, len(items), label(item))
+        yield item
+    if progress:
+        progress(len(items), len(items), "")

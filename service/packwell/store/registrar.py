@@ -1,0 +1,180 @@
+"""Makes changes to the registrations: each is whole and durable, or leaves nothing behind."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from blake3 import blake3
+
+from packwell.cache import EntrySource
+from packwell.errors import InvalidState, StorageFull
+from packwell.graph import Blueprint, Model
+from packwell.operators import Source
+from packwell.store.caches import Caches
+from packwell.store.definitions import Builder, Built, Rehearsal, describe_tensors
+from packwell.store.home import Home
+from packwell.store.live import Gone, Live
+from packwell.store.records import Registered, Registration, Served
+
+
+class Registrar:
+    def __init__(self, home: Home, caches: Caches, builder: Builder) -> None:
+        self.home = home
+        self.caches = caches
+        self.builder = builder
+        self.registry = home.registry
+        self.live = Live(home.registry, self.restore)
+
+    def put_operator(
+        self,
+        name: str,
+        type: str,
+        parameters: Mapping[str, object],
+        sources: Mapping[str, Source],
+        cache: str,
+    ) -> Registered:
+        def build(entries: EntrySource) -> Built:
+            return self.builder.operator(type, parameters, sources, entries)
+
+        def is_identical(old: Registration) -> bool:
+            definition = self.registry.definition(old.serial) or {}
+            if (old.type, definition["tensors"]) != (type, describe_tensors(sources)):
+                return False
+            # Parameters can be spelt in many ways, and only the operator knows their normal form.
+            return bool(json.loads(json.dumps(build(Rehearsal()).definition)) == definition)
+
+        with self.home.changing():
+            old = next(iter(self._existing(name, "operator")), None)
+            identical = old is not None and old.cache == cache and is_identical(old)
+            return self._put(name, 1, cache, build, old, identical=identical)
+
+    def put_model(
+        self, name: str, version: int | None, content: bytes, cache: str, stamp: str | None = None
+    ) -> Registered:
+        """The caller holds the store's lock. `stamp` is given for a file in a model folder."""
+        versions = {each.version: each for each in self._existing(name, "model")}
+        version = version or max(versions, default=1)
+        old = versions.get(version)
+        digest = file_digest(content)
+        if stamp is None and old and old.from_folder:
+            stamp = ""  # Matches no file, so the folder has the last word at the next start.
+        return self._put(
+            name,
+            version,
+            cache,
+            lambda entries: self.builder.model(content, Blueprint.from_onnx(content), entries),
+            old,
+            identical=old is not None and (old.cache, old.digest) == (cache, digest),
+            digest=digest,
+            stamp=stamp,
+        )
+
+    def delete(self, registrations: Collection[Registration]) -> None:
+        """The caller holds the store's lock."""
+        serials = [registration.serial for registration in registrations]
+        tensors = {digest for serial in serials for digest in self.registry.tensors(serial)}
+        self.registry.delete(serials)
+        self.builder.vault.remove(self.registry.unused(tensors))
+        self.live.catch_up()
+
+    def restore(self, registration: Registration, target: str | None = None) -> Served:
+        definition = self.registry.definition(registration.serial)
+        if definition is None:
+            raise Gone
+        builder = replace(self.builder, target=target) if target else self.builder
+        with self.caches.using(registration.cache) as cache:
+            built = builder.restore(definition, cache.restoring())
+        try:
+            keys = [entry.key for entry in built.entries]
+            if built.sources or keys != [entry.key for entry in registration.entries]:
+                registration = self._revise(registration, built)
+        finally:
+            built.release()
+        return Served(registration, built.runner)
+
+    def _revise(self, old: Registration, built: Built) -> Registration:
+        """Record how this release builds a model, so that its new entries are kept."""
+        if self.home.scratch:
+            return old
+        with suppress(StorageFull), self.home.changing():
+            for current in self.registry.registrations(old.name):
+                if current.serial == old.serial:
+                    kept = [] if built.sources else self.registry.tensors(old.serial)
+                    return self._commit(replace(current, entries=built.uses), built, old, kept)
+        return old
+
+    def _existing(self, name: str, kind: str) -> list[Registration]:
+        found = self.registry.registrations(name)
+        if found and found[0].kind != kind:
+            raise InvalidState(
+                f"the name {name!r} is held by the {found[0].kind} of that name; "
+                "delete it, or choose another name"
+            )
+        return found
+
+    def _put(
+        self,
+        name: str,
+        version: int,
+        cache: str,
+        build: Callable[[EntrySource], Built],
+        old: Registration | None,
+        *,
+        identical: bool,
+        digest: str = "",
+        stamp: str | None = None,
+    ) -> Registered:
+        with (
+            self.caches.using(cache) as weights,
+            (weights.restoring() if identical else weights).transaction() as entries,
+        ):
+            built = build(entries)
+            runner = built.runner
+            is_model = isinstance(runner, Model)
+            registration = Registration(
+                name=name,
+                version=version,
+                kind="model" if is_model else "operator",
+                type=built.definition.get("type", "onnx"),
+                parameters=json.loads(json.dumps(built.definition.get("parameters", {}))),
+                cache=cache,
+                inputs=runner.inputs,
+                outputs=runner.outputs,
+                entries=built.uses,
+                digest=digest,
+                stamp=stamp,
+            )
+            registration = self._commit(registration, built, old)
+        built.release()
+        self.live.catch_up()
+        self.live.adopt(Served(registration, runner))
+        return Registered(old is None, registration)
+
+    def _commit(
+        self,
+        registration: Registration,
+        built: Built,
+        old: Registration | None,
+        kept: Collection[str] = (),
+    ) -> Registration:
+        """Sources first, then the name: a crash in between leaves only files for `sweep`."""
+        digests = {source.digest for source in built.sources}
+        replaced = self.registry.tensors(old.serial) if old else []
+        try:
+            self.builder.vault.add(built.sources)
+            return self.registry.put(registration, built.definition, {*digests, *kept})
+        finally:
+            self.builder.vault.remove(self.registry.unused({*digests, *replaced}))
+
+    def sweep(self) -> None:
+        """Remove what a crash has left."""
+        with self.home.changing(frees=True):
+            vault = self.builder.vault
+            vault.sweep()
+            vault.remove(self.registry.unused(vault.digests()))
+            self.caches.sweep()
+
+
+def file_digest(content: bytes) -> str:
+    return blake3(content).hexdigest()

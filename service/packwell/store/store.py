@@ -1,0 +1,206 @@
+"""The store as a server sees it."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Self
+
+import numpy as np
+
+from packwell.cache.disk import needing_room
+from packwell.cache.mapping import trim_heap
+from packwell.errors import InvalidState, NotFound
+from packwell.operators import ThreadPool, sources_of
+from packwell.store import folder, registry
+from packwell.store.caches import Caches
+from packwell.store.definitions import Builder
+from packwell.store.home import Home
+from packwell.store.live import select
+from packwell.store.records import (
+    DEFAULT_CACHE,
+    Progress,
+    Registered,
+    Registration,
+    Scanned,
+    Served,
+    check_name,
+    check_version,
+    reporting,
+)
+from packwell.store.registrar import Registrar
+from packwell.store.vault import Vault
+
+StrPath = str | os.PathLike[str]
+
+
+class Store:
+    """Named operators and models in one directory. Each worker process opens its own Store.
+
+    All methods are thread-safe, and all but `peek` may block. A `read_only` store refuses changes,
+    and puts counters and rebuilt entries in `scratch`, by default a private temporary folder.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        read_only: bool = False,
+        scratch: StrPath | None = None,
+        pool: ThreadPool | None = None,
+        target: str | None = None,
+    ) -> None:
+        self.path = Path(path).absolute()
+        self.read_only = read_only
+        self._home = Home(self.path, read_only, Path(scratch).absolute() if scratch else None)
+        self.caches = Caches(self._home)
+        builder = Builder(Vault(self._home.sources), pool, target)
+        self.registrar = Registrar(self._home, self.caches, builder)
+        self._registry = self._home.registry
+        self._live = self.registrar.live
+        self._refreshed = -1
+
+    @staticmethod
+    def exists(path: StrPath) -> bool:
+        return Path(path, registry.FILE).exists()
+
+    def peek(self, name: str, version: int | None = None) -> Served | None:
+        """Answer as `get` would, if that takes no work. It never blocks or raises."""
+        return self._live.peek(name, version)
+
+    def get(self, name: str, version: int | None = None) -> Served:
+        """Return what is served under a name, by default its highest version."""
+        return self._live.get(name, version)
+
+    def registrations(self, kind: str | None = None, name: str | None = None) -> list[Registration]:
+        """List by name and version, loading nothing. An unknown `name` is NotFound."""
+        found = self._registry.registrations() if name is None else self._select(name, kind)
+        return [self._live.with_failure(each) for each in found if kind in (None, each.kind)]
+
+    def put_operator(
+        self,
+        name: str,
+        type: str,
+        parameters: Mapping[str, object],
+        tensors: Mapping[str, np.ndarray],
+        *,
+        cache: str = DEFAULT_CACHE,
+    ) -> Registered:
+        check_name(name)
+        self._home.check_writable()
+        sources = sources_of(type, tensors, parameters)
+        return self.registrar.put_operator(name, type, parameters, sources, cache)
+
+    def put_model(
+        self,
+        name: str,
+        content: bytes | Path | IO[bytes],
+        *,
+        cache: str = DEFAULT_CACHE,
+        version: int | None = None,
+    ) -> Registered:
+        """Register an ONNX file. Without `version` it replaces the highest, or becomes 1."""
+        check_name(name)
+        check_version(version)
+        with self._home.changing():  # Read under the lock: one upload at a time is in memory.
+            registered = self.registrar.put_model(name, version, _bytes_of(content), cache)
+        trim_heap()
+        return registered
+
+    @contextmanager
+    def upload(self) -> Iterator[IO[bytes]]:
+        """Give a nameless file on the store's disk, for a model on its way to `put_model`."""
+        self._home.check_writable()
+        with needing_room(), tempfile.TemporaryFile(dir=self.path) as file:
+            yield file
+
+    def onnx_file(self, name: str, version: int | None = None) -> bytes:
+        """Return a model's file, byte for byte as it was registered."""
+        registration = self._select(name, "model", version)[-1]
+        definition = self._registry.definition(registration.serial)
+        if definition is None:
+            return self.onnx_file(name, version)  # It was replaced meanwhile.
+        return self.registrar.builder.onnx_file(definition)
+
+    def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
+        """Delete one version, or all. Runs that are under way finish."""
+        with self._home.changing(frees=True):
+            self.registrar.delete(self._select(name, kind, version))
+
+    def load(self, name: str) -> None:
+        """Serve all versions of an unloaded name again, and retry any that failed."""
+        for registration in self._set_loaded(name, True):
+            self.get(name, registration.version)
+
+    def unload(self, name: str) -> None:
+        """Stop serving a name and free its memory, but keep it registered."""
+        self._set_loaded(name, False)
+
+    def sync_models(
+        self, path: StrPath, *, only: str | None = None, progress: Progress | None = None
+    ) -> list[Scanned]:
+        """Make the models that came from a folder agree with it. A bad file stops no other."""
+        if only is not None:
+            check_name(only)
+        return folder.sync(self.registrar, Path(path), only, progress)
+
+    def restore_all(self, progress: Progress | None = None) -> list[Registration]:
+        """Make this process ready to answer for everything. Return what it could not restore."""
+        loaded = [each for each in self.registrations() if each.loaded]
+        for registration in reporting(loaded, progress, lambda each: each.label):
+            with suppress(NotFound, InvalidState):  # Deleted meanwhile, or kept as its failure.
+                self.get(registration.name, registration.version)
+        if not self.read_only:
+            self.registrar.sweep()
+        trim_heap()
+        return [each for each in self.registrations() if each.failure]
+
+    @property
+    def stale(self) -> bool:
+        """Whether `refresh` has anything to do. It never blocks."""
+        return self._registry.announced[0] != self._refreshed
+
+    def refresh(self) -> None:
+        """Free what other workers have deleted or replaced. Call it now and then when idle."""
+        if self.stale:
+            self._refreshed, _ = self._live.catch_up()
+            if self._live.stale:  # A writer is about to commit, or has died just before that.
+                self._registry.announce()
+            self.caches.forget_deleted()
+            trim_heap()
+
+    def close(self) -> None:
+        self._live.clear()
+        self.caches.close()
+        self._home.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _select(
+        self, name: str, kind: str | None, version: int | None = None
+    ) -> list[Registration]:
+        check_name(name)
+        check_version(version)
+        return select(self._registry, name, kind, version)
+
+    def _set_loaded(self, name: str, loaded: bool) -> list[Registration]:
+        with self._home.changing(frees=True):
+            found = [replace(each, loaded=loaded) for each in self._select(name, None)]
+            self._registry.update(*found)
+        self._live.catch_up()
+        return found
+
+
+def _bytes_of(content: bytes | Path | IO[bytes]) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    if isinstance(content, Path):
+        return folder.read(content)[0]
+    content.seek(0)
+    return content.read()

@@ -1,0 +1,80 @@
+"""Source tensors: the user's data, kept once by content, one safetensors file each."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from packwell.cache.disk import needing_room, sync
+from packwell.errors import InvalidState
+from packwell.operators import Source
+
+_SUFFIX = ".safetensors"
+
+
+class DamagedSource(InvalidState):
+    """A source file is missing, or no longer holds what its name says."""
+
+
+class Vault:
+    """Only the holder of the store's lock may add or remove."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def source(self, digest: str, shape: tuple[int, ...], dtype: np.dtype) -> Source:
+        return Source(shape, dtype, digest, partial(self.load, digest))
+
+    def load(self, digest: str) -> np.ndarray:
+        path = self._path(digest)
+        try:
+            array = safetensors.numpy.load_file(path)["tensor"]
+        except FileNotFoundError:
+            raise DamagedSource(f"source file {path.name} is missing") from None
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise DamagedSource(f"source file {path.name} is damaged: {error}") from error
+        if Source.of(array).digest != digest:
+            raise DamagedSource(f"source file {path.name} is damaged: its checksum is wrong")
+        return array
+
+    def add(self, sources: Iterable[Source]) -> None:
+        """Store tensors so that they survive a power loss. A damaged copy is replaced."""
+        written = []
+        with needing_room():
+            try:
+                for source in {source.digest: source for source in sources}.values():
+                    content = _encode(source.load())
+                    path = self._path(source.digest)
+                    if not (path.exists() and path.read_bytes() == content):
+                        written.append(path.with_suffix(".partial"))
+                        written[-1].write_bytes(content)
+                # Syncing after all the writes lets the file system commit them together.
+                for path in written:
+                    sync(path)
+                for path in written:
+                    path.replace(path.with_suffix(_SUFFIX))
+                sync(self._folder)
+            finally:
+                for path in written:
+                    path.unlink(missing_ok=True)
+
+    def remove(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self._path(digest).unlink(missing_ok=True)
+
+    def digests(self) -> list[str]:
+        return [path.stem for path in self._folder.glob(f"*{_SUFFIX}")]
+
+    def sweep(self) -> None:
+        for path in self._folder.glob("*.partial"):
+            path.unlink()
+
+    def _path(self, digest: str) -> Path:
+        return self._folder / f"{digest}{_SUFFIX}"
+
+
+def _encode(array: np.ndarray) -> bytes:
+    return safetensors.numpy.save({"tensor": np.asarray(array, order="C")})
