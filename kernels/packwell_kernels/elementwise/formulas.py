@@ -1,0 +1,142 @@
+"""Elementwise formulas: their functions, and the types that they are computed in."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from packwell_kernels.datatypes import DATATYPES
+from packwell_kernels.functions import FUNCTIONS, exp
+from packwell_kernels.ir import Code
+from packwell_kernels.values import F32, I32, I64, U8, Pointer, Type, Value
+
+Formula: TypeAlias = Sequence[Sequence[Any]]
+"""Terms, each a function's name and its arguments. The last term is the result.
+
+An argument is a position in the list of the operands followed by the terms.
+"""
+
+T = TypeVar("T")
+
+_HALF = DATATYPES["f16"]
+_SMALLEST_NORMAL = 2.0**-126
+
+
+def evaluate(
+    formula: Formula, operands: Iterable[T], functions: Mapping[str, Callable[..., T]]
+) -> T:
+    values = list(operands)
+    for name, *arguments in formula:
+        values.append(functions[name](*(values[position] for position in arguments)))
+    return values[-1]
+
+
+def computed_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
+    """f32 if any tensor holds floats, and otherwise int64, which wraps as narrower types do."""
+    return np.dtype(np.float32 if any(dtype.kind == "f" for dtype in dtypes) else np.int64)
+
+
+def stored_type(dtype: np.dtype[Any]) -> Type:
+    if dtype == _HALF.numpy:
+        return _HALF.stored
+    return U8 if dtype.kind == "b" else Type(dtype.kind, 8 * dtype.itemsize)
+
+
+def operand_pointers(code: Code, dtypes: Sequence[np.dtype[Any]]) -> list[Pointer]:
+    addresses = code.arguments[1].pointer(I64)
+    return [addresses[n].pointer(stored_type(dtype)) for n, dtype in enumerate(dtypes)]
+
+
+def widen(stored: Value, dtype: np.dtype[Any], computed: Type) -> Value:
+    if dtype == _HALF.numpy:
+        return _HALF.widen(stored)
+    if computed == F32 and dtype.itemsize < 4:
+        stored = stored.to(I32)  # the width that has a vector conversion everywhere
+    return stored.to(computed)
+
+
+def narrow(computed: Value, dtype: np.dtype[Any]) -> Value:
+    if dtype == _HALF.numpy:
+        return _HALF.narrow(computed)
+    if dtype.kind == "b":
+        return computed.differs(0).to(U8)
+    if computed.type.kind == "f" and dtype.itemsize < 4:
+        computed = computed.to(I32)
+    return computed.to(stored_type(dtype))
+
+
+def _divide(x: Value, y: Value) -> Value:
+    if x.type.kind == "f":
+        return x / y
+    # The CPU traps on a divisor of 0, and on -1 with the lowest integer.
+    traps = y.equals(0) | y.equals(-1)
+    return traps.select(x * y, x // traps.select(1, y))
+
+
+def _round(x: Value) -> Value:
+    """To nearest even. SSE2 has no instruction for it."""
+    whole = 2.0**23  # from here on, every f32 is a whole number
+    rounded = (abs(x) + whole) - whole
+    return (abs(x) < whole).select((x < 0).select(-rounded, rounded), x)
+
+
+def _floor(x: Value) -> Value:
+    nearest = _round(x)
+    return (nearest > x).select(nearest - 1, nearest)
+
+
+def _log(x: Value) -> Value:
+    # x = 2**power * m with m within a factor of sqrt(2) of 1, and log(m) = 2 atanh((m-1) / (m+1)).
+    power = (x.view(I32) - 0x3F3504F3) >> 23
+    mantissa = (x.view(I32) - (power << 23)).view(F32)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = x.like(2 / 9)
+    for degree in (7, 5, 3, 1):
+        series = series.multiply_add(ratio * ratio, 2 / degree)
+    finite = power.to(F32).multiply_add(math.log(2), ratio * series)
+    near_zero = (x < 0).select(math.nan, x.like(-math.inf))
+    return (x < _SMALLEST_NORMAL).select(near_zero, (x < math.inf).select(finite, x))
+
+
+def _power(x: Value, y: Value) -> Value:
+    magnitude = (y.equals(0) | abs(x).equals(1)).select(1, exp(y * _log(abs(x))))
+    whole, even = _round(y).equals(y), _round(y * 0.5).equals(y * 0.5)
+    of_negative = whole.select(even.select(magnitude, -magnitude), math.nan)
+    return (x < 0).select(of_negative, magnitude)
+
+
+def _log_one_plus(x: Value) -> Value:
+    series = x * x.multiply_add(-0.5, 1)  # where adding 1 would round most of x away
+    return (abs(x) < 2.0**-8).select(series, _log(x + 1))
+
+
+def _or_nan(chosen: Value, y: Value) -> Value:
+    return y.is_nan().select(y, chosen) if y.type.kind == "f" else chosen
+
+
+def _truth(condition: Value, like: Value) -> Value:
+    return condition.select(like.like(1), 0)
+
+
+VECTOR_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **FUNCTIONS,
+    "cast": lambda x: x,
+    "neg": lambda x: -x,
+    "abs": abs,
+    "sub": lambda x, y: x - y,
+    "div": _divide,
+    "min": lambda x, y: _or_nan(x.minimum(y), y),
+    "max": lambda x, y: _or_nan(x.maximum(y), y),
+    "pow": _power,
+    "sqrt": lambda x: x.code.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x),
+    "log": _log,
+    "log1p": _log_one_plus,
+    "softplus": lambda x: x.maximum(0) + _log_one_plus(exp(-abs(x))),
+    "round": _round,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "equal": lambda x, y: _truth(x.equals(y), x),
+    "less": lambda x, y: _truth(x < y, x),
+    "where": lambda condition, x, y: condition.differs(0).select(x, y),
+}

@@ -1,0 +1,98 @@
+"""Sums, maxima and minima along one axis, computed in f32.
+
+A long axis is reduced in chunks, whose results another step reduces. That spreads one sum over
+the threads, bounds its rounding error, and gives the same bits for any number of threads.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from packwell_kernels.compiler import generated
+from packwell_kernels.elementwise.formulas import VECTOR_FUNCTIONS, narrow, operand_pointers, widen
+from packwell_kernels.elementwise.walk import (
+    Axis,
+    Strided,
+    Walk,
+    cells,
+    job_words,
+    merged_axes,
+    widths,
+)
+from packwell_kernels.ir import Code, Variable
+from packwell_kernels.program import Field, Step, divide_up
+from packwell_kernels.targets import Target
+from packwell_kernels.values import F32
+
+_IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
+_CHAINS = 4  # independent vectors, which hide an addition's latency
+_COLUMNS = 256  # results of one cell
+
+
+def chunk_length(source: Strided, axis: int) -> int:
+    """How much of the axis one result should cover. Strided chunks are revisited within L1."""
+    return 8192 if source.strides[axis] == 1 else 128
+
+
+def reduce_step(
+    target: Target,
+    function: str,
+    source: Strided,
+    axis: int,
+    result: Strided,
+    divisor: float,
+    threads: int,
+) -> Step:
+    """Reduces each chunk of `axis` with "add", "max" or "min", and divides by `divisor`."""
+    chunk, length = chunk_length(source, axis), source.shape[axis]
+    assert result.shape[axis] == divide_up(length, chunk) > 0
+    kept = [1 if n == axis else size for n, size in enumerate(source.shape)]
+    columns, *outer = merged_axes(kept, [result.strides, source.strides]) or [Axis(1, (1, 1))]
+    loops = [
+        columns.cut(_COLUMNS, _COLUMNS, 0),
+        Axis(result.shape[axis], (result.strides[axis], source.strides[axis] * chunk, 0, chunk)),
+        *(each.cut(1, 0, 0) for each in outer),
+    ]
+    walk = Walk.over(loops, 4 * math.prod(source.shape) / target.lanes, threads)
+    job: list[Field] = [*walk, np.array([divisor], np.float32), length, chunk, source.strides[axis]]
+    kernel = _reduce(target, function, source.dtype, result.dtype)
+    return Step(kernel.address, [*job, columns.size, *columns.strides], walk.tasks)
+
+
+@generated
+def _reduce(code: Code, function: str, given: np.dtype[Any], made: np.dtype[Any]) -> None:
+    combine, lanes = VECTOR_FUNCTIONS[function], code.target.lanes
+    divisor, length, chunk, stride, columns, result_step, step = job_words(code, 7)
+    divisor = divisor.pointer(F32)[0]
+    source, result = operand_pointers(code, [given, made])
+
+    def identity(count: int) -> Variable:
+        return Variable(code.constant(F32 * count, _IDENTITIES[function]))
+
+    with cells(code, 4) as (written, read, left, start):
+        width, count = (columns - left).minimum(_COLUMNS), (length - start).minimum(chunk)
+        side_by_side = step.equals(1) & result_step.equals(1) & (width >= lanes)
+        with code.either(side_by_side) as (across, along):
+            with across:
+                for group in widths(code, width, [_CHAINS * lanes, lanes]):
+                    with code.vectors(width, group) as column:
+                        total = identity(group)
+                        with code.loop(count) as n:
+                            loaded = (source + (read + column + n * stride)).load(group)
+                            total.value = combine(total.value, widen(loaded, given, F32))
+                        result[written + column] = narrow(total.value / divisor, made)
+            with along, code.loop(width) as column:
+                first = source + (read + column * step)
+                whole = stride.equals(1).select(count & -lanes, 0)
+                vector, total = identity(lanes), identity(1)
+                with code.loop(whole, step=lanes) as n:
+                    vector.value = combine(vector.value, widen((first + n).load(lanes), given, F32))
+                with code.loop(count, start=whole) as n:
+                    total.value = combine(total.value, widen(first[n * stride], given, F32))
+                folded = vector.value
+                while (half := folded.type.lanes // 2) > 0:
+                    low, high = range(half), range(half, 2 * half)
+                    folded = combine(folded.shuffle(low), folded.shuffle(high))
+                reduced = combine(total.value, folded) / divisor
+                result[written + column * result_step] = narrow(reduced, made)
