@@ -1,0 +1,118 @@
+"""What model files need, and how much of their weights they would share."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from os import PathLike
+from typing import NamedTuple
+
+from packwell.graph.nodes import Graph, Node
+from packwell.operators import Source, TensorSpec
+
+
+@dataclass(frozen=True)
+class FileReport:
+    """Bytes are those of the layers' weights before packing. An unsupported model has no layers."""
+
+    path: str
+    opset: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    operators: dict[str, int]
+    unsupported: tuple[str, ...]
+    layers: int
+    bytes: int
+    bytes_shared: int  # in layers that another of the files has too
+    first_difference: str | None  # the first constant that the first file does not have
+
+
+@dataclass(frozen=True)
+class Inspection:
+    files: tuple[FileReport, ...]
+    bytes: int
+    distinct_bytes: int
+    bytes_shared: int
+
+
+class _Contents(NamedTuple):
+    report: FileReport
+    layers: dict[str, int]  # bytes, by all that a cache key depends on
+    constants: dict[str, str]  # digests by name, in order of use
+
+
+def inspect(
+    paths: Sequence[str | PathLike[str]], progress: Callable[[int, int, str], None] | None = None
+) -> Inspection:
+    files = []
+    for done, path in enumerate(paths):
+        if progress:
+            progress(done, len(paths), str(path))
+        files.append(_read(path))
+    if progress:
+        progress(len(paths), len(paths), "")
+
+    holders = Counter(layer for file in files for layer in file.layers)
+    first = set(files[0].constants.values()) if files else set()
+    reports = tuple(
+        replace(
+            file.report,
+            bytes_shared=sum(size for layer, size in file.layers.items() if holders[layer] > 1),
+            first_difference=next((n for n, d in file.constants.items() if d not in first), None),
+        )
+        for file in files
+    )
+    total = sum(report.bytes for report in reports)
+    distinct = sum({layer: n for file in files for layer, n in file.layers.items()}.values())
+    return Inspection(reports, total, distinct, total - distinct)
+
+
+def inline_external_data(path: str | PathLike[str]) -> bytes:
+    """The model as one file, which needs no folder round it."""
+    from packwell.graph.importing import inlined
+
+    return inlined(path)
+
+
+def _read(path: str | PathLike[str]) -> _Contents:
+    from packwell.graph.importing import Importer, ModelFile
+    from packwell.graph.simplify import simplify
+
+    file = ModelFile(path)
+    importer = Importer(file)
+    constants = {
+        n: Source.of(v.data).digest for n, v in importer.constants.items() if v.data is not None
+    }
+    if not importer.unsupported:
+        simplify(importer.graph)
+    layers = [_layer(node) for node in importer.graph.nodes if node.op == "Layer"]
+    report = FileReport(
+        str(path),
+        importer.opset,
+        *_specs(importer.graph),
+        dict(Counter(node.op_type for node in file.proto.graph.node).most_common()),
+        tuple(importer.unsupported),
+        len(layers),
+        sum(size for _, size in layers),
+        0,
+        None,
+    )
+    return _Contents(report, dict(layers), constants)
+
+
+def _specs(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    return tuple(port.spec for port in graph.inputs), tuple(port.spec for port in graph.outputs)
+
+
+def _layer(node: Node) -> tuple[str, int]:
+    """What makes two layers one entry of a cache, and the layer's size."""
+    layer, window = node.attributes, node.attributes["window"]
+    sources: list[Source] = [layer[name] for name in ("weights", "bias") if layer[name]]
+    steps = [[1, 1, *window.get(name, ())][-2:] for name in ("strides", "dilations")]
+    quantization = layer.get("quantization", {})
+    zero_points = [
+        quantization.get("input_zero_point"),
+        *quantization.get("weights_zero_point", ()),
+    ]
+    identity = (layer["kind"], layer["groups"], [s.digest for s in sources], steps, zero_points)
+    return repr(identity), sum(prod(source.shape) * source.dtype.itemsize for source in sources)

@@ -1,0 +1,170 @@
+"""A loaded model: its layers' entries in a cache, and its plans for recent input shapes."""
+
+import ctypes
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+
+import numpy as np
+
+from packwell.cache import Entry, EntrySource, WeightsCache
+from packwell.errors import InvalidParameter, InvalidState
+from packwell.graph.blueprint import Blueprint
+from packwell.graph.nodes import Graph, Port, Value, blaming
+from packwell.graph.operations import planning_values
+from packwell.graph.operations.layer import Layer
+from packwell.graph.plan import Arenas, Lowered, Plan, lower_graph
+from packwell.graph.recorder import Recorder
+from packwell.graph.views import View
+from packwell.operators import Budget, ThreadPool, default_pool, find_target
+from packwell_kernels.elementwise import copy_kernel
+
+_KEPT_PLANS = 16
+_NO_LIMIT = Budget()
+
+
+class Model:
+    """An ONNX model, from a path or from bytes. Any number of threads may run it at once.
+
+    It makes one look-up in `cache` for each layer with weights, and is loaded whole or not at all.
+    For a `target` that this CPU lacks, it only packs.
+    """
+
+    def __init__(
+        self,
+        source: str | PathLike[str] | bytes | Blueprint,
+        *,
+        cache: EntrySource | None = None,
+        pool: ThreadPool | None = None,
+        target: str | None = None,
+    ) -> None:
+        self._target, self._pool = find_target(target), pool
+        self._arenas = Arenas.shared()
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._lock = threading.Lock()
+        self._graph = (
+            source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
+        ).graph()
+        self.inputs = tuple(port.spec for port in self._graph.inputs)
+        self.outputs = tuple(port.spec for port in self._graph.outputs)
+        self._shaping = planning_values(self._graph)
+        used = [value for node in self._graph.nodes for value in node.operands]
+        used += [port.value for port in self._graph.outputs]
+        self._constants = {value: View.of(value.data) for value in used if value.data is not None}
+        with (WeightsCache() if cache is None else cache).transaction() as entries:
+            self.entries = self._load_layers(entries)
+            self._check_fixed_shapes()
+        if self._target.runs_here:
+            # Whether a tensor must be copied depends on its shape, and no new shape may compile.
+            for dtype in {value.dtype for value in used}:
+                copy_kernel(self._target, dtype)
+        if not isinstance(source, Blueprint):
+            _release_free_memory()
+
+    def run(
+        self,
+        inputs: Mapping[str, np.ndarray],
+        outputs: Sequence[str] | None = None,
+        *,
+        budget: Budget | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Computes the named outputs, or all. Tensors are in the model's own layout."""
+        arrays = self._checked(inputs)
+        names = self._output_names(outputs)
+        results = self._plan(arrays, names, budget or _NO_LIMIT).run(arrays, self._arenas)
+        return dict(zip(names, results, strict=True))
+
+    def plan(self, inputs: Mapping[str, np.ndarray]) -> Plan:
+        """Does ahead of time all that a first run on such inputs would do, but run."""
+        return self._plan(self._checked(inputs), self._output_names(None), _NO_LIMIT)
+
+    def _load_layers(self, cache: EntrySource) -> tuple[Entry, ...]:
+        entries = []
+        for node in self._graph.nodes:
+            if node.op == "Layer":
+                with blaming(node.label):
+                    layer = Layer(cache, self._target, **node.attributes)
+                node.attributes = {"layer": layer}
+                entries.append(layer.packed.entry)
+        return tuple(entries)
+
+    def _check_fixed_shapes(self) -> None:
+        """Refuses a model that takes only one set of shapes, and could not run on them."""
+        views = {}
+        for port in self._graph.inputs:
+            if port.shape is None or -1 in port.shape or port.value in self._shaping:
+                return
+            views[port.value] = View.dense(port.shape, port.value.dtype)
+        self._lower(self._graph, views, _NO_LIMIT)
+
+    def _checked(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        names = [port.name for port in self._graph.inputs]
+        if not isinstance(inputs, Mapping):
+            raise InvalidParameter(f"the inputs must be a dict of arrays, with the keys {names}")
+        if inputs.keys() != set(names):
+            raise InvalidParameter(f"the inputs are {list(inputs)}, and the model takes {names}")
+        return [_conforming(np.asarray(inputs[port.name]), port) for port in self._graph.inputs]
+
+    def _output_names(self, asked: Sequence[str] | None) -> tuple[str, ...]:
+        names = [port.name for port in self._graph.outputs]
+        asked = [asked] if isinstance(asked, str) else asked or names
+        if unknown := [name for name in asked if name not in names]:
+            raise InvalidParameter(f"the model has no output {unknown[0]!r}: it has {names}")
+        return tuple(dict.fromkeys(asked))
+
+    def _plan(self, arrays: Sequence[np.ndarray], outputs: tuple[str, ...], budget: Budget) -> Plan:
+        pool = self._pool or default_pool()
+        ports = list(zip((port.value for port in self._graph.inputs), arrays, strict=True))
+        key = (pool, outputs, *((x.shape, v in self._shaping and x.tobytes()) for v, x in ports))
+        with self._lock:
+            if plan := self._plans.get(key):
+                self._plans.move_to_end(key)
+        if not plan:
+            if not self._target.runs_here:
+                raise InvalidState(
+                    f"the model is packed for {self._target.name}, which this CPU lacks"
+                )
+            by_name = {port.name: port for port in self._graph.outputs}
+            graph = Graph(
+                self._graph.inputs, [by_name[name] for name in outputs], self._graph.nodes
+            )
+            graph.prune()
+            views = {
+                value: View.of(x.copy()) if value in self._shaping else View.dense(x.shape, x.dtype)
+                for value, x in ports
+            }
+            plan = Plan(self._lower(graph, views, budget), budget)
+            with self._lock:
+                self._plans[key] = plan
+                if len(self._plans) > _KEPT_PLANS:
+                    self._plans.popitem(last=False)
+        budget.check(plan.nbytes, plan.multiply_adds)
+        return plan
+
+    def _lower(self, graph: Graph, inputs: dict[Value, View], budget: Budget) -> Lowered:
+        recorder = partial(Recorder, budget.bytes, self._target, self._pool or default_pool())
+        return lower_graph(graph, self._constants | inputs, recorder)
+
+
+def _conforming(array: np.ndarray, port: Port) -> np.ndarray:
+    """The array in C order and this CPU's byte order, if it is what the port takes."""
+    dtype, shape = port.value.dtype, port.shape
+    if array.dtype != dtype and array.dtype.name != dtype.name:
+        raise InvalidParameter(f"input {port.name!r} has dtype {array.dtype}, and must be {dtype}")
+    if shape is not None and (
+        len(shape) != array.ndim
+        or any(wanted not in (-1, size) for wanted, size in zip(shape, array.shape, strict=True))
+    ):
+        raise InvalidParameter(
+            f"input {port.name!r} has shape {list(array.shape)}, and must be {list(shape)}"
+            + " (-1 is any size)" * (-1 in shape)
+        )
+    return np.asarray(array, dtype, order="C")
+
+
+def _release_free_memory() -> None:
+    """glibc would keep the several copies of the weights that parsing a file went through."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,125 @@
+"""The graph that import produces, simplification rewrites and planning reads."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from packwell.errors import Error
+from packwell.operators import TensorSpec
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor between nodes. A constant has `data`."""
+
+    dtype: np.dtype
+    rank: int | None = None
+    data: np.ndarray | None = None
+    name: str = ""
+
+    @classmethod
+    def of(cls, data: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> "Value":
+        array = np.asarray(data, dtype)
+        return cls(array.dtype, array.ndim, array, name)
+
+
+@dataclass(eq=False)
+class Node:
+    """One operation. `label` names the ONNX node that it came from, for messages."""
+
+    op: str
+    inputs: list[Value | None]
+    outputs: list[Value]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    label: str = ""
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are present."""
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def function(self) -> str | None:
+        """The name of the function, if this is a Map that applies just one to its inputs."""
+        if self.op != "Map" or len(self.attributes["formula"]) > 1:
+            return None
+        name, *arguments = self.attributes["formula"][0]
+        return name if arguments == list(range(len(self.inputs))) else None
+
+    def input(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def constant(self, position: int) -> np.ndarray | None:
+        value = self.input(position)
+        return None if value is None else value.data
+
+
+def pointwise(function: str, inputs: Sequence[Value], output: Value, label: str) -> Node:
+    """A Map node that applies one function."""
+    attributes = {"formula": [[function, *range(len(inputs))]], "dtype": output.dtype.name}
+    return Node("Map", list(inputs), [output], attributes, label)
+
+
+@dataclass
+class Port:
+    """An input or output of the model. A free axis is -1; `shape` is None if not declared."""
+
+    name: str
+    value: Value
+    shape: tuple[int, ...] | None
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, self.value.dtype, (-1,) if self.shape is None else self.shape)
+
+
+@dataclass
+class Graph:
+    """Nodes in an order in which they can run."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    nodes: list[Node]
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def consumers(self) -> dict[Value, list[Node | None]]:
+        """Each value's readers, once for each time they read it. None is the model's caller."""
+        readers: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.operands:
+                readers[value].append(node)
+        for port in self.outputs:
+            readers[port.value].append(None)
+        return readers
+
+    def needed_for(self, results: Sequence[Value]) -> list[Node]:
+        """The nodes that `results` depend on, in order."""
+        needed, kept = set(results), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.operands)
+                kept.append(node)
+        return kept[::-1]
+
+    def prune(self) -> None:
+        self.nodes = self.needed_for([port.value for port in self.outputs])
+
+
+@contextmanager
+def blaming(label: str) -> Iterator[None]:
+    """Names the node in any error raised within."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{label}: {error}") from error
