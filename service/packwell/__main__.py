@@ -1,0 +1,3 @@
+from packwell.cli import main
+
+main(prog_name="packwell")

@@ -1,0 +1,40 @@
+"""The `packwell` command. Each subcommand imports what it needs when it runs, to start quickly."""
+
+from typing import Any
+
+import click
+
+from packwell import __version__
+from packwell.cli import cache, demo, models, remote, serve
+from packwell.errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on this one.
+        except (Error, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="packwell %(version)s")
+def main() -> None:
+    """Serve neural-network operators and ONNX models on CPUs, each weight packed once.
+
+    Every flag has a PACKWELL_* variable. Logs and progress go to stderr.
+    """
+
+
+for _command in (
+    serve.serve,
+    demo.demo,
+    remote.push,
+    remote.infer,
+    models.inspect,
+    models.pack,
+    cache.cache,
+):
+    main.add_command(_command)

@@ -1,0 +1,36 @@
+"""Flags that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from packwell.server.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+FINALIZATION = click.Choice(["soft", "hard"])
+
+
+def variable_for(name: str) -> str:
+    return f"PACKWELL_{name.removeprefix('--').replace('-', '_').upper()}"
+
+
+def option(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
+    """A flag that can also be set by its PACKWELL_* variable."""
+    details.setdefault("envvar", variable_for(flag))
+    return click.option(flag, *names, show_envvar=True, show_default=True, **details)
+
+
+def json_option(command: Command) -> Command:
+    return option("--json", "as_json", is_flag=True, help="Machine-readable output.")(command)
+
+
+def store_option(command: Command) -> Command:
+    return option("--store", type=FOLDER, default=Settings.store, help="The store's folder.")(
+        command
+    )

@@ -1,0 +1,47 @@
+"""packwell serve"""
+
+import os
+import sys
+from dataclasses import Field, fields
+from typing import Any
+
+import click
+
+from packwell.cli.options import EXISTING_FOLDER, FOLDER, Command, json_option, option
+from packwell.server import logs
+from packwell.server.settings import Settings
+
+_FOLDERS = {"store": FOLDER, "scratch": FOLDER, "models": EXISTING_FOLDER}
+
+
+def _details(setting: Field[Any]) -> dict[str, Any]:
+    rules = setting.metadata
+    if setting.type is bool:
+        return {"is_flag": True}
+    if "min" in rules:
+        return {"type": click.IntRange(rules["min"], rules.get("max")), "metavar": "N"}
+    if "choices" in rules:
+        return {"type": click.Choice(rules["choices"])}
+    return {"type": _FOLDERS.get(setting.name, str)}
+
+
+def _settings_options(command: Command) -> Command:
+    for setting in reversed(fields(Settings)):
+        flag = f"--{setting.name.replace('_', '-')}"
+        details = {"default": setting.default, "help": setting.metadata["help"]}
+        command = option(flag, **details, **_details(setting))(command)
+    return command
+
+
+@click.command()
+@_settings_options
+@json_option
+def serve(as_json: bool, **values: Any) -> None:
+    """Run the service."""
+    settings = Settings(**values)
+    logs.configure(settings.log_level, as_json=as_json)
+    # numpy's BLAS does none of the work here, but would start a spinning thread for each core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from packwell.server import launch
+
+    sys.exit(launch.serve(settings))

@@ -1,0 +1,21 @@
+"""The HTTP service. `create_app(Settings(...))` is a plain ASGI app; `serve` runs it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from packwell.server.settings import Settings
+
+if TYPE_CHECKING:
+    from packwell.server.app import create_app
+    from packwell.server.launch import serve
+
+__all__ = ["Settings", "create_app", "serve"]
+
+_HOMES = {"create_app": "app", "serve": "launch"}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use: the command line reads Settings even for `packwell --help`.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,65 @@
+"""What a route gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from starlette.types import Receive, Scope, Send
+
+from packwell.errors import Error, Overloaded, Unauthorized
+from packwell.wire.compression import choose_coding, compress
+from packwell.wire.documents import dumps
+from packwell.wire.statuses import status_of
+from packwell.wire.tensors import Chunk
+
+# Below this, one copy and one write cost less than a write for each chunk.
+_JOIN_BELOW = 1 << 16
+# Room for a model's every unsupported node, but not for a vast value sent back whole.
+_LONGEST_MESSAGE = 1 << 16
+
+
+@dataclass(slots=True)
+class Answer:
+    """A response, and the ASGI app that sends it."""
+
+    chunks: Sequence[Chunk] = ()
+    headers: dict[str, str] = field(default_factory=dict)
+    status: int = 200
+
+    @classmethod
+    def of(cls, value: object, status: int = 200) -> "Answer":
+        return cls([dumps(value)], {"content-type": "application/json"}, status)
+
+    @classmethod
+    def of_error(cls, error: Error, status: int | None = None) -> "Answer":
+        # A message may quote a file name or a header that is not valid Unicode.
+        message = str(error).encode(errors="backslashreplace").decode()
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+        answer = cls.of({"error": message, "code": error.code}, status or status_of(error))
+        if isinstance(error, Overloaded):
+            answer.headers["retry-after"] = "1"
+        elif isinstance(error, Unauthorized):
+            answer.headers["www-authenticate"] = "Bearer"
+        return answer
+
+    def prepare(self, accept_encoding: str, *, keep_views: bool) -> "Answer":
+        """Do the copying and compressing here, so that the event loop only has to write."""
+        if self.status == 200 and self.chunks and (coding := choose_coding(accept_encoding)):
+            self.chunks = [compress(self.chunks, coding)]
+            self.headers |= {"content-encoding": coding, "vary": "accept-encoding"}
+        elif not keep_views or sum(map(len, self.chunks)) < _JOIN_BELOW:
+            self.chunks = [b"".join(self.chunks)]
+        return self
+
+    async def send(self, send: Send, *, more: bool = False) -> None:
+        headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
+        if self.status != 204:
+            headers.append((b"content-length", b"%d" % sum(map(len, self.chunks))))
+        await send({"type": "http.response.start", "status": self.status, "headers": headers})
+        *chunks, last = self.chunks or [b""]
+        for chunk in chunks:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": last, "more_body": more})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.send(send)

@@ -1,0 +1,114 @@
+"""Running the app under uvicorn, in one process or several."""
+
+import logging
+import signal
+import socket
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from packwell import __version__
+from packwell.errors import Error, InvalidParameter
+from packwell.server.access import is_loopback
+from packwell.server.app import app_for
+from packwell.server.logs import event
+from packwell.server.service import Service
+from packwell.server.settings import Settings
+from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
+from packwell.server.tally import Tally
+
+# Longer than the 60 s after which common load balancers drop an idle connection, so that they
+# never send a request down one that this side has just closed.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(settings: Settings) -> int:
+    """Serve until SIGTERM or SIGINT, and give an exit status. Call it on the main thread."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(settings))
+        if settings.read_only and settings.scratch is None:
+            # Made here, because workers share counters and rebuilt entries through it.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="packwell-"))
+            settings = replace(settings, scratch=Path(scratch))
+        _announce(settings, listener)
+        tally = Tally(settings.workers)
+
+        def work(index: int) -> int:
+            return _work(Service(settings, tally, index, sends_views=True), listener)
+
+        if settings.workers == 1:
+            return work(0)
+        return supervise(settings.workers, work, listener.close)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        settings = service.settings
+        config = uvicorn.Config(
+            app_for(service),
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_lame_duck=settings.shutdown_delay,
+            timeout_graceful_shutdown=settings.drain_timeout,
+        )
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._service.draining = True
+        super().handle_exit(sig, frame)
+
+
+def _work(service: Service, listener: socket.socket) -> int:
+    server = _Server(service)
+    # uvicorn raises the signal again once it has drained. Handled, it leaves the status at 0.
+    for number in STOP_SIGNALS:
+        signal.signal(number, server.handle_exit)
+    try:
+        service.open()
+    except Error as error:
+        event(logging.ERROR, "cannot start", error=str(error))
+        return START_FAILED
+    server.run([listener])
+    event(logging.INFO, "stopped")
+    return 0
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (settings.host, settings.port),
+            family=family,
+            backlog=2048,
+            dualstack_ipv6=settings.host == "::",
+        )
+    except (OSError, ValueError) as error:
+        raise InvalidParameter(
+            f"cannot listen on {settings.host} port {settings.port}: {error}"
+        ) from None
+
+
+def _announce(settings: Settings, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    event(
+        logging.INFO,
+        "listening",
+        url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
+        version=__version__,
+        store=str(settings.store),
+        workers=settings.workers,
+    )
+    if not settings.admin_token and (settings.token or not is_loopback(settings.host)):
+        event(logging.WARNING, "changes are forbidden until PACKWELL_ADMIN_TOKEN is set")

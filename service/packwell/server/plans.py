@@ -1,0 +1,35 @@
+"""Operator plans, kept so that a shape is set up only once."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Plan = TypeVar("Plan")
+
+
+class PlanCache(Generic[Plan]):
+    """The `size` plans last used. An owner's plans go when it does, and their weights with them."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._lock = threading.Lock()
+        self._plans: weakref.WeakKeyDictionary[object, dict[Hashable, Plan]]
+        self._plans = weakref.WeakKeyDictionary()
+        self._recency: OrderedDict[tuple[weakref.ref[object], Hashable], None] = OrderedDict()
+
+    def get(self, owner: object, key: Hashable, build: Callable[[], Plan]) -> Plan:
+        with self._lock:
+            if (plan := self._plans.get(owner, {}).get(key)) is not None:
+                self._recency.move_to_end((weakref.ref(owner), key))
+                return plan
+        plan = build()
+        with self._lock:
+            self._plans.setdefault(owner, {})[key] = plan
+            self._recency[weakref.ref(owner), key] = None
+            while len(self._recency) > self._size:
+                (reference, old_key), _ = self._recency.popitem(last=False)
+                if (old_owner := reference()) is not None:
+                    del self._plans[old_owner][old_key]
+        return plan

@@ -1,0 +1,79 @@
+"""The JSON that routes take. The examples, run in the order of the OpenAPI document, all work."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from packwell.operators import OPERATORS
+from packwell.wire.documents import Document
+from packwell.wire.tensors import Tensor
+
+_WEIGHTS = {"name": "weights", "shape": [1, 2, 2, 1], "datatype": "FP32", "data": [1, 2, 3, 4]}
+_INPUT = {"name": "input", "shape": [1, 1, 2, 1], "datatype": "FP32"}
+_MAX_TENSORS = 1024
+
+
+def _example(**fields: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [fields]})
+
+
+class OperatorDefinition(Document):
+    model_config = _example(type="deconvolution2d", parameters={"stride": 2}, inputs=[_WEIGHTS])
+
+    type: str = Field(max_length=128, json_schema_extra={"enum": [*OPERATORS]})
+    cache: str | None = Field(None, description="The weights cache; by default, `default`.")
+    parameters: dict[str, Any] | None = None
+    inputs: list[Tensor] | None = Field(None, max_length=2, description="`weights` and `bias`.")
+
+
+class SetupRequest(Document):
+    model_config = _example(inputs=[_INPUT])
+
+    inputs: list[Tensor] = Field(max_length=_MAX_TENSORS)
+    parameters: dict[str, Any] | None = Field(None, description="An operator's setup options.")
+
+
+class RequestedOutput(Document):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    parameters: dict[str, Any] | None = Field(
+        None, description="`binary_data` (a boolean) and `classification` (a count)."
+    )
+
+
+class RunRequest(SetupRequest):
+    model_config = _example(inputs=[_INPUT | {"data": [1, 10]}])
+
+    id: str | None = Field(None, description="Echoed in the answer.")
+    outputs: list[RequestedOutput] | None = Field(None, max_length=_MAX_TENSORS)
+
+
+class InferRequest(RunRequest):
+    """The protocol's clients add fields of their own, so unknown ones are passed over."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class CacheDefinition(Document):
+    model_config = _example(max_bytes=1 << 30)
+
+    max_bytes: int | None = Field(None, ge=0, lt=1 << 63)
+
+
+class Finalization(Document):
+    model_config = _example(kind="soft")
+
+    kind: Literal["soft", "hard"]
+
+
+class IndexRequest(Document):
+    model_config = _example(ready=True) | ConfigDict(extra="ignore")
+
+    ready: bool = False
+
+
+class RepositoryRequest(Document):
+    model_config = _example() | ConfigDict(extra="ignore")
+
+    parameters: dict[str, Any] | None = None

@@ -1,0 +1,166 @@
+"""One worker's state: its store, threads, queues and plans."""
+
+import logging
+import threading
+from collections.abc import Iterable
+
+from packwell.errors import Error, InvalidState, Overloaded
+from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name, work_seconds
+from packwell.server.access import Role
+from packwell.server.logs import event
+from packwell.server.plans import PlanCache
+from packwell.server.queue import WorkQueue
+from packwell.server.settings import Settings
+from packwell.server.tally import Report, Tally
+from packwell.store import Registration, Scanned, Served, Store
+
+# Reads and changes mostly wait on files and locks, and never hold up inference.
+_SIDE_THREADS = 4
+_SIDE_ROOM = 64
+# How long an idle worker may keep in memory what another has deleted.
+_REFRESH_SECONDS = 0.5
+
+
+def threads_for(settings: Settings, worker: int) -> int:
+    """This worker's share of the compute threads: at least one."""
+    share, spare = divmod(settings.threads or cpu_quota(), settings.workers)
+    return max(1, share + (worker < spare))
+
+
+class Service:
+    store: Store
+    pool: ThreadPool
+
+    def __init__(
+        self,
+        settings: Settings,
+        tally: Tally,
+        worker: int = 0,
+        *,
+        refusal: str | None = None,
+        sends_views: bool = False,
+    ) -> None:
+        """`sends_views` says that the ASGI server takes a memoryview as a body, as uvicorn does."""
+        self.settings = settings
+        self.tally = tally
+        self.sends_views = sends_views
+        self.threads = threads_for(settings, worker)
+        self.budget = Budget(settings.max_run_bytes, settings.max_multiply_adds)
+        self.plans: PlanCache[Plan] = PlanCache(settings.max_plans)
+        self.draining = False
+        self._refusal = refusal
+        self._held = 0
+        self._failure: Exception | None = None
+        self._scanned = threading.Event()
+        self._settled = threading.Event()
+        self._closed = threading.Event()
+
+        def report(admitted: int) -> None:
+            tally.running[worker] = min(admitted, self.threads)
+            tally.waiting[worker] = max(0, admitted - self.threads)
+
+        report(0)
+        reads = WorkQueue("read", _SIDE_THREADS, _SIDE_ROOM)
+        self.queues = {
+            Role.OPEN: reads,
+            Role.READ: reads,
+            Role.RUN: WorkQueue("inference", self.threads, settings.max_queue, report),
+            Role.CHANGE: WorkQueue("change", _SIDE_THREADS, _SIDE_ROOM),
+        }
+
+    def open(self) -> None:
+        """Open the store, and restore what it holds in the background."""
+        target_name()  # A bad PACKWELL_TARGET should stop the start, not each request.
+        settings = self.settings
+        self.pool = ThreadPool(self.threads)
+        self.store = Store(
+            settings.store, read_only=settings.read_only, scratch=settings.scratch, pool=self.pool
+        )
+        threading.Thread(target=self._keep, name="packwell-keeper", daemon=True).start()
+
+    def wait_until_ready(self) -> None:
+        self._settled.wait()
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._closed.set()
+        for queue in self.queues.values():
+            queue.close()
+        if self._settled.is_set():  # Otherwise the keeper still uses it, and exit will close it.
+            self.store.close()
+
+    @property
+    def ready(self) -> bool:
+        return self._settled.is_set() and not self._failure and not self.draining
+
+    @property
+    def scanned(self) -> bool:
+        return self._scanned.is_set()
+
+    def served(self, name: str, version: int | None) -> Served:
+        """What answers to this name. At start, it first waits for `--models` to be read."""
+        if not self._scanned.is_set():
+            self._scanned.wait()
+        return self.store.get(name, version)
+
+    def versions(self, name: str) -> list[Registration]:
+        self._scanned.wait()
+        return self.store.registrations(name=name)
+
+    def report(self) -> Report:
+        self.count_work()
+        return self.tally.report(lambda: {(r.name, r.version) for r in self.store.registrations()})
+
+    def count_work(self) -> None:
+        self.tally.work(work_seconds())
+
+    def check_changeable(self) -> None:
+        if self._refusal:
+            raise InvalidState(self._refusal)
+        if self.settings.read_only:
+            raise InvalidState("the server runs with --read-only, and makes no changes")
+
+    def hold(self, size: int) -> None:
+        """Count bytes of a body against the limit. Like `release`, only the event loop calls it."""
+        if self._held + size > max(self.settings.max_queue_bytes, self.settings.max_request_bytes):
+            raise Overloaded(f"the queue is full, with {self._held} bytes waiting; try again")
+        self._held += size
+
+    def release(self, size: int) -> None:
+        self._held -= size
+
+    def _keep(self) -> None:
+        try:
+            self._restore()
+        except Exception as error:
+            unforeseen = not isinstance(error, Error)
+            event(logging.ERROR, "cannot become ready", exc_info=unforeseen, error=str(error))
+            self._failure = error
+        self._scanned.set()
+        self._settled.set()
+        while not self._closed.wait(_REFRESH_SECONDS):
+            self.count_work()
+            try:
+                self.store.refresh()
+            except Exception:
+                event(logging.ERROR, "cannot refresh", exc_info=True)
+
+    def _restore(self) -> None:
+        if self.settings.models:
+            _log_scan(self.store.sync_models(self.settings.models))
+        self._scanned.set()
+        # One damaged operator must not take the others out of service, so it is only logged.
+        for failed in self.store.restore_all():
+            event(logging.ERROR, "cannot restore", name=failed.name, error=failed.failure)
+        self.count_work()
+        event(logging.INFO, "ready", threads=self.threads, target=target_name())
+
+
+def _log_scan(results: Iterable[Scanned]) -> None:
+    for result in results:
+        fields = {"name": result.name, "version": result.version, "file": str(result.path)}
+        if result.error:
+            event(logging.ERROR, "model failed", error=str(result.error), exc_info=False, **fields)
+        elif result.action != "unchanged":
+            event(logging.INFO, f"model {result.action}", exc_info=False, **fields)

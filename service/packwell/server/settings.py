@@ -1,0 +1,70 @@
+"""Everything that can be set on a server. Each field is a flag and a PACKWELL_* variable."""
+
+# ruff: noqa: RUF009  (_setting gives a dataclass field.)
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from packwell.errors import InvalidParameter
+
+MIB = 1 << 20
+GIB = 1 << 30
+LOG_LEVELS = ("debug", "info", "warning", "error")
+
+Value = TypeVar("Value")
+
+
+def _setting(default: Value, help: str, *, secret: bool = False, **rules: Any) -> Value:
+    return field(default=default, repr=not secret, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A server's settings. Limits on the queue and on plans hold for each worker."""
+
+    store: Path = _setting(Path("packwell-store"), "The store's folder, made if it is missing.")
+    models: Path | None = _setting(None, "A folder of ONNX models to serve.")
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: int = _setting(8080, "The port to listen on; 0 takes a free one.", min=0, max=65535)
+    workers: int = _setting(1, "Worker processes.", min=1, max=1024)
+    threads: int | None = _setting(
+        None, "Compute threads, divided among the workers. Default: the CPU quota.", min=1, max=1024
+    )
+    read_only: bool = _setting(False, "Never write to the store, and refuse changes.")
+    scratch: Path | None = _setting(
+        None, "Where a read-only server keeps rebuilt entries and counters."
+    )
+
+    token: str | None = _setting(
+        None, "The bearer token for inference, reading and metrics.", secret=True
+    )
+    admin_token: str | None = _setting(
+        None, "The bearer token for changes. It is good for the rest too.", secret=True
+    )
+
+    max_request_bytes: int = _setting(256 * MIB, "A tensor request, after decompression.", min=1)
+    max_json_bytes: int = _setting(64 * MIB, "The JSON part of a request.", min=1)
+    max_model_bytes: int = _setting(2 * GIB, "A model upload, after decompression.", min=1)
+    max_run_bytes: int = _setting(GIB, "The outputs and scratch space of a request.", min=1)
+    max_multiply_adds: int = _setting(10**13, "The multiply-adds of a request.", min=1)
+    max_queue: int = _setting(64, "Requests that may wait for a thread.", min=0)
+    max_queue_bytes: int = _setting(2 * GIB, "The bodies of all requests in progress.", min=1)
+    max_plans: int = _setting(256, "Operator plans kept for reuse.", min=0)
+    body_timeout: int = _setting(60, "Seconds for which a request's body may stall.", min=1)
+
+    shutdown_delay: int = _setting(
+        0, "Seconds to go on serving, unready, after SIGTERM, for a load balancer's sake.", min=0
+    )
+    drain_timeout: int = _setting(30, "Seconds that requests then have to finish.", min=1)
+    log_level: str = _setting("info", "The least severe line to log.", choices=LOG_LEVELS)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, rules = getattr(self, setting.name), setting.metadata
+            if value is not None and "min" in rules and value < rules["min"]:
+                raise InvalidParameter(
+                    f"{setting.name} is {value}; it must be at least {rules['min']}"
+                )
+        if "" in (self.token, self.admin_token):
+            raise InvalidParameter("a token is empty; give it a value, or leave it unset")

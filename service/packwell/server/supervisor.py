@@ -1,0 +1,82 @@
+"""Worker processes: forked after the imports, so that they share them, and replaced if they die."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from packwell.server.logs import event
+
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+START_FAILED = 3
+# A worker that dies sooner than this is replaced only after as long again, to spare the machine.
+_SHORT_LIFE_SECONDS = 1.0
+
+
+def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None]) -> int:
+    """Keep `work(index)` running in `count` processes until a stop signal. Gives an exit status.
+
+    The caller must hold no thread, lock or database connection.
+    """
+    watched = STOP_SIGNALS | {signal.SIGCHLD}
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    # The collector writes to each object that it visits, which would unshare every page.
+    gc.freeze()
+    lifeline = os.pipe()
+    workers: dict[int, tuple[int, float]] = {}
+
+    def start(index: int) -> None:
+        if (pid := os.fork()) == 0:
+            _be_worker(lambda: work(index), lifeline, watched)
+        workers[pid] = index, time.monotonic()
+
+    for index in range(count):
+        start(index)
+    status = None
+    while status is None:
+        if signal.sigwait(watched) in STOP_SIGNALS:
+            status = 0
+        for pid in list(workers):
+            ended, how = os.waitpid(pid, os.WNOHANG)
+            if not ended:
+                continue
+            index, born = workers.pop(pid)
+            if (code := os.waitstatus_to_exitcode(how)) == START_FAILED:
+                status = code
+            elif status is None:
+                event(logging.ERROR, "worker died", worker=pid, status=code)
+                if time.monotonic() - born < _SHORT_LIFE_SECONDS:
+                    time.sleep(_SHORT_LIFE_SECONDS)
+                start(index)
+    on_stop()
+    for pid in workers:
+        os.kill(pid, signal.SIGTERM)
+    for pid in workers:
+        os.waitpid(pid, 0)
+    return status
+
+
+def _be_worker(
+    work: Callable[[], int], lifeline: tuple[int, int], blocked: set[signal.Signals]
+) -> None:
+    status = 1
+    try:
+        os.close(lifeline[1])
+        threading.Thread(target=_follow_parent, args=lifeline[:1], daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+        status = work()
+    except Exception:
+        event(logging.ERROR, "worker failed", exc_info=True)
+    finally:
+        os._exit(status)
+
+
+def _follow_parent(lifeline: int) -> None:
+    """Stop when the parent is killed. Orphans would hold the port against its successor."""
+    with contextlib.suppress(OSError):
+        os.read(lifeline, 1)
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,154 @@
+"""The JSON that routes give, and how the store's records turn into it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
+
+from packwell.cache import CacheStats
+from packwell.operators import TensorSpec
+from packwell.store import Registration
+from packwell.wire.datatypes import datatype_of
+
+
+class Failure(TypedDict):
+    error: str
+    code: str
+
+
+class TensorMetadata(TypedDict):
+    name: str
+    shape: list[int]
+    datatype: str
+
+
+class OutputTensor(TensorMetadata):
+    data: NotRequired[list[Any]]
+    parameters: NotRequired[dict[str, Any]]
+
+
+class RunResult(TypedDict):
+    id: NotRequired[str]
+    outputs: list[OutputTensor]
+
+
+class InferResult(RunResult):
+    model_name: str
+    model_version: str
+
+
+class SetupResult(TypedDict):
+    outputs: list[TensorMetadata]
+    path: str
+
+
+class Registered(TypedDict):
+    name: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+    ready: bool
+
+
+class OperatorEntry(TypedDict):
+    name: str
+    key: str
+    hit: bool
+    bytes: int
+
+
+class Operator(Registered):
+    type: str
+    parameters: dict[str, Any]
+    cache: OperatorEntry | None
+
+
+class ModelEntries(TypedDict):
+    name: str
+    hits: int
+    misses: int
+    bytes: int
+    bytes_shared: int
+
+
+class Model(Registered):
+    version: int
+    versions: list[int]
+    cache: ModelEntries
+
+
+class Cache(TypedDict):
+    name: str
+    state: str
+    hits: int
+    misses: int
+    rejected: int
+    entries: int
+    bytes: int
+    bytes_saved: int
+    max_bytes: int | None
+    restored: int
+    rebuilt: int
+
+
+def tensors(specs: Iterable[TensorSpec]) -> list[TensorMetadata]:
+    return [
+        {"name": s.name, "shape": list(s.shape), "datatype": datatype_of(s.dtype)} for s in specs
+    ]
+
+
+def operator(record: Registration) -> Operator:
+    cache: OperatorEntry | None = None
+    for entry in record.entries:
+        cache = {"name": record.cache, "key": entry.key, "hit": entry.hit, "bytes": entry.bytes}
+    return {
+        **_registered(record),
+        "type": record.type,
+        "parameters": dict(record.parameters),
+        "cache": cache,
+    }
+
+
+def model(record: Registration, all_versions: Sequence[Registration]) -> Model:
+    return {
+        **_registered(record),
+        "version": record.version,
+        "versions": [other.version for other in all_versions],
+        "cache": {
+            "name": record.cache,
+            "hits": record.hits,
+            "misses": record.misses,
+            "bytes": record.bytes,
+            "bytes_shared": record.bytes_shared,
+        },
+    }
+
+
+def cache(name: str, stats: CacheStats) -> Cache:
+    return {
+        "name": name,
+        "state": stats.state,
+        "hits": stats.hits,
+        "misses": stats.misses,
+        "rejected": stats.rejected,
+        "entries": stats.entries,
+        "bytes": stats.bytes,
+        "bytes_saved": stats.bytes_saved,
+        "max_bytes": stats.max_bytes,
+        "restored": stats.restored,
+        "rebuilt": sum(stats.rebuilt.values()),
+    }
+
+
+def is_batched(record: Registration) -> bool:
+    """Whether every input and output starts with a free axis, which Triton takes as the batch."""
+    specs = (*record.inputs, *record.outputs)
+    return all(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
+
+
+def _registered(record: Registration) -> Registered:
+    return {
+        "name": record.name,
+        "inputs": tensors(record.inputs),
+        "outputs": tensors(record.outputs),
+        "ready": record.ready,
+    }

@@ -1,0 +1,1 @@
+"""How tensors and errors travel over HTTP. The server and the client share this code."""

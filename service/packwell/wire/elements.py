@@ -1,0 +1,92 @@
+"""A tensor's elements as JSON: flat or nested lists in, a flat list out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.wire.datatypes import datatype_of
+from packwell.wire.documents import brief, dumps
+
+_NON_FINITE = frozenset({"NaN", "Infinity", "-Infinity"})
+# Elements written in one go. It bounds the Python floats alive, and how long the GIL is held.
+_BLOCK = 1 << 15
+
+
+def from_json(data: object, shape: Sequence[int], dtype: np.dtype, place: str) -> np.ndarray:
+    values, kinds = _flatten(data if isinstance(data, list) else [data], shape, place)
+    convert = _floats if dtype.kind == "f" else _integers
+    return convert(values, kinds, dtype, place).reshape(shape)
+
+
+def to_json(array: np.ndarray) -> Iterator[bytes]:
+    """The pieces of a JSON list of the array's elements, in row-major order."""
+    flat = array.reshape(-1)
+    yield b"["
+    for start in range(0, flat.size, _BLOCK):
+        yield (b"," if start else b"") + dumps(flat[start : start + _BLOCK].tolist())[1:-1]
+    yield b"]"
+
+
+def _flatten(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[Any], set[type]]:
+    nesting = [len(values)]
+    while list in (kinds := set(map(type, values))):
+        lengths = set(map(len, values)) if len(kinds) == 1 else set()
+        if len(lengths) != 1:
+            raise InvalidParameter(
+                f"{place}: data is ragged at depth {len(nesting)}; nested lists must be of one size"
+            )
+        nesting.append(lengths.pop())
+        values = list(chain.from_iterable(values))
+    if len(values) != math.prod(shape):
+        raise InvalidParameter(
+            f"{place}: data has {len(values)} values; shape {list(shape)} needs {math.prod(shape)}"
+        )
+    # Lists may merge neighbouring axes. Any other nesting is most likely a transposed tensor.
+    if values and not set(accumulate(nesting, mul)) <= {1, *accumulate(shape, mul)}:
+        raise InvalidParameter(
+            f"{place}: data is nested as {nesting}, which contradicts shape {list(shape)}"
+        )
+    return values, kinds
+
+
+def _floats(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) -> np.ndarray:
+    if not kinds <= {int, float}:
+        for value in values:
+            if type(value) not in (int, float) and (
+                type(value) is not str or value not in _NON_FINITE
+            ):
+                raise InvalidParameter(
+                    f"{place}: data holds {brief(value)}; {datatype_of(dtype)} takes numbers, "
+                    '"NaN", "Infinity" and "-Infinity"'
+                )
+    try:
+        with np.errstate(over="raise"):
+            return np.array(values, np.float64).astype(dtype, copy=False)
+    except (OverflowError, FloatingPointError):
+        limit = float(np.finfo(dtype).max)
+        value = next(v for v in values if type(v) is not str and limit < abs(v) < math.inf)
+        raise InvalidParameter(
+            f"{place}: data holds {brief(value)}; {datatype_of(dtype)} ends at {limit:g}"
+        ) from None
+
+
+def _integers(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) -> np.ndarray:
+    if dtype.kind == "b":
+        low, high, exact, rule = 0, 1, {int, bool}, "true and false"
+    else:
+        low, high, exact = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max), {int}
+        rule = f"whole numbers from {low} to {high}"
+    if not kinds <= exact or (values and not low <= min(values) <= max(values) <= high):
+        for value in values:
+            # Some languages have one number type, and write 1 as 1.0.
+            whole = type(value) in exact or (type(value) is float and value.is_integer())
+            if not whole or not low <= value <= high:
+                raise InvalidParameter(
+                    f"{place}: data holds {brief(value)}; {datatype_of(dtype)} takes {rule}"
+                )
+    return np.array(values, dtype)

@@ -1,0 +1,161 @@
+"""Tensors in a message: a JSON document, then the bytes of any tensors sent in binary."""
+
+import math
+import struct
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import ConfigDict, Field
+
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.wire import elements
+from packwell.wire.datatypes import DTYPES, TEXT, datatype_of, dtype_of
+from packwell.wire.documents import Document, brief, dumps
+
+JSON_LENGTH_HEADER = "inference-header-content-length"
+MAX_RANK = 16
+
+Chunk = bytes | memoryview
+
+
+class Tensor(Document):
+    """A tensor, with its elements in `data` or in the binary part of the body."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    name: str = Field(max_length=1024)
+    shape: list[Annotated[int, Field(ge=0)]] = Field(max_length=MAX_RANK)
+    datatype: str = Field(json_schema_extra={"enum": [*DTYPES, TEXT]})
+    parameters: dict[str, Any] | None = Field(
+        None, description="`binary_data_size` replaces `data` in the binary extension."
+    )
+    data: Any = Field(None, description="The elements in row-major order, flat or nested.")
+
+    @property
+    def place(self) -> str:
+        return f"tensor {self.name[:128]!r}"
+
+
+class Layout(NamedTuple):
+    """What is known of a tensor without its elements."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def within(self, max_bytes: int, place: str) -> "Layout":
+        # An empty tensor's other sides count too: they size tables, and must fit an int64.
+        if math.prod(side or 1 for side in self.shape) * self.dtype.itemsize > max_bytes:
+            raise TooLarge(
+                f"{place}: shape {brief(list(self.shape))} of {self.dtype} is past the limit of "
+                f"{max_bytes} bytes"
+            )
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """An encoded body. `json_length` is set when binary tensors follow the JSON."""
+
+    chunks: list[Chunk]
+    json_length: int | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.json_length is None:
+            return {"content-type": "application/json"}
+        return {
+            "content-type": "application/octet-stream",
+            JSON_LENGTH_HEADER: str(self.json_length),
+        }
+
+
+def layouts(tensors: Sequence[Tensor], max_bytes: int) -> dict[str, Layout]:
+    """Each tensor's shape and type, by name. Together they take at most `max_bytes`."""
+    found: dict[str, Layout] = {}
+    for tensor in tensors:
+        if tensor.name in found:
+            raise InvalidParameter(f"{tensor.place} is given twice; names must be distinct")
+        layout = Layout(tuple(tensor.shape), dtype_of(tensor.datatype, tensor.place))
+        found[tensor.name] = layout.within(max_bytes, tensor.place)
+    if (total := sum(layout.nbytes for layout in found.values())) > max_bytes:
+        raise TooLarge(f"the tensors take {total} bytes, past the limit of {max_bytes} bytes")
+    return found
+
+
+def decode(tensors: Sequence[Tensor], binary: memoryview, max_bytes: int) -> dict[str, np.ndarray]:
+    """The tensors' arrays, by name. Those sent in binary are views of `binary` where aligned."""
+    arrays = {}
+    for tensor, layout in zip(tensors, layouts(tensors, max_bytes).values(), strict=True):
+        parameters = tensor.parameters or {}
+        if "shared_memory_region" in parameters:
+            raise UnsupportedParameter(f"{tensor.place}: shared memory is not supported")
+        size = parameters.get("binary_data_size")
+        if (size is None) == (tensor.data is None):
+            raise InvalidParameter(
+                f"{tensor.place} needs exactly one of data and parameters.binary_data_size"
+            )
+        if size is None:
+            arrays[tensor.name] = elements.from_json(tensor.data, *layout, tensor.place)
+            continue
+        if size != layout.nbytes:
+            raise InvalidParameter(
+                f"{tensor.place}: binary_data_size is {brief(size)}; shape {tensor.shape} of "
+                f"{tensor.datatype} takes {layout.nbytes} bytes"
+            )
+        if len(binary) < layout.nbytes:
+            raise InvalidParameter(
+                f"{tensor.place} takes {layout.nbytes} bytes, and {len(binary)} are left after the "
+                "JSON, whose length Inference-Header-Content-Length must give"
+            )
+        arrays[tensor.name] = from_bytes(binary[: layout.nbytes], layout)
+        binary = binary[layout.nbytes :]
+    if len(binary):
+        raise InvalidParameter(f"the body ends with {len(binary)} bytes that belong to no tensor")
+    return arrays
+
+
+def from_bytes(data: memoryview, layout: Layout) -> np.ndarray:
+    if layout.dtype.kind == "b":  # Any byte but 0 is true, and numpy's own booleans must be 0 or 1.
+        return np.frombuffer(data, np.uint8).astype(bool).reshape(layout.shape)
+    array = np.frombuffer(data, layout.dtype).reshape(layout.shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def to_bytes(array: np.ndarray) -> Chunk:
+    """The array's elements, little-endian and row-major, without a copy where they already are."""
+    if array.dtype == object:
+        texts = [text.encode() for text in array.flat]
+        return b"".join(struct.pack("<I", len(text)) + text for text in texts)
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view("u1").data
+
+
+def describe(name: str, shape: Sequence[int], dtype: np.dtype) -> dict[str, Any]:
+    return {"name": name, "shape": list(shape), "datatype": datatype_of(dtype)}
+
+
+def encode(
+    fields: Mapping[str, object],
+    key: str,
+    arrays: Mapping[str, np.ndarray],
+    binary: Collection[str],
+) -> Message:
+    """A document of `fields` with `arrays` under `key`. Those named in `binary` follow it."""
+    text = [dumps({**fields, key: []}).removesuffix(b"]}")]
+    tail = []
+    for index, (name, array) in enumerate(arrays.items()):
+        header = describe(name, array.shape, array.dtype)
+        if index:
+            text.append(b",")
+        if name in binary:
+            tail.append(to_bytes(array))
+            text.append(dumps(header | {"parameters": {"binary_data_size": len(tail[-1])}}))
+        else:
+            text += [dumps(header).removesuffix(b"}"), b',"data":', *elements.to_json(array), b"}"]
+    document = b"".join([*text, b"]}"])
+    return Message([document, *tail], len(document) if tail else None)
