@@ -114,6 +114,14 @@ class Code:
         with self.loop(count, step=lanes) as start:
             yield start.minimum(count - lanes)
 
+    def cover(self, count: Value, lanes: int, body: Callable[[Value, int], None]) -> None:
+        """Call `body(start, lanes)` over any number of elements: by vectors, if one fits."""
+        with self.either(count >= lanes) as (long, short):
+            with long, self.vectors(count, lanes) as start:
+                body(start, lanes)
+            with short, self.loop(count) as start:
+                body(start, 1)
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         with self.builder.if_then(condition.raw):

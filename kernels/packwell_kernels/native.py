@@ -6,8 +6,8 @@ The functions take addresses and integers only, so each is compiled once and cac
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, TypeVar, cast
+from functools import cache, cached_property
+from typing import Any, Protocol, TypeVar, cast
 
 import numba
 from llvmlite import ir
@@ -18,6 +18,7 @@ from packwell_kernels.code_cache import code_folder
 from packwell_kernels.targets import HOST_ARCHITECTURE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Record = TypeVar("Record")
 
 # Without numba's runtime nothing allocates or counts references, and nothing raises.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -35,6 +36,13 @@ def entry(function: Function) -> Function:
     """Compile `function` for calls from Python, which release the GIL."""
     with _caching(function):
         return cast(Function, numba.njit(**_OPTIONS, nogil=True, cache=True)(function))
+
+
+@cache
+def compiled(function: Function) -> Function:
+    """An `entry` of integers alone, compiled now. A call skips numba's dispatch on types."""
+    dispatcher: Any = function
+    return cast(Function, dispatcher.compile((types.int64,) * dispatcher.__code__.co_argcount))
 
 
 class NativeTask:
@@ -194,7 +202,11 @@ def _write_record(_typing: Any, address: Any, record: Any) -> Any:
     return types.void(types.int64, record), lower
 
 
-read_record: Callable[[type, int], Any] = intrinsic(_read_record)
+class _RecordReader(Protocol):
+    def __call__(self, fields: type[Record], address: int) -> Record: ...
+
+
+read_record: _RecordReader = intrinsic(_read_record)
 """A NamedTuple of integers, from memory."""
 
 write_record: Callable[[int, tuple[int, ...]], None] = intrinsic(_write_record)

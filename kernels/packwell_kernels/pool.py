@@ -12,6 +12,7 @@ import numpy as np
 
 from packwell_kernels import scheduler
 from packwell_kernels.datatypes import Array
+from packwell_kernels.native import compiled
 from packwell_kernels.program import Program, address_of, aligned_empty
 
 
@@ -27,7 +28,7 @@ class ThreadPool:
         self._dismiss = weakref.finalize(self, _dismiss, self._board)
         self._dismiss.atexit = False
         if threads > 1:
-            _compile_worker()
+            compiled(scheduler.work)  # here: a daemon must not be inside LLVM when Python exits
         for thread in range(1, threads):
             name = f"packwell-worker-{thread}"
             threading.Thread(None, _work, name, (self._board, thread), daemon=True).start()
@@ -51,11 +52,6 @@ def _work(board: Array, thread: int) -> None:
 
 def _dismiss(board: Array) -> None:
     scheduler.resize(address_of(board), 1)
-
-
-def _compile_worker() -> None:
-    """Compile on the caller: a daemon thread must not be inside LLVM when the process exits."""
-    scheduler.work.compile("(int64, int64)")  # type: ignore[attr-defined]
 
 
 def cpu_quota(root: Path = Path("/")) -> int:

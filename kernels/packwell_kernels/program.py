@@ -48,11 +48,12 @@ class Step:
         shared: bool = True,
     ) -> None:
         self.kernel = kernel
-        self.job = np.array([_word(field) for field in job], np.int64)
+        fields = [np.ascontiguousarray(f) if isinstance(f, np.ndarray) else f for f in job]
+        self.job = np.array([_word(field) for field in fields], np.int64)
         self.tasks = tasks
-        self.shared = shared and tasks > 1
+        self.shared = shared and 1 < tasks < 1 << 31  # the scheduler counts them in 32 bits
         self.scratch_bytes = scratch_bytes
-        self._tables = [field for field in job if isinstance(field, np.ndarray)]
+        self._tables = [field for field in fields if isinstance(field, np.ndarray)]
 
 
 class Place(NamedTuple):

@@ -1,0 +1,1 @@
+"""Dense convolutions as matrix products: the indirect GEMM and what is built on it."""

@@ -1,0 +1,197 @@
+"""Any filter as indirect GEMMs, one for each of its pieces."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from packwell_kernels.compiler import Kernel
+from packwell_kernels.datatypes import Array
+from packwell_kernels.epilogue import Epilogue, Stage, constants_by_channel
+from packwell_kernels.filters import Filter, Method, Piece
+from packwell_kernels.gemm import panels
+from packwell_kernels.gemm.blocks import Blocks, cut
+from packwell_kernels.gemm.columns import Columns
+from packwell_kernels.gemm.indirection import Job, multiply_block, rows_bytes
+from packwell_kernels.gemm.operands import Operands, middle
+from packwell_kernels.gemm.staging import Staging, joins_taps, patch_length, staging_kernel
+from packwell_kernels.geometry import Image, Pair
+from packwell_kernels.program import Step, divide_up, round_up
+from packwell_kernels.targets import Target
+
+import os
+
+_PATCH_BYTES = (
+    int(os.environ.get("PB", 160)) * 1024
+)  # a third of a small L2, which a panel and the next must share
+_MOST_POSITIONS = int(os.environ.get("MP", 1024))
+_FEWEST_POSITIONS = 96
+
+
+class IndirectGemm(Method):
+    tasks = (multiply_block,)
+
+    def __init__(self, filter_: Filter, target: Target) -> None:
+        self._filter, self._target = filter_, target
+        self._products = [_Product(filter_, target, piece) for piece in filter_.pieces(merged=True)]
+        self._offsets = [0, *accumulate(product.panels.nbytes for product in self._products)]
+        pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
+        self.name = "gemm" if pointwise else "igemm"
+        self.layout = f"gemm{panels.VERSION}-{target.name}"
+        self.nbytes = self._offsets[-1]
+
+    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
+        for product, offset in zip(self._products, self._offsets, strict=False):
+            product.pack(weights, bias, packed[offset : offset + product.panels.nbytes])
+
+    def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
+        epilogue = Epilogue.of(self._filter.dtype, stages)
+        tiles = {k: None for each in self._products for k in each.panels.kernels(epilogue).values()}
+        return [*tiles, staging_kernel(self._target, Operands.of(self._filter, self._target))]
+
+    def steps(
+        self,
+        packed: Array,
+        stages: Sequence[Stage],
+        source: Image,
+        result: Image,
+        padding: Pair,
+        threads: int,
+    ) -> list[Step]:
+        if self.name == "gemm" and source.size == result.size and padding == (0, 0):
+            source, result = _as_one_row(source), _as_one_row(result)
+        steps = (
+            product.step(packed[offset:], stages, source, result, padding, threads)
+            for product, offset in zip(self._products, self._offsets, strict=False)
+        )
+        return [step for step in steps if step]
+
+
+def _as_one_row(image: Image) -> Image:
+    return image._replace(batch=1, height=1, width=image.batch * image.height * image.width)
+
+
+class _Product:
+    """The matrix of one piece: a column for each phase and channel, a row for each tap's inputs."""
+
+    def __init__(self, filter_: Filter, target: Target, piece: Piece) -> None:
+        self._filter, self._target, self._piece = filter_, target, piece
+        self._operands = Operands.of(filter_, target)
+        self._windows = down, across = piece[0].window, piece[1].window
+        self._runs_across = 1 if joins_taps(across) else across.size
+        runs = down.size * self._runs_across
+        self._run = filter_.group_in * (across.size if joins_taps(across) else 1)
+        self._depth = runs * divide_up(self._run, self._operands.depth)
+        self._columns = Columns(filter_, piece, target.lanes, self._depth)
+        self.panels = panels.Panels(
+            target, self._operands, filter_.groups, len(self._columns), runs, self._run
+        )
+
+    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
+        filter_, phases = self._filter, self._piece[0].width * self._piece[1].width
+        shape = filter_.groups, phases * filter_.group_out, self.panels.runs, self._run
+        matrix = filter_.weights_of(self._piece, weights).reshape(shape)
+        bias, zero_points = (
+            np.tile(by_channel.reshape(filter_.groups, -1), phases)
+            for by_channel in (bias, filter_.zero_points)
+        )
+        if filter_.dtype.quantized:
+            sums = matrix.sum(axis=(2, 3), dtype=np.int64) - zero_points * np.int64(
+                matrix[0, 0].size
+            )
+            staged_zero = self._operands.input_shift(zero := filter_.input_zero_point) + zero
+            bias = (bias - staged_zero * sums).astype(np.int32)
+            centre = middle(filter_.dtype)
+            matrix, zero_points = matrix ^ matrix.dtype.type(centre), zero_points - centre
+        self.panels.pack(matrix, self._columns.order, bias, zero_points, packed)
+
+    def step(
+        self,
+        packed: Array,
+        stages: Sequence[Stage],
+        source: Image,
+        result: Image,
+        padding: Pair,
+        threads: int,
+    ) -> Step | None:
+        filter_, (phases_y, phases_x) = self._filter, self._piece
+        y, x = map(filter_.sweep, self._piece, padding, result.size)
+        if result.batch * y.positions * x.positions == 0:
+            return None
+        blocks = self._cut(result.batch, (y.positions, x.positions), threads)
+        origins = y.input_origin, x.input_origin
+        staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
+        epilogue = Epilogue.of(filter_.dtype, stages)
+        segments, segment_ranges = self._columns.segments(self.panels, result)
+        panel_records = np.column_stack(
+            [
+                self.panels.addresses(epilogue),
+                self.panels.offsets[:-1],
+                np.diff(self.panels.offsets),
+                self.panels.first_columns[:-1],
+                segment_ranges,
+                self._columns.boxes(self.panels, self._piece, (y, x), result),
+            ]
+        )
+        job = Job(
+            blocks=np.array(blocks, np.int64),
+            staging=staging.table,
+            panels=panel_records,
+            segments=segments,
+            taps=self._tap_offsets(staging),
+            tap_count=self.panels.runs,
+            steps=self.panels.steps,
+            packed=packed,
+            packed_group_bytes=self.panels.group_bytes,
+            constants=self._constants(stages),
+            columns=len(self._columns),
+            source_image_bytes=source.image_pitch * filter_.dtype.size,
+            source_group_bytes=filter_.group_in * filter_.dtype.size,
+            result_size=filter_.dtype.size,
+            result_group=filter_.group_out,
+            row_pitch=result.row_pitch,
+            image_pitch=result.image_pitch,
+            origin_down=y.output_origin * result.row_pitch,
+            origin_across=x.output_origin * result.pixel_stride,
+            step_down=phases_y.output_step * result.row_pitch,
+            step_across=phases_x.output_step * result.pixel_stride,
+            has_residual=epilogue.has_residual,
+            patch_bytes=round_up(staging.nbytes),
+        )
+        scratch = job.patch_bytes + rows_bytes(blocks.block_height * blocks.block_width)
+        return Step(multiply_block.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
+
+    def _cut(self, images: int, size: Pair, threads: int) -> Blocks:
+        groups = self._filter.groups
+        pixel_bytes = self._filter.group_in * self._operands.staged.size
+
+        def fits(block: Pair) -> bool:
+            height, width = map(patch_length, self._windows, block)
+            positions = block[0] * block[1]
+            small = height * width * pixel_bytes <= _PATCH_BYTES and positions <= _MOST_POSITIONS
+            return small or positions <= _FEWEST_POSITIONS // 2
+
+        vectors = images * size[0] * size[1] * groups * len(self._columns) // self._target.lanes
+        return cut(
+            images,
+            size,
+            groups,
+            len(self.panels),
+            fits=fits,
+            work=vectors * (self._depth + 4),
+            fewest_positions=_FEWEST_POSITIONS,
+            threads=threads,
+        )
+
+    def _tap_offsets(self, staging: Staging) -> Array:
+        y, x = staging.y, staging.x
+        down, across = np.arange(y.taps)[:, None], np.arange(self._runs_across)
+        staged = down * y.tap_bytes + across * x.tap_bytes
+        return np.stack([staged, down * y.dilation * y.pitch + across * x.dilation * x.pitch])
+
+    def _constants(self, stages: Sequence[Stage]) -> Array:
+        filter_ = self._filter
+        table = constants_by_channel(stages, filter_.channels)
+        table = table.reshape(-1, filter_.groups, filter_.group_out)[..., self._columns.channel]
+        # A segment loads a whole vector, wherever it starts.
+        return np.append(table, np.zeros(self._target.lanes, np.float32))

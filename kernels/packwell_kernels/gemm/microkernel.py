@@ -1,0 +1,216 @@
+"""The indirect GEMM micro-kernel: some rows of positions times one panel of weights.
+
+A row is an offset into the input, and a tap is an offset from the row, so the kernel never sees
+a stride, a dilation or a border. Its sums stay in registers until the epilogue has run.
+"""
+
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from packwell_kernels.compiler import generated
+from packwell_kernels.epilogue import Epilogue
+from packwell_kernels.gemm.operands import Operands
+from packwell_kernels.ir import Code, Variable
+from packwell_kernels.partial_vectors import load_first, store_first
+from packwell_kernels.targets import Target
+from packwell_kernels.values import F32, I8, I16, I32, I64, Pointer, Value
+
+Word = TypeVar("Word")
+
+MOST_ROWS = 8  # each takes a general register, and x86 has no more to spare
+_UNROLL = 4
+
+
+class Product(NamedTuple, Generic[Word]):
+    """The argument of the micro-kernel."""
+
+    source: Word
+    taps: Word  # byte offsets of the runs of input that a row reads
+    tap_count: Word
+    steps: Word  # in each run
+    rows: Word  # Row records; the last is repeated MOST_ROWS times more
+    row_count: Word
+    whole_rows: Word  # so many of the first rows can be stored as whole vectors
+    panel: Word  # a vector of biases, one of zero points if the weights have them, the weights
+    prefetch: Word
+    prefetch_bytes: Word
+    segments: Word  # Segment records
+    segment_count: Word
+    constants: Word
+    constants_pitch: Word
+    result: Word
+    residual: Word
+    row_pitch: Word  # of the result, as are the offsets in rows and segments
+    image_pitch: Word
+
+
+class Row(NamedTuple, Generic[Word]):
+    source: Word  # bytes
+    result: Word
+    across: Word  # the horizontal part of `result`
+
+
+class Segment(NamedTuple, Generic[Word]):
+    """Columns of one vector that are neighbours in the result too."""
+
+    column: Word
+    length: Word
+    result: Word
+    across: Word
+
+
+ROW_BYTES, SEGMENT_BYTES = 8 * len(Row._fields), 8 * len(Segment._fields)
+
+
+def tile_rows(target: Target, operands: Operands, vectors: int) -> int:
+    """The most rows whose sums fit in registers beside the weights and one input."""
+    products = operands.dot is not None and not operands.dot.accumulates
+    columns = vectors + operands.sums_inputs
+    return min(MOST_ROWS, (target.registers - columns - 1 - products) // columns)
+
+
+@partial(generated, arity=1)
+def multiply_panel(code: Code, operands: Operands, vectors: int, epilogue: Epilogue) -> None:
+    tallest = tile_rows(code.target, operands, vectors)
+    # Shorter tiles finish the rows. The single row is also the kernel of a fully connected layer.
+    heights = sorted({tallest, tallest * 2 // 3, 1}, reverse=True)
+    job = code.record(Product[Value], code.arguments[0])
+    row, ahead = Variable(code.index(0)), Variable(job.prefetch)
+    passes = (job.row_count + tallest - 1) // tallest
+    prefetches = passes * job.tap_count * (job.steps // _UNROLL) * 2
+    pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
+    for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
+        with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
+            tile = _Tile(code, operands, epilogue, row.value, height, vectors)
+            tile.multiply(ahead, pace)
+            tile.store()
+            row.value += height
+
+
+class _Tile:
+    """The sums of `height` rows and `vectors` vectors of columns."""
+
+    def __init__(
+        self,
+        code: Code,
+        operands: Operands,
+        epilogue: Epilogue,
+        first_row: Value,
+        height: int,
+        vectors: int,
+    ) -> None:
+        self.code, self.operands, self.epilogue = code, operands, epilogue
+        self.first_row, self.height, self.vectors = first_row, height, vectors
+        self.lanes = code.target.lanes
+        self.width = vectors * self.lanes
+        self.header = self.job.panel.pointer(operands.dtype.computed)
+        starts = [(self.header + column).load(self.lanes) for column in self._columns]
+        starts += [starts[0].like(0)] * operands.sums_inputs
+        self.sums = [[Variable(start) for start in starts] for _ in range(height)]
+
+    @property
+    def job(self) -> Product[Value]:
+        # Read again at each use: fields held across the inner loop would crowd out its pointers.
+        return self.code.record(Product[Value], self.code.arguments[0])
+
+    @property
+    def _columns(self) -> range:
+        return range(0, self.width, self.lanes)
+
+    def _row(self, index: Value | int) -> Row[Value]:
+        return self.code.record(Row[Value], self.job.rows + (self.first_row + index) * ROW_BYTES)
+
+    def _segment(self, index: Value | int) -> Segment[Value]:
+        return self.code.record(Segment[Value], self.job.segments + index * SEGMENT_BYTES)
+
+    def _zero_points(self, column: int) -> Value:
+        return (self.header + self.width + column).load(self.lanes)
+
+    def multiply(self, ahead: Variable, pace: Value) -> None:
+        code, job, dtype = self.code, self.job, self.operands.dtype
+        rows = [(job.source + self._row(i).source).pointer(I8) for i in range(self.height)]
+        first_weights = self.header + self.width * (1 + self.operands.offset_weights)
+        step_bytes = self.width * self.operands.depth * dtype.size
+        consumed = Variable(code.index(0))
+
+        def advance(offset: Value, steps: int) -> None:
+            weights = first_weights.view(I8) + consumed.value
+            for step in range(steps):
+                if step % 2:  # the next panel arrives a little at a time, while this one is used
+                    ahead.value.pointer(I8).prefetch()
+                    ahead.value += pace
+                inputs = [(row + offset + 4 * step).view(dtype.computed) for row in rows]
+                self._step(inputs, (weights + step * step_bytes).view(dtype.stored))
+            consumed.value += steps * step_bytes
+
+        with code.loop(job.tap_count) as tap:
+            start = job.taps.pointer(I64)[tap]
+            unrolled = start + 4 * (job.steps & -_UNROLL)
+            with code.loop(unrolled, start=start, step=4 * _UNROLL) as offset:
+                advance(offset, _UNROLL)
+            with code.loop(start + 4 * job.steps, start=unrolled, step=4) as offset:
+                advance(offset, 1)
+
+        if self.operands.sums_inputs:
+            for sums in self.sums:
+                inputs = sums.pop().value
+                for total, column in zip(sums, self._columns, strict=True):
+                    total.value -= inputs * self._zero_points(column)
+
+    def _step(self, inputs: list[Pointer], first_weights: Pointer) -> None:
+        operands = self.operands
+        weights = []
+        for column in self._columns:
+            vector = operands.load_weights(first_weights + column * operands.depth, self.lanes)
+            if operands.subtracts_offsets:
+                vector -= self._zero_points(column).view(I16)
+            weights.append(vector)
+        weights += [weights[0].like(1)] * operands.sums_inputs
+        for pointer, sums in zip(inputs, self.sums, strict=True):
+            spread = pointer.load().splat(self.lanes)
+            for total, vector in zip(sums, weights, strict=True):
+                total.value = operands.accumulate(total.value, spread, vector)
+
+    def store(self) -> None:
+        end = (self.first_row + self.height).minimum(self.job.row_count)
+        with self.code.either(end <= self.job.whole_rows) as (whole, ragged):
+            with whole:
+                self._store_vectors()
+            with ragged:
+                self._store_segments(end - self.first_row)
+
+    def _constants(self, job: Product[Value], column: Value | int) -> list[Value]:
+        first = job.constants.pointer(F32) + column
+        return self.epilogue.load_constants(first, job.constants_pitch, self.lanes)
+
+    def _store_vectors(self) -> None:
+        job, stored = self.job, self.epilogue.dtype.stored
+        offsets = [self._segment(vector).result for vector in range(self.vectors)]
+        for index, sums in enumerate(self.sums):
+            row = self._row(index).result
+            result, residual = (base.pointer(stored) + row for base in (job.result, job.residual))
+            for total, offset, column in zip(sums, offsets, self._columns, strict=True):
+                load = partial((residual + offset).load, self.lanes)
+                constants = self._constants(job, column)
+                (result + offset).store(self.epilogue.apply(total.value, constants, load))
+
+    def _store_segments(self, height: Value) -> None:
+        """The way for rows that hang over the result's edge, and for columns that lie apart."""
+        code, job, stored = self.code, self.job, self.epilogue.dtype.stored
+        spilled = code.stack(self.operands.dtype.computed, self.height * self.width + self.lanes)
+        for position, total in enumerate(total for sums in self.sums for total in sums):
+            (spilled + position * self.lanes).store(total.value)
+        with code.loop(job.segment_count) as number:
+            segment = self._segment(number)
+            with code.loop(height) as index:
+                row = self._row(index)
+                across, offset = row.across + segment.across, row.result + segment.result
+                skipped = (-across).maximum(0)
+                count = segment.length.minimum(job.row_pitch - across) - skipped
+                with code.when((offset - across).within(job.image_pitch) & (count > 0)):
+                    column, offset = segment.column + skipped, offset + skipped
+                    total = (spilled + index * self.width + column).load(self.lanes)
+                    residual = job.residual.pointer(stored) + offset
+                    load = partial(load_first, residual, count.to(I32), self.lanes)
+                    value = self.epilogue.apply(total, self._constants(job, column), load)
+                    store_first(job.result.pointer(stored) + offset, count.to(I32), value)

@@ -1,0 +1,73 @@
+"""The form in which the multipliers take inputs and weights, for each data type and target."""
+
+from dataclasses import dataclass
+
+from packwell_kernels.datatypes import DataType
+from packwell_kernels.filters import Filter
+from packwell_kernels.targets import DotProduct, Target
+from packwell_kernels.values import F32, I8, I32, Pointer, Type, Value
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Each step of a product takes 32 bits of input: one float, or `depth` small integers."""
+
+    dtype: DataType
+    dot: DotProduct | None = None
+    offset_weights: bool = False  # their zero points are not the middle of the type
+
+    @classmethod
+    def of(cls, filter_: Filter, target: Target) -> "Operands":
+        if not filter_.dtype.quantized:
+            return cls(filter_.dtype)
+        offset = set(filter_.weights_zero_points) != {middle(filter_.dtype)}
+        return cls(filter_.dtype, target.dot, offset)
+
+    @property
+    def depth(self) -> int:
+        return self.dot.depth if self.dot else 1
+
+    @property
+    def staged(self) -> Type:
+        """The type of the inputs that the micro-kernel reads."""
+        return Type("i" if self.dot.signed_input else "u", self.dot.bits) if self.dot else F32
+
+    @property
+    def subtracts_offsets(self) -> bool:
+        """Weights widened to 16 bits have room to lose their zero point as they are loaded."""
+        return self.offset_weights and self.staged.bits == 16
+
+    @property
+    def sums_inputs(self) -> bool:
+        """8-bit weights keep their zero point, and the sums lose it times the sum of the inputs."""
+        return self.offset_weights and self.staged.bits == 8
+
+    def input_shift(self, zero_point: int) -> int:
+        """What staging adds to each input, to bring it into the range of `staged`."""
+        if self.staged.bits != 8:
+            return -zero_point
+        return (128 if self.staged.kind == "u" else 0) - middle(self.dtype)
+
+    def load_weights(self, pointer: Pointer, lanes: int) -> Value:
+        if not self.dot:
+            return self.dtype.load(pointer, lanes)
+        return pointer.view(I8).load(lanes * self.depth).to(Type("i", self.dot.bits))
+
+    def accumulate(self, total: Value, inputs: Value, weights: Value) -> Value:
+        """One step. `inputs` holds the same 32 bits in every lane."""
+        if not self.dot:
+            return inputs.multiply_add(weights, total)
+        inputs = inputs.view(self.staged)
+        if self.dot.intrinsic is None:
+            products = inputs.to(I32) * weights.to(I32)
+            parts = (range(first, products.type.lanes, self.depth) for first in range(self.depth))
+            first, *others = map(products.shuffle, parts)
+            return total + sum(others, first)
+        if self.dot.accumulates:
+            return total.code.intrinsic(self.dot.intrinsic, total.type, total, inputs, weights)
+        return total + total.code.intrinsic(self.dot.intrinsic, total.type, inputs, weights)
+
+
+def middle(dtype: DataType) -> int:
+    """The stored value that becomes 0 in a signed byte."""
+    return int(dtype.limits[0]) + 128

@@ -1,0 +1,180 @@
+"""Winograd's minimal filtering for three taps: the transforms of weights, inputs and sums.
+
+They evaluate polynomials at 0, at pairs of opposite points, and at infinity. A pair shares its
+even and odd parts, which halves the arithmetic.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+
+from packwell_kernels.compiler import generated
+from packwell_kernels.datatypes import Array
+from packwell_kernels.epilogue import Epilogue
+from packwell_kernels.ir import Code
+from packwell_kernels.values import F32, Value
+
+Word = TypeVar("Word")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    pairs: tuple[float, ...]
+
+    @property
+    def outputs(self) -> int:
+        """Along each side of a tile."""
+        return 2 * len(self.pairs)
+
+    @property
+    def inputs(self) -> int:
+        return self.outputs + 2
+
+    @property
+    def _points(self) -> list[float]:
+        return [0.0, *(sign * point for point in self.pairs for sign in (1, -1))]
+
+    def _others(self, point: float) -> list[float]:
+        return [other for other in self._points if other != point]
+
+    @property
+    def weights_matrix(self) -> Array:
+        finite = [
+            np.array([1, point, point**2])
+            / math.prod(point - other for other in self._others(point))
+            for point in self._points
+        ]
+        return np.array([*finite, [0, 0, 1]])
+
+    def transform_inputs(self, x: Sequence[Value]) -> list[Value]:
+        transformed = [_combine(polyfromroots(self._others(0)), x)]
+        for point in self.pairs:
+            shared = polyfromroots([other for other in self._others(point) if other != -point])
+            even, odd = _combine(shared, x[1:]), _combine(shared, x)
+            transformed += [_combine((sign * point, 1), (odd, even)) for sign in (1, -1)]
+        return [*transformed, _combine(polyfromroots(self._points), x)]
+
+    def transform_sums(self, x: Sequence[Value]) -> list[Value]:
+        pairs = list(zip(x[1:-1:2], x[2:-1:2], strict=True))
+        parts = [[plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]]
+        return [
+            _combine(
+                [power == 0, *(point**power for point in self.pairs), power == self.outputs - 1],
+                [x[0], *parts[power % 2], x[-1]],
+            )
+            for power in range(self.outputs)
+        ]
+
+
+TWO_BY_TWO = Scheme((1.0,))
+FOUR_BY_FOUR = Scheme((math.sqrt(0.5), math.sqrt(2)))  # these round less than the usual 1 and 2
+
+
+def _combine(factors: Sequence[float] | Array, values: Sequence[Value]) -> Value:
+    terms = [(round(float(f), 12), value) for f, value in zip(factors, values, strict=False)]
+    (factor, total), *others = sorted((t for t in terms if t[0]), key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, value in others:
+        if abs(factor) == 1:
+            total = total + value if factor == 1 else total - value
+        else:
+            total = value.multiply_add(factor, total)
+    return total
+
+
+class Tiles(NamedTuple, Generic[Word]):
+    """The argument of both kernels: a block of tiles, and the matrices [point, tile, channel]."""
+
+    height: Word
+    width: Word
+    channels: Word
+    matrices: Word
+    point_bytes: Word
+    tile_bytes: Word
+    image: Word
+    row_bytes: Word
+    pixel_bytes: Word
+
+
+class Finish(NamedTuple, Generic[Word]):
+    """What the output kernel needs as well."""
+
+    rows: Word  # of the result, from the block's corner on
+    columns: Word
+    scales: Word
+    biases: Word
+    constants: Word
+    constants_pitch: Word
+    residual_distance: Word  # bytes from the result
+
+
+def _each_vector(
+    code: Code, scheme: Scheme, body: Callable[[Value, Value, Value, Value], None], lanes: int
+) -> None:
+    """Call `body(top, left, matrix row, channel)` for each vector of each tile."""
+    tiles = code.record(Tiles[Value], code.arguments[0])
+    with (
+        code.loop(tiles.height) as y,
+        code.loop(tiles.width) as x,
+        code.vectors(tiles.channels, lanes) as channel,
+    ):
+        row = tiles.matrices + (y * tiles.width + x) * tiles.tile_bytes + 4 * channel
+        body(y * scheme.outputs, x * scheme.outputs, row, channel)
+
+
+@partial(generated, arity=1)
+def transform_input(code: Code, scheme: Scheme, lanes: int) -> None:
+    tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
+    halfway = code.stack(F32, scheme.inputs**2 * lanes)
+
+    def transform(top: Value, left: Value, row: Value, channel: Value) -> None:
+        corner = tiles.image + top * tiles.row_bytes + left * tiles.pixel_bytes + 4 * channel
+        with code.loop(scheme.inputs) as y:
+            line = corner + y * tiles.row_bytes
+            pixels = [(line + tiles.pixel_bytes * x).pointer(F32).load(lanes) for x in side]
+            for x, value in enumerate(scheme.transform_inputs(pixels)):
+                (halfway + (y + x * scheme.inputs) * lanes).store(value)
+        with code.loop(scheme.inputs) as x:
+            column = [(halfway + (x * scheme.inputs + y) * lanes).load(lanes) for y in side]
+            first = row + x * scheme.inputs * tiles.point_bytes
+            for point, value in enumerate(scheme.transform_inputs(column)):
+                (first + tiles.point_bytes * point).pointer(F32).store(value)
+
+    _each_vector(code, scheme, transform, lanes)
+
+
+@partial(generated, arity=2)
+def transform_output(code: Code, scheme: Scheme, lanes: int, epilogue: Epilogue) -> None:
+    tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
+    finish, stored = code.record(Finish[Value], code.arguments[1]), epilogue.dtype.stored
+    halfway = code.stack(F32, scheme.inputs * scheme.outputs * lanes)
+
+    def transform(top: Value, left: Value, row: Value, channel: Value) -> None:
+        with code.loop(scheme.inputs) as x:
+            first = row + x * scheme.inputs * tiles.point_bytes
+            column = [(first + tiles.point_bytes * y).pointer(F32).load(lanes) for y in side]
+            for y, value in enumerate(scheme.transform_sums(column)):
+                (halfway + (x + y * scheme.inputs) * lanes).store(value)
+        scale, bias, constant = (
+            table.pointer(F32) + channel
+            for table in (finish.scales, finish.biases, finish.constants)
+        )
+        constants = epilogue.load_constants(constant, finish.constants_pitch, lanes)
+        with code.loop((finish.rows - top).minimum(scheme.outputs)) as y:
+            sums = [(halfway + (y * scheme.inputs + x) * lanes).load(lanes) for x in side]
+            line = tiles.image + (top + y) * tiles.row_bytes + stored.size * channel
+            for x, total in enumerate(scheme.transform_sums(sums)):
+                with code.when(left + x < finish.columns):
+                    pixel = line + (left + x) * tiles.pixel_bytes
+                    residual = partial(
+                        (pixel + finish.residual_distance).pointer(stored).load, lanes
+                    )
+                    value = total.multiply_add(scale.load(lanes), bias.load(lanes))
+                    pixel.pointer(stored).store(epilogue.apply(value, constants, residual))
+
+    _each_vector(code, scheme, transform, lanes)

@@ -1,0 +1,50 @@
+"""The operators: each validates its parameters, looks up its weights and plans kernels."""
+
+from packwell.operators.base import Operator, TensorSpec
+from packwell.operators.budget import Budget
+from packwell.operators.convolution import Convolution2D
+from packwell.operators.deconvolution import Deconvolution2D
+from packwell.operators.fully_connected import FullyConnected
+from packwell.operators.packed_filter import PackedFilter
+from packwell.operators.plan import Plan
+from packwell.operators.pooling import ArgmaxPooling2D, AveragePooling2D, MaxPooling2D
+from packwell.operators.quantization import Quantization
+from packwell.operators.registry import OPERATORS, create, sources_of
+from packwell.operators.resize import ResizeBilinear2D
+from packwell.operators.runtime import (
+    ThreadPool,
+    default_pool,
+    find_target,
+    target_name,
+    work_seconds,
+)
+from packwell.operators.source import Source
+from packwell.operators.unpooling import Unpooling2D
+from packwell_kernels.pool import cpu_quota
+
+__all__ = [
+    "OPERATORS",
+    "ArgmaxPooling2D",
+    "AveragePooling2D",
+    "Budget",
+    "Convolution2D",
+    "Deconvolution2D",
+    "FullyConnected",
+    "MaxPooling2D",
+    "Operator",
+    "PackedFilter",
+    "Plan",
+    "Quantization",
+    "ResizeBilinear2D",
+    "Source",
+    "TensorSpec",
+    "ThreadPool",
+    "Unpooling2D",
+    "cpu_quota",
+    "create",
+    "default_pool",
+    "find_target",
+    "sources_of",
+    "target_name",
+    "work_seconds",
+]

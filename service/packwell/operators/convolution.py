@@ -1,0 +1,24 @@
+"""The 2-D convolution."""
+
+from typing import Any
+
+from packwell.operators.base import Outline
+from packwell.operators.plan import Shape
+from packwell.operators.weighted import FilterOperator
+from packwell.operators.windows import slide
+
+
+class Convolution2D(FilterOperator):
+    """Convolves NHWC images with weights `[groups * group_out, height, width, group_in]`.
+
+    It also takes `dtype`, the clamp, the pixel strides and, when quantized, scales and zero points.
+    """
+
+    type = "convolution2d"
+
+    def _outline(self, shape: Shape, **options: Any) -> Outline:
+        source, windows = self._source(shape), self._packed.filter.windows
+        fits = slide(source.size, windows, self._padding)
+        return self._outline_of(
+            source, fits, self._packed.method, windows[0].size * windows[1].size
+        )

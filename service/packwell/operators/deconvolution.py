@@ -1,0 +1,56 @@
+"""The 2-D deconvolution, or transposed convolution."""
+
+import math
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from packwell.operators.base import Outline
+from packwell.operators.parameters import pair, refusal
+from packwell.operators.plan import Shape
+from packwell.operators.weighted import FilterOperator
+from packwell.operators.windows import Fit, cropped, halves
+from packwell_kernels.geometry import Pair
+from packwell_kernels.program import divide_up
+
+
+class Deconvolution2D(FilterOperator):
+    """Input pixel `i` and tap `k` add to output `i * stride + k * dilation - padding_before`.
+
+    Weights are `[groups * group_out, height, width, group_in]`. It also takes `dtype`, the clamp,
+    the pixel strides and, when quantized, scales and zero points. The setup option `adjustment`
+    adds rows and columns at the end of the output.
+    """
+
+    type = "deconvolution2d"
+    option_readers = MappingProxyType({"adjustment": partial(pair, lowest=0)})
+
+    def _check_options(self, adjustment: Pair | None = None, **options: object) -> None:
+        if adjustment in (None, (0, 0)):
+            return
+        if self._padding == "same":
+            raise refusal("adjustment", adjustment, '0 with "same" padding')
+        limits = tuple(map(max, self._stride, self._dilation))
+        if any(extra >= limit for extra, limit in zip(adjustment or (), limits, strict=True)):
+            raise refusal("adjustment", adjustment, f"below the stride or the dilation, {limits}")
+
+    def _outline(self, shape: Shape, adjustment: Pair = (0, 0), **options: Any) -> Outline:
+        self._check_options(adjustment)
+        source, windows = self._source(shape), self._packed.filter.windows
+        if self._padding == "same":
+            fits = [
+                Fit(length * window.stride, *halves(window.extent - window.stride))
+                for length, window in zip(source.size, windows, strict=True)
+            ]
+        else:
+            height, width = (
+                window.stride * (length - 1) + extra + window.extent
+                for length, window, extra in zip(source.size, windows, adjustment, strict=True)
+            )
+            fits = cropped((height, width), self._padding)
+        path = "subconv2d" if max(self._stride) > 1 and max(self._dilation) == 1 else "igemm"
+        taps = math.prod(
+            divide_up(size * math.gcd(stride, dilation), stride)
+            for size, stride, dilation in windows
+        )
+        return self._outline_of(source, fits, path, taps)

@@ -1,0 +1,55 @@
+"""The fully connected layer."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from packwell.cache import EntrySource
+from packwell.operators.base import Outline
+from packwell.operators.parameters import refusal
+from packwell.operators.plan import Shape, Signature
+from packwell.operators.source import Source
+from packwell.operators.weighted import WeightedOperator
+from packwell_kernels.datatypes import Array
+from packwell_kernels.geometry import Image
+
+
+class FullyConnected(WeightedOperator):
+    """Multiplies the last axis of a tensor of any rank by weights `[out, in]`.
+
+    It also takes `dtype`, the clamp, the pixel strides and, when quantized, scales and zero points.
+    """
+
+    type = "fully_connected"
+
+    def __init__(
+        self,
+        weights: Array | Source,
+        bias: Array | Source | None = None,
+        *,
+        cache: EntrySource | None = None,
+        target: str | None = None,
+        **others: object,
+    ) -> None:
+        with self._reading(target, **others) as given:
+            self._look_up(given, weights, bias, cache)
+
+    def _shape(self, image: Image) -> Shape:
+        return image.batch, image.pixel_stride
+
+    def _outline(self, shape: Shape, **options: Any) -> Outline:
+        if not shape:
+            raise refusal("the input shape", shape, "of one axis or more")
+        source = self._source((math.prod(shape[:-1]), 1, 1, shape[-1]))
+        result = self._result(source, (1, 1))
+        steps = partial(self._packed.steps, source, result, (0, 0))
+        return Outline(source, result, self._packed.method, source.channels, steps)
+
+    def _signature(self, shape: Shape, outline: Outline) -> Signature:
+        flat = super()._signature(shape, outline)
+        inputs, outputs = (
+            [spec._replace(shape=(*shape[:-1], spec.shape[-1])) for spec in specs]
+            for specs in (flat.inputs, flat.outputs)
+        )
+        return replace(flat, inputs=inputs, outputs=outputs)

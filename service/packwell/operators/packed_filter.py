@@ -1,0 +1,166 @@
+"""Weights that have been looked up in a cache, with the kernels that read them."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from blake3 import blake3
+
+from packwell.cache import EntrySource, WeightsCache
+from packwell.errors import InvalidParameter
+from packwell.operators.parameters import refusal, side
+from packwell.operators.quantization import Quantization
+from packwell.operators.runtime import seconds_spent
+from packwell.operators.source import Source
+from packwell.operators.windows import windows_of
+from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.epilogue import Stage
+from packwell_kernels.filters import Filter
+from packwell_kernels.geometry import Image, Pair
+from packwell_kernels.methods import choose_method
+from packwell_kernels.program import Step
+from packwell_kernels.targets import Target
+
+_AXES = {
+    4: ("output channel count", "kernel height", "kernel width", "input channel count"),
+    2: ("output channel count", "input channel count"),
+}
+
+
+class PackedFilter:
+    """A filter of an operator or of a model's layer. Creating one is exactly one look-up.
+
+    `kind` is "convolution2d", "deconvolution2d" or "fully_connected". The output goes through
+    `stages`, which quantized types cannot have, and is then clamped to `bounds`.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        weights: Array | Source,
+        bias: Array | Source | None,
+        *,
+        dtype: DataType,
+        target: Target,
+        cache: EntrySource | None = None,
+        stride: Pair = (1, 1),
+        dilation: Pair = (1, 1),
+        groups: int = 1,
+        quantization: Quantization | None = None,
+        stages: Sequence[Stage] = (),
+        bounds: tuple[float, float] | None = None,
+    ) -> None:
+        assert dtype.quantized == (quantization is not None) and not (quantization and stages)
+        sources = filter_sources(dtype, {"weights": weights, "bias": bias})
+        outputs, height, width, inputs = filter_shape(kind, sources, groups)
+        zero_points = quantization.weights_zero_points if quantization else (0,)
+        self.filter = Filter(
+            dtype,
+            kind == "deconvolution2d",
+            groups,
+            inputs,
+            outputs // groups,
+            windows_of((height, width), stride, dilation),
+            quantization.input_zero_point if quantization else 0,
+            zero_points[:1] if len(set(zero_points)) == 1 else zero_points,
+        )
+        self._stages = list(stages)
+        if quantization:
+            self._stages = quantization.stages(*(bounds or dtype.limits))
+        elif bounds and bounds != dtype.limits:
+            self._stages.append(Stage("clamp", bounds))
+        self._method = method = choose_method(self.filter, target)
+        self.method = method.name
+        self.kernels = method.kernels(self._stages)
+        if target.runs_here:
+            for code in (*self.kernels, *method.tasks):
+                _ = code.address  # compiled now, so that no setup has to
+
+        def pack(packed: Array) -> None:
+            values = sources["weights"].load().reshape(outputs, height, width, inputs)
+            offsets = sources["bias"].load() if "bias" in sources else np.zeros(outputs, dtype.bias)
+            started = time.perf_counter()
+            method.pack(values, offsets, packed)
+            seconds_spent["pack"] += time.perf_counter() - started
+
+        cache = WeightsCache() if cache is None else cache
+        self.entry = cache.acquire(
+            _key(kind, self.filter, sources), method.layout, method.nbytes, pack
+        )
+
+    def steps(self, source: Image, result: Image, padding: Pair, threads: int) -> list[Step]:
+        """Steps on (source, result), and then the residual if a stage adds one.
+
+        `padding` is the top and left padding. Any value is safe, as is any size of result.
+        """
+        assert source.channels == self.filter.groups * self.filter.group_in
+        assert (result.batch, result.channels) == (source.batch, self.filter.channels)
+        return self._method.steps(self.entry.data, self._stages, source, result, padding, threads)
+
+
+def filter_sources(
+    dtype: DataType, tensors: Mapping[str, Array | Source | None]
+) -> dict[str, Source]:
+    """The weights and the bias, in the types that are hashed and packed."""
+    if tensors.get("weights") is None:
+        raise InvalidParameter("the tensor weights is missing: it is required")
+    wanted = {"weights": dtype.numpy, "bias": dtype.bias}
+    sources = {}
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        given = tensor if isinstance(tensor, Source) else np.asarray(tensor)
+        accepted = ["float16", "float32"] if dtype.name == "f16" else [wanted[name].name]
+        if given.dtype.name not in accepted:
+            raise InvalidParameter(
+                f"{name} has dtype {given.dtype.name}: with dtype={dtype.name!r} "
+                f"it must be {' or '.join(accepted)}"
+            )
+        if given.dtype.name != wanted[name].name:
+            given = _converted(
+                name, given.load() if isinstance(given, Source) else given, wanted[name]
+            )
+        sources[name] = given if isinstance(given, Source) else Source.of(given)
+    return sources
+
+
+def _converted(name: str, array: Array, dtype: np.dtype[np.generic]) -> Array:
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        largest = float(np.abs(array[np.isfinite(array)]).max())
+        raise refusal(f"a value of {name}", largest, "within the range of dtype f16") from None
+
+
+def filter_shape(
+    kind: str, sources: Mapping[str, Source], groups: int
+) -> tuple[int, int, int, int]:
+    """The outputs, height, width and inputs for each group, once they are checked."""
+    shape, axes = sources["weights"].shape, _AXES[2 if kind == "fully_connected" else 4]
+    if len(shape) != len(axes):
+        raise refusal("the shape of weights", shape, f"[{', '.join(axes)}]")
+    outputs, *window, inputs = (side(f"the {axis}", n) for axis, n in zip(axes, shape, strict=True))
+    if outputs % groups:
+        raise refusal("groups", groups, f"a divisor of the {outputs} output channels")
+    if "bias" in sources and sources["bias"].shape != (outputs,):
+        raise refusal("the shape of bias", sources["bias"].shape, f"({outputs},), as the outputs")
+    height, width = window or (1, 1)
+    return outputs, height, width, inputs
+
+
+def _key(kind: str, filter_: Filter, sources: Mapping[str, Source]) -> str:
+    """The same on every CPU and in every release: finalized caches depend on it."""
+    fields = [
+        kind,
+        filter_.dtype.name,
+        sources["weights"].digest,
+        sources["bias"].digest if "bias" in sources else None,
+        filter_.groups,
+        [window.stride for window in filter_.windows],
+        [window.dilation for window in filter_.windows],
+        filter_.input_zero_point,
+        filter_.weights_zero_points,
+    ]
+    return blake3(json.dumps(fields, separators=(",", ":")).encode()).hexdigest()

@@ -1,0 +1,163 @@
+"""Reads parameters as Python, JSON or a query string gives them, and refuses what is wrong."""
+
+import math
+import reprlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from numbers import Real
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from packwell.errors import Error, InvalidParameter, UnsupportedParameter
+from packwell_kernels.datatypes import DATATYPES, DataType
+from packwell_kernels.geometry import Pair
+
+Parsed = TypeVar("Parsed")
+
+IntOrPair: TypeAlias = int | Pair
+Sides: TypeAlias = tuple[int, int, int, int]  # top, right, bottom, left
+Padding: TypeAlias = Sides | Literal["same"]
+
+SIDE_LIMIT = 1 << 24
+
+
+class Parameters:
+    """Hands each given value to its reader once, and keeps what was read. None means absent."""
+
+    def __init__(self, given: Mapping[str, object]) -> None:
+        self._given = dict(given)
+        self._known: list[str] = []
+        self.accepted: dict[str, Any] = {}
+
+    def require(self, name: str, read: Callable[[str, Any], Parsed], default: Any = None) -> Parsed:
+        value = self.optional(name, read, default)
+        if value is None:
+            raise InvalidParameter(f"{name} is missing: it is required")
+        return value
+
+    def optional(
+        self, name: str, read: Callable[[str, Any], Parsed], default: Any = None
+    ) -> Parsed | None:
+        self._known.append(name)
+        given = self._given.pop(name, None)
+        if given is None and default is None:
+            return None
+        value = self.accepted[name] = read(name, default if given is None else given)
+        return value
+
+    def refuse_unknown(self) -> None:
+        if self._given:
+            name = reprlib.repr(next(iter(self._given)))
+            known = ", ".join(self._known) or "none"
+            raise InvalidParameter(f"parameter {name} is unknown here: it takes {known}")
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Begin the message of any refusal with `place`."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{place}: {error}",)
+        raise
+
+
+def refusal(name: str, value: object, rule: str) -> InvalidParameter:
+    return InvalidParameter(f"{name} is {reprlib.repr(value)}: it must be {rule}")
+
+
+def number(name: str, value: object) -> float:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, Real | str) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if not math.isnan(parsed := float(value)):
+                return parsed
+    raise refusal(name, value, "a number")
+
+
+def whole_number(name: str, value: object, lowest: float, highest: float = math.inf) -> int:
+    parsed = number(name, value)
+    if not parsed.is_integer() or not lowest <= parsed <= highest:
+        limits = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
+        raise refusal(name, value, f"a whole number {limits}")
+    return int(parsed)
+
+
+def side(name: str, value: object, lowest: int = 1) -> int:
+    """A length along one axis."""
+    length = whole_number(name, value, lowest)
+    if length >= SIDE_LIMIT:
+        raise UnsupportedParameter(f"{name} is {reprlib.repr(value)}: it must be below 2^24")
+    return length
+
+
+def items(value: object) -> list[object]:
+    """The members of a sequence or of "a,b", or else the value alone."""
+    if isinstance(value, str):
+        return list(value.split(","))
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return list(value)
+    return [value]
+
+
+def _sides(name: str, value: object, count: int, lowest: int, form: str) -> list[int]:
+    members = items(value)
+    if len(members) not in (1, count):
+        raise refusal(name, value, form)
+    return [side(name, member, lowest) for member in members] * (count // len(members))
+
+
+def pair(name: str, value: object, lowest: int = 1) -> Pair:
+    height, width = _sides(name, value, 2, lowest, "an integer or (height, width)")
+    return height, width
+
+
+def padding(name: str, value: object) -> Padding:
+    form = 'an integer, (top, right, bottom, left) or "same"'
+    if isinstance(value, str) and value.isalpha():
+        if value.lower() != "same":
+            raise refusal(name, value, form)
+        return "same"
+    top, right, bottom, left = _sides(name, value, 4, 0, form)
+    return top, right, bottom, left
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise refusal(name, value, "true or false")
+    return bool(value)
+
+
+def one_of(choices: Collection[str]) -> Callable[[str, object], str]:
+    def read(name: str, value: object) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise refusal(name, value, f"one of {', '.join(choices)}")
+        return value
+
+    return read
+
+
+def read_dtype(given: Parameters) -> DataType:
+    return DATATYPES[given.require("dtype", one_of(DATATYPES), "f32")]
+
+
+def stored_integer(dtype: DataType) -> Callable[[str, object], int]:
+    return lambda name, value: whole_number(name, value, *dtype.limits)
+
+
+def read_bounds(given: Parameters, dtype: DataType) -> tuple[float, float]:
+    """`output_min` and `output_max`, within the range of the type."""
+
+    def bound(name: str, value: object) -> float:
+        parsed = number(name, value)
+        if dtype.quantized and math.isfinite(parsed):
+            return stored_integer(dtype)(name, value)
+        return parsed
+
+    low, high = given.optional("output_min", bound), given.optional("output_max", bound)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if low >= high:
+        raise InvalidParameter(f"output_min is {low}: it must be below output_max, which is {high}")
+    return max(low, dtype.limits[0]), min(high, dtype.limits[1])

@@ -1,0 +1,160 @@
+"""Max, average and argmax pooling.
+
+Like every operator without weights, they take `cache` and leave it alone.
+"""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.operators import parameters
+from packwell.operators.base import Operator, Outline
+from packwell.operators.parameters import (
+    IntOrPair,
+    Parameters,
+    Sides,
+    flag,
+    pair,
+    read_bounds,
+    stored_integer,
+)
+from packwell.operators.plan import Shape, TensorSpec
+from packwell.operators.windows import AXES, Fit, leading, slide, windows_of
+from packwell_kernels.channelwise.pooling import LARGEST_WINDOW, Pooling, taps_within
+from packwell_kernels.geometry import Image, Pair
+from packwell_kernels.program import Step
+
+
+def index_spec(image: Image) -> TensorSpec:
+    """The indices that go with an image: one for each channel in use."""
+    return TensorSpec("index", np.dtype(np.uint32), (image.batch, *image.size, image.channels))
+
+
+def read_pool_size(given: Parameters) -> Pair:
+    size = given.require("pool_size", pair)
+    if size[0] * size[1] > LARGEST_WINDOW:
+        raise UnsupportedParameter(f"pool_size is {size}: it must hold at most 2^23 pixels")
+    return size
+
+
+class _Pooling(Operator):
+    _ceil_mode = False
+
+    def _read_window(self, given: Parameters, size: Pair, stride: Pair, dilation: Pair) -> None:
+        self._windows = windows_of(size, stride, dilation)
+        self._padding = given.require("padding", parameters.padding, 0)
+        self._read_channels(given)
+        if self._padding != "same":
+            top, _, _, left = self._padding
+            for axis, before, window in zip(AXES, (top, left), self._windows, strict=True):
+                if before >= window.extent:
+                    raise _only_padding(axis, 0)
+
+    def _outline(self, shape: Shape, **options: Any) -> Outline:
+        source, windows = self._source(shape), self._windows
+        fits = slide(source.size, windows, self._padding, self._ceil_mode)
+        result = self._result(source, (fit.outputs for fit in fits))
+
+        def steps(threads: int) -> list[Step]:
+            for axis, window, fit, length in zip(AXES, windows, fits, source.size, strict=True):
+                taps = taps_within(window, fit.outputs, fit.before, 0, length)
+                if not taps.all():
+                    raise _only_padding(axis, int(taps.argmin()))
+            where = source, result, leading(fits), threads
+            return [self._step(Pooling(self._target, self._dtype, windows, *where), fits)]
+
+        return Outline(source, result, "pooling", windows[0].size * windows[1].size, steps)
+
+    @abstractmethod
+    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step: ...
+
+
+def _only_padding(axis: str, output: int) -> InvalidParameter:
+    return InvalidParameter(
+        f"the window of output {output} along the {axis} lies wholly in the padding: "
+        "every window must hold a pixel of the input"
+    )
+
+
+class _ReducingPooling(_Pooling):
+    def __init__(
+        self,
+        pool_size: IntOrPair | None = None,
+        stride: IntOrPair | None = None,
+        dilation: IntOrPair = 1,
+        padding: int | Sides | str = 0,
+        ceil_mode: bool = False,
+        *,
+        cache: object = None,
+        target: str | None = None,
+        **others: object,
+    ) -> None:
+        own = {"stride": stride, "dilation": dilation, "padding": padding, "ceil_mode": ceil_mode}
+        with self._reading(target, pool_size=pool_size, **own, **others) as given:
+            size = read_pool_size(given)
+            steps = given.require("stride", pair, size), given.require("dilation", pair, 1)
+            self._read_window(given, size, *steps)
+            self._ceil_mode = given.require("ceil_mode", flag, False)
+            self._bounds = read_bounds(given, self._dtype)
+            self._read_own(given)
+
+    def _read_own(self, given: Parameters) -> None:
+        """The parameters that only one kind has."""
+
+
+class MaxPooling2D(_ReducingPooling):
+    """The largest value of each window. Padding never wins, and a NaN always does."""
+
+    type = "max_pooling2d"
+
+    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step:
+        return pooling.maximum(self._bounds)
+
+
+class AveragePooling2D(_ReducingPooling):
+    """The mean of each window.
+
+    With `count_include_pad` the padding counts as zeros, or as `input_zero_point` when quantized.
+    """
+
+    type = "average_pooling2d"
+
+    def _read_own(self, given: Parameters) -> None:
+        self._counts_padding = given.require("count_include_pad", flag, False)
+        self._zero_point = 0
+        if self._dtype.quantized:
+            self._zero_point = given.require("input_zero_point", stored_integer(self._dtype), 0)
+
+    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step:
+        counts = []
+        for window, fit, length in zip(self._windows, fits, pooling.source.size, strict=True):
+            counted = (-fit.before, length + fit.after) if self._counts_padding else (0, length)
+            counts.append(taps_within(window, fit.outputs, fit.before, *counted))
+        return pooling.average(counts, self._bounds, self._zero_point)
+
+
+class ArgmaxPooling2D(_Pooling):
+    """The largest value of each window, and its index there, `x * pool_height + y`."""
+
+    type = "argmax_pooling2d"
+
+    def __init__(
+        self,
+        pool_size: IntOrPair | None = None,
+        padding: int | Sides | str = 0,
+        *,
+        cache: object = None,
+        target: str | None = None,
+        **others: object,
+    ) -> None:
+        with self._reading(target, pool_size=pool_size, padding=padding, **others) as given:
+            size = read_pool_size(given)
+            self._read_window(given, size, size, (1, 1))
+
+    def _output_specs(self, result: Image) -> tuple[TensorSpec, ...]:
+        return *super()._output_specs(result), index_spec(result)
+
+    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step:
+        return pooling.argmax()

@@ -1,0 +1,76 @@
+"""The scales and zero points of a quantized filter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from packwell.errors import UnsupportedParameter
+from packwell.operators.parameters import Parameters, items, number, refusal, stored_integer
+from packwell_kernels.datatypes import DataType
+from packwell_kernels.epilogue import Stage, requantization
+
+Number = TypeVar("Number", int, float)
+
+_SINGLE = np.finfo(np.float32)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The weights have one scale and zero point, or one for each output channel."""
+
+    input_scale: float
+    weights_scales: tuple[float, ...]
+    output_scale: float
+    input_zero_point: int = 0
+    weights_zero_points: tuple[int, ...] = (0,)
+    output_zero_point: int = 0
+
+    @classmethod
+    def read(cls, given: Parameters, dtype: DataType, channels: int) -> "Quantization":
+        zero_point = stored_integer(dtype)
+        return cls(
+            given.require("input_scale", _scale),
+            _as_tuple(given.require("weights_scale", _per_channel(_scale, channels))),
+            given.require("output_scale", _scale),
+            given.require("input_zero_point", zero_point, 0),
+            _as_tuple(given.require("weights_zero_point", _per_channel(zero_point, channels), 0)),
+            given.require("output_zero_point", zero_point, 0),
+        )
+
+    def stages(self, low: float, high: float) -> list[Stage]:
+        multiplier = (
+            self.input_scale * np.array(self.weights_scales, np.float64) / self.output_scale
+        )
+        if multiplier.max() > _SINGLE.max:
+            raise UnsupportedParameter(
+                f"input_scale * weights_scale / output_scale is {multiplier.max():g}: "
+                "it must be finite in f32"
+            )
+        return requantization(multiplier.astype(np.float32), self.output_zero_point, low, high)
+
+
+def _scale(name: str, value: object) -> float:
+    scale = number(name, value)
+    if not float(_SINGLE.smallest_normal) <= scale <= float(_SINGLE.max):
+        raise refusal(name, value, "positive, finite and normal in f32")
+    return scale
+
+
+def _per_channel(
+    read: Callable[[str, object], Number], channels: int
+) -> Callable[[str, object], Number | tuple[Number, ...]]:
+    def read_all(name: str, value: object) -> Number | tuple[Number, ...]:
+        members = items(value)
+        if len(members) == 1:
+            return read(name, members[0])
+        if len(members) != channels:
+            raise refusal(name, value, f"one value, or one for each of {channels} output channels")
+        return tuple(read(f"{name}[{channel}]", each) for channel, each in enumerate(members))
+
+    return read_all
+
+
+def _as_tuple(value: Number | tuple[Number, ...]) -> tuple[Number, ...]:
+    return value if isinstance(value, tuple) else (value,)

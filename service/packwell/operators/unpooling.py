@@ -1,0 +1,63 @@
+"""Unpooling: the inverse of argmax pooling."""
+
+from functools import partial
+from typing import Any
+
+from packwell.operators import parameters
+from packwell.operators.base import Operator, Outline
+from packwell.operators.parameters import IntOrPair, Sides, naming, refusal, stored_integer
+from packwell.operators.plan import Shape, TensorSpec
+from packwell.operators.pooling import index_spec, read_pool_size
+from packwell.operators.windows import by_axis, cropped, leading
+from packwell_kernels.channelwise.unpooling import unpooling
+from packwell_kernels.datatypes import Array
+from packwell_kernels.geometry import Image, Pair
+from packwell_kernels.program import Step
+
+
+class Unpooling2D(Operator):
+    """Puts each input at its index in a window of zeros, or of `output_zero_point` if quantized."""
+
+    type = "unpooling2d"
+
+    def __init__(
+        self,
+        pool_size: IntOrPair | None = None,
+        padding: int | Sides = 0,
+        *,
+        cache: object = None,
+        target: str | None = None,
+        **others: object,
+    ) -> None:
+        with self._reading(target, pool_size=pool_size, padding=padding, **others) as given:
+            self._size = size = read_pool_size(given)
+            sides = given.require("padding", parameters.padding, 0)
+            # The windows tile the output exactly, so "same" has nothing to crop.
+            self._padding = (0, 0, 0, 0) if sides == "same" else sides
+            if any(max(ends) >= n for ends, n in zip(by_axis(self._padding), size, strict=True)):
+                raise refusal("padding", sides, f"below pool_size, {size}, on every side")
+            self._zero = 0
+            if self._dtype.quantized:
+                self._zero = given.require("output_zero_point", stored_integer(self._dtype), 0)
+            self._read_channels(given)
+            self._check_values = partial(_check_indices, size)
+
+    def _input_specs(self, source: Image) -> tuple[TensorSpec, ...]:
+        return *super()._input_specs(source), index_spec(source)
+
+    def _outline(self, shape: Shape, **options: Any) -> Outline:
+        source, size = self._source(shape), self._size
+        fits = cropped((source.height * size[0], source.width * size[1]), self._padding)
+        result = self._result(source, (fit.outputs for fit in fits))
+
+        def steps(threads: int) -> list[Step]:
+            geometry = source, result, size, leading(fits)
+            return [unpooling(self._target, self._dtype, *geometry, self._zero, threads)]
+
+        return Outline(source, result, "unpooling", 1, steps)
+
+
+def _check_indices(size: Pair, _: Array, index: Array) -> None:
+    if (largest := int(index.max(initial=0))) >= size[0] * size[1]:
+        with naming(Unpooling2D.__name__):
+            raise refusal("an index", largest, f"below {size[0] * size[1]}, the size of the window")

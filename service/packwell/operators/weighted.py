@@ -1,0 +1,83 @@
+"""What the operators with weights share."""
+
+from collections.abc import Callable
+from functools import partial
+
+from packwell.cache import EntrySource
+from packwell.operators import parameters
+from packwell.operators.base import Operator, Outline
+from packwell.operators.packed_filter import PackedFilter, filter_shape, filter_sources
+from packwell.operators.parameters import IntOrPair, Parameters, Sides, pair, read_bounds, side
+from packwell.operators.quantization import Quantization
+from packwell.operators.source import Source
+from packwell.operators.windows import Fit, leading
+from packwell_kernels.datatypes import Array
+from packwell_kernels.geometry import Image
+
+
+class WeightedOperator(Operator):
+    weighted = True
+
+    def _look_up(
+        self,
+        given: Parameters,
+        weights: Array | Source,
+        bias: Array | Source | None,
+        cache: EntrySource | None,
+        build: Callable[..., PackedFilter] = PackedFilter,
+        groups: int = 1,
+    ) -> None:
+        """The last part of a constructor: whatever can be refused is refused before the look-up."""
+        dtype = self._dtype
+        sources = filter_sources(dtype, {"weights": weights, "bias": bias})
+        outputs, _, _, inputs = filter_shape(self.type, sources, groups)
+        self._read_channels(given, (inputs * groups, outputs))
+        quantization = Quantization.read(given, dtype, outputs) if dtype.quantized else None
+        bounds = read_bounds(given, dtype)
+        given.refuse_unknown()
+        self._packed = build(
+            self.type,
+            sources["weights"],
+            sources.get("bias"),
+            dtype=dtype,
+            target=self._target,
+            cache=cache,
+            groups=groups,
+            quantization=quantization,
+            bounds=bounds,
+        )
+        self.entry = self._packed.entry
+
+
+class FilterOperator(WeightedOperator):
+    """A convolution or a deconvolution."""
+
+    def __init__(
+        self,
+        weights: Array | Source,
+        bias: Array | Source | None = None,
+        stride: IntOrPair = 1,
+        dilation: IntOrPair = 1,
+        padding: int | Sides | str = 0,
+        groups: int = 1,
+        *,
+        cache: EntrySource | None = None,
+        target: str | None = None,
+        **others: object,
+    ) -> None:
+        own = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+        with self._reading(target, **own, **others) as given:
+            self._stride = given.require("stride", pair, 1)
+            self._dilation = given.require("dilation", pair, 1)
+            self._padding = given.require("padding", parameters.padding, 0)
+            self._check_options(**{name: given.accepted.get(name) for name in self.option_readers})
+            build = partial(PackedFilter, stride=self._stride, dilation=self._dilation)
+            self._look_up(given, weights, bias, cache, build, given.require("groups", side, 1))
+
+    def _check_options(self, **options: object) -> None:
+        """Refuse a default for setup that no input could make valid."""
+
+    def _outline_of(self, source: Image, fits: list[Fit], path: str, taps: int) -> Outline:
+        result = self._result(source, (fit.outputs for fit in fits))
+        steps = partial(self._packed.steps, source, result, leading(fits))
+        return Outline(source, result, path, taps * self._packed.filter.group_in, steps)
