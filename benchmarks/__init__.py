@@ -1,0 +1,1 @@
+"""Speed and memory beside other runtimes, as ratios taken in one run."""

@@ -1,0 +1,55 @@
+"""Times contenders fairly on a machine whose speed drifts."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+_IDLE_SHARE = 0.2
+_LONGEST_WAIT = 1.0
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, seconds: float = 0.03
+) -> dict[str, float]:
+    """Seconds a call: the median of each contender's best round, with the rounds interleaved."""
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            wait_until_idle()
+            best[name] = min(best[name], _median(call, seconds))
+    return best
+
+
+def _median(call: Callable[[], object], seconds: float) -> float:
+    call()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while (started := time.perf_counter()) < end or len(times) < 3:
+        call()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def wait_until_idle() -> None:
+    """A pool that still spins after its last run would slow whoever is next."""
+    deadline = time.perf_counter() + _LONGEST_WAIT
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.01 * _IDLE_SHARE:
+            return
+
+
+def summary(ratios: Iterable[float]) -> str:
+    values = list(ratios)
+    return f"geometric mean {statistics.geometric_mean(values):.2f}, worst {min(values):.2f}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """As Markdown, aligned for a terminal too."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for first, *others in lines:
+        cells = [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,51 @@
+"""Memory beside pages that fault, so that generated code cannot stray unnoticed."""
+
+import ctypes
+import mmap
+from types import SimpleNamespace
+
+import numpy as np
+
+from packwell_kernels.program import KERNEL, OPERAND_COUNT, PLACES, address_of
+
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_Task = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+
+
+def guarded(array, at_end=True):
+    """A copy of `array` whose last byte (or first) touches a page that faults."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    room = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for guard in (0, page + size):
+        assert _mprotect(address_of(room) + guard, page, 0) == 0
+    start = page + (size - array.nbytes if at_end else 0)
+    copy = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def poisoned(shape, dtype):
+    """NaN, or a pattern of bytes, to show what a kernel did not write."""
+    return np.full(shape, np.nan if np.dtype(dtype).kind == "f" else 0x5A, dtype)
+
+
+class GuardedWeights:
+    """Takes the place of a cache, and packs against a guard page."""
+
+    def acquire(self, key, layout, nbytes, pack):
+        data = guarded(np.zeros(nbytes, np.uint8))
+        pack(data)
+        return SimpleNamespace(key=key, hit=False, nbytes=nbytes, data=data)
+
+
+def run_with_guarded_scratch(program, arrays):
+    """Run a program's tasks last to first, each step with just the scratch that it asked for."""
+    for step, row in zip(program.steps, program.table, strict=True):
+        places = row[PLACES : PLACES + 2 * row[OPERAND_COUNT]].reshape(-1, 2)
+        operands = np.array([address_of(arrays[slot]) + offset for slot, offset in places])
+        scratch = guarded(np.full(step.scratch_bytes, 0xFF, np.uint8))
+        task = _Task(int(row[KERNEL]))
+        for index in reversed(range(step.tasks)):
+            task(address_of(step.job), address_of(operands), index, address_of(scratch))
