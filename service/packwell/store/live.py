@@ -1,5 +1,6 @@
 """The operators and models that this process has in memory, kept in step with the registry."""
 
+import gc
 import threading
 import weakref
 from collections.abc import Callable
@@ -27,6 +28,8 @@ class Live:
         )
         self._served: dict[int, Served] = {}
         self._failures: dict[int, tuple[int, str]] = {}
+        self._dropped: weakref.WeakSet[Served] = weakref.WeakSet()
+        self._ended_models: list[int] = []
         # The answers that are right for one generation. One attribute, so `peek` needs no lock.
         self._view: tuple[int, _Names] = (-1, {})
 
@@ -56,13 +59,28 @@ class Live:
                 generation, serials = self._registry.loaded_serials()
                 if generation != self._view[0]:
                     self._view = (generation, {})
-                    self._served = {s: x for s, x in self._served.items() if s in serials}
+                    self._dropped.update(map(self._served.pop, self._served.keys() - serials))
                     self._failures = {s: x for s, x in self._failures.items() if s in serials}
             return self._view
+
+    @property
+    def has_garbage(self) -> bool:
+        return bool(self._ended_models or self._dropped)
+
+    def collect_garbage(self) -> None:
+        """Unmap weights that only cycles hold, such as a plan's: an idle process never would."""
+        with self._lock:
+            if not self.has_garbage:
+                return
+            self._dropped.clear()
+            self._ended_models.clear()
+        gc.collect()
 
     def adopt(self, served: Served) -> Served:
         """Keep what was just built, unless the same is already here or it is no longer served."""
         serial = served.registration.serial
+        if served.registration.kind == "model":
+            weakref.finalize(served.runner, self._ended_models.append, serial)
         with self._lock:
             self._failures.pop(serial, None)
             if not self._registry.is_loaded(serial):

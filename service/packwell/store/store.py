@@ -160,7 +160,7 @@ class Store:
     @property
     def stale(self) -> bool:
         """Whether `refresh` has anything to do. It never blocks."""
-        return self._registry.announced[0] != self._refreshed
+        return self._registry.announced[0] != self._refreshed or self._live.has_garbage
 
     def refresh(self) -> None:
         """Free what other workers have deleted or replaced. Call it now and then when idle."""
@@ -169,6 +169,7 @@ class Store:
             if self._live.stale:  # A writer is about to commit, or has died just before that.
                 self._registry.announce()
             self.caches.forget_deleted()
+            self._live.collect_garbage()
             trim_heap()
 
     def close(self) -> None:

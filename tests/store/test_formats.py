@@ -1,0 +1,95 @@
+"""Stores that released formats wrote, which every later release must open.
+
+Never make a fixture again once it is released: add a folder for each new format.
+`python -m tests.store.test_formats FOLDER` writes one.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from packwell.store import Store, pack, registry, verify
+from tests.cache.weights import fingerprint, packed_files
+
+FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
+
+
+def answers(store, inputs):
+    return {
+        "up": store.get("up").runner(inputs["up"]),
+        "quantized": store.get("quantized").runner(inputs["quantized"]),
+        "pool": store.get("pool").runner(inputs["up"]),
+        "net1": store.get("net", 1).runner.run({"x": inputs["net"]})["y"],
+        "net2": store.get("net").runner.run({"x": inputs["net"]})["y"],
+    }
+
+
+def test_the_current_format_has_a_fixture():
+    assert f"format-{len(registry.MIGRATIONS)}" in [fixture.name for fixture in FIXTURES]
+
+
+@pytest.mark.parametrize("mode", ["writable", "read-only", "without entries"])
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.name)
+def test_an_earlier_store_opens_and_answers(fixture, mode, path):
+    shutil.copytree(fixture / "store", path)
+    if mode == "without entries":
+        for file in packed_files(path):
+            file.unlink()
+    before = fingerprint(path)
+    with Store(path, read_only=mode == "read-only") as store:
+        assert store.restore_all() == []
+        expected = np.load(fixture / "outputs.npz")
+        for name, actual in answers(store, np.load(fixture / "inputs.npz")).items():
+            np.testing.assert_allclose(actual, expected[name], atol=1e-3, err_msg=name)
+        assert [each.label for each in store.registrations() if not each.loaded] == ["unloaded"]
+        assert {
+            name: (stats.state, stats.hits, stats.misses, stats.max_bytes)
+            for name, stats in store.caches.all_stats().items()
+        } == {"default": ("hard", 2, 4, None), "tenant": ("soft", 0, 1, 10**6)}
+        assert [problem for problem in verify(store) if not problem.repaired] == []
+    assert (fingerprint(path) == before) == (mode == "read-only")
+
+
+def write_fixture(folder):
+    from tests.store.samples import Network, Upsampler
+
+    networks = [Network(seed, width=32) for seed in (1, 2)]
+    upsampler = Upsampler(1)
+    inputs = {
+        "up": upsampler.input(4, 4),
+        "quantized": np.arange(-8, 8, dtype=np.int8).reshape(2, 8),
+        "net": networks[0].input(),
+    }
+    with (
+        Store(folder / "store", target="generic") as store,
+        tempfile.TemporaryDirectory() as models,
+    ):
+        upsampler.put(store, "up")
+        upsampler.put(store, "unloaded")
+        store.unload("unloaded")
+        store.put_operator("pool", "max_pooling2d", {"pool_size": 2}, {})
+        store.caches.put("tenant", 10**6)
+        scales = {"input_scale": 0.5, "weights_scale": [0.5, 0.25], "output_scale": 1.0}
+        weights = {"weights": inputs["quantized"]}
+        store.put_operator(
+            "quantized", "fully_connected", {"dtype": "qs8", **scales}, weights, cache="tenant"
+        )
+        networks[0].save(Path(models, "net.onnx"))
+        store.sync_models(models)
+        store.put_model("net", networks[1].content, version=2)
+        upsampler.check(store, "up")
+        for version, network in enumerate(networks, 1):
+            network.check(store, "net", version)
+        np.savez(folder / "inputs.npz", **inputs)
+        np.savez(folder / "outputs.npz", **answers(store, inputs))
+        store.caches.finalize("default", "hard")
+        store.caches.finalize("tenant", "soft")
+    pack(folder / "store", None, targets=["generic"])
+
+
+if __name__ == "__main__":
+    write_fixture(Path(sys.argv[1]))
