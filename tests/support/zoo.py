@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
 
 CACHE = Path(os.environ.get("PACKWELL_TEST_CACHE", Path.home() / ".cache" / "packwell-tests"))
@@ -141,7 +141,7 @@ def build_resnet(depth, weights=None, dtype=np.float32):
     x = node("Flatten", [node("GlobalAveragePool", [x], "pool")], "features")
     node("Gemm", [x, "fc.weight", "fc.bias"], "logits", transB=1)
 
-    element = TensorProto.FLOAT16 if dtype == np.float16 else TensorProto.FLOAT
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     used = sorted({name for each in nodes for name in each.input} & weights.keys())
     graph = helper.make_graph(
         nodes,
@@ -172,6 +172,12 @@ def _centred_picture(shape):
     return picture(shape) * 2 - 1
 
 
+def _both_ways_up(shape):
+    """Text over its own upside-down image, so that a classifier of direction is not certain."""
+    page = _centred_picture(shape)
+    return (page + page[..., ::-1, ::-1]) / 2 + _noise(shape) / 20
+
+
 def _noise(shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
@@ -196,7 +202,7 @@ MODELS = {
         text_detector, "x", ((1, 3, 640, 640), (2, 3, 96, 224)), _centred_picture
     ),
     "text-direction": Specimen(
-        text_direction, "x", ((1, 3, 48, 192), (3, 3, 48, 100)), _centred_picture
+        text_direction, "x", ((1, 3, 48, 192), (3, 3, 48, 100)), _both_ways_up
     ),
     "piper-decoder": Specimen(
         piper_decoder, "/Mul_7_output_0", ((1, 192, 100), (2, 192, 7)), _noise

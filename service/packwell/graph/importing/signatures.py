@@ -84,7 +84,7 @@ class Signature:
         self.inputs = [(formal.name, formal.type_str, formal.types) for formal in schema.inputs]
         self.optional = [formal.option == _OPTIONAL for formal in schema.inputs]
         self.counts = range(schema.min_input, schema.max_input + 1)
-        self.attribute_types = {name: a.type.value for name, a in schema.attributes.items()}
+        self.attribute_types: dict[str, Any] = {n: a.type for n, a in schema.attributes.items()}
         self.required = {
             name for name, attribute in schema.attributes.items() if attribute.required
         }
@@ -113,8 +113,8 @@ class Signature:
         name = attribute.name
         if name not in self.attribute_types:
             raise UnsupportedParameter(f"the attribute {name} is unknown in opset {self.opset}")
-        if attribute.type != self.attribute_types[name] or attribute.ref_attr_name:
-            wanted = attribute.AttributeType.Name(self.attribute_types[name])
+        if attribute.type != int(self.attribute_types[name]) or attribute.ref_attr_name:
+            wanted = self.attribute_types[name].name
             raise InvalidParameter(f"the attribute {name} must be of type {wanted}")
         choices = _CHOICES.get(f"{self.op}.{name}", _CHOICES.get(name))
         if choices == ():

@@ -36,7 +36,7 @@ class Layer:
         self.windows = Windows(**window) if window else None
         self.stages = [Stage(name, tuple(constants)) for name, *constants in stages]
         rows, columns = (self.windows or Windows([1])).pair
-        create = partial(
+        create: Callable[..., PackedFilter] = partial(
             PackedFilter,
             kind,
             dtype=DATATYPE_OF[weights.dtype],
