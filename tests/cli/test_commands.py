@@ -1,0 +1,145 @@
+"""The packwell command, run in this process against real stores and servers."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+from packwell.cli import main
+from tests.server.samples import IMAGE, scaler
+from tests.support.server import Server
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def packwell(*arguments, status=0, **environment):
+    result = CliRunner().invoke(
+        main, [*map(str, arguments)], env=environment, catch_exceptions=False
+    )
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
+
+
+def commands(group=main):
+    for command in group.commands.values():
+        yield from commands(command) if isinstance(command, click.Group) else [command]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    for name, factor in (("a", 2), ("b", 2), ("c", 3)):
+        Path(f"models/{name}.onnx").write_bytes(scaler(factor))
+    np.save("x.npy", IMAGE)
+
+
+@pytest.fixture(scope="module")
+def remote(tmp_path_factory):
+    token = {"PACKWELL_ADMIN_TOKEN": "secret"}
+    with Server(tmp_path_factory.mktemp("cli") / "store", env=token) as server:
+        yield token | {"PACKWELL_URL": server.url}
+
+
+def test_every_flag_has_a_variable_and_is_in_the_manual():
+    manual = (DOCS / "cli.md").read_text()
+    for command in commands():
+        for option in command.params:
+            if isinstance(option, click.Option):
+                flag = option.opts[0]
+                assert f"PACKWELL_{flag[2:].upper().replace('-', '_')}" in option.envvar
+                assert re.search(f"{flag}[` \\]]", manual), flag
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "packwell", "serve", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "PACKWELL_MAX_QUEUE" in done.stdout
+    assert not re.search(r"\b(numpy|fastapi|httpx)\b", done.stderr)
+
+
+def test_demo():
+    printed = packwell("demo", PACKWELL_TOKEN="meant for another server")
+    assert [printed.count(word) for word in ("miss:", "hit:", "refused:")] == [1, 4, 2]
+    stored, saved = re.search(
+        r"hits 4, misses 2.* (\d+) bytes stored, (\d+) bytes", printed
+    ).groups()
+    assert int(saved) == 4 * int(stored)
+    assert not Path("packwell-store").exists()
+
+
+def test_push_and_infer(remote):
+    onnx.save(
+        onnx.load("models/a.onnx"), "split.onnx", save_as_external_data=True, size_threshold=0
+    )
+    assert "net version 1: 1 layers packed" in packwell("push", "net", "split.onnx", **remote)
+    again = packwell("push", "net", "models/b.onnx", "--version", 4, "--json", **remote)
+    assert (again["version"], again["cache"]["hits"]) == (4, 1)
+
+    assert re.search(
+        r"means +\[2, 3\] +float32 +3 +43", packwell("infer", "net", "x.npy", **remote)
+    )
+    outputs = packwell("infer", "net", "x.npy", "--json", **remote)["outputs"]
+    assert outputs[0]["data"] == (2 * IMAGE).ravel().tolist()
+    np.savez("named.npz", x=np.asfortranarray(IMAGE.astype(">f4")))
+    packwell("infer", "net", "named.npz", "--version", 1, "-o", "y.npz", **remote)
+    np.testing.assert_array_equal(np.load("y.npz")["scaled"], 2 * IMAGE)
+
+    np.save("doubles.npy", IMAGE.astype(float))
+    for arguments, words in (
+        (("infer", "net", "doubles.npy"), "float64.*float32"),
+        (("infer", "net", "x.npy", "-o", "y.npy"), "name a .npz file"),
+        (("infer", "net", "split.onnx"), "not a whole .npy"),
+        (("infer", "absent", "x.npy"), "absent"),
+        (("push", "net", "x.npy"), "ONNX"),
+        (("push", "net", "split.onnx", "--token", "wrong"), "token is not known"),
+    ):
+        assert re.search(f"^Error: .*{words}", packwell(*arguments, status=1, **remote))
+
+
+def test_inspect():
+    found = packwell("inspect", *sorted(Path("models").iterdir()), "--json")
+    assert (found["bytes"], found["bytes_shared"]) == (3 * 36, 36)
+    assert [file["first_difference"] for file in found["files"]] == [None, None, "w"]
+    assert found["files"][0]["inputs"][0]["datatype"] == "FP32"
+    assert "differs at   w" in packwell("inspect", "models/a.onnx", "models/c.onnx")
+
+    odd = onnx.load("models/a.onnx")
+    odd.graph.node[1].op_type = "Det\x1b[2J"
+    onnx.save(odd, "odd.onnx")
+    printed = packwell("inspect", "odd.onnx", status=1)
+    assert re.search("unsupported .*Det", printed)
+    assert "\x1b" not in printed
+
+
+def test_pack_and_look_after_a_store():
+    assert "no store in" in packwell("cache", "list", status=1)
+    assert "Packed for" in packwell("pack", "--models", "models")
+    (listed,) = packwell("cache", "list", "--json")["caches"]
+    assert [listed[key] for key in ("state", "hits", "misses", "entries")] == ["open", 1, 2, 2]
+
+    Path("models/c.onnx").unlink()
+    packed = packwell("pack", "--models", "models", "--target", "generic", "--json")
+    assert [model["action"] for model in packed["models"] if model["name"] == "c"] == ["removed"]
+    assert "generic" in packed["targets"]
+    assert packwell("cache", "prune", "--json")["entries"] == 1
+    assert re.search("default +hard", packwell("cache", "finalize", PACKWELL_KIND="hard"))
+    assert "Error:" in packwell("cache", "finalize", "default", "--kind", "soft", status=1)
+    assert "absent" in packwell("cache", "prune", "absent", status=1)
+
+
+def test_verify_repairs_an_entry():
+    packwell("pack", "--models", "models", "--store", "s", "--finalize", "hard")
+    assert "No damage" in packwell("cache", "verify", PACKWELL_STORE="s")
+    entry = next(path for path in Path("s/caches").rglob("*") if re.match(r"\w{60}", path.name))
+    entry.unlink()
+    (problem,) = packwell("cache", "verify", "--store", "s", "--json", status=1)["problems"]
+    assert problem["repaired"]
+    assert packwell("cache", "verify", "--store", "s", "--json") == {"problems": []}

@@ -1,0 +1,33 @@
+"""The `packwell` command, but each run waits while a test holds a lock on the file $GATE.
+
+That keeps a server busy for exactly as long as a test needs, on any machine.
+"""
+
+import fcntl
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+COMMAND = [sys.executable, "-P", __file__]
+
+
+@contextmanager
+def closed(gate):
+    with Path(gate).open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+if __name__ == "__main__":
+    from packwell.cli import main
+    from packwell.server import inference
+
+    compute = inference._compute
+
+    def compute_when_open(*arguments):
+        with closed(os.environ["GATE"]):
+            return compute(*arguments)
+
+    inference._compute = compute_when_open
+    main()
