@@ -1,0 +1,33 @@
+"""The most multiply-adds that a core can do, from a loop that touches no memory."""
+
+from collections.abc import Callable
+from functools import partial
+
+import packwell as pw
+from packwell.operators import find_target
+from packwell_kernels.compiler import generated
+from packwell_kernels.ir import Code, Variable
+from packwell_kernels.program import Program, Step
+from packwell_kernels.values import F32
+
+_SUMS, _ROUNDS = 12, 200_000
+
+
+@generated
+def _spin(code: Code) -> None:
+    memory, lanes = code.arguments[0].pointer(F32), code.target.lanes
+    factor, *starts = ((memory + n * lanes).load(lanes) for n in range(_SUMS + 1))
+    sums = [Variable(start) for start in starts]
+    with code.loop(_ROUNDS):
+        for total in sums:
+            total.value = total.value.multiply_add(factor, factor)
+    for position, total in enumerate(sums):
+        (memory + position * lanes).store(total.value)
+
+
+def prepare(pool: pw.ThreadPool) -> tuple[Callable[[], object], int]:
+    """A call that keeps every thread at the limit, and its multiply-adds."""
+    target = find_target()
+    zeros = [0] * (_SUMS + 1) * target.lanes
+    program = Program([(Step(_spin(target).address, zeros, pool.threads), [])])
+    return partial(pool.run, program, []), pool.threads * _ROUNDS * _SUMS * target.lanes

@@ -1,0 +1,136 @@
+"""Single layers beside XNNPACK, ONNX Runtime and OpenVINO."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+import packwell as pw
+from benchmarks import fma_limit
+from benchmarks.peers import onnx_layer, xnnpack
+from benchmarks.timing import print_table, race, summary
+from benchmarks.workloads import INPUT_SCALE, SETS, WEIGHTS_SCALE, Layer
+
+_NUMPY = {"f32": np.float32, "f16": np.float16, "qs8": np.int8, "qu8": np.int8}
+_FLOAT_PEERS = "XNNPACK", "ONNX Runtime", "OpenVINO"
+_INTEGER_PEER = "XNNPACK qs8"
+
+
+@dataclass(frozen=True)
+class Result:
+    layer: Layer
+    seconds: dict[str, float]
+    limit: float  # multiply-adds a second
+
+    def ratio(self, dtype: str) -> float:
+        """No peer computes in f16 on x86, so f16 races their f32."""
+        peers = [_INTEGER_PEER] if dtype == "qs8" else _FLOAT_PEERS
+        return min(self.seconds[peer] for peer in peers) / self.seconds[dtype]
+
+
+def operator_for(
+    layer: Layer, dtype: str, weights: NDArray, bias: NDArray, **extra: object
+) -> Callable:
+    window = {"stride": layer.stride, "padding": layer.padding, "dtype": dtype}
+    if layer.kind == "max_pooling":
+        return pw.MaxPooling2D(layer.kernel, **window)
+    if layer.kind == "resize_bilinear":
+        return pw.ResizeBilinear2D(output_size=layer.size, dtype=dtype)
+    if layer.kind == "deconvolution":
+        return pw.Deconvolution2D(weights, bias, adjustment=layer.adjustment, **window, **extra)
+    return pw.Convolution2D(weights, bias, groups=layer.groups, **window, **extra)
+
+
+def ours(layer: Layer, dtype: str, pool: pw.ThreadPool, expected: NDArray) -> Callable[[], object]:
+    """The call to time, once its output has been checked."""
+    (x, weights, bias), extra, zero = layer.tensors(_NUMPY[dtype]), {}, 0
+    if dtype in ("qs8", "qu8"):
+        extra = {"input_scale": INPUT_SCALE, "weights_scale": WEIGHTS_SCALE}
+        extra["output_scale"] = layer.output_scale
+    if dtype == "qu8":
+        zero = 127  # off the middle, which is the slower case
+        x, weights = ((array.astype(np.int16) + zero).astype(np.uint8) for array in (x, weights))
+        extra |= {f"{tensor}_zero_point": zero for tensor in ("input", "weights", "output")}
+    plan = operator_for(layer, dtype, weights, bias, **extra).setup(x.shape, pool=pool)
+    y = plan.run(x)
+    if extra:
+        limits = np.iinfo(y.dtype)
+        wanted = np.clip(expected / layer.output_scale + zero, limits.min, limits.max)
+        assert np.abs(y - wanted).max() < 0.7, (layer.name, dtype)
+    else:
+        tolerance = {"f32": 1e-4, "f16": 2e-3}[dtype]
+        assert np.abs(y - expected).max() < tolerance * np.ptp(expected), (layer.name, dtype)
+    return partial(plan.run, x, out=y)
+
+
+def measure(layer: Layer, dtypes: Sequence[str], pool: pw.ThreadPool, rounds: int) -> Result:
+    threads = pool.threads
+    onnx_runtime, expected = onnx_layer.onnx_runtime(layer, threads)
+    limit, multiply_adds = fma_limit.prepare(pool)
+    contenders = {dtype: ours(layer, dtype, pool, expected) for dtype in dtypes} | {
+        "XNNPACK": xnnpack.prepare(layer, np.float32, threads),
+        "ONNX Runtime": onnx_runtime,
+        "OpenVINO": onnx_layer.open_vino(layer, threads, channels_last=False),
+        "OpenVINO NHWC": onnx_layer.open_vino(layer, threads, channels_last=True),
+        "limit": limit,
+    }
+    if "qs8" in dtypes:
+        contenders[_INTEGER_PEER] = xnnpack.prepare(layer, np.int8, threads)
+    seconds = race(contenders, rounds, 0.02)
+    seconds["OpenVINO"] = min(seconds["OpenVINO"], seconds.pop("OpenVINO NHWC"))
+    return Result(layer, seconds, multiply_adds / seconds.pop("limit"))
+
+
+def _cells(result: Result) -> dict[str, str]:
+    seconds = result.seconds
+    share = result.layer.multiply_adds / seconds["f32"] / result.limit
+    cells = {"Layer": result.layer.name, "f32 ms": f"{seconds['f32'] * 1e3:.3f}"}
+    cells |= {peer: f"{seconds[peer] / seconds['f32']:.2f}" for peer in _FLOAT_PEERS}
+    cells |= {
+        "Fastest": f"{result.ratio('f32'):.2f}",
+        "FMA limit": f"{share:.0%}" if share else "-",
+    }
+    if "f16" in seconds:
+        cells |= {dtype: f"{result.ratio(dtype):.2f}" for dtype in ("f16", "qs8")}
+        cells["f16 / f32"] = f"{seconds['f16'] / seconds['f32']:.2f}"
+        cells["qu8 / qs8"] = f"{seconds['qu8'] / seconds['qs8']:.2f}"
+    return cells
+
+
+def report(title: str, results: Sequence[Result]) -> None:
+    rows = [_cells(result) for result in results]
+    print(f"\n{title}; FMA limit {2e-9 * max(result.limit for result in results):.0f} GFLOP/s\n")
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
+    print()
+    for dtype in ("f32", "f16", "qs8"):
+        if dtype in results[0].seconds:
+            print(f"{dtype}: {summary(result.ratio(dtype) for result in results)}", flush=True)
+
+
+def run(only: Sequence[str] = (), threads: Sequence[int] = (1, 2), rounds: int = 5) -> list[Result]:
+    """Print the tables, and return the results on one thread."""
+    single = []
+    for count in threads:
+        pool, dtypes = pw.ThreadPool(count), list(_NUMPY) if count == 1 else ["f32"]
+        for name, layers in SETS.items():
+            chosen = [layer for layer in layers if not only or {name, layer.name} & set(only)]
+            if results := [measure(layer, dtypes, pool, rounds) for layer in chosen]:
+                report(f"{name}, {count} thread(s), the peer's time over ours", results)
+                single += results if count == 1 else []
+    return single
+
+
+@click.command()
+@click.argument("only", nargs=-1)
+@click.option("--threads", type=int, multiple=True, default=(1, 2))
+@click.option("--rounds", default=5)
+def command(only: Sequence[str], threads: Sequence[int], rounds: int) -> None:
+    """Time every layer, or ONLY these sets and layers."""
+    run(only, threads, rounds)
+
+
+if __name__ == "__main__":
+    command()
