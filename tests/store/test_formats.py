@@ -1,6 +1,7 @@
 """Stores that released formats wrote, which every later release must open.
 
 Never make a fixture again once it is released: add a folder for each new format.
+Wrong answers mean that a packed layout has changed while its name has not.
 `python -m tests.store.test_formats FOLDER` writes one.
 """
 
@@ -32,7 +33,7 @@ def test_the_current_format_has_a_fixture():
     assert f"format-{len(registry.MIGRATIONS)}" in [fixture.name for fixture in FIXTURES]
 
 
-@pytest.mark.parametrize("mode", ["writable", "read-only", "without entries"])
+@pytest.mark.parametrize("mode", ["writable", "read-only", "generic", "without entries"])
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.name)
 def test_an_earlier_store_opens_and_answers(fixture, mode, path):
     shutil.copytree(fixture / "store", path)
@@ -40,7 +41,8 @@ def test_an_earlier_store_opens_and_answers(fixture, mode, path):
         for file in packed_files(path):
             file.unlink()
     before = fingerprint(path)
-    with Store(path, read_only=mode == "read-only") as store:
+    target = "generic" if mode == "generic" else None
+    with Store(path, read_only=mode == "read-only", target=target) as store:
         assert store.restore_all() == []
         expected = np.load(fixture / "outputs.npz")
         for name, actual in answers(store, np.load(fixture / "inputs.npz")).items():
@@ -88,7 +90,7 @@ def write_fixture(folder):
         np.savez(folder / "outputs.npz", **answers(store, inputs))
         store.caches.finalize("default", "hard")
         store.caches.finalize("tenant", "soft")
-    pack(folder / "store", None, targets=["generic"])
+    pack(folder / "store", None, targets=["generic", "avx2", "avx512", "neon"])
 
 
 if __name__ == "__main__":

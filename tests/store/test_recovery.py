@@ -138,6 +138,18 @@ def test_a_model_that_an_older_release_folded_differently_is_imported_again(path
         assert check_all(store).rebuilt == rebuilt
 
 
+def test_a_lost_ledger_is_made_again_from_the_registrations(path):
+    fill(path)
+    (ledger,) = path.glob("caches/*/ledger.sqlite")
+    ledger.write_bytes(b"noise" * 1000)
+    with Store(path) as store:
+        assert all("ledger.sqlite is damaged" in each.failure for each in store.restore_all())
+    ledger.unlink()
+    with Store(path) as store:
+        stats = check_all(store)
+    assert (stats.entries, sum(stats.rebuilt.values())) == (3, 0)
+
+
 def test_what_a_crash_leaves_is_swept(path):
     fill(path)
     sources = source_files(path)

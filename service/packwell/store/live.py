@@ -27,7 +27,7 @@ class Live:
             weakref.WeakValueDictionary()
         )
         self._served: dict[int, Served] = {}
-        self._failures: dict[int, tuple[int, str]] = {}
+        self._failures: dict[int, tuple[int | None, str]] = {}
         self._dropped: weakref.WeakSet[Served] = weakref.WeakSet()
         self._ended_models: list[int] = []
         # The answers that are right for one generation. One attribute, so `peek` needs no lock.
@@ -116,11 +116,12 @@ class Live:
                 raise InvalidState(reason)
             try:
                 return self.adopt(self._restore(registration))
-            except Error as error:
+            except Exception as error:  # Whatever it is, it must not stop the others.
                 if not self._registry.is_loaded(serial):
                     raise Gone from error
                 reason = f"{registration.kind} {registration.label!r} cannot be restored: {error}"
-                self._failures[serial] = (generation, reason)
+                # What is not our own refusal, such as a lack of memory, may pass by itself.
+                self._failures[serial] = (generation if isinstance(error, Error) else None, reason)
                 raise InvalidState(reason) from error
 
 

@@ -34,6 +34,8 @@ class Vault:
             array = safetensors.numpy.load_file(path)["tensor"]
         except FileNotFoundError:
             raise DamagedSource(f"source file {path.name} is missing") from None
+        except OSError as error:
+            raise DamagedSource(f"source file {path.name} cannot be read: {error}") from error
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise DamagedSource(f"source file {path.name} is damaged: {error}") from error
         if Source.of(array).digest != digest:
