@@ -1,0 +1,48 @@
+"""What packwell is timed against: python -m benchmarks.serving_peer SOCKET [MODEL N]
+
+/echo gives back its body. /infer runs MODEL on raw floats, in ONNX Runtime with N threads, from
+FastAPI's thread pool. /infer-on-loop does so from the event loop, which saves a thread switch.
+"""
+
+import socket
+import sys
+
+import numpy as np
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+app = FastAPI()
+
+
+@app.post("/echo")
+async def echo(request: Request) -> Response:
+    return Response(await request.body())
+
+
+def add_model(path: str, threads: int) -> None:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options)
+    name = session.get_inputs()[0].name
+
+    def run(body: bytes) -> Response:
+        x = np.frombuffer(body, np.float32).reshape(1, 3, 224, 224)
+        return Response(session.run(None, {name: x})[0].tobytes())
+
+    @app.post("/infer")
+    async def infer(request: Request) -> Response:
+        return await run_in_threadpool(run, await request.body())
+
+    @app.post("/infer-on-loop")
+    async def infer_on_loop(request: Request) -> Response:
+        return run(await request.body())
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        add_model(sys.argv[2], int(sys.argv[3]))
+    config = uvicorn.Config(app, loop="uvloop", http="httptools", log_level="warning")
+    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
