@@ -61,9 +61,17 @@ class Body:
         self._size = 0
         self._head = b""
         self._check(self._declared)
+        # Tensors of known length go straight to where they will be read, and so are held once.
+        self._room: memoryview | None = None
+        binary = self._json_length is not None or self._is_npy()
+        if binary and self._declared and not self._inflater.active:
+            self._room = self._make_room(self._declared)
 
     def add(self, chunk: bytes) -> None:
-        self._chunks.append(chunk)
+        if self._room is None:
+            self._chunks.append(chunk)
+        else:
+            self._room[self._size : self._size + len(chunk)] = chunk
         self._size += len(chunk)
         if not self._inflater.active:
             self._look_at(chunk)
@@ -81,7 +89,7 @@ class Body:
             raise InvalidParameter(
                 f"Inference-Header-Content-Length is {split}; the body has only {self._size} bytes"
             )
-        whole = self._join(aligned_at=split)
+        whole = self._whole()
         if split:
             return Payload("document", bytes(whole[:split]), whole[split:])
         return Payload("npy" if self._json_length is None else "raw", b"", whole)
@@ -111,12 +119,17 @@ class Body:
                 self._check(self._size)
         self._inflater.finish()
 
-    def _join(self, aligned_at: int) -> memoryview:
-        room = np.empty(self._size + _ALIGNMENT, np.uint8)
-        start = end = -(room.ctypes.data + aligned_at) % _ALIGNMENT
-        view = room.data
+    def _make_room(self, size: int) -> memoryview:
+        room = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -(room.ctypes.data + (self._json_length or 0)) % _ALIGNMENT
+        return room.data[start : start + size]
+
+    def _whole(self) -> memoryview:
+        if self._room is not None:
+            return self._room[: self._size]
+        room, end = self._make_room(self._size), 0
         while self._chunks:
             chunk = self._chunks.popleft()
-            view[end : end + len(chunk)] = chunk
+            room[end : end + len(chunk)] = chunk
             end += len(chunk)
-        return view[start:end]
+        return room

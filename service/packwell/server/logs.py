@@ -10,7 +10,12 @@ log = logging.getLogger("packwell")
 
 
 def event(level: int, message: str, /, exc_info: bool = False, **fields: object) -> None:
-    log.log(level, message, exc_info=exc_info, extra={"fields": fields})
+    # Not Logger.log, which would walk the stack for a line number on every request.
+    if log.isEnabledFor(level):
+        raised = sys.exc_info() if exc_info else None
+        log.handle(
+            log.makeRecord(log.name, level, "", 0, message, (), raised, extra={"fields": fields})
+        )
 
 
 class _Formatter(logging.Formatter):
