@@ -27,9 +27,9 @@ def busy(tmp_path_factory):
         yield server
 
 
-def start_request(server, body, length=None):
+def start_request(server, body, length=None, path=RUN):
     connection = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
-    head = f"POST {RUN} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(body)}\r\n\r\n"
     connection.sendall(head.encode() + body)
     return connection
 
@@ -77,6 +77,16 @@ def test_the_queue_is_bounded_in_bytes_too(busy):
         assert_refused(busy.http.post(RUN, content=samples.npy(large)), 503, "bytes waiting")
     wait_for_load(busy, 0, 0)
     assert busy.client.run("up", large).shape == (1, 200, 300, 1)
+
+
+def test_an_unread_answer_counts_against_the_queue(busy):
+    def status():
+        return busy.http.post(RUN, content=samples.npy(INPUT)).status_code
+
+    busy.client.create_operator("vast", "resize_bilinear2d", output_size=4000)
+    with start_request(busy, samples.npy(INPUT), path=RUN.replace("up", "vast")):
+        wait_until(lambda: status() == 503)
+    wait_until(lambda: status() == 200)
 
 
 def test_a_stalled_body_holds_no_place_and_is_refused(busy):

@@ -1,6 +1,7 @@
 """packwell serve"""
 
 import os
+import signal
 import sys
 from dataclasses import Field, fields
 from typing import Any
@@ -40,6 +41,8 @@ def serve(as_json: bool, **values: Any) -> None:
     """Run the service."""
     settings = Settings(**values)
     logs.configure(settings.log_level, as_json=as_json)
+    # Until the server takes over the signal. A container's first process would ignore it.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # numpy's BLAS does none of the work here, but would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from packwell.server import launch

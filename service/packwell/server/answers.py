@@ -42,19 +42,23 @@ class Answer:
             answer.headers["www-authenticate"] = "Bearer"
         return answer
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.chunks))
+
     def prepare(self, accept_encoding: str, *, keep_views: bool) -> "Answer":
         """Do the copying and compressing here, so that the event loop only has to write."""
         if self.status == 200 and self.chunks and (coding := choose_coding(accept_encoding)):
             self.chunks = [compress(self.chunks, coding)]
             self.headers |= {"content-encoding": coding, "vary": "accept-encoding"}
-        elif not keep_views or sum(map(len, self.chunks)) < _JOIN_BELOW:
+        elif not keep_views or self.size < _JOIN_BELOW:
             self.chunks = [b"".join(self.chunks)]
         return self
 
     async def send(self, send: Send, *, more: bool = False) -> None:
         headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
         if self.status != 204:
-            headers.append((b"content-length", b"%d" % sum(map(len, self.chunks))))
+            headers.append((b"content-length", b"%d" % self.size))
         await send({"type": "http.response.start", "status": self.status, "headers": headers})
         *chunks, last = self.chunks or [b""]
         for chunk in chunks:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from urllib.parse import parse_qsl
 
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
 from packwell.errors import InvalidParameter
 from packwell.server.body import Body
@@ -59,18 +59,17 @@ class Call:
         while self._unread:
             try:
                 async with asyncio.timeout(patience):
-                    message = await self._receive()
+                    message = await self._next()
             except TimeoutError:
                 self._unread = False
                 raise InvalidParameter(f"the body stalled for {patience} seconds") from None
-            self._unread = message.get("more_body", False)
             if message["type"] == "http.disconnect":
                 raise ClientLeft
             yield message.get("body", b"")
 
     async def left(self) -> None:
         """Returns when the client has gone."""
-        while (await self._receive())["type"] != "http.disconnect":
+        while (await self._next())["type"] != "http.disconnect":
             pass
 
     @property
@@ -86,6 +85,11 @@ class Call:
             async with asyncio.timeout(_LINGER_SECONDS):
                 async for _ in self.chunks():
                     pass
+
+    async def _next(self) -> Message:
+        message = await self._receive()
+        self._unread = message.get("more_body", False)
+        return message
 
 
 def positive(name: str, text: str | None) -> int | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import traceback
 from collections.abc import Awaitable, Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -102,6 +103,8 @@ def _perform(job: _Job) -> None:
     try:
         outcome = job.done.set_result, work()
     except Exception as error:
+        # The error and its future make a cycle, which must not hold a model until it is collected.
+        traceback.clear_frames(error.__traceback__)
         outcome = job.done.set_exception, error
     if not job.done.cancelled():
         job.done.get_loop().call_soon_threadsafe(_settle, job.done, *outcome)

@@ -25,6 +25,8 @@ from packwell.server.queue import ClientLeft
 from packwell.server.service import Service
 from packwell.wire.documents import Document, brief
 
+_LARGE_ANSWER = 1 << 20
+
 Handler = TypeVar("Handler", bound=Callable[[Call], Any])
 
 
@@ -87,11 +89,22 @@ class Endpoint:
             answer = Answer(status=CLIENT_LEFT)
         except Exception as error:
             answer = _as_failure(error, call)
-        lingers = call.must_linger
-        await answer.send(send, more=lingers)
-        if lingers:
-            await call.linger()
+        await self._deliver(answer, call, send)
+
+    async def _deliver(self, answer: Answer, call: Call, send: Send) -> None:
+        size = answer.size
+        if size < _LARGE_ANSWER and not call.must_linger:
+            await answer.send(send)
+            return
+        # The last message waits until the client has read the rest, so slow readers are counted.
+        self._service.held += size
+        try:
+            await answer.send(send, more=True)
+            if call.must_linger:
+                await call.linger()
             await send({"type": "http.response.body", "body": b""})
+        finally:
+            self._service.held -= size
 
     def _admit(self, route: Route, call: Call) -> None:
         peer = (call.scope.get("client") or [None])[0]
@@ -116,12 +129,13 @@ class Endpoint:
                 queue.check_room()
                 async for chunk in call.chunks():
                     call.body.add(chunk)
-                    service.hold(len(chunk))
+                    service.check_room_for(len(chunk))
+                    service.held += len(chunk)
                     held += len(chunk)
             call.queued = time.perf_counter_ns()
             return await queue.run(lambda: self._perform(route, call), call.left)
         finally:
-            service.release(held)
+            service.held -= held
 
     def _perform(self, route: Route, call: Call) -> Answer:
         call.picked = time.perf_counter_ns()

@@ -48,8 +48,8 @@ class Service:
         self.budget = Budget(settings.max_run_bytes, settings.max_multiply_adds)
         self.plans: PlanCache[Plan] = PlanCache(settings.max_plans)
         self.draining = False
+        self.held = 0  # Bytes of bodies and unread answers. Only the event loop changes it.
         self._refusal = refusal
-        self._held = 0
         self._failure: Exception | None = None
         self._scanned = threading.Event()
         self._settled = threading.Event()
@@ -121,14 +121,9 @@ class Service:
         if self.settings.read_only:
             raise InvalidState("the server runs with --read-only, and makes no changes")
 
-    def hold(self, size: int) -> None:
-        """Count bytes of a body against the limit. Like `release`, only the event loop calls it."""
-        if self._held + size > max(self.settings.max_queue_bytes, self.settings.max_request_bytes):
-            raise Overloaded(f"the queue is full, with {self._held} bytes waiting; try again")
-        self._held += size
-
-    def release(self, size: int) -> None:
-        self._held -= size
+    def check_room_for(self, size: int) -> None:
+        if self.held + size > max(self.settings.max_queue_bytes, self.settings.max_request_bytes):
+            raise Overloaded(f"the queue is full, with {self.held} bytes waiting; try again")
 
     def _keep(self) -> None:
         try:

@@ -26,7 +26,8 @@ class Tensor(Document):
     model_config = ConfigDict(extra="ignore")
 
     name: str = Field(max_length=1024)
-    shape: list[Annotated[int, Field(ge=0)]] = Field(max_length=MAX_RANK)
+    # Not strict: some JSON writers give 2 as 2.0, and protobuf's gives it as "2".
+    shape: list[Annotated[int, Field(ge=0, strict=False)]] = Field(max_length=MAX_RANK)
     datatype: str = Field(json_schema_extra={"enum": [*DTYPES, TEXT]})
     parameters: dict[str, Any] | None = Field(
         None, description="`binary_data_size` replaces `data` in the binary extension."

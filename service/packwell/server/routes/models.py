@@ -50,7 +50,8 @@ async def put_model(call: Call) -> Answer:
     await queue.run(lambda: store.caches.stats(cache), None)
 
     def register() -> Answer:
-        result = store.put_model(name, file, cache=cache, version=version)
+        with file:  # Closed here: freeing gigabytes of disk would stall the event loop.
+            result = store.put_model(name, file, cache=cache, version=version)
         service.count_work()
         view = views.model(result.registration, store.registrations("model", name))
         return Answer.of(view, 201 if result.created else 200)

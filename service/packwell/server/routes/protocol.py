@@ -6,6 +6,7 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from packwell import __version__
+from packwell.errors import InvalidState
 from packwell.server import inference, views
 from packwell.server.access import Role
 from packwell.server.answers import Answer
@@ -117,12 +118,15 @@ def model_metadata(call: Call) -> ModelMetadata:
     }
 
 
-@_model_route("GET MODEL/ready", Role.READ, answer=ModelReady, statuses=(200, 400))
-def model_ready(call: Call) -> Answer:
-    """Whether a model or an operator can answer."""
-    service = call.service
-    is_ready = service.scanned and choose(service.versions(call.name), call.version).ready
-    return Answer.of({"name": call.name, "ready": is_ready}, 200 if is_ready else 400)
+@_model_route("GET MODEL/ready", Role.READ)
+def model_ready(call: Call) -> ModelReady:
+    """200 if a model or an operator can answer; otherwise an error that says why not."""
+    if not call.service.scanned:
+        raise InvalidState("the server is still reading --models")
+    record = choose(call.service.versions(call.name), call.version)
+    if not record.ready:
+        raise InvalidState(record.failure or f"{record.kind} {record.name!r} is unloaded")
+    return {"name": record.name, "ready": True}
 
 
 @_model_route("GET MODEL/config", Role.READ)
