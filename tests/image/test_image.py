@@ -1,0 +1,104 @@
+"""Builds the Dockerfiles, and uses their images with a read-only root file system."""
+
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from packwell.operators import target_name
+from tests.image.engines import REPOSITORY, choose_engine
+from tests.store.samples import Network, Upsampler
+from tests.support.server import wait_until
+
+pytestmark = pytest.mark.image
+
+IMAGE = "packwell-test"
+BAKED = "packwell-test-baked"
+TOKEN = {"PACKWELL_ADMIN_TOKEN": "for-this-test"}
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    engine = choose_engine()(tmp_path_factory.mktemp("image"))
+    try:
+        engine.build_packwell(IMAGE)
+        yield engine
+    finally:
+        engine.close()
+
+
+@contextmanager
+def serving(engine, tag, environment):
+    container = engine.start(tag, {**TOKEN, **environment})
+    headers = {"Authorization": f"Bearer {TOKEN['PACKWELL_ADMIN_TOKEN']}"}
+
+    def ready():
+        assert container.process.poll() is None, "the container has ended"
+        with suppress(httpx.TransportError):
+            return http.get("/v2/health/ready").is_success
+
+    try:
+        with httpx.Client(
+            base_url=container.url, headers=headers, timeout=120, trust_env=False
+        ) as http:
+            wait_until(ready, "readiness")
+            container.execute(engine.config(tag)["Healthcheck"]["Test"][1:])
+            yield http
+    finally:
+        status = container.stop()
+    assert status == 0
+
+
+def total(http, name):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    values = [sample.value for each in families for sample in each.samples if sample.name == name]
+    assert values
+    return sum(values)
+
+
+def test_the_image_is_slim_and_not_root(engine):
+    config = engine.config(IMAGE)
+    assert "/var/lib/packwell" in config["Volumes"]
+    assert engine.shell(IMAGE, "id -u") == "10001"
+    assert engine.shell(IMAGE, "for c in cc gcc g++ clang make; do command -v $c; done; true") == ""
+    packages = engine.shell(IMAGE, "ls /opt/packwell/lib/python3*/site-packages").split()
+    assert "numba" in packages
+    assert not {"onnxruntime", "openvino", "ai_edge_litert", "pytest", "pip"} & set(packages)
+    print("MiB:", engine.shell(IMAGE, "du -smx /opt/packwell / --count-links 2>/dev/null; true"))
+
+
+def test_the_health_check_fails_without_a_server(engine):
+    check = " ".join(engine.config(IMAGE)["Healthcheck"]["Test"][1:])
+    # Port 0 is one that nothing can listen on.
+    assert engine.shell(IMAGE, f"PACKWELL_PORT=0 {check} 2>/dev/null; echo $?") == "1"
+
+
+def test_it_serves_stops_cleanly_and_keeps_its_store_on_another_cpu(engine):
+    samples = {"up": Upsampler(1), "net": Network(1)}
+    with serving(engine, IMAGE, {}) as http:
+        for name, sample in samples.items():
+            assert sample.send(http, name).status_code == 201
+            sample.answered(http, name)
+    with serving(engine, IMAGE, {"PACKWELL_TARGET": "generic", "PACKWELL_WORKERS": 2}) as http:
+        for name, sample in samples.items():
+            sample.answered(http, name)
+        assert total(http, "packwell_cache_misses_total") == 3
+
+
+def test_a_baked_image_starts_read_only_rebuilds_nothing_and_answers(engine, tmp_path):
+    models = {f"net{seed}": Network(seed) for seed in (1, 2)}
+    for name, model in models.items():
+        model.save(tmp_path / name / "1/model.onnx")
+    targets = [target_name(), "generic"]
+    arguments = {"PACKWELL_IMAGE": IMAGE, "TARGETS": " ".join(targets)}
+    engine.build(BAKED, REPOSITORY / "docker/baked/Dockerfile", tmp_path, arguments)
+    for target in targets:
+        with serving(engine, BAKED, {"PACKWELL_TARGET": target}) as http:
+            for name, model in models.items():
+                model.answered(http, name)
+            cache = http.get("/api/v1/caches/default").json()
+            assert (cache["state"], cache["entries"]) == ("hard", 3)
+            assert total(http, "packwell_cache_restored_total") >= 4
+            assert total(http, "packwell_cache_rebuilt_total") == 0
+            assert Upsampler(1).send(http, "up").status_code == 409
