@@ -13,6 +13,7 @@ from benchmarks import fma_limit
 from benchmarks.peers import onnx_layer, xnnpack
 from benchmarks.timing import print_table, race, summary
 from benchmarks.workloads import INPUT_SCALE, SETS, WEIGHTS_SCALE, Layer
+from packwell_kernels.program import aligned_empty
 
 _NUMPY = {"f32": np.float32, "f16": np.float16, "qs8": np.int8, "qu8": np.int8}
 _FLOAT_PEERS = "XNNPACK", "ONNX Runtime", "OpenVINO"
@@ -55,6 +56,8 @@ def ours(layer: Layer, dtype: str, pool: pw.ThreadPool, expected: NDArray) -> Ca
         x, weights = ((array.astype(np.int16) + zero).astype(np.uint8) for array in (x, weights))
         extra |= {f"{tensor}_zero_point": zero for tensor in ("input", "weights", "output")}
     plan = operator_for(layer, dtype, weights, bias, **extra).setup(x.shape, pool=pool)
+    x, unaligned = aligned_empty(x.shape, x.dtype), x  # as the buffers that the peers allocate
+    x[...] = unaligned
     y = plan.run(x)
     if extra:
         limits = np.iinfo(y.dtype)

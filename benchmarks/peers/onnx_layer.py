@@ -11,10 +11,14 @@ from onnx import TensorProto, helper, numpy_helper
 from openvino.preprocess import PrePostProcessor
 
 from benchmarks.workloads import Layer
+from packwell_kernels.program import aligned_empty
 
 
 def _channels_first(array: NDArray) -> NDArray:
-    return np.ascontiguousarray(array.transpose(0, 3, 1, 2))
+    transposed = array.transpose(0, 3, 1, 2)
+    copy = aligned_empty(transposed.shape, array.dtype)
+    copy[...] = transposed
+    return copy
 
 
 def _model(layer: Layer) -> bytes:

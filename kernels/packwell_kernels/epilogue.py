@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell_kernels.datatypes import Array, DataType
-from packwell_kernels.functions import FUNCTIONS, clamp, round_to_integer
-from packwell_kernels.values import F32, Pointer, Value
+from packwell_kernels.functions import FUNCTIONS, ROUNDER, clamp
+from packwell_kernels.values import F32, I32, Pointer, Value
 
 RESIDUAL = "residual"
 """Adds a second input, which has the shape and the pixel stride of the output."""
@@ -26,12 +26,13 @@ def requantization(
 ) -> list[Stage]:
     """The epilogue of an integer sum: clamp(rint(f32(sum) * multiplier) + zero_point)."""
     # The bounds are whole numbers, so clamping first changes nothing and keeps rounding in range.
-    return [Stage("requantize", (multiplier, low - zero_point, high - zero_point, zero_point))]
+    bounds = low - zero_point, high - zero_point
+    return [Stage("requantize", (multiplier, *bounds, ROUNDER - zero_point))]
 
 
-def _requantize(x: Value, multiplier: Value, low: Value, high: Value, zero_point: Value) -> Value:
+def _requantize(x: Value, multiplier: Value, low: Value, high: Value, origin: Value) -> Value:
     scaled = clamp(x.to(F32) * multiplier, low, high)
-    return round_to_integer(scaled) + round_to_integer(zero_point)
+    return (scaled + ROUNDER).view(I32) - origin.view(I32)
 
 
 _STAGES: dict[str, Callable[..., Value]] = {**FUNCTIONS, "requantize": _requantize}

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from packwell_kernels.epilogue import Stage
 from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.native import NativeTask
 from packwell_kernels.program import Step, divide_up
+
+Number = TypeVar("Number", int, Array)
 
 
 class Phases(NamedTuple):
@@ -49,6 +51,11 @@ class Sweep(NamedTuple):
     positions: int
     input_origin: int
     output_origin: int
+    output_step: int = 1
+
+    def reaching(self, output: int, phase: Number) -> Number:
+        """The first position at which `phase` falls on `output` or beyond."""
+        return -((phase + (self.output_origin - output)) // self.output_step)
 
 
 Piece = tuple[Phases, Phases]
@@ -90,10 +97,10 @@ class Filter:
     def sweep(self, phases: Phases, padding: int, outputs: int) -> Sweep:
         if not self.transposed:
             return Sweep(outputs, -padding, 0)
-        origin = phases.output_shift - padding
-        first = divide_up(-origin - phases.width + 1, phases.output_step)
-        end = divide_up(outputs - origin, phases.output_step)
-        return Sweep(end - first, first + phases.input_shift, origin + first * phases.output_step)
+        origin, step = phases.output_shift - padding, phases.output_step
+        first = divide_up(-origin - phases.width + 1, step)
+        end = divide_up(outputs - origin, step)
+        return Sweep(end - first, first + phases.input_shift, origin + first * step, step)
 
     def weights_of(self, piece: Piece, weights: Array) -> Array:
         """[group, phase y, phase x, output, tap y, tap x, input] of a piece."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from packwell_kernels.values import F32, I32, Operand, Value
 
 # Beside this number an f32 has a spacing of 1, so adding it rounds to nearest even.
-_ROUNDER = 1.5 * 2.0**23
+ROUNDER = 1.5 * 2.0**23
 _ROUNDER_BITS = 0x4B400000
 
 
 def round_to_integer(x: Value) -> Value:
     """The nearest i32, ties to even, for magnitudes below 2**22."""
-    return (x + _ROUNDER).view(I32) - _ROUNDER_BITS
+    return (x + ROUNDER).view(I32) - _ROUNDER_BITS
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
@@ -62,8 +62,8 @@ def _one_plus_exp(x: Value) -> Value:
 
 def _split_exponential(x: Value) -> tuple[Value, Value]:
     """(n, f) such that exp(x) = 2**n * (1 + f)."""
-    rounded = x.multiply_add(1 / math.log(2), _ROUNDER)
-    power = rounded - _ROUNDER
+    rounded = x.multiply_add(1 / math.log(2), ROUNDER)
+    power = rounded - ROUNDER
     coarse = 355 / 512  # log(2) in so few bits that its product with the power is exact
     rest = power.multiply_add(coarse - math.log(2), power.multiply_add(-coarse, x))
     taylor = [1 / math.factorial(degree) for degree in range(1, 7)]

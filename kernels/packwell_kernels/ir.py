@@ -83,6 +83,10 @@ class Code:
             ir.Function(self.module, ir.FunctionType(result, [raw.type for raw in raws]), name)
         return self.builder.call(self.module.globals[name], raws)
 
+    def keep_order(self) -> None:
+        """Keep later loads below this point. LLVM may gather them early, and then spill them."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     @contextmanager
     def loop(
         self, stop: Value | int, *, start: Value | int = 0, step: Value | int = 1

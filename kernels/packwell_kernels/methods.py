@@ -11,6 +11,6 @@ def choose_method(filter_: Filter, target: Target) -> Method:
     # Vectors run across the groups or across a group's outputs, whichever fills them better.
     if filter_.group_in == 1 and filter_.group_out < min(filter_.groups, target.lanes):
         return Depthwise(filter_, target)
-    if winograd.suits(filter_):
-        return winograd.Winograd(filter_, target)
+    if scheme := winograd.scheme_for(filter_):
+        return winograd.Winograd(filter_, target, scheme)
     return IndirectGemm(filter_, target)

@@ -152,10 +152,9 @@ class Depthwise(Method):
             tables = _Tables[Field](
                 packed[offset:], self._block_bytes(piece), filter_.group_out, constants
             )
-            output_steps = piece[0].output_step, piece[1].output_step
             steps.append(
                 self._window(piece, stages).step(
-                    source, result, sweeps, filter_.input_zero_point, tables, threads, output_steps
+                    source, result, sweeps, filter_.input_zero_point, tables, threads
                 )
             )
         return steps

@@ -15,7 +15,7 @@ from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.ir import Variable, lanes_within
 from packwell_kernels.program import Field, Step
 from packwell_kernels.targets import Target
-from packwell_kernels.values import F32, F64, I32, Value
+from packwell_kernels.values import F32, F64, I16, I32, U16, Value
 
 Word = TypeVar("Word")
 
@@ -48,20 +48,35 @@ class _Maximum:
 
     def reduce(self, strip: Strip) -> None:
         dtype = self.dtype
-        compared = dtype.stored if dtype.quantized else F32
-        low, high = (bound.to(compared) for bound in _numbers(strip)[:2])
+        low, high = (_rank(dtype.narrow(n.to(dtype.computed))) for n in _numbers(strip)[:2])
         bests = [Variable(low.splat(strip.lanes)) for _ in range(strip.outputs)]
         with strip.code.loop(strip.runs) as run:
             for column, pixel in enumerate(strip.pixels(run)):
-                x = strip.load(pixel, dtype)
-                x = x if dtype.quantized else dtype.widen(x)
+                x = _rank(strip.load(pixel, dtype))
                 for output, _ in strip.users(column):
                     best = bests[output].value.maximum(x)
-                    if not dtype.quantized:  # all ones is a NaN, which `maximum` then keeps
-                        best = (best.view(I32) | -x.is_nan().to(I32)).view(F32)
-                    bests[output].value = best
+                    bests[output].value = x.is_nan().select(x, best) if x.type.kind == "f" else best
         for output, variable in enumerate(bests):
-            _store(strip, output, dtype.narrow(variable.value.minimum(high)))
+            best = variable.value.minimum(high)
+            if dtype.stored == U16:
+                best = (variable.value > 0x7C00 - _HALF_NANS).select(variable.value, best)
+                best = _flip_negatives(best + _HALF_NANS).view(U16)
+            _store(strip, output, best)
+
+
+_HALF_NANS = 0x3FF  # of each sign
+
+
+def _rank(stored: Value) -> Value:
+    """What orders values as they are stored, so that a vector holds as many as it can."""
+    if stored.type * 1 != U16:
+        return stored
+    # As integers the negative NaNs come lowest, and the subtraction wraps them round to the top.
+    return _flip_negatives(stored.view(I16)) - _HALF_NANS
+
+
+def _flip_negatives(half: Value) -> Value:
+    return half ^ ((half >> 15) & 0x7FFF)
 
 
 @dataclass(frozen=True)
@@ -136,7 +151,7 @@ class Pooling:
     threads: int
 
     def maximum(self, bounds: Bounds = UNBOUNDED) -> Step:
-        lanes = self.target.lanes * (4 if self.dtype.quantized else 1)  # bytes compare as they are
+        lanes = self.target.lanes * 4 // self.dtype.size
         tables = _Tables[Field](self._numbers(bounds))
         return self._step(_Maximum(self.dtype), lanes, self.dtype.limits[0], tables)
 

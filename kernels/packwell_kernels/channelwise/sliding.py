@@ -1,11 +1,11 @@
 """The loop nest of every sliding window: depthwise convolution and pooling.
 
-For a strip of neighbouring outputs it lists the address of each input pixel, or of a pixel of
-padding, and then runs down the channels with no border test. Outputs whose windows overlap share
-the loaded columns.
+For a row of outputs it lists the address of each input pixel, or of a pixel of
+padding. Strips of neighbouring outputs then run down the channels with no border test, and share
+the columns that their windows have in common.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -16,15 +16,16 @@ from packwell_kernels.channelwise.rows import Line, operand, task_rows
 from packwell_kernels.compiler import Kernel, generated
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.filters import Sweep
-from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.geometry import Image, Window
 from packwell_kernels.ir import Code, Variable
 from packwell_kernels.program import Field, Step, round_up, task_count
 from packwell_kernels.targets import Target
-from packwell_kernels.values import I64, Value
+from packwell_kernels.values import I64, Pointer, Value
 
 Word = TypeVar("Word")
 
 _STRIPS = (8, 4, 2, 1)  # eight sums hide the latency of two multipliers
+_LISTED_OUTPUTS = 128  # at a time, so that the list stays in L1
 _MOST_JOINED_TAPS = 7  # their weights and the sums fit in 16 registers
 
 
@@ -50,6 +51,7 @@ class Job(NamedTuple, Generic[Word]):
     result_image: Word
     result_down: Word
     result_across: Word
+    table_pitch: Word
 
 
 class Run(NamedTuple):
@@ -77,6 +79,8 @@ class Strip:
     line: Line
     x: Value
     outputs: int
+    table: Pointer  # its first column in the list of pixels
+    first_result: Value
     channel: Value
     lanes: int
 
@@ -89,11 +93,12 @@ class Strip:
         """The address of the reducer's own record, which follows the job."""
         return self.code.arguments[0] + 8 * len(Job._fields)
 
-    def pixels(self, run: Value) -> list[Value]:
+    def pixels(self, run: Value) -> Iterator[Value]:
         """The addresses of the columns of one run of taps."""
-        columns = self.run.columns(self.outputs)
-        table = self.code.arguments[3].pointer(I64) + run * _table_pitch(columns)
-        return [table[column] for column in range(columns)]
+        table = self.table + run * self.job.table_pitch
+        for column in range(self.run.columns(self.outputs)):
+            yield table[column]
+            self.code.keep_order()
 
     def users(self, column: int) -> list[tuple[int, int]]:
         """The (output, tap) pairs that read a column."""
@@ -104,9 +109,7 @@ class Strip:
         return (pixel.pointer(dtype.stored) + self.channel).load(self.lanes)
 
     def result_offset(self, output: int) -> Value:
-        job, line = self.job, self.line
-        row = job.result_origin + line.image * job.result_image + line.y * job.result_down
-        return row + (self.x + output) * job.result_across
+        return self.first_result + self.job.result_across * output
 
 
 class Reducer(Protocol):
@@ -119,43 +122,41 @@ class Reducer(Protocol):
         """Emit the code that reads a strip's windows and stores its outputs."""
 
 
-def _table_pitch(columns: int) -> int:
-    return round_up(columns, 4)
-
-
 @generated
 def _slide(code: Code, reducer: Reducer, run: Run, lanes: int) -> None:
     job = code.record(Job[Value], code.arguments[0])
-    with task_rows(code, job) as line:
-        x = Variable(code.index(0))
+    with task_rows(code, job) as line, code.loop(job.width, step=_LISTED_OUTPUTS) as first:
+        end = (first + _LISTED_OUTPUTS).minimum(job.width)
+        _list_pixels(code, run, line, first, end - first)
+        x = Variable(first)
         for outputs in _STRIPS:
-            with code.repeat(partial(lambda count: x.value + count <= job.width, outputs)):
-                _list_pixels(code, reducer.dtype, run, line, x.value, outputs)
+            with code.repeat(partial(lambda count: x.value + count <= end, outputs)):
+                table = code.arguments[3].pointer(I64) + (x.value - first) * run.stride
+                row = job.result_origin + line.image * job.result_image + line.y * job.result_down
+                where = line, x.value, outputs, table, row + x.value * job.result_across
                 with code.vectors(job.channels, lanes) as channel:
-                    reducer.reduce(Strip(code, job, run, line, x.value, outputs, channel, lanes))
+                    reducer.reduce(Strip(code, job, run, *where, channel, lanes))
                 x.value += outputs
 
 
-def _list_pixels(code: Code, dtype: DataType, run: Run, line: Line, x: Value, outputs: int) -> None:
+def _list_pixels(code: Code, run: Run, line: Line, x: Value, outputs: Value) -> None:
+    """Fill the table [run, column] in the scratch, for some outputs of a row."""
     job = code.record(Job[Value], code.arguments[0])
-    pitch = _table_pitch(run.columns(outputs))
     spacing = code.index(1) if run.taps > 1 else job.stride_across
     row_bytes = job.source_width * job.source_pixel_bytes
-    image = operand(code, 0, dtype.stored).address + line.image * job.source_height * row_bytes
-    steps = code.constant(I64 * 4, range(4))
-    with code.loop(job.runs_across) as across:
-        left = job.left + x * job.stride_across + across * job.dilation_across
-        starts = [left + spacing * first for first in range(0, pitch, 4)]
-        inside = [(steps * spacing + start).within(job.source_width) for start in starts]
-        spread = steps * (spacing * job.source_pixel_bytes)
-        offsets = [spread + start * job.source_pixel_bytes for start in starts]
-        with code.loop(job.taps_down) as down:
-            y = job.top + line.y * job.stride_down + down * job.dilation_down
-            table = code.arguments[3].pointer(I64) + (down * job.runs_across + across) * pitch
-            for part, (offset, valid) in enumerate(zip(offsets, inside, strict=True)):
-                pixels = offset + (image + y * row_bytes)
-                wanted = valid & y.within(job.source_height)
-                (table + 4 * part).store(wanted.select(pixels, job.padding))
+    image = operand(code, 0, I64).address + line.image * job.source_height * row_bytes
+    top, left = job.top + line.y * job.stride_down, job.left + x * job.stride_across
+    with code.loop(job.taps_down) as down, code.loop(job.runs_across) as across:
+        y = top + down * job.dilation_down
+        width = y.within(job.source_height).select(job.source_width, 0)
+        columns = code.constant(I64 * 4, range(4)) * spacing + (left + across * job.dilation_across)
+        column = Variable(columns)
+        pixel = Variable(columns * job.source_pixel_bytes + (image + y * row_bytes))
+        table = code.arguments[3].pointer(I64) + (down * job.runs_across + across) * job.table_pitch
+        with code.loop((outputs - 1) * run.stride + run.taps, step=4) as entry:
+            (table + entry).store(column.value.within(width).select(pixel.value, job.padding))
+            column.value += 4 * spacing
+            pixel.value += 4 * spacing * job.source_pixel_bytes
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,6 @@ class SlidingWindow:
         padding_value: float,
         extra: Sequence[Field],
         threads: int,
-        output_steps: Pair = (1, 1),
     ) -> Step:
         """`extra` is the reducer's own record."""
         (y, x), (down, across), dtype = sweeps, self.windows, self.reducer.dtype
@@ -185,6 +185,7 @@ class SlidingWindow:
         rows, runs_across = result.batch * y.positions, across.size // run.taps
         vectors = rows * x.positions * result.channels / self.lanes
         tasks = task_count(vectors * (down.size * across.size + 8), rows, threads)
+        pitch = round_up(run.columns(min(_LISTED_OUTPUTS, x.positions)), 4)
         job = Job[Field](
             result.batch,
             y.positions,
@@ -204,8 +205,8 @@ class SlidingWindow:
             across.dilation,
             y.output_origin * result.row_pitch + x.output_origin * result.pixel_stride,
             result.image_pitch,
-            output_steps[0] * result.row_pitch,
-            output_steps[1] * result.pixel_stride,
+            y.output_step * result.row_pitch,
+            x.output_step * result.pixel_stride,
+            pitch,
         )
-        pitch = _table_pitch(run.columns(min(_STRIPS[0], x.positions)))
         return Step(self.kernel.address, [*job, *extra], tasks, 8 * pitch * down.size * runs_across)

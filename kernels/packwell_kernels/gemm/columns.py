@@ -7,10 +7,10 @@ columns, a deconvolution to 21, 3 or 1 channels fills vectors that would be most
 import numpy as np
 
 from packwell_kernels.datatypes import Array
-from packwell_kernels.filters import Filter, Phases, Piece, Sweep
+from packwell_kernels.filters import Filter, Piece, Sweep
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.geometry import Image
-from packwell_kernels.program import divide_up, round_up
+from packwell_kernels.program import divide_up
 
 # Storing a part of a vector takes as long as this many steps of multiplying one.
 _SEGMENT_COST = 12
@@ -19,30 +19,39 @@ _SEGMENT_COST = 12
 class Columns:
     def __init__(self, filter_: Filter, piece: Piece, lanes: int, steps: int) -> None:
         y, x = piece
-        self._lanes = lanes
-        count = y.width * x.width * filter_.group_out
+        self._lanes, self._channels, self._phases_across = lanes, filter_.group_out, x.width
+        self._count = count = y.width * x.width * filter_.group_out
         stretch = filter_.group_out * (x.width if filter_.groups == 1 else 1)
         stretches, vectors = count // stretch, divide_up(stretch, lanes)
         tight = divide_up(count, lanes) * steps + stretches * vectors * _SEGMENT_COST
+        self._starts = np.arange(0, count, lanes)
+        self._used = count
         if stretch >= lanes and stretches * vectors * steps <= tight:
             # Each stretch's last vector steps back, so every store is of a whole vector.
-            starts = np.minimum(np.arange(vectors) * lanes, stretch - lanes)
-            order = np.arange(0, count, stretch)[:, None, None] + starts[:, None] + np.arange(lanes)
-            self._used = order.size
-        else:
-            order = np.minimum(np.arange(round_up(count, lanes)), count - 1)
-            self._used = count
-        self.order: Array = order.ravel()  # into [phase y, phase x, channel]
-        phase, self.channel = np.divmod(self.order, filter_.group_out)
-        self._phase_y, self._phase_x = np.divmod(phase, x.width)
+            within = np.minimum(np.arange(vectors) * lanes, stretch - lanes)
+            self._starts = np.add.outer(np.arange(0, count, stretch), within).ravel()
+            self._used = len(self)
 
     def __len__(self) -> int:
-        return len(self.order)
+        return len(self._starts) * self._lanes
+
+    @property
+    def order(self) -> Array:
+        """Each column's index into [phase y, phase x, channel]."""
+        order = np.add.outer(self._starts, np.arange(self._lanes)).ravel()
+        return np.asarray(np.minimum(order, self._count - 1))
+
+    @property
+    def channel(self) -> Array:
+        return self.order % self._channels
+
+    def _phases(self) -> tuple[Array, Array]:
+        return np.divmod(self.order // self._channels, self._phases_across)
 
     def segments(self, panels: Panels, result: Image) -> tuple[Array, Array]:
         """The Segment records, and each panel's first segment, their count, and if all are whole."""
-        across = (self._phase_x * result.pixel_stride + self.channel)[: self._used]
-        phase_y = self._phase_y[: self._used]
+        phase_y, phase_x = (phase[: self._used] for phase in self._phases())
+        across = phase_x * result.pixel_stride + self.channel[: self._used]
         begins = np.ones(self._used + 1, bool)
         begins[1:-1] = (across[1:] != across[:-1] + 1) | (phase_y[1:] != phase_y[:-1])
         begins[:: self._lanes] = True
@@ -56,21 +65,12 @@ class Columns:
         records = np.stack([columns, lengths, offsets, across[starts]], axis=1)
         return records, np.stack([firsts[:-1], counts, whole], axis=1)
 
-    def boxes(
-        self, panels: Panels, piece: Piece, sweeps: tuple[Sweep, Sweep], result: Image
-    ) -> Array:
+    def boxes(self, panels: Panels, sweeps: tuple[Sweep, Sweep], result: Image) -> Array:
         """For each panel, the Box in which some of its phases are wanted, and that for all."""
         some, every = [], []
-        for phases, phase, sweep, size in zip(
-            piece, (self._phase_y, self._phase_x), sweeps, result.size, strict=True
-        ):
+        for phase, sweep, size in zip(self._phases(), sweeps, result.size, strict=True):
             lowest = np.minimum.reduceat(phase, panels.first_columns[:-1])
             highest = np.maximum.reduceat(phase, panels.first_columns[:-1])
-            some += [_reaching(0, highest, phases, sweep), _reaching(size, lowest, phases, sweep)]
-            every += [_reaching(0, lowest, phases, sweep), _reaching(size, highest, phases, sweep)]
+            some += [sweep.reaching(0, highest), sweep.reaching(size, lowest)]
+            every += [sweep.reaching(0, lowest), sweep.reaching(size, highest)]
         return np.stack(some + every, axis=1)
-
-
-def _reaching(output: int, phase: Array, phases: Phases, sweep: Sweep) -> Array:
-    """The first position at which `phase` falls on `output` or beyond."""
-    return np.asarray(-((sweep.output_origin + phase - output) // phases.output_step))

@@ -19,12 +19,8 @@ from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.program import Step, divide_up, round_up
 from packwell_kernels.targets import Target
 
-import os
-
-_PATCH_BYTES = (
-    int(os.environ.get("PB", 160)) * 1024
-)  # a third of a small L2, which a panel and the next must share
-_MOST_POSITIONS = int(os.environ.get("MP", 1024))
+_PATCH_BYTES = 160 * 1024  # a third of a small L2, which also holds a panel and the next
+_MOST_POSITIONS = 1024  # their rows and their results stay in the cache from panel to panel
 _FEWEST_POSITIONS = 96
 
 
@@ -114,7 +110,7 @@ class _Product:
         padding: Pair,
         threads: int,
     ) -> Step | None:
-        filter_, (phases_y, phases_x) = self._filter, self._piece
+        filter_ = self._filter
         y, x = map(filter_.sweep, self._piece, padding, result.size)
         if result.batch * y.positions * x.positions == 0:
             return None
@@ -130,7 +126,7 @@ class _Product:
                 np.diff(self.panels.offsets),
                 self.panels.first_columns[:-1],
                 segment_ranges,
-                self._columns.boxes(self.panels, self._piece, (y, x), result),
+                self._columns.boxes(self.panels, (y, x), result),
             ]
         )
         job = Job(
@@ -153,8 +149,8 @@ class _Product:
             image_pitch=result.image_pitch,
             origin_down=y.output_origin * result.row_pitch,
             origin_across=x.output_origin * result.pixel_stride,
-            step_down=phases_y.output_step * result.row_pitch,
-            step_across=phases_x.output_step * result.pixel_stride,
+            step_down=y.output_step * result.row_pitch,
+            step_across=x.output_step * result.pixel_stride,
             has_residual=epilogue.has_residual,
             patch_bytes=round_up(staging.nbytes),
         )

@@ -12,13 +12,14 @@ from packwell_kernels.epilogue import Epilogue
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.ir import Code, Variable
 from packwell_kernels.partial_vectors import load_first, store_first
+from packwell_kernels.program import divide_up
 from packwell_kernels.targets import Target
 from packwell_kernels.values import F32, I8, I16, I32, I64, Pointer, Value
 
 Word = TypeVar("Word")
 
 MOST_ROWS = 8  # each takes a general register, and x86 has no more to spare
-_UNROLL = 4
+_STEPS_WORTH_PREFETCHING = 48
 
 
 class Product(NamedTuple, Generic[Word]):
@@ -59,6 +60,21 @@ class Segment(NamedTuple, Generic[Word]):
     across: Word
 
 
+class Depth(NamedTuple):
+    """What the code may assume of the sums. With few steps, each loop that goes is a gain."""
+
+    one_run: bool
+    unroll: int
+    whole_rounds: bool  # a run's steps are a multiple of `unroll`
+    prefetches: bool
+
+    @classmethod
+    def of(cls, operands: Operands, runs: int, steps: int) -> "Depth":
+        # Given several steps at once, LLVM regroups integer additions until the sums spill.
+        unroll = 1 if operands.dot else 4
+        return cls(runs == 1, unroll, steps % unroll == 0, runs * steps >= _STEPS_WORTH_PREFETCHING)
+
+
 ROW_BYTES, SEGMENT_BYTES = 8 * len(Row._fields), 8 * len(Segment._fields)
 
 
@@ -70,19 +86,21 @@ def tile_rows(target: Target, operands: Operands, vectors: int) -> int:
 
 
 @partial(generated, arity=1)
-def multiply_panel(code: Code, operands: Operands, vectors: int, epilogue: Epilogue) -> None:
+def multiply_panel(
+    code: Code, operands: Operands, vectors: int, depth: Depth, epilogue: Epilogue
+) -> None:
     tallest = tile_rows(code.target, operands, vectors)
     # Shorter tiles finish the rows. The single row is also the kernel of a fully connected layer.
     heights = sorted({tallest, tallest * 2 // 3, 1}, reverse=True)
     job = code.record(Product[Value], code.arguments[0])
     row, ahead = Variable(code.index(0)), Variable(job.prefetch)
     passes = (job.row_count + tallest - 1) // tallest
-    prefetches = passes * job.tap_count * (job.steps // _UNROLL) * 2
+    prefetches = passes * job.tap_count * (job.steps // depth.unroll) * divide_up(depth.unroll, 2)
     pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
     for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
         with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
             tile = _Tile(code, operands, epilogue, row.value, height, vectors)
-            tile.multiply(ahead, pace)
+            tile.multiply(depth, ahead, pace)
             tile.store()
             row.value += height
 
@@ -126,7 +144,7 @@ class _Tile:
     def _zero_points(self, column: int) -> Value:
         return (self.header + self.width + column).load(self.lanes)
 
-    def multiply(self, ahead: Variable, pace: Value) -> None:
+    def multiply(self, depth: Depth, ahead: Variable, pace: Value) -> None:
         code, job, dtype = self.code, self.job, self.operands.dtype
         rows = [(job.source + self._row(i).source).pointer(I8) for i in range(self.height)]
         first_weights = self.header + self.width * (1 + self.operands.offset_weights)
@@ -136,20 +154,26 @@ class _Tile:
         def advance(offset: Value, steps: int) -> None:
             weights = first_weights.view(I8) + consumed.value
             for step in range(steps):
-                if step % 2:  # the next panel arrives a little at a time, while this one is used
+                if depth.prefetches and step % 2 == 0:  # the next panel arrives little by little
                     ahead.value.pointer(I8).prefetch()
                     ahead.value += pace
                 inputs = [(row + offset + 4 * step).view(dtype.computed) for row in rows]
                 self._step(inputs, (weights + step * step_bytes).view(dtype.stored))
             consumed.value += steps * step_bytes
 
-        with code.loop(job.tap_count) as tap:
-            start = job.taps.pointer(I64)[tap]
-            unrolled = start + 4 * (job.steps & -_UNROLL)
-            with code.loop(unrolled, start=start, step=4 * _UNROLL) as offset:
-                advance(offset, _UNROLL)
-            with code.loop(start + 4 * job.steps, start=unrolled, step=4) as offset:
-                advance(offset, 1)
+        def multiply_run(start: Value) -> None:
+            unrolled = start + 4 * (job.steps & -depth.unroll)
+            with code.loop(unrolled, start=start, step=4 * depth.unroll) as offset:
+                advance(offset, depth.unroll)
+            if not depth.whole_rounds:
+                with code.loop(start + 4 * job.steps, start=unrolled, step=4) as offset:
+                    advance(offset, 1)
+
+        if depth.one_run:
+            multiply_run(code.index(0))
+        else:
+            with code.loop(job.tap_count) as tap:
+                multiply_run(job.taps.pointer(I64)[tap])
 
         if self.operands.sums_inputs:
             for sums in self.sums:
@@ -186,8 +210,8 @@ class _Tile:
     def _store_vectors(self) -> None:
         job, stored = self.job, self.epilogue.dtype.stored
         offsets = [self._segment(vector).result for vector in range(self.vectors)]
-        for index, sums in enumerate(self.sums):
-            row = self._row(index).result
+        rows = [self._row(index).result for index in range(self.height)]
+        for row, sums in zip(rows, self.sums, strict=True):
             result, residual = (base.pointer(stored) + row for base in (job.result, job.residual))
             for total, offset, column in zip(sums, offsets, self._columns, strict=True):
                 load = partial((residual + offset).load, self.lanes)

@@ -8,7 +8,7 @@ import numpy as np
 from packwell_kernels.compiler import Kernel
 from packwell_kernels.datatypes import Array
 from packwell_kernels.epilogue import Epilogue
-from packwell_kernels.gemm.microkernel import multiply_panel
+from packwell_kernels.gemm.microkernel import Depth, multiply_panel
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.native import entry
 from packwell_kernels.program import divide_up, round_up
@@ -40,8 +40,8 @@ class Panels:
 
     def kernels(self, epilogue: Epilogue) -> dict[int, Kernel]:
         """By the vectors of a panel."""
-        widths = set(self.vectors)
-        return {n: multiply_panel(self.target, self.operands, n, epilogue) for n in widths}
+        widths, depth = set(self.vectors), Depth.of(self.operands, self.runs, self.steps)
+        return {n: multiply_panel(self.target, self.operands, n, depth, epilogue) for n in widths}
 
     def addresses(self, epilogue: Epilogue) -> list[int]:
         """The micro-kernel of each panel."""

@@ -1,97 +1,106 @@
-"""Dense 3 x 3 convolution by Winograd's method.
+"""Dense 3 x 3 and 2 x 2 convolutions by Winograd's method, and deconvolutions whose phases are.
 
-A plain GEMM already runs at the core's limit, so only fewer multiplies are faster: a quarter as
-many with 4 x 4 tiles, and 4/9 with 2 x 2. The price is weights 4 and 16/9 times as large.
+A plain GEMM already runs at the core's limit, so only fewer multiplies are faster: 1/4 or 4/9 as
+many. The price is larger weights, and that a NaN or an infinity spreads over its tile.
 """
 
-from collections.abc import Sequence
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from packwell_kernels.compiler import Kernel
 from packwell_kernels.datatypes import SINGLE, Array
 from packwell_kernels.epilogue import Epilogue, Stage, constants_by_channel
-from packwell_kernels.filters import Filter, Method
+from packwell_kernels.filters import Filter, Method, Sweep
 from packwell_kernels.gemm import panels
 from packwell_kernels.gemm.blocks import Blocks, cut
 from packwell_kernels.gemm.microkernel import MOST_ROWS
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.staging import Staging, staging_kernel
-from packwell_kernels.gemm.winograd_task import Job, convolve_block
-from packwell_kernels.gemm.winograd_transforms import (
-    FOUR_BY_FOUR,
-    TWO_BY_TWO,
-    transform_input,
-    transform_output,
-)
+from packwell_kernels.gemm.winograd_task import Job, Part, convolve_block
+from packwell_kernels.gemm.winograd_transforms import Scheme, transform_input, transform_output
 from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.ir import lanes_within
 from packwell_kernels.program import Field, Step, divide_up, round_up
 from packwell_kernels.targets import Target
 
 _VERSION = 1
-_FEWEST_CHANNELS = 8  # below this the transforms cost more than they save
-import os
 
-# Wider layers come with small images, where fetching four times the weights costs too much.
-_MOST_FOR_LARGE_TILES = int(os.environ.get("WL", 128 * 128))
-_MATRIX_BYTES = int(os.environ.get("WM", 320)) * 1024
-_FEWEST_TILES = int(
-    os.environ.get("WT", 30)
-)  # a block reads all the weights, which must not take longer than using them
+# Wider layers come with small images, where weights four times as large cost more than they save.
+_NARROW = 128 * 128
+_SCHEMES = (
+    # The scheme; the fewest input channels that repay its transforms; the most inputs * columns.
+    (Scheme(3, (math.sqrt(0.5), math.sqrt(2))), 8, _NARROW),  # these round less than 1 and 2
+    (Scheme(3, (1.0,)), 8, math.inf),  # its weights grow only by 16/9
+    (Scheme(2, (1.0,)), 48, _NARROW),
+)
+_FEWEST_COLUMNS = 8
+
+_MATRIX_BYTES = 320 * 1024  # of a block's inputs and sums, to stay in L2
+_FEWEST_TILES = 30  # a block reads all the weights, which must not take longer than using them
+_PART_CHANNELS = 64
 _PLAIN = Epilogue(SINGLE)
 
 
-def suits(filter_: Filter) -> bool:
-    return (
-        filter_.windows == (Window(3), Window(3))
-        and not (filter_.transposed or filter_.dtype.quantized)
-        and filter_.groups == 1
-        and min(filter_.group_in, filter_.group_out) >= _FEWEST_CHANNELS
-    )
+def scheme_for(filter_: Filter) -> Scheme | None:
+    (y, x), *others = filter_.pieces(merged=True)
+    columns = y.width * x.width * filter_.channels
+    if others or filter_.groups > 1 or filter_.dtype.quantized or columns < _FEWEST_COLUMNS:
+        return None
+    if filter_.transposed and y.output_step == x.output_step == 1:
+        return None  # such a deconvolution is documented to run as "igemm"
+    for scheme, fewest_inputs, most in _SCHEMES:
+        dense = y.window == x.window == Window(scheme.taps)
+        if dense and fewest_inputs <= filter_.group_in <= most / columns:
+            return scheme
+    return None
 
 
 class Winograd(Method):
     name = "winograd"
     tasks = (convolve_block,)
 
-    def __init__(self, filter_: Filter, target: Target) -> None:
-        self._filter, self._target = filter_, target
-        narrow = filter_.group_in * filter_.group_out <= _MOST_FOR_LARGE_TILES
-        self._scheme = FOUR_BY_FOUR if narrow else TWO_BY_TWO
-        self._points = self._scheme.inputs**2
-        self._columns = round_up(filter_.channels, target.lanes)
+    def __init__(self, filter_: Filter, target: Target, scheme: Scheme) -> None:
+        self._filter, self._target, self._scheme = filter_, target, scheme
+        (self._piece,) = filter_.pieces(merged=True)
+        self._points = scheme.inputs**2
+        self._outputs = self._piece[0].width * self._piece[1].width * filter_.channels
+        self._columns = round_up(self._outputs, target.lanes)
         self._panels = panels.Panels(
             target, Operands(filter_.dtype), self._points, self._columns, 1, filter_.group_in
         )
-        self.layout = f"winograd{_VERSION}.{panels.VERSION}-{self._scheme.outputs}-{target.name}"
+        self.layout = f"winograd{_VERSION}.{panels.VERSION}-{scheme.outputs}-{target.name}"
         self.nbytes = self._panels.nbytes + 2 * 4 * filter_.channels  # then the scales and biases
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
-        filter_ = self._filter
+        filter_, taps = self._filter, self._scheme.taps
         # Each channel is scaled by a power of two into the middle of f16's narrow range.
         exponents = np.frexp(np.abs(weights).max(axis=(1, 2, 3)).astype(np.float32))[1]
         scales = np.ldexp(np.float32(1), np.clip(exponents - 8, -100, 100))
-        taps = weights.transpose(2, 1, 0, 3) / scales[:, None]
+        scaled = filter_.weights_of(self._piece, weights / scales[:, None, None, None])
+        by_tap = scaled.reshape(self._outputs, taps, taps, -1).transpose(2, 1, 0, 3).copy()
         matrix = self._scheme.weights_matrix.astype(np.float32)
         with np.errstate(all="ignore"):
-            halfway = np.einsum("qy,xyoi->xqoi", matrix, np.ascontiguousarray(taps))
+            halfway = np.einsum("qy,xyoi->xqoi", matrix, by_tap)
             transformed = np.einsum("px,xqoi->pqoi", matrix, halfway).astype(filter_.dtype.numpy)
-        order = np.minimum(np.arange(self._columns), filter_.channels - 1)
-        zeros = np.zeros((self._points, filter_.channels), np.int32)
+        order = np.minimum(np.arange(self._columns), self._outputs - 1)
+        zeros = np.zeros((self._points, self._outputs), np.int32)
         matrices, rest = np.split(packed, [self._panels.nbytes])
-        shape = self._points, filter_.channels, 1, filter_.group_in
+        shape = self._points, self._outputs, 1, filter_.group_in
         self._panels.pack(transformed.reshape(shape), order, zeros, zeros, matrices)
         rest.view(np.float32)[:] = np.concatenate([scales, bias])
 
     def _transforms(self, stages: Sequence[Stage]) -> list[Kernel]:
-        filter_, target = self._filter, self._target
-        inputs, outputs = (
-            lanes_within(n, target.lanes) for n in (filter_.group_in, filter_.channels)
-        )
+        filter_, target, scheme = self._filter, self._target, self._scheme
+        epilogue = Epilogue.of(filter_.dtype, stages)
         return [
-            transform_input(target, self._scheme, inputs),
-            transform_output(target, self._scheme, outputs, Epilogue.of(filter_.dtype, stages)),
+            transform_input(target, scheme, lanes_within(filter_.group_in, target.lanes)),
+            transform_output(
+                target, scheme, lanes_within(filter_.channels, target.lanes), epilogue
+            ),
         ]
 
     def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
@@ -109,34 +118,31 @@ class Winograd(Method):
     ) -> list[Step]:
         if not result.batch:
             return []
-        filter_, scheme, lanes = self._filter, self._scheme, self._target.lanes
-        blocks = self._cut(result, threads)
-        window = Window(scheme.inputs, scheme.outputs)
-        origins = -padding[0], -padding[1]
+        filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
+        y, x = map(filter_.sweep, self._piece, padding, result.size)
+        parts = np.array(list(self._parts(y, x, result)))
+        blocks = self._cut(result.batch, (y.positions, x.positions), len(parts), threads)
+        window, origins = Window(scheme.inputs, scheme.outputs), (y.input_origin, x.input_origin)
         staging = Staging(self._target, filter_, source, (window, window), origins, blocks.block)
         tiles = np.arange(blocks.block_height * blocks.block_width + MOST_ROWS)
         # Odd multiples of a cache line keep the matrices out of one another's cache sets.
         input_bytes, sums_bytes = (
-            round_up(4 * len(tiles) * channels) | 64
-            for channels in (filter_.group_in, self._columns)
+            round_up(4 * len(tiles) * count) | 64 for count in (filter_.group_in, self._columns)
         )
-        columns = np.arange(self._target.panel_vectors[-1]) * lanes
+        kernels, offsets = [*self._panels.addresses(_PLAIN), 0], self._panels.offsets
+        vectors = np.arange(self._target.panel_vectors[-1]) * self._target.lanes
+        transforms = [kernel.address for kernel in self._transforms(stages)]
         job = Job[Field](
-            np.array(blocks, np.int64),
-            staging.table,
-            np.column_stack(
-                [
-                    [*self._panels.addresses(_PLAIN), 0],
-                    self._panels.offsets,
-                    self._panels.first_columns,
-                ]
-            ),
-            np.column_stack([tiles * 4 * filter_.group_in, tiles * self._columns, 0 * tiles]),
-            np.column_stack([columns, np.full_like(columns, lanes), columns, columns]),
-            np.zeros(1, np.int64),
-            packed,
-            constants_by_channel(stages, filter_.channels),
-            *(kernel.address for kernel in self._transforms(stages)),
+            blocks=np.array(blocks, np.int64),
+            staging=staging.table,
+            panels=np.column_stack([kernels, offsets, self._panels.first_columns]),
+            parts=parts,
+            rows=np.column_stack([tiles * 4 * filter_.group_in, tiles * self._columns, 0 * tiles]),
+            segments=np.column_stack([vectors, 0 * vectors + self._target.lanes, vectors, vectors]),
+            packed=packed,
+            constants=constants_by_channel(stages, filter_.channels),
+            transform_input=transforms[0],
+            transform_output=transforms[1],
             side=scheme.outputs,
             points=self._points,
             inputs=filter_.group_in,
@@ -146,28 +152,45 @@ class Winograd(Method):
             patch_bytes=round_up(staging.nbytes),
             input_point_bytes=input_bytes,
             sums_point_bytes=sums_bytes,
-            source_image_bytes=source.image_pitch * filter_.dtype.size,
-            result_height=result.height,
-            result_width=result.width,
-            result_size=filter_.dtype.size,
-            result_pixel_bytes=result.pixel_stride * filter_.dtype.size,
+            source_image_bytes=source.image_pitch * size,
+            result_image_bytes=result.image_pitch * size,
+            down_bytes=y.output_step * result.row_pitch * size,
+            across_bytes=x.output_step * result.pixel_stride * size,
             has_residual=Epilogue.of(filter_.dtype, stages).has_residual,
         )
-        scratch = round_up(staging.nbytes) + self._points * (input_bytes + sums_bytes)
+        scratch = job.patch_bytes + self._points * (input_bytes + sums_bytes)
         return [
             Step(convolve_block.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
         ]
 
-    def _cut(self, result: Image, threads: int) -> Blocks:
-        height, width = (divide_up(side, self._scheme.outputs) for side in result.size)
+    def _parts(self, y: Sweep, x: Sweep, result: Image) -> Iterator[Part]:
+        channels, panel_starts = self._filter.channels, self._panels.first_columns
+        bounds = [*range(0, max(1, channels - _PART_CHANNELS + 1), _PART_CHANNELS), channels]
+        phases = np.ndindex(self._piece[0].width, self._piece[1].width)
+        for phase, (down, across) in enumerate(phases):
+            corner = (y.output_origin + down) * result.width + x.output_origin + across
+            for first, end in pairwise(bounds):
+                yield Part(
+                    bisect_right(panel_starts, phase * channels + first) - 1,
+                    bisect_left(panel_starts, phase * channels + end),
+                    phase * channels + first,
+                    first,
+                    end - first,
+                    (corner * result.pixel_stride + first) * self._filter.dtype.size,
+                    *(y.reaching(edge, down) for edge in (0, result.height)),
+                    *(x.reaching(edge, across) for edge in (0, result.width)),
+                )
+
+    def _cut(self, images: int, positions: Pair, parts: int, threads: int) -> Blocks:
+        height, width = (divide_up(side, self._scheme.outputs) for side in positions)
         inputs = self._filter.group_in
         most = max(_FEWEST_TILES, _MATRIX_BYTES // (4 * self._points * (inputs + self._columns)))
-        vectors = result.batch * height * width * self._points * self._columns / self._target.lanes
+        vectors = images * height * width * self._points * self._columns / self._target.lanes
         return cut(
-            result.batch,
+            images,
             (height, width),
             1,
-            len(self._panels),
+            parts,
             fits=lambda block: block[0] * block[1] <= most,
             work=vectors * (inputs + 8),
             fewest_positions=_FEWEST_TILES,

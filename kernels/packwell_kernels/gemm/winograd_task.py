@@ -23,9 +23,9 @@ class Job(NamedTuple, Generic[Table]):
     blocks: Table
     staging: Table
     panels: Table  # Panel records, and one for the end
+    parts: Table  # Part records, which the blocks count as their panels
     rows: Table
     segments: Table
-    taps: Table
     packed: Table
     constants: Table
     transform_input: Table
@@ -40,10 +40,9 @@ class Job(NamedTuple, Generic[Table]):
     input_point_bytes: int
     sums_point_bytes: int
     source_image_bytes: int
-    result_height: int
-    result_width: int
-    result_size: int
-    result_pixel_bytes: int
+    result_image_bytes: int
+    down_bytes: int  # between the outputs of one phase
+    across_bytes: int
     has_residual: int
 
 
@@ -53,7 +52,27 @@ class Panel(NamedTuple):
     first_column: int
 
 
-_PANEL_BYTES = 8 * len(Panel._fields)
+class Part(NamedTuple):
+    """Some channels of one phase, and the positions at which they fall in the result."""
+
+    first_panel: int
+    end_panel: int
+    first_column: int
+    first_channel: int
+    channels: int
+    result_offset: int  # bytes
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+
+_PANEL_BYTES, _PART_BYTES = 8 * len(Panel._fields), 8 * len(Part._fields)
+
+
+@helper
+def _part(job: Job[int], number: int) -> Part:
+    return read_record(Part, job.parts + number * _PART_BYTES)
 
 
 @helper
@@ -62,18 +81,18 @@ def _panel(job: Job[int], number: int) -> Panel:
 
 
 @helper
-def _multiply(job: Job[int], task: Task, inputs: int, sums: int) -> None:
-    product, tiles = stack_words(), task.height * task.width
+def _multiply(job: Job[int], tiles: int, first: int, end: int, inputs: int, sums: int) -> None:
+    product = stack_words()
     for point in range(job.points):
         weights = job.packed + point * job.packed_point_bytes
-        for number in range(task.first_panel, task.end_panel):
+        for number in range(first, end):
             panel, following = _panel(job, number), _panel(job, number + 1).offset
             nbytes = following - panel.offset
-            if number + 1 == task.end_panel:
-                following = job.packed_point_bytes + _panel(job, task.first_panel).offset
+            if number + 1 == end:
+                following = job.packed_point_bytes + _panel(job, first).offset
             arguments = Product(
                 source=inputs + point * job.input_point_bytes,
-                taps=job.taps,
+                taps=0,
                 tap_count=1,
                 steps=job.inputs,
                 rows=job.rows,
@@ -95,11 +114,44 @@ def _multiply(job: Job[int], task: Task, inputs: int, sums: int) -> None:
             call(panel.kernel, product)
 
 
+@helper
+def _finish(job: Job[int], task: Task, part: Part, sums: int, operands: int) -> None:
+    top, left = task.top * job.side, task.left * job.side
+    corner = task.image * job.result_image_bytes + top * job.down_bytes + left * job.across_bytes
+    block = Tiles(
+        height=task.height,
+        width=task.width,
+        channels=part.channels,
+        matrices=sums + 4 * part.first_column,
+        point_bytes=job.sums_point_bytes,
+        tile_bytes=4 * job.columns,
+        image=peek(operands, 1) + part.result_offset + corner,
+        row_bytes=job.down_bytes,
+        pixel_bytes=job.across_bytes,
+    )
+    scales = job.packed + job.points * job.packed_point_bytes + 4 * part.first_channel
+    finish = Finish(
+        top=top - part.top,
+        left=left - part.left,
+        rows=part.bottom - part.top,
+        columns=part.right - part.left,
+        scales=scales,
+        biases=scales + 4 * job.outputs,
+        constants=job.constants + 4 * part.first_channel,
+        constants_pitch=job.outputs,
+        residual_distance=peek(operands, 1 + job.has_residual) - peek(operands, 1),
+    )
+    block_record, finish_record = stack_words(), stack_words()
+    write_record(block_record, block)
+    write_record(finish_record, finish)
+    call(job.transform_output, block_record, finish_record)
+
+
 @NativeTask
 def convolve_block(job_address: int, operands: int, index: int, scratch: int) -> None:
     job = read_record(Job, job_address)
     task = task_at(read_record(Blocks, job.blocks), index)
-    tiles, finish = stack_words(), stack_words()
+    tiles = stack_words()
     inputs = scratch + job.patch_bytes
     sums = inputs + job.points * job.input_point_bytes
 
@@ -121,32 +173,7 @@ def convolve_block(job_address: int, operands: int, index: int, scratch: int) ->
     write_record(tiles, block)
     call(job.transform_input, tiles)
 
-    _multiply(job, task, inputs, sums)
-
-    first = _panel(job, task.first_panel).first_column
-    top, left = task.top * job.side, task.left * job.side
-    corner = (task.image * job.result_height + top) * job.result_width + left
-    block = Tiles(
-        height=task.height,
-        width=task.width,
-        channels=min(job.outputs, _panel(job, task.end_panel).first_column) - first,
-        matrices=sums + 4 * first,
-        point_bytes=job.sums_point_bytes,
-        tile_bytes=4 * job.columns,
-        image=peek(operands, 1) + corner * job.result_pixel_bytes + first * job.result_size,
-        row_bytes=job.result_width * job.result_pixel_bytes,
-        pixel_bytes=job.result_pixel_bytes,
-    )
-    write_record(tiles, block)
-    scales = job.packed + job.points * job.packed_point_bytes + 4 * first
-    arguments = Finish(
-        rows=job.result_height - top,
-        columns=job.result_width - left,
-        scales=scales,
-        biases=scales + 4 * job.outputs,
-        constants=job.constants + 4 * first,
-        constants_pitch=job.outputs,
-        residual_distance=peek(operands, 1 + job.has_residual) - peek(operands, 1),
-    )
-    write_record(finish, arguments)
-    call(job.transform_output, tiles, finish)
+    first, last = _part(job, task.first_panel), _part(job, task.end_panel - 1)
+    _multiply(job, task.height * task.width, first.first_panel, last.end_panel, inputs, sums)
+    for number in range(task.first_panel, task.end_panel):
+        _finish(job, task, _part(job, number), sums, operands)

@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering for three taps: the transforms of weights, inputs and sums.
+"""Winograd's minimal filtering: the transforms of weights, inputs and sums.
 
 They evaluate polynomials at 0, at pairs of opposite points, and at infinity. A pair shares its
 even and odd parts, which halves the arithmetic.
@@ -24,16 +24,17 @@ Word = TypeVar("Word")
 
 @dataclass(frozen=True)
 class Scheme:
+    taps: int
     pairs: tuple[float, ...]
 
     @property
-    def outputs(self) -> int:
+    def inputs(self) -> int:
         """Along each side of a tile."""
-        return 2 * len(self.pairs)
+        return 2 * len(self.pairs) + 2
 
     @property
-    def inputs(self) -> int:
-        return self.outputs + 2
+    def outputs(self) -> int:
+        return self.inputs - self.taps + 1
 
     @property
     def _points(self) -> list[float]:
@@ -44,12 +45,12 @@ class Scheme:
 
     @property
     def weights_matrix(self) -> Array:
+        powers = np.arange(self.taps)
         finite = [
-            np.array([1, point, point**2])
-            / math.prod(point - other for other in self._others(point))
+            point**powers / math.prod(point - other for other in self._others(point))
             for point in self._points
         ]
-        return np.array([*finite, [0, 0, 1]])
+        return np.array([*finite, powers == self.taps - 1])
 
     def transform_inputs(self, x: Sequence[Value]) -> list[Value]:
         transformed = [_combine(polyfromroots(self._others(0)), x)]
@@ -69,10 +70,6 @@ class Scheme:
             )
             for power in range(self.outputs)
         ]
-
-
-TWO_BY_TWO = Scheme((1.0,))
-FOUR_BY_FOUR = Scheme((math.sqrt(0.5), math.sqrt(2)))  # these round less than the usual 1 and 2
 
 
 def _combine(factors: Sequence[float] | Array, values: Sequence[Value]) -> Value:
@@ -104,7 +101,9 @@ class Tiles(NamedTuple, Generic[Word]):
 class Finish(NamedTuple, Generic[Word]):
     """What the output kernel needs as well."""
 
-    rows: Word  # of the result, from the block's corner on
+    top: Word  # the block's corner, counted from the first output that lies in the result
+    left: Word
+    rows: Word  # the outputs that lie in the result
     columns: Word
     scales: Word
     biases: Word
@@ -165,11 +164,11 @@ def transform_output(code: Code, scheme: Scheme, lanes: int, epilogue: Epilogue)
             for table in (finish.scales, finish.biases, finish.constants)
         )
         constants = epilogue.load_constants(constant, finish.constants_pitch, lanes)
-        with code.loop((finish.rows - top).minimum(scheme.outputs)) as y:
+        with code.loop(scheme.outputs) as y, code.when((finish.top + top + y).within(finish.rows)):
             sums = [(halfway + (y * scheme.inputs + x) * lanes).load(lanes) for x in side]
             line = tiles.image + (top + y) * tiles.row_bytes + stored.size * channel
             for x, total in enumerate(scheme.transform_sums(sums)):
-                with code.when(left + x < finish.columns):
+                with code.when((finish.left + left + x).within(finish.columns)):
                     pixel = line + (left + x) * tiles.pixel_bytes
                     residual = partial(
                         (pixel + finish.residual_distance).pointer(stored).load, lanes
