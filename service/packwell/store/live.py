@@ -29,7 +29,6 @@ class Live:
         self._served: dict[int, Served] = {}
         self._failures: dict[int, tuple[int | None, str]] = {}
         self._dropped: weakref.WeakSet[Served] = weakref.WeakSet()
-        self._ended_models: list[int] = []
         # The answers that are right for one generation. One attribute, so `peek` needs no lock.
         self._view: tuple[int, _Names] = (-1, {})
 
@@ -65,22 +64,19 @@ class Live:
 
     @property
     def has_garbage(self) -> bool:
-        return bool(self._ended_models or self._dropped)
+        return bool(self._dropped)
 
     def collect_garbage(self) -> None:
-        """Unmap weights that only cycles hold, such as a plan's: an idle process never would."""
+        """Unmap what only a cycle holds, say after a failed request. Idle, Python never would."""
         with self._lock:
             if not self.has_garbage:
                 return
             self._dropped.clear()
-            self._ended_models.clear()
         gc.collect()
 
     def adopt(self, served: Served) -> Served:
         """Keep what was just built, unless the same is already here or it is no longer served."""
         serial = served.registration.serial
-        if served.registration.kind == "model":
-            weakref.finalize(served.runner, self._ended_models.append, serial)
         with self._lock:
             self._failures.pop(serial, None)
             if not self._registry.is_loaded(serial):

@@ -6,6 +6,8 @@ restart must not wait for one to load.
 
 from collections.abc import Iterable, Iterator
 
+from packwell.graph.protobuf import delimited_fields
+
 # Smaller tensors stay in the skeleton: a file of their own would cost more than sharing saves.
 _MIN_PIECE_BYTES = 4096
 
@@ -18,8 +20,6 @@ _FIELDS = {
     "tensor": {**dict.fromkeys((4, 5, 7, 9, 10, 11), "values"), 13: "external"},
     "external": {1: "key", 2: "value"},
 }
-_VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
 
 
 def split(content: bytes) -> tuple[memoryview, list[tuple[int, memoryview]]]:
@@ -58,32 +58,9 @@ def external_files(content: bytes) -> list[str]:
 
 
 def _leaves(view: memoryview, message: str, start: int, end: int) -> Iterator[tuple[str, int, int]]:
-    """Stops at anything malformed: saying what is wrong with a file is the importer's job."""
-    position = start
-    while position < end:
-        tag, position = _varint(view, position, end)
-        wire_type = tag & 7
-        if wire_type in _FIXED_BYTES:
-            position += _FIXED_BYTES[wire_type]
-            continue
-        value, position = _varint(view, position, end)
-        if tag < 8 or wire_type not in (_VARINT, _DELIMITED):
-            return
-        if wire_type == _DELIMITED:
-            kind = _FIELDS[message].get(tag >> 3)
-            if position + value > end:
-                return
-            if kind in _FIELDS:
-                yield from _leaves(view, kind, position, position + value)
-            elif kind:
-                yield kind, position, position + value
-            position += value
-
-
-def _varint(view: memoryview, position: int, end: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(view[position : min(position + 10, end)]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, position + index + 1
-    return 0, end
+    for field in delimited_fields(view, start, end):
+        kind = _FIELDS[message].get(field.number)
+        if kind in _FIELDS:
+            yield from _leaves(view, kind, field.start, field.end)
+        elif kind:
+            yield kind, field.start, field.end
