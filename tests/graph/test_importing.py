@@ -11,7 +11,7 @@ import safetensors.numpy
 from onnx import helper
 
 import packwell as pw
-from packwell.graph import inline_external_data
+from packwell.graph import Blueprint, inline_external_data
 from packwell.graph.importing.signatures import FIRST_OPSET
 from tests.graph.models import Net, assert_agree, noise, reference
 
@@ -80,7 +80,9 @@ def test_damaged_files_load_or_are_refused():
         damaged = bytearray(content)
         damaged[rng.integers(len(content))] = rng.choice([0, 1, 2, 3, 7, 127, 255])
         try:
-            pw.Model(bytes(damaged)).run(net.feeds, budget=pw.Budget(1 << 20, 1 << 20))
+            blueprint = Blueprint.from_onnx(bytes(damaged))
+            blueprint.to_json()
+            pw.Model(blueprint).run(net.feeds, budget=pw.Budget(1 << 20, 1 << 20))
             ran += 1
         except pw.Error:
             pass

@@ -87,6 +87,18 @@ def test_copy(benches, dtype):
         bench.check(result, values)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
+def test_copy_between_planes_and_pixels(target, pools, dtype):
+    for seed, channels in enumerate([2, 3, 4, 5, 8, 9, 17, 40] * 2):
+        bench, orders = Bench(seed + seed // 8, pools[1]), [(0, 1, 2), (0, 2, 1)]
+        for order in (orders, orders[::-1]):
+            source, result = (View.dense((2, channels, 1029), np.dtype(dtype), o) for o in order)
+            values = bench.array(source)[...] = bench.rng.integers(0, 90, source.shape)
+            bench.b.actions.clear()
+            bench.b.copy(source, result)
+            bench.check(result, values)
+
+
 @pytest.mark.parametrize("dtypes", ["f4 f4 f4", "f2 i1 f2", "i2 i8 i4"])
 def test_map_with_broadcasts(benches, dtypes):
     first, second, made = dtypes.split()

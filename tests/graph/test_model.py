@@ -1,6 +1,8 @@
 """Loading, planning and running: the contract of `pw.Model`."""
 
+import gc
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -58,12 +60,45 @@ def test_a_run_is_one_native_call_and_concatenation_copies_nothing(file):
     assert not [label for label in plan.labels if "Concat" in label]
 
 
+def test_a_tensor_that_is_split_and_concatenated_again_is_not_copied():
+    net = Net()
+    x = net.Conv(net.input(noise(2, 3, 5, 5)), noise(16, 3, 1, 1))
+    left, right = net.Split(x, axis=1, num_outputs=2, outputs=2)
+    block = net.Add(right, net.Conv(right, noise(8, 8, 1, 1)))
+    y, swapped = (net.Concat(*halves, block, axis=1) for halves in ((left, right), (right, left)))
+    assert not [s for s in pw.Model(net.file(y)).plan(net.feeds).labels if "Concat" in s]
+    net.check(y, swapped)
+    net.check(swapped)
+
+
+def test_a_sum_reads_an_enlarged_operand_from_its_source():
+    net = Net()
+    small, large = (net.Conv(net.input(noise(2, 3, n, n)), noise(20, 3, 1, 1)) for n in (4, 12))
+    enlarged = net.Resize(small, "", [1.0, 1, 3, 3])
+    y = net.Mul(net.Add(net.Mul(large, large), enlarged), noise(12))
+    assert not [s for s in pw.Model(net.file(y)).plan(net.feeds).labels if "Resize" in s]
+    net.check(y)
+    net.check(y, enlarged)
+
+
 def test_activations_reuse_the_arena():
     net = Net()
     x = net.input(noise(1, 8, 16, 16))
     for _ in range(10):
         x = net.Conv(x, noise(8, 8, 1, 1))
     assert pw.Model(net.file(x)).plan(net.feeds).arena_bytes == 2 * 4 * 8 * 16 * 16
+
+
+def test_dropping_a_model_frees_its_entries_at_once(file):
+    gc.disable()
+    try:
+        model = pw.Model(file)
+        model.run({"image": noise(1, 3, 9, 8)})
+        held = [weakref.ref(entry.data) for entry in model.entries]
+        del model
+        assert [data() for data in held] == [None] * 4
+    finally:
+        gc.enable()
 
 
 def test_threads_share_a_model(file):

@@ -1,8 +1,9 @@
 """Kernels over strided tensors of any rank: what a model needs between its layers."""
 
+from packwell_kernels.elementwise.copying import copy_kernel, copy_step
 from packwell_kernels.elementwise.formulas import Formula, computed_type, evaluate
 from packwell_kernels.elementwise.lookup import MAX_TABLES, lookup_step, scatter_step
-from packwell_kernels.elementwise.mapping import copy_kernel, copy_step, map_step
+from packwell_kernels.elementwise.mapping import map_step
 from packwell_kernels.elementwise.product import product_step
 from packwell_kernels.elementwise.reduction import chunk_length, reduce_step
 from packwell_kernels.elementwise.walk import Strided

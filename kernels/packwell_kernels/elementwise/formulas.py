@@ -37,6 +37,11 @@ def computed_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
     return np.dtype(np.float32 if any(dtype.kind == "f" for dtype in dtypes) else np.int64)
 
 
+def as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type for a kernel that only moves elements, so that one kernel serves each width."""
+    return np.dtype(f"u{dtype.itemsize}")
+
+
 def stored_type(dtype: np.dtype[Any]) -> Type:
     if dtype == _HALF.numpy:
         return _HALF.stored

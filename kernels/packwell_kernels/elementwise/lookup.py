@@ -8,7 +8,7 @@ import numpy as np
 
 from packwell_kernels.compiler import generated
 from packwell_kernels.datatypes import Array
-from packwell_kernels.elementwise.formulas import operand_pointers
+from packwell_kernels.elementwise.formulas import as_bits, operand_pointers
 from packwell_kernels.elementwise.walk import Axis, Strided, Walk, cells, job_words, widths
 from packwell_kernels.ir import Code
 from packwell_kernels.program import Field, Step
@@ -72,7 +72,7 @@ def lookup_step(
         width,
         result.strides[inner],
     ]
-    return Step(_lookup(target, _bits(result.dtype)).address, [*job, *tables], walk.tasks)
+    return Step(_lookup(target, as_bits(result.dtype)).address, [*job, *tables], walk.tasks)
 
 
 def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) -> Step:
@@ -81,11 +81,7 @@ def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) ->
     Zeroes the result and puts each value in its place; the last one wins. The int64 becomes the
     number of a value whose position lies outside the result, or -1 if there is none.
     """
-    return Step(_scatter(target, _bits(dtype)).address, [count, size], 1)
-
-
-def _bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(f"u{dtype.itemsize}")
+    return Step(_scatter(target, as_bits(dtype)).address, [count, size], 1)
 
 
 @generated
@@ -97,13 +93,14 @@ def _lookup(code: Code, bits: np.dtype[Any]) -> None:
 
     with cells(code, 3 + MAX_TABLES) as (written, read, left, *turns):
         read = sum((table[turn] for table, turn in zip(outer, turns, strict=True)), read)
-        for lanes in widths(code, run, [code.target.lanes, 1]):
+        for lanes in widths(code, run, [code.target.lanes, 2, 1]):
+            length = run if lanes > 1 else code.index(1)
             with code.loop((columns - left).minimum(width)) as column:
                 offset, output = read + inner[left + column], result + (written + column * step)
                 with code.either(offset < _NOWHERE // 2) as (missing, present):
-                    with missing, code.vectors(run, lanes) as n:
+                    with missing, code.vectors(length, lanes) as n:
                         output[n] = filler.splat(lanes)
-                    with present, code.vectors(run, lanes) as n:
+                    with present, code.vectors(length, lanes) as n:
                         output[n] = (source + (offset + n)).load(lanes)
 
 

@@ -1,11 +1,11 @@
-"""Applies a formula to strided tensors, element by element. A copy is the simplest formula.
+"""Applies a formula to strided tensors, element by element.
 
-The tensors are cut into tiles of rows and columns. A tensor whose columns are not adjacent in
-memory passes through scratch, so one vector loop serves broadcasts and transpositions alike.
+A tile whose columns are not adjacent in memory passes through scratch, so one vector loop serves
+broadcasts and transpositions alike.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,20 +16,24 @@ from packwell_kernels.elementwise.formulas import (
     computed_type,
     evaluate,
     narrow,
-    operand_pointers,
     stored_type,
     widen,
 )
-from packwell_kernels.elementwise.walk import Axis, Strided, Walk, cells, job_words, merged_axes
+from packwell_kernels.elementwise.tiles import (
+    TILE,
+    Tile,
+    move,
+    tiled_job,
+    tiles,
+    words_after_tiling,
+)
+from packwell_kernels.elementwise.walk import Strided
 from packwell_kernels.ir import Code, Variable
-from packwell_kernels.program import Field, Step, divide_up
+from packwell_kernels.program import Step
 from packwell_kernels.targets import Target
 from packwell_kernels.values import Pointer, Value
 
-_TILE = 2048  # elements, so that the staged tiles of a few tensors stay in L1
-_STAGE_BYTES = 8 * _TILE
-_LINE = 16  # f32 elements in a cache line, which a tile should use whole
-_COPY = (("cast", 0),)
+_STAGE_BYTES = 8 * TILE
 
 
 def map_step(
@@ -47,61 +51,8 @@ def map_step(
     kernel = _map(target, tuple(map(tuple, formula)), dtypes, computed)
     with np.errstate(over="ignore"):
         constants = np.array(numbers, computed)
-    return _tiled(kernel.address, tensors, constants, len(formula), target.lanes, threads)
-
-
-def copy_step(target: Target, source: Strided, result: Strided, threads: int) -> Step:
-    """Moves the bits, whatever they mean."""
-    address = copy_kernel(target, result.dtype)
-    return _tiled(address, [source, result], np.empty(0), 1, target.lanes, threads)
-
-
-def copy_kernel(target: Target, dtype: np.dtype[Any]) -> int:
-    bits = np.dtype(f"u{dtype.itemsize}")
-    return _map(target, _COPY, (bits, bits), bits).address
-
-
-def _tiled(
-    kernel: int, tensors: Sequence[Strided], constants: Any, terms: int, lanes: int, threads: int
-) -> Step:
-    axes = merged_axes(tensors[-1].shape, [tensor.strides for tensor in tensors])
-    axes += [Axis(1, (0,) * len(tensors)) for _ in range(2)]
-    columns = _first_long(axes, lanes)
-    others = [axis for axis in axes if axis is not columns]
-    scattered = [n for n, stride in enumerate(columns.strides) if abs(stride) > 1]
-    if scattered:
-        # Rows run where that tensor is dense, so that its cache lines are fetched once.
-        rows = min(others, key=lambda axis: (axis.size == 1, abs(axis.strides[scattered[0]])))
-        most = _TILE // max(min(rows.size, _LINE), 1)
-    else:
-        rows, most = _first_long(others, 4), _TILE
-    width = max(lanes, min(columns.size, most // _LINE * _LINE))
-    height = _TILE // width
-
-    def tiles(axis: Axis) -> Axis:
-        if axis is columns:
-            return axis.cut(width, width, 0)
-        return axis.cut(height, 0, height) if axis is rows else axis.cut(1, 0, 0)
-
-    vectors = divide_up(int(np.prod(tensors[-1].shape)), lanes)
-    work = vectors * (terms + 4 * len(tensors) + 2 * lanes * len(scattered))
-    walk = Walk.over([tiles(axis) for axis in axes], work, threads)
-    job: list[Field] = [*walk, constants, columns.size, width, rows.size, height]
-    job += [*columns.strides, *rows.strides]
-    return Step(kernel, job, walk.tasks, len(tensors) * _STAGE_BYTES)
-
-
-def _first_long(axes: Sequence[Axis], length: int) -> Axis:
-    """The fastest axis that is at least so long, or else the longest."""
-    return max(axes, key=lambda axis: min(axis.size, length))
-
-
-class _Tile(NamedTuple):
-    """A tile in memory. Its columns lie `step` elements apart, and its rows `pitch`."""
-
-    first: Pointer
-    step: Value
-    pitch: Value
+    job, tasks = tiled_job(tensors, len(formula), target.lanes, threads)
+    return Step(kernel.address, [*job, constants], tasks, len(tensors) * _STAGE_BYTES)
 
 
 @generated
@@ -111,37 +62,25 @@ def _map(
     dtypes: tuple[np.dtype[Any] | None, ...],
     computed: np.dtype[Any],
 ) -> None:
+    """`dtypes` are the operands' and the result's. None is a number in the job."""
     lanes, lane_type = code.target.lanes, stored_type(computed)
     tensors = [dtype for dtype in dtypes if dtype is not None]
-    count = len(tensors)
-    constants, columns, most_columns, rows, most_rows, *strides = job_words(code, 5 + 2 * count)
-    numbers = [constants.pointer(lane_type)[n].splat(lanes) for n in range(len(dtypes) - count)]
-    bases = operand_pointers(code, tensors)
+    (constants,) = words_after_tiling(code, len(tensors), 1)
+    count = len(dtypes) - len(tensors)
+    numbers = [constants.pointer(lane_type)[n].splat(lanes) for n in range(count)]
+    *stages, spare = (
+        (code.arguments[3] + n * _STAGE_BYTES).pointer(stored_type(dtype))
+        for n, dtype in enumerate(tensors)
+    )
 
-    with cells(code, count + 2) as (*offsets, left, top):
-        # A last tile that is narrower than a vector steps back, if there is room behind it.
-        back = (lanes - (columns - left)).maximum(0).minimum(left)
-        width = (columns - left + back).minimum(most_columns)
-        height = (rows - top).minimum(most_rows)
-        tiles = [
-            _Tile(base + (offset - back * step), step, pitch)
-            for base, offset, step, pitch in zip(
-                bases, offsets, strides[:count], strides[count:], strict=True
-            )
-        ]
-        stages = [
-            (code.arguments[3] + n * _STAGE_BYTES).pointer(base.element)
-            for n, base in enumerate(bases)
-        ]
-        sources = [_fetched(*pair, width, height) for pair in zip(tiles[:-1], stages, strict=False)]
-        result, span = tiles[-1], width.maximum(lanes)
-        direct = result.step.equals(1) & (width >= lanes)
-        first = direct.select(result.first.address, stages[-1].address).pointer(bases[-1].element)
-        pitch = direct.select(result.pitch, span)
+    with tiles(code, tensors) as ((*given, result), width, height):
+        sources = [_fetched(*pair, width, height) for pair in zip(given, stages, strict=True)]
+        span, direct = width.maximum(lanes), result.step.equals(1) & (width >= lanes)
+        first = direct.select(result.first.address, spare.address).pointer(spare.element)
+        written = Tile(first, code.index(1), direct.select(result.pitch, span))
 
         with code.loop(height) as row:
-            starts = [source.first + row * source.pitch for source in sources]
-            output = first + row * pitch
+            *starts, output = (tile.at(row) for tile in (*sources, written))
             with code.vectors(span, lanes) as column:
                 loaded = (
                     widen((start + (column & -source.step)).load(lanes), dtype, lane_type)
@@ -152,10 +91,10 @@ def _map(
                 output[column] = narrow(evaluate(formula, operands, VECTOR_FUNCTIONS), tensors[-1])
 
         with code.when(~direct):
-            _move(_Tile(first, code.index(1), pitch), result, width, height)
+            move(written, result, width, height)
 
 
-def _fetched(tile: _Tile, stage: Pointer, width: Value, height: Value) -> _Tile:
+def _fetched(tile: Tile, stage: Pointer, width: Value, height: Value) -> Tile:
     """The tile where whole vectors can be loaded from it, with a step of 1, or 0 if it repeats."""
     code = width.code
     lanes = code.target.lanes
@@ -167,19 +106,6 @@ def _fetched(tile: _Tile, stage: Pointer, width: Value, height: Value) -> _Tile:
             stage[row * lanes] = tile.first[row * tile.pitch].splat(lanes)
     with code.when(~repeats & (tile.step.differs(1) | (width < lanes))):
         address.value, pitch.value = stage.address, width.maximum(lanes)
-        _move(tile, _Tile(stage, code.index(1), pitch.value), width, height)
+        move(tile, Tile(stage, code.index(1), pitch.value), width, height)
     step = repeats.select(code.index(0), 1)
-    return _Tile(address.value.pointer(stage.element), step, pitch.value)
-
-
-def _move(source: _Tile, result: _Tile, width: Value, height: Value) -> None:
-    """Copies a tile one element at a time."""
-    code, unroll = width.code, 4
-    with code.loop(height) as row:
-        read, write = source.first + row * source.pitch, result.first + row * result.pitch
-        whole = width & -unroll
-        with code.loop(whole, step=unroll) as column:
-            for n in range(unroll):
-                write[(column + n) * result.step] = read[(column + n) * source.step]
-        with code.loop(width, start=whole) as column:
-            write[column * result.step] = read[column * source.step]
+    return Tile(address.value.pointer(stage.element), step, pitch.value)

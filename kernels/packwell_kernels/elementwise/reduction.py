@@ -32,7 +32,9 @@ _COLUMNS = 256  # results of one cell
 
 def chunk_length(source: Strided, axis: int) -> int:
     """How much of the axis one result should cover. Strided chunks are revisited within L1."""
-    return 8192 if source.strides[axis] == 1 else 128
+    if source.strides[axis] == 1:
+        return 8192
+    return 128 if source.shape[axis] > 512 else 512  # a short axis is not worth a second step
 
 
 def reduce_step(

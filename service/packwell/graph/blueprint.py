@@ -148,7 +148,7 @@ class _Writer:
             self._numbers[value] = len(self.values)
             entry = {"dtype": value.dtype.name}
             if value.data is not None and value.data.nbytes > _INLINE_BYTES:
-                entry["$constant"] = self._digest(Source.of(value.data))
+                entry["$constant"] = self._digest(Source.of(value.data.copy()))  # frees the file
             elif value.data is not None:
                 entry = self._write(value.data)
             self.values.append(entry)

@@ -5,7 +5,7 @@ into steps. So an operation is written once, and serves both constant folding an
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -22,24 +22,21 @@ INDEX = np.dtype(np.int64)
 
 def flattened(expression: list[Any]) -> tuple[list[list[Any]], list[Any]]:
     """The formula and the operands of an expression such as ["exp", ["sub", x, 1.0]]."""
-    leaves: list[Any] = []
-    terms: list[list[Any]] = []
-    nested = any(isinstance(part, list) for part in expression)
+    name, *parts = expression
+    if not any(isinstance(part, list) for part in parts):
+        return [[name, *range(len(parts))]], parts  # as they stand, so that patterns can match
+    terms = list({id(term): term for term in _terms(expression)}.values())
+    parts = [part for _, *arguments in terms for part in arguments]
+    leaves = list({id(part): part for part in parts if not isinstance(part, list)}.values())
+    places = {id(part): place for place, part in enumerate([*leaves, *terms])}
+    return [[name, *(places[id(part)] for part in rest)] for name, *rest in terms], leaves
 
-    def visit(part: Any) -> int:
-        """Counts leaves up from 0, and terms down from -1."""
+
+def _terms(expression: list[Any]) -> Iterator[list[Any]]:
+    for part in expression:
         if isinstance(part, list):
-            terms.append([part[0], *map(visit, part[1:])])
-            return -len(terms)
-        # One function keeps its operands as they stand, so that patterns can match it.
-        if nested and id(part) in map(id, leaves):
-            return list(map(id, leaves)).index(id(part))
-        leaves.append(part)
-        return len(leaves) - 1
-
-    visit(expression)
-    formula = [[name, *(n if n >= 0 else len(leaves) + ~n for n in rest)] for name, *rest in terms]
-    return formula, leaves
+            yield from _terms(part)
+    yield expression
 
 
 class Builder(ABC):

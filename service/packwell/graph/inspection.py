@@ -90,7 +90,7 @@ def _read(path: str | PathLike[str]) -> _Contents:
         str(path),
         importer.opset,
         *_specs(importer.graph),
-        dict(Counter(node.op_type for node in file.proto.graph.node).most_common()),
+        dict(Counter(str(node.op_type) for node in file.proto.graph.node).most_common()),
         tuple(importer.unsupported),
         len(layers),
         sum(size for _, size in layers),

@@ -10,14 +10,14 @@ from os import PathLike
 import numpy as np
 
 from packwell.cache import Entry, EntrySource, WeightsCache
-from packwell.errors import InvalidParameter, InvalidState
+from packwell.errors import InvalidParameter, InvalidState, TooLarge
 from packwell.graph.blueprint import Blueprint
 from packwell.graph.nodes import Graph, Port, Value, blaming
 from packwell.graph.operations import planning_values
 from packwell.graph.operations.layer import Layer
 from packwell.graph.plan import Arenas, Lowered, Plan, lower_graph
 from packwell.graph.recorder import Recorder
-from packwell.graph.views import View
+from packwell.graph.views import MOST_SIZES, View
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
 from packwell_kernels.elementwise import copy_kernel
 
@@ -59,7 +59,7 @@ class Model:
         if self._target.runs_here:
             # Whether a tensor must be copied depends on its shape, and no new shape may compile.
             for dtype in {value.dtype for value in used}:
-                copy_kernel(self._target, dtype)
+                _ = copy_kernel(self._target, dtype).address
         if not isinstance(source, Blueprint):
             _release_free_memory()
 
@@ -105,6 +105,10 @@ class Model:
             raise InvalidParameter(f"the inputs must be a dict of arrays, with the keys {names}")
         if inputs.keys() != set(names):
             raise InvalidParameter(f"the inputs are {list(inputs)}, and the model takes {names}")
+        for port in self._graph.inputs:
+            if port.value in self._shaping and (size := np.size(inputs[port.name])) > MOST_SIZES:
+                rule = f"shapes depend on its values, so the limit is {MOST_SIZES}"
+                raise TooLarge(f"input {port.name!r} has {size} elements: {rule}")
         return [_conforming(np.asarray(inputs[port.name]), port) for port in self._graph.inputs]
 
     def _output_names(self, asked: Sequence[str] | None) -> tuple[str, ...]:
@@ -135,7 +139,7 @@ class Model:
                 value: View.of(x.copy()) if value in self._shaping else View.dense(x.shape, x.dtype)
                 for value, x in ports
             }
-            plan = Plan(self._lower(graph, views, budget), budget)
+            plan = Plan(self._lower(graph, views, budget), pool, budget)
             with self._lock:
                 self._plans[key] = plan
                 if len(self._plans) > _KEPT_PLANS:
@@ -165,6 +169,6 @@ def _conforming(array: np.ndarray, port: Port) -> np.ndarray:
 
 
 def _release_free_memory() -> None:
-    """glibc would keep the several copies of the weights that parsing a file went through."""
+    """glibc would keep the memory that the file and its folded weights passed through."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -20,12 +20,11 @@ class Value:
     dtype: np.dtype
     rank: int | None = None
     data: np.ndarray | None = None
-    name: str = ""
 
     @classmethod
-    def of(cls, data: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> "Value":
+    def of(cls, data: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
         array = np.asarray(data, dtype)
-        return cls(array.dtype, array.ndim, array, name)
+        return cls(array.dtype, array.ndim, array)
 
 
 @dataclass(eq=False)

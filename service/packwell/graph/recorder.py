@@ -1,5 +1,6 @@
 """The builder that lists what a run must do."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
@@ -31,6 +32,14 @@ class Call(NamedTuple):
     function: Callable[..., None]
 
 
+class _Enlargement(NamedTuple):
+    """A tensor that is `source` with each element repeated, and the action that makes it."""
+
+    source: View
+    repeats: Shape
+    action: Native | Call
+
+
 class Recorder(Builder):
     def __init__(self, limit: int, target: Target, pool: ThreadPool) -> None:
         super().__init__(limit)
@@ -38,6 +47,7 @@ class Recorder(Builder):
         self.actions: list[Native | Call] = []
         self.multiply_adds = 0
         self.label = ""  # of the node being lowered
+        self._enlargements: dict[View, _Enlargement] = {}
         self.home: View | None = None  # where its output should lie, to need no copy later
 
     def native(self, tensors: Sequence[View], steps: Callable[[], Iterable[Step]]) -> None:
@@ -46,6 +56,15 @@ class Recorder(Builder):
     def call(self, tensors: Sequence[View], function: Callable[..., None]) -> None:
         self.actions.append(Call(self.label, tensors, function))
 
+    def finish(self, outputs: Sequence[View] = ()) -> list[Native | Call]:
+        """Gives the actions up. They refer to the recorder, and a cycle would delay an unload."""
+        uses = Counter(view.buffer for action in self.actions for view in action.tensors)
+        uses.update(view.buffer for view in outputs)
+        unread = {id(e.action) for view, e in self._enlargements.items() if uses[view.buffer] == 1}
+        actions = [action for action in self.actions if id(action) not in unread]
+        self.actions, self._enlargements = [], {}
+        return actions
+
     def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
         if self.home and (self.home.shape, self.home.dtype) == (tuple(shape), dtype):
             return self.home
@@ -53,10 +72,33 @@ class Recorder(Builder):
 
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
         given = [_number(operand) if isinstance(operand, View) else operand for operand in operands]
+        given, result = self._without_enlarging(given, result)
         self.native(
             [*(operand for operand in given if isinstance(operand, View)), result],
             lambda: [elementwise.map_step(self.target, formula, given, result, self.threads)],
         )
+
+    def _without_enlarging(
+        self, operands: list[View | float], result: View
+    ) -> tuple[list[View | float], View]:
+        """The same work, with an enlarged operand read from its source, as a broadcast."""
+        found = [self._enlargements.get(o) if isinstance(o, View) else None for o in operands]
+        repeats = next((each.repeats for each in found if each), ())
+        if not repeats or repeats[result.order[-1]] > 1:
+            return operands, result
+        shape = [n for size, k in zip(result.shape, repeats, strict=True) for n in (size // k, k)]
+
+        def split(operand: View, enlarged: _Enlargement | None = None) -> View:
+            if enlarged and enlarged.repeats == repeats:
+                operand = enlarged.source
+                spaced = operand.reshaped(tuple(n for size in operand.shape for n in (size, 1)))
+            else:
+                spaced = operand.reshaped(tuple(shape))
+            assert spaced  # splitting an axis never needs a copy
+            return spaced.broadcast(tuple(shape))
+
+        pairs = zip(operands, found, strict=True)
+        return [split(o, each) if isinstance(o, View) else o for o, each in pairs], split(result)
 
     def copy(self, source: View, result: View) -> None:
         if source != result:
@@ -80,6 +122,8 @@ class Recorder(Builder):
         else:
             arguments = (self.target, source, positions, result, fill, self.threads)
             self.native([source, result], lambda: [elementwise.lookup_step(*arguments)])
+            if repeats := _repeats(source, positions):
+                self._enlargements[result] = _Enlargement(source, repeats, self.actions[-1])
 
     def reduce(
         self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
@@ -106,6 +150,16 @@ class Recorder(Builder):
     def _reduce_chunks(self, function: str, source: View, result: View, divisor: float) -> None:
         arguments = (self.target, function, source, source.rank - 1, result, divisor, self.threads)
         self.native([source, result], lambda: [elementwise.reduce_step(*arguments)])
+
+
+def _repeats(source: View, positions: Mapping[int, np.ndarray]) -> Shape | None:
+    """How often the positions repeat each element along each axis, if that is all that they do."""
+    repeats = [1] * source.rank
+    for axis, table in positions.items():
+        repeats[axis] = len(table) // max(source.shape[axis], 1)
+        if not np.array_equal(table, np.arange(source.shape[axis]).repeat(repeats[axis])):
+            return None
+    return tuple(repeats) if source.size and all(repeats) else None
 
 
 def _number(operand: View) -> View | float:

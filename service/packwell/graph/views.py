@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, TooLarge
 
 Shape = tuple[int, ...]
+
+MOST_SIZES = 4096  # in a tensor that describes a shape
 
 
 @dataclass(eq=False)
@@ -85,6 +87,8 @@ class View(NamedTuple):
         return np.ndarray(self.shape, self.dtype, memory, self.offset * width, strides)
 
     def integers(self) -> list[int]:
+        if self.size > MOST_SIZES:
+            raise TooLarge(f"{self.size} sizes or axes are given, and the limit is {MOST_SIZES}")
         return [int(number) for number in self.array().reshape(-1)]
 
     def axis(self, axis: int) -> int:

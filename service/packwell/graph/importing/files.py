@@ -1,15 +1,17 @@
 """Reads an ONNX file and its external data, and says what is wrong with one that is not ONNX."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, EncodeError
-from onnx import numpy_helper
+from google.protobuf.message import DecodeError, EncodeError, Message
+from onnx import helper, numpy_helper
 
 from packwell.errors import InvalidParameter, NotFound, TooLarge
+from packwell.graph.protobuf import delimited_fields
 
 # Where a format's signature lies, the signature, and what to tell the user.
 _OTHER_FORMATS = (
@@ -28,6 +30,7 @@ _OTHER_FORMATS = (
     (0, b"<", "HTML or XML (a download page?), not an ONNX model"),
     (0, b"{", "JSON, not an ONNX model"),
 )
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers, from onnx.proto
 _IR_VERSION_TAG = b"\x08"  # the first field of every model that a protobuf library writes
 
 
@@ -36,31 +39,45 @@ class ModelFile:
 
     def __init__(self, source: str | PathLike[str] | bytes) -> None:
         if isinstance(source, bytes | bytearray | memoryview):
-            self.path = None
-            self.proto = _parse(source, "the model")
-            return
-        self.path = Path(source)
-        try:
-            self.proto = _parse(self.path.read_bytes(), self.path.name)
-        except FileNotFoundError as error:
-            raise NotFound(f"there is no model file {self.path}") from error
-        except OSError as error:
-            raise InvalidParameter(f"cannot read {self.path}: {error.strerror}") from error
+            self.path, content = None, memoryview(bytes(source))
+        else:
+            self.path = Path(source)
+            content = _read(self.path)
+        self.proto = onnx.ModelProto()
+        self.raw_data: dict[str, memoryview] = {}  # of initializers, which `proto` lacks
+        with suppress(DecodeError, UnicodeDecodeError):
+            self._parse(content)
+            if self.proto.HasField("graph") and self.proto.opset_import:
+                return
+        name = self.path.name if self.path else "the model"
+        raise InvalidParameter(f"{name} is {_diagnosis(bytes(content[:64]))}")
 
-    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
+    def _parse(self, content: memoryview) -> None:
+        """Leaves the weights where they lie. Copying them in and out would double a load's time."""
+        for graph in _merge_without(self.proto, content, _GRAPH):
+            self.proto.graph.SetInParent()
+            for initializer in _merge_without(self.proto.graph, graph, _INITIALIZER):
+                tensor = self.proto.graph.initializer.add()
+                for data in _merge_without(tensor, initializer, _RAW_DATA):
+                    self.raw_data[tensor.name] = data
+
+    def array(self, tensor: onnx.TensorProto, raw_data: memoryview | None = None) -> np.ndarray:
+        """It may lie in the file's own bytes, unaligned."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            self.inline(tensor)
+            raw_data = memoryview(self.external_data(tensor))
         try:
             if any(size < 0 for size in tensor.dims):
                 raise ValueError("a size is negative")
-            return numpy_helper.to_array(tensor)
+            if raw_data is None:
+                return numpy_helper.to_array(tensor)
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            return np.frombuffer(raw_data, dtype).reshape(tensor.dims)
         except (ValueError, TypeError, KeyError) as error:
             shape = list(tensor.dims)
             message = f"tensor {tensor.name!r} does not hold data of its type and shape {shape}"
             raise InvalidParameter(f"{message}: {error}") from error
 
-    def inline(self, tensor: onnx.TensorProto) -> None:
-        """Moves a tensor's external data into the tensor."""
+    def external_data(self, tensor: onnx.TensorProto) -> bytes:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location = fields.get("location", "")
         place = f"tensor {tensor.name!r} keeps its data in the external file {location!r}"
@@ -72,11 +89,9 @@ class ModelFile:
                 if not 0 <= offset <= offset + length <= size:
                     raise ValueError(f"it has {size} bytes, not {length} from offset {offset}")
                 file.seek(offset)
-                tensor.raw_data = file.read(length)
+                return file.read(length)
         except (OSError, ValueError) as error:
             raise InvalidParameter(f"{place}, which cannot be read: {error}") from error
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
 
     def _confined(self, location: str, place: str) -> Path:
         if self.path is None:
@@ -93,9 +108,14 @@ class ModelFile:
 
 def inlined(path: str | PathLike[str]) -> bytes:
     file = ModelFile(path)
+    for tensor in file.proto.graph.initializer:
+        if tensor.name in file.raw_data:
+            tensor.raw_data = bytes(file.raw_data[tensor.name])
     for tensor in _tensors(file.proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            file.inline(tensor)
+            tensor.raw_data = file.external_data(tensor)
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
     try:
         serialized: bytes = file.proto.SerializeToString()
     except (EncodeError, ValueError) as error:
@@ -109,16 +129,25 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (a.t for node in body.node for a in node.attribute if a.HasField("t"))
 
 
-def _parse(content: bytes, name: str) -> onnx.ModelProto:
-    model = onnx.ModelProto()
+def _read(path: Path) -> memoryview:
     try:
-        model.ParseFromString(content)
-    except (DecodeError, UnicodeDecodeError):
-        pass
-    else:
-        if model.HasField("graph") and model.opset_import:
-            return model
-    raise InvalidParameter(f"{name} is {_diagnosis(bytes(content[:64]))}")
+        return np.fromfile(path, np.uint8).data  # numpy reads into huge pages, twice as fast
+    except FileNotFoundError as error:
+        raise NotFound(f"there is no model file {path}") from error
+    except OSError as error:
+        raise InvalidParameter(f"cannot read {path}: {error.strerror}") from error
+
+
+def _merge_without(message: Message, content: memoryview, number: int) -> list[memoryview]:
+    """Parses all into `message` but the fields of one number, whose contents it returns."""
+    found, position = [], 0
+    for field in delimited_fields(content, 0, len(content)):
+        if field.number == number:
+            message.MergeFromString(content[position : field.tag])
+            found.append(content[field.start : field.end])
+            position = field.end
+    message.MergeFromString(content[position:])
+    return found
 
 
 def _diagnosis(start: bytes) -> str:

@@ -72,6 +72,8 @@ class Importer:
                 raise
 
     def _define(self, name: str) -> None:
+        if not isinstance(name, str):  # protobuf gives bytes for what it cannot decode
+            raise InvalidParameter(f"the tensor name {name!r} is not UTF-8")
         if name in self._values:
             raise InvalidParameter(f"the model defines the tensor {name!r} twice")
         self._values[name] = None
@@ -79,8 +81,9 @@ class Importer:
     def _add_initializer(self, tensor: onnx.TensorProto) -> None:
         self._define(tensor.name)
         with self._collecting(f"initializer {tensor.name!r}"):
-            dtype = element_type(tensor.data_type)
-            self._values[tensor.name] = Value.of(self._file.array(tensor), dtype)
+            element_type(tensor.data_type)
+            array = self._file.array(tensor, self._file.raw_data.get(tensor.name))
+            self._values[tensor.name] = Value.of(array)
 
     def _input(self, info: onnx.ValueInfoProto) -> Port | None:
         self._define(info.name)

@@ -30,8 +30,13 @@ def max_pool(
 ) -> list[View]:
     windows = Windows(**attributes)
     spans = windows.spans(x.shape)
+
+    def step(pooling: Pooling) -> Step:
+        _tap_counts(x, windows, spans)
+        return pooling.maximum()
+
     x = as_pixels(b, x)
-    y = _pool(b, x, windows, spans, Pooling.maximum)
+    y = _pool(b, x, windows, spans, step)
     return [y, _indices(b, x, y, windows, spans, storage_order)] if indices else [y]
 
 
@@ -40,13 +45,22 @@ def average_pool(b: Recorder, x: View, *, count_include_pad: int = 0, **attribut
     spans = windows.spans(x.shape)
 
     def step(pooling: Pooling) -> Step:
-        counts = [np.ones(1)] * (2 - len(spans))
-        for window, span, size in zip(windows.axes, spans, x.shape[2:], strict=True):
-            edges = (-span.before, size + span.after) if count_include_pad else (0, size)
-            counts.append(taps_within(window, span.size, span.before, *edges))
-        return pooling.average(counts)
+        return pooling.average(_tap_counts(x, windows, spans, bool(count_include_pad)))
 
     return _pool(b, as_pixels(b, x), windows, spans, step)
+
+
+def _tap_counts(
+    x: View, windows: Windows, spans: Sequence[Span], with_padding: bool = False
+) -> list[np.ndarray]:
+    """For each output row, and for each column, the taps that fall on the input."""
+    counts = [np.ones(1)] * (2 - len(spans))
+    for window, span, size in zip(windows.axes, spans, x.shape[2:], strict=True):
+        edges = (-span.before, size + span.after) if with_padding else (0, size)
+        counts.append(taps_within(window, span.size, span.before, *edges))
+        if not counts[-1].all():
+            raise InvalidParameter(f"on shape {list(x.shape)}, a window lies wholly in the padding")
+    return counts
 
 
 def _pool(

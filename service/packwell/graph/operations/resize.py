@@ -14,6 +14,7 @@ from packwell.graph.views import View, checked_axes
 from packwell_kernels.channelwise.resize import bilinear
 
 _ZERO = np.array(0)
+_TIE = 1e-6  # so near to a half, a coordinate is taken to be one that f32 has missed
 
 
 class Stretch(NamedTuple):
@@ -29,7 +30,8 @@ def _half_pixel(at: np.ndarray, axis: Stretch) -> Any:
 
 
 def _symmetric(at: np.ndarray, axis: Stretch) -> Any:
-    return axis.given / 2 * (1 - axis.made / (axis.scale * axis.given)) + _half_pixel(at, axis)
+    offset = axis.given / 2 * (1 - axis.made / (axis.scale * axis.given))
+    return (offset + _half_pixel(at.astype(np.float64), axis)).astype(SINGLE)
 
 
 COORDINATES: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
@@ -41,8 +43,8 @@ COORDINATES: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
     "tf_half_pixel_for_nn": lambda at, axis: (at + 0.5) / axis.scale,
 }
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

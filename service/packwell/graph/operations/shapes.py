@@ -7,7 +7,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.builder import INDEX, Builder
-from packwell.graph.views import View, broadcast_shape, checked_axes
+from packwell.graph.views import View, broadcast_shape, channels_last, checked_axes
 
 
 def identity(b: Builder, x: View) -> View:
@@ -28,6 +28,12 @@ def reshape(b: Builder, x: View, shape: View, *, allowzero: int = 0) -> View:
         sizes[sizes.index(-1)] = x.size // abs(prod(sizes))
     if min(sizes, default=0) < 0 or prod(sizes) != x.size:
         raise InvalidParameter(f"a tensor of shape {list(x.shape)} cannot take the shape {asked}")
+    if len(sizes) == 4 and x.rank and x.strides[-1] != 1 and not x.reshaped(tuple(sizes)):
+        # A channel shuffle must copy, but it can leave the channels last.
+        result = b.result(sizes, x.dtype, channels_last(4))
+        if alias := result.reshaped(x.shape):
+            b.copy(x, alias)
+            return result
     return b.reshaped(x, sizes)
 
 

@@ -1,22 +1,24 @@
 """Follows shapes through the graph. What they determine is folded, and the rest is recorded."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from packwell.graph.builder import Folder
 from packwell.graph.nodes import Graph, Value
 from packwell.graph.operations import folds, lower
 from packwell.graph.operations.movement import places_in
-from packwell.graph.recorder import Recorder
+from packwell.graph.recorder import Call, Native, Recorder
 from packwell.graph.views import View
 
 
 class Lowered(NamedTuple):
     """Each input and output is the whole of a buffer of its own, in C order."""
 
-    recorder: Recorder
+    actions: Sequence[Native | Call]
     inputs: Sequence[View]
     outputs: Sequence[View]
+    multiply_adds: int
 
 
 def lower_graph(
@@ -27,6 +29,7 @@ def lower_graph(
     views = _lower_nodes(graph, given, recorder, {})
     # Once the shapes are known, a second pass lets nodes write straight into concatenations.
     if homes := _homes(graph, views):
+        recorder.finish()
         recorder = new_recorder()
         views = _lower_nodes(graph, given, recorder, homes)
 
@@ -40,7 +43,7 @@ def lower_graph(
             view = recorder.copied(view)
         taken.add(view.buffer)
         outputs.append(view)
-    return Lowered(recorder, inputs, outputs)
+    return Lowered(recorder.finish(outputs), inputs, outputs, recorder.multiply_adds)
 
 
 def _lower_nodes(
@@ -58,12 +61,19 @@ def _lower_nodes(
 
 def _homes(graph: Graph, views: Mapping[Value, View]) -> dict[Value, View]:
     """For each value that is concatenated, its place in the outermost concatenation."""
+    makers = {views[node.output].buffer: node.output for node in reversed(graph.nodes)}
     homes: dict[Value, View] = {}
     for node in reversed(graph.nodes):
-        if node.op == "Concat" and not views[node.output].known:
-            whole = homes.setdefault(node.output, views[node.output])
-            parts = [views[value] for value in node.operands]
-            places = places_in(whole, parts, whole.axis(node.attributes["axis"]))
-            for value, place in zip(node.operands, places, strict=True):
-                homes.setdefault(value, place)
+        if node.op != "Concat" or views[node.output].known:
+            continue
+        whole = homes.setdefault(node.output, views[node.output])
+        axis, start = whole.axis(node.attributes["axis"]), 0
+        # Parts that were split from one tensor, and stand in their old order, move as that tensor.
+        for buffer, group in groupby((views[value] for value in node.operands), lambda v: v.buffer):
+            parts = list(group)
+            size = sum(part.shape[axis] for part in parts)
+            place, start = whole.sliced(axis, start, size), start + size
+            made = views[makers[buffer]] if buffer in makers else None
+            if made and made.shape == place.shape and places_in(made, parts, axis) == parts:
+                homes.setdefault(makers[buffer], place)
     return homes

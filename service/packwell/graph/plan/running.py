@@ -10,21 +10,21 @@ from packwell.graph.plan.arenas import Arenas, lay_out
 from packwell.graph.plan.lowering import Lowered
 from packwell.graph.recorder import Call, Native
 from packwell.graph.views import Buffer, View
-from packwell.operators import Budget
+from packwell.operators import Budget, ThreadPool
 from packwell_kernels.program import Place, Program, address_of, aligned_empty
 
 
 class Plan:
     """Its slots are the arena, the inputs, the outputs, and then the constants."""
 
-    def __init__(self, lowered: Lowered, budget: Budget) -> None:
-        recorder, inputs, self._outputs = lowered
-        self._pool = recorder.pool
+    def __init__(self, lowered: Lowered, pool: ThreadPool, budget: Budget) -> None:
+        actions, inputs, self._outputs, self.multiply_adds = lowered
+        self._pool = pool
         ports = [view.buffer for view in (*inputs, *self._outputs)]
         self._places = {buffer: Place(slot) for slot, buffer in enumerate(ports, 1)}
         self._constants: list[np.ndarray] = []
         lifetimes: dict[Buffer, tuple[int, int]] = {}
-        for time, action in enumerate(recorder.actions):
+        for time, action in enumerate(actions):
             for buffer in (view.buffer for view in action.tensors):
                 if buffer.data is not None and buffer not in self._places:
                     self._constants.append(buffer.data)
@@ -36,14 +36,13 @@ class Plan:
         self._constant_addresses = [address_of(constant) for constant in self._constants]
 
         self.nbytes = self.arena_bytes + sum(view.buffer.nbytes for view in self._outputs)
-        self.multiply_adds = recorder.multiply_adds
         budget.check(self.nbytes, self.multiply_adds)
         self.labels: list[str] = []  # the node that each step works for
         self.segments: list[Program | Call] = []
-        for _, actions in groupby(recorder.actions, type):
-            self._add_segments(list(actions))
+        for _, alike in groupby(actions, type):
+            self._add_segments(list(alike))
         scratch = [each.scratch_bytes for each in self.segments if isinstance(each, Program)]
-        self.nbytes += max(scratch, default=0) * recorder.threads
+        self.nbytes += max(scratch, default=0) * pool.threads
 
     def run(self, inputs: Sequence[np.ndarray], arenas: Arenas) -> list[np.ndarray]:
         """The inputs must be in C order, with the shapes and types that the plan was made for."""

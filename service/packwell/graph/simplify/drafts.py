@@ -185,7 +185,7 @@ class Draft:
         shape = (self.channels, *(tail if self.window else tail[-1:]))
 
         def load() -> np.ndarray:
-            return np.ascontiguousarray(make()).reshape(shape)
+            return np.require(make(), requirements=["C", "A"]).reshape(shape)
 
         attributes = {
             "kind": self.kind,

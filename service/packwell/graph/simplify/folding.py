@@ -40,6 +40,9 @@ def infer_ranks(graph: Graph) -> None:
     for node in graph.nodes:
         for value in node.outputs:
             value.rank = _rank(node)
+    for port in graph.outputs:
+        if port.shape is None and port.value.rank is not None:
+            port.shape = (-1,) * port.value.rank
 
 
 def _rank(node: Node) -> int | None:

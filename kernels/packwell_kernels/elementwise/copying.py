@@ -1,0 +1,96 @@
+"""Copies between any two layouts.
+
+Most copies turn NCHW into NHWC or back, at a model's edge. Those are done in registers, with
+shuffles: whole pixels at once for images of a few channels, and square blocks for the rest.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packwell_kernels.compiler import Kernel, generated
+from packwell_kernels.elementwise.formulas import as_bits
+from packwell_kernels.elementwise.tiles import Tile, move, tiled_job, tiles
+from packwell_kernels.elementwise.walk import Strided
+from packwell_kernels.ir import Code
+from packwell_kernels.program import Step
+from packwell_kernels.targets import Target
+from packwell_kernels.values import Value
+
+_FEW_CHANNELS = (2, 3, 4)
+
+
+def copy_step(target: Target, source: Strided, result: Strided, threads: int) -> Step:
+    job, tasks = tiled_job([source, result], 0, target.lanes, threads)
+    return Step(copy_kernel(target, result.dtype).address, job, tasks)
+
+
+def copy_kernel(target: Target, dtype: np.dtype[Any]) -> Kernel:
+    return _copy(target, as_bits(dtype))
+
+
+@generated
+def _copy(code: Code, bits: np.dtype[Any]) -> None:
+    side = min(code.target.lanes, 8)  # of a block, whose rows must all fit in registers
+    with tiles(code, [bits, bits]) as ((source, result), width, height):
+        reads_rows, writes_rows = source.step.equals(1), result.step.equals(1)
+        ways: list[tuple[Value, Callable[..., None]]] = [(reads_rows & writes_rows, _straight)]
+        for count in _FEW_CHANNELS:
+            ways.append((reads_rows & _are_pixels(result, height, count), partial(_join, count)))
+            ways.append((writes_rows & _are_pixels(source, height, count), partial(_part, count)))
+        ways.append((writes_rows & source.pitch.equals(1) & (height >= side), partial(_turn, side)))
+
+        wide = width >= code.target.lanes
+        done = wide & ~wide
+        for applies, copy in ways:
+            with code.when(wide & applies & ~done):
+                copy(source, result, width, height)
+            done |= wide & applies
+        with code.when(~done):
+            move(source, result, width, height)
+
+
+def _are_pixels(tile: Tile, height: Value, channels: int) -> Value:
+    """Whether each column is a pixel of so many channels, with no gaps."""
+    return height.equals(channels) & tile.step.equals(channels) & tile.pitch.equals(1)
+
+
+def _straight(source: Tile, result: Tile, width: Value, height: Value) -> None:
+    code, lanes = width.code, width.code.target.lanes
+    with code.loop(height) as row:
+        read, write = source.at(row), result.at(row)
+        with code.vectors(width, lanes) as column:
+            write[column] = (read + column).load(lanes)
+
+
+def _join(channels: int, source: Tile, result: Tile, width: Value, height: Value) -> None:
+    lanes = width.code.target.lanes
+    with width.code.vectors(width, lanes) as column:
+        planes = [(source.at(min(n, channels - 1)) + column).load(lanes) for n in range(4)]
+        low, high = (planes[n].shuffle(range(2 * lanes), planes[n + 1]) for n in (0, 2))
+        order = [plane * lanes + pixel for pixel in range(lanes) for plane in range(channels)]
+        result.first[column * channels] = low.shuffle(order, high)
+
+
+def _part(channels: int, source: Tile, result: Tile, width: Value, height: Value) -> None:
+    lanes = width.code.target.lanes
+    with width.code.vectors(width, lanes) as column:
+        pixels = (source.first + column * channels).load(lanes * channels)
+        for plane in range(channels):
+            result.at(plane)[column] = pixels.shuffle(range(plane, lanes * channels, channels))
+
+
+def _turn(side: int, source: Tile, result: Tile, width: Value, height: Value) -> None:
+    code, half = width.code, side // 2
+    zips = [[n + side * k for n in range(s, s + half) for k in (0, 1)] for s in (0, half)]
+    with code.vectors(height, side) as row, code.vectors(width, side) as column:
+        block = [source.at(row, column + n).load(side) for n in range(side)]
+        # Interleaving the two halves log2(side) times transposes a square.
+        for _ in range(half.bit_length()):
+            block = [
+                block[n].shuffle(order, block[n + half]) for n in range(half) for order in zips
+            ]
+        for n, line in enumerate(block):
+            result.at(row + n)[column] = line
