@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import click
 import numpy as np
 from numpy.typing import NDArray
 
 import packwell as pw
-from benchmarks import fma_limit
+from benchmarks import chart, fma_limit
 from benchmarks.peers import onnx_layer, xnnpack
 from benchmarks.timing import print_table, race, summary
 from benchmarks.workloads import INPUT_SCALE, SETS, WEIGHTS_SCALE, Layer
@@ -113,27 +114,29 @@ def report(title: str, results: Sequence[Result]) -> None:
             print(f"{dtype}: {summary(result.ratio(dtype) for result in results)}", flush=True)
 
 
-def run(only: Sequence[str] = (), threads: Sequence[int] = (1, 2), rounds: int = 5) -> list[Result]:
-    """Print the tables, and return the results on one thread."""
-    single = []
+@click.command()
+@click.argument("only", nargs=-1)
+@click.option("--threads", type=int, multiple=True, default=(1, 2))
+@click.option("--rounds", default=7)
+@click.option("--chart", "chart_path", type=click.Path(path_type=Path), help="A picture to write.")
+def main(only: Sequence[str], threads: Sequence[int], rounds: int, chart_path: Path | None) -> None:
+    """Time every layer, or ONLY these sets and layers."""
+    ratios = {}
     for count in threads:
         pool, dtypes = pw.ThreadPool(count), list(_NUMPY) if count == 1 else ["f32"]
         for name, layers in SETS.items():
             chosen = [layer for layer in layers if not only or {name, layer.name} & set(only)]
-            if results := [measure(layer, dtypes, pool, rounds) for layer in chosen]:
+            results = [measure(layer, dtypes, pool, rounds) for layer in chosen]
+            if results:
                 report(f"{name}, {count} thread(s), the peer's time over ours", results)
-                single += results if count == 1 else []
-    return single
-
-
-@click.command()
-@click.argument("only", nargs=-1)
-@click.option("--threads", type=int, multiple=True, default=(1, 2))
-@click.option("--rounds", default=5)
-def command(only: Sequence[str], threads: Sequence[int], rounds: int) -> None:
-    """Time every layer, or ONLY these sets and layers."""
-    run(only, threads, rounds)
+            if results and count == 1:
+                ratios[name] = {
+                    dtype: {result.layer.name: result.ratio(dtype) for result in results}
+                    for dtype in ("f32", "qs8")
+                }
+    if chart_path:
+        chart.draw(ratios, chart_path)
 
 
 if __name__ == "__main__":
-    command()
+    main()

@@ -1,4 +1,4 @@
-"""The benchmark layers: batch 1, with the sizes that they have in the networks they are named for."""
+"""The benchmark layers: batch 1, with the sizes of the networks that they are named for."""
 
 import math
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The tiles, layouts and masks of a target that this CPU lacks still run, as portable IR.
+# No emulator at hand has AVX-512. Where the CPU lacks it, its tiles and masks run as portable IR.
 _HOST = runnable_targets()[0]
 _LOWERED = {
     f"{name}-lowered": replace(
@@ -28,7 +28,7 @@ _LOWERED = {
         dot=replace(row.dot, intrinsic=None),
     )
     for name, row in TARGETS.items()
-    if name in ("avx512", "neon") and not row.runs_here
+    if name == "avx512" and not row.runs_here
 }
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from packwell_kernels.epilogue import Stage
 from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.native import NativeTask
 from packwell_kernels.program import Step, divide_up
-
-Number = TypeVar("Number", int, Array)
 
 
 class Phases(NamedTuple):
@@ -53,7 +51,7 @@ class Sweep(NamedTuple):
     output_origin: int
     output_step: int = 1
 
-    def reaching(self, output: int, phase: Number) -> Number:
+    def reaching(self, output: int, phase: Array | int) -> Any:
         """The first position at which `phase` falls on `output` or beyond."""
         return -((phase + (self.output_origin - output)) // self.output_step)
 

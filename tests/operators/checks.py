@@ -41,9 +41,10 @@ def assert_matches(actual, expected, tolerance, span=None, axis=-1):
     """The first channels are right, and any others untouched."""
     used, unused = np.split(actual, [expected.shape[axis]], axis)
     assert used.shape == expected.shape
-    np.testing.assert_array_equal(unused, poisoned(unused.shape, unused.dtype))
+    assert unused.tobytes() == poisoned(unused.shape, unused.dtype).tobytes()
     allowed = tolerance and tolerance * (span or value_range(expected))
-    np.testing.assert_allclose(used.astype(np.float64), expected, rtol=0, atol=allowed)
+    if not (np.isfinite(expected).all() and (np.abs(used - expected) <= allowed).all()):
+        np.testing.assert_allclose(used.astype(np.float64), expected, rtol=0, atol=allowed)
 
 
 def value_range(values):

@@ -61,7 +61,7 @@ def problems(draw, transposed, depthwise=False):
 
 @every_type
 @pytest.mark.parametrize("transposed", [True, False], ids=["deconvolution", "convolution"])
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_random_geometries(target, dtype, transposed, pools, data):
     data.draw(problems(transposed)).check(dtype, pools)

@@ -49,7 +49,7 @@ class Columns:
         return np.divmod(self.order // self._channels, self._phases_across)
 
     def segments(self, panels: Panels, result: Image) -> tuple[Array, Array]:
-        """The Segment records, and each panel's first segment, their count, and if all are whole."""
+        """The Segment records, and for each panel: its first, their count, and if all are whole."""
         phase_y, phase_x = (phase[: self._used] for phase in self._phases())
         across = phase_x * result.pixel_stride + self.channel[: self._used]
         begins = np.ones(self._used + 1, bool)

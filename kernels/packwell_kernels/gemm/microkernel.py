@@ -135,18 +135,18 @@ class _Tile:
     def _columns(self) -> range:
         return range(0, self.width, self.lanes)
 
-    def _row(self, index: Value | int) -> Row[Value]:
-        return self.code.record(Row[Value], self.job.rows + (self.first_row + index) * ROW_BYTES)
+    def _row(self, job: Product[Value], index: Value | int) -> Row[Value]:
+        return self.code.record(Row[Value], job.rows + (self.first_row + index) * ROW_BYTES)
 
-    def _segment(self, index: Value | int) -> Segment[Value]:
-        return self.code.record(Segment[Value], self.job.segments + index * SEGMENT_BYTES)
+    def _segment(self, job: Product[Value], index: Value | int) -> Segment[Value]:
+        return self.code.record(Segment[Value], job.segments + index * SEGMENT_BYTES)
 
     def _zero_points(self, column: int) -> Value:
         return (self.header + self.width + column).load(self.lanes)
 
     def multiply(self, depth: Depth, ahead: Variable, pace: Value) -> None:
         code, job, dtype = self.code, self.job, self.operands.dtype
-        rows = [(job.source + self._row(i).source).pointer(I8) for i in range(self.height)]
+        rows = [(job.source + self._row(job, i).source).pointer(I8) for i in range(self.height)]
         first_weights = self.header + self.width * (1 + self.operands.offset_weights)
         step_bytes = self.width * self.operands.depth * dtype.size
         consumed = Variable(code.index(0))
@@ -196,8 +196,9 @@ class _Tile:
                 total.value = operands.accumulate(total.value, spread, vector)
 
     def store(self) -> None:
-        end = (self.first_row + self.height).minimum(self.job.row_count)
-        with self.code.either(end <= self.job.whole_rows) as (whole, ragged):
+        job = self.job
+        end = (self.first_row + self.height).minimum(job.row_count)
+        with self.code.either(end <= job.whole_rows) as (whole, ragged):
             with whole:
                 self._store_vectors()
             with ragged:
@@ -209,8 +210,8 @@ class _Tile:
 
     def _store_vectors(self) -> None:
         job, stored = self.job, self.epilogue.dtype.stored
-        offsets = [self._segment(vector).result for vector in range(self.vectors)]
-        rows = [self._row(index).result for index in range(self.height)]
+        offsets = [self._segment(job, vector).result for vector in range(self.vectors)]
+        rows = [self._row(job, index).result for index in range(self.height)]
         for row, sums in zip(rows, self.sums, strict=True):
             result, residual = (base.pointer(stored) + row for base in (job.result, job.residual))
             for total, offset, column in zip(sums, offsets, self._columns, strict=True):
@@ -225,16 +226,16 @@ class _Tile:
         for position, total in enumerate(total for sums in self.sums for total in sums):
             (spilled + position * self.lanes).store(total.value)
         with code.loop(job.segment_count) as number:
-            segment = self._segment(number)
+            segment = self._segment(job, number)
             with code.loop(height) as index:
-                row = self._row(index)
+                row = self._row(job, index)
                 across, offset = row.across + segment.across, row.result + segment.result
                 skipped = (-across).maximum(0)
                 count = segment.length.minimum(job.row_pitch - across) - skipped
                 with code.when((offset - across).within(job.image_pitch) & (count > 0)):
                     column, offset = segment.column + skipped, offset + skipped
-                    total = (spilled + index * self.width + column).load(self.lanes)
+                    ragged = (spilled + index * self.width + column).load(self.lanes)
                     residual = job.residual.pointer(stored) + offset
                     load = partial(load_first, residual, count.to(I32), self.lanes)
-                    value = self.epilogue.apply(total, self._constants(job, column), load)
+                    value = self.epilogue.apply(ragged, self._constants(job, column), load)
                     store_first(job.result.pointer(stored) + offset, count.to(I32), value)

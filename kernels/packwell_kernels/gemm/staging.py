@@ -14,7 +14,7 @@ from packwell_kernels.compiler import Kernel, generated
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.filters import Filter
 from packwell_kernels.gemm.operands import Operands
-from packwell_kernels.geometry import Image, Window
+from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.ir import Code
 from packwell_kernels.native import call, fill, helper, read_record
 from packwell_kernels.program import round_up
@@ -62,8 +62,8 @@ class Staging:
         filter_: Filter,
         source: Image,
         windows: tuple[Window, Window],
-        origins: tuple[int, int],
-        block: tuple[int, int],
+        origins: Pair,
+        block: Pair,
     ) -> None:
         operands, size = Operands.of(filter_, target), filter_.dtype.size
         height, width = map(patch_length, windows, block)
@@ -71,18 +71,8 @@ class Staging:
         # Odd multiples of a cache line keep the rows of a patch out of one another's cache sets.
         row_bytes = round_up(width * pixel_bytes) | 64
         self.nbytes = height * row_bytes + 64  # a run's last step may read a little further
-        self.y, self.x = (
-            Axis(length, pitch * size, origin, *window, _is_apart(window, count), patch_pitch)
-            for length, pitch, origin, window, count, patch_pitch in zip(
-                source.size,
-                (source.row_pitch, source.pixel_stride),
-                origins,
-                windows,
-                block,
-                (row_bytes, pixel_bytes),
-                strict=True,
-            )
-        )
+        pitches = (source.row_pitch * size, row_bytes), (source.pixel_stride * size, pixel_bytes)
+        self.y, self.x = map(_axis, source.size, pitches, origins, windows, block)
         shift = operands.input_shift(filter_.input_zero_point)
         dense = source.pixel_stride == filter_.group_in
         in_place = filter_.dtype.stored == F32 and (dense or not joins_taps(windows[1]))
@@ -101,8 +91,10 @@ def patch_length(window: Window, positions: int) -> int:
     return min((positions - 1) * window.stride + window.extent, positions * window.size)
 
 
-def _is_apart(window: Window, positions: int) -> bool:
-    return positions * window.size < (positions - 1) * window.stride + window.extent
+def _axis(size: int, pitches: Pair, origin: int, window: Window, positions: int) -> Axis:
+    apart = positions * window.size < (positions - 1) * window.stride + window.extent
+    taps, stride, dilation = window
+    return Axis(size, pitches[0], origin, taps, stride, dilation, apart, pitches[1])
 
 
 def staging_kernel(target: Target, operands: Operands) -> Kernel:

@@ -136,8 +136,8 @@ def transform_input(code: Code, scheme: Scheme, lanes: int) -> None:
         with code.loop(scheme.inputs) as y:
             line = corner + y * tiles.row_bytes
             pixels = [(line + tiles.pixel_bytes * x).pointer(F32).load(lanes) for x in side]
-            for x, value in enumerate(scheme.transform_inputs(pixels)):
-                (halfway + (y + x * scheme.inputs) * lanes).store(value)
+            for point, value in enumerate(scheme.transform_inputs(pixels)):
+                (halfway + (y + point * scheme.inputs) * lanes).store(value)
         with code.loop(scheme.inputs) as x:
             column = [(halfway + (x * scheme.inputs + y) * lanes).load(lanes) for y in side]
             first = row + x * scheme.inputs * tiles.point_bytes
@@ -157,8 +157,8 @@ def transform_output(code: Code, scheme: Scheme, lanes: int, epilogue: Epilogue)
         with code.loop(scheme.inputs) as x:
             first = row + x * scheme.inputs * tiles.point_bytes
             column = [(first + tiles.point_bytes * y).pointer(F32).load(lanes) for y in side]
-            for y, value in enumerate(scheme.transform_sums(column)):
-                (halfway + (x + y * scheme.inputs) * lanes).store(value)
+            for down, value in enumerate(scheme.transform_sums(column)):
+                (halfway + (x + down * scheme.inputs) * lanes).store(value)
         scale, bias, constant = (
             table.pointer(F32) + channel
             for table in (finish.scales, finish.biases, finish.constants)
@@ -167,9 +167,9 @@ def transform_output(code: Code, scheme: Scheme, lanes: int, epilogue: Epilogue)
         with code.loop(scheme.outputs) as y, code.when((finish.top + top + y).within(finish.rows)):
             sums = [(halfway + (y * scheme.inputs + x) * lanes).load(lanes) for x in side]
             line = tiles.image + (top + y) * tiles.row_bytes + stored.size * channel
-            for x, total in enumerate(scheme.transform_sums(sums)):
-                with code.when((finish.left + left + x).within(finish.columns)):
-                    pixel = line + (left + x) * tiles.pixel_bytes
+            for across, total in enumerate(scheme.transform_sums(sums)):
+                with code.when((finish.left + left + across).within(finish.columns)):
+                    pixel = line + (left + across) * tiles.pixel_bytes
                     residual = partial(
                         (pixel + finish.residual_distance).pointer(stored).load, lanes
                     )

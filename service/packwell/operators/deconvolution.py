@@ -1,6 +1,7 @@
 """The 2-D deconvolution, or transposed convolution."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -25,17 +26,16 @@ class Deconvolution2D(FilterOperator):
     type = "deconvolution2d"
     option_readers = MappingProxyType({"adjustment": partial(pair, lowest=0)})
 
-    def _check_options(self, adjustment: Pair | None = None, **options: object) -> None:
-        if adjustment in (None, (0, 0)):
-            return
-        if self._padding == "same":
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        adjustment = options.get("adjustment", (0, 0))
+        if any(adjustment) and self._padding == "same":
             raise refusal("adjustment", adjustment, '0 with "same" padding')
         limits = tuple(map(max, self._stride, self._dilation))
-        if any(extra >= limit for extra, limit in zip(adjustment or (), limits, strict=True)):
+        if any(extra >= limit for extra, limit in zip(adjustment, limits, strict=True)):
             raise refusal("adjustment", adjustment, f"below the stride or the dilation, {limits}")
 
     def _outline(self, shape: Shape, adjustment: Pair = (0, 0), **options: Any) -> Outline:
-        self._check_options(adjustment)
+        self._check_options({"adjustment": adjustment})
         source, windows = self._source(shape), self._packed.filter.windows
         if self._padding == "same":
             fits = [

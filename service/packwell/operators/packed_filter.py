@@ -74,8 +74,8 @@ class PackedFilter:
         self.method = method.name
         self.kernels = method.kernels(self._stages)
         if target.runs_here:
-            for code in (*self.kernels, *method.tasks):
-                _ = code.address  # compiled now, so that no setup has to
+            # Asking for an address compiles the code: now, so that no setup has to.
+            _ = [kernel.address for kernel in self.kernels], [task.address for task in method.tasks]
 
         def pack(packed: Array) -> None:
             values = sources["weights"].load().reshape(outputs, height, width, inputs)

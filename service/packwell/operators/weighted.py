@@ -1,7 +1,8 @@
 """What the operators with weights share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from packwell.cache import EntrySource
 from packwell.operators import parameters
@@ -70,11 +71,11 @@ class FilterOperator(WeightedOperator):
             self._stride = given.require("stride", pair, 1)
             self._dilation = given.require("dilation", pair, 1)
             self._padding = given.require("padding", parameters.padding, 0)
-            self._check_options(**{name: given.accepted.get(name) for name in self.option_readers})
+            self._check_options(given.accepted)
             build = partial(PackedFilter, stride=self._stride, dilation=self._dilation)
             self._look_up(given, weights, bias, cache, build, given.require("groups", side, 1))
 
-    def _check_options(self, **options: object) -> None:
+    def _check_options(self, options: Mapping[str, Any]) -> None:
         """Refuse a default for setup that no input could make valid."""
 
     def _outline_of(self, source: Image, fits: list[Fit], path: str, taps: int) -> Outline:
