@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import packwell as pw
 from packwell.graph import Blueprint
@@ -51,6 +52,19 @@ def test_a_new_size_compiles_nothing(file):
         if shape[0]:
             assert_agree(results, reference(file, feeds), 1e-4)
     assert [result.shape for result in results.values()] == [(0, 3, 4, 4), (0, 2)]
+    assert compiler.loaded.kernels == before
+
+
+def test_kernels_that_the_first_size_does_not_need_are_ready_too():
+    net = Net()
+    x = net.Cast(net.input(noise(1, 3, 1, 1)), to=TensorProto.FLOAT16)
+    small = net.GlobalMaxPool(x)
+    wide = [net.Resize(small, "", "", net.Shape(x), mode=mode) for mode in ("nearest", "linear")]
+    y = net.Flatten(net.Sum(x, *wide))
+    model = pw.Model(net.file(net.Softmax(y), net.ArgMax(y, axis=1)))
+    model.run(net.feeds)
+    before = compiler.loaded.kernels
+    model.run({"x0": noise(2, 3, 200, 99)})
     assert compiler.loaded.kernels == before
 
 

@@ -2,7 +2,7 @@
 
 from packwell_kernels.elementwise.copying import copy_kernel, copy_step
 from packwell_kernels.elementwise.formulas import Formula, computed_type, evaluate
-from packwell_kernels.elementwise.lookup import MAX_TABLES, lookup_step, scatter_step
+from packwell_kernels.elementwise.lookup import MAX_TABLES, lookup_kernel, lookup_step, scatter_step
 from packwell_kernels.elementwise.mapping import map_step
 from packwell_kernels.elementwise.product import product_step
 from packwell_kernels.elementwise.reduction import chunk_length, reduce_step
@@ -17,6 +17,7 @@ __all__ = [
     "copy_kernel",
     "copy_step",
     "evaluate",
+    "lookup_kernel",
     "lookup_step",
     "map_step",
     "product_step",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.compiler import generated
+from packwell_kernels.compiler import Kernel, generated
 from packwell_kernels.datatypes import Array
 from packwell_kernels.elementwise.formulas import as_bits, operand_pointers
 from packwell_kernels.elementwise.walk import Axis, Strided, Walk, cells, job_words, widths
@@ -72,7 +72,11 @@ def lookup_step(
         width,
         result.strides[inner],
     ]
-    return Step(_lookup(target, as_bits(result.dtype)).address, [*job, *tables], walk.tasks)
+    return Step(lookup_kernel(target, result.dtype).address, [*job, *tables], walk.tasks)
+
+
+def lookup_kernel(target: Target, dtype: np.dtype[Any]) -> Kernel:
+    return _lookup(target, as_bits(dtype))
 
 
 def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) -> Step:

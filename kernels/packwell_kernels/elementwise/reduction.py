@@ -1,4 +1,4 @@
-"""Sums, maxima and minima along one axis, computed in f32.
+"""Sums, maxima and minima along one axis. The results are f32.
 
 A long axis is reduced in chunks, whose results another step reduces. That spreads one sum over
 the threads, bounds its rounding error, and gives the same bits for any number of threads.
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from packwell_kernels.compiler import generated
-from packwell_kernels.elementwise.formulas import VECTOR_FUNCTIONS, narrow, operand_pointers, widen
+from packwell_kernels.datatypes import SINGLE
+from packwell_kernels.elementwise.formulas import VECTOR_FUNCTIONS, operand_pointers, widen
 from packwell_kernels.elementwise.walk import (
     Axis,
     Strided,
@@ -58,16 +59,16 @@ def reduce_step(
     ]
     walk = Walk.over(loops, 4 * math.prod(source.shape) / target.lanes, threads)
     job: list[Field] = [*walk, np.array([divisor], np.float32), length, chunk, source.strides[axis]]
-    kernel = _reduce(target, function, source.dtype, result.dtype)
+    kernel = _reduce(target, function, source.dtype)
     return Step(kernel.address, [*job, columns.size, *columns.strides], walk.tasks)
 
 
 @generated
-def _reduce(code: Code, function: str, given: np.dtype[Any], made: np.dtype[Any]) -> None:
+def _reduce(code: Code, function: str, given: np.dtype[Any]) -> None:
     combine, lanes = VECTOR_FUNCTIONS[function], code.target.lanes
     divisor, length, chunk, stride, columns, result_step, step = job_words(code, 7)
     divisor = divisor.pointer(F32)[0]
-    source, result = operand_pointers(code, [given, made])
+    source, result = operand_pointers(code, [given, SINGLE.numpy])
 
     def identity(count: int) -> Variable:
         return Variable(code.constant(F32 * count, _IDENTITIES[function]))
@@ -83,7 +84,7 @@ def _reduce(code: Code, function: str, given: np.dtype[Any], made: np.dtype[Any]
                         with code.loop(count) as n:
                             loaded = (source + (read + column + n * stride)).load(group)
                             total.value = combine(total.value, widen(loaded, given, F32))
-                        result[written + column] = narrow(total.value / divisor, made)
+                        result[written + column] = total.value / divisor
             with along, code.loop(width) as column:
                 first = source + (read + column * step)
                 whole = stride.equals(1).select(count & -lanes, 0)
@@ -97,4 +98,4 @@ def _reduce(code: Code, function: str, given: np.dtype[Any], made: np.dtype[Any]
                     low, high = range(half), range(half, 2 * half)
                     folded = combine(folded.shuffle(low), folded.shuffle(high))
                 reduced = combine(total.value, folded) / divisor
-                result[written + column * result_step] = narrow(reduced, made)
+                result[written + column * result_step] = reduced

@@ -12,14 +12,16 @@ import numpy as np
 from packwell.cache import Entry, EntrySource, WeightsCache
 from packwell.errors import InvalidParameter, InvalidState, TooLarge
 from packwell.graph.blueprint import Blueprint
-from packwell.graph.nodes import Graph, Port, Value, blaming
+from packwell.graph.builder import SINGLE
+from packwell.graph.nodes import Graph, Port, Value
 from packwell.graph.operations import planning_values
 from packwell.graph.operations.layer import Layer
 from packwell.graph.plan import Arenas, Lowered, Plan, lower_graph
 from packwell.graph.recorder import Recorder
 from packwell.graph.views import MOST_SIZES, View
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
-from packwell_kernels.elementwise import copy_kernel
+from packwell.operators.parameters import naming
+from packwell_kernels.elementwise import copy_kernel, lookup_kernel
 
 _KEPT_PLANS = 16
 _NO_LIMIT = Budget()
@@ -57,9 +59,7 @@ class Model:
             self.entries = self._load_layers(entries)
             self._check_fixed_shapes()
         if self._target.runs_here:
-            # Whether a tensor must be copied depends on its shape, and no new shape may compile.
-            for dtype in {value.dtype for value in used}:
-                _ = copy_kernel(self._target, dtype).address
+            self._compile_moves()
         if not isinstance(source, Blueprint):
             _release_free_memory()
 
@@ -84,7 +84,7 @@ class Model:
         entries = []
         for node in self._graph.nodes:
             if node.op == "Layer":
-                with blaming(node.label):
+                with naming(node.label):
                     layer = Layer(cache, self._target, **node.attributes)
                 node.attributes = {"layer": layer}
                 entries.append(layer.packed.entry)
@@ -98,6 +98,18 @@ class Model:
                 return
             views[port.value] = View.dense(port.shape, port.value.dtype)
         self._lower(self._graph, views, _NO_LIMIT)
+
+    def _compile_moves(self) -> None:
+        """Whether these kernels are needed depends on the shapes, and no new shape may compile."""
+        moved = {
+            value.dtype for node in self._graph.nodes for value in (*node.operands, node.output)
+        }
+        kernels = [copy_kernel(self._target, dtype) for dtype in {*moved, SINGLE}]
+        for node in self._graph.nodes:
+            if node.op in ("Gather", "Pad", "Resize", "Tile"):
+                kernels.append(lookup_kernel(self._target, node.output.dtype))
+        for kernel in kernels:
+            _ = kernel.address
 
     def _checked(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         names = [port.name for port in self._graph.inputs]

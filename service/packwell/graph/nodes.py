@@ -1,15 +1,13 @@
 """The graph that import produces, simplification rewrites and planning reads."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from packwell.errors import Error
 from packwell.operators import TensorSpec
 
 
@@ -113,12 +111,3 @@ class Graph:
 
     def prune(self) -> None:
         self.nodes = self.needed_for([port.value for port in self.outputs])
-
-
-@contextmanager
-def blaming(label: str) -> Iterator[None]:
-    """Names the node in any error raised within."""
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{label}: {error}") from error

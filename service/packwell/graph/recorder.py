@@ -137,15 +137,18 @@ class Recorder(Builder):
             source.transposed(moved), (*shape, prod(source.shape[n] for n in axes))
         )
         result = self.reshaped(result.transposed(moved), (*shape, 1))
+        # Other types pass through f32 at any length, so that no length needs a kernel of its own.
+        total = result if result.dtype == SINGLE else self.new(result.shape, SINGLE, result.order)
         while True:
             chunks = divide_up(source.shape[-1], elementwise.chunk_length(source, len(shape)))
-            # Other types go through f32 at any size, so that no size needs a kernel of its own.
             if chunks == 1 and source.dtype == SINGLE:
-                self._reduce_chunks(function, source, result, divisor)
-                return
+                break
             partial = self.new((*shape, chunks), SINGLE, source.order)
             self._reduce_chunks(function, source, partial, 1)
             source = partial
+        self._reduce_chunks(function, source, total, divisor)
+        if total is not result:
+            self.map([["cast", 0]], [total], result)
 
     def _reduce_chunks(self, function: str, source: View, result: View, divisor: float) -> None:
         arguments = (self.target, function, source, source.rank - 1, result, divisor, self.threads)

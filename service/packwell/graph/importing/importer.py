@@ -11,8 +11,9 @@ from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.importing.files import ModelFile
 from packwell.graph.importing.signatures import FIRST_OPSET, element_type, signature
 from packwell.graph.importing.translations import TRANSLATIONS, Translator
-from packwell.graph.nodes import Graph, Node, Port, Value, blaming
+from packwell.graph.nodes import Graph, Node, Port, Value
 from packwell.graph.operations import refusals
+from packwell.operators.parameters import naming
 
 _LATEST_OPSET = onnx.defs.onnx_opset_version()
 _STANDARD = ("", "ai.onnx")
@@ -63,7 +64,7 @@ class Importer:
     @contextmanager
     def _collecting(self, label: str) -> Iterator[None]:
         try:
-            with blaming(label):
+            with naming(label):
                 yield
         except UnsupportedParameter as error:
             self.unsupported.append(str(error))

@@ -107,7 +107,7 @@ class Signature:
             raise InvalidParameter(f"the attribute {min(missing)} is missing")
         if self.op in ("AveragePool", "MaxPool"):
             Windows(**{name: found[name] for name in found.keys() & Windows.__dataclass_fields__})
-        return {name: value for name, value in found.items() if name not in _WITHOUT_EFFECT}
+        return {n: v for n, v in found.items() if n not in _WITHOUT_EFFECT and v is not None}
 
     def _value(self, attribute: onnx.AttributeProto, file: ModelFile) -> Any:
         name = attribute.name

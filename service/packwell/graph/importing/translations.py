@@ -182,29 +182,18 @@ def _max_pool(t: Translator, x: Value, **attributes: Any) -> Made:
 
 
 def _quantize(
-    t: Translator,
-    x: Value,
-    scale: Value,
-    zero_point: Value | None = None,
-    *,
-    axis: int = 1,
-    output_dtype: np.dtype | None = None,
+    t: Translator, x: Value, scale: Value, zero_point: Value | None = None, **attributes: Any
 ) -> Value:
-    zero_point = zero_point or Value.of(0, np.uint8 if output_dtype is None else output_dtype)
-    return t.node("Quantize", x, scale, zero_point, axis=axis, dtype=zero_point.dtype.name)
+    zero_point = zero_point or Value.of(0, attributes.get("output_dtype", np.uint8))
+    axis, dtype = attributes.get("axis", 1), zero_point.dtype
+    return t.node("Quantize", x, scale, zero_point, axis=axis, dtype=dtype.name)
 
 
 def _dequantize(
-    t: Translator,
-    x: Value,
-    scale: Value,
-    zero_point: Value | None = None,
-    *,
-    axis: int = 1,
-    output_dtype: np.dtype | None = None,
+    t: Translator, x: Value, scale: Value, zero_point: Value | None = None, **attributes: Any
 ) -> Value:
-    dtype = scale.dtype if output_dtype is None else output_dtype
     zero_point = zero_point or Value.of(0, x.dtype)
+    axis, dtype = attributes.get("axis", 1), attributes.get("output_dtype", scale.dtype)
     return t.node("Dequantize", x, scale, zero_point, axis=axis, dtype=dtype.name)
 
 

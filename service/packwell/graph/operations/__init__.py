@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from packwell.graph.builder import ARRAY_FUNCTIONS, Builder
-from packwell.graph.nodes import Graph, Node, Value, blaming
+from packwell.graph.nodes import Graph, Node, Value
 from packwell.graph.operations import arithmetic, filters, movement, pooling, resize, shapes
 from packwell.graph.views import View
+from packwell.operators.parameters import naming
 
 _FLOATS = ("float32", "float16")
 _KERNEL_TYPES = (*_FLOATS, "int8", "uint8")
@@ -67,7 +68,7 @@ OPERATIONS = {
 
 
 def lower(builder: Builder, node: Node, inputs: Sequence[View | None]) -> Sequence[View]:
-    with blaming(node.label):
+    with naming(node.label):
         made = OPERATIONS[node.op].lower(builder, *inputs, **node.attributes)
     return [made] if isinstance(made, View) else made
 

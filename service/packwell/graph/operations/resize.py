@@ -75,8 +75,8 @@ def resize(
             np.arange(shape[axis], dtype=SINGLE), stretch
         )
         places[axis] = at.astype(np.float64).clip(0, stretch.given - 1)
-    if mode == "linear" and places:
-        if isinstance(b, Recorder) and x.rank in (3, 4) and min(places) >= 2:
+    if mode == "linear":
+        if isinstance(b, Recorder) and x.rank in (3, 4) and places.keys() <= {2, 3}:
             return _bilinear(b, x, shape, places)
         return _linear(b, x, places)
 

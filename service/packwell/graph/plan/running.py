@@ -5,12 +5,12 @@ from itertools import groupby
 
 import numpy as np
 
-from packwell.graph.nodes import blaming
 from packwell.graph.plan.arenas import Arenas, lay_out
 from packwell.graph.plan.lowering import Lowered
 from packwell.graph.recorder import Call, Native
 from packwell.graph.views import Buffer, View
 from packwell.operators import Budget, ThreadPool
+from packwell.operators.parameters import naming
 from packwell_kernels.program import Place, Program, address_of, aligned_empty
 
 
@@ -67,7 +67,7 @@ class Plan:
                 self.segments.append(action)
                 continue
             places = [self._place(view) for view in action.tensors]
-            with blaming(action.label):
+            with naming(action.label):
                 made = [(step, places) for step in action.steps() if step.tasks]
             steps += made
             self.labels += [action.label] * len(made)
@@ -83,5 +83,5 @@ class Plan:
         for view in call.tensors:
             slot, offset = self._places[view.buffer]
             arrays.append(view.array(slots[slot].reshape(-1).view(np.uint8)[offset:]))
-        with blaming(call.label):
+        with naming(call.label):
             call.function(*arrays)

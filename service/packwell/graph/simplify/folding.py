@@ -3,9 +3,10 @@
 import numpy as np
 
 from packwell.graph.builder import SINGLE, Folder
-from packwell.graph.nodes import Graph, Node, Value, blaming, pointwise
+from packwell.graph.nodes import Graph, Node, Value, pointwise
 from packwell.graph.operations import folds, lower
 from packwell.graph.views import View
+from packwell.operators.parameters import naming
 
 # Folding may make this many bytes, and so many more for each byte of constants in the file.
 _ALLOWANCE, _GROWTH = 1 << 28, 16
@@ -27,7 +28,7 @@ def fold_constants(graph: Graph) -> dict[Value, Node]:
             continue
         inputs = [None if v is None or v.data is None else View.of(v.data) for v in node.inputs]
         for value, view in zip(node.outputs, lower(folder, node, inputs), strict=True):
-            with blaming(node.label):
+            with naming(node.label):
                 value.data, value.rank = folder.arranged(view).array(), view.rank
         if node.op == "Dequantize":
             origins[node.output] = node

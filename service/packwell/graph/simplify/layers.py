@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from packwell.graph.nodes import Graph, Node, Value, blaming, pointwise
+from packwell.graph.nodes import Graph, Node, Value, pointwise
 from packwell.graph.simplify.drafts import Draft
 from packwell.graph.simplify.quantized import Encoding
+from packwell.operators.parameters import naming
 from packwell_kernels.epilogue import RESIDUAL, Stage
 from packwell_kernels.functions import FUNCTIONS
 
@@ -22,7 +23,7 @@ def make_layers(graph: Graph, origins: dict[Value, Node], fuse: bool) -> None:
     fuser = _Fuser(graph, origins)
     # Backwards, so that of two layers that meet in a sum, the one that runs last takes it.
     for node in reversed(graph.nodes):
-        with blaming(node.label):
+        with naming(node.label):
             if draft := Draft.of(node, origins):
                 fuser.replace(node, draft, fuse)
     graph.nodes = [new for node in graph.nodes for new in fuser.replacements.get(node, [node])]

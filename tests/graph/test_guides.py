@@ -1,0 +1,49 @@
+"""The pages about models do what they say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from packwell.graph.importing.translations import TRANSLATIONS
+from tests.graph.models import Net, noise
+from tests.support import zoo
+from tests.support.server import Server, clean_environment
+from tests.test_docs import ROOT, blocks
+
+
+def test_the_text_detection_guide(tmp_path):
+    zoo.text_detector()  # leaves the wheel in the cache, where pip then finds it
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    picture = Image.new("RGB", (500, 300), "white")
+    ImageDraw.Draw(picture).text((40, 50), "Packed once, shared by all", "black", font_size=32)
+    picture.save(tmp_path / "picture.png")
+    with Server(tmp_path / "store") as server:
+        settings = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(zoo.CACHE), "no_proxy": "*"}
+        environment = clean_environment(PACKWELL_URL=server.url, **settings)
+        environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+        script = blocks("docs/text-detection.md", "sh")
+        subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True)
+    red, green, _ = np.asarray(Image.open(tmp_path / "result.png"), int).transpose(2, 0, 1)
+    tinted = red - green > 50
+    assert tinted[60:80, 50:380].mean() > 0.95
+    assert not tinted[110:].any()
+
+
+def test_the_example_of_the_reference(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = Net()
+    y = net.Conv(net.input(noise(1, 3, 4, 4), "input"), noise(8, 3, 1, 1))
+    Path("net.onnx").write_bytes(net.file(y))
+    exec(blocks("docs/models.md", "python"), names := {})
+    assert names["outputs"][y].shape == (1, 8, 224, 224)
+
+
+def test_the_reference_lists_every_operator():
+    page = (ROOT / "docs/models.md").read_text()
+    rows = re.findall(r"\| (.*) \|\n", page[page.index("| Layers |") : page.index("All of ONNX")])
+    listed = [name for row in rows for name in row.split(" | ")[1].split(", ")]
+    assert sorted(listed) == sorted(TRANSLATIONS)
