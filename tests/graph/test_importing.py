@@ -210,6 +210,14 @@ def test_a_small_file_cannot_fold_to_a_huge_constant():
         pw.Model(net.file(y))
 
 
+def test_fixed_shapes_that_are_huge_cost_nothing_at_load():
+    net = Net()
+    y = net.Resize(net.input(noise(1, 1, 1), shape=[1, 1, 1]), "", "", [1, 1, 1 << 40])
+    model = pw.Model(net.file(y))
+    with pytest.raises(pw.UnsupportedParameter, match=r"below 2\^24"):
+        model.run(net.feeds)
+
+
 def test_the_package_imports_onnx_only_to_parse():
     script = "import sys, packwell.graph; assert 'onnx' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from packwell.errors import InvalidParameter, TooLarge
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.views import Shape, View, broadcast_shape
 from packwell_kernels.elementwise import Formula, evaluate
 
 MAX_RANK = 16
+LONGEST_SIDE = 2**24 - 1
 SINGLE = np.dtype(np.float32)
 INDEX = np.dtype(np.int64)
 
@@ -75,6 +76,11 @@ class Builder(ABC):
                 f"a tensor of shape {list(shape)} takes {nbytes} bytes, "
                 f"and the limit is {self.limit}"
             )
+
+    def check_sides(self, shape: Sequence[int]) -> None:
+        """For a tensor whose axes get tables, which could outweigh it."""
+        if max(shape, default=0) > LONGEST_SIDE:
+            raise UnsupportedParameter(f"each size of shape {list(shape)} must be below 2^24")
 
     def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
         self.check(shape, dtype)

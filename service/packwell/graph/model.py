@@ -1,15 +1,16 @@
 """A loaded model: its layers' entries in a cache, and its plans for recent input shapes."""
 
-import ctypes
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from os import PathLike
 
 import numpy as np
 
 from packwell.cache import Entry, EntrySource, WeightsCache
+from packwell.cache.mapping import trim_heap
 from packwell.errors import InvalidParameter, InvalidState, TooLarge
 from packwell.graph.blueprint import Blueprint
 from packwell.graph.builder import SINGLE
@@ -24,7 +25,7 @@ from packwell.operators.parameters import naming
 from packwell_kernels.elementwise import copy_kernel, lookup_kernel
 
 _KEPT_PLANS = 16
-_NO_LIMIT = Budget()
+_NO_LIMIT, _TRIAL = Budget(), Budget(bytes=1 << 28)
 
 
 class Model:
@@ -61,7 +62,7 @@ class Model:
         if self._target.runs_here:
             self._compile_moves()
         if not isinstance(source, Blueprint):
-            _release_free_memory()
+            trim_heap()
 
     def run(
         self,
@@ -97,7 +98,8 @@ class Model:
             if port.shape is None or -1 in port.shape or port.value in self._shaping:
                 return
             views[port.value] = View.dense(port.shape, port.value.dtype)
-        self._lower(self._graph, views, _NO_LIMIT)
+        with suppress(TooLarge):  # that is for a run's own budget to say
+            self._lower(self._graph, views, _TRIAL)
 
     def _compile_moves(self) -> None:
         """Whether these kernels are needed depends on the shapes, and no new shape may compile."""
@@ -178,9 +180,3 @@ def _conforming(array: np.ndarray, port: Port) -> np.ndarray:
             + " (-1 is any size)" * (-1 in shape)
         )
     return np.asarray(array, dtype, order="C")
-
-
-def _release_free_memory() -> None:
-    """glibc would keep the memory that the file and its folded weights passed through."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -68,6 +68,7 @@ def pad(
         if low or high:
             before[axis] = low if mode == "constant" else max(low, 0)
     result = b.result(shape, x.dtype, x.order)
+    b.check_sides(shape)
     if result.size:
         rule = PAD_MODES[mode]
         positions = {n: rule(np.arange(shape[n]) - low, x.shape[n]) for n, low in before.items()}
@@ -89,6 +90,7 @@ def gather(b: Builder, x: View, indices: View, *, axis: int = 0) -> View:
         return b.reshaped(x.sliced(axis, int(checked(indices.array())[0]), 1), shape)
     result = b.new(_resized(x.shape, axis, indices.size), x.dtype, x.order)
     if indices.known:
+        b.check_sides(result.shape)
         b.lookup(x, {axis: checked(indices.array())}, result, _ZERO)
     else:
         assert isinstance(b, Recorder)
@@ -102,6 +104,7 @@ def tile(b: Builder, x: View, repeats: View) -> View:
         raise InvalidParameter(f"repeats {counts} must give a number for each of {x.rank} axes")
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     result = b.result(shape, x.dtype, x.order)
+    b.check_sides(shape)
     positions = {n: np.tile(np.arange(x.shape[n]), c) for n, c in enumerate(counts) if c != 1}
     b.lookup(x, positions, result, _ZERO)
     return result

@@ -83,7 +83,7 @@ def _indices(
     plane, spatial = x.shape[2:], range(2, x.rank)
     taps = {}
     for axis, window, span in zip(spatial, windows.axes, spans, strict=True):
-        b.check([span.size, window.size], INDEX)
+        b.check_sides([span.size * window.size])
         starts = np.arange(span.size)[:, None] * window.stride - span.before
         at = (starts + np.arange(window.size) * window.dilation).reshape(-1)
         taps[axis] = np.where((at >= 0) & (at < x.shape[axis]), at, -1)

@@ -66,11 +66,11 @@ def resize(
     stretches = _stretches(x, scales, sizes, axes, keep_aspect_ratio_policy)
     shape = tuple(stretches[n].made if n in stretches else size for n, size in enumerate(x.shape))
     b.check(shape, x.dtype)
+    b.check_sides(shape)
     if 0 in shape[1:]:
         return b.new(shape, x.dtype)
     places = {}
     for axis, stretch in stretches.items():
-        b.check([stretch.made], INDEX)
         at = COORDINATES[coordinate_transformation_mode](
             np.arange(shape[axis], dtype=SINGLE), stretch
         )

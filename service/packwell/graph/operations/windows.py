@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.builder import Builder
+from packwell.graph.builder import LONGEST_SIDE, Builder
 from packwell.graph.views import Shape, View, channels_last
 from packwell_kernels.datatypes import DATATYPES
 from packwell_kernels.geometry import Image, Pair, Window
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 DATATYPE_OF = {row.numpy: row for row in DATATYPES.values()}
-_LONGEST_SIDE = 2**24 - 1
 
 
 class Span(NamedTuple):
@@ -47,7 +46,7 @@ class Windows:
             numbers, count = getattr(self, name), rank * (2 if name == "pads" else 1)
             if numbers and (len(numbers) != count or min(numbers) < least):
                 raise InvalidParameter(f"{name} {numbers} must be {count} numbers, {least} or more")
-            if max(numbers, default=0) > _LONGEST_SIDE:
+            if max(numbers, default=0) > LONGEST_SIDE:
                 raise UnsupportedParameter(f"{name} {numbers} must each be below 2^24")
         if len(self.output_shape) not in (0, rank, rank + 2):
             raise InvalidParameter(f"output_shape {self.output_shape} must be {rank} numbers")
@@ -78,7 +77,7 @@ class Windows:
             raise InvalidParameter(
                 f"an input of shape {list(shape)} is too small: the output's size would be {sizes}"
             )
-        if max(*sizes, *shape[2:]) > _LONGEST_SIDE:
+        if max(*sizes, *shape[2:]) > LONGEST_SIDE:
             raise UnsupportedParameter(f"sizes {list(shape[2:])} and {sizes} must be below 2^24")
         return spans
 
