@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class _Tables(NamedTuple, Generic[Word]):
 class _WeightedSum:
     epilogue: Epilogue
     multiplies: bool  # an input channel has several outputs, so a vector's results lie apart
+    strips: ClassVar[tuple[int, ...]] = 8, 4, 2, 1  # eight sums keep two multipliers busy
 
     @property
     def dtype(self) -> DataType:

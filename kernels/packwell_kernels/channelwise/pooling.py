@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.ir import Variable, lanes_within
 from packwell_kernels.program import Field, Step
 from packwell_kernels.targets import Target
-from packwell_kernels.values import F32, F64, I16, I32, U16, Value
+from packwell_kernels.values import F32, F64, I16, I32, U16, Type, Value
 
 Word = TypeVar("Word")
 
@@ -43,19 +43,36 @@ def _store(strip: Strip, output: int, value: Value) -> None:
 
 
 @dataclass(frozen=True)
-class _Maximum:
+class _Pool:
     dtype: DataType
+    # With so little arithmetic, reading memory nearly in order gains more than sharing columns.
+    strips: ClassVar[tuple[int, ...]] = 2, 1
 
+
+class _Maximum(_Pool):
     def reduce(self, strip: Strip) -> None:
         dtype = self.dtype
         low, high = (_rank(dtype.narrow(n.to(dtype.computed))) for n in _numbers(strip)[:2])
-        bests = [Variable(low.splat(strip.lanes)) for _ in range(strip.outputs)]
-        with strip.code.loop(strip.runs) as run:
+        code, start = strip.code, low.splat(strip.lanes)
+        bests = [Variable(start) for _ in range(strip.outputs)]
+        nans = Variable(code.constant(I32 * strip.lanes, 0))
+        with code.loop(strip.runs) as run:
+            previous = start
             for column, pixel in enumerate(strip.pixels(run)):
                 x = _rank(strip.load(pixel, dtype))
                 for output, _ in strip.users(column):
-                    best = bests[output].value.maximum(x)
-                    bests[output].value = x.is_nan().select(x, best) if x.type.kind == "f" else best
+                    bests[output].value = bests[output].value.maximum(x)
+                if dtype.stored == F32 and (strip.run.columns(strip.outputs) - column) % 2:
+                    nans.value |= -(x.is_nan() | previous.is_nan()).to(I32)  # one instruction
+                previous = x
+        if dtype.stored == F32:
+            # `maximum` passes over a NaN. They are rare, so a second look finds where they were.
+            seen = (nans.value < 0).view(Type("u", strip.lanes)).differs(0)
+            with code.when(seen), code.loop(strip.runs) as run:
+                for column, pixel in enumerate(strip.pixels(run)):
+                    x = strip.load(pixel, dtype)
+                    for output, _ in strip.users(column):
+                        bests[output].value = x.is_nan().select(x, bests[output].value)
         for output, variable in enumerate(bests):
             best = variable.value.minimum(high)
             if dtype.stored == U16:
@@ -79,10 +96,7 @@ def _flip_negatives(half: Value) -> Value:
     return half ^ ((half >> 15) & 0x7FFF)
 
 
-@dataclass(frozen=True)
-class _Average:
-    dtype: DataType
-
+class _Average(_Pool):
     def reduce(self, strip: Strip) -> None:
         code, dtype = strip.code, self.dtype
         zero = code.constant(dtype.computed * strip.lanes, 0)
@@ -108,10 +122,7 @@ class _Average:
             _store(strip, output, dtype.narrow(value))
 
 
-@dataclass(frozen=True)
-class _Argmax:
-    dtype: DataType
-
+class _Argmax(_Pool):
     def reduce(self, strip: Strip) -> None:
         code, job, dtype, lanes = strip.code, strip.job, self.dtype, strip.lanes
         lowest = code.constant(dtype.computed * lanes, dtype.limits[0])

@@ -8,7 +8,7 @@ the columns that their windows have in common.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from packwell_kernels.values import I64, Pointer, Value
 
 Word = TypeVar("Word")
 
-_STRIPS = (8, 4, 2, 1)  # eight sums hide the latency of two multipliers
 _LISTED_OUTPUTS = 128  # at a time, so that the list stays in L1
 _MOST_JOINED_TAPS = 7  # their weights and the sums fit in 16 registers
 
@@ -115,6 +114,8 @@ class Strip:
 class Reducer(Protocol):
     """What a window computes. It is a part of the kernel's specification."""
 
+    strips: ClassVar[tuple[int, ...]]  # the outputs that it computes at once, down to 1
+
     @property
     def dtype(self) -> DataType: ...
 
@@ -129,7 +130,7 @@ def _slide(code: Code, reducer: Reducer, run: Run, lanes: int) -> None:
         end = (first + _LISTED_OUTPUTS).minimum(job.width)
         _list_pixels(code, run, line, first, end - first)
         x = Variable(first)
-        for outputs in _STRIPS:
+        for outputs in reducer.strips:
             with code.repeat(partial(lambda count: x.value + count <= end, outputs)):
                 table = code.arguments[3].pointer(I64) + (x.value - first) * run.stride
                 row = job.result_origin + line.image * job.result_image + line.y * job.result_down

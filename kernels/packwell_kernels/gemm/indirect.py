@@ -1,77 +1,36 @@
-"""Any filter as indirect GEMMs, one for each of its pieces."""
+"""One piece of a filter as an indirect GEMM."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from packwell_kernels.compiler import Kernel
 from packwell_kernels.datatypes import Array
 from packwell_kernels.epilogue import Epilogue, Stage, constants_by_channel
-from packwell_kernels.filters import Filter, Method, Piece
-from packwell_kernels.gemm import panels
+from packwell_kernels.filters import Filter, Piece, Sweep
 from packwell_kernels.gemm.blocks import Blocks, cut
 from packwell_kernels.gemm.columns import Columns
 from packwell_kernels.gemm.indirection import Job, multiply_block, rows_bytes
 from packwell_kernels.gemm.operands import Operands, middle
-from packwell_kernels.gemm.staging import Staging, joins_taps, patch_length, staging_kernel
+from packwell_kernels.gemm.panels import Panels
+from packwell_kernels.gemm.staging import Staging, joins_taps, patch_length
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.program import Step, divide_up, round_up
 from packwell_kernels.targets import Target
 
 _PATCH_BYTES = 160 * 1024  # a third of a small L2, which also holds a panel and the next
-_MOST_POSITIONS = 1024  # their rows and their results stay in the cache from panel to panel
+_MOST_POSITIONS = 512  # their rows and their results stay in the cache from panel to panel
 _FEWEST_POSITIONS = 96
+_RESIDENT_BYTES = 128 * 1024  # weights that stay in L2 from block to block
 
 
-class IndirectGemm(Method):
-    tasks = (multiply_block,)
-
-    def __init__(self, filter_: Filter, target: Target) -> None:
-        self._filter, self._target = filter_, target
-        self._products = [_Product(filter_, target, piece) for piece in filter_.pieces(merged=True)]
-        self._offsets = [0, *accumulate(product.panels.nbytes for product in self._products)]
-        pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
-        self.name = "gemm" if pointwise else "igemm"
-        self.layout = f"gemm{panels.VERSION}-{target.name}"
-        self.nbytes = self._offsets[-1]
-
-    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
-        for product, offset in zip(self._products, self._offsets, strict=False):
-            product.pack(weights, bias, packed[offset : offset + product.panels.nbytes])
-
-    def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
-        epilogue = Epilogue.of(self._filter.dtype, stages)
-        tiles = {k: None for each in self._products for k in each.panels.kernels(epilogue).values()}
-        return [*tiles, staging_kernel(self._target, Operands.of(self._filter, self._target))]
-
-    def steps(
-        self,
-        packed: Array,
-        stages: Sequence[Stage],
-        source: Image,
-        result: Image,
-        padding: Pair,
-        threads: int,
-    ) -> list[Step]:
-        if self.name == "gemm" and source.size == result.size and padding == (0, 0):
-            source, result = _as_one_row(source), _as_one_row(result)
-        steps = (
-            product.step(packed[offset:], stages, source, result, padding, threads)
-            for product, offset in zip(self._products, self._offsets, strict=False)
-        )
-        return [step for step in steps if step]
-
-
-def _as_one_row(image: Image) -> Image:
-    return image._replace(batch=1, height=1, width=image.batch * image.height * image.width)
-
-
-class _Product:
+class IndirectProduct:
     """The matrix of one piece: a column for each phase and channel, a row for each tap's inputs."""
 
+    task = multiply_block
+
     def __init__(self, filter_: Filter, target: Target, piece: Piece) -> None:
-        self._filter, self._target, self._piece = filter_, target, piece
+        self._filter, self._target, self.piece = filter_, target, piece
         self._operands = Operands.of(filter_, target)
         self._windows = down, across = piece[0].window, piece[1].window
         self._runs_across = 1 if joins_taps(across) else across.size
@@ -79,14 +38,18 @@ class _Product:
         self._run = filter_.group_in * (across.size if joins_taps(across) else 1)
         self._depth = runs * divide_up(self._run, self._operands.depth)
         self._columns = Columns(filter_, piece, target.lanes, self._depth)
-        self.panels = panels.Panels(
+        self.panels = Panels(
             target, self._operands, filter_.groups, len(self._columns), runs, self._run
         )
+        self.nbytes = self.panels.nbytes
+
+    def kernels(self, epilogue: Epilogue) -> list[Kernel]:
+        return list(self.panels.kernels(epilogue).values())
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
-        filter_, phases = self._filter, self._piece[0].width * self._piece[1].width
+        filter_, phases = self._filter, self.piece[0].width * self.piece[1].width
         shape = filter_.groups, phases * filter_.group_out, self.panels.runs, self._run
-        matrix = filter_.weights_of(self._piece, weights).reshape(shape)
+        matrix = filter_.weights_of(self.piece, weights).reshape(shape)
         bias, zero_points = (
             np.tile(by_channel.reshape(filter_.groups, -1), phases)
             for by_channel in (bias, filter_.zero_points)
@@ -107,13 +70,11 @@ class _Product:
         stages: Sequence[Stage],
         source: Image,
         result: Image,
-        padding: Pair,
+        y: Sweep,
+        x: Sweep,
         threads: int,
-    ) -> Step | None:
+    ) -> Step:
         filter_ = self._filter
-        y, x = map(filter_.sweep, self._piece, padding, result.size)
-        if result.batch * y.positions * x.positions == 0:
-            return None
         blocks = self._cut(result.batch, (y.positions, x.positions), threads)
         origins = y.input_origin, x.input_origin
         staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
@@ -151,11 +112,22 @@ class _Product:
             origin_across=x.output_origin * result.pixel_stride,
             step_down=y.output_step * result.row_pitch,
             step_across=x.output_step * result.pixel_stride,
+            prefetched_results=self._prefetched_results(blocks, result, y, x),
             has_residual=epilogue.has_residual,
             patch_bytes=round_up(staging.nbytes),
         )
         scratch = job.patch_bytes + rows_bytes(blocks.block_height * blocks.block_width)
-        return Step(multiply_block.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
+        return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
+
+    def _prefetched_results(self, blocks: Blocks, result: Image, y: Sweep, x: Sweep) -> int:
+        """With few weights it is the stores that wait: each must first fetch its cache line."""
+        if self.nbytes > _RESIDENT_BYTES:
+            return 0
+        if blocks.block_width < blocks.width:
+            elements = blocks.block_width * x.output_step * result.pixel_stride
+        else:
+            elements = blocks.block_height * y.output_step * result.row_pitch
+        return elements * self._filter.dtype.size
 
     def _cut(self, images: int, size: Pair, threads: int) -> Blocks:
         groups = self._filter.groups

@@ -42,6 +42,7 @@ class Job(NamedTuple, Generic[Table]):
     step_across: int
     has_residual: int
     patch_bytes: int
+    prefetched_results: int  # the bytes of a block, or 0 to prefetch the next panel instead
 
 
 class Box(NamedTuple):
@@ -129,6 +130,8 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
     )
     taps = job.taps if source == scratch else job.taps + 8 * job.tap_count
     result = (task.image * job.image_pitch + task.group * job.result_group) * job.result_size
+    corner = job.origin_down + task.top * job.step_down + task.left * job.step_across
+    next_results = peek(operands, 1) + result + corner * job.result_size + job.prefetched_results
     block = Box(task.top, task.top + task.height, task.left, task.left + task.width)
     rows, product = scratch + job.patch_bytes, stack_words()
     listed = Box(0, 0, 0, 0), Box(0, 0, 0, 0)
@@ -144,6 +147,10 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             _list_rows(job, task, some, whole, down, across, rows)
             listed = some, whole
         weights = job.packed + task.group * job.packed_group_bytes + panel.offset
+        ahead, ahead_bytes = weights + panel.nbytes, panel.nbytes
+        if job.prefetched_results:
+            ahead_bytes = job.prefetched_results // blocks.panels
+            ahead = next_results + number * ahead_bytes
         arguments = Product(
             source=source,
             taps=taps,
@@ -153,8 +160,8 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             row_count=_area(some),
             whole_rows=_area(whole) * panel.whole_vectors,
             panel=weights,
-            prefetch=weights + panel.nbytes,
-            prefetch_bytes=panel.nbytes,
+            prefetch=ahead,
+            prefetch_bytes=ahead_bytes,
             segments=job.segments + panel.first_segment * SEGMENT_BYTES,
             segment_count=panel.segment_count,
             constants=job.constants + 4 * (task.group * job.columns + panel.first_column),

@@ -19,7 +19,6 @@ from packwell_kernels.values import F32, I8, I16, I32, I64, Pointer, Value
 Word = TypeVar("Word")
 
 MOST_ROWS = 8  # each takes a general register, and x86 has no more to spare
-_STEPS_WORTH_PREFETCHING = 48
 
 
 class Product(NamedTuple, Generic[Word]):
@@ -33,7 +32,7 @@ class Product(NamedTuple, Generic[Word]):
     row_count: Word
     whole_rows: Word  # so many of the first rows can be stored as whole vectors
     panel: Word  # a vector of biases, one of zero points if the weights have them, the weights
-    prefetch: Word
+    prefetch: Word  # memory that is needed next, to be fetched little by little
     prefetch_bytes: Word
     segments: Word  # Segment records
     segment_count: Word
@@ -66,13 +65,12 @@ class Depth(NamedTuple):
     one_run: bool
     unroll: int
     whole_rounds: bool  # a run's steps are a multiple of `unroll`
-    prefetches: bool
 
     @classmethod
     def of(cls, operands: Operands, runs: int, steps: int) -> "Depth":
         # Given several steps at once, LLVM regroups integer additions until the sums spill.
         unroll = 1 if operands.dot else 4
-        return cls(runs == 1, unroll, steps % unroll == 0, runs * steps >= _STEPS_WORTH_PREFETCHING)
+        return cls(runs == 1, unroll, steps % unroll == 0)
 
 
 ROW_BYTES, SEGMENT_BYTES = 8 * len(Row._fields), 8 * len(Segment._fields)
@@ -154,7 +152,7 @@ class _Tile:
         def advance(offset: Value, steps: int) -> None:
             weights = first_weights.view(I8) + consumed.value
             for step in range(steps):
-                if depth.prefetches and step % 2 == 0:  # the next panel arrives little by little
+                if step % 2 == 0:
                     ahead.value.pointer(I8).prefetch()
                     ahead.value += pace
                 inputs = [(row + offset + 4 * step).view(dtype.computed) for row in rows]

@@ -14,8 +14,6 @@ from packwell_kernels.native import entry
 from packwell_kernels.program import divide_up, round_up
 from packwell_kernels.targets import Target
 
-VERSION = 1
-
 
 class Panels:
     """`groups` matrices of `columns` columns (whole vectors) and `runs` runs of `run` weights."""

@@ -1,10 +1,9 @@
 """Dense 3 x 3 and 2 x 2 convolutions by Winograd's method, and deconvolutions whose phases are.
 
-A plain GEMM already runs at the core's limit, so only fewer multiplies are faster: 1/4 or 4/9 as
-many. The price is larger weights, and that a NaN or an infinity spreads over its tile.
+A plain GEMM already runs at the core's limit, so only fewer multiplies are faster. The price is
+larger weights, and that a NaN or an infinity spreads over its tile.
 """
 
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -14,30 +13,17 @@ import numpy as np
 from packwell_kernels.compiler import Kernel
 from packwell_kernels.datatypes import SINGLE, Array
 from packwell_kernels.epilogue import Epilogue, Stage, constants_by_channel
-from packwell_kernels.filters import Filter, Method, Sweep
-from packwell_kernels.gemm import panels
+from packwell_kernels.filters import Filter, Piece, Sweep
 from packwell_kernels.gemm.blocks import Blocks, cut
 from packwell_kernels.gemm.microkernel import MOST_ROWS
 from packwell_kernels.gemm.operands import Operands
-from packwell_kernels.gemm.staging import Staging, staging_kernel
+from packwell_kernels.gemm.panels import Panels
+from packwell_kernels.gemm.staging import Staging
 from packwell_kernels.gemm.winograd_task import Job, Part, convolve_block
 from packwell_kernels.gemm.winograd_transforms import Scheme, transform_input, transform_output
 from packwell_kernels.geometry import Image, Pair, Window
-from packwell_kernels.ir import lanes_within
 from packwell_kernels.program import Field, Step, divide_up, round_up
 from packwell_kernels.targets import Target
-
-_VERSION = 1
-
-# Wider layers come with small images, where weights four times as large cost more than they save.
-_NARROW = 128 * 128
-_SCHEMES = (
-    # The scheme; the fewest input channels that repay its transforms; the most inputs * columns.
-    (Scheme(3, (math.sqrt(0.5), math.sqrt(2))), 8, _NARROW),  # these round less than 1 and 2
-    (Scheme(3, (1.0,)), 8, math.inf),  # its weights grow only by 16/9
-    (Scheme(2, (1.0,)), 48, _NARROW),
-)
-_FEWEST_COLUMNS = 8
 
 _MATRIX_BYTES = 320 * 1024  # of a block's inputs and sums, to stay in L2
 _FEWEST_TILES = 30  # a block reads all the weights, which must not take longer than using them
@@ -45,42 +31,27 @@ _PART_CHANNELS = 64
 _PLAIN = Epilogue(SINGLE)
 
 
-def scheme_for(filter_: Filter) -> Scheme | None:
-    (y, x), *others = filter_.pieces(merged=True)
-    columns = y.width * x.width * filter_.channels
-    if others or filter_.groups > 1 or filter_.dtype.quantized or columns < _FEWEST_COLUMNS:
-        return None
-    if filter_.transposed and y.output_step == x.output_step == 1:
-        return None  # such a deconvolution is documented to run as "igemm"
-    for scheme, fewest_inputs, most in _SCHEMES:
-        dense = y.window == x.window == Window(scheme.taps)
-        if dense and fewest_inputs <= filter_.group_in <= most / columns:
-            return scheme
-    return None
+class WinogradProduct:
+    """A matrix for each point of a transformed tile, with a column for each phase and channel."""
 
+    task = convolve_block
 
-class Winograd(Method):
-    name = "winograd"
-    tasks = (convolve_block,)
-
-    def __init__(self, filter_: Filter, target: Target, scheme: Scheme) -> None:
-        self._filter, self._target, self._scheme = filter_, target, scheme
-        (self._piece,) = filter_.pieces(merged=True)
+    def __init__(self, filter_: Filter, target: Target, piece: Piece, scheme: Scheme) -> None:
+        self._filter, self._target, self.piece, self._scheme = filter_, target, piece, scheme
         self._points = scheme.inputs**2
-        self._outputs = self._piece[0].width * self._piece[1].width * filter_.channels
+        self._outputs = self.piece[0].width * self.piece[1].width * filter_.channels
         self._columns = round_up(self._outputs, target.lanes)
-        self._panels = panels.Panels(
+        self._panels = Panels(
             target, Operands(filter_.dtype), self._points, self._columns, 1, filter_.group_in
         )
-        self.layout = f"winograd{_VERSION}.{panels.VERSION}-{scheme.outputs}-{target.name}"
-        self.nbytes = self._panels.nbytes + 2 * 4 * filter_.channels  # then the scales and biases
+        self.nbytes = round_up(self._panels.nbytes + 8 * filter_.channels)  # and scales and biases
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         filter_, taps = self._filter, self._scheme.taps
         # Each channel is scaled by a power of two into the middle of f16's narrow range.
         exponents = np.frexp(np.abs(weights).max(axis=(1, 2, 3)).astype(np.float32))[1]
         scales = np.ldexp(np.float32(1), np.clip(exponents - 8, -100, 100))
-        scaled = filter_.weights_of(self._piece, weights / scales[:, None, None, None])
+        scaled = filter_.weights_of(self.piece, weights / scales[:, None, None, None])
         by_tap = scaled.reshape(self._outputs, taps, taps, -1).transpose(2, 1, 0, 3).copy()
         matrix = self._scheme.weights_matrix.astype(np.float32)
         with np.errstate(all="ignore"):
@@ -91,35 +62,30 @@ class Winograd(Method):
         matrices, rest = np.split(packed, [self._panels.nbytes])
         shape = self._points, self._outputs, 1, filter_.group_in
         self._panels.pack(transformed.reshape(shape), order, zeros, zeros, matrices)
-        rest.view(np.float32)[:] = np.concatenate([scales, bias])
+        rest.view(np.float32)[: 2 * filter_.channels] = np.concatenate([scales, bias])
 
-    def _transforms(self, stages: Sequence[Stage]) -> list[Kernel]:
+    def _transforms(self, epilogue: Epilogue) -> list[Kernel]:
         filter_, target, scheme = self._filter, self._target, self._scheme
-        epilogue = Epilogue.of(filter_.dtype, stages)
         return [
-            transform_input(target, scheme, lanes_within(filter_.group_in, target.lanes)),
-            transform_output(
-                target, scheme, lanes_within(filter_.channels, target.lanes), epilogue
-            ),
+            transform_input(target, scheme, min(filter_.group_in, target.lanes)),
+            transform_output(target, scheme, min(filter_.channels, target.lanes), epilogue),
         ]
 
-    def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
-        staging = staging_kernel(self._target, Operands(self._filter.dtype))
-        return [*self._panels.kernels(_PLAIN).values(), *self._transforms(stages), staging]
+    def kernels(self, epilogue: Epilogue) -> list[Kernel]:
+        return [*self._panels.kernels(_PLAIN).values(), *self._transforms(epilogue)]
 
-    def steps(
+    def step(
         self,
         packed: Array,
         stages: Sequence[Stage],
         source: Image,
         result: Image,
-        padding: Pair,
+        y: Sweep,
+        x: Sweep,
         threads: int,
-    ) -> list[Step]:
-        if not result.batch:
-            return []
+    ) -> Step:
         filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
-        y, x = map(filter_.sweep, self._piece, padding, result.size)
+        epilogue = Epilogue.of(filter_.dtype, stages)
         parts = np.array(list(self._parts(y, x, result)))
         blocks = self._cut(result.batch, (y.positions, x.positions), len(parts), threads)
         window, origins = Window(scheme.inputs, scheme.outputs), (y.input_origin, x.input_origin)
@@ -131,7 +97,7 @@ class Winograd(Method):
         )
         kernels, offsets = [*self._panels.addresses(_PLAIN), 0], self._panels.offsets
         vectors = np.arange(self._target.panel_vectors[-1]) * self._target.lanes
-        transforms = [kernel.address for kernel in self._transforms(stages)]
+        transforms = [kernel.address for kernel in self._transforms(epilogue)]
         job = Job[Field](
             blocks=np.array(blocks, np.int64),
             staging=staging.table,
@@ -156,17 +122,15 @@ class Winograd(Method):
             result_image_bytes=result.image_pitch * size,
             down_bytes=y.output_step * result.row_pitch * size,
             across_bytes=x.output_step * result.pixel_stride * size,
-            has_residual=Epilogue.of(filter_.dtype, stages).has_residual,
+            has_residual=epilogue.has_residual,
         )
         scratch = job.patch_bytes + self._points * (input_bytes + sums_bytes)
-        return [
-            Step(convolve_block.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
-        ]
+        return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
 
     def _parts(self, y: Sweep, x: Sweep, result: Image) -> Iterator[Part]:
         channels, panel_starts = self._filter.channels, self._panels.first_columns
         bounds = [*range(0, max(1, channels - _PART_CHANNELS + 1), _PART_CHANNELS), channels]
-        phases = np.ndindex(self._piece[0].width, self._piece[1].width)
+        phases = np.ndindex(self.piece[0].width, self.piece[1].width)
         for phase, (down, across) in enumerate(phases):
             corner = (y.output_origin + down) * result.width + x.output_origin + across
             for first, end in pairwise(bounds):

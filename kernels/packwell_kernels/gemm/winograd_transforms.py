@@ -1,7 +1,7 @@
 """Winograd's minimal filtering: the transforms of weights, inputs and sums.
 
-They evaluate polynomials at 0, at pairs of opposite points, and at infinity. A pair shares its
-even and odd parts, which halves the arithmetic.
+They evaluate polynomials at 0, at some other points, and at infinity. Opposite points share
+their even and odd parts, which LLVM then computes once.
 """
 
 import math
@@ -25,51 +25,49 @@ Word = TypeVar("Word")
 @dataclass(frozen=True)
 class Scheme:
     taps: int
-    pairs: tuple[float, ...]
+    points: tuple[float, ...]  # beside 0 and infinity
 
     @property
     def inputs(self) -> int:
         """Along each side of a tile."""
-        return 2 * len(self.pairs) + 2
+        return len(self.points) + 2
 
     @property
     def outputs(self) -> int:
         return self.inputs - self.taps + 1
 
-    @property
-    def _points(self) -> list[float]:
-        return [0.0, *(sign * point for point in self.pairs for sign in (1, -1))]
-
-    def _others(self, point: float) -> list[float]:
-        return [other for other in self._points if other != point]
+    def _others(self, *points: float) -> list[float]:
+        return [other for other in (0, *self.points) if other not in points]
 
     @property
     def weights_matrix(self) -> Array:
         powers = np.arange(self.taps)
         finite = [
             point**powers / math.prod(point - other for other in self._others(point))
-            for point in self._points
+            for point in (0, *self.points)
         ]
         return np.array([*finite, powers == self.taps - 1])
 
     def transform_inputs(self, x: Sequence[Value]) -> list[Value]:
-        transformed = [_combine(polyfromroots(self._others(0)), x)]
-        for point in self.pairs:
-            shared = polyfromroots([other for other in self._others(point) if other != -point])
-            even, odd = _combine(shared, x[1:]), _combine(shared, x)
-            transformed += [_combine((sign * point, 1), (odd, even)) for sign in (1, -1)]
-        return [*transformed, _combine(polyfromroots(self._points), x)]
+        def at(point: float) -> Value:
+            if -point not in self.points:
+                return _combine(polyfromroots(self._others(point)), x)
+            shared = polyfromroots(self._others(point, -point))
+            return _combine((point, 1), (_combine(shared, x), _combine(shared, x[1:])))
+
+        return [*map(at, (0, *self.points)), _combine(polyfromroots(self._others()), x)]
 
     def transform_sums(self, x: Sequence[Value]) -> list[Value]:
-        pairs = list(zip(x[1:-1:2], x[2:-1:2], strict=True))
-        parts = [[plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]]
-        return [
-            _combine(
-                [power == 0, *(point**power for point in self.pairs), power == self.outputs - 1],
-                [x[0], *parts[power % 2], x[-1]],
-            )
-            for power in range(self.outputs)
-        ]
+        at = dict(zip((0, *self.points, math.inf), x, strict=True))
+
+        def output(power: int) -> Value:
+            terms = [(float(power == 0), at[0]), (float(power == self.outputs - 1), at[math.inf])]
+            for point in (point for point in self.points if point > 0):
+                pair = [at[each] for each in (point, -point) if each in at]
+                terms.append((point**power, _combine((1, (-1) ** power), pair)))
+            return _combine(*zip(*terms, strict=True))
+
+        return [output(power) for power in range(self.outputs)]
 
 
 def _combine(factors: Sequence[float] | Array, values: Sequence[Value]) -> Value:
@@ -129,20 +127,19 @@ def _each_vector(
 @partial(generated, arity=1)
 def transform_input(code: Code, scheme: Scheme, lanes: int) -> None:
     tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
-    halfway = code.stack(F32, scheme.inputs**2 * lanes)
 
     def transform(top: Value, left: Value, row: Value, channel: Value) -> None:
         corner = tiles.image + top * tiles.row_bytes + left * tiles.pixel_bytes + 4 * channel
-        with code.loop(scheme.inputs) as y:
-            line = corner + y * tiles.row_bytes
+        lines = []
+        for y in side:
+            line = corner + tiles.row_bytes * y
             pixels = [(line + tiles.pixel_bytes * x).pointer(F32).load(lanes) for x in side]
-            for point, value in enumerate(scheme.transform_inputs(pixels)):
-                (halfway + (y + point * scheme.inputs) * lanes).store(value)
-        with code.loop(scheme.inputs) as x:
-            column = [(halfway + (x * scheme.inputs + y) * lanes).load(lanes) for y in side]
-            first = row + x * scheme.inputs * tiles.point_bytes
-            for point, value in enumerate(scheme.transform_inputs(column)):
-                (first + tiles.point_bytes * point).pointer(F32).store(value)
+            lines.append(scheme.transform_inputs(pixels))
+            code.keep_order()
+        for column in zip(*lines, strict=True):
+            for value in scheme.transform_inputs(column):
+                row.pointer(F32).store(value)
+                row += tiles.point_bytes
 
     _each_vector(code, scheme, transform, lanes)
 
