@@ -72,6 +72,7 @@ def test_workers_agree_and_all_free_what_is_deleted(path):
         for http in connections_to_all_workers(server):
             Upsampler(seed).answered(http, "up")
             Network(1).answered(http, "net")
+            assert Upsampler(seed).call(http, "up", Upsampler(0, 5).input()).status_code == 400
         assert any(map(mapped_entries, server.worker_pids))
         assert server.http.delete("/api/v1/operators/up").status_code == 204
         assert server.http.delete("/api/v1/models/net").status_code == 204
@@ -151,9 +152,12 @@ def surviving_state(http, name, candidates):
     pytest.fail(f"{name} is there, but is neither the old nor the new one")
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.soak)])
-def test_kill_9_loses_no_acknowledged_write_and_leaves_nothing_half_done(path, kills):
-    moments = random.Random(kills)
+@pytest.mark.parametrize(
+    ("kills", "seed"),
+    [(3, 0), *(pytest.param(10, seed, marks=pytest.mark.soak) for seed in range(1, 6))],
+)
+def test_kill_9_loses_no_acknowledged_write_and_leaves_nothing_half_done(path, kills, seed):
+    moments = random.Random(seed)
     groups = [
         {f"{kind}/{kind[0]}{index}": [None] for index in range(count)}
         for kind, count in (("operators", 12), ("models", 3))
@@ -241,7 +245,8 @@ def test_five_thousand_rounds_keep_memory_and_descriptors_flat(path):
         for step in range(5001):
             operator = Upsampler(step, channels=16)
             assert operator.send(server.http, "up").status_code == 201
-            operator.answered(server.http, "up", 1 + step % 71, 1 + step // 71)
+            height, width = divmod(step * 1237 % 71**2, 71)  # Each size once, in no order.
+            operator.answered(server.http, "up", 1 + height, 1 + width)
             assert server.http.delete("/api/v1/operators/up").status_code == 204
             if step % 1000 == 0:
                 wait_until(lambda: not mapped_entries(server.process.pid), "unmapping")
