@@ -79,6 +79,7 @@ def scaling() -> None:
 
 
 def resnet() -> None:
+    """The rate is the best round's, and the latencies are of all rounds."""
     threads, model, rows = cpu_quota(), zoo.MODELS["resnet18"], []
     print(f"ResNet-18, binary bodies, against FastAPI round ONNX Runtime ({threads} threads each)")
     inputs = model.inputs()
@@ -93,14 +94,16 @@ def resnet() -> None:
         found, *expected = (np.frombuffer(Connection(r)()[-4000:], "f4") for r in requests.values())
         np.testing.assert_allclose(found, expected[0], atol=2e-3 * np.ptp(expected[0]))
         for clients in (1, 16):
-            best = dict.fromkeys(requests, (0.0, [0.0]))
+            rates, times = dict.fromkeys(requests, 0.0), {name: [] for name in requests}
             for _ in range(ROUNDS):
                 for name, request in requests.items():
                     time.sleep(0.1)  # ONNX Runtime's threads spin for a while after a run.
-                    best[name] = max(best[name], load(request, clients, seconds=1))
-            for name, (rate, times) in best.items():
-                latencies = (f"{s * 1e3:.1f}" for s in np.percentile(times, [50, 99]))
-                ratio = best["packwell"][0] / rate
+                    rate, some = load(request, clients, seconds=1)
+                    rates[name] = max(rates[name], rate)
+                    times[name] += some
+            for name, rate in rates.items():
+                latencies = (f"{s * 1e3:.1f}" for s in np.percentile(times[name], [50, 99]))
+                ratio = rates["packwell"] / rate
                 rows.append([name, str(clients), f"{rate:.1f}", *latencies, f"{ratio:.2f}"])
     print_table(["Server", "Clients", "Requests/s", "p50 ms", "p99 ms", "Ours over it"], rows)
 

@@ -171,7 +171,9 @@ def test_the_app_runs_inside_another_program(tmp_path):
 
     with Store(tmp_path) as store:
         store.put_operator("up", "deconvolution2d", {"stride": 2}, {"weights": WEIGHTS})
-    app = create_app(Settings(store=tmp_path, threads=1), refuse_changes="roll out a new store")
+    app = create_app(
+        Settings(store=tmp_path, threads=1, host="0.0.0.0"), refuse_changes="roll out a new store"
+    )
     host = uvicorn.Server(uvicorn.Config(app, port=0, http="h11", log_config=None))
     thread = threading.Thread(target=host.run)
     thread.start()

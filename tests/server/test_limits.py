@@ -25,7 +25,7 @@ def capped(tmp_path_factory):
     """Default limits but for uploads, and only 768 MiB of address space to spare."""
     store = tmp_path_factory.mktemp("capped") / "store"
     flags = "--threads", 1, "--max-model-bytes", MIB
-    with Server(store, *flags, env={"MALLOC_ARENA_MAX": "1"}) as server:
+    with Server(store, *flags) as server:
         samples.create_upsampler(server.client, "up")
         pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[0])
         cap = pages * resource.getpagesize() + 768 * MIB

@@ -60,7 +60,7 @@ def test_5000_rounds_of_create_run_delete(tmp_path):
         pages = int((process / "statm").read_text().split()[1])
         return np.array([pages * 4096, len(list((process / "fd").iterdir()))])
 
-    with Server(tmp_path, "--log-level", "warning") as server:
+    with Server(tmp_path) as server:
         for turn in range(5000):
             weights = samples.WEIGHTS + turn
             x = np.ones((1, 1 + turn % 71, 1 + turn // 71, 1), np.float32)

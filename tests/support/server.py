@@ -3,8 +3,11 @@
 with Server(tmp_path / "store", "--workers", "2", env={"PACKWELL_TOKEN": "t"}) as server:
     server.client.operators()       # a pw.Client
     server.http.get("/metrics")     # an httpx.Client
+
+It reads the port from the log, so the log level must be `info` or `debug`.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -62,7 +65,6 @@ class Server:
                 [*self.command, "serve", "--store", str(self.store), "--port", "0", *self.flags],
                 env=clean_environment(**self.env),
                 stderr=log,
-                start_new_session=True,
                 **self._popen,
             )
             self._log, self._text = os.dup(log.fileno()), ""
@@ -93,7 +95,9 @@ class Server:
     def kill(self):
         """`kill -9` the server and its workers."""
         if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
+            for pid in dict.fromkeys([self.process.pid, *self.worker_pids]):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
             self.process.wait()
         if self._log is not None:
             self._text = self.log

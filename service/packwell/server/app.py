@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from packwell.errors import InvalidParameter, NotFound
-from packwell.server import openapi
+from packwell.server import console, openapi
 from packwell.server.access import Role
 from packwell.server.answers import Answer
 from packwell.server.gateway import Gateway
@@ -47,6 +47,7 @@ def app_for(service: Service, *, wait_until_ready: bool = False) -> FastAPI:
 
     app = _App(title="packwell", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
     app.router.routes[:0] = _endpoints(service)
+    app.router.routes += console.routes()
     app.add_middleware(Gateway, tally=service.tally)
     app.add_exception_handler(HTTPException, _unrouted)  # type: ignore[arg-type]
     return app

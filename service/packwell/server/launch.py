@@ -1,5 +1,6 @@
 """Running the app under uvicorn, in one process or several."""
 
+import ctypes
 import logging
 import signal
 import socket
@@ -24,10 +25,12 @@ from packwell.server.tally import Tally
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they
 # never send a request down one that this side has just closed.
 _KEEP_ALIVE_SECONDS = 75
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 def serve(settings: Settings) -> int:
     """Serve until SIGTERM or SIGINT, and give an exit status. Call it on the main thread."""
+    _share_one_heap()
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
         if settings.read_only and settings.scratch is None:
@@ -83,6 +86,12 @@ def _work(service: Service, listener: socket.socket) -> int:
     server.run([listener])
     event(logging.INFO, "stopped")
     return 0
+
+
+def _share_one_heap() -> None:
+    """glibc gives threads heaps of their own, and cannot trim what a model's upload left there."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _listen(settings: Settings) -> socket.socket:

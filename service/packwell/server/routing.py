@@ -108,13 +108,16 @@ class Endpoint:
 
     def _admit(self, route: Route, call: Call) -> None:
         peer = (call.scope.get("client") or [None])[0]
-        access.check(route.role, self._service.settings, call.headers, peer)
-        if route.role is Role.CHANGE:
+        settings, changes = self._service.settings, route.role is Role.CHANGE
+        if changes and not (settings.token or settings.admin_token):
+            self._service.check_changeable()  # First, or the advice would be to set a token.
+        access.check(route.role, settings, call.headers, peer)
+        if changes:
             self._service.check_changeable()
         if call.scope["query_string"]:
             call.read_query()
             # A mistyped `?version=` on a DELETE must not remove every version.
-            if route.role is Role.CHANGE and (unknown := call.query.keys() - route.query.keys()):
+            if changes and (unknown := call.query.keys() - route.query.keys()):
                 raise InvalidParameter(
                     f"the query holds {brief(min(unknown))}; "
                     f"this route takes {', '.join(route.query) or 'none'}"
