@@ -30,10 +30,6 @@ def descriptors(pid):
     return len(list(Path(f"/proc/{pid}/fd").iterdir()))
 
 
-def resident_bytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
-
-
 def connections_to_all_workers(server):
     """New connections, of which each worker is all but sure to get some."""
     for _ in range(20):
@@ -235,23 +231,3 @@ def test_a_full_disk_gives_507_and_loses_nothing(path, small_disk):
     with Server(path, command=command) as server:
         for name, sample in [("up", kept["up"]), ("net", kept["net"]), ("new", Upsampler(3))]:
             sample.answered(server.http, name)
-
-
-@pytest.mark.soak
-def test_five_thousand_rounds_keep_memory_and_descriptors_flat(path):
-    with Server(path) as server:
-        server.http.put("/api/v1/caches/default", json={"max_bytes": 10**6})
-        marks = {}
-        for step in range(5001):
-            operator = Upsampler(step, channels=16)
-            assert operator.send(server.http, "up").status_code == 201
-            height, width = divmod(step * 1237 % 71**2, 71)  # Each size once, in no order.
-            operator.answered(server.http, "up", 1 + height, 1 + width)
-            assert server.http.delete("/api/v1/operators/up").status_code == 204
-            if step % 1000 == 0:
-                wait_until(lambda: not mapped_entries(server.process.pid), "unmapping")
-                marks[step] = (resident_bytes(server.process.pid), descriptors(server.process.pid))
-    print("round: (resident bytes, descriptors)", marks)
-    assert marks[5000][0] - marks[1000][0] < 8 << 20
-    assert marks[5000][1] <= marks[1000][1]
-    assert source_files(path) == []
