@@ -18,19 +18,25 @@ from packwell.server.access import is_loopback
 from packwell.server.app import app_for
 from packwell.server.logs import event
 from packwell.server.service import Service
-from packwell.server.settings import Settings
+from packwell.server.settings import MIB, Settings
 from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.server.tally import Tally
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they
 # never send a request down one that this side has just closed.
 _KEEP_ALIVE_SECONDS = 75
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
+# glibc's mallopt parameters, by their numbers in malloc.h.
+_ALLOCATOR = {
+    -8: 1,  # M_ARENA_MAX: it cannot trim what an upload leaves in a thread's own heap.
+    # Buffers given back after each request would be faulted in again, which doubles its time.
+    -3: 16 * MIB,  # M_MMAP_THRESHOLD
+    -1: 32 * MIB,  # M_TRIM_THRESHOLD
+}
 
 
 def serve(settings: Settings) -> int:
     """Serve until SIGTERM or SIGINT, and give an exit status. Call it on the main thread."""
-    _share_one_heap()
+    _tune_allocator()
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
         if settings.read_only and settings.scratch is None:
@@ -88,10 +94,10 @@ def _work(service: Service, listener: socket.socket) -> int:
     return 0
 
 
-def _share_one_heap() -> None:
-    """glibc gives threads heaps of their own, and cannot trim what a model's upload left there."""
+def _tune_allocator() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
+        for parameter, value in _ALLOCATOR.items():
+            mallopt(parameter, value)
 
 
 def _listen(settings: Settings) -> socket.socket:
