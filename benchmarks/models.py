@@ -1,13 +1,14 @@
 """Times the six pretrained models beside ONNX Runtime and OpenVINO.
 
-Every contender takes the model's own NCHW input. The peers write into outputs that they already
-hold, while packwell allocates its outputs, as `Model.run` always does.
+Each takes the model's own NCHW tensors, and OpenVINO runs with NHWC ones too. The peers write into
+outputs that they already hold, while packwell allocates its outputs, as `Model.run` always does.
 """
 
 import argparse
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ from tests.support import zoo
 
 Feeds = dict[str, np.ndarray]
 Run = Callable[[], np.ndarray]
+
+_LAYOUTS = {3: ("NCW", "NWC"), 4: ("NCHW", "NHWC")}
 
 
 def packwell_run(path: Path, feeds: Feeds, threads: int) -> Run:
@@ -41,17 +44,33 @@ def onnxruntime_run(path: Path, feeds: Feeds, threads: int) -> Run:
     return lambda: session.run_with_iobinding(binding) or output
 
 
-def openvino_run(path: Path, feeds: Feeds, threads: int) -> Run:
+def openvino_run(path: Path, feeds: Feeds, threads: int, channels_last: bool = False) -> Run:
     """Compiled for the one shape that it is timed on, which is its fastest set-up."""
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: array.shape for name, array in feeds.items()})
+    if channels_last:
+        processor = openvino.preprocess.PrePostProcessor(model)
+        for port, side in (
+            (model.input(), processor.input()),
+            (model.output(), processor.output()),
+        ):
+            if layouts := _LAYOUTS.get(len(port.shape)):
+                side.model().set_layout(openvino.Layout(layouts[0]))
+                side.tensor().set_layout(openvino.Layout(layouts[1]))
+        model = processor.build()
+        feeds = {name: np.moveaxis(array, 1, -1).copy() for name, array in feeds.items()}
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(model, "CPU", settings | {"NUM_STREAMS": 1}).create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 
-CONTENDERS = {"packwell": packwell_run, "ONNX Runtime": onnxruntime_run, "OpenVINO": openvino_run}
+CONTENDERS = {
+    "packwell": packwell_run,
+    "ONNX Runtime": onnxruntime_run,
+    "OpenVINO": openvino_run,
+    "OpenVINO NHWC": partial(openvino_run, channels_last=True),
+}
 
 
 def compare(names: Sequence[str], threads: int, rounds: int) -> None:
