@@ -28,8 +28,9 @@ class Result:
     limit: float  # multiply-adds a second
 
     def ratio(self, dtype: str) -> float:
-        """No peer computes in f16 on x86, so f16 races their f32."""
-        peers = [_INTEGER_PEER] if dtype == "qs8" else _FLOAT_PEERS
+        """A type that no peer has for this layer, as f16 on x86, races their f32."""
+        raced = dtype == "qs8" and _INTEGER_PEER in self.seconds
+        peers = [_INTEGER_PEER] if raced else self.seconds.keys() & _FLOAT_PEERS
         return min(self.seconds[peer] for peer in peers) / self.seconds[dtype]
 
 
@@ -41,9 +42,10 @@ def operator_for(
         return pw.MaxPooling2D(layer.kernel, **window)
     if layer.kind == "resize_bilinear":
         return pw.ResizeBilinear2D(output_size=layer.size, dtype=dtype)
+    extra["groups"] = layer.groups
     if layer.kind == "deconvolution":
         return pw.Deconvolution2D(weights, bias, adjustment=layer.adjustment, **window, **extra)
-    return pw.Convolution2D(weights, bias, groups=layer.groups, **window, **extra)
+    return pw.Convolution2D(weights, bias, **window, **extra)
 
 
 def ours(layer: Layer, dtype: str, pool: pw.ThreadPool, expected: NDArray) -> Callable[[], object]:
@@ -75,14 +77,15 @@ def measure(layer: Layer, dtypes: Sequence[str], pool: pw.ThreadPool, rounds: in
     onnx_runtime, expected = onnx_layer.onnx_runtime(layer, threads)
     limit, multiply_adds = fma_limit.prepare(pool)
     contenders = {dtype: ours(layer, dtype, pool, expected) for dtype in dtypes} | {
-        "XNNPACK": xnnpack.prepare(layer, np.float32, threads),
         "ONNX Runtime": onnx_runtime,
         "OpenVINO": onnx_layer.open_vino(layer, threads, channels_last=False),
         "OpenVINO NHWC": onnx_layer.open_vino(layer, threads, channels_last=True),
         "limit": limit,
     }
-    if "qs8" in dtypes:
-        contenders[_INTEGER_PEER] = xnnpack.prepare(layer, np.int8, threads)
+    if xnnpack.supports(layer):
+        contenders["XNNPACK"] = xnnpack.prepare(layer, np.float32, threads)
+        if "qs8" in dtypes:
+            contenders[_INTEGER_PEER] = xnnpack.prepare(layer, np.int8, threads)
     seconds = race(contenders, rounds, 0.02)
     seconds["OpenVINO"] = min(seconds["OpenVINO"], seconds.pop("OpenVINO NHWC"))
     return Result(layer, seconds, multiply_adds / seconds.pop("limit"))
@@ -92,7 +95,10 @@ def _cells(result: Result) -> dict[str, str]:
     seconds = result.seconds
     share = result.layer.multiply_adds / seconds["f32"] / result.limit
     cells = {"Layer": result.layer.name, "f32 ms": f"{seconds['f32'] * 1e3:.3f}"}
-    cells |= {peer: f"{seconds[peer] / seconds['f32']:.2f}" for peer in _FLOAT_PEERS}
+    cells |= {
+        peer: f"{seconds[peer] / seconds['f32']:.2f}" if peer in seconds else "-"
+        for peer in _FLOAT_PEERS
+    }
     cells |= {
         "Fastest": f"{result.ratio('f32'):.2f}",
         "FMA limit": f"{share:.0%}" if share else "-",
@@ -129,7 +135,7 @@ def main(only: Sequence[str], threads: Sequence[int], rounds: int, chart_path: P
             results = [measure(layer, dtypes, pool, rounds) for layer in chosen]
             if results:
                 report(f"{name}, {count} thread(s), the peer's time over ours", results)
-            if results and count == 1:
+            if results and count == 1 and name != "others":
                 ratios[name] = {
                     dtype: {result.layer.name: result.ratio(dtype) for result in results}
                     for dtype in ("f32", "qs8")

@@ -21,10 +21,7 @@ class Layer:
     padding: int = 0
     adjustment: int = 0
     size: int = 0  # of a resized image
-
-    @property
-    def groups(self) -> int:
-        return self.channels if self.kind == "depthwise" else 1
+    groups: int = 1
 
     @property
     def weights_shape(self) -> tuple[int, int, int, int]:
@@ -68,9 +65,13 @@ class Layer:
         return scaled[0].astype(dtype), scaled[1].astype(dtype), scaled[2].astype(dtype)
 
 
-_up, _dense, _depthwise, _pool, _resize = (
+def _depthwise(name: str, source: tuple[int, int, int], *window: int) -> Layer:
+    return Layer("depthwise", name, source, source[2], *window, groups=source[2])
+
+
+_up, _dense, _pool, _resize = (
     partial(Layer, kind)
-    for kind in ("deconvolution", "convolution", "depthwise", "max_pooling", "resize_bilinear")
+    for kind in ("deconvolution", "convolution", "max_pooling", "resize_bilinear")
 )
 
 SETS = {
@@ -97,13 +98,23 @@ SETS = {
         _dense("mobilenet-expand", (56, 56, 24), 144),
     ],
     "channelwise": [
-        _depthwise("mobilenet-112", (112, 112, 32), 32, 3, 1, 1),
-        _depthwise("mobilenet-56s2", (56, 56, 144), 144, 3, 2, 1),
-        _depthwise("mobilenet-14", (14, 14, 576), 576, 3, 1, 1),
-        _depthwise("mobilenetv3-28", (28, 28, 120), 120, 5, 1, 2),
+        _depthwise("mobilenet-112", (112, 112, 32), 3, 1, 1),
+        _depthwise("mobilenet-56s2", (56, 56, 144), 3, 2, 1),
+        _depthwise("mobilenet-14", (14, 14, 576), 3, 1, 1),
+        _depthwise("mobilenetv3-28", (28, 28, 120), 5, 1, 2),
         _pool("resnet-pool", (112, 112, 64), 64, 3, 2, 1),
         _pool("vgg-pool2", (112, 112, 128), 128, 2, 2),
         _resize("deeplab-logits", (65, 65, 21), 21, size=513),
         _resize("fpn-2x", (56, 56, 128), 128, size=112),
+    ],
+    # Shapes at the edges of what the kernels are good at.
+    "others": [
+        _up("depthwise-up", (56, 56, 64), 64, 4, 2, 1, groups=64),
+        _up("dcgan-1", (4, 4, 1024), 512, 4, 2, 1),
+        _up("mask-head", (160, 160, 24), 1, 2, 2),
+        _dense("resnext", (28, 28, 256), 256, 3, 1, 1, groups=32),
+        _dense("to-grey", (128, 128, 32), 1, 5, 1, 2),
+        _dense("patches", (224, 224, 3), 192, 16, 16),
+        _dense("classifier", (1, 1, 2048), 1000),
     ],
 }

@@ -32,9 +32,12 @@ def _model(layer: Layer) -> bytes:
         constants = {"size": np.int64([1, layer.channels, layer.size, layer.size])}
         operation = node("Resize", ["x", "", "", "size"], mode="linear")
     elif layer.kind == "deconvolution":
-        constants = {"w": weights.transpose(3, 0, 1, 2), "b": bias}
+        grouped = weights.reshape(layer.groups, -1, *weights.shape[1:]).transpose(0, 4, 1, 2, 3)
+        constants = {"w": grouped.reshape(-1, *grouped.shape[2:]), "b": bias}
         extra = [layer.adjustment] * 2
-        operation = node("ConvTranspose", ["x", "w", "b"], output_padding=extra, **window)
+        operation = node(
+            "ConvTranspose", ["x", "w", "b"], output_padding=extra, group=layer.groups, **window
+        )
     else:
         constants = {"w": _channels_first(weights), "b": bias}
         operation = node("Conv", ["x", "w", "b"], group=layer.groups, **window)

@@ -20,6 +20,11 @@ _OPERATORS = {
 }
 
 
+def supports(layer: Layer) -> bool:
+    """LiteRT has no grouped deconvolution."""
+    return layer.kind != "deconvolution" or layer.groups == 1
+
+
 def prepare(layer: Layer, dtype: type, threads: int) -> Callable[[], object]:
     x, weights, bias = layer.tensors(dtype)
     interpreter = Interpreter(model_content=_model(layer, x, weights, bias), num_threads=threads)
@@ -40,7 +45,10 @@ def _model(layer: Layer, x: NDArray, weights: NDArray, bias: NDArray) -> bytes:
     size = layer.output_shape[1:3] if layer.size else layer.output_shape
     tensors = {
         "x": (x, INPUT_SCALE),
-        "weights": (weights.transpose(3, 1, 2, 0) if layer.groups > 1 else weights, WEIGHTS_SCALE),
+        "weights": (
+            weights.transpose(3, 1, 2, 0) if layer.kind == "depthwise" else weights,
+            WEIGHTS_SCALE,
+        ),
         "bias": (bias, INPUT_SCALE * WEIGHTS_SCALE),
         "size": (np.int32(size), None),
         "y": (np.empty(layer.output_shape, x.dtype), layer.output_scale),
