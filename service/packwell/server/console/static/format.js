@@ -1,0 +1,29 @@
+// Numbers and names as people read them.
+
+const NOTHING = "–";
+const significant = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 }).format;
+
+export const count = new Intl.NumberFormat("en").format;
+export const amount = (value) => (Number.isFinite(value) ? significant(value) : NOTHING);
+export const plural = (n, one, many = `${one}s`) => `${count(n)} ${n === 1 ? one : many}`;
+export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
+
+/** Orders "net-2" before "net-10". */
+export const naturally = new Intl.Collator("en", { numeric: true }).compare;
+
+export function bytes(value) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.max(0, units.findLastIndex((_, index) => value >= 1024 ** index));
+  return `${significant(value / 1024 ** power)} ${units[power]}`;
+}
+
+export function duration(seconds) {
+  if (!Number.isFinite(seconds)) return NOTHING;
+  return seconds < 1 ? `${significant(seconds * 1000)} ms` : `${significant(seconds)} s`;
+}
+
+/** "a, b, c and 17 more". */
+export function some(names, limit) {
+  const rest = names.length - limit;
+  return names.slice(0, limit).join(", ") + (rest > 0 ? ` and ${count(rest)} more` : "");
+}
