@@ -14,7 +14,7 @@ from packwell_kernels.gemm.indirection import Job, multiply_block, rows_bytes
 from packwell_kernels.gemm.operands import Operands, middle
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.gemm.staging import Staging, joins_taps, patch_length
-from packwell_kernels.geometry import Image, Pair
+from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.program import Step, divide_up, round_up
 from packwell_kernels.targets import Target
 
@@ -33,6 +33,7 @@ class IndirectProduct:
         self._filter, self._target, self.piece = filter_, target, piece
         self._operands = Operands.of(filter_, target)
         self._windows = down, across = piece[0].window, piece[1].window
+        self._pointwise = down == across == Window(1) and not filter_.transposed
         self._runs_across = 1 if joins_taps(across) else across.size
         runs = down.size * self._runs_across
         self._run = filter_.group_in * (across.size if joins_taps(across) else 1)
@@ -44,7 +45,10 @@ class IndirectProduct:
         self.nbytes = self.panels.nbytes
 
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
-        return list(self.panels.kernels(epilogue).values())
+        choices = (False, True) if self._pointwise else (False,)
+        return [
+            k for lone in choices for k in self.panels.kernels(epilogue, self._columns.stores, lone)
+        ]
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         filter_, phases = self._filter, self.piece[0].width * self.piece[1].width
@@ -55,9 +59,8 @@ class IndirectProduct:
             for by_channel in (bias, filter_.zero_points)
         )
         if filter_.dtype.quantized:
-            sums = matrix.sum(axis=(2, 3), dtype=np.int64) - zero_points * np.int64(
-                matrix[0, 0].size
-            )
+            depth = np.int64(matrix[0, 0].size)
+            sums = matrix.sum(axis=(2, 3), dtype=np.int64) - zero_points * depth
             staged_zero = self._operands.input_shift(zero := filter_.input_zero_point) + zero
             bias = (bias - staged_zero * sums).astype(np.int32)
             centre = middle(filter_.dtype)
@@ -80,9 +83,10 @@ class IndirectProduct:
         staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
         epilogue = Epilogue.of(filter_.dtype, stages)
         segments, segment_ranges = self._columns.segments(self.panels, result)
+        lone_row = self._pointwise and y.positions == x.positions == 1
         panel_records = np.column_stack(
             [
-                self.panels.addresses(epilogue),
+                [k.address for k in self.panels.kernels(epilogue, self._columns.stores, lone_row)],
                 self.panels.offsets[:-1],
                 np.diff(self.panels.offsets),
                 self.panels.first_columns[:-1],

@@ -4,6 +4,7 @@ A row is an offset into the input, and a tap is an offset from the row, so the k
 a stride, a dilation or a border. Its sums stay in registers until the epilogue has run.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ from packwell_kernels.values import F32, I8, I16, I32, I64, Pointer, Value
 Word = TypeVar("Word")
 
 MOST_ROWS = 8  # each takes a general register, and x86 has no more to spare
+ROUND = 4  # steps of the unrolled loop
 
 
 class Product(NamedTuple, Generic[Word]):
@@ -59,18 +61,21 @@ class Segment(NamedTuple, Generic[Word]):
     across: Word
 
 
-class Depth(NamedTuple):
-    """What the code may assume of the sums. With few steps, each loop that goes is a gain."""
+class Stores(NamedTuple):
+    """How a vector of a whole row is stored: as so many segments of `lanes` columns."""
 
+    lanes: int
+    segments: int = 1
+
+
+class Form(NamedTuple):
+    """What the code may assume of a panel. With few steps, each loop that goes is a gain."""
+
+    vectors: int
+    stores: Stores
     one_run: bool
-    unroll: int
-    whole_rounds: bool  # a run's steps are a multiple of `unroll`
-
-    @classmethod
-    def of(cls, operands: Operands, runs: int, steps: int) -> "Depth":
-        # Given several steps at once, LLVM regroups integer additions until the sums spill.
-        unroll = 1 if operands.dot else 4
-        return cls(runs == 1, unroll, steps % unroll == 0)
+    whole_rounds: bool  # a run's steps are a multiple of ROUND
+    lone_row: bool  # the product has a single row, as a fully connected layer often has
 
 
 ROW_BYTES, SEGMENT_BYTES = 8 * len(Row._fields), 8 * len(Segment._fields)
@@ -84,41 +89,45 @@ def tile_rows(target: Target, operands: Operands, vectors: int) -> int:
 
 
 @partial(generated, arity=1)
-def multiply_panel(
-    code: Code, operands: Operands, vectors: int, depth: Depth, epilogue: Epilogue
-) -> None:
-    tallest = tile_rows(code.target, operands, vectors)
-    # Shorter tiles finish the rows. The single row is also the kernel of a fully connected layer.
-    heights = sorted({tallest, tallest * 2 // 3, 1}, reverse=True)
+def multiply_panel(code: Code, operands: Operands, form: Form, epilogue: Epilogue) -> None:
+    if form.lone_row:
+        tile = _Tile(code, operands, form, epilogue, code.index(0), 1)
+        tile.multiply_lone_row()
+        tile.store()
+        return
+    tallest = tile_rows(code.target, operands, form.vectors)
+    heights = sorted({tallest, tallest * 2 // 3, 1}, reverse=True)  # the short ones finish the rows
+    # Given several steps at once, LLVM regroups integer additions until the sums spill.
+    unroll = 1 if operands.dot else ROUND
     job = code.record(Product[Value], code.arguments[0])
     row, ahead = Variable(code.index(0)), Variable(job.prefetch)
     passes = (job.row_count + tallest - 1) // tallest
-    prefetches = passes * job.tap_count * (job.steps // depth.unroll) * divide_up(depth.unroll, 2)
+    prefetches = passes * job.tap_count * (job.steps // unroll) * divide_up(unroll, 2)
     pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
     for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
         with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
-            tile = _Tile(code, operands, epilogue, row.value, height, vectors)
-            tile.multiply(depth, ahead, pace)
+            tile = _Tile(code, operands, form, epilogue, row.value, height)
+            tile.multiply(unroll, ahead, pace)
             tile.store()
             row.value += height
 
 
 class _Tile:
-    """The sums of `height` rows and `vectors` vectors of columns."""
+    """The sums of `height` rows and a panel's columns."""
 
     def __init__(
         self,
         code: Code,
         operands: Operands,
+        form: Form,
         epilogue: Epilogue,
         first_row: Value,
         height: int,
-        vectors: int,
     ) -> None:
-        self.code, self.operands, self.epilogue = code, operands, epilogue
-        self.first_row, self.height, self.vectors = first_row, height, vectors
+        self.code, self.operands, self.form, self.epilogue = code, operands, form, epilogue
+        self.first_row, self.height = first_row, height
         self.lanes = code.target.lanes
-        self.width = vectors * self.lanes
+        self.width = form.vectors * self.lanes
         self.header = self.job.panel.pointer(operands.dtype.computed)
         starts = [(self.header + column).load(self.lanes) for column in self._columns]
         starts += [starts[0].like(0)] * operands.sums_inputs
@@ -142,44 +151,55 @@ class _Tile:
     def _zero_points(self, column: int) -> Value:
         return (self.header + self.width + column).load(self.lanes)
 
-    def multiply(self, depth: Depth, ahead: Variable, pace: Value) -> None:
+    def multiply(self, unroll: int, ahead: Variable, pace: Value) -> None:
+        def sums_for(step: int) -> list[list[Variable]]:
+            if step % 2 == 0:
+                ahead.value.pointer(I8).prefetch()
+                ahead.value += pace
+            return self.sums
+
+        self._walk(unroll, sums_for)
+
+    def multiply_lone_row(self) -> None:
+        """Each step of a round has sums of its own, so that none waits for the one before."""
+        (sums,) = self.sums
+        chains = [sums, *([Variable(s.value.like(0)) for s in sums] for _ in range(ROUND - 1))]
+        self._walk(ROUND, lambda step: [chains[step]])
+        for total, *parts in zip(*chains, strict=True):
+            total.value = sum((part.value for part in parts), total.value)
+
+    def _walk(self, unroll: int, sums_for: Callable[[int], list[list[Variable]]]) -> None:
+        """Take every step of every run. `sums_for` gets a step's place in its round."""
         code, job, dtype = self.code, self.job, self.operands.dtype
         rows = [(job.source + self._row(job, i).source).pointer(I8) for i in range(self.height)]
         first_weights = self.header + self.width * (1 + self.operands.offset_weights)
         step_bytes = self.width * self.operands.depth * dtype.size
         consumed = Variable(code.index(0))
 
-        def advance(offset: Value, steps: int) -> None:
-            weights = first_weights.view(I8) + consumed.value
-            for step in range(steps):
-                if step % 2 == 0:
-                    ahead.value.pointer(I8).prefetch()
-                    ahead.value += pace
-                inputs = [(row + offset + 4 * step).view(dtype.computed) for row in rows]
-                self._step(inputs, (weights + step * step_bytes).view(dtype.stored))
-            consumed.value += steps * step_bytes
+        def advance(start: Value, stop: Value, steps: int) -> None:
+            with code.loop(stop, start=start, step=4 * steps) as offset:
+                weights = first_weights.view(I8) + consumed.value
+                for step in range(steps):
+                    inputs = [(row + offset + 4 * step).view(dtype.computed) for row in rows]
+                    panel = (weights + step * step_bytes).view(dtype.stored)
+                    self._step(inputs, panel, sums_for(step))
+                consumed.value += steps * step_bytes
 
-        def multiply_run(start: Value) -> None:
-            unrolled = start + 4 * (job.steps & -depth.unroll)
-            with code.loop(unrolled, start=start, step=4 * depth.unroll) as offset:
-                advance(offset, depth.unroll)
-            if not depth.whole_rounds:
-                with code.loop(start + 4 * job.steps, start=unrolled, step=4) as offset:
-                    advance(offset, 1)
+        def take_run(start: Value) -> None:
+            unrolled = start + 4 * (job.steps & -unroll)
+            advance(start, unrolled, unroll)
+            if unroll > 1 and not self.form.whole_rounds:
+                advance(unrolled, start + 4 * job.steps, 1)
 
-        if depth.one_run:
-            multiply_run(code.index(0))
+        if self.form.one_run:
+            take_run(code.index(0))
         else:
             with code.loop(job.tap_count) as tap:
-                multiply_run(job.taps.pointer(I64)[tap])
+                take_run(job.taps.pointer(I64)[tap])
 
-        if self.operands.sums_inputs:
-            for sums in self.sums:
-                inputs = sums.pop().value
-                for total, column in zip(sums, self._columns, strict=True):
-                    total.value -= inputs * self._zero_points(column)
-
-    def _step(self, inputs: list[Pointer], first_weights: Pointer) -> None:
+    def _step(
+        self, inputs: list[Pointer], first_weights: Pointer, rows: list[list[Variable]]
+    ) -> None:
         operands = self.operands
         weights = []
         for column in self._columns:
@@ -188,12 +208,17 @@ class _Tile:
                 vector -= self._zero_points(column).view(I16)
             weights.append(vector)
         weights += [weights[0].like(1)] * operands.sums_inputs
-        for pointer, sums in zip(inputs, self.sums, strict=True):
+        for pointer, sums in zip(inputs, rows, strict=True):
             spread = pointer.load().splat(self.lanes)
             for total, vector in zip(sums, weights, strict=True):
                 total.value = operands.accumulate(total.value, spread, vector)
 
     def store(self) -> None:
+        if self.operands.sums_inputs:
+            for sums in self.sums:
+                inputs = sums.pop().value
+                for total, column in zip(sums, self._columns, strict=True):
+                    total.value -= inputs * self._zero_points(column)
         job = self.job
         end = (self.first_row + self.height).minimum(job.row_count)
         with self.code.either(end <= job.whole_rows) as (whole, ragged):
@@ -207,15 +232,25 @@ class _Tile:
         return self.epilogue.load_constants(first, job.constants_pitch, self.lanes)
 
     def _store_vectors(self) -> None:
-        job, stored = self.job, self.epilogue.dtype.stored
-        offsets = [self._segment(job, vector).result for vector in range(self.vectors)]
+        job, stored, (lanes, count) = self.job, self.epilogue.dtype.stored, self.form.stores
+        offsets = [
+            [self._segment(job, vector * count + part).result for part in range(count)]
+            for vector in range(self.form.vectors)
+        ]
         rows = [self._row(job, index).result for index in range(self.height)]
         for row, sums in zip(rows, self.sums, strict=True):
             result, residual = (base.pointer(stored) + row for base in (job.result, job.residual))
-            for total, offset, column in zip(sums, offsets, self._columns, strict=True):
-                load = partial((residual + offset).load, self.lanes)
-                constants = self._constants(job, column)
-                (result + offset).store(self.epilogue.apply(total.value, constants, load))
+            for total, parts, column in zip(sums, offsets, self._columns, strict=True):
+                load = partial(self._load_parts, residual, parts)
+                value = self.epilogue.apply(total.value, self._constants(job, column), load)
+                for part, offset in enumerate(parts):
+                    (result + offset).store(value.shuffle(range(part * lanes, (part + 1) * lanes)))
+
+    def _load_parts(self, row: Pointer, parts: list[Value]) -> Value:
+        if self.form.stores.lanes == self.lanes:
+            return (row + parts[0]).load(self.lanes)
+        offsets = [part + lane for part in parts for lane in range(self.form.stores.lanes)]
+        return row.gather(offsets + offsets[:1] * (self.lanes - len(offsets)))
 
     def _store_segments(self, height: Value) -> None:
         """The way for rows that hang over the result's edge, and for columns that lie apart."""

@@ -8,7 +8,7 @@ import numpy as np
 from packwell_kernels.compiler import Kernel
 from packwell_kernels.datatypes import Array
 from packwell_kernels.epilogue import Epilogue
-from packwell_kernels.gemm.microkernel import Depth, multiply_panel
+from packwell_kernels.gemm.microkernel import ROUND, Form, Stores, multiply_panel
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.native import entry
 from packwell_kernels.program import divide_up, round_up
@@ -36,15 +36,17 @@ class Panels:
     def __len__(self) -> int:
         return len(self.widths)
 
-    def kernels(self, epilogue: Epilogue) -> dict[int, Kernel]:
-        """By the vectors of a panel."""
-        widths, depth = set(self.vectors), Depth.of(self.operands, self.runs, self.steps)
-        return {n: multiply_panel(self.target, self.operands, n, depth, epilogue) for n in widths}
-
-    def addresses(self, epilogue: Epilogue) -> list[int]:
+    def kernels(self, epilogue: Epilogue, stores: Stores, lone_row: bool = False) -> list[Kernel]:
         """The micro-kernel of each panel."""
-        kernels = self.kernels(epilogue)
-        return [kernels[vectors].address for vectors in self.vectors]
+        unrolled = lone_row or not self.operands.dot
+        form = Form(0, stores, self.runs == 1, unrolled and self.steps % ROUND == 0, lone_row)
+        kernels = {
+            vectors: multiply_panel(
+                self.target, self.operands, form._replace(vectors=vectors), epilogue
+            )
+            for vectors in set(self.vectors)
+        }
+        return [kernels[vectors] for vectors in self.vectors]
 
     def pack(
         self, matrix: Array, order: Array, bias: Array, zero_points: Array, packed: Array

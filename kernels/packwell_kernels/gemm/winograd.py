@@ -15,7 +15,7 @@ from packwell_kernels.datatypes import SINGLE, Array
 from packwell_kernels.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.filters import Filter, Piece, Sweep
 from packwell_kernels.gemm.blocks import Blocks, cut
-from packwell_kernels.gemm.microkernel import MOST_ROWS
+from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.gemm.staging import Staging
@@ -28,7 +28,6 @@ from packwell_kernels.targets import Target
 _MATRIX_BYTES = 320 * 1024  # of a block's inputs and sums, to stay in L2
 _FEWEST_TILES = 30  # a block reads all the weights, which must not take longer than using them
 _PART_CHANNELS = 64
-_PLAIN = Epilogue(SINGLE)
 
 
 class WinogradProduct:
@@ -44,6 +43,7 @@ class WinogradProduct:
         self._panels = Panels(
             target, Operands(filter_.dtype), self._points, self._columns, 1, filter_.group_in
         )
+        self._products = self._panels.kernels(Epilogue(SINGLE), Stores(target.lanes))
         self.nbytes = round_up(self._panels.nbytes + 8 * filter_.channels)  # and scales and biases
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
@@ -72,7 +72,7 @@ class WinogradProduct:
         ]
 
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
-        return [*self._panels.kernels(_PLAIN).values(), *self._transforms(epilogue)]
+        return [*self._products, *self._transforms(epilogue)]
 
     def step(
         self,
@@ -95,7 +95,7 @@ class WinogradProduct:
         input_bytes, sums_bytes = (
             round_up(4 * len(tiles) * count) | 64 for count in (filter_.group_in, self._columns)
         )
-        kernels, offsets = [*self._panels.addresses(_PLAIN), 0], self._panels.offsets
+        kernels, offsets = [*(kernel.address for kernel in self._products), 0], self._panels.offsets
         vectors = np.arange(self._target.panel_vectors[-1]) * self._target.lanes
         transforms = [kernel.address for kernel in self._transforms(epilogue)]
         job = Job[Field](
