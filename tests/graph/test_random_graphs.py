@@ -166,12 +166,12 @@ def check_random_graph(seed):
     grower.net.check(*outputs, pool=pw.ThreadPool(1 + seed % 2), target=target.name)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_graph(seed):
     check_random_graph(seed)
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("seed", range(60, 1000))
+@pytest.mark.parametrize("seed", range(40, 1000))
 def test_many_more_random_graphs(seed):
     check_random_graph(seed)
