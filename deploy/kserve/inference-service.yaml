@@ -1,0 +1,11 @@
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: net
+spec:
+  predictor:
+    model:
+      runtime: packwell
+      modelFormat: {name: onnx}
+      protocolVersion: v2
+      storageUri: pvc://models/net

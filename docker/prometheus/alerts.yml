@@ -1,0 +1,89 @@
+# increase() cannot see what a counter held at its first scrape, such as the rebuilds of a start or
+# the first request with some status. So rules on rare events also fire for a series that is new.
+groups:
+  - name: packwell-store
+    rules:
+      - alert: PackwellRestoreFailed
+        expr: packwell_registered{state="failed"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot serve {{ $value }} of its {{ $labels.kind }}s"
+          description: The console names them and the reason. Register the same weights or file again.
+
+      - alert: PackwellEntriesDamaged
+        expr: |
+          increase(packwell_cache_rebuilt_total{reason!="layout"}[30m]) > 0
+          or packwell_cache_rebuilt_total{reason!="layout"} > 0
+            unless last_over_time(packwell_cache_rebuilt_total[1d] offset 30m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} rebuilt {{ $labels.reason }} entries of {{ $labels.cache }}"
+          description: Answers are right, but the disk may be failing. Run `packwell cache verify`.
+
+      - alert: PackwellEntriesRepacked
+        expr: |
+          increase(packwell_cache_rebuilt_total{reason="layout"}[30m]) > 0
+          or packwell_cache_rebuilt_total{reason="layout"} > 0
+            unless last_over_time(packwell_cache_rebuilt_total[1d] offset 30m)
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} found {{ $labels.cache }} packed for another CPU or release"
+          description: With a read-only store each replica pays this at every start. Pack it for the target in packwell_build_info.
+
+      - alert: PackwellWeightsRejected
+        expr: increase(packwell_cache_rejected_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused weights for {{ $labels.cache }}"
+          description: The cache is finalized or full. `packwell inspect` shows where a model differs from the others.
+
+      - alert: PackwellStorageFull
+        expr: |
+          sum by (job, instance) (
+            increase(packwell_requests_total{status="507"}[15m]) > 0
+            or packwell_requests_total{status="507"} unless packwell_requests_total offset 15m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} had no room for a change"
+          description: Prune or delete, add disk, or raise the cache's max_bytes.
+
+  - name: packwell-serving
+    rules:
+      - alert: PackwellDown
+        expr: up{job=~".*packwell.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped"
+          description: It is down, or Prometheus lacks its PACKWELL_TOKEN.
+
+      - alert: PackwellInternalErrors
+        expr: |
+          sum by (job, instance) (
+            increase(packwell_requests_total{status="500"}[15m]) > 0
+            or packwell_requests_total{status="500"} unless packwell_requests_total offset 15m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} answered with status 500"
+          description: Its log has the traceback.
+
+      - alert: PackwellOverloaded
+        expr: |
+          sum by (job, instance) (rate(packwell_requests_total{method="POST", status="503"}[5m]))
+          / sum by (job, instance) (rate(packwell_requests_total{method="POST"}[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} turns away {{ $value | humanizePercentage }} of its requests"
+          description: Its queue is full. Add CPUs or replicas.
+
+      - alert: PackwellQueueSlow
+        expr: histogram_quantile(0.9, rate(packwell_queue_seconds_bucket[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of the runs on {{ $labels.instance }} wait over half a second for a thread"
+          description: Add CPUs or replicas before the queue fills.
