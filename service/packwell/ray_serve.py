@@ -1,0 +1,111 @@
+"""packwell as a Ray Serve application: `serve run packwell.ray_serve:build store=DIR`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+from fastapi import FastAPI
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
+from packwell.errors import InvalidParameter
+from packwell.server import Settings, create_app, logs
+
+__all__ = ["build"]
+
+_REFUSAL = (
+    "under Ray Serve this change would reach only one node. To roll it out, put a new packed "
+    "store (`packwell pack`) or model folder on every node, and deploy again with its path"
+)
+_RAYS_OWN = {"host", "port", "workers", "shutdown_delay", "read_only"}
+_SETTINGS = {setting.name for setting in fields(Settings)} - _RAYS_OWN
+# Arguments show in `serve config` and in Ray's dashboard; the environment of a node does not.
+_SECRETS = {setting.name for setting in fields(Settings) if not setting.repr}
+
+
+def build(arguments: Mapping[str, Any]) -> Any:
+    """The application that serves the packed `store`, or the folder `models`, of each node.
+
+    Other arguments are `replicas` and the fields of `Settings`, as values or as text.
+    """
+    given = dict(arguments)
+    replicas = _parse(dict[str, PositiveInt], {"replicas": given.pop("replicas", 1)})["replicas"]
+    _check(given)
+    settings = _parse(Settings, given)
+    threads = settings.threads or 1
+    from ray import serve  # Here, so that the package imports without the extra.
+
+    deployment = serve.deployment(
+        serve.ingress()(_Replica),
+        name="packwell",
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": threads},
+        # Ray's defaults would admit five requests to a replica, and queue the rest without bound.
+        max_ongoing_requests=threads + settings.max_queue,
+        max_queued_requests=max(1, settings.max_queue),
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        logging_config={"enable_access_log": False},  # packwell logs each request itself.
+    )
+    return deployment.bind(given)
+
+
+class _Replica:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._given = given
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        import ray
+
+        context = ray.get_runtime_context()
+        cpus = int(context.get_assigned_resources().get("CPU", 1))
+        values = {"threads": max(1, cpus), **_environment(), **self._given}
+        settings = _on_node(values, Path(context.get_temp_dir(), "packwell"))
+        # No token can change anything, so the ordinary one may as well be told how to roll out.
+        settings = replace(settings, admin_token=settings.admin_token or settings.token)
+        logs.configure(settings.log_level)
+        return create_app(settings, refuse_changes=_REFUSAL)
+
+
+def _check(given: Mapping[str, Any]) -> None:
+    if secrets := given.keys() & _SECRETS:
+        name = min(secrets)
+        raise InvalidParameter(
+            f"{name} would be shown as an argument; set {_variable(name)} on each node instead"
+        )
+    if unknown := given.keys() - _SETTINGS:
+        known = ", ".join(sorted({"replicas"} | _SETTINGS - _SECRETS))
+        raise InvalidParameter(f"{min(unknown)!r} is not an argument; these are: {known}")
+    if not (given.get("store") or given.get("models")):
+        raise InvalidParameter("give store, a packed store, or models, a folder of ONNX files")
+
+
+def _variable(name: str) -> str:
+    return f"PACKWELL_{name.upper()}"
+
+
+def _environment() -> dict[str, str]:
+    # What is served comes from the arguments alone, so that it is the same on every node.
+    names = _SETTINGS - {"store", "models"}
+    return {name: value for name in names if (value := os.environ.get(_variable(name)))}
+
+
+def _on_node(values: Mapping[str, Any], root: Path) -> Settings:
+    """Settings under which this node's replicas share every file that they write."""
+    settings: Settings = _parse(Settings, values)
+    served = settings.models or settings.store
+    # A folder for each release, so that one which fails to start cannot disturb the one before.
+    own = root / blake3(os.fsencode(served.absolute())).hexdigest(8)
+    if settings.models is None:
+        return replace(settings, read_only=True, scratch=settings.scratch or own)
+    return settings if "store" in values else replace(settings, store=own)
+
+
+def _parse(kind: Any, values: Mapping[str, Any]) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"{name} is {first['input']!r}: " for name in first["loc"][:1])
+        raise InvalidParameter(place + first["msg"].removeprefix("Value error, ")) from None
