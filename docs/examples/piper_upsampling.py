@@ -9,10 +9,10 @@ en_US-ljspeech-medium from rhasspy/piper-voices (MIT), a download of 64 MB.
 """
 
 import argparse
+import os
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import packwell as pw
@@ -32,6 +32,9 @@ def download_voice():
 
 def speak(voice, layers):
     """What goes into and comes out of each layer while ONNX Runtime runs the whole voice."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read on import.
+    import onnxruntime
+
     names = [name for layer in layers for name in (layer.input[0], layer.output[0])]
     voice.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     inputs = {
