@@ -1,6 +1,7 @@
 """What numba code needs beyond Python: raw memory, atomics and calls by address.
 
-The functions take addresses and integers only, so each is compiled once and cached on disk.
+The functions take addresses and integers only, so each is compiled once and cached on disk. That
+is a matter of safety too: processes that cache two signatures at once can mix up their files.
 """
 
 import threading
@@ -121,6 +122,11 @@ def poke(builder: Any, address: Any, index: Any, word: Any) -> None:
 @_primitive
 def fill(builder: Any, address: Any, byte: Any, count: Any) -> None:
     cgutils.memset(builder, _at(builder, address), count, builder.trunc(byte, ir.IntType(8)))
+
+
+@_primitive
+def move(builder: Any, address: Any, source: Any, count: Any) -> None:
+    cgutils.raw_memcpy(builder, _at(builder, address), _at(builder, source), count, 1)
 
 
 @_primitive

@@ -1,7 +1,7 @@
 """The packed layout of a matrix: panels of columns, each stored in the order that it is read."""
 
-from collections.abc import Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from packwell_kernels.datatypes import Array
 from packwell_kernels.epilogue import Epilogue
 from packwell_kernels.gemm.microkernel import ROUND, Form, Stores, multiply_panel
 from packwell_kernels.gemm.operands import Operands
-from packwell_kernels.native import entry
-from packwell_kernels.program import divide_up, round_up
+from packwell_kernels.native import entry, fill, move, peek, read_record
+from packwell_kernels.program import address_of, divide_up, round_up
 from packwell_kernels.targets import Target
 
 
@@ -27,8 +27,8 @@ class Panels:
         self.widths = [vectors * target.lanes for vectors in self.vectors]
         self.first_columns = [0, *accumulate(self.widths)]
         self._header_rows = 1 + operands.offset_weights
-        self._depth_bytes = runs * self.steps * operands.depth * operands.dtype.size
-        column_bytes = 4 * self._header_rows + self._depth_bytes
+        depth_bytes = runs * self.steps * operands.depth * operands.dtype.size
+        column_bytes = 4 * self._header_rows + depth_bytes
         self.offsets = [0, *accumulate(round_up(width * column_bytes) for width in self.widths)]
         self.group_bytes = self.offsets[-1]
         self.nbytes = groups * self.group_bytes
@@ -55,26 +55,27 @@ class Panels:
 
         `bias` and `zero_points` are by [group, column] too. Integer weights must be signed.
         """
-        bits = np.dtype(f"u{matrix.itemsize}")
-        matrix = _frozen(np.ascontiguousarray(matrix).view(bits))
-        # What fills up a run's last step must count as zero.
-        filler = np.ascontiguousarray(zero_points.astype(bits))
+        matrix = np.ascontiguousarray(matrix)
+        order = np.ascontiguousarray(order, np.int64)
+        filler = np.ascontiguousarray(zero_points, np.int64)  # it must count as zero
+        rows = _Rows(
+            address_of(matrix),
+            address_of(filler),
+            *matrix.shape[:3],
+            run_bytes=matrix.shape[3] * matrix.itemsize,
+            step_bytes=self.operands.depth * matrix.itemsize,
+            packed_group_bytes=self.group_bytes,
+        )
+        record = np.array(rows, np.int64)
         if self.operands.subtracts_offsets:
             zero_points = (zero_points.astype(np.uint32) & 0xFFFF) * 0x10001  # in both halves
         header = np.stack([bias.view(np.uint32), zero_points.astype(np.uint32)], axis=1)
-        for columns, head, body in self._parts(packed.reshape(self.groups, -1), order):
-            head[:] = header[:, : self._header_rows, columns].reshape(head.shape)
-            _interleave(matrix, columns, filler, self.operands.depth, body.view(bits))
-
-    def _parts(self, packed: Array, order: Array) -> Iterator[tuple[Array, Array, Array]]:
+        by_group = packed.reshape(self.groups, -1)
         for first, width, start in zip(self.first_columns, self.widths, self.offsets, strict=False):
-            body = start + 4 * self._header_rows * width
-            head = packed[:, start:body].view(np.uint32)
-            yield (
-                order[first : first + width],
-                head,
-                packed[:, body : body + width * self._depth_bytes],
-            )
+            columns, body = order[first : first + width], start + 4 * self._header_rows * width
+            head = by_group[:, start:body].view(np.uint32)
+            head[:] = header[:, : self._header_rows, columns].reshape(head.shape)
+            _interleave(address_of(record), address_of(columns), width, address_of(packed) + body)
 
 
 def _even_split(vectors: int, widths: range) -> list[int]:
@@ -84,22 +85,36 @@ def _even_split(vectors: int, widths: range) -> list[int]:
     return [narrow] * (count - wider) + [narrow + 1] * wider
 
 
-def _frozen(array: Array) -> Array:
-    """numba compiles anew for writable arrays."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
+class _Rows(NamedTuple):
+    matrix: int
+    filler: int  # by [group, column]: the byte that fills up a run's last step
+    groups: int
+    columns: int
+    runs: int
+    run_bytes: int
+    step_bytes: int
+    packed_group_bytes: int
 
 
 @entry
-def _interleave(matrix: Array, columns: Array, filler: Array, depth: int, body: Array) -> None:
-    groups, _, runs, run = matrix.shape
-    for group in range(groups):
-        position = 0
-        for tap in range(runs):
-            for first in range(0, run, depth):
-                for column in columns:
-                    for k in range(first, first + depth):
-                        weight = matrix[group, column, tap, k] if k < run else filler[group, column]
-                        body[group, position] = weight
-                        position += 1
+def _interleave(record: int, columns: int, width: int, body: int) -> None:
+    """Write one panel of each group: for each step, that step's weights of every column."""
+    rows = read_record(_Rows, record)
+    for group in range(rows.groups):
+        place = body + group * rows.packed_group_bytes
+        for run in range(rows.runs):
+            for offset in range(0, rows.run_bytes, rows.step_bytes):
+                size = min(rows.step_bytes, rows.run_bytes - offset)
+                for position in range(width):
+                    column = group * rows.columns + peek(columns, position)
+                    source = rows.matrix + (column * rows.runs + run) * rows.run_bytes + offset
+                    if size < rows.step_bytes:
+                        fill(place, peek(rows.filler, column), rows.step_bytes)
+                    # A size that is known here is one load and one store.
+                    if size == 4:
+                        move(place, source, 4)
+                    elif size == 2:
+                        move(place, source, 2)
+                    else:
+                        move(place, source, size)
+                    place += rows.step_bytes
