@@ -84,6 +84,7 @@ def session_of(leader):
 @contextmanager
 def running(command, log, **options):
     """A command in a session of its own, all of which ends with the block."""
+    command = ["setpriv", "--pdeathsig", "KILL", *command]  # In case the tests are killed.
     with log.open("w") as output:
         leader = subprocess.Popen(
             command, stdout=output, stderr=output, start_new_session=True, **options

@@ -118,6 +118,23 @@ def test_thousands_of_operators_make_a_short_page(browser, tmp_path):
         page.get_by_role("searchbox").fill("TENANT-1234")
         expect(page.locator(".map .label")).to_contain_text(["tenant-1234", "tenant-0+1,498"])
         expect(page.locator("#served tbody tr")).to_have_count(1)
+        page.get_by_role("button", name="1,498 more names").click()
+        expect(page.locator(".map .name")).to_have_count(96)
+
+
+@pytest.mark.cluster
+def test_a_failed_operator_comes_first_and_says_why(browser, server):
+    create_upsampler(server.client, "victim")
+    server.client.create_operator("pool", "max_pooling2d", pool_size=2)
+    server.stop()
+    for path in (*server.store.glob("sources/*"), *server.store.glob("caches/*/entries/*/*")):
+        path.unlink()
+    with console(browser, server.start()) as page:
+        expect(page.locator("#served .badge")).to_have_text(["failed", "ready"])
+        for name, fact in (("victim", "cannot be restored"), ("pool", "pool_size 2,2")):
+            page.locator("#served").get_by_role("button", name=name).click()
+            expect(page.locator("#details")).to_contain_text(fact)
+            page.keyboard.press("Escape")
 
 
 @pytest.mark.cluster

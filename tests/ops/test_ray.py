@@ -88,7 +88,8 @@ def cluster():
             assert cluster.leader.poll() is None, log.read_text()
             return re.search(r"export (RAY_ADDRESS=127\.0\.0\.1:.*)\n", log.read_text())
 
-        with running(cluster.command(START), log, cwd=folder, env=cluster.env) as cluster.leader:
+        driver = cluster.command(START.replace(" python -", " exec python -"))
+        with running(driver, log, cwd=folder, env=cluster.env) as cluster.leader:
             cluster.env.update(pair.split("=") for pair in wait_until(exports, "Ray")[1].split())
             cluster.shell(DEPLOY)
             yield cluster

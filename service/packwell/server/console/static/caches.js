@@ -8,7 +8,12 @@ const ALARMING = ["Rejected", "Rebuilt"];
 const TONES = { open: "good", soft: "warm", hard: "plain" };
 
 export function caches(listed) {
-  const headings = ["Name", "State", ...["Stored", "Saved", ...COUNTERS].map((text) => `${text}#`), "#"];
+  const headings = [
+    "Name",
+    "State",
+    ...["Stored", "Saved", ...COUNTERS].map((text) => `${text}#`),
+    "#",
+  ];
   return table(
     headings,
     listed.map((cache) => [

@@ -25,7 +25,11 @@ function open(id, perform) {
 
 export function finalize(cache) {
   const fields = open("finalize", async ({ kind }) => {
-    await change("POST", `api/v1/caches/${cache.name}/finalize`, JSON.stringify({ kind: kind.value }));
+    await change(
+      "POST",
+      `api/v1/caches/${cache.name}/finalize`,
+      JSON.stringify({ kind: kind.value }),
+    );
     byId("finalize").close();
   });
   if (!fields) return;
@@ -34,7 +38,9 @@ export function finalize(cache) {
   fields.kind.value = cache.state === "soft" ? "hard" : "soft";
   const { confirmation } = fields;
   confirmation.oninput = () =>
-    confirmation.setCustomValidity(confirmation.value.trim() === cache.name ? "" : `Type ${cache.name}`);
+    confirmation.setCustomValidity(
+      confirmation.value.trim() === cache.name ? "" : `Type ${cache.name}`,
+    );
 }
 
 /** `current` gives the latest catalogue. */
@@ -45,7 +51,10 @@ export function upload(current) {
   const existing = () => current().served.find((each) => each.name === model.value);
   const explain = () => {
     const replaces = existing()?.versions?.includes(Number(version.value));
-    show(byId("upload-effect"), replaces && `This replaces version ${version.value} of ${model.value}.`);
+    show(
+      byId("upload-effect"),
+      replaces && `This replaces version ${version.value} of ${model.value}.`,
+    );
   };
   // The next version, so that nothing is replaced unless the user says so.
   const suggest = () => {
@@ -53,12 +62,19 @@ export function upload(current) {
     cache.value = existing()?.cache?.name ?? cache.value;
     explain();
   };
-  show(cache, current().caches.map(({ name, state }) => h("option", { value: name }, `${name} (${state})`)));
+  show(
+    cache,
+    current().caches.map(({ name, state }) => h("option", { value: name }, `${name} (${state})`)),
+  );
   cache.value = "default";
   let named = false;
   file.onchange = () => {
     const stem = file.files[0]?.name.replace(/\.onnx$/i, "") ?? "";
-    if (!named) model.value = stem.replace(/[^\w.-]+/g, "-").replace(/^[.-]+|-+$/g, "").slice(0, 128);
+    if (!named)
+      model.value = stem
+        .replace(/[^\w.-]+/g, "-")
+        .replace(/^[.-]+|-+$/g, "")
+        .slice(0, 128);
     suggest();
   };
   model.oninput = () => {
@@ -73,10 +89,18 @@ async function send({ file, model, version, cache }) {
   const bar = byId("upload").querySelector("progress");
   // Once all is sent the server packs, for a time that it does not foretell.
   const onProgress = (done) => (done < 1 ? (bar.value = done) : bar.removeAttribute("value"));
-  const query = new URLSearchParams({ version: version.valueAsNumber, cache: cache.value });
+  const query = new URLSearchParams({
+    version: version.valueAsNumber,
+    cache: cache.value || "default",
+  });
   bar.hidden = false;
   try {
-    const added = await change("PUT", `api/v1/models/${model.value}?${query}`, file.files[0], onProgress);
+    const added = await change(
+      "PUT",
+      `api/v1/models/${model.value}?${query}`,
+      file.files[0],
+      onProgress,
+    );
     const { hits, misses, bytes: total, bytes_shared: shared } = added.cache;
     return (
       `${added.name} version ${added.version} is serving. Already packed: ${count(hits)} of ` +

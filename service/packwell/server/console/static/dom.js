@@ -18,7 +18,9 @@ export function h(selector, ...children) {
 
 /** Give `parent` these children, keeping the nodes that are the same: focus and selection stay. */
 export function show(parent, ...children) {
-  const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const wanted = present(children).map((child) =>
+    child instanceof Node ? child : new Text(child),
+  );
   const existing = [...parent.childNodes];
   for (const surplus of existing.slice(wanted.length)) surplus.remove();
   wanted.forEach((child, index) => {
@@ -37,7 +39,12 @@ export const action = (name, subject, label, style = ".link") =>
 export function table(headings, rows) {
   const style = (column) => (headings[column].endsWith("#") ? ".number" : "");
   const head = headings.map((text, column) => h(`th${style(column)}`, text.replace("#", "")));
-  const body = rows.map((row) => h("tr", row.map((cell, column) => h(`td${style(column)}`, cell))));
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      row.map((cell, column) => h(`td${style(column)}`, cell)),
+    ),
+  );
   return h("table", h("thead", h("tr", head)), h("tbody", body));
 }
 

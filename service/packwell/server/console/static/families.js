@@ -15,7 +15,13 @@ function blocksOf(entries) {
   }));
 }
 
-/** Gives the families, and the bytes and entries that nothing uses. */
+export const merged = (blocks) => ({
+  users: blocks.flatMap((block) => block.users),
+  entries: sum(blocks, (block) => block.entries),
+  bytes: sum(blocks, (block) => block.bytes),
+});
+
+/** Gives the families, and the block that nothing uses, if there is one. */
 export function familiesOf(cache, entries) {
   const blocks = blocksOf(entries);
   const blocksByUser = new Map();
@@ -79,12 +85,7 @@ export function rowsOf(family, room, isSought) {
     return folded.has(kin) && rest.length ? [rest] : rest.map((member) => [member]);
   });
   return [...[...apart].map((member) => [member]), ...groups].map((members) => {
-    const own = members.flatMap((member) => member.own);
     const users = members.map((member) => member.user);
-    return {
-      users,
-      shared: members[0].shared,
-      own: { users, bytes: sum(own, (b) => b.bytes), entries: sum(own, (b) => b.entries) },
-    };
+    return { users, shared: members[0].shared, own: merged(members.flatMap((each) => each.own)) };
   });
 }

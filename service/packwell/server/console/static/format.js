@@ -13,7 +13,10 @@ export const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
 export function bytes(value) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
-  const power = Math.max(0, units.findLastIndex((_, index) => value >= 1024 ** index));
+  const power = Math.max(
+    0,
+    units.findLastIndex((_, index) => value >= 1024 ** index),
+  );
   return `${significant(value / 1024 ** power)} ${units[power]}`;
 }
 

@@ -12,8 +12,9 @@ import { sharing } from "./sharing.js";
 import { HISTORY, tiles } from "./tiles.js";
 
 const PERIOD_MS = 2000;
-// A large or busy server is polled less often, so that watching takes a tenth of its time at most.
+// A large or busy server is polled less often, so that watching takes about a tenth of its time.
 const REST_FACTOR = 9;
+const LONGEST_PAUSE_MS = 15_000;
 const GROWTH = 4;
 
 let metrics;
@@ -29,7 +30,8 @@ const view = {
   growth: new Map(),
   matches: (name) => name.toLowerCase().includes(view.filter),
   limit: (list, initial) => initial * (view.growth.get(list) ?? 1),
-  more: (list, hidden, noun) => hidden > 0 && action("more", list, `${plural(hidden, `more ${noun}`)}…`),
+  more: (list, hidden, noun) =>
+    hidden > 0 && action("more", list, `${plural(hidden, `more ${noun}`)}…`),
 };
 
 function draw() {
@@ -64,13 +66,16 @@ async function refresh() {
   } catch (error) {
     report(error.needsToken ? "Needs a token" : error.message, "stale");
     if (!error.needsToken || declinedToken) return PERIOD_MS;
-    const reason = hasToken() ? "The server does not know that token." : "This server needs a token.";
+    const reason = hasToken()
+      ? "The server does not know that token."
+      : "This server needs a token.";
     declinedToken = !(await askForToken(reason));
     return 0;
   }
   report("Live", "live");
   draw();
-  return Math.max(PERIOD_MS, REST_FACTOR * (performance.now() - started));
+  const rest = REST_FACTOR * (performance.now() - started);
+  return Math.min(Math.max(rest, PERIOD_MS), LONGEST_PAUSE_MS);
 }
 
 const actions = {

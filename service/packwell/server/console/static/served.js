@@ -17,8 +17,16 @@ export function served(catalogue, metrics, view) {
     const { latency, failures = 0 } = metrics.runs.get(each.name) ?? {};
     return [
       action("details", each.name, each.name),
-      each.type ?? `model, ${some(each.versions.toReversed().map((n) => `v${n}`), 3)}`,
-      each.failed ? badge("failed", "bad") : each.ready ? badge("ready", "good") : badge("unloaded", "plain"),
+      each.type ??
+        `model, ${some(
+          each.versions.toReversed().map((n) => `v${n}`),
+          3,
+        )}`,
+      each.failed
+        ? badge("failed", "bad")
+        : each.ready
+          ? badge("ready", "good")
+          : badge("unloaded", "plain"),
       bytes(each.cache?.bytes ?? 0),
       count(runs(each)),
       h(failures ? "b.alarm" : "span", count(failures)),
@@ -47,23 +55,45 @@ export async function describe(user, catalogue) {
 function description(described, reason, { families }) {
   const { name, version, type = "ONNX model", cache, inputs, outputs, parameters = {} } = described;
   const user = version ? `${name}:${version}` : name;
-  const blocks = families.flatMap((family) => family.shared).filter((block) => block.users.includes(user));
-  const others = [...new Set(blocks.flatMap((block) => block.users))].filter((other) => other !== user);
+  const blocks = families
+    .flatMap((family) => family.shared)
+    .filter((block) => block.users.includes(user));
+  const others = [...new Set(blocks.flatMap((block) => block.users))].filter(
+    (other) => other !== user,
+  );
   const facts = {
     Type: type,
     Version: version,
     Cache: cache && `${cache.name}, ${bytes(cache.bytes)}`,
     Key: cache?.key,
-    Shares: cache && (others.length ? `${bytes(sum(blocks, (b) => b.bytes))} with ${some(others, 12)}` : "nothing"),
+    Shares:
+      cache &&
+      (others.length
+        ? `${bytes(sum(blocks, (b) => b.bytes))} with ${some(others, 12)}`
+        : "nothing"),
     Parameters: Object.entries(parameters)
       .filter(([, value]) => value !== null)
-      .map(([key, value]) => `${key} ${[value].flat().length > 8 ? plural(value.length, "value") : value}`)
+      .map(
+        ([key, value]) =>
+          `${key} ${[value].flat().length > 8 ? plural(value.length, "value") : value}`,
+      )
       .join("; "),
   };
-  const tensor = (role) => (each) => [role, h("bdi", each.name), each.datatype, `[${each.shape.join(", ")}]`];
+  const tensor = (role) => (each) => [
+    role,
+    h("bdi", each.name),
+    each.datatype,
+    `[${each.shape.join(", ")}]`,
+  ];
   return [
     reason && h("p.alarm", reason),
-    h("dl", Object.entries(facts).map(([term, fact]) => fact && [h("dt", term), h("dd", fact)])),
-    table(["", "Tensor", "Type", "Shape"], [...inputs.map(tensor("Input")), ...outputs.map(tensor("Output"))]),
+    h(
+      "dl",
+      Object.entries(facts).map(([term, fact]) => fact && [h("dt", term), h("dd", fact)]),
+    ),
+    table(
+      ["", "Tensor", "Type", "Shape"],
+      [...inputs.map(tensor("Input")), ...outputs.map(tensor("Output"))],
+    ),
   ];
 }

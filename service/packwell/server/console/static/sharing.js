@@ -2,7 +2,7 @@
 // marks the part of them that one user reads.
 
 import { action, h, percentOf } from "./dom.js";
-import { rowsOf } from "./families.js";
+import { merged, rowsOf } from "./families.js";
 import { bytes, count, plural, some, sum } from "./format.js";
 
 const FAMILIES = 8;
@@ -13,28 +13,35 @@ const size = (block) => `${bytes(block.bytes)} in ${plural(block.entries, "entry
 
 export function sharing({ families, unused, caches }, view) {
   if (!families.length && !unused.length) {
-    return h("p.empty", "No weights yet. Upload two models with layers in common to see them here.");
+    return h(
+      "p.empty",
+      "No weights yet. Upload two models with layers in common to see them here.",
+    );
   }
   const found = families.filter((family) => family.users.some(view.matches));
   // Those who share nothing make a poor picture, unless there is no other, or they are sought.
   const shared = found.filter((family) => family.saved || family.users.length > 1);
   const listed = view.filter || !shared.length ? found : shared;
   const alone = listed === found ? [] : found.filter((f) => !f.saved && f.users.length === 1);
+  const aloneBytes = sum(alone, (family) => family.bytes);
   const shown = listed.slice(0, view.limit("families", FAMILIES));
   const scale = Math.max(...shown.map((family) => family.bytes + family.saved));
   return [
     !found.length && view.filter && h("p.empty", "Nothing with weights has such a name."),
     shown.map((family, index) => {
       const open = view.opened.get(family.id) ?? index === 0;
-      return h("div.family", summary(family, open, scale, caches.length > 1), open && map(family, view));
+      return h(
+        "div.family",
+        summary(family, open, scale, caches.length > 1),
+        open && map(family, view),
+      );
     }),
     h(
       "p.footer",
       view.more("families", listed.length - shown.length, "group"),
       alone.length > 0 &&
-        h("span", `Sharing nothing: ${plural(alone.length, "name")}, ${bytes(sum(alone, (f) => f.bytes))}`),
-      unused.length > 0 &&
-        h("span", `Unused: ${size({ bytes: sum(unused, (b) => b.bytes), entries: sum(unused, (b) => b.entries) })}`),
+        h("span", `Sharing nothing: ${plural(alone.length, "name")}, ${bytes(aloneBytes)}`),
+      unused.length > 0 && h("span", `Unused: ${size(merged(unused))}`),
     ),
   ];
 }
@@ -62,16 +69,27 @@ function label(users, first) {
 
 function map(family, view) {
   const room = view.limit(family.id, ROWS);
-  const rows = rowsOf(family, room, (user) => view.filter && view.matches(user));
+  // Whoever has asked for more names wants them unfolded.
+  const rows = rowsOf(
+    family,
+    room > ROWS ? Infinity : ROWS,
+    (user) => view.filter && view.matches(user),
+  );
   let end = 0;
   const place = (block, style, users) => {
     const left = percentOf(end, family.bytes);
     end += block.bytes;
     const width = percentOf(block.bytes, family.bytes);
-    return { style, at: { left, width }, title: `${size(block)}, ${users} ${some(block.users, 8)}` };
+    return {
+      style,
+      at: { left, width },
+      title: `${size(block)}, ${users} ${some(block.users, 8)}`,
+    };
   };
-  const shared = family.shared.map((block, n) => place(block, `.colour${n % COLOURS}`, "shared by"));
-  const own = rows.map((row) => row.own.bytes > 0 && place(row.own, ".own", "each used only by one of"));
+  const shared = family.shared.map((block, n) =>
+    place(block, `.colour${n % COLOURS}`, "shared by"),
+  );
+  const own = rows.map((row) => row.own.bytes > 0 && place(row.own, ".own", "not shared:"));
   const draw = ({ style, at, title }, text) => h(`i.swatch${style}`, { style: at, title }, text);
 
   const shown = rows.slice(0, room);
@@ -82,7 +100,12 @@ function map(family, view) {
   );
   if (ownBytes) {
     const at = { right: 0, width: percentOf(ownBytes, family.bytes) };
-    stored.push(draw({ style: ".own", at, title: `${bytes(ownBytes)}, not shared` }, caption(ownBytes, "not shared")));
+    stored.push(
+      draw(
+        { style: ".own", at, title: `${bytes(ownBytes)}, not shared` },
+        caption(ownBytes, "not shared"),
+      ),
+    );
   }
   return h(
     "div.map",
@@ -91,7 +114,11 @@ function map(family, view) {
       h(
         "div.row",
         label(row.users, action("details", row.users[0], row.users[0])),
-        h("span.track", row.shared.map((index) => draw(shared[index])), own[n] && draw(own[n])),
+        h(
+          "span.track",
+          row.shared.map((index) => draw(shared[index])),
+          own[n] && draw(own[n]),
+        ),
       ),
     ),
     view.more(family.id, family.users.length - shown.length, "name"),
