@@ -58,11 +58,14 @@ class Panels:
         matrix = np.ascontiguousarray(matrix)
         order = np.ascontiguousarray(order, np.int64)
         filler = np.ascontiguousarray(zero_points, np.int64)  # it must count as zero
+        groups, count, runs, run = matrix.shape
         rows = _Rows(
             address_of(matrix),
             address_of(filler),
-            *matrix.shape[:3],
-            run_bytes=matrix.shape[3] * matrix.itemsize,
+            groups,
+            count,
+            runs,
+            run_bytes=run * matrix.itemsize,
             step_bytes=self.operands.depth * matrix.itemsize,
             packed_group_bytes=self.group_bytes,
         )
