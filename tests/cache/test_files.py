@@ -91,6 +91,17 @@ def test_prune_removes_every_layout_and_leftovers(tmp_path):
     assert kept.name.startswith(held.key)
 
 
+def test_a_cache_spares_the_files_of_others(tmp_path):
+    theirs = [tmp_path / name for name in ("entries/12/diary.txt", "entries/a1", "holders/all.csv")]
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("precious")
+    cache = pw.WeightsCache(tmp_path)
+    Weights(1).acquire(cache)
+    cache.prune()
+    assert [path.read_text() for path in theirs] == ["precious"] * 3
+
+
 def test_thousands_of_entries_and_private_caches_hold_no_descriptors(tmp_path):
     cache = pw.WeightsCache(tmp_path)
     before = descriptors()

@@ -153,13 +153,49 @@ def test_a_lost_ledger_is_made_again_from_the_registrations(path):
 def test_what_a_crash_leaves_is_swept(path):
     fill(path)
     sources = source_files(path)
-    for name in ("ab.partial", "cd.safetensors"):
+    for name in (f"{'ab' * 32}.partial", f"{'cd' * 32}.safetensors"):
         (path / "sources" / name).write_bytes(b"half")
-    (path / "caches/half-made.00").mkdir()
+    (path / "caches/half-made.0123abcd").mkdir()
     with Store(path) as store:
         check_all(store)
     assert source_files(path) == sources
     assert len(list((path / "caches").iterdir())) == 1
+
+
+def test_a_sweep_spares_the_files_of_others(path):
+    fill(path)
+    theirs = ["caches/mine/notes.txt", "sources/tuned.safetensors", "sources/download.partial"]
+    for name in theirs:
+        (path / name).parent.mkdir(exist_ok=True)
+        (path / name).write_text("precious")
+    with Store(path) as store:
+        check_all(store)
+    assert [(path / name).read_text() for name in theirs] == ["precious"] * 3
+
+
+@pytest.mark.parametrize("name", ["generation", "reserve", "sources/tuned.safetensors"])
+def test_a_new_store_takes_over_no_file(path, name):
+    (path / name).parent.mkdir(parents=True)
+    (path / name).write_text("precious")
+    before = fingerprint(path)
+    with pytest.raises(pw.InvalidState, match=f"would destroy .*{name}"):
+        Store(path)
+    assert fingerprint(path) == before
+
+
+@pytest.mark.parametrize("damage", ["deleted", "emptied"])
+def test_a_lost_registry_costs_no_source(path, damage):
+    fill(path)
+    registry = path / "registry.sqlite"
+    backup = registry.read_bytes()
+    DAMAGE[damage][0](registry)
+    before = fingerprint(path)
+    with pytest.raises(pw.InvalidState, match="is missing or empty"):
+        Store(path)
+    assert fingerprint(path) == before
+    registry.write_bytes(backup)
+    with Store(path) as store:
+        check_all(store)
 
 
 @pytest.mark.parametrize("read_only", [False, True])

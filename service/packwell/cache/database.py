@@ -25,14 +25,27 @@ _deferred: list[Callable[[], None]] = []
 
 
 class Database:
-    """`migrations[n]` is the SQL that takes format `n` to `n + 1`. No path means in memory."""
+    """`migrations[n]` is the SQL that takes format `n` to `n + 1`. No path means in memory.
 
-    def __init__(self, path: Path | None, migrations: Sequence[str]) -> None:
+    `check_new` may raise to keep a missing or empty file from becoming a new database.
+    """
+
+    def __init__(
+        self,
+        path: Path | None,
+        migrations: Sequence[str],
+        check_new: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._check_new = check_new
         self._path = path
         self._migrations = migrations
         self._sealed = False
         self._connection: sqlite3.Connection | None = None
         with _working():
+            if path:
+                with locked(path.parent):
+                    if not path.exists():  # Connecting would leave an empty file.
+                        check_new()
             self._connect()
 
     @contextmanager
@@ -89,6 +102,8 @@ class Database:
                 f"{self._path} has format {found}, from a newer release of packwell; "
                 f"this release reads formats up to {len(self._migrations)}"
             )
+        if not found:
+            self._check_new()
         connection.execute("PRAGMA journal_mode = WAL")
         for version, script in enumerate(self._migrations[found:], found + 1):
             connection.executescript(

@@ -43,7 +43,7 @@ class Holders:
         if not self._folder:
             return [self._name]
         names = []
-        for path in self._folder.glob("*"):
+        for path in self._folder.glob("[0-9a-f]" * 16):  # Any other file is somebody else's.
             try:
                 with locked(path, wait=False):
                     path.unlink()

@@ -1,6 +1,7 @@
 """Where packed bytes are kept: in checksummed files, or in memory for a private cache."""
 
 import os
+import re
 import threading
 import weakref
 from collections import defaultdict
@@ -16,6 +17,8 @@ from packwell.cache.disk import locked, needing_room, opened
 from packwell.cache.mapping import freeze, map_file
 
 _CHECKSUM_BYTES = 32
+# Files with other names are somebody else's, and are never removed.
+_OWN_FILE = re.compile(r"partial|[0-9a-f]{64}\..+")
 
 
 class Variant(NamedTuple):
@@ -129,11 +132,11 @@ class FileShelf:
         (self._folder / _name(variant)).unlink(missing_ok=True)
 
     def sweep(self, wanted: Callable[[Variant], bool]) -> None:
-        for shard in self._folder.glob("??"):
+        for shard in self._folder.glob("[0-9a-f][0-9a-f]/"):
             with locked(shard):
                 for path in shard.iterdir():
                     key, _, layout = path.name.partition(".")
-                    if not wanted(Variant(key, layout)):
+                    if _OWN_FILE.fullmatch(path.name) and not wanted(Variant(key, layout)):
                         path.unlink(missing_ok=True)
 
     def _find(

@@ -14,6 +14,9 @@ from packwell.errors import InvalidState, NotFound
 from packwell.store.home import Home
 from packwell.store.records import DEFAULT_CACHE, check_name
 
+# Folders with other names are somebody else's, and are never removed.
+_ANY_FOLDER = "*." + "[0-9a-f]" * 8
+
 
 class Caches:
     """A cache gets a new folder each time it is created, so no worker can mistake an old one."""
@@ -103,7 +106,8 @@ class Caches:
     def sweep(self) -> None:
         """Remove the folders of deleted caches. The caller holds the store's lock."""
         kept = self._registry.cache_folders().values()
-        if deleted := [path for path in self._home.caches.iterdir() if path.name not in kept]:
+        folders = self._home.caches.glob(_ANY_FOLDER)
+        if deleted := [path for path in folders if path.name not in kept]:
             with locked(self._home.caches):
                 self.forget_deleted()
                 for path in deleted:

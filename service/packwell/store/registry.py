@@ -15,6 +15,7 @@ import numpy as np
 from packwell.cache import User
 from packwell.cache.database import Database, snapshot
 from packwell.cache.disk import needing_room
+from packwell.errors import InvalidState
 from packwell.operators import TensorSpec
 from packwell.store.records import EntryUse, Registration
 
@@ -66,7 +67,7 @@ class Registry:
 
     def __init__(self, folder: Path, scratch: Path | None) -> None:
         path = snapshot(folder / FILE, scratch) if scratch else folder / FILE
-        self.database = Database(path, MIGRATIONS)
+        self.database = Database(path, MIGRATIONS, lambda: _check_vacant(folder))
         with self.database.transaction():
             memory = bytearray(8) if scratch else _shared_word(folder / "generation")
         self.announced = memoryview(memory).cast("q")
@@ -186,6 +187,16 @@ class Registry:
             (generation,) = connection.execute("SELECT generation FROM history").fetchone()
             yield connection, generation
             self.announced[0] = generation
+
+
+def _check_vacant(folder: Path) -> None:
+    """A new registry knows no source, so the next sweep would delete any that are there."""
+    for pattern in ("sources/*.safetensors", "generation", "reserve"):
+        if found := next(folder.glob(pattern), None):
+            raise InvalidState(
+                f"{folder / FILE} is missing or empty, and a new store there would destroy "
+                f"{found}; put the registry back, or choose another folder"
+            )
 
 
 def _shared_word(path: Path) -> mmap.mmap:

@@ -13,6 +13,8 @@ from packwell.errors import InvalidState
 from packwell.operators import Source
 
 _SUFFIX = ".safetensors"
+# Files with other names are somebody else's, and are never removed.
+_ANY_DIGEST = "[0-9a-f]" * 64
 
 
 class DamagedSource(InvalidState):
@@ -68,10 +70,10 @@ class Vault:
             self._path(digest).unlink(missing_ok=True)
 
     def digests(self) -> list[str]:
-        return [path.stem for path in self._folder.glob(f"*{_SUFFIX}")]
+        return [path.stem for path in self._folder.glob(_ANY_DIGEST + _SUFFIX)]
 
     def sweep(self) -> None:
-        for path in self._folder.glob("*.partial"):
+        for path in self._folder.glob(f"{_ANY_DIGEST}.partial"):
             path.unlink()
 
     def _path(self, digest: str) -> Path:
