@@ -143,3 +143,9 @@ def test_verify_repairs_an_entry():
     (problem,) = packwell("cache", "verify", "--store", "s", "--json", status=1)["problems"]
     assert problem["repaired"]
     assert packwell("cache", "verify", "--store", "s", "--json") == {"problems": []}
+
+
+@pytest.mark.parametrize("variable", ["PACKWELL_TOKEN", "PACKWELL_ADMIN_TOKEN"])
+@pytest.mark.parametrize("value", ["", "\n"])
+def test_an_empty_token_does_not_open_the_server(variable, value):
+    assert f"{variable} is empty" in packwell("serve", "--port", 0, status=1, **{variable: value})

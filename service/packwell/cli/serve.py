@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from packwell.cli.options import EXISTING_FOLDER, FOLDER, Command, json_option, option
+from packwell.cli.options import EXISTING_FOLDER, FOLDER, Command, json_option, option, variable_for
 from packwell.server import logs
 from packwell.server.settings import Settings
 
@@ -39,6 +39,10 @@ def _settings_options(command: Command) -> Command:
 @json_option
 def serve(as_json: bool, **values: Any) -> None:
     """Run the service."""
+    for name in ("token", "admin_token"):
+        # click takes an empty variable for an unset one: a missing secret would open the server.
+        if values[name] is None:
+            values[name] = os.environ.get(variable_for(name))
     settings = Settings(**values)
     logs.configure(settings.log_level, as_json=as_json)
     # Until the server takes over the signal. A container's first process would ignore it.

@@ -66,5 +66,8 @@ class Settings:
                 raise InvalidParameter(
                     f"{setting.name} is {value}; it must be at least {rules['min']}"
                 )
-        if "" in (self.token, self.admin_token):
-            raise InvalidParameter("a token is empty; give it a value, or leave it unset")
+        for name in ("token", "admin_token"):
+            if (token := getattr(self, name)) is not None and not token.strip():
+                raise InvalidParameter(
+                    f"PACKWELL_{name.upper()} is empty; give it a value, or leave it unset"
+                )
