@@ -39,14 +39,18 @@ class Client:
         self, url: str = DEFAULT_URL, token: str | None = None, *, timeout: float | None = 600
     ) -> None:
         self.url = url if "://" in url else f"http://{url}"
-        headers = {"accept-encoding": "identity"}
+        headers = {b"accept-encoding": b"identity"}
+        if token := (token or "").strip():
+            if not token.isprintable():  # httpx would refuse it later, and quote it in its error.
+                raise InvalidParameter("the token holds a line break or another control character")
+            headers[b"authorization"] = f"Bearer {token}".encode()
         try:
             address = httpx.URL(self.url)
         except httpx.InvalidURL as error:
             raise InvalidParameter(f"the URL {url!r} is not valid: {error}") from None
         self._http = httpx.Client(
             base_url=address,
-            headers=headers | ({"authorization": f"Bearer {token.strip()}"} if token else {}),
+            headers=headers,
             timeout=timeout,
             # A proxy named in the environment cannot reach this machine's loopback.
             trust_env=address.host not in ("127.0.0.1", "::1", "localhost"),
@@ -123,7 +127,7 @@ class Client:
         progress: Callable[[int], object] | None = None,
     ) -> Json:
         """Upload an ONNX file that holds all its weights. `progress` hears of each piece's size."""
-        with io.BytesIO(model) if isinstance(model, bytes) else Path(model).open("rb") as file:
+        with _open(model) as file:
             response = self._send(
                 "PUT",
                 _path("models", name),
@@ -144,8 +148,9 @@ class Client:
     ) -> dict[str, np.ndarray]:
         """Run a model or an operator. A bare array is its first input."""
         path = f"/v2/models/{_quote(name)}" + ("" if version is None else f"/versions/{version}")
-        if isinstance(inputs, np.ndarray):
-            inputs = {self._call("GET", path)["inputs"][0]["name"]: inputs}
+        if not isinstance(inputs, Mapping):
+            # Not from the metadata: for a model named "stats", that path is another route's.
+            inputs = {self._call("GET", f"{path}/config")["input"][0]["name"]: inputs}
         return self._infer(f"{path}/infer", inputs, options, outputs)
 
     def model(self, name: str, version: int | None = None) -> Json:
@@ -249,6 +254,10 @@ def _path(collection: str, name: str) -> str:
 
 def _given(**values: object) -> Json:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _open(model: bytes | str | PathLike[str]) -> BinaryIO:
+    return Path(model).open("rb") if isinstance(model, str | PathLike) else io.BytesIO(model)
 
 
 def _pieces(file: BinaryIO, progress: Callable[[int], object] | None) -> Iterator[bytes]:

@@ -37,6 +37,14 @@ def test_every_route_takes_the_token_that_it_should(guarded):
                 assert statuses == [401, 401, 403, "in"], path
 
 
+def test_the_client_sends_any_printable_token_and_quotes_none(guarded):
+    with pw.Client(guarded.url, "gehéim") as client, pytest.raises(pw.Unauthorized):
+        client.operators()
+    with pytest.raises(pw.InvalidParameter, match="line break") as refusal:
+        pw.Client(guarded.url, "first\nsecond")
+    assert "second" not in str(refusal.value)
+
+
 def test_the_client_raises_what_the_server_says(guarded):
     response = guarded.http.get("/metrics", headers={"Authorization": b"Bearer \xff"})
     assert_refused(response, 401)

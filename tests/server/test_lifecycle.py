@@ -110,6 +110,11 @@ def test_models_folder_restart_and_read_only(tmp_path):
     with Server(store, "--models", models) as server:
         assert [(m["name"], m["version"]) for m in server.client.models()] == [("net", 2)]
         assert [event["name"] for event in server.events("model failed")] == ["broken"]
+        with pytest.raises(pw.NotFound, match="refused at start: the model is"):
+            server.client.infer("broken", {"x": IMAGE})
+        assert "refused at start" in server.http.get("/v2/models/broken/ready").json()["error"]
+        index = server.http.post("/v2/repository/index").json()
+        assert {m["name"]: m["state"] for m in index} == {"net": "READY", "broken": "UNAVAILABLE"}
         (models / "late.onnx").write_bytes(scaler(3))
         server.client.load("late")
         samples.create_upsampler(server.client, "up")

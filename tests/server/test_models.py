@@ -235,3 +235,22 @@ def test_load_from_files(server, stock, model):
         with pytest.raises(InferenceServerException, match=words):
             stock.load_model(model, **refused)
     assert factor_of(server.client, model) == 4
+
+
+def test_the_client_runs_a_model_named_stats(server):
+    server.client.push_model("stats", bytearray(scaler(2)))
+    assert factor_of(server.client, "stats") == 2
+    server.client.delete_model("stats")
+
+
+def test_a_form_or_an_unlabelled_coding_is_named(server, model):
+    infer = f"/v2/models/{model}/infer"
+    form = {"file": scaler(2)}
+    assert_refused(server.http.put(f"/api/v1/models/{model}", files=form), 400, "multipart")
+    assert_refused(server.http.post(infer, files=form), 400, "multipart")
+    assert_refused(server.http.post(infer, content=gzip.compress(b"{}")), 400, r"\x1f\x8b")
+
+
+def test_the_client_names_a_parameter_that_cannot_be_sent(server, name):
+    with pytest.raises(pw.InvalidParameter, match="float16"):
+        server.client.create_operator(name, "max_pooling2d", pool_size=2, dtype=np.float16)

@@ -40,6 +40,14 @@ def byte_count(headers: Mapping[str, str], name: str) -> int | None:
     return int(text)
 
 
+def refuse_form(headers: Mapping[str, str]) -> None:
+    if headers.get("content-type", "").lower().startswith("multipart/"):
+        raise InvalidParameter(
+            "the body is a multipart form; send the file itself as the body, "
+            "as curl's --data-binary @FILE does"
+        )
+
+
 def check_size(size: int, settings: Settings, limit: str, what: str) -> None:
     if size > getattr(settings, limit):
         raise TooLarge(
@@ -52,6 +60,7 @@ class Body:
     """Collects a body on the event loop. `payload` does the slow part, on another thread."""
 
     def __init__(self, headers: Mapping[str, str], settings: Settings) -> None:
+        refuse_form(headers)
         self._settings = settings
         self._media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         self._json_length = byte_count(headers, JSON_LENGTH_HEADER)

@@ -2,9 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from packwell.errors import Error, InvalidState, Overloaded
+from packwell.errors import Error, InvalidState, NotFound, Overloaded
 from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name, work_seconds
 from packwell.server.access import Role
 from packwell.server.logs import event
@@ -51,6 +52,7 @@ class Service:
         self.held = 0  # Bytes of bodies and unread answers. Only the event loop changes it.
         self._refusal = refusal
         self._failure: Exception | None = None
+        self._refused: list[Scanned] = []
         self._scanned = threading.Event()
         self._settled = threading.Event()
         self._closed = threading.Event()
@@ -102,11 +104,22 @@ class Service:
         """What answers to this name. At start, it first waits for `--models` to be read."""
         if not self._scanned.is_set():
             self._scanned.wait()
-        return self.store.get(name, version)
+        if served := self.store.peek(name, version):
+            return served
+        with self._naming_refused_file(name, version):
+            return self.store.get(name, version)
 
     def versions(self, name: str) -> list[Registration]:
         self._scanned.wait()
-        return self.store.registrations(name=name)
+        with self._naming_refused_file(name, None):
+            return self.store.registrations(name=name)
+
+    def refused_files(self) -> list[Scanned]:
+        """The files of `--models` that failed at start, and that nothing serves in place of."""
+        if not self._refused:
+            return []
+        registered = {(record.name, record.version) for record in self.store.registrations()}
+        return [file for file in self._refused if (file.name, file.version) not in registered]
 
     def report(self) -> Report:
         self.count_work()
@@ -124,6 +137,18 @@ class Service:
     def check_room_for(self, size: int) -> None:
         if self.held + size > max(self.settings.max_queue_bytes, self.settings.max_request_bytes):
             raise Overloaded(f"the queue is full, with {self.held} bytes waiting; try again")
+
+    @contextmanager
+    def _naming_refused_file(self, name: str, version: int | None) -> Iterator[None]:
+        try:
+            yield
+        except NotFound as error:
+            for file in self.refused_files():
+                if file.name == name and version in (None, file.version):
+                    raise NotFound(
+                        f"{error}; its file in --models was refused at start: {file.error}"
+                    ) from None
+            raise
 
     def _keep(self) -> None:
         try:
@@ -143,7 +168,9 @@ class Service:
 
     def _restore(self) -> None:
         if self.settings.models:
-            _log_scan(self.store.sync_models(self.settings.models))
+            results = self.store.sync_models(self.settings.models)
+            self._refused = [result for result in results if result.error]
+            _log_scan(results)
         self._scanned.set()
         # One damaged operator must not take the others out of service, so it is only logged.
         for failed in self.store.restore_all():

@@ -2,9 +2,9 @@
 
 import codecs
 import reprlib
-from operator import methodcaller
 from typing import TypeVar
 
+import numpy as np
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -27,7 +27,10 @@ AnyDocument = TypeVar("AnyDocument", bound=Document)
 
 def dumps(value: object) -> bytes:
     """Strict JSON, in which numpy's scalars and arrays become numbers and lists."""
-    return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=methodcaller("tolist"))
+    try:
+        return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_plain)
+    except pydantic_core.PydanticSerializationError as error:
+        raise InvalidParameter(str(error)) from None
 
 
 def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
@@ -40,7 +43,9 @@ def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
     try:
         value = pydantic_core.from_json(text.removeprefix(codecs.BOM_UTF8) or b"{}")
     except ValueError as error:
-        raise InvalidParameter(f"the body is not valid JSON in UTF-8: {error}") from None
+        raise InvalidParameter(
+            f"the body is not valid JSON in UTF-8: {error}; it starts with {text[:16]!r}"
+        ) from None
     if not isinstance(value, dict):
         raise InvalidParameter(f"the body is {brief(value)}; it must be a JSON object")
     try:
@@ -52,6 +57,12 @@ def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
 def brief(value: object) -> str:
     """`value` for a message, cut short: a request may hold megabytes where a number belongs."""
     return reprlib.repr(value)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"{value!r} is not a number, a string or a list of them")
 
 
 def _explain(error: ValidationError) -> str:

@@ -10,7 +10,7 @@ from packwell.errors import NotFound
 from packwell.server import views
 from packwell.server.access import Role
 from packwell.server.answers import Answer
-from packwell.server.body import byte_count, check_size
+from packwell.server.body import byte_count, check_size, refuse_form
 from packwell.server.call import Call
 from packwell.server.routing import Routes
 from packwell.store import Registration, check_name
@@ -44,6 +44,7 @@ async def put_model(call: Call) -> Answer:
     name, cache, version = call.name, call.query.get("cache", "default"), call.version
     # Whatever can be refused is refused before gigabytes are sent.
     check_name(name)
+    refuse_form(call.headers)
     declared = byte_count(call.headers, "content-length") or 0
     check_size(declared, service.settings, "max_model_bytes", "the model")
     queue = service.queues[Role.CHANGE]

@@ -38,7 +38,11 @@ def repository_index(call: Call) -> list[IndexEntry]:
     """Every version of every model and operator, with its state."""
     only_ready = call.document(IndexRequest).ready
     records = call.service.store.registrations()
-    return [_entry(record) for record in records if record.ready or not only_ready]
+    entries = [_entry(record) for record in records] + [
+        IndexEntry(name=f.name, version=str(f.version), state="UNAVAILABLE", reason=str(f.error))
+        for f in call.service.refused_files()
+    ]
+    return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
 
 
 @routes.add("POST /v2/repository/models/{name}/unload", Role.CHANGE, body=RepositoryRequest)
