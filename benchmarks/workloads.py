@@ -110,6 +110,7 @@ SETS = {
     # Shapes at the edges of what the kernels are good at.
     "others": [
         _up("depthwise-up", (56, 56, 64), 64, 4, 2, 1, groups=64),
+        _up("dcgan-0", (1, 1, 100), 1024, 4),
         _up("dcgan-1", (4, 4, 1024), 512, 4, 2, 1),
         _up("mask-head", (160, 160, 24), 1, 2, 2),
         _dense("resnext", (28, 28, 256), 256, 3, 1, 1, groups=32),

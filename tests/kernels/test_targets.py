@@ -12,7 +12,7 @@ from packwell_kernels.datatypes import DATATYPES
 from packwell_kernels.geometry import Window
 from packwell_kernels.targets import HOST_ARCHITECTURE, TARGETS
 
-VECTORS = {"avx512": "zmm", "avx512bw": "zmm", "avx2": "ymm", "neon": r"\.(4s|8h|16b)"}
+VECTORS = {"avx512": "zmm", "avx512bw": "zmm", "avx2": "ymm", "neon": r"(\.4s|\.8h|\.16b|\bq\d)"}
 VECTORS["generic"] = {"x86_64": "xmm", "aarch64": VECTORS["neon"]}[HOST_ARCHITECTURE]
 FLOAT_PRODUCTS = {"avx512": "vfmadd", "avx512bw": "vfmadd", "avx2": "vfmadd", "neon": "fmla"}
 INTEGER_PRODUCTS = {

@@ -96,6 +96,7 @@ LARGE = {
     "winograd-2-taps": Problem(True, ((2, 20, 23),), 50, 3, (4, 4), (2, 2), padding=(1, 2, 3, 1)),
     "winograd-phases": Problem(True, ((1, 5, 4),), 70, 130, (6, 3), (2, 1), padding=(3, 0, 1, 1)),
     "winograd-apart": Problem(True, ((2, 5, 6),), 70, 67, (4, 4), (2, 2), padding=(1, 0, 2, 3)),
+    "from-one-pixel": Problem(True, ((2, 1, 1), (1, 2, 3)), 20, 40, (6, 4), dilation=(2, 1)),
     "depthwise-long": Problem(True, ((1, 3, 300),), 1, 1, (4, 4), (2, 2), groups=40),
     "depthwise": Problem(False, ((2, 45, 47),), 1, 1, (3, 3), padding=(1,) * 4, groups=40, seed=1),
     "depthwise-wide": Problem(False, ((1, 12, 30),), 1, 1, (2, 9), groups=40),

@@ -78,7 +78,7 @@ class IndirectProduct:
         threads: int,
     ) -> Step:
         filter_ = self._filter
-        blocks = self._cut(result.batch, (y.positions, x.positions), threads)
+        blocks = self._cut(source, (y.positions, x.positions), threads)
         origins = y.input_origin, x.input_origin
         staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
         epilogue = Epilogue.of(filter_.dtype, stages)
@@ -101,6 +101,7 @@ class IndirectProduct:
             segments=segments,
             taps=self._tap_offsets(staging),
             tap_count=self.panels.runs,
+            runs_across=self._runs_across,
             steps=self.panels.steps,
             packed=packed,
             packed_group_bytes=self.panels.group_bytes,
@@ -133,11 +134,13 @@ class IndirectProduct:
             elements = blocks.block_height * y.output_step * result.row_pitch
         return elements * self._filter.dtype.size
 
-    def _cut(self, images: int, size: Pair, threads: int) -> Blocks:
-        groups = self._filter.groups
+    def _cut(self, source: Image, size: Pair, threads: int) -> Blocks:
+        images, groups = source.batch, self._filter.groups
         pixel_bytes = self._filter.group_in * self._operands.staged.size
 
         def fits(block: Pair) -> bool:
+            if block[0] > 1 and 2 * source.height <= self._windows[0].size:
+                return False  # row by row, each skips the many taps that miss so flat an image
             height, width = map(patch_length, self._windows, block)
             positions = block[0] * block[1]
             small = height * width * pixel_bytes <= _PATCH_BYTES and positions <= _MOST_POSITIONS

@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from packwell_kernels.gemm.blocks import Blocks, Task, task_at
 from packwell_kernels.gemm.microkernel import MOST_ROWS, ROW_BYTES, SEGMENT_BYTES, Product, Row
-from packwell_kernels.gemm.staging import stage
+from packwell_kernels.gemm.staging import live_taps, stage
 from packwell_kernels.native import (
     NativeTask,
     call,
@@ -25,6 +25,7 @@ class Job(NamedTuple, Generic[Table]):
     segments: Table
     taps: Table  # for a staged patch, and then for one read in place
     tap_count: int
+    runs_across: int
     steps: int
     packed: Table
     packed_group_bytes: int
@@ -129,6 +130,7 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         job.staging, image, task.top, task.left, task.height, task.width, scratch
     )
     taps = job.taps if source == scratch else job.taps + 8 * job.tap_count
+    first_row, end_row = live_taps(job.staging, task.top, task.height)
     result = (task.image * job.image_pitch + task.group * job.result_group) * job.result_size
     corner = job.origin_down + task.top * job.step_down + task.left * job.step_across
     next_results = peek(operands, 1) + result + corner * job.result_size + job.prefetched_results
@@ -154,7 +156,8 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         arguments = Product(
             source=source,
             taps=taps,
-            tap_count=job.tap_count,
+            first_tap=first_row * job.runs_across,
+            end_tap=end_row * job.runs_across,
             steps=job.steps,
             rows=rows,
             row_count=_area(some),

@@ -28,7 +28,8 @@ class Product(NamedTuple, Generic[Word]):
 
     source: Word
     taps: Word  # byte offsets of the runs of input that a row reads
-    tap_count: Word
+    first_tap: Word  # the taps outside this range would read nothing but zeros
+    end_tap: Word
     steps: Word  # in each run
     rows: Word  # Row records; the last is repeated MOST_ROWS times more
     row_count: Word
@@ -102,7 +103,9 @@ def multiply_panel(code: Code, operands: Operands, form: Form, epilogue: Epilogu
     job = code.record(Product[Value], code.arguments[0])
     row, ahead = Variable(code.index(0)), Variable(job.prefetch)
     passes = (job.row_count + tallest - 1) // tallest
-    prefetches = passes * job.tap_count * (job.steps // unroll) * divide_up(unroll, 2)
+    prefetches = (
+        passes * (job.end_tap - job.first_tap) * (job.steps // unroll) * divide_up(unroll, 2)
+    )
     pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
     for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
         with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
@@ -194,7 +197,8 @@ class _Tile:
         if self.form.one_run:
             take_run(code.index(0))
         else:
-            with code.loop(job.tap_count) as tap:
+            consumed.value = job.first_tap * job.steps * step_bytes
+            with code.loop(job.end_tap, start=job.first_tap) as tap:
                 take_run(job.taps.pointer(I64)[tap])
 
     def _step(

@@ -119,8 +119,20 @@ def _convert(code: Code, dtype: DataType, staged: Type) -> None:
 
 
 @helper
-def read_axes(table: int) -> tuple[Axis, Axis]:
-    return read_record(Axis, table), read_record(Axis, table + _AXIS_BYTES)
+def _read_table(table: int) -> tuple[Axis, Axis, Patch]:
+    patch = read_record(Patch, table + 2 * _AXIS_BYTES)
+    return read_record(Axis, table), read_record(Axis, table + _AXIS_BYTES), patch
+
+
+@helper
+def live_taps(table: int, top: int, height: int) -> tuple[int, int]:
+    """The range of tap rows that can add something to a block."""
+    y, _, patch = _read_table(table)
+    if patch.padding_byte:  # the packed bias counts on every tap
+        return 0, y.taps
+    highest = y.origin + top * y.stride
+    lowest = highest + (height - 1) * y.stride
+    return max(0, -(lowest // y.dilation)), min(y.taps, -((highest - y.size) // y.dilation))
 
 
 @helper
@@ -168,8 +180,7 @@ def stage(
 
     The patch was copied if the address is `scratch`.
     """
-    y, x = read_axes(table)
-    patch = read_record(Patch, table + 2 * _AXIS_BYTES)
+    y, x, patch = _read_table(table)
     if y.taps == 0:
         return scratch, 0, 0
     if patch.in_place and _is_inside(y, top, height) and _is_inside(x, left, width):

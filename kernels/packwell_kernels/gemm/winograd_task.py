@@ -93,7 +93,8 @@ def _multiply(job: Job[int], tiles: int, first: int, end: int, inputs: int, sums
             arguments = Product(
                 source=inputs + point * job.input_point_bytes,
                 taps=0,
-                tap_count=1,
+                first_tap=0,
+                end_tap=1,
                 steps=job.inputs,
                 rows=job.rows,
                 row_count=tiles,
