@@ -223,6 +223,9 @@ def test_a_full_disk_gives_507_and_loses_nothing(path, small_disk):
             for name, sample in kept.items():
                 sample.answered(http, name)
         assert server.metric("packwell_cache_entries") == 4
+        # This one spends the reserve and frees nothing, and the next must still find room.
+        assert server.http.post("/api/v1/caches/default/prune").status_code == 200
+        fill_up(disk)
         assert server.http.delete("/api/v1/operators/large").status_code == 204
         assert server.http.post("/api/v1/caches/default/prune").json()["entries"] == 3
         (disk / "filler").unlink()

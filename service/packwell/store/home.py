@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packwell.cache.disk import locked, needing_room, sync
@@ -43,9 +43,13 @@ class Home:
             if frees:
                 self._spend_reserve_if_full()
             else:
-                with self._reserve.open("ab") as file:
-                    os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
-            yield
+                self._set_aside(_RESERVE_BYTES)
+            try:
+                yield
+            finally:
+                if not self._reserve.exists():  # Or whatever filled the disk takes this room too.
+                    with suppress(OSError):
+                        self._set_aside(min(_RESERVE_BYTES, shutil.disk_usage(self.path).free))
 
     def check_writable(self) -> None:
         if self.scratch:
@@ -80,6 +84,10 @@ class Home:
             self.caches.mkdir(exist_ok=True)
             for folder in (self.path, *(folder.parent for folder in new)):
                 sync(folder)
+
+    def _set_aside(self, nbytes: int) -> None:
+        with self._reserve.open("ab") as file:
+            os.posix_fallocate(file.fileno(), 0, nbytes)
 
     def _spend_reserve_if_full(self) -> None:
         if shutil.disk_usage(self.path).free < _RESERVE_BYTES:
