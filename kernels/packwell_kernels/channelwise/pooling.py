@@ -55,19 +55,20 @@ class _Maximum(_Pool):
         low, high = (_rank(dtype.narrow(n.to(dtype.computed))) for n in _numbers(strip)[:2])
         code, start = strip.code, low.splat(strip.lanes)
         bests = [Variable(start) for _ in range(strip.outputs)]
-        nans = Variable(code.constant(I32 * strip.lanes, 0))
+        products = Variable(start.like(0))
         with code.loop(strip.runs) as run:
-            previous = start
+            previous = start.like(0)
             for column, pixel in enumerate(strip.pixels(run)):
                 x = _rank(strip.load(pixel, dtype))
                 for output, _ in strip.users(column):
                     bests[output].value = bests[output].value.maximum(x)
                 if dtype.stored == F32 and (strip.run.columns(strip.outputs) - column) % 2:
-                    nans.value |= -(x.is_nan() | previous.is_nan()).to(I32)  # one instruction
+                    products.value = x.multiply_add(previous, products.value)
                 previous = x
         if dtype.stored == F32:
-            # `maximum` passes over a NaN. They are rare, so a second look finds where they were.
-            seen = (nans.value < 0).view(Type("u", strip.lanes)).differs(0)
+            # `maximum` passes over a NaN, but a sum of products keeps it, at one instruction for
+            # two inputs. That is rare, as is a false alarm from an infinity: so look again.
+            seen = products.value.is_nan().view(Type("u", strip.lanes)).differs(0)
             with code.when(seen), code.loop(strip.runs) as run:
                 for column, pixel in enumerate(strip.pixels(run)):
                     x = strip.load(pixel, dtype)
@@ -162,7 +163,8 @@ class Pooling:
     threads: int
 
     def maximum(self, bounds: Bounds = UNBOUNDED) -> Step:
-        lanes = self.target.lanes * 4 // self.dtype.size
+        # A vector of stored values, or two of f32, which halves the work of finding the pixels.
+        lanes = self.target.lanes * max(2, 4 // self.dtype.size)
         tables = _Tables[Field](self._numbers(bounds))
         return self._step(_Maximum(self.dtype), lanes, self.dtype.limits[0], tables)
 
