@@ -1,0 +1,54 @@
+"""The README's and the operator reference's examples run, and the manual's links lead somewhere."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from packwell.operators import OPERATORS
+from tests.support.server import Server, clean_environment
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    found = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert found
+    return "\n".join(found)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = blocks(page, "python")
+    assert "assert" in code
+    exec(code, {})
+
+
+def test_every_operator_has_an_example():
+    code = blocks("docs/operators.md", "python")
+    assert all(f"pw.{operator.__name__}(" in code for operator in OPERATORS.values())
+
+
+def test_the_curl_calls_of_the_readme(tmp_path):
+    with Server(tmp_path) as server:
+        script = blocks("README.md", "sh").replace("localhost:8080", f"127.0.0.1:{server.port}")
+        environment = clean_environment(no_proxy="*")
+        printed = subprocess.check_output(["bash", "-ec", script], env=environment, text=True)
+    (output,) = json.loads(printed[printed.index('{"outputs"') :])["outputs"]
+    assert f"`{[int(value) for value in output['data']]}`" in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        linked = page.parent / name if name else page
+        assert linked.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}, link
