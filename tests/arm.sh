@@ -21,7 +21,9 @@ if [ ! -e "$root/ready" ]; then
     touch "$root/ready"
 fi
 
-[ $# -gt 0 ] || set -- tests/kernels tests/operators -k "not lowered and not subprocess"
+# Left out: other targets, which the host tests faster, and child processes, which are not emulated.
+native="not (lowered or generic or test_targets or subprocess)"
+[ $# -gt 0 ] || set -- tests/kernels tests/operators -k "$native"
 # Pointer authentication is very slow to emulate, and no kernel uses it.
 PYTHONPATH=kernels:service:$root/site exec qemu-aarch64 -cpu max,pauth=off -L "$root/system" \
     "$root/system/usr/bin/python3.11" -m pytest -p no:cacheprovider "$@"

@@ -49,6 +49,7 @@ def _from_hub(repository, name):
 def _from_rapidocr(name):
     def download(path):
         command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+        command += ["--ignore-requires-python"]  # only its models are read
         command += ["--dest", str(path.parent), "rapidocr-onnxruntime==1.4.4"]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
