@@ -25,5 +25,7 @@ fi
 native="not (lowered or generic or test_targets or subprocess)"
 [ $# -gt 0 ] || set -- tests/kernels tests/operators -k "$native"
 # Pointer authentication is very slow to emulate, and no kernel uses it.
+# Naming the target makes the tests fail, and not shrink, if it goes undetected.
+export PACKWELL_TARGET=neon
 PYTHONPATH=kernels:service:$root/site exec qemu-aarch64 -cpu max,pauth=off -L "$root/system" \
     "$root/system/usr/bin/python3.11" -m pytest -p no:cacheprovider "$@"

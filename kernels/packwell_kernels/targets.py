@@ -1,5 +1,6 @@
 """The CPU targets. Everything that differs between instruction sets is a field of this table."""
 
+import ctypes
 import os
 from dataclasses import dataclass, replace
 from functools import cache
@@ -44,6 +45,9 @@ class Target:
 
 
 HOST_ARCHITECTURE: str = llvm.get_process_triple().split("-")[0]
+
+_AT_HWCAP = 16
+_ARM_CAPABILITIES = {"neon": 1, "dotprod": 20}
 
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _AVX512BW = Target(
@@ -128,4 +132,8 @@ def current_target() -> Target:
 
 @cache
 def _host_features() -> frozenset[str]:
+    if HOST_ARCHITECTURE == "aarch64":
+        # LLVM reads /proc/cpuinfo there, which an emulator may pass on from its own host.
+        capabilities = ctypes.CDLL(None).getauxval(_AT_HWCAP)
+        return frozenset(name for name, bit in _ARM_CAPABILITIES.items() if capabilities >> bit & 1)
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
