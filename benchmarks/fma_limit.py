@@ -5,10 +5,10 @@ from functools import partial
 
 import packwell as pw
 from packwell.operators import find_target
-from packwell_kernels.compiler import generated
-from packwell_kernels.ir import Code, Variable
-from packwell_kernels.program import Program, Step
-from packwell_kernels.values import F32
+from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.compiler import generated
+from packwell_kernels.codegen.values import F32
+from packwell_kernels.runtime.program import Program, Step
 
 _SUMS, _ROUNDS = 12, 200_000
 

@@ -14,7 +14,7 @@ from benchmarks import chart, fma_limit
 from benchmarks.peers import onnx_layer, xnnpack
 from benchmarks.timing import print_table, race, summary
 from benchmarks.workloads import INPUT_SCALE, SETS, WEIGHTS_SCALE, Layer
-from packwell_kernels.program import aligned_empty
+from packwell_kernels.runtime.program import aligned_empty
 
 _NUMPY = {"f32": np.float32, "f16": np.float16, "qs8": np.int8, "qu8": np.int8}
 _FLOAT_PEERS = "XNNPACK", "ONNX Runtime", "OpenVINO"

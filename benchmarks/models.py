@@ -17,7 +17,7 @@ import openvino
 
 import packwell as pw
 from benchmarks.timing import print_table, race, summary
-from packwell_kernels.program import Program
+from packwell_kernels.runtime.program import Program
 from tests.support import zoo
 
 Feeds = dict[str, np.ndarray]

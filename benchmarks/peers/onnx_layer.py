@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from openvino.preprocess import PrePostProcessor
 
 from benchmarks.workloads import Layer
-from packwell_kernels.program import aligned_empty
+from packwell_kernels.runtime.program import aligned_empty
 
 
 def _channels_first(array: NDArray) -> NDArray:

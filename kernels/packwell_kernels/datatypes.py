@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from packwell_kernels.values import F16, F32, I8, I32, U8, U16, U32, Pointer, Type, Value
+from packwell_kernels.codegen.values import F16, F32, I8, I32, U8, U16, U32, Pointer, Type, Value
 
 Array: TypeAlias = NDArray[Any]
 

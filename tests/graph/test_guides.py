@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from packwell.graph.importing.translations import TRANSLATIONS
+from packwell.graph.onnx.translations import TRANSLATIONS
 from tests.graph.models import Net, noise
 from tests.support import zoo
 from tests.support.server import Server, clean_environment

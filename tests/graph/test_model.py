@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 import packwell as pw
 from packwell.graph import Blueprint
-from packwell_kernels import compiler
+from packwell_kernels.codegen import compiler
 from packwell_kernels.targets import TARGETS
 from tests.graph.models import Net, assert_agree, noise, reference
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell_kernels.channelwise import pooling, resize, unpooling
-from packwell_kernels.channelwise.sliding import SlidingWindow
 from packwell_kernels.datatypes import DATATYPES
 from packwell_kernels.geometry import Window
+from packwell_kernels.spatial import pooling, resize, unpooling
+from packwell_kernels.spatial.sliding_window import SlidingWindow
 from packwell_kernels.targets import HOST_ARCHITECTURE, TARGETS
 
 VECTORS = {"avx512": "zmm", "avx512bw": "zmm", "avx2": "ymm", "neon": r"(\.4s|\.8h|\.16b|\bq\d)"}

@@ -8,7 +8,7 @@ import pytest
 
 import packwell as pw
 from packwell.operators import OPERATORS, Source, create
-from packwell_kernels import compiler
+from packwell_kernels.codegen import compiler
 from tests.operators.checks import assert_matches, random_tensor
 from tests.support import reference
 

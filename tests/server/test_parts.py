@@ -6,11 +6,11 @@ import weakref
 import pytest
 
 import packwell as pw
+from packwell.operators.plan_cache import PlanCache
 from packwell.server import Settings
 from packwell.server.access import Role, check
-from packwell.server.plans import PlanCache
-from packwell.server.table import SharedTable
-from packwell.server.tally import Phases, Tally
+from packwell.server.metrics.recorder import Phases, Tally
+from packwell.server.metrics.shared_counters import SharedTable
 
 
 class Thing:
@@ -114,7 +114,7 @@ def test_settings_hide_tokens_and_refuse_nonsense():
 
 
 def test_threads_are_divided_among_workers():
-    from packwell.server.service import threads_for
+    from packwell.server.inference_service import threads_for
 
     assert [threads_for(Settings(threads=8, workers=3), index) for index in range(3)] == [3, 3, 2]
     assert [threads_for(Settings(threads=1, workers=2), index) for index in range(2)] == [1, 1]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from packwell_kernels.program import KERNEL, OPERAND_COUNT, PLACES, address_of
+from packwell_kernels.runtime.program import KERNEL, OPERAND_COUNT, PLACES, address_of
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]

@@ -2,11 +2,11 @@
 
 from packwell_kernels.elementwise.copying import copy_kernel, copy_step
 from packwell_kernels.elementwise.formulas import Formula, computed_type, evaluate
-from packwell_kernels.elementwise.lookup import MAX_TABLES, lookup_kernel, lookup_step, scatter_step
+from packwell_kernels.elementwise.gather import MAX_TABLES, lookup_kernel, lookup_step, scatter_step
+from packwell_kernels.elementwise.loop_nest import Strided
 from packwell_kernels.elementwise.mapping import map_step
-from packwell_kernels.elementwise.product import product_step
+from packwell_kernels.elementwise.matmul import product_step
 from packwell_kernels.elementwise.reduction import chunk_length, reduce_step
-from packwell_kernels.elementwise.walk import Strided
 
 __all__ = [
     "MAX_TABLES",

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.compiler import Kernel, generated
+from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.compiler import Kernel, generated
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.elementwise.formulas import as_bits
+from packwell_kernels.elementwise.loop_nest import Strided
 from packwell_kernels.elementwise.tiles import Tile, move, tiled_job, tiles
-from packwell_kernels.elementwise.walk import Strided
-from packwell_kernels.ir import Code
-from packwell_kernels.program import Step
+from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
-from packwell_kernels.values import Value
 
 _FEW_CHANNELS = (2, 3, 4)
 

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.math_functions import FUNCTIONS, exp
+from packwell_kernels.codegen.values import F32, I32, I64, U8, Pointer, Type, Value
 from packwell_kernels.datatypes import DATATYPES
-from packwell_kernels.functions import FUNCTIONS, exp
-from packwell_kernels.ir import Code
-from packwell_kernels.values import F32, I32, I64, U8, Pointer, Type, Value
 
 Formula: TypeAlias = Sequence[Sequence[Any]]
 """Terms, each a function's name and its arguments. The last term is the result.

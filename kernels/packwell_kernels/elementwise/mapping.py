@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.compiler import generated
+from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.compiler import generated
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.elementwise.formulas import (
     VECTOR_FUNCTIONS,
     Formula,
@@ -19,6 +21,7 @@ from packwell_kernels.elementwise.formulas import (
     stored_type,
     widen,
 )
+from packwell_kernels.elementwise.loop_nest import Strided
 from packwell_kernels.elementwise.tiles import (
     TILE,
     Tile,
@@ -27,11 +30,8 @@ from packwell_kernels.elementwise.tiles import (
     tiles,
     words_after_tiling,
 )
-from packwell_kernels.elementwise.walk import Strided
-from packwell_kernels.ir import Code, Variable
-from packwell_kernels.program import Step
+from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
-from packwell_kernels.values import Pointer, Value
 
 _STAGE_BYTES = 8 * TILE
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.compiler import generated
+from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.compiler import generated
+from packwell_kernels.codegen.values import F32
 from packwell_kernels.datatypes import SINGLE
 from packwell_kernels.elementwise.formulas import VECTOR_FUNCTIONS, operand_pointers, widen
-from packwell_kernels.elementwise.walk import (
+from packwell_kernels.elementwise.loop_nest import (
     Axis,
     Strided,
     Walk,
@@ -21,10 +23,8 @@ from packwell_kernels.elementwise.walk import (
     merged_axes,
     widths,
 )
-from packwell_kernels.ir import Code, Variable
-from packwell_kernels.program import Field, Step, divide_up
+from packwell_kernels.runtime.program import Field, Step, divide_up
 from packwell_kernels.targets import Target
-from packwell_kernels.values import F32
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
 _CHAINS = 4  # independent vectors, which hide an addition's latency

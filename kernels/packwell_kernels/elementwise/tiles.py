@@ -7,11 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.elementwise.formulas import operand_pointers
-from packwell_kernels.elementwise.walk import Axis, Strided, Walk, cells, job_words, merged_axes
-from packwell_kernels.ir import Code
-from packwell_kernels.program import Field, divide_up
-from packwell_kernels.values import Pointer, Value
+from packwell_kernels.elementwise.loop_nest import (
+    Axis,
+    Strided,
+    Walk,
+    cells,
+    job_words,
+    merged_axes,
+)
+from packwell_kernels.runtime.program import Field, divide_up
 
 TILE = 2048  # elements, so that the tiles of a few tensors stay in L1
 _LINE = 16  # f32 elements in a cache line, which a tile should use whole

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from packwell_kernels.compiler import generated
-from packwell_kernels.epilogue import Epilogue
+from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.compiler import generated
+from packwell_kernels.codegen.partial_vectors import load_first, store_first
+from packwell_kernels.codegen.values import F32, I8, I16, I32, I64, Pointer, Value
+from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.gemm.operands import Operands
-from packwell_kernels.ir import Code, Variable
-from packwell_kernels.partial_vectors import load_first, store_first
-from packwell_kernels.program import divide_up
+from packwell_kernels.runtime.program import divide_up
 from packwell_kernels.targets import Target
-from packwell_kernels.values import F32, I8, I16, I32, I64, Pointer, Value
 
 Word = TypeVar("Word")
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from packwell_kernels.codegen.values import F32, I8, I32, Pointer, Type, Value
+from packwell_kernels.conv.filters import Filter
 from packwell_kernels.datatypes import DataType
-from packwell_kernels.filters import Filter
 from packwell_kernels.targets import DotProduct, Target
-from packwell_kernels.values import F32, I8, I32, Pointer, Type, Value
 
 
 @dataclass(frozen=True)

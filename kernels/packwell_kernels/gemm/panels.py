@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell_kernels.compiler import Kernel
+from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.codegen.numba_support import entry, fill, move, peek, read_record
 from packwell_kernels.datatypes import Array
-from packwell_kernels.epilogue import Epilogue
+from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.gemm.microkernel import ROUND, Form, Stores, multiply_panel
 from packwell_kernels.gemm.operands import Operands
-from packwell_kernels.native import entry, fill, move, peek, read_record
-from packwell_kernels.program import address_of, divide_up, round_up
+from packwell_kernels.runtime.program import address_of, divide_up, round_up
 from packwell_kernels.targets import Target
 
 

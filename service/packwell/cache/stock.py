@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
+from packwell.cache.backends import MemoryShelf, Shelf, Unusable, Variant
 from packwell.cache.database import Database, outside_transactions
-from packwell.cache.holders import Holders
-from packwell.cache.ledger import Ledger
+from packwell.cache.index import Ledger
+from packwell.cache.leases import Holders
 from packwell.cache.mapping import freeze, map_zeros
 from packwell.cache.records import Entry, EntryInfo, Pack, User
-from packwell.cache.shelves import MemoryShelf, Shelf, Unusable, Variant
 from packwell.errors import Error, InvalidParameter, InvalidState, StorageFull
 
 _KEY = re.compile(r"[0-9a-f]{2,128}")

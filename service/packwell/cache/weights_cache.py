@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from packwell.cache.backends import FileShelf, MemoryShelf, Unusable, Variant
 from packwell.cache.database import Database, snapshot
 from packwell.cache.disk import needing_room
-from packwell.cache.holders import Holders
-from packwell.cache.ledger import MIGRATIONS
+from packwell.cache.index import MIGRATIONS
+from packwell.cache.leases import Holders
 from packwell.cache.records import CacheStats, Damage, Entry, EntryInfo, EntrySource, Pack, User
-from packwell.cache.shelves import FileShelf, MemoryShelf, Unusable, Variant
 from packwell.cache.stock import Stock
 from packwell.errors import InvalidParameter, InvalidState, NotFound, StorageFull
 

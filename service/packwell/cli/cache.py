@@ -106,7 +106,7 @@ def show(caches: Mapping[str, "CacheStats"]) -> None:
 
 
 def as_documents(caches: Mapping[str, "CacheStats"]) -> list[object]:
-    from packwell.server import views
+    from packwell.server.http import response_schemas as views
 
     return [views.cache(name, stats) for name, stats in caches.items()]
 

@@ -27,7 +27,7 @@ def inspect(files: tuple[Path, ...], as_json: bool) -> None:
     The exit status is 1 if any of them cannot be served.
     """
     from packwell import graph
-    from packwell.server import views
+    from packwell.server.http import response_schemas as views
 
     with output.steps("inspect") as progress:
         found = graph.inspect(files, progress)

@@ -7,7 +7,7 @@ from math import prod
 from os import PathLike
 from typing import NamedTuple
 
-from packwell.graph.nodes import Graph, Node
+from packwell.graph.ir import Graph, Node
 from packwell.operators import Source, TensorSpec
 
 
@@ -69,14 +69,15 @@ def inspect(
 
 def inline_external_data(path: str | PathLike[str]) -> bytes:
     """The model as one file, which needs no folder round it."""
-    from packwell.graph.importing import inlined
+    from packwell.graph.onnx.model_file import inlined
 
     return inlined(path)
 
 
 def _read(path: str | PathLike[str]) -> _Contents:
-    from packwell.graph.importing import Importer, ModelFile
-    from packwell.graph.simplify import simplify
+    from packwell.graph.onnx.importer import Importer
+    from packwell.graph.onnx.model_file import ModelFile
+    from packwell.graph.passes import simplify
 
     file = ModelFile(path)
     importer = Importer(file)

@@ -12,14 +12,14 @@ import numpy as np
 from packwell.cache import Entry, EntrySource, WeightsCache
 from packwell.cache.mapping import trim_heap
 from packwell.errors import InvalidParameter, InvalidState, TooLarge
-from packwell.graph.blueprint import Blueprint
-from packwell.graph.builder import SINGLE
-from packwell.graph.nodes import Graph, Port, Value
-from packwell.graph.operations import planning_values
-from packwell.graph.operations.layer import Layer
+from packwell.graph.ir import Graph, Port, Value
+from packwell.graph.lowering.builder import SINGLE
+from packwell.graph.lowering.layer import Layer
+from packwell.graph.lowering.operations import planning_values
+from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.views import MOST_SIZES, View
 from packwell.graph.plan import Arenas, Lowered, Plan, lower_graph
-from packwell.graph.recorder import Recorder
-from packwell.graph.views import MOST_SIZES, View
+from packwell.graph.serialization import Blueprint
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
 from packwell.operators.parameters import naming
 from packwell_kernels.elementwise import copy_kernel, lookup_kernel

@@ -8,19 +8,19 @@ from packwell.operators.fully_connected import FullyConnected
 from packwell.operators.packed_filter import PackedFilter
 from packwell.operators.plan import Plan
 from packwell.operators.pooling import ArgmaxPooling2D, AveragePooling2D, MaxPooling2D
-from packwell.operators.quantization import Quantization
-from packwell.operators.registry import OPERATORS, create, sources_of
-from packwell.operators.resize import ResizeBilinear2D
-from packwell.operators.runtime import (
+from packwell.operators.process import (
     ThreadPool,
     default_pool,
     find_target,
     target_name,
     work_seconds,
 )
+from packwell.operators.quantization import Quantization
+from packwell.operators.registry import OPERATORS, create, sources_of
+from packwell.operators.resize import ResizeBilinear2D
 from packwell.operators.source import Source
 from packwell.operators.unpooling import Unpooling2D
-from packwell_kernels.pool import cpu_quota
+from packwell_kernels.runtime.thread_pool import cpu_quota
 
 __all__ = [
     "OPERATORS",

@@ -22,11 +22,11 @@ from packwell.operators.parameters import (
     whole_number,
 )
 from packwell.operators.plan import Plan, Shape, Signature, TensorSpec, nbytes
-from packwell.operators.runtime import ThreadPool, default_pool, find_target
-from packwell_kernels import direct_call
+from packwell.operators.process import ThreadPool, default_pool, find_target
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image
-from packwell_kernels.program import Place, Program, Step
+from packwell_kernels.runtime import direct_call
+from packwell_kernels.runtime.program import Place, Program, Step
 
 __all__ = ["Operator", "Outline", "TensorSpec"]
 

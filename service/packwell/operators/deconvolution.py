@@ -12,7 +12,7 @@ from packwell.operators.plan import Shape
 from packwell.operators.weighted import FilterOperator
 from packwell.operators.windows import Fit, cropped, halves
 from packwell_kernels.geometry import Pair
-from packwell_kernels.program import divide_up
+from packwell_kernels.runtime.program import divide_up
 
 
 class Deconvolution2D(FilterOperator):

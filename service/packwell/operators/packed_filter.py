@@ -10,16 +10,16 @@ from blake3 import blake3
 from packwell.cache import EntrySource, WeightsCache
 from packwell.errors import InvalidParameter
 from packwell.operators.parameters import refusal, side
+from packwell.operators.process import seconds_spent
 from packwell.operators.quantization import Quantization
-from packwell.operators.runtime import seconds_spent
 from packwell.operators.source import Source
 from packwell.operators.windows import windows_of
+from packwell_kernels.conv.filters import Filter
+from packwell_kernels.conv.methods import choose_method
 from packwell_kernels.datatypes import Array, DataType
-from packwell_kernels.epilogue import Stage
-from packwell_kernels.filters import Filter
+from packwell_kernels.gemm.epilogue import Stage
 from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.methods import choose_method
-from packwell_kernels.program import Step
+from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
 
 _AXES = {

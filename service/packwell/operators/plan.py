@@ -10,9 +10,9 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell_kernels.datatypes import Array
-from packwell_kernels.direct_call import DirectCall
-from packwell_kernels.pool import ThreadPool
-from packwell_kernels.program import Program, address_of, aligned_empty
+from packwell_kernels.runtime.direct_call import DirectCall
+from packwell_kernels.runtime.program import Program, address_of, aligned_empty
+from packwell_kernels.runtime.thread_pool import ThreadPool
 
 Shape = tuple[int, ...]
 

@@ -22,9 +22,9 @@ from packwell.operators.parameters import (
 )
 from packwell.operators.plan import Shape, TensorSpec
 from packwell.operators.windows import AXES, Fit, leading, slide, windows_of
-from packwell_kernels.channelwise.pooling import LARGEST_WINDOW, Pooling, taps_within
 from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.program import Step
+from packwell_kernels.runtime.program import Step
+from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling, taps_within
 
 
 def index_spec(image: Image) -> TensorSpec:

@@ -9,7 +9,7 @@ import numpy as np
 from packwell.errors import UnsupportedParameter
 from packwell.operators.parameters import Parameters, items, number, refusal, stored_integer
 from packwell_kernels.datatypes import DataType
-from packwell_kernels.epilogue import Stage, requantization
+from packwell_kernels.gemm.epilogue import Stage, requantization
 
 Number = TypeVar("Number", int, float)
 

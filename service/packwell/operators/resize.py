@@ -10,10 +10,10 @@ from packwell.errors import InvalidParameter
 from packwell.operators.base import Operator, Outline
 from packwell.operators.parameters import one_of, pair
 from packwell.operators.plan import Shape
-from packwell_kernels.channelwise.resize import bilinear
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.program import Place, Program, Step
+from packwell_kernels.runtime.program import Place, Program, Step
+from packwell_kernels.spatial.resize import bilinear
 
 # The source coordinate of each output, from the lengths of the input and the output.
 _MODES: dict[str, Callable[[Array, int, int], Array]] = {

@@ -9,10 +9,10 @@ from packwell.operators.parameters import IntOrPair, Sides, naming, refusal, sto
 from packwell.operators.plan import Shape, TensorSpec
 from packwell.operators.pooling import index_spec, read_pool_size
 from packwell.operators.windows import by_axis, cropped, leading
-from packwell_kernels.channelwise.unpooling import unpooling
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.program import Step
+from packwell_kernels.runtime.program import Step
+from packwell_kernels.spatial.unpooling import unpooling
 
 
 class Unpooling2D(Operator):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from packwell.errors import InvalidParameter
 from packwell.operators.parameters import Padding, Sides, side
 from packwell_kernels.geometry import Pair, Window
-from packwell_kernels.program import divide_up
+from packwell_kernels.runtime.program import divide_up
 
 Windows = tuple[Window, Window]
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from packwell.server.settings import Settings
 
 if TYPE_CHECKING:
-    from packwell.server.app import create_app
+    from packwell.server.http.app import create_app
     from packwell.server.launch import serve
 
 __all__ = ["Settings", "create_app", "serve"]
 
-_HOMES = {"create_app": "app", "serve": "launch"}
+_HOMES = {"create_app": "http.app", "serve": "launch"}
 
 
 def __getattr__(name: str) -> object:

@@ -8,11 +8,12 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.operators import Operator, Plan
-from packwell.server import inputs, outputs, views
-from packwell.server.answers import Answer
-from packwell.server.call import Call
-from packwell.server.requests import RunRequest
-from packwell.server.tally import Phases
+from packwell.server.http import inputs, outputs
+from packwell.server.http import response_schemas as views
+from packwell.server.http.request import Call
+from packwell.server.http.request_schemas import RunRequest
+from packwell.server.http.response import Answer
+from packwell.server.metrics.recorder import Phases
 from packwell.store import Served
 from packwell.wire.documents import dumps
 

@@ -15,12 +15,12 @@ import uvicorn
 from packwell import __version__
 from packwell.errors import Error, InvalidParameter
 from packwell.server.access import is_loopback
-from packwell.server.app import app_for
+from packwell.server.http.app import app_for
+from packwell.server.inference_service import Service
 from packwell.server.logs import event
-from packwell.server.service import Service
+from packwell.server.metrics.recorder import Tally
 from packwell.server.settings import MIB, Settings
 from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
-from packwell.server.tally import Tally
 
 # Longer than the 60 s after which common load balancers drop an idle connection, so that they
 # never send a request down one that this side has just closed.

@@ -11,7 +11,7 @@ from packwell.cache import CacheStats, EntryInfo, WeightsCache
 from packwell.cache.disk import locked, sync
 from packwell.cache.weights_cache import check_max_bytes
 from packwell.errors import InvalidState, NotFound
-from packwell.store.home import Home
+from packwell.store.directory import Home
 from packwell.store.records import DEFAULT_CACHE, check_name
 
 # Folders with other names are somebody else's, and are never removed.

@@ -14,8 +14,8 @@ from packwell.errors import InvalidState
 from packwell.graph import Blueprint, Model
 from packwell.operators import Operator, Source, ThreadPool, create
 from packwell.store import onnx_bytes
+from packwell.store.blobs import DamagedSource, Vault
 from packwell.store.records import EntryUse
-from packwell.store.vault import DamagedSource, Vault
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 from packwell.cache import CacheStats
 from packwell.errors import Error, InvalidParameter, InvalidState
 from packwell.operators import target_name
-from packwell.store.live import Gone
+from packwell.store.blobs import DamagedSource
+from packwell.store.loaded_models import Gone
 from packwell.store.records import Progress, Registration, Scanned, reporting
 from packwell.store.store import Store
-from packwell.store.vault import DamagedSource
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ restart must not wait for one to load.
 
 from collections.abc import Iterable, Iterator
 
-from packwell.graph.protobuf import delimited_fields
+from packwell.graph.onnx.protobuf import delimited_fields
 
 # Smaller tensors stay in the skeleton: a file of their own would cost more than sharing saves.
 _MIN_PIECE_BYTES = 4096

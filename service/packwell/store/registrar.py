@@ -13,8 +13,8 @@ from packwell.graph import Blueprint, Model
 from packwell.operators import Source
 from packwell.store.caches import Caches
 from packwell.store.definitions import Builder, Built, Rehearsal, describe_tensors
-from packwell.store.home import Home
-from packwell.store.live import Gone, Live
+from packwell.store.directory import Home
+from packwell.store.loaded_models import Gone, Live
 from packwell.store.records import Registered, Registration, Served
 
 

@@ -14,11 +14,12 @@ from packwell.cache.disk import needing_room
 from packwell.cache.mapping import trim_heap
 from packwell.errors import InvalidState, NotFound
 from packwell.operators import ThreadPool, sources_of
-from packwell.store import folder, registry
+from packwell.store import registry, repository
+from packwell.store.blobs import Vault
 from packwell.store.caches import Caches
 from packwell.store.definitions import Builder
-from packwell.store.home import Home
-from packwell.store.live import select
+from packwell.store.directory import Home
+from packwell.store.loaded_models import select
 from packwell.store.records import (
     DEFAULT_CACHE,
     Progress,
@@ -31,7 +32,6 @@ from packwell.store.records import (
     reporting,
 )
 from packwell.store.registrar import Registrar
-from packwell.store.vault import Vault
 
 StrPath = str | os.PathLike[str]
 
@@ -144,7 +144,7 @@ class Store:
         """Make the models that came from a folder agree with it. A bad file stops no other."""
         if only is not None:
             check_name(only)
-        return folder.sync(self.registrar, Path(path), only, progress)
+        return repository.sync(self.registrar, Path(path), only, progress)
 
     def restore_all(self, progress: Progress | None = None) -> list[Registration]:
         """Make this process ready to answer for everything. Return what it could not restore."""
@@ -202,6 +202,6 @@ def _bytes_of(content: bytes | Path | IO[bytes]) -> bytes:
     if isinstance(content, bytes):
         return content
     if isinstance(content, Path):
-        return folder.read(content)[0]
+        return repository.read(content)[0]
     content.seek(0)
     return content.read()

@@ -11,8 +11,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from packwell.errors import TooLarge
-from packwell.graph.views import Buffer
-from packwell_kernels.program import address_of, round_up
+from packwell.graph.lowering.views import Buffer
+from packwell_kernels.runtime.program import address_of, round_up
 
 _HUGE_PAGE = 2 << 20
 _MOST_KEPT = 512 << 20  # bytes between runs, so that one huge request does not leave its mark

@@ -1,0 +1,130 @@
+"""Turns generators of IR into machine code, once for each specification.
+
+A specification holds what shapes the code (types, tiles, the epilogue) and never a size, so the
+set of kernels stays small and a new input compiles nothing.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Concatenate, ParamSpec
+
+import llvmlite.binding as llvm
+from blake3 import blake3
+
+from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.code_cache import code_folder, read_code, write_code
+from packwell_kernels.targets import HOST_ARCHITECTURE, Target
+
+Specification = ParamSpec("Specification")
+
+TASK_ARITY = 4  # job, operands, index, scratch: see program.py
+
+_lock = threading.Lock()
+
+
+@dataclass
+class Totals:
+    kernels: int = 0
+    seconds: float = 0.0
+
+
+loaded = Totals()
+"""The kernels that this process has compiled or read from the code cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One generated function. It is compiled when its address is first needed."""
+
+    generate: Callable[..., None]
+    arity: int
+    target: Target
+    specification: tuple[object, ...]
+
+    @cached_property
+    def symbol(self) -> str:
+        identity = repr((self.generate.__module__, self.target, self.specification))
+        return f"{self.generate.__name__.strip('_')}_{blake3(identity.encode()).hexdigest(12)}"
+
+    @cached_property
+    def address(self) -> int:
+        assert self.target.runs_here, f"this CPU cannot run {self.target.name} code"
+        with _lock:
+            return _engine().get_function_address(self.symbol) or self._load()
+
+    def assembly(self) -> str:
+        """The code as text, for any target."""
+        with _lock:
+            return str(_machine(self.target).emit_assembly(self._module()))
+
+    def _load(self) -> int:
+        started = time.perf_counter()
+        path = code_folder() / f"{self.symbol}.{HOST_ARCHITECTURE}"
+        code = read_code(path)
+        if code is None:
+            code = _machine(self.target).emit_object(self._module())
+            write_code(path, code)
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _engine().finalize_object()
+        loaded.kernels += 1
+        loaded.seconds += time.perf_counter() - started
+        return int(_engine().get_function_address(self.symbol))
+
+    def _module(self) -> Any:
+        code = Code(self.symbol, self.target, self.arity)
+        self.generate(code, *self.specification)
+        machine = _machine(self.target)
+        module = llvm.parse_assembly(code.finish(), llvm.create_context())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # The generators vectorise and unroll by themselves, so a light clean-up is all it needs.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, _pass_builder(self.target))
+        return module
+
+
+def generated(
+    generate: Callable[Concatenate[Code, Specification], None], *, arity: int = TASK_ARITY
+) -> Callable[Concatenate[Target, Specification], Kernel]:
+    """Make `generate(code, *specification)` into `f(target, *specification) -> Kernel`.
+
+    The specification is positional, hashable, and has a `repr` that says all about it.
+    """
+
+    @cache
+    def kernel(target: Target, /, *specification: object) -> Kernel:
+        return Kernel(generate, arity, target, specification)
+
+    return kernel  # type: ignore[return-value]
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = [f"+{feature}" for feature in target.features]
+    if target.lanes == 16:
+        features.append("-prefer-256-bit")  # or LLVM may split 512-bit vectors in two
+    triple = llvm.get_process_triple().replace(HOST_ARCHITECTURE, target.architecture, 1)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def _pass_builder(target: Target) -> Any:
+    return llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options())
+
+
+@cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    # llvmlite's own memory manager keeps an object's sections together, as the small model needs.
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)

@@ -1,0 +1,1 @@
+"""Convolutions and deconvolutions: indirect GEMM and Winograd on `gemm`, and depthwise."""

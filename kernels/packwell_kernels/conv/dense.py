@@ -1,0 +1,108 @@
+"""Any filter as matrix products, one for each of its pieces."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.conv.filters import Filter, Method
+from packwell_kernels.conv.indirect import IndirectProduct
+from packwell_kernels.conv.staging import staging_kernel
+from packwell_kernels.conv.winograd import WinogradProduct
+from packwell_kernels.conv.winograd_transforms import Scheme
+from packwell_kernels.datatypes import Array
+from packwell_kernels.gemm.epilogue import Epilogue, Stage
+from packwell_kernels.gemm.operands import Operands
+from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.runtime.program import Step
+from packwell_kernels.targets import Target
+
+VERSION = 1
+"""Of the packed layout, which is all that the modules of this package pack."""
+
+
+class _Choice(NamedTuple):
+    """Where a Winograd scheme pays."""
+
+    scheme: Scheme
+    fewest_inputs: int  # fewer channels do not repay the transforms
+    fewest_columns: int
+    most_weights: float  # inputs * columns. Wide layers have small images, and wait for weights
+    merged: bool = True
+
+
+# Beside each: the share of the multiplies that is left, and the growth of the weights.
+_CHOICES = (
+    _Choice(Scheme(3, (0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))), 8, 8, 128 * 128),  # 1/4, 4
+    _Choice(Scheme(3, (1, -1)), 8, 8, math.inf),  # 4/9, 16/9
+    _Choice(Scheme(2, (1, -1)), 48, 8, 128 * 128),  # 4/9, 4
+    # Merged phases need a row and a column more, which is much of a small image.
+    _Choice(Scheme(2, (1,)), 64, 64, 256 * 256, merged=False),  # 9/16, 9/4
+)
+
+
+def _winograd_for(filter_: Filter) -> _Choice | None:
+    (y, x), *others = filter_.pieces(merged=True)
+    unstrided = filter_.transposed and y.output_step == x.output_step == 1  # promised as "igemm"
+    if others or unstrided or filter_.groups > 1 or filter_.dtype.quantized:
+        return None
+    for choice in _CHOICES:
+        columns = filter_.channels * (y.width * x.width if choice.merged else 1)
+        if (
+            y.window == x.window == Window(choice.scheme.taps)
+            and choice.fewest_inputs <= filter_.group_in <= choice.most_weights / columns
+            and columns >= choice.fewest_columns
+        ):
+            return choice
+    return None
+
+
+class Dense(Method):
+    def __init__(self, filter_: Filter, target: Target) -> None:
+        self._filter, self._target = filter_, target
+        self._products: Sequence[IndirectProduct | WinogradProduct]
+        if choice := _winograd_for(filter_):
+            scheme, pieces = choice.scheme, filter_.pieces(merged=choice.merged)
+            self._products = [WinogradProduct(filter_, target, each, scheme) for each in pieces]
+            self.name = "winograd"
+            self.layout = f"winograd{VERSION}-{scheme.inputs}-{target.name}"
+        else:
+            pieces = filter_.pieces(merged=True)
+            self._products = [IndirectProduct(filter_, target, each) for each in pieces]
+            pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
+            self.name = "gemm" if pointwise else "igemm"
+            self.layout = f"gemm{VERSION}-{target.name}"
+        self.tasks = (self._products[0].task,)
+        *self._offsets, self.nbytes = 0, *accumulate(each.nbytes for each in self._products)
+
+    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
+        for product, offset in zip(self._products, self._offsets, strict=True):
+            product.pack(weights, bias, packed[offset : offset + product.nbytes])
+
+    def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
+        epilogue = Epilogue.of(self._filter.dtype, stages)
+        kernels = dict.fromkeys(k for product in self._products for k in product.kernels(epilogue))
+        return [*kernels, staging_kernel(self._target, Operands.of(self._filter, self._target))]
+
+    def steps(
+        self,
+        packed: Array,
+        stages: Sequence[Stage],
+        source: Image,
+        result: Image,
+        padding: Pair,
+        threads: int,
+    ) -> list[Step]:
+        if self.name == "gemm" and source.size == result.size and padding == (0, 0):
+            source, result = _as_one_row(source), _as_one_row(result)
+        steps = []
+        for product, offset in zip(self._products, self._offsets, strict=True):
+            y, x = map(self._filter.sweep, product.piece, padding, result.size)
+            if result.batch and y.positions and x.positions:
+                steps.append(product.step(packed[offset:], stages, source, result, y, x, threads))
+        return steps
+
+
+def _as_one_row(image: Image) -> Image:
+    return image._replace(batch=1, height=1, width=image.batch * image.height * image.width)

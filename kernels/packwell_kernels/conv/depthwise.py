@@ -1,0 +1,161 @@
+"""Depthwise convolution and deconvolution, with any channel multiplier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from packwell_kernels.codegen.builder import Variable, lanes_within
+from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.codegen.values import F32, I16, I32, Value
+from packwell_kernels.conv.filters import Filter, Method, Piece
+from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
+from packwell_kernels.geometry import Image, Pair
+from packwell_kernels.runtime.program import Field, Step, round_up
+from packwell_kernels.spatial.rows import operand
+from packwell_kernels.spatial.sliding_window import SlidingWindow, Strip
+from packwell_kernels.targets import Target
+
+Word = TypeVar("Word")
+
+_VERSION = 1
+
+
+class _Tables(NamedTuple, Generic[Word]):
+    packed: Word  # for each vector of inputs and each multiple: the biases, then each tap's weights
+    block_bytes: Word
+    multiplier: Word
+    constants: Word  # [constant, multiple, input channel]
+
+
+@dataclass(frozen=True)
+class _WeightedSum:
+    epilogue: Epilogue
+    multiplies: bool  # an input channel has several outputs, so a vector's results lie apart
+    strips: ClassVar[tuple[int, ...]] = 8, 4, 2, 1  # eight sums keep two multipliers busy
+
+    @property
+    def dtype(self) -> DataType:
+        return self.epilogue.dtype
+
+    def reduce(self, strip: Strip) -> None:
+        tables = strip.code.record(_Tables[Value], strip.extra)
+        vector = (strip.channel + strip.lanes - 1) >> (strip.lanes.bit_length() - 1)
+        if self.multiplies:
+            with strip.code.loop(tables.multiplier) as multiple:
+                self._convolve(strip, tables, vector * tables.multiplier + multiple, multiple)
+        else:
+            self._convolve(strip, tables, vector, strip.code.index(0))
+
+    def _convolve(
+        self, strip: Strip, tables: _Tables[Value], block: Value, multiple: Value
+    ) -> None:
+        dtype, lanes = self.dtype, strip.lanes
+        bias = (tables.packed + block * tables.block_bytes).pointer(dtype.computed)
+        first_weights = (bias + lanes).view(I16 if dtype.quantized else dtype.stored)
+        sums = [Variable(bias.load(lanes)) for _ in range(strip.outputs)]
+        with strip.code.loop(strip.runs) as run:
+            row = first_weights + run * (strip.run.taps * lanes)
+            stored = [(row + tap * lanes).load(lanes) for tap in range(strip.run.taps)]
+            weights = [each.to(I32) if dtype.quantized else dtype.widen(each) for each in stored]
+            for column, pixel in enumerate(strip.pixels(run)):
+                x = dtype.widen(strip.load(pixel, dtype))
+                for output, tap in strip.users(column):
+                    sums[output].value = x.multiply_add(weights[tap], sums[output].value)
+        channels = strip.job.channels
+        first = tables.constants.pointer(F32) + multiple * channels + strip.channel
+        constants = self.epilogue.load_constants(first, channels * tables.multiplier, lanes)
+        result = operand(strip.code, 1, dtype.stored)
+        residual = operand(strip.code, 1 + self.epilogue.has_residual, dtype.stored)
+        for output, total in enumerate(sums):
+            pixel = strip.result_offset(output)
+            if self.multiplies:
+                first_lane = pixel + strip.channel * tables.multiplier + multiple
+                offsets = [first_lane + tables.multiplier * lane for lane in range(lanes)]
+                value = self.epilogue.apply(
+                    total.value, constants, partial(residual.gather, offsets)
+                )
+                for lane, offset in enumerate(offsets):
+                    result[offset] = value.lane(lane)
+            else:
+                load = partial((residual + pixel + strip.channel).load, lanes)
+                value = self.epilogue.apply(total.value, constants, load)
+                (result + pixel + strip.channel).store(value)
+
+
+class Depthwise(Method):
+    name = "depthwise"
+    tasks = ()
+
+    def __init__(self, filter_: Filter, target: Target) -> None:
+        self._filter, self._target = filter_, target
+        self._lanes = lanes = lanes_within(filter_.groups, target.lanes)
+        starts = np.minimum(np.arange(0, filter_.groups, lanes), filter_.groups - lanes)
+        self._vectors = starts[:, None] + np.arange(lanes)
+        # A weight less its zero point takes nine bits.
+        self._weight = np.dtype(np.int16) if filter_.dtype.quantized else filter_.dtype.numpy
+        self._pieces = filter_.pieces(merged=False)
+        blocks = len(starts) * filter_.group_out
+        sizes = (round_up(blocks * self._block_bytes(piece)) for piece in self._pieces)
+        self._offsets = [0, *accumulate(sizes)]
+        self.layout = f"depthwise{_VERSION}-{lanes}"
+        self.nbytes = self._offsets[-1]
+
+    def _block_bytes(self, piece: Piece) -> int:
+        taps = piece[0].window.size * piece[1].window.size
+        return self._lanes * (4 + taps * self._weight.itemsize)
+
+    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
+        filter_ = self._filter
+        by_multiple = filter_.groups, filter_.group_out
+        for piece, offset in zip(self._pieces, self._offsets, strict=False):
+            taps = filter_.weights_of(piece, weights).reshape(*by_multiple, -1)
+            start = bias.reshape(*by_multiple, 1)
+            if filter_.dtype.quantized:
+                taps = taps - filter_.zero_points.reshape(start.shape)
+                folded = start - filter_.input_zero_point * taps.sum(axis=2, keepdims=True)
+                start, taps = folded.astype(np.int32), taps.astype(self._weight)
+            parts = [
+                part[self._vectors]
+                .transpose(0, 2, 3, 1)
+                .reshape(len(self._vectors), by_multiple[1], -1)
+                for part in (start, taps)
+            ]
+            blocks = np.concatenate([np.ascontiguousarray(p).view(np.uint8) for p in parts], axis=2)
+            packed[offset : offset + blocks.size] = blocks.ravel()
+
+    def _window(self, piece: Piece, stages: Sequence[Stage]) -> SlidingWindow:
+        reducer = _WeightedSum(Epilogue.of(self._filter.dtype, stages), self._filter.group_out > 1)
+        windows = piece[0].window, piece[1].window
+        return SlidingWindow(self._target, reducer, windows, self._lanes)
+
+    def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
+        return list({self._window(piece, stages).kernel: None for piece in self._pieces})
+
+    def steps(
+        self,
+        packed: Array,
+        stages: Sequence[Stage],
+        source: Image,
+        result: Image,
+        padding: Pair,
+        threads: int,
+    ) -> list[Step]:
+        filter_, steps = self._filter, []
+        constants = constants_by_channel(stages, filter_.channels)
+        constants = constants.reshape(-1, filter_.groups, filter_.group_out).transpose(0, 2, 1)
+        for piece, offset in zip(self._pieces, self._offsets, strict=False):
+            sweeps = list(map(filter_.sweep, piece, padding, result.size))
+            tables = _Tables[Field](
+                packed[offset:], self._block_bytes(piece), filter_.group_out, constants
+            )
+            steps.append(
+                self._window(piece, stages).step(
+                    source, result, sweeps, filter_.input_zero_point, tables, threads
+                )
+            )
+        return steps

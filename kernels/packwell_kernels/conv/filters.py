@@ -1,0 +1,164 @@
+"""Filters, and how any of them becomes plain convolutions.
+
+A strided deconvolution feeds each output phase (its position modulo the stride) from a subset of
+the taps. Each phase is therefore a dense convolution of the input, and no multiply meets an
+inserted zero. A convolution is the case of one phase.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.codegen.numba_support import NativeTask
+from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.gemm.epilogue import Stage
+from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.runtime.program import Step, divide_up
+
+
+class Phases(NamedTuple):
+    """Neighbouring output phases along one axis that read the same inputs.
+
+    At position q, tap j reads input `q * window.stride + j * window.dilation + input_shift`, and
+    phase p is output `q * output_step + output_shift + p`, both before padding.
+    """
+
+    window: Window
+    first_tap: int = 0
+    tap_step: int = 1
+    input_shift: int = 0
+    output_shift: int = 0
+    output_step: int = 1
+    width: int = 1
+
+    @property
+    def taps(self) -> Array:
+        """The filter's own index of each [phase, tap]."""
+        phases, taps = np.arange(self.width)[:, None], np.arange(self.window.size)
+        return np.asarray(self.first_tap + phases + taps * self.tap_step)
+
+
+class Sweep(NamedTuple):
+    """The positions along one axis at which some phases reach into an output."""
+
+    positions: int
+    input_origin: int
+    output_origin: int
+    output_step: int = 1
+
+    def reaching(self, output: int, phase: Array | int) -> Any:
+        """The first position at which `phase` falls on `output` or beyond."""
+        return -((phase + (self.output_origin - output)) // self.output_step)
+
+
+Piece = tuple[Phases, Phases]
+
+_NO_TAPS = Phases(Window(0))
+
+
+@dataclass(frozen=True)
+class Filter:
+    """All that a packed layout may depend on, beside the target."""
+
+    dtype: DataType
+    transposed: bool
+    groups: int
+    group_in: int
+    group_out: int
+    windows: tuple[Window, Window]
+    input_zero_point: int = 0
+    weights_zero_points: tuple[int, ...] = (0,)  # one, or one for each output channel
+
+    @property
+    def channels(self) -> int:
+        return self.groups * self.group_out
+
+    @property
+    def zero_points(self) -> Array:
+        return np.broadcast_to(np.array(self.weights_zero_points, np.int32), self.channels)
+
+    def pieces(self, *, merged: bool) -> list[Piece]:
+        """The convolutions that make the output, in the order in which they must run."""
+        if not self.transposed:
+            return [(Phases(self.windows[0]), Phases(self.windows[1]))]
+        rows, columns = (_phases(window, merged) for window in self.windows)
+        reached = sum(y.width for y in rows) * sum(x.width for x in columns)
+        has_gaps = reached < self.windows[0].stride * self.windows[1].stride
+        # Outputs that no tap reaches get the bias alone, from a first pass over all of them.
+        return [(_NO_TAPS, _NO_TAPS)] * has_gaps + list(product(rows, columns))
+
+    def sweep(self, phases: Phases, padding: int, outputs: int) -> Sweep:
+        if not self.transposed:
+            return Sweep(outputs, -padding, 0)
+        origin, step = phases.output_shift - padding, phases.output_step
+        first = divide_up(-origin - phases.width + 1, step)
+        end = divide_up(outputs - origin, step)
+        return Sweep(end - first, first + phases.input_shift, origin + first * step, step)
+
+    def weights_of(self, piece: Piece, weights: Array) -> Array:
+        """[group, phase y, phase x, output, tap y, tap x, input] of a piece."""
+        grouped = weights.reshape(self.groups, self.group_out, *weights.shape[1:])
+        if not self.transposed:
+            return grouped[:, None, None]
+        return grouped[:, :, piece[0].taps][:, :, :, :, piece[1].taps].transpose(
+            0, 2, 4, 1, 3, 5, 6
+        )
+
+
+def _phases(window: Window, merged: bool) -> list[Phases]:
+    size, stride, dilation = window
+    common = math.gcd(stride, dilation)
+    period, spacing = stride // common, dilation // common  # taps of a phase, and their inputs
+    ends: Sequence[int] = range(1, min(size, period) + 1)
+    if merged and dilation == 1:
+        # Only phases with as many taps merge: a zero weight would turn an infinity into NaN.
+        ends = sorted({size % period, min(size, period)} - {0})
+    found = []
+    for first, end in zip([0, *ends], ends, strict=False):
+        taps = divide_up(size - first, period)
+        found.append(
+            Phases(
+                Window(taps, 1, spacing),
+                first_tap=first + (taps - 1) * period,
+                tap_step=-period,
+                input_shift=-(taps - 1) * spacing,
+                output_shift=first * dilation,
+                output_step=stride,
+                width=end - first,
+            )
+        )
+    return found
+
+
+class Method(Protocol):
+    """A way to apply a filter on a target. It owns its packed layout."""
+
+    name: str
+    layout: str  # changes whenever the packed bytes would
+    nbytes: int
+    tasks: tuple[NativeTask, ...]  # the loops in numba that call its kernels
+
+    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
+        """Fill the zeroed bytes `packed`."""
+
+    def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
+        """All the code that any input can need."""
+
+    def steps(
+        self,
+        packed: Array,
+        stages: Sequence[Stage],
+        source: Image,
+        result: Image,
+        padding: Pair,
+        threads: int,
+    ) -> list[Step]:
+        """Steps on (source, result), or on (source, result, residual).
+
+        Any result size and leading padding is safe: what lies outside the source is padding.
+        """

@@ -1,0 +1,172 @@
+"""One piece of a filter as an indirect GEMM."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.conv.blocks import Blocks, cut
+from packwell_kernels.conv.columns import Columns
+from packwell_kernels.conv.filters import Filter, Piece, Sweep
+from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
+from packwell_kernels.conv.staging import Staging, joins_taps, patch_length
+from packwell_kernels.datatypes import Array
+from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
+from packwell_kernels.gemm.operands import Operands, middle
+from packwell_kernels.gemm.panels import Panels
+from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.runtime.program import Step, divide_up, round_up
+from packwell_kernels.targets import Target
+
+_PATCH_BYTES = 160 * 1024  # a third of a small L2, which also holds a panel and the next
+_MOST_POSITIONS = 512  # their rows and their results stay in the cache from panel to panel
+_FEWEST_POSITIONS = 96
+_RESIDENT_BYTES = 128 * 1024  # weights that stay in L2 from block to block
+
+
+class IndirectProduct:
+    """The matrix of one piece: a column for each phase and channel, a row for each tap's inputs."""
+
+    task = multiply_block
+
+    def __init__(self, filter_: Filter, target: Target, piece: Piece) -> None:
+        self._filter, self._target, self.piece = filter_, target, piece
+        self._operands = Operands.of(filter_, target)
+        self._windows = down, across = piece[0].window, piece[1].window
+        self._pointwise = down == across == Window(1) and not filter_.transposed
+        self._runs_across = 1 if joins_taps(across) else across.size
+        runs = down.size * self._runs_across
+        self._run = filter_.group_in * (across.size if joins_taps(across) else 1)
+        self._depth = runs * divide_up(self._run, self._operands.depth)
+        self._columns = Columns(filter_, piece, target.lanes, self._depth)
+        self.panels = Panels(
+            target, self._operands, filter_.groups, len(self._columns), runs, self._run
+        )
+        self.nbytes = self.panels.nbytes
+
+    def kernels(self, epilogue: Epilogue) -> list[Kernel]:
+        choices = (False, True) if self._pointwise else (False,)
+        return [
+            k for lone in choices for k in self.panels.kernels(epilogue, self._columns.stores, lone)
+        ]
+
+    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
+        filter_, phases = self._filter, self.piece[0].width * self.piece[1].width
+        shape = filter_.groups, phases * filter_.group_out, self.panels.runs, self._run
+        matrix = filter_.weights_of(self.piece, weights).reshape(shape)
+        bias, zero_points = (
+            np.tile(by_channel.reshape(filter_.groups, -1), phases)
+            for by_channel in (bias, filter_.zero_points)
+        )
+        if filter_.dtype.quantized:
+            depth = np.int64(matrix[0, 0].size)
+            sums = matrix.sum(axis=(2, 3), dtype=np.int64) - zero_points * depth
+            staged_zero = self._operands.input_shift(zero := filter_.input_zero_point) + zero
+            bias = (bias - staged_zero * sums).astype(np.int32)
+            centre = middle(filter_.dtype)
+            matrix, zero_points = matrix ^ matrix.dtype.type(centre), zero_points - centre
+        self.panels.pack(matrix, self._columns.order, bias, zero_points, packed)
+
+    def step(
+        self,
+        packed: Array,
+        stages: Sequence[Stage],
+        source: Image,
+        result: Image,
+        y: Sweep,
+        x: Sweep,
+        threads: int,
+    ) -> Step:
+        filter_ = self._filter
+        blocks = self._cut(source, (y.positions, x.positions), threads)
+        origins = y.input_origin, x.input_origin
+        staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
+        epilogue = Epilogue.of(filter_.dtype, stages)
+        segments, segment_ranges = self._columns.segments(self.panels, result)
+        lone_row = self._pointwise and y.positions == x.positions == 1
+        panel_records = np.column_stack(
+            [
+                [k.address for k in self.panels.kernels(epilogue, self._columns.stores, lone_row)],
+                self.panels.offsets[:-1],
+                np.diff(self.panels.offsets),
+                self.panels.first_columns[:-1],
+                segment_ranges,
+                self._columns.boxes(self.panels, (y, x), result),
+            ]
+        )
+        job = Job(
+            blocks=np.array(blocks, np.int64),
+            staging=staging.table,
+            panels=panel_records,
+            segments=segments,
+            taps=self._tap_offsets(staging),
+            tap_count=self.panels.runs,
+            runs_across=self._runs_across,
+            steps=self.panels.steps,
+            packed=packed,
+            packed_group_bytes=self.panels.group_bytes,
+            constants=self._constants(stages),
+            columns=len(self._columns),
+            source_image_bytes=source.image_pitch * filter_.dtype.size,
+            source_group_bytes=filter_.group_in * filter_.dtype.size,
+            result_size=filter_.dtype.size,
+            result_group=filter_.group_out,
+            row_pitch=result.row_pitch,
+            image_pitch=result.image_pitch,
+            origin_down=y.output_origin * result.row_pitch,
+            origin_across=x.output_origin * result.pixel_stride,
+            step_down=y.output_step * result.row_pitch,
+            step_across=x.output_step * result.pixel_stride,
+            prefetched_results=self._prefetched_results(blocks, result, y, x),
+            has_residual=epilogue.has_residual,
+            patch_bytes=round_up(staging.nbytes),
+        )
+        scratch = job.patch_bytes + rows_bytes(blocks.block_height * blocks.block_width)
+        return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
+
+    def _prefetched_results(self, blocks: Blocks, result: Image, y: Sweep, x: Sweep) -> int:
+        """With few weights it is the stores that wait: each must first fetch its cache line."""
+        if self.nbytes > _RESIDENT_BYTES:
+            return 0
+        if blocks.block_width < blocks.width:
+            elements = blocks.block_width * x.output_step * result.pixel_stride
+        else:
+            elements = blocks.block_height * y.output_step * result.row_pitch
+        return elements * self._filter.dtype.size
+
+    def _cut(self, source: Image, size: Pair, threads: int) -> Blocks:
+        images, groups = source.batch, self._filter.groups
+        pixel_bytes = self._filter.group_in * self._operands.staged.size
+
+        def fits(block: Pair) -> bool:
+            if block[0] > 1 and 2 * source.height <= self._windows[0].size:
+                return False  # row by row, each skips the many taps that miss so flat an image
+            height, width = map(patch_length, self._windows, block)
+            positions = block[0] * block[1]
+            small = height * width * pixel_bytes <= _PATCH_BYTES and positions <= _MOST_POSITIONS
+            return small or positions <= _FEWEST_POSITIONS // 2
+
+        vectors = images * size[0] * size[1] * groups * len(self._columns) // self._target.lanes
+        return cut(
+            images,
+            size,
+            groups,
+            len(self.panels),
+            fits=fits,
+            work=vectors * (self._depth + 4),
+            fewest_positions=_FEWEST_POSITIONS,
+            threads=threads,
+        )
+
+    def _tap_offsets(self, staging: Staging) -> Array:
+        y, x = staging.y, staging.x
+        down, across = np.arange(y.taps)[:, None], np.arange(self._runs_across)
+        staged = down * y.tap_bytes + across * x.tap_bytes
+        return np.stack([staged, down * y.dilation * y.pitch + across * x.dilation * x.pitch])
+
+    def _constants(self, stages: Sequence[Stage]) -> Array:
+        filter_ = self._filter
+        table = constants_by_channel(stages, filter_.channels)
+        table = table.reshape(-1, filter_.groups, filter_.group_out)[..., self._columns.channel]
+        # A segment loads a whole vector, wherever it starts.
+        return np.append(table, np.zeros(self._target.lanes, np.float32))

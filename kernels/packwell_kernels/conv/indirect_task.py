@@ -1,0 +1,178 @@
+"""The task of an indirect GEMM: stage a block, list its rows, and pass each panel over them."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from packwell_kernels.codegen.numba_support import (
+    NativeTask,
+    call,
+    helper,
+    peek,
+    read_record,
+    stack_words,
+    write_record,
+)
+from packwell_kernels.conv.blocks import Blocks, Task, task_at
+from packwell_kernels.conv.staging import live_taps, stage
+from packwell_kernels.gemm.microkernel import MOST_ROWS, ROW_BYTES, SEGMENT_BYTES, Product, Row
+
+Table = TypeVar("Table")
+
+
+class Job(NamedTuple, Generic[Table]):
+    blocks: Table
+    staging: Table
+    panels: Table  # Panel records
+    segments: Table
+    taps: Table  # for a staged patch, and then for one read in place
+    tap_count: int
+    runs_across: int
+    steps: int
+    packed: Table
+    packed_group_bytes: int
+    constants: Table  # [constant, group, column]
+    columns: int
+    source_image_bytes: int
+    source_group_bytes: int
+    result_size: int  # bytes of an element; the rest of these count elements
+    result_group: int
+    row_pitch: int
+    image_pitch: int
+    origin_down: int  # the offset of the first position's first phase
+    origin_across: int
+    step_down: int
+    step_across: int
+    has_residual: int
+    patch_bytes: int
+    prefetched_results: int  # the bytes of a block, or 0 to prefetch the next panel instead
+
+
+class Box(NamedTuple):
+    """A rectangle of positions."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+
+class Panel(NamedTuple):
+    """Two Box records follow: where some of its columns fall in the result, and where all do."""
+
+    kernel: int
+    offset: int
+    nbytes: int
+    first_column: int
+    first_segment: int
+    segment_count: int
+    whole_vectors: int
+
+
+_BOX_BYTES = 8 * len(Box._fields)
+_BOXES_OFFSET = 8 * len(Panel._fields)
+_PANEL_BYTES = _BOXES_OFFSET + 2 * _BOX_BYTES
+
+
+def rows_bytes(positions: int) -> int:
+    return (positions + MOST_ROWS) * ROW_BYTES
+
+
+@helper
+def _clip(box: Box, bounds: Box) -> Box:
+    top, left = min(max(box.top, bounds.top), bounds.bottom), max(box.left, bounds.left)
+    left = min(left, bounds.right)
+    bottom, right = min(box.bottom, bounds.bottom), min(box.right, bounds.right)
+    return Box(top, max(top, bottom), left, max(left, right))
+
+
+@helper
+def _area(box: Box) -> int:
+    return (box.bottom - box.top) * (box.right - box.left)
+
+
+@helper
+def _list_box(job: Job[int], task: Task, box: Box, down: int, across: int, table: int) -> int:
+    for y in range(box.top, box.bottom):
+        source = (y - task.top) * down + (box.left - task.left) * across
+        result = job.origin_down + y * job.step_down
+        x = job.origin_across + box.left * job.step_across
+        for _ in range(box.right - box.left):
+            write_record(table, Row(source, result + x, x))
+            table, source, x = table + ROW_BYTES, source + across, x + job.step_across
+    return table
+
+
+@helper
+def _list_rows(
+    job: Job[int], task: Task, some: Box, whole: Box, down: int, across: int, table: int
+) -> None:
+    """List the positions of `whole`, and then those of the frame that `some` leaves round it."""
+    for box in (
+        whole,
+        Box(some.top, whole.top, some.left, some.right),
+        Box(whole.top, whole.bottom, some.left, whole.left),
+        Box(whole.top, whole.bottom, whole.right, some.right),
+        Box(whole.bottom, some.bottom, some.left, some.right),
+    ):
+        table = _list_box(job, task, box, down, across, table)
+    last = read_record(Row, table - ROW_BYTES)
+    for extra in range(MOST_ROWS):
+        write_record(table + extra * ROW_BYTES, last)
+
+
+@NativeTask
+def multiply_block(job_address: int, operands: int, index: int, scratch: int) -> None:
+    job = read_record(Job, job_address)
+    blocks = read_record(Blocks, job.blocks)
+    task = task_at(blocks, index)
+    image = peek(operands, 0) + task.image * job.source_image_bytes
+    image += task.group * job.source_group_bytes
+    source, down, across = stage(
+        job.staging, image, task.top, task.left, task.height, task.width, scratch
+    )
+    taps = job.taps if source == scratch else job.taps + 8 * job.tap_count
+    first_row, end_row = live_taps(job.staging, task.top, task.height)
+    result = (task.image * job.image_pitch + task.group * job.result_group) * job.result_size
+    corner = job.origin_down + task.top * job.step_down + task.left * job.step_across
+    next_results = peek(operands, 1) + result + corner * job.result_size + job.prefetched_results
+    block = Box(task.top, task.top + task.height, task.left, task.left + task.width)
+    rows, product = scratch + job.patch_bytes, stack_words()
+    listed = Box(0, 0, 0, 0), Box(0, 0, 0, 0)
+    for number in range(task.first_panel, task.end_panel):
+        record = job.panels + number * _PANEL_BYTES
+        panel = read_record(Panel, record)
+        # Padding crops each phase differently, and a panel skips what it crops from all of its.
+        some = _clip(read_record(Box, record + _BOXES_OFFSET), block)
+        whole = _clip(read_record(Box, record + _BOXES_OFFSET + _BOX_BYTES), some)
+        if not _area(some):
+            continue
+        if (some, whole) != listed:
+            _list_rows(job, task, some, whole, down, across, rows)
+            listed = some, whole
+        weights = job.packed + task.group * job.packed_group_bytes + panel.offset
+        ahead, ahead_bytes = weights + panel.nbytes, panel.nbytes
+        if job.prefetched_results:
+            ahead_bytes = job.prefetched_results // blocks.panels
+            ahead = next_results + number * ahead_bytes
+        arguments = Product(
+            source=source,
+            taps=taps,
+            first_tap=first_row * job.runs_across,
+            end_tap=end_row * job.runs_across,
+            steps=job.steps,
+            rows=rows,
+            row_count=_area(some),
+            whole_rows=_area(whole) * panel.whole_vectors,
+            panel=weights,
+            prefetch=ahead,
+            prefetch_bytes=ahead_bytes,
+            segments=job.segments + panel.first_segment * SEGMENT_BYTES,
+            segment_count=panel.segment_count,
+            constants=job.constants + 4 * (task.group * job.columns + panel.first_column),
+            constants_pitch=blocks.groups * job.columns,
+            result=peek(operands, 1) + result,
+            residual=peek(operands, 1 + job.has_residual) + result,
+            row_pitch=job.row_pitch,
+            image_pitch=job.image_pitch,
+        )
+        write_record(product, arguments)
+        call(panel.kernel, product)

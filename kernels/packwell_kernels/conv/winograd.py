@@ -1,0 +1,162 @@
+"""Dense 3 x 3 and 2 x 2 convolutions by Winograd's method, and deconvolutions whose phases are.
+
+A plain GEMM already runs at the core's limit, so only fewer multiplies are faster. The price is
+larger weights, and that a NaN or an infinity spreads over its tile.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.conv.blocks import Blocks, cut
+from packwell_kernels.conv.filters import Filter, Piece, Sweep
+from packwell_kernels.conv.staging import Staging
+from packwell_kernels.conv.winograd_task import Job, Part, convolve_block
+from packwell_kernels.conv.winograd_transforms import Scheme, transform_input, transform_output
+from packwell_kernels.datatypes import SINGLE, Array
+from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
+from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
+from packwell_kernels.gemm.operands import Operands
+from packwell_kernels.gemm.panels import Panels
+from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.runtime.program import Field, Step, divide_up, round_up
+from packwell_kernels.targets import Target
+
+_MATRIX_BYTES = 320 * 1024  # of a block's inputs and sums, to stay in L2
+_FEWEST_TILES = 30  # a block reads all the weights, which must not take longer than using them
+_PART_CHANNELS = 64
+
+
+class WinogradProduct:
+    """A matrix for each point of a transformed tile, with a column for each phase and channel."""
+
+    task = convolve_block
+
+    def __init__(self, filter_: Filter, target: Target, piece: Piece, scheme: Scheme) -> None:
+        self._filter, self._target, self.piece, self._scheme = filter_, target, piece, scheme
+        self._points = scheme.inputs**2
+        self._outputs = self.piece[0].width * self.piece[1].width * filter_.channels
+        self._columns = round_up(self._outputs, target.lanes)
+        self._panels = Panels(
+            target, Operands(filter_.dtype), self._points, self._columns, 1, filter_.group_in
+        )
+        self._products = self._panels.kernels(Epilogue(SINGLE), Stores(target.lanes))
+        self.nbytes = round_up(self._panels.nbytes + 8 * filter_.channels)  # and scales and biases
+
+    def pack(self, weights: Array, bias: Array, packed: Array) -> None:
+        filter_, taps = self._filter, self._scheme.taps
+        # Each channel is scaled by a power of two into the middle of f16's narrow range.
+        exponents = np.frexp(np.abs(weights).max(axis=(1, 2, 3)).astype(np.float32))[1]
+        scales = np.ldexp(np.float32(1), np.clip(exponents - 8, -100, 100))
+        scaled = filter_.weights_of(self.piece, weights / scales[:, None, None, None])
+        by_tap = scaled.reshape(self._outputs, taps, taps, -1).transpose(2, 1, 0, 3).copy()
+        matrix = self._scheme.weights_matrix.astype(np.float32)
+        with np.errstate(all="ignore"):
+            halfway = np.einsum("qy,xyoi->xqoi", matrix, by_tap)
+            transformed = np.einsum("px,xqoi->pqoi", matrix, halfway).astype(filter_.dtype.numpy)
+        order = np.minimum(np.arange(self._columns), self._outputs - 1)
+        zeros = np.zeros((self._points, self._outputs), np.int32)
+        matrices, rest = np.split(packed, [self._panels.nbytes])
+        shape = self._points, self._outputs, 1, filter_.group_in
+        self._panels.pack(transformed.reshape(shape), order, zeros, zeros, matrices)
+        rest.view(np.float32)[: 2 * filter_.channels] = np.concatenate([scales, bias])
+
+    def _transforms(self, epilogue: Epilogue) -> list[Kernel]:
+        filter_, target, scheme = self._filter, self._target, self._scheme
+        return [
+            transform_input(target, scheme, min(filter_.group_in, target.lanes)),
+            transform_output(target, scheme, min(filter_.channels, target.lanes), epilogue),
+        ]
+
+    def kernels(self, epilogue: Epilogue) -> list[Kernel]:
+        return [*self._products, *self._transforms(epilogue)]
+
+    def step(
+        self,
+        packed: Array,
+        stages: Sequence[Stage],
+        source: Image,
+        result: Image,
+        y: Sweep,
+        x: Sweep,
+        threads: int,
+    ) -> Step:
+        filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
+        epilogue = Epilogue.of(filter_.dtype, stages)
+        parts = np.array(list(self._parts(y, x, result)))
+        blocks = self._cut(result.batch, (y.positions, x.positions), len(parts), threads)
+        window, origins = Window(scheme.inputs, scheme.outputs), (y.input_origin, x.input_origin)
+        staging = Staging(self._target, filter_, source, (window, window), origins, blocks.block)
+        tiles = np.arange(blocks.block_height * blocks.block_width + MOST_ROWS)
+        # Odd multiples of a cache line keep the matrices out of one another's cache sets.
+        input_bytes, sums_bytes = (
+            round_up(4 * len(tiles) * count) | 64 for count in (filter_.group_in, self._columns)
+        )
+        kernels, offsets = [*(kernel.address for kernel in self._products), 0], self._panels.offsets
+        vectors = np.arange(self._target.panel_vectors[-1]) * self._target.lanes
+        transforms = [kernel.address for kernel in self._transforms(epilogue)]
+        job = Job[Field](
+            blocks=np.array(blocks, np.int64),
+            staging=staging.table,
+            panels=np.column_stack([kernels, offsets, self._panels.first_columns]),
+            parts=parts,
+            rows=np.column_stack([tiles * 4 * filter_.group_in, tiles * self._columns, 0 * tiles]),
+            segments=np.column_stack([vectors, 0 * vectors + self._target.lanes, vectors, vectors]),
+            packed=packed,
+            constants=constants_by_channel(stages, filter_.channels),
+            transform_input=transforms[0],
+            transform_output=transforms[1],
+            side=scheme.outputs,
+            points=self._points,
+            inputs=filter_.group_in,
+            outputs=filter_.channels,
+            columns=self._columns,
+            packed_point_bytes=self._panels.group_bytes,
+            patch_bytes=round_up(staging.nbytes),
+            input_point_bytes=input_bytes,
+            sums_point_bytes=sums_bytes,
+            source_image_bytes=source.image_pitch * size,
+            result_image_bytes=result.image_pitch * size,
+            down_bytes=y.output_step * result.row_pitch * size,
+            across_bytes=x.output_step * result.pixel_stride * size,
+            has_residual=epilogue.has_residual,
+        )
+        scratch = job.patch_bytes + self._points * (input_bytes + sums_bytes)
+        return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
+
+    def _parts(self, y: Sweep, x: Sweep, result: Image) -> Iterator[Part]:
+        channels, panel_starts = self._filter.channels, self._panels.first_columns
+        bounds = [*range(0, max(1, channels - _PART_CHANNELS + 1), _PART_CHANNELS), channels]
+        phases = np.ndindex(self.piece[0].width, self.piece[1].width)
+        for phase, (down, across) in enumerate(phases):
+            corner = (y.output_origin + down) * result.width + x.output_origin + across
+            for first, end in pairwise(bounds):
+                yield Part(
+                    bisect_right(panel_starts, phase * channels + first) - 1,
+                    bisect_left(panel_starts, phase * channels + end),
+                    phase * channels + first,
+                    first,
+                    end - first,
+                    (corner * result.pixel_stride + first) * self._filter.dtype.size,
+                    *(y.reaching(edge, down) for edge in (0, result.height)),
+                    *(x.reaching(edge, across) for edge in (0, result.width)),
+                )
+
+    def _cut(self, images: int, positions: Pair, parts: int, threads: int) -> Blocks:
+        height, width = (divide_up(side, self._scheme.outputs) for side in positions)
+        inputs = self._filter.group_in
+        most = max(_FEWEST_TILES, _MATRIX_BYTES // (4 * self._points * (inputs + self._columns)))
+        vectors = images * height * width * self._points * self._columns / self._target.lanes
+        return cut(
+            images,
+            (height, width),
+            1,
+            parts,
+            fits=lambda block: block[0] * block[1] <= most,
+            work=vectors * (inputs + 8),
+            fewest_positions=_FEWEST_TILES,
+            threads=threads,
+        )

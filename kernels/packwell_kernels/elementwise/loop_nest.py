@@ -1,0 +1,98 @@
+"""The outer loops of every strided kernel. They are data, so no shape compiles anything."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.values import I64, Value
+from packwell_kernels.datatypes import Array
+from packwell_kernels.runtime.program import divide_up, task_count
+
+
+class Strided(Protocol):
+    """A tensor whose strides count elements. They may be zero or negative."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+
+
+class Axis(NamedTuple):
+    """A loop: its length, and what each turn adds to each of a kernel's offsets."""
+
+    size: int
+    strides: tuple[int, ...]
+
+    def cut(self, length: int, *extra: int) -> "Axis":
+        """The loop over pieces of this axis, with the strides of `extra` offsets added."""
+        strides = (stride * length for stride in self.strides)
+        return Axis(divide_up(self.size, length), (*strides, *extra))
+
+
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
+    """The fewest loops that visit these tensors together, the last tensor's fastest first."""
+    axes = [Axis(*axis) for axis in zip(shape, zip(*strides, strict=True), strict=True)]
+    merged: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: abs(axis.strides[-1])):
+        if axis.size == 1:
+            continue
+        if merged and axis.strides == tuple(merged[-1].size * s for s in merged[-1].strides):
+            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
+        else:
+            merged.append(axis)
+    return merged
+
+
+class Walk(NamedTuple):
+    """Nested loops whose turns, the cells, are dealt out to tasks. It starts a kernel's job."""
+
+    table: Array  # a row for each axis, fastest first
+    axes: int
+    cells: int
+    tasks: int
+
+    @classmethod
+    def over(cls, axes: Sequence[Axis], work: float, threads: int) -> "Walk":
+        table = np.array([(size, *strides) for size, strides in axes if size != 1], np.int64)
+        cells = prod(axis.size for axis in axes)
+        return cls(table, len(table), cells, task_count(work, cells, threads))
+
+
+def job_words(code: Code, count: int) -> list[Value]:
+    """The words of the job that follow its Walk."""
+    words = code.arguments[0].pointer(I64)
+    return [words[len(Walk._fields) + position] for position in range(count)]
+
+
+@contextmanager
+def cells(code: Code, offsets: int) -> Iterator[list[Value]]:
+    """Loops over this task's cells, and gives the offsets of each."""
+    job, _, task, _ = code.arguments
+    table, axes, count, tasks = (job.pointer(I64)[word] for word in range(len(Walk._fields)))
+    with code.loop(count * (task + 1) // tasks, start=count * task // tasks) as cell:
+        rest = Variable(cell)
+        sums = [Variable(code.index(0)) for _ in range(offsets)]
+        with code.loop(axes) as axis:
+            row = table.pointer(I64) + axis * (offsets + 1)
+            size = row[0]
+            position, rest.value = rest.value % size, rest.value // size
+            for column, total in enumerate(sums, 1):
+                total.value += position * row[column]
+        yield [total.value for total in sums]
+
+
+def widths(code: Code, count: Value, choices: Sequence[int]) -> Iterator[int]:
+    """Generates a branch for each vector width, of which the widest that `count` fills is taken."""
+    for wider, lanes in zip([None, *choices], choices, strict=False):
+        fits = count >= lanes
+        with code.when(fits if wider is None else fits & (count < wider)):
+            yield lanes

@@ -1,0 +1,61 @@
+"""Batched products of two matrices that are both computed by the model, so neither is packed."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.compiler import generated
+from packwell_kernels.codegen.values import F32
+from packwell_kernels.elementwise.formulas import narrow, operand_pointers, widen
+from packwell_kernels.elementwise.loop_nest import Axis, Strided, Walk, cells, job_words, widths
+from packwell_kernels.runtime.program import Field, Step
+from packwell_kernels.targets import Target
+
+_ROWS, _VECTORS = 6, 2  # a tile that fits 16 registers
+
+
+def product_step(
+    target: Target, left: Strided, right: Strided, result: Strided, threads: int
+) -> Step:
+    """All three have the same leading axes. The last axis of `right` and `result` is dense."""
+    *batch, rows, columns = result.shape
+    depth = left.shape[-1]
+    assert columns <= 1 or not depth or right.strides[-1] == result.strides[-1] == 1
+    loops = [Axis(rows, (0, 0, 0, 1)).cut(_ROWS)]
+    for axis, size in enumerate(batch):
+        loops.append(Axis(size, (left.strides[axis], right.strides[axis], result.strides[axis], 0)))
+    walk = Walk.over(loops, prod(result.shape) * depth / target.lanes, threads)
+    job: list[Field] = [
+        *walk,
+        rows,
+        columns,
+        depth,
+        *left.strides[-2:],
+        right.strides[-2],
+        result.strides[-2],
+    ]
+    return Step(_product(target, result.dtype).address, job, walk.tasks)
+
+
+@generated
+def _product(code: Code, dtype: np.dtype[Any]) -> None:
+    rows, columns, depth, left_pitch, left_step, right_pitch, result_pitch = job_words(code, 7)
+    left, right, result = operand_pointers(code, [dtype] * 3)
+    vector = code.target.lanes
+
+    with cells(code, 4) as (left_offset, right_offset, written, top):
+        # The last tile repeats the last row.
+        tile = [(top + n).minimum(rows - 1) for n in range(_ROWS)]
+        starts = [left + (left_offset + row * left_pitch) for row in tile]
+        for lanes in widths(code, columns, [_VECTORS * vector, vector, 1]):
+            with code.vectors(columns, lanes) as column:
+                sums = [Variable(code.constant(F32 * lanes, 0)) for _ in tile]
+                with code.loop(depth) as n:
+                    line = (right + (right_offset + column + n * right_pitch)).load(lanes)
+                    for start, total in zip(starts, sums, strict=True):
+                        factor = widen(start[n * left_step], dtype, F32)
+                        total.value = widen(line, dtype, F32).multiply_add(factor, total.value)
+                for row, total in zip(tile, sums, strict=True):
+                    result[written + column + row * result_pitch] = narrow(total.value, dtype)

@@ -1,0 +1,79 @@
+"""What happens to a sum between the last multiply and the store."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from packwell_kernels.codegen.math_functions import FUNCTIONS, ROUNDER, clamp
+from packwell_kernels.codegen.values import F32, I32, Pointer, Value
+from packwell_kernels.datatypes import Array, DataType
+
+RESIDUAL = "residual"
+"""Adds a second input, which has the shape and the pixel stride of the output."""
+
+
+class Stage(NamedTuple):
+    """A function of functions.py, or RESIDUAL. A constant is a number, or one for each channel."""
+
+    name: str
+    constants: tuple[float | Array, ...] = ()
+
+
+def requantization(
+    multiplier: float | Array, zero_point: int, low: float, high: float
+) -> list[Stage]:
+    """The epilogue of an integer sum: clamp(rint(f32(sum) * multiplier) + zero_point)."""
+    # The bounds are whole numbers, so clamping first changes nothing and keeps rounding in range.
+    bounds = low - zero_point, high - zero_point
+    return [Stage("requantize", (multiplier, *bounds, ROUNDER - zero_point))]
+
+
+def _requantize(x: Value, multiplier: Value, low: Value, high: Value, origin: Value) -> Value:
+    scaled = clamp(x.to(F32) * multiplier, low, high)
+    return (scaled + ROUNDER).view(I32) - origin.view(I32)
+
+
+_STAGES: dict[str, Callable[..., Value]] = {**FUNCTIONS, "requantize": _requantize}
+
+
+def constants_by_channel(stages: Sequence[Stage], channels: int) -> Array:
+    """The stages' constants as an f32 table, a row each."""
+    constants = [constant for stage in stages for constant in stage.constants]
+    table = np.empty((len(constants), channels), np.float32)
+    with np.errstate(over="ignore"):
+        for row, constant in zip(table, constants, strict=True):
+            row[:] = constant
+    return table
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The stages without their numbers: the part that shapes the code."""
+
+    dtype: DataType
+    stages: tuple[tuple[str, int], ...] = ()  # a name, and how many constants it takes
+
+    @classmethod
+    def of(cls, dtype: DataType, stages: Sequence[Stage]) -> "Epilogue":
+        return cls(dtype, tuple((stage.name, len(stage.constants)) for stage in stages))
+
+    @property
+    def has_residual(self) -> bool:
+        return any(name == RESIDUAL for name, _ in self.stages)
+
+    def load_constants(self, first: Pointer, pitch: Value, lanes: int) -> list[Value]:
+        """One vector from each row of a table of constants."""
+        rows = sum(count for _, count in self.stages)
+        return [(first + pitch * row).load(lanes) for row in range(rows)]
+
+    def apply(self, x: Value, constants: Sequence[Value], residual: Callable[[], Value]) -> Value:
+        """The stored form of the sum `x`. `residual` loads stored values, if they are needed."""
+        remaining = iter(constants)
+        for name, count in self.stages:
+            if name == RESIDUAL:
+                x += self.dtype.widen(residual())
+            else:
+                x = _STAGES[name](x, *(next(remaining) for _ in range(count)))
+        return self.dtype.narrow(x)

@@ -1,0 +1,1 @@
+"""Runs compiled kernels: steps and programs as data, and the thread pool that executes them."""

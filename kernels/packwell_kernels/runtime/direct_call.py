@@ -1,0 +1,118 @@
+"""The short way from Python into a one-input program.
+
+Checking two arrays in Python takes several microseconds, longer than a small operator runs. Native
+code reads the same facts from numpy's array header, whose layout is part of numpy's ABI. Whatever
+it does not accept goes the long way, which copies or explains.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packwell_kernels.codegen.numba_support import (
+    compiled,
+    entry,
+    helper,
+    peek,
+    poke,
+    read_record,
+    stack_words,
+)
+from packwell_kernels.runtime import scheduler
+from packwell_kernels.runtime.program import Program, address_of
+from packwell_kernels.runtime.thread_pool import ThreadPool
+
+_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+_OBJECT_HEADER = object.__basicsize__
+_LOW_HALF = 0xFFFFFFFF
+_DECLINED = 2
+
+
+class _Header(NamedTuple):
+    """What follows the object header in an ndarray. The rank and the flags are 32 bits wide."""
+
+    data: int
+    rank: int
+    shape: int
+    strides: int
+    base: int
+    dtype: int
+    flags: int
+
+
+class _Call(NamedTuple):
+    board: int
+    table: int
+    steps: int
+    scratch_bytes: int
+    array_type: int
+    dtype: int
+    rank: int
+    source_bytes: int
+    result_bytes: int
+
+
+_SHAPES_OFFSET = 8 * len(_Call._fields)
+
+
+class DirectCall:
+    """`run(address, id(source), id(result))` is 0 if it ran. The caller keeps both arrays alive."""
+
+    def __init__(
+        self,
+        pool: ThreadPool,
+        program: Program,
+        dtype: np.dtype[Any],
+        source_shape: Sequence[int],
+        result_shape: Sequence[int],
+    ) -> None:
+        call = _Call(
+            pool.address,
+            address_of(program.table),
+            len(program.table),
+            program.scratch_bytes,
+            id(np.ndarray),
+            id(dtype),
+            len(source_shape),
+            *(math.prod(shape) * dtype.itemsize for shape in (source_shape, result_shape)),
+        )
+        self._record = np.array([*call, *source_shape, *result_shape], np.int64)
+        self._referenced = pool, program, dtype
+        self.address = address_of(self._record)
+        self.run = compiled(_run)
+
+
+def prepare() -> None:
+    """Compile now what the first run would wait for."""
+    compiled(scheduler.run)
+    compiled(_run)
+
+
+@helper
+def _data(call: _Call, array: int, shape: int, flags: int) -> int:
+    """The address of an array's elements, or 0 unless it is exactly as expected."""
+    if peek(array + _OBJECT_HEADER, -1) != call.array_type:
+        return 0
+    header = read_record(_Header, array + _OBJECT_HEADER)
+    if header.dtype != call.dtype or header.rank & _LOW_HALF != call.rank:
+        return 0
+    for axis in range(call.rank):
+        if peek(header.shape, axis) != peek(shape, axis):
+            return 0
+    return header.data if header.flags & flags == flags else 0
+
+
+@entry
+def _run(address: int, source_array: int, result_array: int) -> int:
+    call, shapes = read_record(_Call, address), address + _SHAPES_OFFSET
+    source = _data(call, source_array, shapes, _CONTIGUOUS_AND_ALIGNED)
+    result = _data(call, result_array, shapes + 8 * call.rank, _CONTIGUOUS_AND_ALIGNED | _WRITEABLE)
+    overlap = source < result + call.result_bytes and result < source + call.source_bytes
+    if not source or not result or overlap:
+        return _DECLINED
+    bases = stack_words()
+    poke(bases, 0, source)
+    poke(bases, 1, result)
+    return scheduler.run(call.board, call.table, call.steps, bases, call.scratch_bytes)

@@ -1,0 +1,73 @@
+"""The pool of worker threads that runs programs outside the GIL."""
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from packwell_kernels.codegen.numba_support import compiled
+from packwell_kernels.datatypes import Array
+from packwell_kernels.runtime import scheduler
+from packwell_kernels.runtime.program import Program, address_of, aligned_empty
+
+
+class ThreadPool:
+    """`threads` counts the caller. One run uses every idle worker; concurrent runs share them."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._board = aligned_empty([scheduler.BOARD_BYTES], np.dtype(np.uint8))
+        self._board[:] = 0
+        self.address = address_of(self._board)
+        scheduler.resize(self.address, threads)
+        self._dismiss = weakref.finalize(self, _dismiss, self._board)
+        self._dismiss.atexit = False
+        if threads > 1:
+            compiled(scheduler.work)  # here: a daemon must not be inside LLVM when Python exits
+        for thread in range(1, threads):
+            name = f"packwell-worker-{thread}"
+            threading.Thread(None, _work, name, (self._board, thread), daemon=True).start()
+
+    def run(self, program: Program, bases: Sequence[int]) -> None:
+        """Run `program` with its slots at these addresses, which nothing checks."""
+        slots = np.array(bases, np.int64)
+        table, steps = address_of(program.table), len(program.table)
+        if scheduler.run(self.address, table, steps, address_of(slots), program.scratch_bytes):
+            raise MemoryError(f"no memory for {program.scratch_bytes} bytes of scratch a thread")
+
+    def close(self) -> None:
+        """End the workers. Later runs stay on their callers."""
+        self._dismiss()
+
+
+def _work(board: Array, thread: int) -> None:
+    # The array, not its address, so that the board outlives its workers.
+    scheduler.work(address_of(board), thread)
+
+
+def _dismiss(board: Array) -> None:
+    scheduler.resize(address_of(board), 1)
+
+
+def cpu_quota(root: Path = Path("/")) -> int:
+    """The cores that this process may use, by its affinity and its cgroups' quotas."""
+    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *_cgroup_quotas(root)])))
+
+
+def _cgroup_quotas(root: Path) -> Iterator[float]:
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            group = Path(path.lstrip("/"))
+            for ancestor in (group, *group.parents):
+                folder = root / "sys/fs/cgroup" / controllers / ancestor
+                with suppress(OSError, ValueError):  # absent, or "max"
+                    quota, period = " ".join((folder / name).read_text() for name in files).split()
+                    if int(quota) > 0:
+                        yield int(quota) / int(period)

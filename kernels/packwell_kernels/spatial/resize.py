@@ -1,0 +1,163 @@
+"""Bilinear resizing. Two source rows are stretched into scratch, and blended for each output row.
+
+A stretched row serves every output row that needs it, so enlarging costs little more than the
+stores.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.compiler import generated
+from packwell_kernels.codegen.values import I64, Pointer, Value
+from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.geometry import Image
+from packwell_kernels.runtime.program import Field, Step, round_up, task_count
+from packwell_kernels.spatial.rows import operand, task_rows
+from packwell_kernels.targets import Target
+
+Word = TypeVar("Word")
+
+_FRACTION_BITS = 11
+
+
+class _Job(NamedTuple, Generic[Word]):
+    images: Word
+    height: Word
+    width: Word
+    channels: Word
+    result_pixel_stride: Word
+    source_image_pitch: Word
+    rows_before: Word  # for each output, the offsets of its two inputs and the second's weight
+    rows_after: Word
+    row_weights: Word
+    columns_before: Word
+    columns_after: Word
+    column_weights: Word
+    stretched_bytes: Word
+    tasks: Word
+
+
+def bilinear(
+    target: Target,
+    dtype: DataType,
+    source: Image,
+    result: Image,
+    rows: Array,
+    columns: Array,
+    threads: int,
+) -> Step:
+    """A step on (source, result), from the source coordinate of each output row and column.
+
+    Coordinates are clamped to the image. An NCHW tensor is a batch of one-channel images.
+    """
+    lines, line = result.batch * result.height, result.width * result.channels
+    tasks = task_count(6 * lines * line / target.lanes, lines, threads)
+    job = _Job[Field](
+        *result,
+        source.image_pitch,
+        *_samples(dtype, rows, source.height, source.row_pitch),
+        *_samples(dtype, columns, source.width, source.pixel_stride),
+        round_up(4 * line),
+        tasks,
+    )
+    kernel = resize(target, dtype, result.channels == 1)
+    return Step(kernel.address, job, tasks, 2 * round_up(4 * line))
+
+
+def _samples(dtype: DataType, places: Array, size: int, pitch: int) -> tuple[Array, Array, Array]:
+    places = np.clip(places, 0, size - 1)
+    before, after = np.floor(places), np.ceil(places)
+    # Two halves of one pixel are that pixel, whereas a weight of 0 would make an infinity NaN.
+    weights = np.where(before == after, 0.5, places - before)
+    if dtype.quantized:
+        weights = np.rint(weights * (1 << _FRACTION_BITS))
+    return (
+        before.astype(np.int64) * pitch,
+        after.astype(np.int64) * pitch,
+        weights.astype(dtype.bias),
+    )
+
+
+def _blend(first: Value, second: Value, weight: Value) -> Value:
+    if first.type.kind != "f":
+        return (second - first).multiply_add(weight, first << _FRACTION_BITS)
+    return second.multiply_add(weight, first * (1 - weight))
+
+
+@generated
+def resize(code: Code, dtype: DataType, planar: bool) -> None:
+    job = code.record(_Job[Value], code.arguments[0])
+    buffers = [Variable(code.arguments[3] + job.stretched_bytes * half) for half in range(2)]
+    held = [Variable(code.index(-1)) for _ in buffers]
+    with task_rows(code, job) as line:
+        image = line.image * job.source_image_pitch
+        wanted = [image + rows.pointer(I64)[line.y] for rows in (job.rows_before, job.rows_after)]
+        with code.when(held[0].value.differs(wanted[0]) & held[1].value.equals(wanted[0])):
+            for upper, lower in (buffers, held):
+                upper.value, lower.value = lower.value, upper.value
+        for buffer, row, needed in zip(buffers, held, wanted, strict=True):
+            with code.when(row.value.differs(needed)):
+                source = operand(code, 0, dtype.stored) + needed
+                stretch = _stretch_plane if planar else _stretch_pixels
+                stretch(code, job, dtype, source, buffer.value.pointer(dtype.computed))
+                row.value = needed
+        first_pixel = (line.image * job.height + line.y) * job.width
+        result = operand(code, 1, dtype.stored) + first_pixel * job.result_pixel_stride
+        stretched = [buffer.value.pointer(dtype.computed) for buffer in buffers]
+        weight = job.row_weights.pointer(dtype.computed)[line.y]
+        _blend_rows(code, job, dtype, stretched, weight, result)
+
+
+def _stretch_pixels(
+    code: Code, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
+) -> None:
+    """NHWC: a vector is some channels of one pixel."""
+    with code.loop(job.width) as x:
+        pixels = [source + side.pointer(I64)[x] for side in (job.columns_before, job.columns_after)]
+        weight = job.column_weights.pointer(dtype.computed)[x]
+
+        def stretch(channel: Value, lanes: int) -> None:
+            left, right = (dtype.load(pixel + channel, lanes) for pixel in pixels)
+            (result + x * job.channels + channel).store(_blend(left, right, weight))
+
+        code.cover(job.channels, code.target.lanes, stretch)
+
+
+def _stretch_plane(
+    code: Code, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
+) -> None:
+    """NCHW: a vector is some neighbouring pixels, gathered from the row."""
+
+    def stretch(x: Value, lanes: int) -> None:
+        left, right = (
+            dtype.widen(source.gather([side.pointer(I64)[x + lane] for lane in range(lanes)]))
+            for side in (job.columns_before, job.columns_after)
+        )
+        weights = (job.column_weights.pointer(dtype.computed) + x).load(lanes)
+        (result + x).store(_blend(left, right, weights))
+
+    code.cover(job.width, code.target.lanes, stretch)
+
+
+def _blend_rows(
+    code: Code,
+    job: _Job[Value],
+    dtype: DataType,
+    rows: list[Pointer],
+    weight: Value,
+    result: Pointer,
+) -> None:
+    dense = job.result_pixel_stride.equals(job.channels)
+    length = dense.select(job.width * job.channels, job.channels)
+    with code.loop(dense.select(1, job.width)) as run:
+
+        def blend(start: Value, lanes: int) -> None:
+            upper, lower = ((row + run * length + start).load(lanes) for row in rows)
+            value = _blend(upper, lower, weight)
+            if dtype.quantized:
+                value = (value + (1 << (2 * _FRACTION_BITS - 1))) >> (2 * _FRACTION_BITS)
+            (result + run * job.result_pixel_stride + start).store(dtype.narrow(value))
+
+        code.cover(length, code.target.lanes, blend)

@@ -1,0 +1,120 @@
+"""The shared bookkeeping of a cache: its state, counters, entries and references."""
+
+import json
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from packwell.cache.backends import Variant
+from packwell.cache.records import REBUILD_REASONS, CacheStats, EntryInfo, User
+
+MIGRATIONS = (
+    """
+    CREATE TABLE settings (state TEXT NOT NULL, max_bytes INTEGER);
+    INSERT INTO settings VALUES ('open', NULL);
+    CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE TABLE entries (
+        age INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, bytes INTEGER NOT NULL
+    );
+    CREATE TABLE variants (key TEXT, layout TEXT, PRIMARY KEY (key, layout)) WITHOUT ROWID;
+    CREATE TABLE holds (
+        holder TEXT, key TEXT, count INTEGER NOT NULL, PRIMARY KEY (holder, key)
+    ) WITHOUT ROWID
+    """,
+)
+
+
+class Ledger:
+    """The ledger as one transaction sees it."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._run = connection.execute
+        self.state: str
+        self.max_bytes: int | None
+        self.state, self.max_bytes = self._run("SELECT state, max_bytes FROM settings").fetchone()
+
+    def configure(self, state: str, max_bytes: int | None) -> None:
+        self._run("UPDATE settings SET state = ?, max_bytes = ?", (state, max_bytes))
+        self.state, self.max_bytes = state, max_bytes
+
+    def count(self, *names: str) -> None:
+        for name in names:
+            self._run(
+                "INSERT INTO counters VALUES (?, 1) ON CONFLICT DO UPDATE SET value = value + 1",
+                (name,),
+            )
+
+    def forget_restores(self) -> None:
+        self._run("DELETE FROM counters WHERE name = 'restored' OR name LIKE 'rebuilt %'")
+
+    def knows(self, key: str) -> bool:
+        return bool(self._run("SELECT 1 FROM entries WHERE key = ?", (key,)).fetchone())
+
+    def layouts(self, key: str) -> list[str]:
+        return [row[0] for row in self._run("SELECT layout FROM variants WHERE key = ?", (key,))]
+
+    def variants(self) -> list[Variant]:
+        return [Variant(*row) for row in self._run("SELECT key, layout FROM variants")]
+
+    def add(self, variant: Variant, nbytes: int) -> None:
+        self._run(
+            "INSERT INTO entries (key, bytes) VALUES (?, ?) "
+            "ON CONFLICT DO UPDATE SET bytes = excluded.bytes",
+            (variant.key, nbytes),
+        )
+        self._run("INSERT OR IGNORE INTO variants VALUES (?, ?)", variant)
+
+    def remove(self, key: str) -> None:
+        self._run("DELETE FROM entries WHERE key = ?", (key,))
+        self._run("DELETE FROM variants WHERE key = ?", (key,))
+
+    def remove_variant(self, variant: Variant) -> None:
+        self._run("DELETE FROM variants WHERE key = ? AND layout = ?", variant)
+
+    def hold(self, holder: str, key: str) -> None:
+        self._run(
+            "INSERT INTO holds VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET count = count + 1",
+            (holder, key),
+        )
+
+    def release(self, holder: str, key: str) -> None:
+        self._run("UPDATE holds SET count = count - 1 WHERE holder = ? AND key = ?", (holder, key))
+        self._run("DELETE FROM holds WHERE holder = ? AND key = ? AND count = 0", (holder, key))
+
+    def forget_holders(self, *, but: Collection[str]) -> None:
+        self._run(
+            "DELETE FROM holds WHERE holder NOT IN (SELECT value FROM json_each(?))",
+            (json.dumps(but),),
+        )
+
+    def entries(self, living: Collection[str], users: Iterable[User]) -> list[EntryInfo]:
+        """All entries, oldest first, with the claims of `living` holders and of `users`."""
+        references: Counter[str] = Counter()
+        names: dict[str, dict[str, None]] = defaultdict(dict)
+        for holder, key, count in self._run("SELECT holder, key, count FROM holds"):
+            references[key] += count if holder in living else 0
+        for user in users:
+            references[user.key] += user.live
+            names[user.key][user.name] = None
+        return [
+            EntryInfo(key, nbytes, references[key], tuple(names[key]))
+            for key, nbytes in self._run("SELECT key, bytes FROM entries ORDER BY age")
+        ]
+
+    def total_bytes(self) -> int:
+        return int(self._run("SELECT total(bytes) FROM entries").fetchone()[0])
+
+    def stats(self, entries: Collection[EntryInfo]) -> CacheStats:
+        counters = Counter(dict(self._run("SELECT name, value FROM counters")))
+        return CacheStats(
+            state=self.state,
+            hits=counters["hits"],
+            misses=counters["misses"],
+            rejected=counters["rejected"],
+            entries=len(entries),
+            bytes=sum(entry.bytes for entry in entries),
+            bytes_saved=sum(entry.bytes * max(entry.references - 1, 0) for entry in entries),
+            max_bytes=self.max_bytes,
+            restored=counters["restored"],
+            rebuilt={reason: counters[f"rebuilt {reason}"] for reason in REBUILD_REASONS},
+        )

@@ -1,0 +1,209 @@
+"""The few primitives that every operation is written in.
+
+`Folder` runs them at once, on tensors whose values are known. The planner's `Recorder` turns them
+into steps. So an operation is written once, and serves both constant folding and the run.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.graph.lowering.views import Shape, View, broadcast_shape
+from packwell_kernels.elementwise import Formula, evaluate
+
+MAX_RANK = 16
+LONGEST_SIDE = 2**24 - 1
+SINGLE = np.dtype(np.float32)
+INDEX = np.dtype(np.int64)
+
+
+def flattened(expression: list[Any]) -> tuple[list[list[Any]], list[Any]]:
+    """The formula and the operands of an expression such as ["exp", ["sub", x, 1.0]]."""
+    name, *parts = expression
+    if not any(isinstance(part, list) for part in parts):
+        return [[name, *range(len(parts))]], parts  # as they stand, so that patterns can match
+    terms = list({id(term): term for term in _terms(expression)}.values())
+    parts = [part for _, *arguments in terms for part in arguments]
+    leaves = list({id(part): part for part in parts if not isinstance(part, list)}.values())
+    places = {id(part): place for place, part in enumerate([*leaves, *terms])}
+    return [[name, *(places[id(part)] for part in rest)] for name, *rest in terms], leaves
+
+
+def _terms(expression: list[Any]) -> Iterator[list[Any]]:
+    for part in expression:
+        if isinstance(part, list):
+            yield from _terms(part)
+    yield expression
+
+
+class Builder(ABC):
+    """Makes tensors. None may exceed `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    @abstractmethod
+    def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
+        """Applies a formula to operands that have the result's shape."""
+
+    @abstractmethod
+    def copy(self, source: View, result: View) -> None: ...
+
+    @abstractmethod
+    def lookup(
+        self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
+    ) -> None:
+        """Along each axis, takes the elements at these positions, and `fill` for a -1."""
+
+    @abstractmethod
+    def reduce(
+        self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
+    ) -> None:
+        """Reduces with "add", "max" or "min". The result keeps the axes, which are not empty."""
+
+    def check(self, shape: Sequence[int], dtype: np.dtype) -> None:
+        if min(shape, default=0) < 0:
+            raise InvalidParameter(f"shape {list(shape)} has a negative size")
+        if len(shape) > MAX_RANK:
+            raise TooLarge(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
+        # An empty tensor counts too, since its other axes still size tables.
+        if (nbytes := prod(size or 1 for size in shape) * dtype.itemsize) > self.limit:
+            raise TooLarge(
+                f"a tensor of shape {list(shape)} takes {nbytes} bytes, "
+                f"and the limit is {self.limit}"
+            )
+
+    def check_sides(self, shape: Sequence[int]) -> None:
+        """For a tensor whose axes get tables, which could outweigh it."""
+        if max(shape, default=0) > LONGEST_SIDE:
+            raise UnsupportedParameter(f"each size of shape {list(shape)} must be below 2^24")
+
+    def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
+        self.check(shape, dtype)
+        return View.dense(shape, dtype, order)
+
+    def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
+        """Room for the node's output, which may be a part of a later concatenation."""
+        return self.new(shape, dtype, order)
+
+    def apply(
+        self, formula: Formula, operands: Sequence[View | float], dtype: np.dtype, final: bool
+    ) -> View:
+        """Broadcasts the operands, and lays the result out like the largest of them."""
+        tensors = [operand for operand in operands if isinstance(operand, View)]
+        shape = broadcast_shape(*(tensor.shape for tensor in tensors))
+        spread = [o.broadcast(shape) if isinstance(o, View) else o for o in operands]
+        largest = max(tensors, key=lambda t: (t.shape == shape, not t.known, not t.is_dense()))
+        order = largest.order if largest.shape == shape else None
+        result = (self.result if final else self.new)(shape, dtype, order)
+        self.map(formula, spread, result)
+        return result
+
+    def compute(self, expression: list[Any], dtype: np.dtype = SINGLE, final: bool = False) -> View:
+        return self.apply(*flattened(expression), dtype, final)
+
+    def reduced(
+        self, function: str, source: View, axes: Sequence[int], dtype: np.dtype = SINGLE
+    ) -> View:
+        """`function` may also be "mean". The result keeps the axes, with size 1."""
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
+        result = self.new(shape, dtype, source.order)
+        count = prod(source.shape[axis] for axis in axes)
+        if not count:
+            empty = {"add": 0, "mean": np.nan, "max": -np.inf, "min": np.inf}[function]
+            self.copy(View.of(np.array(empty, dtype)).broadcast(shape), result)
+        elif function == "mean":
+            self.reduce("add", source, axes, result, count)
+        else:
+            self.reduce(function, source, axes, result)
+        return result
+
+    def copied(self, source: View, order: Shape | None = None) -> View:
+        result = self.new(source.shape, source.dtype, order)
+        self.copy(source, result)
+        return result
+
+    def arranged(self, source: View, order: Shape | None = None) -> View:
+        """The tensor with no gaps and its axes in `order`, copied only if it must be."""
+        return source if source.is_dense(order) else self.copied(source, order)
+
+    def reshaped(self, source: View, shape: Sequence[int]) -> View:
+        self.check(shape, source.dtype)
+        result = source.reshaped(tuple(shape)) or self.copied(source).reshaped(tuple(shape))
+        assert result is not None
+        return result
+
+
+class Folder(Builder):
+    """Computes with numpy. `limit` bounds the bytes of all that it makes."""
+
+    def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
+        view = super().new(shape, dtype)
+        self.limit -= view.buffer.nbytes
+        view.buffer.data = np.empty(view.buffer.nbytes, np.uint8)
+        return view
+
+    def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
+        arrays = [o.array() if isinstance(o, View) else o for o in operands]
+        floats = [
+            t.dtype for t in (*operands, result) if isinstance(t, View) and t.dtype.kind == "f"
+        ]
+        computed = np.result_type(SINGLE, *floats) if floats else INDEX
+        with np.errstate(all="ignore"):
+            values = [np.asarray(array).astype(computed, copy=False) for array in arrays]
+            result.array()[...] = evaluate(formula, values, ARRAY_FUNCTIONS)
+
+    def copy(self, source: View, result: View) -> None:
+        result.array()[...] = source.array()
+
+    def lookup(
+        self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
+    ) -> None:
+        array = source.array()
+        for axis in sorted(positions, key=lambda axis: result.shape[axis] > source.shape[axis]):
+            if (positions[axis] < 0).any():
+                border = np.full((*array.shape[:axis], 1, *array.shape[axis + 1 :]), fill)
+                array = np.concatenate([array, border], axis, dtype=array.dtype, casting="unsafe")
+            array = array.take(positions[axis], axis)
+        result.array()[...] = array
+
+    def reduce(
+        self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
+    ) -> None:
+        combine: Any = ARRAY_FUNCTIONS[function]
+        wide = np.float64 if source.dtype.kind == "f" else None
+        reduced = combine.reduce(source.array(), tuple(axes), wide, keepdims=True)
+        result.array()[...] = reduced if divisor == 1 else reduced / divisor
+
+
+def _divide(x: np.ndarray, y: np.ndarray) -> Any:
+    return x / y if x.dtype.kind == "f" else np.sign(x) * np.sign(y) * (abs(x) // abs(y))
+
+
+ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,
+    "neg": np.negative,
+    "abs": np.abs,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "min": np.minimum,
+    "max": np.maximum,
+    "relu": lambda x: np.maximum(x, 0),
+    "clamp": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "affine": lambda x, factor, addend: x * factor + addend,
+    "pow": lambda x, y: np.power(x, y, dtype=np.float64).astype(x.dtype),
+    "sqrt": np.sqrt,
+    "round": np.rint,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "equal": np.equal,
+    "less": np.less,
+    "where": np.where,
+}
+"""The functions that fold: those whose results have the same bits on every CPU."""

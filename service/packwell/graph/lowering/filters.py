@@ -1,0 +1,171 @@
+"""Convolutions, deconvolutions and matrix products."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.graph.lowering.builder import SINGLE
+from packwell.graph.lowering.layer import Layer, Unshared
+from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.views import Shape, View, broadcast_shape, channels_last
+from packwell.graph.lowering.windows import (
+    Span,
+    Windows,
+    as_pixels,
+    image,
+    leading_padding,
+    new_pixels,
+)
+from packwell.operators import PackedFilter, Source
+from packwell_kernels.elementwise import product_step
+from packwell_kernels.runtime.program import Place, Program, address_of
+
+
+def packed(b: Recorder, x: View, residual: View | None = None, *, layer: Layer) -> View:
+    """A layer whose weights are in the cache."""
+    filter_, spans = layer.packed.filter, []
+    channel_axis = 1 if layer.windows else x.rank - 1
+    if layer.windows:
+        spans = layer.windows.spans(x.shape, filter_.transposed)
+    _check_channels(x, channel_axis, filter_.groups * filter_.group_in)
+    shape = (*x.shape[:channel_axis], filter_.channels, *(span.size for span in spans))
+    if residual is None or broadcast_shape(shape, residual.shape) == shape:
+        return _apply(b, layer.packed, x, residual and residual.broadcast(shape), shape, spans)
+
+    head, stages = layer.before_residual
+    expression: list[Any] = ["add", _apply(b, head, x, None, shape, spans), residual]
+    for name, constants in stages:
+        columns = (np.reshape(each, (-1, *[1] * len(spans))) for each in constants)
+        expression = [name, expression, *map(View.of, columns)]
+    return b.compute(expression, x.dtype)
+
+
+def _apply(
+    b: Recorder,
+    filter_: PackedFilter,
+    x: View,
+    residual: View | None,
+    shape: Shape,
+    spans: Sequence[Span],
+) -> View:
+    if not spans:  # fully connected: a 1-D image of the rows
+        rows = prod(shape[:-1])
+
+        def as_row(tensor: View) -> View:
+            return b.reshaped(tensor, (1, rows, tensor.shape[-1])).transposed((0, 2, 1))
+
+        row = (1, shape[-1], rows)
+        y = _apply(b, filter_, as_row(x), residual and as_row(residual), row, [Span(rows, 0, 0)])
+        return b.reshaped(y.transposed((0, 2, 1)), shape)
+
+    x, y = as_pixels(b, x), new_pixels(b, shape, x.dtype)
+    tensors = [x, y]
+    if residual:
+        # The kernels give the residual the result's pixel stride.
+        residual = as_pixels(b, residual)
+        if residual.pixel_stride != y.pixel_stride:
+            wide = (shape[0], image(residual).pixel_stride, *shape[2:])
+            y = b.new(wide, x.dtype, channels_last(x.rank)).sliced(1, 0, shape[1])
+        tensors = [x, y, residual]
+    spec = filter_.filter
+    taps = spec.windows[0].size * spec.windows[1].size
+    b.multiply_adds += taps * (
+        x.size * spec.group_out if spec.transposed else y.size * spec.group_in
+    )
+    if y.size:
+        b.native(
+            tensors, lambda: filter_.steps(image(x), image(y), leading_padding(spans), b.threads)
+        )
+    return y
+
+
+def supplied(
+    b: Recorder, x: View, w: View, bias: View | None = None, *, transposed: bool, **attributes: Any
+) -> View:
+    """A filter whose weights arrive with the run. They are packed for that run alone."""
+    groups, window = attributes.get("group", 1), window_of(w.shape, attributes)
+    _, outputs, *_, inputs = grouped(
+        np.broadcast_to(np.empty((), bool), w.shape), groups, transposed
+    ).shape
+    spans = Windows(**window).spans(x.shape, transposed)
+    _check_channels(x, 1, groups * inputs)
+    x = as_pixels(b, x)
+    y = new_pixels(b, (x.shape[0], groups * outputs, *(span.size for span in spans)), x.dtype)
+    b.multiply_adds += w.size * ((x if transposed else y).size // (x if transposed else y).shape[1])
+
+    def run(source: np.ndarray, result: np.ndarray, w: np.ndarray, *bias: np.ndarray) -> None:
+        weights = grouped(w, groups, transposed)
+        layer = Layer(
+            Unshared(),
+            b.target,
+            kind="deconvolution2d" if transposed else "convolution2d",
+            weights=Source.of(weights.reshape(-1, *weights.shape[2:])),
+            bias=Source.of(bias[0].astype(SINGLE)) if bias else None,
+            groups=groups,
+            window=window,
+        )
+        steps = layer.packed.steps(image(x), image(y), leading_padding(spans), b.threads)
+        program = Program((step, [Place(0), Place(1)]) for step in steps)
+        b.pool.run(program, [address_of(source), address_of(result)])
+
+    if y.size:
+        b.call([x, y, w, *filter(None, [bias])], run)
+    return y
+
+
+def matrix_product(
+    b: Recorder, x: View, y: View, *, transpose_a: int = 0, transpose_b: int = 0
+) -> View:
+    """Of two computed tensors, by numpy's rules for vectors and batches."""
+    if not x.rank or not y.rank:
+        raise InvalidParameter("a matrix product cannot take a scalar")
+    left = x.unsqueezed(0) if x.rank == 1 else _swapped(x, transpose_a)
+    right = y.unsqueezed(1) if y.rank == 1 else _swapped(y, transpose_b)
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    if depth != right.shape[-2]:
+        raise InvalidParameter(f"shapes {list(left.shape)} and {list(right.shape)} do not multiply")
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+    right = right if right.strides[-1] == 1 else b.copied(right)
+    left, right = (each.broadcast((*batch, *each.shape[-2:])) for each in (left, right))
+    result = b.new((*batch, rows, columns), x.dtype)
+    b.multiply_adds += result.size * depth
+    b.native(
+        [left, right, result], lambda: [product_step(b.target, left, right, result, b.threads)]
+    )
+    return b.reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
+
+
+def window_of(shape: Shape, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Windows`, from a node's attributes and the shape of its weights."""
+    window = {"kernel_shape": list(shape[2:]), **attributes}
+    window.pop("group", None)
+    if window["kernel_shape"] != list(shape[2:]):
+        given = window["kernel_shape"]
+        raise InvalidParameter(f"kernel_shape {given} contradicts the weights' shape {list(shape)}")
+    Windows(**window)
+    return window
+
+
+def grouped(weights: np.ndarray, groups: int, transposed: bool) -> np.ndarray:
+    """ONNX's weights as [group, output, height, width, input]."""
+    if groups < 1 or not weights.size or weights.shape[0] % groups:
+        shape = list(weights.shape)
+        raise InvalidParameter(f"weights of shape {shape} do not divide into {groups} groups")
+    *_, height, width = 1, *weights.shape[2:]
+    split = weights.reshape(groups, -1, weights.shape[1], height, width)
+    return np.moveaxis(split, 1 if transposed else 2, -1)
+
+
+def _swapped(x: View, wanted: int) -> View:
+    return x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2)) if wanted else x
+
+
+def _check_channels(x: View, axis: int, channels: int) -> None:
+    if not x.rank or x.shape[axis] != channels:
+        shape = list(x.shape)
+        raise InvalidParameter(
+            f"the input has shape {shape}, but the weights take {channels} channels"
+        )

@@ -1,0 +1,123 @@
+"""The graph's operations. Each is a function of a builder, its inputs and its attributes.
+
+Their names and attributes are stored in blueprints, so they may be added to but never changed.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.lowering import arithmetic, filters, movement, pooling, resize, shapes
+from packwell.graph.lowering.builder import ARRAY_FUNCTIONS, Builder
+from packwell.graph.lowering.views import View
+from packwell.operators.parameters import naming
+
+_FLOATS = ("float32", "float16")
+_KERNEL_TYPES = (*_FLOATS, "int8", "uint8")
+_INTEGER_FUNCTIONS = {"cast", "neg", "abs", "add", "sub", "mul", "div", "min", "max", "relu"}
+_INTEGER_FUNCTIONS |= {"clamp", "prelu", "equal", "less", "where"}
+
+
+@dataclass(frozen=True)
+class Operation:
+    lower: Callable[..., View | Sequence[View]]
+    planned: Collection[int] = ()  # the inputs whose values a plan depends on
+    types: Collection[str] | None = None  # of the first input, when it runs as a kernel
+    folds: bool = True  # it needs only the primitives that numpy can run
+
+
+OPERATIONS = {
+    "ArgExtreme": Operation(arithmetic.arg_extreme, types=(*_KERNEL_TYPES, "int16", "uint16")),
+    "AveragePool": Operation(pooling.average_pool, types=_FLOATS, folds=False),
+    "BatchNormalization": Operation(arithmetic.batch_normalization, types=_FLOATS),
+    "Concat": Operation(movement.concat),
+    "Conv": Operation(partial(filters.supplied, transposed=False), types=_FLOATS, folds=False),
+    "ConvTranspose": Operation(
+        partial(filters.supplied, transposed=True), types=_FLOATS, folds=False
+    ),
+    "DepthToSpace": Operation(movement.depth_to_space),
+    "Dequantize": Operation(arithmetic.dequantize),
+    "Expand": Operation(shapes.expand, planned=[1]),
+    "Flatten": Operation(shapes.flatten),
+    "Gather": Operation(movement.gather),
+    "GlobalPool": Operation(arithmetic.global_pool, types=_FLOATS),
+    "InstanceNormalization": Operation(arithmetic.instance_normalization, types=_FLOATS),
+    "Layer": Operation(filters.packed, folds=False),
+    "LayerNormalization": Operation(arithmetic.layer_normalization, types=_FLOATS),
+    "Map": Operation(arithmetic.map_),
+    "MatMul": Operation(filters.matrix_product, types=_FLOATS, folds=False),
+    "MaxPool": Operation(pooling.max_pool, types=_KERNEL_TYPES, folds=False),
+    "MaxUnpool": Operation(pooling.max_unpool, planned=[2], folds=False),
+    "Pad": Operation(movement.pad, planned=[1, 2, 3]),
+    "Quantize": Operation(arithmetic.quantize, types=_FLOATS),
+    "Range": Operation(shapes.range_, planned=[0, 1, 2]),
+    "Reduce": Operation(arithmetic.reduce, planned=[1], types=_KERNEL_TYPES),
+    "Reshape": Operation(shapes.reshape, planned=[1]),
+    "Resize": Operation(resize.resize, planned=[1, 2]),
+    "Shape": Operation(shapes.shape),
+    "Slice": Operation(shapes.slice_, planned=[1, 2, 3, 4]),
+    "Softmax": Operation(arithmetic.softmax, types=_FLOATS, folds=False),
+    "SpaceToDepth": Operation(movement.space_to_depth),
+    "Split": Operation(shapes.split, planned=[1]),
+    "Squeeze": Operation(shapes.squeeze, planned=[1]),
+    "Tile": Operation(movement.tile, planned=[1]),
+    "Transpose": Operation(shapes.transpose),
+    "Unsqueeze": Operation(shapes.unsqueeze, planned=[1]),
+}
+
+
+def lower(builder: Builder, node: Node, inputs: Sequence[View | None]) -> Sequence[View]:
+    with naming(node.label):
+        made = OPERATIONS[node.op].lower(builder, *inputs, **node.attributes)
+    return [made] if isinstance(made, View) else made
+
+
+def folds(node: Node) -> bool:
+    """Whether numpy can compute the node, given the values of its inputs."""
+    if node.op == "Map":
+        return all(name in ARRAY_FUNCTIONS for name, *_ in node.attributes["formula"])
+    return OPERATIONS[node.op].folds
+
+
+def planning_values(graph: Graph) -> set[Value]:
+    """The values that a plan depends on: shapes, axes, scales, and what they are computed from."""
+    needed: set[Value] = set()
+    for node in reversed(graph.nodes):
+        needed.update(filter(None, map(node.input, OPERATIONS[node.op].planned)))
+        if node.op != "Shape" and needed.intersection(node.outputs):
+            needed.update(node.operands)
+    return needed
+
+
+def refusals(graph: Graph) -> list[str]:
+    """Why nodes that are each well formed can be neither folded nor run."""
+    needed = planning_values(graph)
+    known = needed.intersection(port.value for port in graph.inputs)
+    reasons = []
+    for node in graph.nodes:
+        foldable = folds(node) and all(v in known or v.data is not None for v in node.operands)
+        if foldable or node.op == "Shape":
+            known.update(node.outputs)
+        elif needed.intersection(node.outputs) and not folds(node):
+            reasons.append(f"{node.label}: a shape depends on its values, which is not supported")
+        elif refused := _refused_type(node):
+            reasons.append(f"{node.label}: the element type {refused} is not supported")
+    return list(dict.fromkeys(reasons))
+
+
+def _refused_type(node: Node) -> str | None:
+    first = node.operands[0].dtype
+    allowed = OPERATIONS[node.op].types
+    if node.op == "Resize" and node.attributes.get("mode") == "linear":
+        allowed = _KERNEL_TYPES
+    if node.op != "Map":
+        return None if allowed is None or first.name in allowed else first.name
+    dtypes = [value.dtype for value in (*node.operands, node.output)]
+    if node.function == "cast" and all(dtype.kind == "f" for dtype in dtypes):
+        return None
+    names = {name for name, *_ in node.attributes["formula"]}
+    if node.output.dtype.kind != "f" and not names <= _INTEGER_FUNCTIONS:
+        return node.output.dtype.name
+    # Kernels compute in f32 and int64, which cannot hold these.
+    return next((dtype.name for dtype in dtypes if dtype.name in ("float64", "uint64")), None)

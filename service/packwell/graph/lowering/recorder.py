@@ -1,0 +1,174 @@
+"""The builder that lists what a run must do."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from packwell.graph.lowering.builder import SINGLE, Builder
+from packwell.graph.lowering.views import Shape, View
+from packwell_kernels import elementwise
+from packwell_kernels.elementwise import MAX_TABLES, Formula
+from packwell_kernels.runtime.program import Step, divide_up
+from packwell_kernels.runtime.thread_pool import ThreadPool
+from packwell_kernels.targets import Target
+
+
+class Native(NamedTuple):
+    """Steps that all take these tensors. They are made only once the plan is within its budget."""
+
+    label: str
+    tensors: Sequence[View]
+    steps: Callable[[], Iterable[Step]]
+
+
+class Call(NamedTuple):
+    """Python that runs between two native calls, and gets these tensors as arrays."""
+
+    label: str
+    tensors: Sequence[View]
+    function: Callable[..., None]
+
+
+class _Enlargement(NamedTuple):
+    """A tensor that is `source` with each element repeated, and the action that makes it."""
+
+    source: View
+    repeats: Shape
+    action: Native | Call
+
+
+class Recorder(Builder):
+    def __init__(self, limit: int, target: Target, pool: ThreadPool) -> None:
+        super().__init__(limit)
+        self.target, self.pool, self.threads = target, pool, pool.threads
+        self.actions: list[Native | Call] = []
+        self.multiply_adds = 0
+        self.label = ""  # of the node being lowered
+        self._enlargements: dict[View, _Enlargement] = {}
+        self.home: View | None = None  # where its output should lie, to need no copy later
+
+    def native(self, tensors: Sequence[View], steps: Callable[[], Iterable[Step]]) -> None:
+        self.actions.append(Native(self.label, tensors, steps))
+
+    def call(self, tensors: Sequence[View], function: Callable[..., None]) -> None:
+        self.actions.append(Call(self.label, tensors, function))
+
+    def finish(self, outputs: Sequence[View] = ()) -> list[Native | Call]:
+        """Gives the actions up. They refer to the recorder, and a cycle would delay an unload."""
+        uses = Counter(view.buffer for action in self.actions for view in action.tensors)
+        uses.update(view.buffer for view in outputs)
+        unread = {id(e.action) for view, e in self._enlargements.items() if uses[view.buffer] == 1}
+        actions = [action for action in self.actions if id(action) not in unread]
+        self.actions, self._enlargements = [], {}
+        return actions
+
+    def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
+        if self.home and (self.home.shape, self.home.dtype) == (tuple(shape), dtype):
+            return self.home
+        return self.new(shape, dtype, order)
+
+    def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
+        given = [_number(operand) if isinstance(operand, View) else operand for operand in operands]
+        given, result = self._without_enlarging(given, result)
+        self.native(
+            [*(operand for operand in given if isinstance(operand, View)), result],
+            lambda: [elementwise.map_step(self.target, formula, given, result, self.threads)],
+        )
+
+    def _without_enlarging(
+        self, operands: list[View | float], result: View
+    ) -> tuple[list[View | float], View]:
+        """The same work, with an enlarged operand read from its source, as a broadcast."""
+        found = [self._enlargements.get(o) if isinstance(o, View) else None for o in operands]
+        repeats = next((each.repeats for each in found if each), ())
+        if not repeats or repeats[result.order[-1]] > 1:
+            return operands, result
+        shape = [n for size, k in zip(result.shape, repeats, strict=True) for n in (size // k, k)]
+
+        def split(operand: View, enlarged: _Enlargement | None = None) -> View:
+            if enlarged and enlarged.repeats == repeats:
+                operand = enlarged.source
+                spaced = operand.reshaped(tuple(n for size in operand.shape for n in (size, 1)))
+            else:
+                spaced = operand.reshaped(tuple(shape))
+            assert spaced  # splitting an axis never needs a copy
+            return spaced.broadcast(tuple(shape))
+
+        pairs = zip(operands, found, strict=True)
+        return [split(o, each) if isinstance(o, View) else o for o, each in pairs], split(result)
+
+    def copy(self, source: View, result: View) -> None:
+        if source != result:
+            self.native(
+                [source, result],
+                lambda: [elementwise.copy_step(self.target, source, result, self.threads)],
+            )
+
+    def lookup(
+        self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
+    ) -> None:
+        axes = sorted(positions, key=lambda axis: result.shape[axis] > source.shape[axis])
+        if len(axes) > MAX_TABLES:
+            first, *rest = axes
+            shape = (*source.shape[:first], result.shape[first], *source.shape[first + 1 :])
+            between = self.new(shape, source.dtype, source.order)
+            self.lookup(source, {first: positions[first]}, between, fill)
+            self.lookup(between, {axis: positions[axis] for axis in rest}, result, fill)
+        elif not axes:
+            self.copy(source, result)
+        else:
+            arguments = (self.target, source, positions, result, fill, self.threads)
+            self.native([source, result], lambda: [elementwise.lookup_step(*arguments)])
+            if repeats := _repeats(source, positions):
+                self._enlargements[result] = _Enlargement(source, repeats, self.actions[-1])
+
+    def reduce(
+        self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
+    ) -> None:
+        self.multiply_adds += source.size
+        # The reduced axes become one, the last.
+        kept = [axis for axis in range(source.rank) if axis not in axes]
+        moved = [*kept, *(axis for axis in source.order if axis in axes)]
+        shape = tuple(source.shape[axis] for axis in kept)
+        source = self.reshaped(
+            source.transposed(moved), (*shape, prod(source.shape[n] for n in axes))
+        )
+        result = self.reshaped(result.transposed(moved), (*shape, 1))
+        # Other types pass through f32 at any length, so that no length needs a kernel of its own.
+        total = result if result.dtype == SINGLE else self.new(result.shape, SINGLE, result.order)
+        while True:
+            chunks = divide_up(source.shape[-1], elementwise.chunk_length(source, len(shape)))
+            if chunks == 1 and source.dtype == SINGLE:
+                break
+            partial = self.new((*shape, chunks), SINGLE, source.order)
+            self._reduce_chunks(function, source, partial, 1)
+            source = partial
+        self._reduce_chunks(function, source, total, divisor)
+        if total is not result:
+            self.map([["cast", 0]], [total], result)
+
+    def _reduce_chunks(self, function: str, source: View, result: View, divisor: float) -> None:
+        arguments = (self.target, function, source, source.rank - 1, result, divisor, self.threads)
+        self.native([source, result], lambda: [elementwise.reduce_step(*arguments)])
+
+
+def _repeats(source: View, positions: Mapping[int, np.ndarray]) -> Shape | None:
+    """How often the positions repeat each element along each axis, if that is all that they do."""
+    repeats = [1] * source.rank
+    for axis, table in positions.items():
+        repeats[axis] = len(table) // max(source.shape[axis], 1)
+        if not np.array_equal(table, np.arange(source.shape[axis]).repeat(repeats[axis])):
+            return None
+    return tuple(repeats) if source.size and all(repeats) else None
+
+
+def _number(operand: View) -> View | float:
+    """A known tensor of one element as a number, which the kernel keeps in a register."""
+    data = operand.buffer.data
+    if data is None or data.nbytes != operand.dtype.itemsize:
+        return operand
+    number: float = data.view(operand.dtype).item()
+    return number

@@ -1,0 +1,138 @@
+"""ONNX's rules for the padding and the output size of convolutions and pools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.graph.lowering.builder import LONGEST_SIDE, Builder
+from packwell.graph.lowering.views import Shape, View, channels_last
+from packwell_kernels.datatypes import DATATYPES
+from packwell_kernels.geometry import Image, Pair, Window
+
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+DATATYPE_OF = {row.numpy: row for row in DATATYPES.values()}
+
+
+class Span(NamedTuple):
+    """The output's size along one axis, and the padding on each side of it."""
+
+    size: int
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The attributes that convolutions and pools share. Empty ones have their defaults."""
+
+    kernel_shape: Sequence[int]
+    strides: Sequence[int] = ()
+    dilations: Sequence[int] = ()
+    pads: Sequence[int] = ()
+    auto_pad: str = "NOTSET"
+    ceil_mode: int = 0
+    output_padding: Sequence[int] = ()
+    output_shape: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        rank = len(self.kernel_shape)
+        if rank not in (1, 2):
+            raise UnsupportedParameter(
+                f"the window is {rank}-D, and only 1-D and 2-D are supported"
+            )
+        rules = {"kernel_shape": 1, "strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+        for name, least in rules.items():
+            numbers, count = getattr(self, name), rank * (2 if name == "pads" else 1)
+            if numbers and (len(numbers) != count or min(numbers) < least):
+                raise InvalidParameter(f"{name} {numbers} must be {count} numbers, {least} or more")
+            if max(numbers, default=0) > LONGEST_SIDE:
+                raise UnsupportedParameter(f"{name} {numbers} must each be below 2^24")
+        if len(self.output_shape) not in (0, rank, rank + 2):
+            raise InvalidParameter(f"output_shape {self.output_shape} must be {rank} numbers")
+        if self.auto_pad != "NOTSET" and any(self.pads):
+            raise InvalidParameter(f"pads {self.pads} contradict auto_pad {self.auto_pad}")
+
+    @property
+    def axes(self) -> list[Window]:
+        ones = [1] * len(self.kernel_shape)
+        fields = zip(self.kernel_shape, self.strides or ones, self.dilations or ones, strict=True)
+        return [Window(*each) for each in fields]
+
+    @property
+    def pair(self) -> tuple[Window, Window]:
+        """A 1-D window has height 1."""
+        *_, rows, columns = Window(1), *self.axes
+        return rows, columns
+
+    def spans(self, shape: Shape, transposed: bool = False) -> list[Span]:
+        """For an input of this shape, batch and channels included."""
+        if len(shape) != len(self.kernel_shape) + 2 or 0 in shape[1:]:
+            rule = f"{len(self.kernel_shape) + 2} axes, of which only the first may be empty"
+            raise InvalidParameter(f"the input has shape {list(shape)}, and must have {rule}")
+        measure = self._transposed_span if transposed else self._span
+        spans = [measure(axis, size) for axis, size in enumerate(shape[2:])]
+        sizes = [span.size for span in spans]
+        if min(sizes) < 1:
+            raise InvalidParameter(
+                f"an input of shape {list(shape)} is too small: the output's size would be {sizes}"
+            )
+        if max(*sizes, *shape[2:]) > LONGEST_SIDE:
+            raise UnsupportedParameter(f"sizes {list(shape[2:])} and {sizes} must be below 2^24")
+        return spans
+
+    def _span(self, axis: int, size: int) -> Span:
+        window = self.axes[axis]
+        if self.auto_pad.startswith("SAME"):
+            count = -(-size // window.stride)
+            return self._shared(count, max((count - 1) * window.stride + window.extent - size, 0))
+        before, after = self._pads(axis)
+        room = size + before + after - window.extent
+        count = room // window.stride + 1
+        # ceil_mode adds a partial window, unless it would start in the trailing padding.
+        if self.ceil_mode and room % window.stride:
+            count += 1
+        if self.ceil_mode and (count - 1) * window.stride >= size + before:
+            count -= 1
+        return Span(count, before, after)
+
+    def _transposed_span(self, axis: int, size: int) -> Span:
+        window = self.axes[axis]
+        extra = self.output_padding[axis] if self.output_padding else 0
+        whole = window.stride * (size - 1) + extra + window.extent
+        if self.output_shape:
+            count = self.output_shape[axis - len(self.kernel_shape)]
+        elif self.auto_pad.startswith("SAME"):
+            count = size * window.stride
+        else:
+            before, after = self._pads(axis)
+            return Span(whole - before - after, before, after)
+        return self._shared(count, max(whole - count, 0))
+
+    def _pads(self, axis: int) -> Sequence[int]:
+        return self.pads[axis :: len(self.kernel_shape)] or (0, 0)
+
+    def _shared(self, count: int, total: int) -> Span:
+        before = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
+        return Span(count, before, total - before)
+
+
+def leading_padding(spans: Sequence[Span]) -> Pair:
+    *_, top, left = 0, *(span.before for span in spans)
+    return top, left
+
+
+def as_pixels(b: Builder, x: View) -> View:
+    """The tensor in a layout that the image kernels read, copied only if it must be."""
+    return x if x.pixel_stride else b.copied(x, channels_last(x.rank))
+
+
+def new_pixels(b: Builder, shape: Shape, dtype: Any) -> View:
+    result = b.result(shape, dtype, channels_last(len(shape)))
+    return result if result.pixel_stride else b.new(shape, dtype, channels_last(len(shape)))
+
+
+def image(x: View) -> Image:
+    assert x.pixel_stride
+    *_, height, width = 1, *x.shape[2:]
+    return Image(x.shape[0], height, width, x.shape[1], x.pixel_stride)

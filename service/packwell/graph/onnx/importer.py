@@ -1,0 +1,162 @@
+"""Translates a whole model, and lists everything in it that is not supported."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import onnx.inliner
+
+from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.graph.ir import Graph, Node, Port, Value
+from packwell.graph.lowering.operations import refusals
+from packwell.graph.onnx.model_file import ModelFile
+from packwell.graph.onnx.schemas import FIRST_OPSET, element_type, signature
+from packwell.graph.onnx.translations import TRANSLATIONS, Translator
+from packwell.operators.parameters import naming
+
+_LATEST_OPSET = onnx.defs.onnx_opset_version()
+_STANDARD = ("", "ai.onnx")
+
+
+class Importer:
+    """Imports on construction. The graph is whole only if `unsupported` is empty."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self._file = file
+        self._values: dict[str, Value | None] = {}  # None: made by something unsupported
+        self._nodes: list[Node] = []
+        self.unsupported: list[str] = []
+        self.constants: dict[str, Value] = {}  # by name, in the order of first use
+
+        model = _without_functions(file.proto)
+        self.opset = max(
+            (o.version for o in model.opset_import if o.domain in _STANDARD), default=0
+        )
+        if not FIRST_OPSET <= self.opset <= _LATEST_OPSET:
+            self.unsupported.append(
+                f"opset {self.opset} is not supported: convert the model to one from "
+                f"{FIRST_OPSET} to {_LATEST_OPSET}, with onnx.version_converter"
+            )
+        for tensor in model.graph.initializer:
+            self._add_initializer(tensor)
+        for sparse in model.graph.sparse_initializer:
+            self._values[sparse.values.name] = None
+            self.unsupported.append(f"initializer {sparse.values.name!r}: it must not be sparse")
+        # An initializer that is also listed as an input is a constant.
+        given = [info for info in model.graph.input if info.name not in self._values]
+        inputs = [port for info in given if (port := self._input(info))]
+        for number, node in _in_order(model.graph, set(self._values)):
+            self._translate(node, number)
+        outputs = [port for info in model.graph.output if (port := self._output(info))]
+        self.graph = Graph(inputs, outputs, self._nodes)
+        self.unsupported += refusals(self.graph)
+        self.graph.prune()
+
+    def whole_graph(self) -> Graph:
+        if self.unsupported:
+            listed = "".join(f"\n- {refusal}" for refusal in self.unsupported)
+            raise UnsupportedParameter(f"the model needs what packwell does not support:{listed}")
+        if not self.graph.outputs:
+            raise InvalidParameter("the model has no outputs")
+        return self.graph
+
+    @contextmanager
+    def _collecting(self, label: str) -> Iterator[None]:
+        try:
+            with naming(label):
+                yield
+        except UnsupportedParameter as error:
+            self.unsupported.append(str(error))
+        except InvalidParameter:
+            if not self.unsupported:  # which may be the cause, and is the better message
+                raise
+
+    def _define(self, name: str) -> None:
+        if not isinstance(name, str):  # protobuf gives bytes for what it cannot decode
+            raise InvalidParameter(f"the tensor name {name!r} is not UTF-8")
+        if name in self._values:
+            raise InvalidParameter(f"the model defines the tensor {name!r} twice")
+        self._values[name] = None
+
+    def _add_initializer(self, tensor: onnx.TensorProto) -> None:
+        self._define(tensor.name)
+        with self._collecting(f"initializer {tensor.name!r}"):
+            element_type(tensor.data_type)
+            array = self._file.array(tensor, self._file.raw_data.get(tensor.name))
+            self._values[tensor.name] = Value.of(array)
+
+    def _input(self, info: onnx.ValueInfoProto) -> Port | None:
+        self._define(info.name)
+        with self._collecting(f"input {info.name!r}"):
+            if not info.type.HasField("tensor_type"):
+                raise UnsupportedParameter("only tensors are supported")
+            shape = _declared_shape(info)
+            dtype = element_type(info.type.tensor_type.elem_type)
+            value = self._values[info.name] = Value(dtype, None if shape is None else len(shape))
+            return Port(info.name, value, shape)
+        return None
+
+    def _output(self, info: onnx.ValueInfoProto) -> Port | None:
+        if info.name not in self._values:
+            raise InvalidParameter(f"nothing in the model makes its output {info.name!r}")
+        value = self._values[info.name]
+        return Port(info.name, value, _declared_shape(info)) if value else None
+
+    def _translate(self, node: onnx.NodeProto, number: int) -> None:
+        op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+        label = f"{op} node {node.name!r}" if node.name else f"{op} node number {number}"
+        for name in filter(None, node.output):
+            self._define(name)
+        inputs = [self._values[name] if name else None for name in node.input]
+        for name, value in zip(node.input, inputs, strict=True):
+            if value and value.data is not None:
+                self.constants.setdefault(name, value)
+        with self._collecting(label):
+            opset = min(max(self.opset, FIRST_OPSET), _LATEST_OPSET)
+            schema = signature(op, opset)
+            attributes = schema.attributes(node, self._file)
+            if any(name and not value for name, value in zip(node.input, inputs, strict=True)):
+                return
+            schema.check_inputs(inputs)
+            translator = Translator(label, opset, node.output)
+            made = TRANSLATIONS[op](translator, *inputs, **attributes)
+            outputs = [made] if isinstance(made, Value) else made
+            if extra := [name for name in node.output[len(outputs) :] if name]:
+                raise UnsupportedParameter(
+                    f"the outputs {extra}, which training uses, are not supported"
+                )
+            self._nodes += translator.nodes
+            self._values.update((n, v) for n, v in zip(node.output, outputs, strict=False) if n)
+
+
+def _without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InvalidParameter(f"the model's functions cannot be inlined: {error}") from error
+
+
+def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(max(d.dim_value, -1) if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
+
+
+def _in_order(graph: onnx.GraphProto, made: set[str]) -> Iterator[tuple[int, onnx.NodeProto]]:
+    """The numbered nodes in the file's order, except that each waits for its inputs."""
+    waiting: dict[str, list[tuple[int, onnx.NodeProto]]] = defaultdict(list)
+    for entry in enumerate(graph.node):
+        ready = [entry]
+        while ready:
+            number, node = ready.pop()
+            if missing := next((name for name in node.input if name and name not in made), None):
+                waiting[missing].append((number, node))
+                continue
+            yield number, node
+            for name in node.output:
+                made.add(name)
+                ready += waiting.pop(name, [])
+    if waiting:
+        raise InvalidParameter(f"the tensor {next(iter(waiting))!r} is used, but never made before")

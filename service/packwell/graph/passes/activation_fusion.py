@@ -1,0 +1,109 @@
+"""Finds hard-swish, SiLU and GELU where an exporter spelt them out in small nodes.
+
+Each is a product of x, a gate and some numbers, in any order and grouping. So the product is
+flattened first, and only the gates need patterns.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import permutations
+
+from packwell.graph.ir import Graph, Node, Value, pointwise
+
+_DEEPEST = 4  # nested multiplications
+_CUBE = [["mul", 0, 0], ["mul", 1, 0]]
+
+
+def name_activations(graph: Graph) -> None:
+    matcher = _Matcher(graph.producers())
+    for position, node in enumerate(graph.nodes):
+        if node.function in ("mul", "div") and (found := matcher.activation(node.output)):
+            name, x = found
+            graph.nodes[position] = pointwise(name, [x], node.output, node.label)
+    graph.prune()
+
+
+class _Matcher:
+    def __init__(self, producers: dict[Value, Node]) -> None:
+        self._producers = producers
+
+    def activation(self, y: Value) -> tuple[str, Value] | None:
+        if y.dtype.kind != "f":
+            return None
+        for depth in range(1, _DEEPEST):
+            coefficient, factors = self._product(y, depth)
+            for x, gate in permutations(factors) if len(factors) == 2 else ():
+                for name, wanted in self._gates(x, gate):
+                    if _near(coefficient, wanted, x) and x.rank == y.rank:
+                        return name, x
+        return None
+
+    def _gates(self, x: Value, gate: Value) -> Iterator[tuple[str, float]]:
+        """The activation that `x * gate` is, and the number that it must be multiplied by."""
+        if self._input_of(gate, "sigmoid") is x:
+            yield "silu", 1
+        if self._input_of(gate, "hard_sigmoid", 1 / 6, 0.5) is x:
+            yield "hard_swish", 1
+        if self._input_of(self._input_of(gate, "clamp", 0, 6), "add", 3) is x:
+            yield "hard_swish", 1 / 6
+        odd = self._input_of(gate, "add", 1)
+        if self._scaled(self._input_of(odd, "erf"), math.sqrt(0.5)) == [x]:
+            yield "gelu", 0.5
+        for inner in self._scaled(self._input_of(odd, "tanh"), math.sqrt(2 / math.pi)):
+            for first, second in permutations(self._operands(inner, "add")):
+                if first is x and second and self._is_cubic(second, x):
+                    yield "gelu_tanh", 0.5
+
+    def _is_cubic(self, term: Value, x: Value) -> bool:
+        products = (self._product(term, depth) for depth in range(1, _DEEPEST))
+        return any(_near(number, 0.044715, x) and found == [x] * 3 for number, found in products)
+
+    def _scaled(self, value: Value | None, wanted: float) -> list[Value]:
+        """[v] if `value` is v times that number."""
+        if value is None:
+            return []
+        coefficient, factors = self._product(value, 1)
+        return factors if len(factors) == 1 and _near(coefficient, wanted, value) else []
+
+    def _operands(self, value: Value | None, function: str) -> list[Value | None]:
+        node = self._producers.get(value) if value else None
+        return node.inputs if node and node.function == function else [None, None]
+
+    def _input_of(self, value: Value | None, function: str, *numbers: float) -> Value | None:
+        """v, if `value` is function(v, *numbers)."""
+        operands = self._operands(value, function)
+        for x, *rest in (operands, operands[::-1]) if function == "add" else (operands,):
+            if x and all(_near(_number(v, x), n, x) for v, n in zip(rest, numbers, strict=True)):
+                return x
+        return None
+
+    def _product(self, value: Value, depth: int) -> tuple[float, list[Value]]:
+        node = self._producers.get(value)
+        if node and node.attributes.get("formula") == _CUBE:
+            return 1, node.operands * 3
+        if not node or not depth or node.function not in ("mul", "div"):
+            return 1, [value]
+        left, right = node.operands
+        if node.function == "div":
+            divisor = _number(right, left)
+            coefficient, factors = self._product(left, depth - 1)
+            return (coefficient / divisor, factors) if divisor else (1, [value])
+        coefficient, factors = 1.0, []
+        for operand, other in ((left, right), (right, left)):
+            number = _number(operand, other)
+            part = self._product(operand, depth - 1) if number is None else (number, [])
+            coefficient, factors = coefficient * part[0], factors + part[1]
+        return coefficient, factors
+
+
+def _number(value: Value | None, beside: Value) -> float | None:
+    """The value of a constant that leaves the shape of `beside` as it is."""
+    if value is None or value.data is None or value.data.size != 1:
+        return None
+    return float(value.data.item()) if value.data.ndim <= (beside.rank or 0) else None
+
+
+def _near(number: float | None, wanted: float, x: Value) -> bool:
+    """Exporters write 1/6 or sqrt(2) with as few as five digits, and f16 holds only three."""
+    tolerance = 1e-3 if x.dtype.itemsize == 2 else 2e-5
+    return number is not None and math.isclose(number, wanted, rel_tol=tolerance)

@@ -1,0 +1,85 @@
+"""Computes what does not depend on the inputs. The results have the same bits on every CPU."""
+
+import numpy as np
+
+from packwell.graph.ir import Graph, Node, Value, pointwise
+from packwell.graph.lowering.builder import SINGLE, Folder
+from packwell.graph.lowering.operations import folds, lower
+from packwell.graph.lowering.views import View
+from packwell.operators.parameters import naming
+
+# Folding may make this many bytes, and so many more for each byte of constants in the file.
+_ALLOWANCE, _GROWTH = 1 << 28, 16
+
+_KEEP_RANK = """AveragePool BatchNormalization Concat Dequantize GlobalPool InstanceNormalization
+    LayerNormalization MaxPool MaxUnpool Pad Quantize Resize Slice Softmax Split Tile Transpose"""
+_FIXED_RANKS = {"DepthToSpace": 4, "Flatten": 2, "SpaceToDepth": 4}
+
+
+def fold_constants(graph: Graph) -> dict[Value, Node]:
+    """Returns the Dequantize node that each dequantized constant came from."""
+    given = {value for node in graph.nodes for value in node.operands}
+    nbytes = sum(value.data.nbytes for value in given if value.data is not None)
+    folder = Folder(_ALLOWANCE + _GROWTH * nbytes)
+    origins, remaining = {}, []
+    for node in graph.nodes:
+        if not folds(node) or any(value.data is None for value in node.operands):
+            remaining.append(node)
+            continue
+        inputs = [None if v is None or v.data is None else View.of(v.data) for v in node.inputs]
+        for value, view in zip(node.outputs, lower(folder, node, inputs), strict=True):
+            with naming(node.label):
+                value.data, value.rank = folder.arranged(view).array(), view.rank
+        if node.op == "Dequantize":
+            origins[node.output] = node
+    graph.nodes = remaining
+    return origins
+
+
+def infer_ranks(graph: Graph) -> None:
+    """Where a rank stays unknown, a fusion is missed and nothing else."""
+    for node in graph.nodes:
+        for value in node.outputs:
+            value.rank = _rank(node)
+    for port in graph.outputs:
+        if port.shape is None and port.value.rank is not None:
+            port.shape = (-1,) * port.value.rank
+
+
+def _rank(node: Node) -> int | None:
+    ranks = [value.rank for value in node.operands]
+    known = [rank for rank in ranks if rank is not None]
+    listed = node.constant(1)
+    match node.op:
+        case "Conv" | "ConvTranspose":
+            return ranks[1]
+        case "Map" | "MatMul" if known == ranks and (node.op == "Map" or min(known) > 1):
+            return max(known)
+        case "Reshape" if listed is not None:
+            return listed.size
+        case "Reduce" | "ArgExtreme" if node.attributes.get("keepdims", 1):
+            return ranks[0]
+        case "Unsqueeze" | "Squeeze" | "Reduce" if listed is not None and listed.size and ranks[0]:
+            return ranks[0] + listed.size * (1 if node.op == "Unsqueeze" else -1)
+    return ranks[0] if node.op in _KEEP_RANK.split() else _FIXED_RANKS.get(node.op)
+
+
+def fold_normalization(graph: Graph) -> None:
+    """Turns each BatchNormalization into a scale and a shift, which its neighbours can absorb."""
+    for position, node in enumerate(graph.nodes):
+        if node.op != "BatchNormalization":
+            continue
+        x, *parameters = node.operands
+        arrays = [value.data.astype(np.float64) for value in parameters if value.data is not None]
+        if (
+            len(arrays) < 4
+            or not x.rank
+            or x.rank < 2
+            or {a.shape for a in arrays} != {(arrays[0].size,)}
+        ):
+            continue
+        gain, bias, mean, variance = (a.reshape(-1, *[1] * (x.rank - 2)) for a in arrays)
+        with np.errstate(all="ignore"):
+            scale = gain / np.sqrt(variance + np.float32(node.attributes.get("epsilon", 1e-5)))
+            constants = [Value.of(scale, SINGLE), Value.of(bias - mean * scale, SINGLE)]
+        graph.nodes[position] = pointwise("affine", [x, *constants], node.output, node.label)

@@ -1,0 +1,205 @@
+"""A layer while it is absorbing its neighbours, and the node that it becomes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.graph.ir import Node, Value
+from packwell.graph.lowering.builder import SINGLE
+from packwell.graph.lowering.filters import grouped, window_of
+from packwell.graph.passes.quantization import Encoding, are_normal
+from packwell.operators import Source
+from packwell_kernels.gemm.epilogue import Stage
+
+_KINDS = {"Conv": "convolution2d", "ConvTranspose": "deconvolution2d", "MatMul": "fully_connected"}
+
+
+@dataclass
+class Draft:
+    """Constants are float64 until the end, and hold one number or one for each channel."""
+
+    original: Node
+    origins: dict[Value, Node]  # of dequantized constants
+    x: Value
+    weights: np.ndarray  # [group, output, height, width, input]
+    window: dict[str, Any]
+    bias: np.ndarray | None = None
+    scale: np.ndarray | None = None  # still to be multiplied into the weights
+    stages: list[Stage] = field(default_factory=list)
+    residual: Value | None = None
+
+    @classmethod
+    def of(cls, node: Node, origins: dict[Value, Node]) -> "Draft | None":
+        weights, bias = node.constant(1), node.input(2)
+        if node.op not in _KINDS or weights is None or (bias and bias.data is None):
+            return None
+        if node.op == "MatMul":
+            if weights.ndim != 2 or not weights.size or node.attributes.get("transpose_a"):
+                return None
+            return cls(node, origins, node.operands[0], _arranged(node, weights), {})
+        window = window_of(weights.shape, node.attributes)
+        draft = cls(node, origins, node.operands[0], _arranged(node, weights), window)
+        if bias:
+            draft.bias = draft.exact(bias)
+            if draft.bias.shape != (draft.channels,):
+                shape = list(draft.bias.shape)
+                raise InvalidParameter(
+                    f"the bias has shape {shape}, and must be [{draft.channels}]"
+                )
+        return draft
+
+    @property
+    def kind(self) -> str:
+        return _KINDS[self.original.op]
+
+    @property
+    def channels(self) -> int:
+        return int(self.weights.shape[0] * self.weights.shape[1])
+
+    @property
+    def rank(self) -> int:
+        """The least that the output can have."""
+        return (
+            self.original.output.rank or 1
+            if not self.window
+            else len(self.window["kernel_shape"]) + 2
+        )
+
+    def exact(self, constant: Value) -> np.ndarray:
+        """Dequantized anew where it can be, since f32 cannot hold every int32 bias."""
+        assert constant.data is not None
+        origin = self.origins.get(constant)
+        if origin and constant.data.ndim == 1:
+            integers, scale, zero_point = (np.float64(origin.constant(n)) for n in range(3))
+            return np.asarray((integers - zero_point.reshape(-1)) * scale.reshape(-1))
+        return constant.data.astype(np.float64)
+
+    def by_channel(self, value: Value) -> np.ndarray | None:
+        """The constant, if it varies at most from one of the output's channels to the next."""
+        if value.data is None or value.data.ndim > self.rank:
+            return None
+        shape = (1,) * (self.rank - value.data.ndim) + value.data.shape
+        along_channels = shape[1 if self.window else -1]
+        if value.data.size != along_channels or along_channels not in (1, self.channels):
+            return None
+        return self.exact(value).reshape(-1)
+
+    def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> None:
+        if self.stages and self.stages[-1].name == "affine":
+            factor, addend = self.stages.pop().constants
+            self.stages.append(Stage("affine", (factor * scale, addend * scale + shift)))
+        elif self.stages or not self._can_scale(scale):
+            self.stages.append(Stage("affine", (scale, shift)))
+        else:
+            self.bias = (0 if self.bias is None else self.bias) * scale + shift
+            if (scale != 1).any():
+                self.scale = scale if self.scale is None else self.scale * scale
+
+    def _can_scale(self, scale: np.ndarray) -> bool:
+        """f16 has so little range that scaled weights might leave it."""
+        if self.weights.dtype == SINGLE:
+            return True
+        peaks = abs(self.weights.astype(SINGLE)).max((2, 3, 4)).reshape(-1)
+        scaled = peaks * abs(scale if self.scale is None else scale * self.scale)
+        return bool(scaled.max() < 2.0**15 and scaled.max() >= min(peaks.max(), 2.0**-8))
+
+    def node(self, output: Value) -> Node:
+        weights, scale = self.weights, self.scale
+
+        def scaled() -> Any:
+            if scale is None:
+                return weights
+            factors = np.broadcast_to(scale, self.channels).astype(SINGLE)
+            result = np.empty(weights.shape, weights.dtype)
+            with np.errstate(all="ignore"):
+                return np.multiply(
+                    weights, factors.reshape(*weights.shape[:2], 1, 1, 1), out=result
+                )
+
+        with np.errstate(over="ignore"):
+            bias = None if self.bias is None else self._spread(self.bias).astype(SINGLE)
+            stages = [[name, *(np.array(c, SINGLE) for c in rest)] for name, rest in self.stages]
+        return self._layer(output, scaled, bias, stages=stages)
+
+    def quantized_node(self, given: Encoding, made: Encoding, output: Value) -> Node | None:
+        """The layer on integers, if they can express it."""
+        origin = self.origins.get(self.original.operands[1])
+        bounds = self._bounds(made)
+        if not origin or not bounds or self.scale is not None:
+            return None
+        integers, scales, zero_points = (np.asarray(origin.constant(n)) for n in range(3))
+        flipped = self.original.op == "MatMul" and not self.original.attributes.get("transpose_b")
+        axis = int(flipped or self.original.op == "ConvTranspose")
+        if scales.size + zero_points.size > 2 and origin.attributes["axis"] % integers.ndim != axis:
+            return None
+        # A deconvolution's groups share the parameters of its axis 1.
+        scales = np.resize(scales.astype(SINGLE), self.channels)
+        units = (np.float32(given.scale) * scales).astype(np.float64)
+        if integers.dtype.itemsize != 1 or not are_normal(
+            np.array([scales, units, units / made.scale])
+        ):
+            return None
+        bias = None if self.bias is None else np.rint(self.bias / units)
+        if bias is not None and not (abs(bias) < 2**31).all():
+            return None
+        # The kernels take weights of the input's type, and the other 8-bit type is 128 away.
+        flip = np.uint8(0 if integers.dtype == given.dtype else 0x80)
+        weights = (_arranged(self.original, integers).view(np.uint8) ^ flip).view(given.dtype)
+        zero_points = np.resize(
+            (zero_points.view(np.uint8) ^ flip).view(given.dtype), self.channels
+        )
+        quantization = {
+            "input_scale": given.scale,
+            "input_zero_point": given.zero_point,
+            "weights_scale": scales,
+            "weights_zero_point": zero_points,
+            "output_scale": made.scale,
+            "output_zero_point": made.zero_point,
+            "output_min": bounds[0],
+            "output_max": bounds[1],
+        }
+        whole = None if bias is None else bias.astype(np.int32)
+        return self._layer(output, lambda: weights, whole, quantization=quantization)
+
+    def _bounds(self, made: Encoding) -> tuple[int, int] | None:
+        """The stages as one clamp of the stored output, if that is all that they do."""
+        low, high = float(np.iinfo(made.dtype).min), float(np.iinfo(made.dtype).max)
+        for name, constants in self.stages:
+            if name not in ("relu", "clamp") or any(np.size(bound) > 1 for bound in constants):
+                return None
+            real = np.array([np.reshape(bound, ()) for bound in constants or (0, np.inf)])
+            least, most = np.rint(real / made.scale) + made.zero_point
+            low, high = max(low, least), min(high, most)
+        return (int(low), int(high)) if low < high else None
+
+    def _spread(self, constant: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(constant, self.channels)
+
+    def _layer(
+        self, output: Value, make: Callable[[], np.ndarray], bias: np.ndarray | None, **rest: Any
+    ) -> Node:
+        groups, _, *tail = self.weights.shape
+        shape = (self.channels, *(tail if self.window else tail[-1:]))
+
+        def load() -> np.ndarray:
+            return np.require(make(), requirements=["C", "A"]).reshape(shape)
+
+        attributes = {
+            "kind": self.kind,
+            "groups": groups,
+            "window": self.window,
+            # Made again only if they must be packed, so that no second copy of a model is held.
+            "weights": replace(Source.of(load()), load=load),
+            "bias": None if bias is None else Source.of(bias),
+        }
+        inputs = [self.x, self.residual] if self.residual else [self.x]
+        return Node("Layer", list(inputs), [output], attributes | rest, self.original.label)
+
+
+def _arranged(node: Node, weights: np.ndarray) -> np.ndarray:
+    if node.op == "MatMul":
+        return (weights if node.attributes.get("transpose_b") else weights.T)[None, :, None, None]
+    return grouped(weights, node.attributes.get("group", 1), node.op == "ConvTranspose")

@@ -1,0 +1,175 @@
+"""A model after import and simplification, as data. It knows no CPU target and no packed layout."""
+
+import base64
+import json
+from collections.abc import Callable, Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidState
+from packwell.graph.ir import Graph, Node, Port, Value
+from packwell.operators import Source, TensorSpec
+
+FORMAT = 1
+_INLINE_BYTES = 1 << 14  # smaller constants stand in the JSON itself
+
+
+class Blueprint:
+    """`tensors` are by digest. Every load reads the `constants` among them; the rest are layers'
+    weights, which are read only to be packed.
+    """
+
+    def __init__(self, document: dict[str, Any], tensors: Mapping[str, Source]) -> None:
+        self._document = document
+        self.tensors = tensors
+
+    @classmethod
+    def from_onnx(cls, source: str | PathLike[str] | bytes, *, fuse: bool = True) -> "Blueprint":
+        """From a path, or a file's bytes. Without `fuse`, no two nodes share a kernel."""
+        from packwell.graph.onnx.importer import Importer  # a restart need not import onnx
+        from packwell.graph.onnx.model_file import ModelFile
+        from packwell.graph.passes import simplify
+
+        graph = Importer(ModelFile(source)).whole_graph()
+        simplify(graph, fuse)
+        return cls.from_graph(graph)
+
+    @classmethod
+    def from_graph(cls, graph: Graph) -> "Blueprint":
+        writer = _Writer()
+        document = {
+            "format": FORMAT,
+            "inputs": [writer.port(port) for port in graph.inputs],
+            "nodes": [writer.node(node) for node in graph.nodes],
+            "outputs": [writer.port(port) for port in graph.outputs],
+            "values": writer.values,
+        }
+        document["tensors"] = {d: [s.dtype.name, s.shape] for d, s in writer.tensors.items()}
+        return cls(document, writer.tensors)
+
+    @classmethod
+    def from_json(
+        cls, text: str, tensor: Callable[[str, tuple[int, ...], np.dtype], Source]
+    ) -> "Blueprint":
+        """`tensor(digest, shape, dtype)` finds each of `tensors` again."""
+        document = json.loads(text)
+        if document["format"] > FORMAT:
+            raise InvalidState(
+                f"the model was stored in format {document['format']}, by a newer packwell: "
+                f"this one reads formats up to {FORMAT}"
+            )
+        described = document["tensors"].items()
+        return cls(
+            document, {d: tensor(d, tuple(shape), np.dtype(t)) for d, (t, shape) in described}
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(self._document, separators=(",", ":"))
+
+    @property
+    def constants(self) -> frozenset[str]:
+        return frozenset(v["$constant"] for v in self._document["values"] if "$constant" in v)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._specs("inputs")
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._specs("outputs")
+
+    def graph(self) -> Graph:
+        """A new graph. The weights of its layers are sources."""
+        values = [
+            Value(np.dtype(entry["dtype"])) if len(entry) == 1 else Value.of(self._read(entry))
+            for entry in self._document["values"]
+        ]
+
+        nodes = [
+            Node(
+                entry["op"],
+                [None if number is None else values[number] for number in entry["inputs"]],
+                [values[number] for number in entry["outputs"]],
+                self._read(entry["attributes"]),
+                entry["label"],
+            )
+            for entry in self._document["nodes"]
+        ]
+        inputs, outputs = (self._ports(side, values) for side in ("inputs", "outputs"))
+        return Graph(inputs, outputs, nodes)
+
+    def _ports(self, side: str, values: list[Value]) -> list[Port]:
+        return [
+            Port(e["name"], values[e["value"]], None if e["shape"] is None else tuple(e["shape"]))
+            for e in self._document[side]
+        ]
+
+    def _specs(self, side: str) -> tuple[TensorSpec, ...]:
+        values = [Value(np.dtype(entry["dtype"])) for entry in self._document["values"]]
+        return tuple(port.spec for port in self._ports(side, values))
+
+    def _read(self, item: Any) -> Any:
+        match item:
+            case {"$source": digest}:
+                return self.tensors[digest]
+            case {"$constant": digest}:
+                return self.tensors[digest].load()
+            case {"$bytes": text, "dtype": name, "shape": shape}:
+                stored = np.frombuffer(base64.b64decode(text), np.dtype(name).newbyteorder("<"))
+                return stored.astype(name).reshape(shape)
+            case dict():
+                return {key: self._read(value) for key, value in item.items()}
+            case list():
+                return [self._read(value) for value in item]
+        return item
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.values: list[dict[str, Any]] = []
+        self.tensors: dict[str, Source] = {}
+        self._numbers: dict[Value, int] = {}
+
+    def port(self, port: Port) -> dict[str, Any]:
+        return {"name": port.name, "value": self._number(port.value), "shape": port.shape}
+
+    def node(self, node: Node) -> dict[str, Any]:
+        return {
+            "op": node.op,
+            "label": node.label,
+            "inputs": [None if value is None else self._number(value) for value in node.inputs],
+            "outputs": [self._number(value) for value in node.outputs],
+            "attributes": self._write(node.attributes),
+        }
+
+    def _number(self, value: Value) -> int:
+        if value not in self._numbers:
+            self._numbers[value] = len(self.values)
+            entry = {"dtype": value.dtype.name}
+            if value.data is not None and value.data.nbytes > _INLINE_BYTES:
+                entry["$constant"] = self._digest(Source.of(value.data.copy()))  # frees the file
+            elif value.data is not None:
+                entry = self._write(value.data)
+            self.values.append(entry)
+        return self._numbers[value]
+
+    def _digest(self, source: Source) -> str:
+        self.tensors[source.digest] = source
+        return source.digest
+
+    def _write(self, item: Any) -> Any:
+        match item:
+            case Source():
+                return {"$source": self._digest(item)}
+            case np.ndarray():
+                text = base64.b64encode(
+                    item.astype(item.dtype.newbyteorder("<")).tobytes()
+                ).decode()
+                return {"$bytes": text, "dtype": item.dtype.name, "shape": item.shape}
+            case dict():
+                return {key: self._write(value) for key, value in item.items()}
+            case list():
+                return [self._write(value) for value in item]
+        return item

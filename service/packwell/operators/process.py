@@ -1,0 +1,52 @@
+"""What the operators of a process share: the CPU target and the default thread pool."""
+
+import os
+import threading
+from collections import defaultdict
+from functools import cache
+
+from packwell.errors import InvalidParameter
+from packwell.operators.parameters import whole_number
+from packwell_kernels.codegen import compiler
+from packwell_kernels.runtime import thread_pool
+from packwell_kernels.targets import Target, TargetError, current_target, target_named
+
+_MOST_THREADS = 1024
+
+seconds_spent: defaultdict[str, float] = defaultdict(float)
+
+
+class ThreadPool(thread_pool.ThreadPool):
+    """Threads that compute outside the GIL. The count includes whichever thread calls `run`."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is None:
+            threads = thread_pool.cpu_quota()
+        super().__init__(whole_number("threads", threads, 1, _MOST_THREADS))
+
+
+_shared_pool = cache(ThreadPool)
+_creating = threading.Lock()
+os.register_at_fork(after_in_child=_shared_pool.cache_clear)  # a child inherits no workers
+
+
+def default_pool() -> ThreadPool:
+    with _creating:
+        return _shared_pool()
+
+
+def find_target(name: str | None = None) -> Target:
+    """The target of that name, or else this process's."""
+    try:
+        return current_target() if name is None else target_named(name)
+    except TargetError as error:
+        raise InvalidParameter(str(error)) from error
+
+
+def target_name(name: str | None = None) -> str:
+    return find_target(name).name
+
+
+def work_seconds() -> dict[str, float]:
+    """The time that this process has spent packing weights and compiling kernels."""
+    return {"pack": seconds_spent["pack"], "compile": compiler.loaded.seconds}

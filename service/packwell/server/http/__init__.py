@@ -1,0 +1,1 @@
+"""The HTTP transport. It translates requests into calls of `InferenceService`, and back."""

@@ -1,0 +1,12 @@
+"""Every route, in the order of the OpenAPI document."""
+
+from packwell.server.http.routes import caches, metrics, models, operators, protocol, repository
+
+SECTIONS = [
+    operators.routes,
+    models.routes,
+    caches.routes,
+    protocol.routes,
+    repository.routes,
+    metrics.routes,
+]

@@ -1,0 +1,1 @@
+"""What the workers count, kept in memory that they share and exported for Prometheus."""
