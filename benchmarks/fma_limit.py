@@ -7,7 +7,7 @@ import packwell as pw
 from packwell.operators import find_target
 from packwell_kernels.codegen.builder import Code, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.values import F32
+from packwell_kernels.codegen.types import F32
 from packwell_kernels.runtime.program import Program, Step
 
 _SUMS, _ROUNDS = 12, 200_000

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from packwell_kernels.codegen.values import F16, F32, I8, I32, U8, U16, U32, Pointer, Type, Value
+from packwell_kernels.codegen.types import F16, F32, I8, I32, U8, U16, U32, Type
+from packwell_kernels.codegen.values import Pointer, Value
 
 Array: TypeAlias = NDArray[Any]
 
@@ -42,7 +43,7 @@ class DataType:
     def widen(self, stored: Value) -> Value:
         if self.stored != U16:
             return stored.to(self.computed)
-        if stored.code.target.converts_f16:
+        if stored.emitter.target.converts_f16:
             return stored.view(F16).to(F32)
         return _half_to_single(stored)
 
@@ -50,7 +51,7 @@ class DataType:
         """The stored form. Floats round to nearest even; integers must be in range."""
         if self.stored != U16:
             return computed.to(self.stored)
-        if computed.code.target.converts_f16:
+        if computed.emitter.target.converts_f16:
             return computed.to(F16).view(U16)
         return _single_to_half(computed)
 

@@ -1,6 +1,6 @@
 """The shapes that kernels work on."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Pair: TypeAlias = tuple[int, int]
 
@@ -37,3 +37,16 @@ class Window(NamedTuple):
     @property
     def extent(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+
+class Sweep(NamedTuple):
+    """The positions along one axis at which some phases reach into an output."""
+
+    positions: int
+    input_origin: int
+    output_origin: int
+    output_step: int = 1
+
+    def reaching(self, output: int, phase: Any) -> Any:
+        """The first position at which `phase` falls on `output` or beyond."""
+        return -((phase + (self.output_origin - output)) // self.output_step)

@@ -1,13 +1,13 @@
 """The builder of one generated function: constants, variables, records and control flow."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from packwell_kernels.codegen.values import I64, Pointer, Type, Value
-from packwell_kernels.targets import Target
+from packwell_kernels.codegen.types import I64
+from packwell_kernels.codegen.values import Emitter, Value
 
 Record = TypeVar("Record")
 
@@ -17,7 +17,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._type = initial.type
-        self._place = initial.code.stack(initial.type * 1, initial.type.lanes)
+        self._place = initial.emitter.stack(initial.type * 1, initial.type.lanes)
         self.value = initial
 
     @property
@@ -29,59 +29,17 @@ class Variable:
         self._place.store(value.splat(self._type.lanes))
 
 
-class Code:
-    """A function of 64-bit integers that returns nothing, while it is being written."""
-
-    def __init__(self, name: str, target: Target, arity: int) -> None:
-        self.target = target
-        self.module = ir.Module(name)
-        signature = ir.FunctionType(ir.VoidType(), [I64.llvm] * arity)
-        self._function = ir.Function(self.module, signature, name)
-        self._function.attributes.add("nounwind")
-        self._frame = ir.IRBuilder(self._function.append_basic_block())
-        self._body = self._function.append_basic_block()
-        self.builder = ir.IRBuilder(self._body)
-        self.arguments = [Value(self, I64, argument) for argument in self._function.args]
-
-    def finish(self) -> str:
-        self._frame.branch(self._body)
-        self.builder.ret_void()
-        return str(self.module)
-
-    def constant(self, type_: Type, numbers: float | Sequence[float]) -> Value:
-        """One number in every lane, or one for each."""
-        convert = float if type_.kind == "f" else int
-        each = numbers if isinstance(numbers, Sequence) else [numbers] * type_.lanes
-        lanes = [(type_ * 1).llvm(convert(number)) for number in each]
-        return Value(self, type_, lanes[0] if type_.lanes == 1 else type_.llvm(lanes))
+class FunctionBuilder(Emitter):
+    """Adds loops, branches and records to an `Emitter`. Every kernel generator takes one."""
 
     def index(self, number: Value | int) -> Value:
         return number if isinstance(number, Value) else self.constant(I64, number)
-
-    def stack(self, element: Type, count: int) -> Pointer:
-        """Room for `count` elements in the function's frame."""
-        room = self._frame.alloca(ir.ArrayType(element.llvm, count))
-        room.type = ir.PointerType()
-        return Pointer(self, element, room)
 
     def record(self, fields: Callable[..., Record], address: Value) -> Record:
         """Read a NamedTuple of 64-bit integers from memory."""
         words = address.pointer(I64)
         names: tuple[str, ...] = fields._fields  # type: ignore[attr-defined]
         return fields(*(words[position] for position in range(len(names))))
-
-    def intrinsic(self, name: str, result: Type, *arguments: Value | Pointer) -> Value:
-        return Value(self, result, self._call(name, result.llvm, arguments))
-
-    def effect(self, name: str, *arguments: Value | Pointer) -> None:
-        """Call an intrinsic that returns nothing."""
-        self._call(name, ir.VoidType(), arguments)
-
-    def _call(self, name: str, result: Any, arguments: Sequence[Value | Pointer]) -> Any:
-        raws = [argument.raw for argument in arguments]
-        if name not in self.module.globals:
-            ir.Function(self.module, ir.FunctionType(result, [raw.type for raw in raws]), name)
-        return self.builder.call(self.module.globals[name], raws)
 
     def keep_order(self) -> None:
         """Keep later loads below this point. LLVM may gather them early, and then spill them."""

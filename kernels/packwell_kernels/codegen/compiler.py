@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec
 import llvmlite.binding as llvm
 from blake3 import blake3
 
-from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.code_cache import code_folder, read_code, write_code
 from packwell_kernels.targets import HOST_ARCHITECTURE, Target
 
@@ -74,7 +74,7 @@ class Kernel:
         return int(_engine().get_function_address(self.symbol))
 
     def _module(self) -> Any:
-        code = Code(self.symbol, self.target, self.arity)
+        code = FunctionBuilder(self.symbol, self.target, self.arity)
         self.generate(code, *self.specification)
         machine = _machine(self.target)
         module = llvm.parse_assembly(code.finish(), llvm.create_context())
@@ -90,7 +90,9 @@ class Kernel:
 
 
 def generated(
-    generate: Callable[Concatenate[Code, Specification], None], *, arity: int = TASK_ARITY
+    generate: Callable[Concatenate[FunctionBuilder, Specification], None],
+    *,
+    arity: int = TASK_ARITY,
 ) -> Callable[Concatenate[Target, Specification], Kernel]:
     """Make `generate(code, *specification)` into `f(target, *specification) -> Kernel`.
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from packwell_kernels.codegen.values import F32, I32, Operand, Value
+from packwell_kernels.codegen.types import F32, I32
+from packwell_kernels.codegen.values import Operand, Value
 
 # Beside this number an f32 has a spacing of 1, so adding it rounds to nearest even.
 ROUNDER = 1.5 * 2.0**23
@@ -75,7 +76,7 @@ def _power_of_two(power: Value) -> Value:
 
 
 def _with_sign(magnitude: Value, x: Value) -> Value:
-    return x.code.intrinsic(f"llvm.copysign.{x.type.suffix}", x.type, magnitude, x)
+    return x.emitter.intrinsic(f"llvm.copysign.{x.type.suffix}", x.type, magnitude, x)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -4,63 +4,74 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-if TYPE_CHECKING:
-    from packwell_kernels.codegen.builder import Code
-
-
-@dataclass(frozen=True)
-class Type:
-    """A scalar type, or with more than one lane a vector of it. `F32 * 8` is a vector."""
-
-    kind: str  # "f", "i" or "u", as in numpy
-    bits: int
-    lanes: int = 1
-
-    def __mul__(self, lanes: int) -> Type:
-        return replace(self, lanes=lanes)
-
-    @property
-    def size(self) -> int:
-        """The bytes of one lane."""
-        return self.bits // 8
-
-    @property
-    def llvm(self) -> Any:
-        floats = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
-        scalar = floats[self.bits]() if self.kind == "f" else ir.IntType(self.bits)
-        return scalar if self.lanes == 1 else ir.VectorType(scalar, self.lanes)
-
-    @property
-    def suffix(self) -> str:
-        """The type as the names of LLVM's intrinsics spell it."""
-        scalar = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
-        return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
-
-
-BOOL = Type("u", 1)
-I8, I16, I32, I64 = (Type("i", bits) for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (Type("u", bits) for bits in (8, 16, 32, 64))
-F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
+from packwell_kernels.codegen.types import BOOL, I32, I64, Type
+from packwell_kernels.targets import Target
 
 Operand: TypeAlias = "Value | float"
+
+
+class Emitter:
+    """Appends instructions to one LLVM function of `arity` 64-bit integers, which returns nothing."""
+
+    def __init__(self, name: str, target: Target, arity: int) -> None:
+        self.target = target
+        self.module = ir.Module(name)
+        signature = ir.FunctionType(ir.VoidType(), [I64.llvm] * arity)
+        self._function = ir.Function(self.module, signature, name)
+        self._function.attributes.add("nounwind")
+        self._frame = ir.IRBuilder(self._function.append_basic_block())
+        self._body = self._function.append_basic_block()
+        self.builder = ir.IRBuilder(self._body)
+        self.arguments = [Value(self, I64, argument) for argument in self._function.args]
+
+    def finish(self) -> str:
+        self._frame.branch(self._body)
+        self.builder.ret_void()
+        return str(self.module)
+
+    def constant(self, type_: Type, numbers: float | Sequence[float]) -> Value:
+        """One number in every lane, or one for each."""
+        convert = float if type_.kind == "f" else int
+        each = numbers if isinstance(numbers, Sequence) else [numbers] * type_.lanes
+        lanes = [(type_ * 1).llvm(convert(number)) for number in each]
+        return Value(self, type_, lanes[0] if type_.lanes == 1 else type_.llvm(lanes))
+
+    def stack(self, element: Type, count: int) -> Pointer:
+        """Room for `count` elements in the function's frame."""
+        room = self._frame.alloca(ir.ArrayType(element.llvm, count))
+        room.type = ir.PointerType()
+        return Pointer(self, element, room)
+
+    def intrinsic(self, name: str, result: Type, *arguments: Value | Pointer) -> Value:
+        return Value(self, result, self._call(name, result.llvm, arguments))
+
+    def effect(self, name: str, *arguments: Value | Pointer) -> None:
+        """Call an intrinsic that returns nothing."""
+        self._call(name, ir.VoidType(), arguments)
+
+    def _call(self, name: str, result: Any, arguments: Sequence[Value | Pointer]) -> Any:
+        raws = [argument.raw for argument in arguments]
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(result, [raw.type for raw in raws]), name)
+        return self.builder.call(self.module.globals[name], raws)
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
     """A value of the generated code. Numbers and scalars widen to the vector beside them."""
 
-    code: Code
+    emitter: Emitter
     type: Type
     raw: Any
 
     def like(self, other: Operand) -> Value:
         """`other` with this value's type."""
         if not isinstance(other, Value):
-            return self.code.constant(self.type, other)
+            return self.emitter.constant(self.type, other)
         if other.type * 1 != self.type * 1:
             raise TypeError(f"cannot combine {self.type} with {other.type}")
         return other.splat(self.type.lanes)
@@ -73,7 +84,7 @@ class Value:
     def _apply(self, other: Operand, signed: str, unsigned: str = "", real: str = "") -> Value:
         left, right = self._pair(other)
         name = {"i": signed, "u": unsigned or signed, "f": real}[self.type.kind]
-        return replace(left, raw=getattr(self.code.builder, name)(left.raw, right.raw))
+        return replace(left, raw=getattr(self.emitter.builder, name)(left.raw, right.raw))
 
     def __add__(self, other: Operand) -> Value:
         return self._apply(other, "add", real="fadd")
@@ -121,7 +132,7 @@ class Value:
     def __neg__(self) -> Value:
         if self.type.kind != "f":
             return 0 - self
-        return replace(self, raw=self.code.builder.fneg(self.raw))
+        return replace(self, raw=self.emitter.builder.fneg(self.raw))
 
     def __invert__(self) -> Value:
         return self ^ -1
@@ -129,17 +140,17 @@ class Value:
     def __abs__(self) -> Value:
         if self.type.kind != "f":
             return self.maximum(-self)
-        return self.code.intrinsic(f"llvm.fabs.{self.type.suffix}", self.type, self)
+        return self.emitter.intrinsic(f"llvm.fabs.{self.type.suffix}", self.type, self)
 
     def __bool__(self) -> bool:
-        raise TypeError("a generated value is not known yet: use Code.when or Value.select")
+        raise TypeError("a generated value is not known yet: use `when` or Value.select")
 
     def _compare(self, symbol: str, other: Operand) -> Value:
         left, right = self._pair(other)
-        builder = self.code.builder
+        builder = self.emitter.builder
         real = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
         compare = {"i": builder.icmp_signed, "u": builder.icmp_unsigned, "f": real}[self.type.kind]
-        return Value(self.code, BOOL * left.type.lanes, compare(symbol, left.raw, right.raw))
+        return Value(self.emitter, BOOL * left.type.lanes, compare(symbol, left.raw, right.raw))
 
     def __lt__(self, other: Operand) -> Value:
         return self._compare("<", other)
@@ -176,7 +187,7 @@ class Value:
             second, first = if_false._pair(if_true)
         lanes = max(self.type.lanes, first.type.lanes)
         first, second = first.splat(lanes), second.splat(lanes)
-        return replace(first, raw=self.code.builder.select(self.raw, first.raw, second.raw))
+        return replace(first, raw=self.emitter.builder.select(self.raw, first.raw, second.raw))
 
     def maximum(self, other: Operand) -> Value:
         """The larger. A NaN in `self` is kept, and one in `other` is ignored."""
@@ -194,7 +205,7 @@ class Value:
         if self.type.kind != "f":
             return left * right + addend
         name = f"llvm.fmuladd.{left.type.suffix}"
-        return self.code.intrinsic(name, left.type, left, right, left.like(addend))
+        return self.emitter.intrinsic(name, left.type, left, right, left.like(addend))
 
     def to(self, scalar: Type) -> Value:
         """Convert each lane. Floats round towards zero when they become integers."""
@@ -209,30 +220,32 @@ class Value:
             name = "trunc"
         else:
             name = "sext" if source.kind == "i" else "zext"
-        return Value(self.code, result, getattr(self.code.builder, name)(self.raw, result.llvm))
+        return Value(
+            self.emitter, result, getattr(self.emitter.builder, name)(self.raw, result.llvm)
+        )
 
     def view(self, scalar: Type) -> Value:
         """The same bits as lanes of another type."""
         result = scalar * (self.type.bits * self.type.lanes // scalar.bits)
-        return Value(self.code, result, self.code.builder.bitcast(self.raw, result.llvm))
+        return Value(self.emitter, result, self.emitter.builder.bitcast(self.raw, result.llvm))
 
     def splat(self, lanes: int) -> Value:
         if self.type.lanes == lanes:
             return self
         if self.type.lanes != 1:
             raise TypeError(f"cannot spread {self.type} over {lanes} lanes")
-        return self.code.constant(self.type * lanes, 0).with_lane(0, self).shuffle([0] * lanes)
+        return self.emitter.constant(self.type * lanes, 0).with_lane(0, self).shuffle([0] * lanes)
 
     def lane(self, index: int) -> Value:
         if self.type.lanes == 1:
             return self
-        raw = self.code.builder.extract_element(self.raw, I32.llvm(index))
-        return Value(self.code, self.type * 1, raw)
+        raw = self.emitter.builder.extract_element(self.raw, I32.llvm(index))
+        return Value(self.emitter, self.type * 1, raw)
 
     def with_lane(self, index: int, scalar: Value) -> Value:
         if self.type.lanes == 1:
             return scalar
-        raw = self.code.builder.insert_element(self.raw, scalar.raw, I32.llvm(index))
+        raw = self.emitter.builder.insert_element(self.raw, scalar.raw, I32.llvm(index))
         return replace(self, raw=raw)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
@@ -240,27 +253,29 @@ class Value:
         if len(lanes) == 1:
             source, index = divmod(lanes[0], self.type.lanes)
             return (other if source and other is not None else self).lane(index)
-        order = self.code.constant(I32 * len(lanes), lanes)
+        order = self.emitter.constant(I32 * len(lanes), lanes)
         second = self if other is None else other
-        raw = self.code.builder.shuffle_vector(self.raw, second.raw, order.raw)
-        return Value(self.code, self.type * len(lanes), raw)
+        raw = self.emitter.builder.shuffle_vector(self.raw, second.raw, order.raw)
+        return Value(self.emitter, self.type * len(lanes), raw)
 
     def pointer(self, element: Type) -> Pointer:
         """This integer as an address."""
-        return Pointer(self.code, element, self.code.builder.inttoptr(self.raw, ir.PointerType()))
+        return Pointer(
+            self.emitter, element, self.emitter.builder.inttoptr(self.raw, ir.PointerType())
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
     """The address of some elements. Offsets count elements, and no alignment is assumed."""
 
-    code: Code
+    emitter: Emitter
     element: Type
     raw: Any
 
     def __add__(self, offset: Value | int) -> Pointer:
         index = offset.to(I64).raw if isinstance(offset, Value) else I64.llvm(offset)
-        raw = self.code.builder.gep(self.raw, [index], source_etype=self.element.llvm)
+        raw = self.emitter.builder.gep(self.raw, [index], source_etype=self.element.llvm)
         return replace(self, raw=raw)
 
     def __getitem__(self, offset: Value | int) -> Value:
@@ -271,28 +286,30 @@ class Pointer:
 
     @property
     def address(self) -> Value:
-        return Value(self.code, I64, self.code.builder.ptrtoint(self.raw, I64.llvm))
+        return Value(self.emitter, I64, self.emitter.builder.ptrtoint(self.raw, I64.llvm))
 
     def view(self, element: Type) -> Pointer:
         return replace(self, element=element)
 
     def load(self, lanes: int = 1) -> Value:
         loaded = self.element * lanes
-        return Value(self.code, loaded, self.code.builder.load(self.raw, align=1, typ=loaded.llvm))
+        return Value(
+            self.emitter, loaded, self.emitter.builder.load(self.raw, align=1, typ=loaded.llvm)
+        )
 
     def store(self, value: Value) -> None:
         if value.type * 1 != self.element:
             raise TypeError(f"cannot store {value.type} as {self.element}")
-        self.code.builder.store(value.raw, self.raw, align=1)
+        self.emitter.builder.store(value.raw, self.raw, align=1)
 
     def gather(self, offsets: Sequence[Value | int]) -> Value:
         """A vector of the elements at these offsets."""
-        vector = self.code.constant(self.element * len(offsets), 0)
+        vector = self.emitter.constant(self.element * len(offsets), 0)
         for lane, offset in enumerate(offsets):
             vector = vector.with_lane(lane, self[offset])
         return vector
 
     def prefetch(self) -> None:
         """Ask for this cache line in L2. Any address is safe."""
-        read, second_level, data = (self.code.constant(I32, flag) for flag in (0, 2, 1))
-        self.code.effect("llvm.prefetch.p0", self, read, second_level, data)
+        read, second_level, data = (self.emitter.constant(I32, flag) for flag in (0, 2, 1))
+        self.emitter.effect("llvm.prefetch.p0", self, read, second_level, data)

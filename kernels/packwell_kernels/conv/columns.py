@@ -6,11 +6,11 @@ columns, a deconvolution to 21, 3 or 1 channels fills vectors that would be most
 
 import numpy as np
 
-from packwell_kernels.conv.filters import Filter, Piece, Sweep
+from packwell_kernels.conv.filters import Filter, Piece
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.microkernel import Stores
 from packwell_kernels.gemm.panels import Panels
-from packwell_kernels.geometry import Image
+from packwell_kernels.geometry import Image, Sweep
 from packwell_kernels.runtime.program import divide_up
 
 # A ragged store takes as long as this many steps of multiplying one.

@@ -13,7 +13,6 @@ from packwell_kernels.conv.winograd import WinogradProduct
 from packwell_kernels.conv.winograd_transforms import Scheme
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage
-from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.geometry import Image, Pair, Window
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
@@ -83,7 +82,7 @@ class Dense(Method):
     def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
         epilogue = Epilogue.of(self._filter.dtype, stages)
         kernels = dict.fromkeys(k for product in self._products for k in product.kernels(epilogue))
-        return [*kernels, staging_kernel(self._target, Operands.of(self._filter, self._target))]
+        return [*kernels, staging_kernel(self._target, self._filter.operands(self._target))]
 
     def steps(
         self,

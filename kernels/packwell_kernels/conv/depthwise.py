@@ -10,7 +10,8 @@ import numpy as np
 
 from packwell_kernels.codegen.builder import Variable, lanes_within
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.codegen.values import F32, I16, I32, Value
+from packwell_kernels.codegen.types import F32, I16, I32
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.conv.filters import Filter, Method, Piece
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.codegen.numba_support import NativeTask
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Stage
-from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.gemm.operands import Operands, middle
+from packwell_kernels.geometry import Image, Pair, Sweep, Window
 from packwell_kernels.runtime.program import Step, divide_up
+from packwell_kernels.targets import Target
 
 
 class Phases(NamedTuple):
@@ -41,19 +43,6 @@ class Phases(NamedTuple):
         """The filter's own index of each [phase, tap]."""
         phases, taps = np.arange(self.width)[:, None], np.arange(self.window.size)
         return np.asarray(self.first_tap + phases + taps * self.tap_step)
-
-
-class Sweep(NamedTuple):
-    """The positions along one axis at which some phases reach into an output."""
-
-    positions: int
-    input_origin: int
-    output_origin: int
-    output_step: int = 1
-
-    def reaching(self, output: int, phase: Array | int) -> Any:
-        """The first position at which `phase` falls on `output` or beyond."""
-        return -((phase + (self.output_origin - output)) // self.output_step)
 
 
 Piece = tuple[Phases, Phases]
@@ -81,6 +70,13 @@ class Filter:
     @property
     def zero_points(self) -> Array:
         return np.broadcast_to(np.array(self.weights_zero_points, np.int32), self.channels)
+
+    def operands(self, target: Target) -> Operands:
+        """How the micro-kernel takes this filter's inputs and weights on `target`."""
+        if not self.dtype.quantized:
+            return Operands(self.dtype)
+        offset = set(self.weights_zero_points) != {middle(self.dtype)}
+        return Operands(self.dtype, target.dot, offset)
 
     def pieces(self, *, merged: bool) -> list[Piece]:
         """The convolutions that make the output, in the order in which they must run."""

@@ -7,14 +7,14 @@ import numpy as np
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.blocks import Blocks, cut
 from packwell_kernels.conv.columns import Columns
-from packwell_kernels.conv.filters import Filter, Piece, Sweep
+from packwell_kernels.conv.filters import Filter, Piece
 from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
 from packwell_kernels.conv.staging import Staging, joins_taps, patch_length
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
-from packwell_kernels.gemm.operands import Operands, middle
+from packwell_kernels.gemm.operands import middle
 from packwell_kernels.gemm.panels import Panels
-from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.geometry import Image, Pair, Sweep, Window
 from packwell_kernels.runtime.program import Step, divide_up, round_up
 from packwell_kernels.targets import Target
 
@@ -31,7 +31,7 @@ class IndirectProduct:
 
     def __init__(self, filter_: Filter, target: Target, piece: Piece) -> None:
         self._filter, self._target, self.piece = filter_, target, piece
-        self._operands = Operands.of(filter_, target)
+        self._operands = filter_.operands(target)
         self._windows = down, across = piece[0].window, piece[1].window
         self._pointwise = down == across == Window(1) and not filter_.transposed
         self._runs_across = 1 if joins_taps(across) else across.size

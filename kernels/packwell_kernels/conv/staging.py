@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.numba_support import call, fill, helper, read_record
-from packwell_kernels.codegen.values import F32, Type, Value
+from packwell_kernels.codegen.types import F32, Type
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.conv.filters import Filter
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.operands import Operands
@@ -65,7 +66,7 @@ class Staging:
         origins: Pair,
         block: Pair,
     ) -> None:
-        operands, size = Operands.of(filter_, target), filter_.dtype.size
+        operands, size = filter_.operands(target), filter_.dtype.size
         height, width = map(patch_length, windows, block)
         pixel_bytes = filter_.group_in * operands.staged.size
         # Odd multiples of a cache line keep the rows of a patch out of one another's cache sets.
@@ -102,7 +103,7 @@ def staging_kernel(target: Target, operands: Operands) -> Kernel:
 
 
 @partial(generated, arity=6)
-def _convert(code: Code, dtype: DataType, staged: Type) -> None:
+def _convert(code: FunctionBuilder, dtype: DataType, staged: Type) -> None:
     """Convert `pixels` runs of `length` elements, `pitch` bytes apart, into one run."""
     result, source, pixels, pitch, length, shift = code.arguments
     lanes = code.target.lanes * 4 // staged.size

@@ -12,7 +12,7 @@ import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.blocks import Blocks, cut
-from packwell_kernels.conv.filters import Filter, Piece, Sweep
+from packwell_kernels.conv.filters import Filter, Piece
 from packwell_kernels.conv.staging import Staging
 from packwell_kernels.conv.winograd_task import Job, Part, convolve_block
 from packwell_kernels.conv.winograd_transforms import Scheme, transform_input, transform_output
@@ -21,7 +21,7 @@ from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.panels import Panels
-from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.geometry import Image, Pair, Sweep, Window
 from packwell_kernels.runtime.program import Field, Step, divide_up, round_up
 from packwell_kernels.targets import Target
 

@@ -13,9 +13,10 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.values import F32, Value
+from packwell_kernels.codegen.types import F32
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue
 
@@ -111,7 +112,10 @@ class Finish(NamedTuple, Generic[Word]):
 
 
 def _each_vector(
-    code: Code, scheme: Scheme, body: Callable[[Value, Value, Value, Value], None], lanes: int
+    code: FunctionBuilder,
+    scheme: Scheme,
+    body: Callable[[Value, Value, Value, Value], None],
+    lanes: int,
 ) -> None:
     """Call `body(top, left, matrix row, channel)` for each vector of each tile."""
     tiles = code.record(Tiles[Value], code.arguments[0])
@@ -125,7 +129,7 @@ def _each_vector(
 
 
 @partial(generated, arity=1)
-def transform_input(code: Code, scheme: Scheme, lanes: int) -> None:
+def transform_input(code: FunctionBuilder, scheme: Scheme, lanes: int) -> None:
     tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
 
     def transform(top: Value, left: Value, row: Value, channel: Value) -> None:
@@ -145,7 +149,7 @@ def transform_input(code: Code, scheme: Scheme, lanes: int) -> None:
 
 
 @partial(generated, arity=2)
-def transform_output(code: Code, scheme: Scheme, lanes: int, epilogue: Epilogue) -> None:
+def transform_output(code: FunctionBuilder, scheme: Scheme, lanes: int, epilogue: Epilogue) -> None:
     tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
     finish, stored = code.record(Finish[Value], code.arguments[1]), epilogue.dtype.stored
     halfway = code.stack(F32, scheme.inputs * scheme.outputs * lanes)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.elementwise.formulas import as_bits
@@ -32,7 +32,7 @@ def copy_kernel(target: Target, dtype: np.dtype[Any]) -> Kernel:
 
 
 @generated
-def _copy(code: Code, bits: np.dtype[Any]) -> None:
+def _copy(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
     side = min(code.target.lanes, 8)  # of a block, whose rows must all fit in registers
     with tiles(code, [bits, bits]) as ((source, result), width, height):
         reads_rows, writes_rows = source.step.equals(1), result.step.equals(1)
@@ -46,10 +46,10 @@ def _copy(code: Code, bits: np.dtype[Any]) -> None:
         done = wide & ~wide
         for applies, copy in ways:
             with code.when(wide & applies & ~done):
-                copy(source, result, width, height)
+                copy(code, source, result, width, height)
             done |= wide & applies
         with code.when(~done):
-            move(source, result, width, height)
+            move(code, source, result, width, height)
 
 
 def _are_pixels(tile: Tile, height: Value, channels: int) -> Value:
@@ -57,33 +57,41 @@ def _are_pixels(tile: Tile, height: Value, channels: int) -> Value:
     return height.equals(channels) & tile.step.equals(channels) & tile.pitch.equals(1)
 
 
-def _straight(source: Tile, result: Tile, width: Value, height: Value) -> None:
-    code, lanes = width.code, width.code.target.lanes
+def _straight(
+    code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
+) -> None:
+    lanes = code.target.lanes
     with code.loop(height) as row:
         read, write = source.at(row), result.at(row)
         with code.vectors(width, lanes) as column:
             write[column] = (read + column).load(lanes)
 
 
-def _join(channels: int, source: Tile, result: Tile, width: Value, height: Value) -> None:
-    lanes = width.code.target.lanes
-    with width.code.vectors(width, lanes) as column:
+def _join(
+    channels: int, code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
+) -> None:
+    lanes = code.target.lanes
+    with code.vectors(width, lanes) as column:
         planes = [(source.at(min(n, channels - 1)) + column).load(lanes) for n in range(4)]
         low, high = (planes[n].shuffle(range(2 * lanes), planes[n + 1]) for n in (0, 2))
         order = [plane * lanes + pixel for pixel in range(lanes) for plane in range(channels)]
         result.first[column * channels] = low.shuffle(order, high)
 
 
-def _part(channels: int, source: Tile, result: Tile, width: Value, height: Value) -> None:
-    lanes = width.code.target.lanes
-    with width.code.vectors(width, lanes) as column:
+def _part(
+    channels: int, code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
+) -> None:
+    lanes = code.target.lanes
+    with code.vectors(width, lanes) as column:
         pixels = (source.first + column * channels).load(lanes * channels)
         for plane in range(channels):
             result.at(plane)[column] = pixels.shuffle(range(plane, lanes * channels, channels))
 
 
-def _turn(side: int, source: Tile, result: Tile, width: Value, height: Value) -> None:
-    code, half = width.code, side // 2
+def _turn(
+    side: int, code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
+) -> None:
+    half = side // 2
     zips = [[n + side * k for n in range(s, s + half) for k in (0, 1)] for s in (0, half)]
     with code.vectors(height, side) as row, code.vectors(width, side) as column:
         block = [source.at(row, column + n).load(side) for n in range(side)]

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.math_functions import FUNCTIONS, exp
-from packwell_kernels.codegen.values import F32, I32, I64, U8, Pointer, Type, Value
+from packwell_kernels.codegen.types import F32, I32, I64, U8, Type
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DATATYPES
 
 Formula: TypeAlias = Sequence[Sequence[Any]]
@@ -48,7 +49,7 @@ def stored_type(dtype: np.dtype[Any]) -> Type:
     return U8 if dtype.kind == "b" else Type(dtype.kind, 8 * dtype.itemsize)
 
 
-def operand_pointers(code: Code, dtypes: Sequence[np.dtype[Any]]) -> list[Pointer]:
+def operand_pointers(code: FunctionBuilder, dtypes: Sequence[np.dtype[Any]]) -> list[Pointer]:
     addresses = code.arguments[1].pointer(I64)
     return [addresses[n].pointer(stored_type(dtype)) for n, dtype in enumerate(dtypes)]
 
@@ -134,7 +135,7 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "min": lambda x, y: _or_nan(x.minimum(y), y),
     "max": lambda x, y: _or_nan(x.maximum(y), y),
     "pow": _power,
-    "sqrt": lambda x: x.code.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x),
+    "sqrt": lambda x: x.emitter.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x),
     "log": _log,
     "log1p": _log_one_plus,
     "softplus": lambda x: x.maximum(0) + _log_one_plus(exp(-abs(x))),

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
-from packwell_kernels.codegen.values import I64
+from packwell_kernels.codegen.types import I64
 from packwell_kernels.datatypes import Array
 from packwell_kernels.elementwise.formulas import as_bits, operand_pointers
 from packwell_kernels.elementwise.loop_nest import Axis, Strided, Walk, cells, job_words, widths
@@ -89,7 +89,7 @@ def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) ->
 
 
 @generated
-def _lookup(code: Code, bits: np.dtype[Any]) -> None:
+def _lookup(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
     fill, run, columns, width, step, *addresses = job_words(code, 6 + MAX_TABLES)
     inner, *outer = (address.pointer(I64) for address in addresses)
     source, result = operand_pointers(code, [bits, bits])
@@ -109,7 +109,7 @@ def _lookup(code: Code, bits: np.dtype[Any]) -> None:
 
 
 @generated
-def _scatter(code: Code, bits: np.dtype[Any]) -> None:
+def _scatter(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
     count, size = (code.arguments[0].pointer(I64)[word] for word in range(2))
     whole = np.dtype(np.int64)
     values, positions, result, outside = operand_pointers(code, [bits, whole, bits, whole])

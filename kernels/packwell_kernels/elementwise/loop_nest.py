@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code, Variable
-from packwell_kernels.codegen.values import I64, Value
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
+from packwell_kernels.codegen.types import I64
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import Array
 from packwell_kernels.runtime.program import divide_up, task_count
 
@@ -67,14 +68,14 @@ class Walk(NamedTuple):
         return cls(table, len(table), cells, task_count(work, cells, threads))
 
 
-def job_words(code: Code, count: int) -> list[Value]:
+def job_words(code: FunctionBuilder, count: int) -> list[Value]:
     """The words of the job that follow its Walk."""
     words = code.arguments[0].pointer(I64)
     return [words[len(Walk._fields) + position] for position in range(count)]
 
 
 @contextmanager
-def cells(code: Code, offsets: int) -> Iterator[list[Value]]:
+def cells(code: FunctionBuilder, offsets: int) -> Iterator[list[Value]]:
     """Loops over this task's cells, and gives the offsets of each."""
     job, _, task, _ = code.arguments
     table, axes, count, tasks = (job.pointer(I64)[word] for word in range(len(Walk._fields)))
@@ -90,7 +91,7 @@ def cells(code: Code, offsets: int) -> Iterator[list[Value]]:
         yield [total.value for total in sums]
 
 
-def widths(code: Code, count: Value, choices: Sequence[int]) -> Iterator[int]:
+def widths(code: FunctionBuilder, count: Value, choices: Sequence[int]) -> Iterator[int]:
     """Generates a branch for each vector width, of which the widest that `count` fills is taken."""
     for wider, lanes in zip([None, *choices], choices, strict=False):
         fits = count >= lanes

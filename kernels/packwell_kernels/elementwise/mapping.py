@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.elementwise.formulas import (
@@ -57,7 +57,7 @@ def map_step(
 
 @generated
 def _map(
-    code: Code,
+    code: FunctionBuilder,
     formula: Formula,
     dtypes: tuple[np.dtype[Any] | None, ...],
     computed: np.dtype[Any],
@@ -74,7 +74,7 @@ def _map(
     )
 
     with tiles(code, tensors) as ((*given, result), width, height):
-        sources = [_fetched(*pair, width, height) for pair in zip(given, stages, strict=True)]
+        sources = [_fetched(code, *pair, width, height) for pair in zip(given, stages, strict=True)]
         span, direct = width.maximum(lanes), result.step.equals(1) & (width >= lanes)
         first = direct.select(result.first.address, spare.address).pointer(spare.element)
         written = Tile(first, code.index(1), direct.select(result.pitch, span))
@@ -91,12 +91,13 @@ def _map(
                 output[column] = narrow(evaluate(formula, operands, VECTOR_FUNCTIONS), tensors[-1])
 
         with code.when(~direct):
-            move(written, result, width, height)
+            move(code, written, result, width, height)
 
 
-def _fetched(tile: Tile, stage: Pointer, width: Value, height: Value) -> Tile:
+def _fetched(
+    code: FunctionBuilder, tile: Tile, stage: Pointer, width: Value, height: Value
+) -> Tile:
     """The tile where whole vectors can be loaded from it, with a step of 1, or 0 if it repeats."""
-    code = width.code
     lanes = code.target.lanes
     address, pitch = Variable(tile.first.address), Variable(tile.pitch)
     repeats = tile.step.equals(0)
@@ -106,6 +107,6 @@ def _fetched(tile: Tile, stage: Pointer, width: Value, height: Value) -> Tile:
             stage[row * lanes] = tile.first[row * tile.pitch].splat(lanes)
     with code.when(~repeats & (tile.step.differs(1) | (width < lanes))):
         address.value, pitch.value = stage.address, width.maximum(lanes)
-        move(tile, Tile(stage, code.index(1), pitch.value), width, height)
+        move(code, tile, Tile(stage, code.index(1), pitch.value), width, height)
     step = repeats.select(code.index(0), 1)
     return Tile(address.value.pointer(stage.element), step, pitch.value)

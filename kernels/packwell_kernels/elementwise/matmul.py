@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.values import F32
+from packwell_kernels.codegen.types import F32
 from packwell_kernels.elementwise.formulas import narrow, operand_pointers, widen
 from packwell_kernels.elementwise.loop_nest import Axis, Strided, Walk, cells, job_words, widths
 from packwell_kernels.runtime.program import Field, Step
@@ -40,7 +40,7 @@ def product_step(
 
 
 @generated
-def _product(code: Code, dtype: np.dtype[Any]) -> None:
+def _product(code: FunctionBuilder, dtype: np.dtype[Any]) -> None:
     rows, columns, depth, left_pitch, left_step, right_pitch, result_pitch = job_words(code, 7)
     left, right, result = operand_pointers(code, [dtype] * 3)
     vector = code.target.lanes

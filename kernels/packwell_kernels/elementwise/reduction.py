@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.values import F32
+from packwell_kernels.codegen.types import F32
 from packwell_kernels.datatypes import SINGLE
 from packwell_kernels.elementwise.formulas import VECTOR_FUNCTIONS, operand_pointers, widen
 from packwell_kernels.elementwise.loop_nest import (
@@ -64,7 +64,7 @@ def reduce_step(
 
 
 @generated
-def _reduce(code: Code, function: str, given: np.dtype[Any]) -> None:
+def _reduce(code: FunctionBuilder, function: str, given: np.dtype[Any]) -> None:
     combine, lanes = VECTOR_FUNCTIONS[function], code.target.lanes
     divisor, length, chunk, stride, columns, result_step, step = job_words(code, 7)
     divisor = divisor.pointer(F32)[0]

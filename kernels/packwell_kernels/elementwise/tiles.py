@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code
+from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.elementwise.formulas import operand_pointers
 from packwell_kernels.elementwise.loop_nest import (
@@ -70,12 +70,14 @@ def _first_long(axes: Sequence[Axis], length: int) -> Axis:
     return max(axes, key=lambda axis: min(axis.size, length))
 
 
-def words_after_tiling(code: Code, tensors: int, count: int) -> list[Value]:
+def words_after_tiling(code: FunctionBuilder, tensors: int, count: int) -> list[Value]:
     return job_words(code, 4 + 2 * tensors + count)[4 + 2 * tensors :]
 
 
 @contextmanager
-def tiles(code: Code, dtypes: Sequence[np.dtype[Any]]) -> Iterator[tuple[list[Tile], Value, Value]]:
+def tiles(
+    code: FunctionBuilder, dtypes: Sequence[np.dtype[Any]]
+) -> Iterator[tuple[list[Tile], Value, Value]]:
     """Loops over this task's tiles, and gives each tensor's, the width and the height."""
     count = len(dtypes)
     columns, most_columns, rows, most_rows, *strides = job_words(code, 4 + 2 * count)
@@ -88,9 +90,9 @@ def tiles(code: Code, dtypes: Sequence[np.dtype[Any]]) -> Iterator[tuple[list[Ti
         yield found, (columns - left + back).minimum(most_columns), (rows - top).minimum(most_rows)
 
 
-def move(source: Tile, result: Tile, width: Value, height: Value) -> None:
+def move(code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value) -> None:
     """Copies a tile one element at a time."""
-    code, unroll = width.code, 4
+    unroll = 4
     whole = width & -unroll
     with code.loop(height) as row:
         with code.loop(whole, step=unroll) as column:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell_kernels.codegen.math_functions import FUNCTIONS, ROUNDER, clamp
-from packwell_kernels.codegen.values import F32, I32, Pointer, Value
+from packwell_kernels.codegen.types import F32, I32
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import Array, DataType
 
 RESIDUAL = "residual"

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.partial_vectors import load_first, store_first
-from packwell_kernels.codegen.values import F32, I8, I16, I32, I64, Pointer, Value
+from packwell_kernels.codegen.types import F32, I8, I16, I32, I64
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.runtime.program import divide_up
@@ -90,7 +91,9 @@ def tile_rows(target: Target, operands: Operands, vectors: int) -> int:
 
 
 @partial(generated, arity=1)
-def multiply_panel(code: Code, operands: Operands, form: Form, epilogue: Epilogue) -> None:
+def multiply_panel(
+    code: FunctionBuilder, operands: Operands, form: Form, epilogue: Epilogue
+) -> None:
     if form.lone_row:
         tile = _Tile(code, operands, form, epilogue, code.index(0), 1)
         tile.multiply_lone_row()
@@ -120,7 +123,7 @@ class _Tile:
 
     def __init__(
         self,
-        code: Code,
+        code: FunctionBuilder,
         operands: Operands,
         form: Form,
         epilogue: Epilogue,
@@ -273,6 +276,6 @@ class _Tile:
                     column, offset = segment.column + skipped, offset + skipped
                     ragged = (spilled + index * self.width + column).load(self.lanes)
                     residual = job.residual.pointer(stored) + offset
-                    load = partial(load_first, residual, count.to(I32), self.lanes)
+                    load = partial(load_first, code, residual, count.to(I32), self.lanes)
                     value = self.epilogue.apply(ragged, self._constants(job, column), load)
-                    store_first(job.result.pointer(stored) + offset, count.to(I32), value)
+                    store_first(code, job.result.pointer(stored) + offset, count.to(I32), value)

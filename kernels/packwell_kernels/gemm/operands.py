@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from packwell_kernels.codegen.values import F32, I8, I32, Pointer, Type, Value
-from packwell_kernels.conv.filters import Filter
+from packwell_kernels.codegen.types import F32, I8, I32, Type
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DataType
-from packwell_kernels.targets import DotProduct, Target
+from packwell_kernels.targets import DotProduct
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,6 @@ class Operands:
     dtype: DataType
     dot: DotProduct | None = None
     offset_weights: bool = False  # their zero points are not the middle of the type
-
-    @classmethod
-    def of(cls, filter_: Filter, target: Target) -> "Operands":
-        if not filter_.dtype.quantized:
-            return cls(filter_.dtype)
-        offset = set(filter_.weights_zero_points) != {middle(filter_.dtype)}
-        return cls(filter_.dtype, target.dot, offset)
 
     @property
     def depth(self) -> int:
@@ -64,8 +57,8 @@ class Operands:
             first, *others = map(products.shuffle, parts)
             return total + sum(others, first)
         if self.dot.accumulates:
-            return total.code.intrinsic(self.dot.intrinsic, total.type, total, inputs, weights)
-        return total + total.code.intrinsic(self.dot.intrinsic, total.type, inputs, weights)
+            return total.emitter.intrinsic(self.dot.intrinsic, total.type, total, inputs, weights)
+        return total + total.emitter.intrinsic(self.dot.intrinsic, total.type, inputs, weights)
 
 
 def middle(dtype: DataType) -> int:

@@ -8,10 +8,10 @@ import numpy as np
 
 from packwell_kernels.codegen.builder import Variable, lanes_within
 from packwell_kernels.codegen.math_functions import clamp, round_to_integer
-from packwell_kernels.codegen.values import F32, F64, I16, I32, U16, Type, Value
-from packwell_kernels.conv.filters import Sweep
+from packwell_kernels.codegen.types import F32, F64, I16, I32, U16, Type
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import Array, DataType
-from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.geometry import Image, Pair, Sweep, Window
 from packwell_kernels.runtime.program import Field, Step
 from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import Reducer, SlidingWindow, Strip

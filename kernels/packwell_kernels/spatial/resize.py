@@ -8,9 +8,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.values import I64, Pointer, Value
+from packwell_kernels.codegen.types import I64
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.geometry import Image
 from packwell_kernels.runtime.program import Field, Step, round_up, task_count
@@ -87,7 +88,7 @@ def _blend(first: Value, second: Value, weight: Value) -> Value:
 
 
 @generated
-def resize(code: Code, dtype: DataType, planar: bool) -> None:
+def resize(code: FunctionBuilder, dtype: DataType, planar: bool) -> None:
     job = code.record(_Job[Value], code.arguments[0])
     buffers = [Variable(code.arguments[3] + job.stretched_bytes * half) for half in range(2)]
     held = [Variable(code.index(-1)) for _ in buffers]
@@ -111,7 +112,7 @@ def resize(code: Code, dtype: DataType, planar: bool) -> None:
 
 
 def _stretch_pixels(
-    code: Code, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
+    code: FunctionBuilder, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
 ) -> None:
     """NHWC: a vector is some channels of one pixel."""
     with code.loop(job.width) as x:
@@ -126,7 +127,7 @@ def _stretch_pixels(
 
 
 def _stretch_plane(
-    code: Code, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
+    code: FunctionBuilder, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
 ) -> None:
     """NCHW: a vector is some neighbouring pixels, gathered from the row."""
 
@@ -142,7 +143,7 @@ def _stretch_plane(
 
 
 def _blend_rows(
-    code: Code,
+    code: FunctionBuilder,
     job: _Job[Value],
     dtype: DataType,
     rows: list[Pointer],

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from packwell_kernels.codegen.builder import Code
-from packwell_kernels.codegen.values import I64, Pointer, Type, Value
+from packwell_kernels.codegen.builder import FunctionBuilder
+from packwell_kernels.codegen.types import I64, Type
+from packwell_kernels.codegen.values import Pointer, Value
 
 
 class Line(NamedTuple):
@@ -14,12 +15,12 @@ class Line(NamedTuple):
 
 
 @contextmanager
-def task_rows(code: Code, job: Any) -> Iterator[Line]:
+def task_rows(code: FunctionBuilder, job: Any) -> Iterator[Line]:
     """Loop over this task's rows. The job has the fields `images`, `height` and `tasks`."""
     index, rows = code.arguments[2], job.images * job.height
     with code.loop(rows * (index + 1) // job.tasks, start=rows * index // job.tasks) as row:
         yield Line(row // job.height, row % job.height)
 
 
-def operand(code: Code, position: int, element: Type) -> Pointer:
+def operand(code: FunctionBuilder, position: int, element: Type) -> Pointer:
     return code.arguments[1].pointer(I64)[position].pointer(element)

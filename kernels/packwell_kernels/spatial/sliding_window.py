@@ -12,12 +12,12 @@ from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import Kernel, generated
-from packwell_kernels.codegen.values import I64, Pointer, Value
-from packwell_kernels.conv.filters import Sweep
+from packwell_kernels.codegen.types import I64
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DataType
-from packwell_kernels.geometry import Image, Window
+from packwell_kernels.geometry import Image, Sweep, Window
 from packwell_kernels.runtime.program import Field, Step, round_up, task_count
 from packwell_kernels.spatial.rows import Line, operand, task_rows
 from packwell_kernels.targets import Target
@@ -72,7 +72,7 @@ class Run(NamedTuple):
 class Strip:
     """One vector of channels of some neighbouring outputs."""
 
-    code: Code
+    code: FunctionBuilder
     job: Job[Value]
     run: Run
     line: Line
@@ -124,7 +124,7 @@ class Reducer(Protocol):
 
 
 @generated
-def _slide(code: Code, reducer: Reducer, run: Run, lanes: int) -> None:
+def _slide(code: FunctionBuilder, reducer: Reducer, run: Run, lanes: int) -> None:
     job = code.record(Job[Value], code.arguments[0])
     with task_rows(code, job) as line, code.loop(job.width, step=_LISTED_OUTPUTS) as first:
         end = (first + _LISTED_OUTPUTS).minimum(job.width)
@@ -140,7 +140,7 @@ def _slide(code: Code, reducer: Reducer, run: Run, lanes: int) -> None:
                 x.value += outputs
 
 
-def _list_pixels(code: Code, run: Run, line: Line, x: Value, outputs: Value) -> None:
+def _list_pixels(code: FunctionBuilder, run: Run, line: Line, x: Value, outputs: Value) -> None:
     """Fill the table [run, column] in the scratch, for some outputs of a row."""
     job = code.record(Job[Value], code.arguments[0])
     spacing = code.index(1) if run.taps > 1 else job.stride_across

@@ -3,9 +3,10 @@ is compared and never used as an address."""
 
 from typing import Generic, NamedTuple, TypeVar
 
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.values import I32, Value
+from packwell_kernels.codegen.types import I32
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step, task_count
@@ -59,7 +60,7 @@ def _place(output: Value, outputs: Value, before: Value, pool: Value) -> tuple[V
 
 
 @generated
-def unpool(code: Code, dtype: DataType) -> None:
+def unpool(code: FunctionBuilder, dtype: DataType) -> None:
     job = code.record(_Job[Value], code.arguments[0])
     with task_rows(code, job) as line:
         source_y, top, bottom = _place(line.y, job.height, job.top, job.pool_height)

@@ -7,7 +7,7 @@ import pytest
 
 import packwell as pw
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.values import I64
+from packwell_kernels.codegen.types import I64
 from packwell_kernels.runtime.program import Place, Program, Step, address_of
 from packwell_kernels.runtime.thread_pool import cpu_quota
 from packwell_kernels.targets import current_target
