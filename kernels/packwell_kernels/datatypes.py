@@ -65,7 +65,7 @@ DATATYPES = {
         DataType("qu8", np.dtype(np.uint8), U8, I32),
     )
 }
-SINGLE = DATATYPES["f32"]
+FLOAT32 = DATATYPES["f32"]
 
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of f32 and f16
 

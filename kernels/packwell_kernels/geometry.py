@@ -39,7 +39,7 @@ class Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
 
-class Sweep(NamedTuple):
+class PositionRange(NamedTuple):
     """The positions along one axis at which some phases reach into an output."""
 
     positions: int

@@ -61,14 +61,14 @@ __all__ = [
     "WeightsCache",
 ]
 
-_HOMES = {"Client": "client", "Model": "graph", "WeightsCache": "cache"}
+_MODULES = {"Client": "client", "Model": "graph", "WeightsCache": "cache"}
 
 
 def __getattr__(name: str) -> object:
     # Imported on first use, so that a client does not wait for the compiler to load.
     if name not in __all__:
         raise AttributeError(f"module 'packwell' has no attribute {name!r}")
-    value = getattr(import_module(f"packwell.{_HOMES.get(name, 'operators')}"), name)
+    value = getattr(import_module(f"packwell.{_MODULES.get(name, 'operators')}"), name)
     globals()[name] = value
     return value
 

@@ -9,8 +9,8 @@ import packwell as pw
 from packwell.operators.plan_cache import PlanCache
 from packwell.server import Settings
 from packwell.server.access import Role, check
-from packwell.server.metrics.recorder import Phases, Tally
-from packwell.server.metrics.shared_counters import SharedTable
+from packwell.server.metrics.recorder import MetricsRecorder, Phases
+from packwell.server.metrics.shared_counters import SharedCounters
 
 
 class Thing:
@@ -37,7 +37,7 @@ def test_plans_go_with_their_owner():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_processes_lose_no_count():
-    table, children = SharedTable(shared=True), []
+    table, children = SharedCounters(shared=True), []
     for _ in range(3):
         if (pid := os.fork()) == 0:
             try:
@@ -53,10 +53,10 @@ def test_processes_lose_no_count():
 
 
 def test_a_forgotten_name_starts_from_zero_and_its_row_is_reused():
-    tally, phases = Tally(), Phases(1, 2, 3, 4)
+    metrics, phases = MetricsRecorder(), Phases(1, 2, 3, 4)
     for name in ("a", "b", "a"):
-        tally.success((name, 1), 5, phases, 10)
-        series = tally.report(lambda name=name: [(name, 1)]).served
+        metrics.success((name, 1), 5, phases, 10)
+        series = metrics.report(lambda name=name: [(name, 1)]).served
         assert [(key, s.count, s.batch_rows, s.phases) for key, s in series.items()] == [
             ((name, 1), 1, 5, phases)
         ]

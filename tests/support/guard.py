@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from packwell_kernels.runtime.program import KERNEL, OPERAND_COUNT, PLACES, address_of
+from packwell_kernels.runtime.program import KERNEL, LOCATIONS, OPERAND_COUNT, address_of
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -43,7 +43,7 @@ class GuardedWeights:
 def run_with_guarded_scratch(program, arrays):
     """Run a program's tasks last to first, each step with just the scratch that it asked for."""
     for step, row in zip(program.steps, program.table, strict=True):
-        places = row[PLACES : PLACES + 2 * row[OPERAND_COUNT]].reshape(-1, 2)
+        places = row[LOCATIONS : LOCATIONS + 2 * row[OPERAND_COUNT]].reshape(-1, 2)
         operands = np.array([address_of(arrays[slot]) + offset for slot, offset in places])
         scratch = guarded(np.full(step.scratch_bytes, 0xFF, np.uint8))
         task = _Task(int(row[KERNEL]))

@@ -41,7 +41,7 @@ class FunctionBuilder(Emitter):
         names: tuple[str, ...] = fields._fields  # type: ignore[attr-defined]
         return fields(*(words[position] for position in range(len(names))))
 
-    def keep_order(self) -> None:
+    def compiler_barrier(self) -> None:
         """Keep later loads below this point. LLVM may gather them early, and then spill them."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
@@ -76,7 +76,7 @@ class FunctionBuilder(Emitter):
         with self.loop(count, step=lanes) as start:
             yield start.minimum(count - lanes)
 
-    def cover(self, count: Value, lanes: int, body: Callable[[Value, int], None]) -> None:
+    def for_each_vector(self, count: Value, lanes: int, body: Callable[[Value, int], None]) -> None:
         """Call `body(start, lanes)` over any number of elements: by vectors, if one fits."""
         with self.either(count >= lanes) as (long, short):
             with long, self.vectors(count, lanes) as start:

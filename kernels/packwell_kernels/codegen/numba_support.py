@@ -28,12 +28,12 @@ _INT = ir.IntType(32)
 _configuring = threading.Lock()
 
 
-def helper(function: Function) -> Function:
+def native_helper(function: Function) -> Function:
     """Compile `function` into the native functions that call it."""
     return cast(Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
 
 
-def entry(function: Function) -> Function:
+def native_entry(function: Function) -> Function:
     """Compile `function` for calls from Python, which release the GIL."""
     with _caching():
         return cast(Function, numba.njit(**_OPTIONS, nogil=True, cache=True)(function))
@@ -109,13 +109,13 @@ def call(builder: Any, address: Any, *words: Any) -> None:
 
 
 @_primitive
-def peek(builder: Any, address: Any, index: Any) -> Any:
+def load_word(builder: Any, address: Any, index: Any) -> Any:
     """The word at `index` of a table."""
     return builder.load(builder.gep(_at(builder, address), [index]))
 
 
 @_primitive
-def poke(builder: Any, address: Any, index: Any, word: Any) -> None:
+def store_word(builder: Any, address: Any, index: Any, word: Any) -> None:
     builder.store(word, builder.gep(_at(builder, address), [index]))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from packwell_kernels.codegen.numba_support import helper
+from packwell_kernels.codegen.numba_support import native_helper
 from packwell_kernels.geometry import Pair
 from packwell_kernels.runtime.program import divide_up, task_count
 
@@ -46,7 +46,7 @@ class Task(NamedTuple):
 _ROW_MULTIPLE = 24
 
 
-def cut(
+def partition(
     images: int,
     size: Pair,
     groups: int,
@@ -95,7 +95,7 @@ def _largest(accepts: Callable[[int], bool], most: int) -> int:
     return low
 
 
-@helper
+@native_helper
 def task_at(blocks: Blocks, index: int) -> Task:
     index, chunk = divmod(index, blocks.chunks)
     index, group = divmod(index, blocks.groups)

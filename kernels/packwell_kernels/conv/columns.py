@@ -6,11 +6,11 @@ columns, a deconvolution to 21, 3 or 1 channels fills vectors that would be most
 
 import numpy as np
 
-from packwell_kernels.conv.filters import Filter, Piece
+from packwell_kernels.conv.filters import Filter, Subconvolution
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.microkernel import Stores
 from packwell_kernels.gemm.panels import Panels
-from packwell_kernels.geometry import Image, Sweep
+from packwell_kernels.geometry import Image, PositionRange
 from packwell_kernels.runtime.program import divide_up
 
 # A ragged store takes as long as this many steps of multiplying one.
@@ -18,8 +18,10 @@ _SEGMENT_COST = 12
 
 
 class Columns:
-    def __init__(self, filter_: Filter, piece: Piece, lanes: int, steps: int) -> None:
-        y, x = piece
+    def __init__(
+        self, filter_: Filter, subconvolution: Subconvolution, lanes: int, steps: int
+    ) -> None:
+        y, x = subconvolution
         self._lanes, self._channels, self._phases_across = lanes, filter_.group_out, x.width
         self._count = count = y.width * x.width * filter_.group_out
         # Columns that are neighbours in a dense result, and the stores that cover them. The last
@@ -75,12 +77,14 @@ class Columns:
         records = np.stack([columns, lengths, offsets, across[starts]], axis=1)
         return records, np.stack([firsts[:-1], counts, whole], axis=1)
 
-    def boxes(self, panels: Panels, sweeps: tuple[Sweep, Sweep], result: Image) -> Array:
+    def boxes(
+        self, panels: Panels, ranges: tuple[PositionRange, PositionRange], result: Image
+    ) -> Array:
         """For each panel, the Box in which some of its phases are wanted, and that for all."""
         some, every = [], []
-        for phase, sweep, size in zip(self._phases(), sweeps, result.size, strict=True):
+        for phase, position_range, size in zip(self._phases(), ranges, result.size, strict=True):
             lowest = np.minimum.reduceat(phase, panels.first_columns[:-1])
             highest = np.maximum.reduceat(phase, panels.first_columns[:-1])
-            some += [sweep.reaching(0, highest), sweep.reaching(size, lowest)]
-            every += [sweep.reaching(0, lowest), sweep.reaching(size, highest)]
+            some += [position_range.reaching(0, highest), position_range.reaching(size, lowest)]
+            every += [position_range.reaching(0, lowest), position_range.reaching(size, highest)]
         return np.stack(some + every, axis=1)

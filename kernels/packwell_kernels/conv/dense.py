@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.filters import Filter, Method
-from packwell_kernels.conv.indirect import IndirectProduct
+from packwell_kernels.conv.indirect import IndirectGemm
 from packwell_kernels.conv.staging import staging_kernel
-from packwell_kernels.conv.winograd import WinogradProduct
+from packwell_kernels.conv.winograd import WinogradGemm
 from packwell_kernels.conv.winograd_transforms import Scheme
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage
@@ -42,7 +42,7 @@ _CHOICES = (
 
 
 def _winograd_for(filter_: Filter) -> _Choice | None:
-    (y, x), *others = filter_.pieces(merged=True)
+    (y, x), *others = filter_.subconvolutions(merged=True)
     unstrided = filter_.transposed and y.output_step == x.output_step == 1  # promised as "igemm"
     if others or unstrided or filter_.groups > 1 or filter_.dtype.quantized:
         return None
@@ -60,15 +60,17 @@ def _winograd_for(filter_: Filter) -> _Choice | None:
 class Dense(Method):
     def __init__(self, filter_: Filter, target: Target) -> None:
         self._filter, self._target = filter_, target
-        self._products: Sequence[IndirectProduct | WinogradProduct]
+        self._products: Sequence[IndirectGemm | WinogradGemm]
         if choice := _winograd_for(filter_):
-            scheme, pieces = choice.scheme, filter_.pieces(merged=choice.merged)
-            self._products = [WinogradProduct(filter_, target, each, scheme) for each in pieces]
+            scheme, subconvolutions = choice.scheme, filter_.subconvolutions(merged=choice.merged)
+            self._products = [
+                WinogradGemm(filter_, target, each, scheme) for each in subconvolutions
+            ]
             self.name = "winograd"
             self.layout = f"winograd{VERSION}-{scheme.inputs}-{target.name}"
         else:
-            pieces = filter_.pieces(merged=True)
-            self._products = [IndirectProduct(filter_, target, each) for each in pieces]
+            subconvolutions = filter_.subconvolutions(merged=True)
+            self._products = [IndirectGemm(filter_, target, each) for each in subconvolutions]
             pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
             self.name = "gemm" if pointwise else "igemm"
             self.layout = f"gemm{VERSION}-{target.name}"
@@ -97,7 +99,7 @@ class Dense(Method):
             source, result = _as_one_row(source), _as_one_row(result)
         steps = []
         for product, offset in zip(self._products, self._offsets, strict=True):
-            y, x = map(self._filter.sweep, product.piece, padding, result.size)
+            y, x = map(self._filter.position_range, product.subconvolution, padding, result.size)
             if result.batch and y.positions and x.positions:
                 steps.append(product.step(packed[offset:], stages, source, result, y, x, threads))
         return steps

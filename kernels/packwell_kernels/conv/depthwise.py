@@ -12,7 +12,7 @@ from packwell_kernels.codegen.builder import Variable, lanes_within
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.codegen.types import F32, I16, I32
 from packwell_kernels.codegen.values import Value
-from packwell_kernels.conv.filters import Filter, Method, Piece
+from packwell_kernels.conv.filters import Filter, Method, Subconvolution
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.geometry import Image, Pair
@@ -99,22 +99,25 @@ class Depthwise(Method):
         self._vectors = starts[:, None] + np.arange(lanes)
         # A weight less its zero point takes nine bits.
         self._weight = np.dtype(np.int16) if filter_.dtype.quantized else filter_.dtype.numpy
-        self._pieces = filter_.pieces(merged=False)
+        self._subconvolutions = filter_.subconvolutions(merged=False)
         blocks = len(starts) * filter_.group_out
-        sizes = (round_up(blocks * self._block_bytes(piece)) for piece in self._pieces)
+        sizes = (
+            round_up(blocks * self._block_bytes(subconvolution))
+            for subconvolution in self._subconvolutions
+        )
         self._offsets = [0, *accumulate(sizes)]
         self.layout = f"depthwise{_VERSION}-{lanes}"
         self.nbytes = self._offsets[-1]
 
-    def _block_bytes(self, piece: Piece) -> int:
-        taps = piece[0].window.size * piece[1].window.size
+    def _block_bytes(self, subconvolution: Subconvolution) -> int:
+        taps = subconvolution[0].window.size * subconvolution[1].window.size
         return self._lanes * (4 + taps * self._weight.itemsize)
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         filter_ = self._filter
         by_multiple = filter_.groups, filter_.group_out
-        for piece, offset in zip(self._pieces, self._offsets, strict=False):
-            taps = filter_.weights_of(piece, weights).reshape(*by_multiple, -1)
+        for subconvolution, offset in zip(self._subconvolutions, self._offsets, strict=False):
+            taps = filter_.weights_of(subconvolution, weights).reshape(*by_multiple, -1)
             start = bias.reshape(*by_multiple, 1)
             if filter_.dtype.quantized:
                 taps = taps - filter_.zero_points.reshape(start.shape)
@@ -129,13 +132,18 @@ class Depthwise(Method):
             blocks = np.concatenate([np.ascontiguousarray(p).view(np.uint8) for p in parts], axis=2)
             packed[offset : offset + blocks.size] = blocks.ravel()
 
-    def _window(self, piece: Piece, stages: Sequence[Stage]) -> SlidingWindow:
+    def _window(self, subconvolution: Subconvolution, stages: Sequence[Stage]) -> SlidingWindow:
         reducer = _WeightedSum(Epilogue.of(self._filter.dtype, stages), self._filter.group_out > 1)
-        windows = piece[0].window, piece[1].window
+        windows = subconvolution[0].window, subconvolution[1].window
         return SlidingWindow(self._target, reducer, windows, self._lanes)
 
     def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
-        return list({self._window(piece, stages).kernel: None for piece in self._pieces})
+        return list(
+            {
+                self._window(subconvolution, stages).kernel: None
+                for subconvolution in self._subconvolutions
+            }
+        )
 
     def steps(
         self,
@@ -149,14 +157,14 @@ class Depthwise(Method):
         filter_, steps = self._filter, []
         constants = constants_by_channel(stages, filter_.channels)
         constants = constants.reshape(-1, filter_.groups, filter_.group_out).transpose(0, 2, 1)
-        for piece, offset in zip(self._pieces, self._offsets, strict=False):
-            sweeps = list(map(filter_.sweep, piece, padding, result.size))
+        for subconvolution, offset in zip(self._subconvolutions, self._offsets, strict=False):
+            ranges = list(map(filter_.position_range, subconvolution, padding, result.size))
             tables = _Tables[Field](
-                packed[offset:], self._block_bytes(piece), filter_.group_out, constants
+                packed[offset:], self._block_bytes(subconvolution), filter_.group_out, constants
             )
             steps.append(
-                self._window(piece, stages).step(
-                    source, result, sweeps, filter_.input_zero_point, tables, threads
+                self._window(subconvolution, stages).step(
+                    source, result, ranges, filter_.input_zero_point, tables, threads
                 )
             )
         return steps

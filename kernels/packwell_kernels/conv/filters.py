@@ -18,7 +18,7 @@ from packwell_kernels.codegen.numba_support import NativeTask
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Stage
 from packwell_kernels.gemm.operands import Operands, middle
-from packwell_kernels.geometry import Image, Pair, Sweep, Window
+from packwell_kernels.geometry import Image, Pair, PositionRange, Window
 from packwell_kernels.runtime.program import Step, divide_up
 from packwell_kernels.targets import Target
 
@@ -45,7 +45,7 @@ class Phases(NamedTuple):
         return np.asarray(self.first_tap + phases + taps * self.tap_step)
 
 
-Piece = tuple[Phases, Phases]
+Subconvolution = tuple[Phases, Phases]
 
 _NO_TAPS = Phases(Window(0))
 
@@ -78,7 +78,7 @@ class Filter:
         offset = set(self.weights_zero_points) != {middle(self.dtype)}
         return Operands(self.dtype, target.dot, offset)
 
-    def pieces(self, *, merged: bool) -> list[Piece]:
+    def subconvolutions(self, *, merged: bool) -> list[Subconvolution]:
         """The convolutions that make the output, in the order in which they must run."""
         if not self.transposed:
             return [(Phases(self.windows[0]), Phases(self.windows[1]))]
@@ -88,20 +88,20 @@ class Filter:
         # Outputs that no tap reaches get the bias alone, from a first pass over all of them.
         return [(_NO_TAPS, _NO_TAPS)] * has_gaps + list(product(rows, columns))
 
-    def sweep(self, phases: Phases, padding: int, outputs: int) -> Sweep:
+    def position_range(self, phases: Phases, padding: int, outputs: int) -> PositionRange:
         if not self.transposed:
-            return Sweep(outputs, -padding, 0)
+            return PositionRange(outputs, -padding, 0)
         origin, step = phases.output_shift - padding, phases.output_step
         first = divide_up(-origin - phases.width + 1, step)
         end = divide_up(outputs - origin, step)
-        return Sweep(end - first, first + phases.input_shift, origin + first * step, step)
+        return PositionRange(end - first, first + phases.input_shift, origin + first * step, step)
 
-    def weights_of(self, piece: Piece, weights: Array) -> Array:
+    def weights_of(self, subconvolution: Subconvolution, weights: Array) -> Array:
         """[group, phase y, phase x, output, tap y, tap x, input] of a piece."""
         grouped = weights.reshape(self.groups, self.group_out, *weights.shape[1:])
         if not self.transposed:
             return grouped[:, None, None]
-        return grouped[:, :, piece[0].taps][:, :, :, :, piece[1].taps].transpose(
+        return grouped[:, :, subconvolution[0].taps][:, :, :, :, subconvolution[1].taps].transpose(
             0, 2, 4, 1, 3, 5, 6
         )
 

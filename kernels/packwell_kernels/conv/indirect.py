@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.conv.blocks import Blocks, cut
+from packwell_kernels.conv.blocks import Blocks, partition
 from packwell_kernels.conv.columns import Columns
-from packwell_kernels.conv.filters import Filter, Piece
+from packwell_kernels.conv.filters import Filter, Subconvolution
 from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
 from packwell_kernels.conv.staging import Staging, joins_taps, patch_length
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.operands import middle
 from packwell_kernels.gemm.panels import Panels
-from packwell_kernels.geometry import Image, Pair, Sweep, Window
+from packwell_kernels.geometry import Image, Pair, PositionRange, Window
 from packwell_kernels.runtime.program import Step, divide_up, round_up
 from packwell_kernels.targets import Target
 
@@ -24,21 +24,21 @@ _FEWEST_POSITIONS = 96
 _RESIDENT_BYTES = 128 * 1024  # weights that stay in L2 from block to block
 
 
-class IndirectProduct:
+class IndirectGemm:
     """The matrix of one piece: a column for each phase and channel, a row for each tap's inputs."""
 
     task = multiply_block
 
-    def __init__(self, filter_: Filter, target: Target, piece: Piece) -> None:
-        self._filter, self._target, self.piece = filter_, target, piece
+    def __init__(self, filter_: Filter, target: Target, subconvolution: Subconvolution) -> None:
+        self._filter, self._target, self.subconvolution = filter_, target, subconvolution
         self._operands = filter_.operands(target)
-        self._windows = down, across = piece[0].window, piece[1].window
+        self._windows = down, across = subconvolution[0].window, subconvolution[1].window
         self._pointwise = down == across == Window(1) and not filter_.transposed
         self._runs_across = 1 if joins_taps(across) else across.size
         runs = down.size * self._runs_across
         self._run = filter_.group_in * (across.size if joins_taps(across) else 1)
         self._depth = runs * divide_up(self._run, self._operands.depth)
-        self._columns = Columns(filter_, piece, target.lanes, self._depth)
+        self._columns = Columns(filter_, subconvolution, target.lanes, self._depth)
         self.panels = Panels(
             target, self._operands, filter_.groups, len(self._columns), runs, self._run
         )
@@ -47,13 +47,15 @@ class IndirectProduct:
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
         choices = (False, True) if self._pointwise else (False,)
         return [
-            k for lone in choices for k in self.panels.kernels(epilogue, self._columns.stores, lone)
+            k
+            for single_row in choices
+            for k in self.panels.kernels(epilogue, self._columns.stores, single_row)
         ]
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
-        filter_, phases = self._filter, self.piece[0].width * self.piece[1].width
+        filter_, phases = self._filter, self.subconvolution[0].width * self.subconvolution[1].width
         shape = filter_.groups, phases * filter_.group_out, self.panels.runs, self._run
-        matrix = filter_.weights_of(self.piece, weights).reshape(shape)
+        matrix = filter_.weights_of(self.subconvolution, weights).reshape(shape)
         bias, zero_points = (
             np.tile(by_channel.reshape(filter_.groups, -1), phases)
             for by_channel in (bias, filter_.zero_points)
@@ -73,20 +75,23 @@ class IndirectProduct:
         stages: Sequence[Stage],
         source: Image,
         result: Image,
-        y: Sweep,
-        x: Sweep,
+        y: PositionRange,
+        x: PositionRange,
         threads: int,
     ) -> Step:
         filter_ = self._filter
-        blocks = self._cut(source, (y.positions, x.positions), threads)
+        blocks = self._partition(source, (y.positions, x.positions), threads)
         origins = y.input_origin, x.input_origin
         staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
         epilogue = Epilogue.of(filter_.dtype, stages)
         segments, segment_ranges = self._columns.segments(self.panels, result)
-        lone_row = self._pointwise and y.positions == x.positions == 1
+        single_row = self._pointwise and y.positions == x.positions == 1
         panel_records = np.column_stack(
             [
-                [k.address for k in self.panels.kernels(epilogue, self._columns.stores, lone_row)],
+                [
+                    k.address
+                    for k in self.panels.kernels(epilogue, self._columns.stores, single_row)
+                ],
                 self.panels.offsets[:-1],
                 np.diff(self.panels.offsets),
                 self.panels.first_columns[:-1],
@@ -124,7 +129,9 @@ class IndirectProduct:
         scratch = job.patch_bytes + rows_bytes(blocks.block_height * blocks.block_width)
         return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
 
-    def _prefetched_results(self, blocks: Blocks, result: Image, y: Sweep, x: Sweep) -> int:
+    def _prefetched_results(
+        self, blocks: Blocks, result: Image, y: PositionRange, x: PositionRange
+    ) -> int:
         """With few weights it is the stores that wait: each must first fetch its cache line."""
         if self.nbytes > _RESIDENT_BYTES:
             return 0
@@ -134,7 +141,7 @@ class IndirectProduct:
             elements = blocks.block_height * y.output_step * result.row_pitch
         return elements * self._filter.dtype.size
 
-    def _cut(self, source: Image, size: Pair, threads: int) -> Blocks:
+    def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:
         images, groups = source.batch, self._filter.groups
         pixel_bytes = self._filter.group_in * self._operands.staged.size
 
@@ -147,7 +154,7 @@ class IndirectProduct:
             return small or positions <= _FEWEST_POSITIONS // 2
 
         vectors = images * size[0] * size[1] * groups * len(self._columns) // self._target.lanes
-        return cut(
+        return partition(
             images,
             size,
             groups,

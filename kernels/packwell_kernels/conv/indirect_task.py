@@ -5,15 +5,21 @@ from typing import Generic, NamedTuple, TypeVar
 from packwell_kernels.codegen.numba_support import (
     NativeTask,
     call,
-    helper,
-    peek,
+    load_word,
+    native_helper,
     read_record,
     stack_words,
     write_record,
 )
 from packwell_kernels.conv.blocks import Blocks, Task, task_at
 from packwell_kernels.conv.staging import live_taps, stage
-from packwell_kernels.gemm.microkernel import MOST_ROWS, ROW_BYTES, SEGMENT_BYTES, Product, Row
+from packwell_kernels.gemm.microkernel import (
+    MOST_ROWS,
+    ROW_BYTES,
+    SEGMENT_BYTES,
+    GemmArguments,
+    Row,
+)
 
 Table = TypeVar("Table")
 
@@ -76,7 +82,7 @@ def rows_bytes(positions: int) -> int:
     return (positions + MOST_ROWS) * ROW_BYTES
 
 
-@helper
+@native_helper
 def _clip(box: Box, bounds: Box) -> Box:
     top, left = min(max(box.top, bounds.top), bounds.bottom), max(box.left, bounds.left)
     left = min(left, bounds.right)
@@ -84,12 +90,12 @@ def _clip(box: Box, bounds: Box) -> Box:
     return Box(top, max(top, bottom), left, max(left, right))
 
 
-@helper
+@native_helper
 def _area(box: Box) -> int:
     return (box.bottom - box.top) * (box.right - box.left)
 
 
-@helper
+@native_helper
 def _list_box(job: Job[int], task: Task, box: Box, down: int, across: int, table: int) -> int:
     for y in range(box.top, box.bottom):
         source = (y - task.top) * down + (box.left - task.left) * across
@@ -101,7 +107,7 @@ def _list_box(job: Job[int], task: Task, box: Box, down: int, across: int, table
     return table
 
 
-@helper
+@native_helper
 def _list_rows(
     job: Job[int], task: Task, some: Box, whole: Box, down: int, across: int, table: int
 ) -> None:
@@ -124,7 +130,7 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
     job = read_record(Job, job_address)
     blocks = read_record(Blocks, job.blocks)
     task = task_at(blocks, index)
-    image = peek(operands, 0) + task.image * job.source_image_bytes
+    image = load_word(operands, 0) + task.image * job.source_image_bytes
     image += task.group * job.source_group_bytes
     source, down, across = stage(
         job.staging, image, task.top, task.left, task.height, task.width, scratch
@@ -133,7 +139,9 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
     first_row, end_row = live_taps(job.staging, task.top, task.height)
     result = (task.image * job.image_pitch + task.group * job.result_group) * job.result_size
     corner = job.origin_down + task.top * job.step_down + task.left * job.step_across
-    next_results = peek(operands, 1) + result + corner * job.result_size + job.prefetched_results
+    next_results = (
+        load_word(operands, 1) + result + corner * job.result_size + job.prefetched_results
+    )
     block = Box(task.top, task.top + task.height, task.left, task.left + task.width)
     rows, product = scratch + job.patch_bytes, stack_words()
     listed = Box(0, 0, 0, 0), Box(0, 0, 0, 0)
@@ -153,7 +161,7 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         if job.prefetched_results:
             ahead_bytes = job.prefetched_results // blocks.panels
             ahead = next_results + number * ahead_bytes
-        arguments = Product(
+        arguments = GemmArguments(
             source=source,
             taps=taps,
             first_tap=first_row * job.runs_across,
@@ -169,8 +177,8 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             segment_count=panel.segment_count,
             constants=job.constants + 4 * (task.group * job.columns + panel.first_column),
             constants_pitch=blocks.groups * job.columns,
-            result=peek(operands, 1) + result,
-            residual=peek(operands, 1 + job.has_residual) + result,
+            result=load_word(operands, 1) + result,
+            residual=load_word(operands, 1 + job.has_residual) + result,
             row_pitch=job.row_pitch,
             image_pitch=job.image_pitch,
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
-from packwell_kernels.codegen.numba_support import call, fill, helper, read_record
+from packwell_kernels.codegen.numba_support import call, fill, native_helper, read_record
 from packwell_kernels.codegen.types import F32, Type
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.conv.filters import Filter
@@ -116,16 +116,16 @@ def _convert(code: FunctionBuilder, dtype: DataType, staged: Type) -> None:
             value = stored.to(staged) + shift.to(staged) if dtype.quantized else dtype.widen(stored)
             (writing + start).store(value)
 
-        code.cover(length, lanes, copy)
+        code.for_each_vector(length, lanes, copy)
 
 
-@helper
+@native_helper
 def _read_table(table: int) -> tuple[Axis, Axis, Patch]:
     patch = read_record(Patch, table + 2 * _AXIS_BYTES)
     return read_record(Axis, table), read_record(Axis, table + _AXIS_BYTES), patch
 
 
-@helper
+@native_helper
 def live_taps(table: int, top: int, height: int) -> tuple[int, int]:
     """The range of tap rows that can add something to a block."""
     y, _, patch = _read_table(table)
@@ -136,14 +136,14 @@ def live_taps(table: int, top: int, height: int) -> tuple[int, int]:
     return max(0, -(lowest // y.dilation)), min(y.taps, -((highest - y.size) // y.dilation))
 
 
-@helper
+@native_helper
 def _is_inside(axis: Axis, first: int, positions: int) -> bool:
     start = axis.origin + first * axis.stride
     last = start + (positions - 1) * axis.stride + (axis.taps - 1) * axis.dilation
     return start >= 0 and last < axis.size
 
 
-@helper
+@native_helper
 def _stretches(axis: Axis, positions: int) -> tuple[int, int, int]:
     """The source indices of a patch as (stretches, length of each, step within each)."""
     if not axis.apart:
@@ -153,7 +153,7 @@ def _stretches(axis: Axis, positions: int) -> tuple[int, int, int]:
     return positions, axis.taps, axis.dilation
 
 
-@helper
+@native_helper
 def _stage_row(patch: Patch, x: Axis, row: int, first: int, positions: int, result: int) -> None:
     stretches, length, step = _stretches(x, positions)
     for stretch in range(stretches):
@@ -173,7 +173,7 @@ def _stage_row(patch: Patch, x: Axis, row: int, first: int, positions: int, resu
         result += length * x.patch_pitch
 
 
-@helper
+@native_helper
 def stage(
     table: int, image: int, top: int, left: int, height: int, width: int, scratch: int
 ) -> tuple[int, int, int]:

@@ -11,17 +11,17 @@ from itertools import pairwise
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.conv.blocks import Blocks, cut
-from packwell_kernels.conv.filters import Filter, Piece
+from packwell_kernels.conv.blocks import Blocks, partition
+from packwell_kernels.conv.filters import Filter, Subconvolution
 from packwell_kernels.conv.staging import Staging
-from packwell_kernels.conv.winograd_task import Job, Part, convolve_block
+from packwell_kernels.conv.winograd_task import ChannelRange, Job, convolve_block
 from packwell_kernels.conv.winograd_transforms import Scheme, transform_input, transform_output
-from packwell_kernels.datatypes import SINGLE, Array
+from packwell_kernels.datatypes import FLOAT32, Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.panels import Panels
-from packwell_kernels.geometry import Image, Pair, Sweep, Window
+from packwell_kernels.geometry import Image, Pair, PositionRange, Window
 from packwell_kernels.runtime.program import Field, Step, divide_up, round_up
 from packwell_kernels.targets import Target
 
@@ -30,20 +30,29 @@ _FEWEST_TILES = 30  # a block reads all the weights, which must not take longer 
 _PART_CHANNELS = 64
 
 
-class WinogradProduct:
+class WinogradGemm:
     """A matrix for each point of a transformed tile, with a column for each phase and channel."""
 
     task = convolve_block
 
-    def __init__(self, filter_: Filter, target: Target, piece: Piece, scheme: Scheme) -> None:
-        self._filter, self._target, self.piece, self._scheme = filter_, target, piece, scheme
+    def __init__(
+        self, filter_: Filter, target: Target, subconvolution: Subconvolution, scheme: Scheme
+    ) -> None:
+        self._filter, self._target, self.subconvolution, self._scheme = (
+            filter_,
+            target,
+            subconvolution,
+            scheme,
+        )
         self._points = scheme.inputs**2
-        self._outputs = self.piece[0].width * self.piece[1].width * filter_.channels
+        self._outputs = (
+            self.subconvolution[0].width * self.subconvolution[1].width * filter_.channels
+        )
         self._columns = round_up(self._outputs, target.lanes)
         self._panels = Panels(
             target, Operands(filter_.dtype), self._points, self._columns, 1, filter_.group_in
         )
-        self._products = self._panels.kernels(Epilogue(SINGLE), Stores(target.lanes))
+        self._products = self._panels.kernels(Epilogue(FLOAT32), Stores(target.lanes))
         self.nbytes = round_up(self._panels.nbytes + 8 * filter_.channels)  # and scales and biases
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
@@ -51,7 +60,7 @@ class WinogradProduct:
         # Each channel is scaled by a power of two into the middle of f16's narrow range.
         exponents = np.frexp(np.abs(weights).max(axis=(1, 2, 3)).astype(np.float32))[1]
         scales = np.ldexp(np.float32(1), np.clip(exponents - 8, -100, 100))
-        scaled = filter_.weights_of(self.piece, weights / scales[:, None, None, None])
+        scaled = filter_.weights_of(self.subconvolution, weights / scales[:, None, None, None])
         by_tap = scaled.reshape(self._outputs, taps, taps, -1).transpose(2, 1, 0, 3).copy()
         matrix = self._scheme.weights_matrix.astype(np.float32)
         with np.errstate(all="ignore"):
@@ -80,14 +89,14 @@ class WinogradProduct:
         stages: Sequence[Stage],
         source: Image,
         result: Image,
-        y: Sweep,
-        x: Sweep,
+        y: PositionRange,
+        x: PositionRange,
         threads: int,
     ) -> Step:
         filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
         epilogue = Epilogue.of(filter_.dtype, stages)
         parts = np.array(list(self._parts(y, x, result)))
-        blocks = self._cut(result.batch, (y.positions, x.positions), len(parts), threads)
+        blocks = self._partition(result.batch, (y.positions, x.positions), len(parts), threads)
         window, origins = Window(scheme.inputs, scheme.outputs), (y.input_origin, x.input_origin)
         staging = Staging(self._target, filter_, source, (window, window), origins, blocks.block)
         tiles = np.arange(blocks.block_height * blocks.block_width + MOST_ROWS)
@@ -127,14 +136,14 @@ class WinogradProduct:
         scratch = job.patch_bytes + self._points * (input_bytes + sums_bytes)
         return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
 
-    def _parts(self, y: Sweep, x: Sweep, result: Image) -> Iterator[Part]:
+    def _parts(self, y: PositionRange, x: PositionRange, result: Image) -> Iterator[ChannelRange]:
         channels, panel_starts = self._filter.channels, self._panels.first_columns
         bounds = [*range(0, max(1, channels - _PART_CHANNELS + 1), _PART_CHANNELS), channels]
-        phases = np.ndindex(self.piece[0].width, self.piece[1].width)
+        phases = np.ndindex(self.subconvolution[0].width, self.subconvolution[1].width)
         for phase, (down, across) in enumerate(phases):
             corner = (y.output_origin + down) * result.width + x.output_origin + across
             for first, end in pairwise(bounds):
-                yield Part(
+                yield ChannelRange(
                     bisect_right(panel_starts, phase * channels + first) - 1,
                     bisect_left(panel_starts, phase * channels + end),
                     phase * channels + first,
@@ -145,12 +154,12 @@ class WinogradProduct:
                     *(x.reaching(edge, across) for edge in (0, result.width)),
                 )
 
-    def _cut(self, images: int, positions: Pair, parts: int, threads: int) -> Blocks:
+    def _partition(self, images: int, positions: Pair, parts: int, threads: int) -> Blocks:
         height, width = (divide_up(side, self._scheme.outputs) for side in positions)
         inputs = self._filter.group_in
         most = max(_FEWEST_TILES, _MATRIX_BYTES // (4 * self._points * (inputs + self._columns)))
         vectors = images * height * width * self._points * self._columns / self._target.lanes
-        return cut(
+        return partition(
             images,
             (height, width),
             1,

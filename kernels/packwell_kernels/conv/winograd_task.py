@@ -5,16 +5,16 @@ from typing import Generic, NamedTuple, TypeVar
 from packwell_kernels.codegen.numba_support import (
     NativeTask,
     call,
-    helper,
-    peek,
+    load_word,
+    native_helper,
     read_record,
     stack_words,
     write_record,
 )
 from packwell_kernels.conv.blocks import Blocks, Task, task_at
 from packwell_kernels.conv.staging import stage
-from packwell_kernels.conv.winograd_transforms import Finish, Tiles
-from packwell_kernels.gemm.microkernel import Product
+from packwell_kernels.conv.winograd_transforms import OutputArguments, Tiles
+from packwell_kernels.gemm.microkernel import GemmArguments
 
 Table = TypeVar("Table")
 
@@ -52,7 +52,7 @@ class Panel(NamedTuple):
     first_column: int
 
 
-class Part(NamedTuple):
+class ChannelRange(NamedTuple):
     """Some channels of one phase, and the positions at which they fall in the result."""
 
     first_panel: int
@@ -67,20 +67,20 @@ class Part(NamedTuple):
     right: int
 
 
-_PANEL_BYTES, _PART_BYTES = 8 * len(Panel._fields), 8 * len(Part._fields)
+_PANEL_BYTES, _PART_BYTES = 8 * len(Panel._fields), 8 * len(ChannelRange._fields)
 
 
-@helper
-def _part(job: Job[int], number: int) -> Part:
-    return read_record(Part, job.parts + number * _PART_BYTES)
+@native_helper
+def _part(job: Job[int], number: int) -> ChannelRange:
+    return read_record(ChannelRange, job.parts + number * _PART_BYTES)
 
 
-@helper
+@native_helper
 def _panel(job: Job[int], number: int) -> Panel:
     return read_record(Panel, job.panels + number * _PANEL_BYTES)
 
 
-@helper
+@native_helper
 def _multiply(job: Job[int], tiles: int, first: int, end: int, inputs: int, sums: int) -> None:
     product = stack_words()
     for point in range(job.points):
@@ -90,7 +90,7 @@ def _multiply(job: Job[int], tiles: int, first: int, end: int, inputs: int, sums
             nbytes = following - panel.offset
             if number + 1 == end:
                 following = job.packed_point_bytes + _panel(job, first).offset
-            arguments = Product(
+            arguments = GemmArguments(
                 source=inputs + point * job.input_point_bytes,
                 taps=0,
                 first_tap=0,
@@ -115,8 +115,8 @@ def _multiply(job: Job[int], tiles: int, first: int, end: int, inputs: int, sums
             call(panel.kernel, product)
 
 
-@helper
-def _finish(job: Job[int], task: Task, part: Part, sums: int, operands: int) -> None:
+@native_helper
+def _finish(job: Job[int], task: Task, part: ChannelRange, sums: int, operands: int) -> None:
     top, left = task.top * job.side, task.left * job.side
     corner = task.image * job.result_image_bytes + top * job.down_bytes + left * job.across_bytes
     block = Tiles(
@@ -126,12 +126,12 @@ def _finish(job: Job[int], task: Task, part: Part, sums: int, operands: int) -> 
         matrices=sums + 4 * part.first_column,
         point_bytes=job.sums_point_bytes,
         tile_bytes=4 * job.columns,
-        image=peek(operands, 1) + part.result_offset + corner,
+        image=load_word(operands, 1) + part.result_offset + corner,
         row_bytes=job.down_bytes,
         pixel_bytes=job.across_bytes,
     )
     scales = job.packed + job.points * job.packed_point_bytes + 4 * part.first_channel
-    finish = Finish(
+    finish = OutputArguments(
         top=top - part.top,
         left=left - part.left,
         rows=part.bottom - part.top,
@@ -140,7 +140,7 @@ def _finish(job: Job[int], task: Task, part: Part, sums: int, operands: int) -> 
         biases=scales + 4 * job.outputs,
         constants=job.constants + 4 * part.first_channel,
         constants_pitch=job.outputs,
-        residual_distance=peek(operands, 1 + job.has_residual) - peek(operands, 1),
+        residual_distance=load_word(operands, 1 + job.has_residual) - load_word(operands, 1),
     )
     block_record, finish_record = stack_words(), stack_words()
     write_record(block_record, block)
@@ -156,7 +156,7 @@ def convolve_block(job_address: int, operands: int, index: int, scratch: int) ->
     inputs = scratch + job.patch_bytes
     sums = inputs + job.points * job.input_point_bytes
 
-    image = peek(operands, 0) + task.image * job.source_image_bytes
+    image = load_word(operands, 0) + task.image * job.source_image_bytes
     patch, down, across = stage(
         job.staging, image, task.top, task.left, task.height, task.width, scratch
     )

@@ -97,7 +97,7 @@ class Tiles(NamedTuple, Generic[Word]):
     pixel_bytes: Word
 
 
-class Finish(NamedTuple, Generic[Word]):
+class OutputArguments(NamedTuple, Generic[Word]):
     """What the output kernel needs as well."""
 
     top: Word  # the block's corner, counted from the first output that lies in the result
@@ -139,7 +139,7 @@ def transform_input(code: FunctionBuilder, scheme: Scheme, lanes: int) -> None:
             line = corner + tiles.row_bytes * y
             pixels = [(line + tiles.pixel_bytes * x).pointer(F32).load(lanes) for x in side]
             lines.append(scheme.transform_inputs(pixels))
-            code.keep_order()
+            code.compiler_barrier()
         for column in zip(*lines, strict=True):
             for value in scheme.transform_inputs(column):
                 row.pointer(F32).store(value)
@@ -151,7 +151,7 @@ def transform_input(code: FunctionBuilder, scheme: Scheme, lanes: int) -> None:
 @partial(generated, arity=2)
 def transform_output(code: FunctionBuilder, scheme: Scheme, lanes: int, epilogue: Epilogue) -> None:
     tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
-    finish, stored = code.record(Finish[Value], code.arguments[1]), epilogue.dtype.stored
+    finish, stored = code.record(OutputArguments[Value], code.arguments[1]), epilogue.dtype.stored
     halfway = code.stack(F32, scheme.inputs * scheme.outputs * lanes)
 
     def transform(top: Value, left: Value, row: Value, channel: Value) -> None:

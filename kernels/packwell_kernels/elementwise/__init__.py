@@ -2,10 +2,10 @@
 
 from packwell_kernels.elementwise.copying import copy_kernel, copy_step
 from packwell_kernels.elementwise.formulas import Formula, computed_type, evaluate
-from packwell_kernels.elementwise.gather import MAX_TABLES, lookup_kernel, lookup_step, scatter_step
+from packwell_kernels.elementwise.gather import MAX_TABLES, gather_kernel, gather_step, scatter_step
 from packwell_kernels.elementwise.loop_nest import Strided
 from packwell_kernels.elementwise.mapping import map_step
-from packwell_kernels.elementwise.matmul import product_step
+from packwell_kernels.elementwise.matmul import matmul_step
 from packwell_kernels.elementwise.reduction import chunk_length, reduce_step
 
 __all__ = [
@@ -17,10 +17,10 @@ __all__ = [
     "copy_kernel",
     "copy_step",
     "evaluate",
-    "lookup_kernel",
-    "lookup_step",
+    "gather_kernel",
+    "gather_step",
     "map_step",
-    "product_step",
+    "matmul_step",
     "reduce_step",
     "scatter_step",
 ]

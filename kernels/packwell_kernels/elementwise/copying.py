@@ -36,11 +36,17 @@ def _copy(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
     side = min(code.target.lanes, 8)  # of a block, whose rows must all fit in registers
     with tiles(code, [bits, bits]) as ((source, result), width, height):
         reads_rows, writes_rows = source.step.equals(1), result.step.equals(1)
-        ways: list[tuple[Value, Callable[..., None]]] = [(reads_rows & writes_rows, _straight)]
+        ways: list[tuple[Value, Callable[..., None]]] = [(reads_rows & writes_rows, _copy_rows)]
         for count in _FEW_CHANNELS:
-            ways.append((reads_rows & _are_pixels(result, height, count), partial(_join, count)))
-            ways.append((writes_rows & _are_pixels(source, height, count), partial(_part, count)))
-        ways.append((writes_rows & source.pitch.equals(1) & (height >= side), partial(_turn, side)))
+            ways.append(
+                (reads_rows & _are_pixels(result, height, count), partial(_interleave, count))
+            )
+            ways.append(
+                (writes_rows & _are_pixels(source, height, count), partial(_deinterleave, count))
+            )
+        ways.append(
+            (writes_rows & source.pitch.equals(1) & (height >= side), partial(_transpose, side))
+        )
 
         wide = width >= code.target.lanes
         done = wide & ~wide
@@ -57,7 +63,7 @@ def _are_pixels(tile: Tile, height: Value, channels: int) -> Value:
     return height.equals(channels) & tile.step.equals(channels) & tile.pitch.equals(1)
 
 
-def _straight(
+def _copy_rows(
     code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
 ) -> None:
     lanes = code.target.lanes
@@ -67,7 +73,7 @@ def _straight(
             write[column] = (read + column).load(lanes)
 
 
-def _join(
+def _interleave(
     channels: int, code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
 ) -> None:
     lanes = code.target.lanes
@@ -78,7 +84,7 @@ def _join(
         result.first[column * channels] = low.shuffle(order, high)
 
 
-def _part(
+def _deinterleave(
     channels: int, code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
 ) -> None:
     lanes = code.target.lanes
@@ -88,7 +94,7 @@ def _part(
             result.at(plane)[column] = pixels.shuffle(range(plane, lanes * channels, channels))
 
 
-def _turn(
+def _transpose(
     side: int, code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
 ) -> None:
     half = side // 2

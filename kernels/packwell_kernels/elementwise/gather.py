@@ -11,16 +11,23 @@ from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.types import I64
 from packwell_kernels.datatypes import Array
 from packwell_kernels.elementwise.formulas import as_bits, operand_pointers
-from packwell_kernels.elementwise.loop_nest import Axis, Strided, Walk, cells, job_words, widths
+from packwell_kernels.elementwise.loop_nest import (
+    Axis,
+    LoopNest,
+    Strided,
+    iterations,
+    job_words,
+    widths,
+)
 from packwell_kernels.runtime.program import Field, Step
 from packwell_kernels.targets import Target
 
 _NOWHERE = -(1 << 55)  # an offset that stays far below zero when others are added to it
-_CELL = 4096  # elements
+_ITERATION_ELEMENTS = 4096  # elements
 MAX_TABLES = 3
 
 
-def lookup_step(
+def gather_step(
     target: Target,
     source: Strided,
     positions: Mapping[int, Array],
@@ -38,7 +45,10 @@ def lookup_step(
     )
     run = 1  # elements that are adjacent in both tensors
     while axes and axes[0] not in positions:
-        if run > _CELL or not source.strides[axes[0]] == result.strides[axes[0]] == run:
+        if (
+            run > _ITERATION_ELEMENTS
+            or not source.strides[axes[0]] == result.strides[axes[0]] == run
+        ):
             break
         run *= result.shape[axes.pop(0)]
 
@@ -52,7 +62,7 @@ def lookup_step(
     looked_up = [axis for axis in outer if axis in positions]
     tables = [offsets(axis) for axis in (inner, *looked_up)]
     tables += [np.zeros(1, np.int64)] * (MAX_TABLES - len(looked_up))
-    width = max(1, _CELL // max(run, 1))
+    width = max(1, _ITERATION_ELEMENTS // max(run, 1))
 
     def loop(axis: int) -> Axis:
         """Its offsets are the result's, the source's, and a position in each table."""
@@ -63,20 +73,20 @@ def lookup_step(
         return Axis(result.shape[axis], (result.strides[axis], stride, *moved))
 
     work = 8 * prod(result.shape) / min(max(run, 1), target.lanes)
-    walk = Walk.over([loop(inner).cut(width), *map(loop, outer)], work, threads)
+    nest = LoopNest.over([loop(inner).tiled(width), *map(loop, outer)], work, threads)
     job: list[Field] = [
-        *walk,
+        *nest,
         np.array(fill, result.dtype),
         run,
         len(tables[0]),
         width,
         result.strides[inner],
     ]
-    return Step(lookup_kernel(target, result.dtype).address, [*job, *tables], walk.tasks)
+    return Step(gather_kernel(target, result.dtype).address, [*job, *tables], nest.tasks)
 
 
-def lookup_kernel(target: Target, dtype: np.dtype[Any]) -> Kernel:
-    return _lookup(target, as_bits(dtype))
+def gather_kernel(target: Target, dtype: np.dtype[Any]) -> Kernel:
+    return _gather(target, as_bits(dtype))
 
 
 def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) -> Step:
@@ -89,13 +99,13 @@ def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) ->
 
 
 @generated
-def _lookup(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
+def _gather(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
     fill, run, columns, width, step, *addresses = job_words(code, 6 + MAX_TABLES)
     inner, *outer = (address.pointer(I64) for address in addresses)
     source, result = operand_pointers(code, [bits, bits])
     filler = fill.pointer(source.element)[0]
 
-    with cells(code, 3 + MAX_TABLES) as (written, read, left, *turns):
+    with iterations(code, 3 + MAX_TABLES) as (written, read, left, *turns):
         read = sum((table[turn] for table, turn in zip(outer, turns, strict=True)), read)
         for lanes in widths(code, run, [code.target.lanes, 2, 1]):
             length = run if lanes > 1 else code.index(1)

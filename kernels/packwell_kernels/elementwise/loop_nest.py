@@ -33,7 +33,7 @@ class Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]
 
-    def cut(self, length: int, *extra: int) -> "Axis":
+    def tiled(self, length: int, *extra: int) -> "Axis":
         """The loop over pieces of this axis, with the strides of `extra` offsets added."""
         strides = (stride * length for stride in self.strides)
         return Axis(divide_up(self.size, length), (*strides, *extra))
@@ -53,34 +53,34 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[
     return merged
 
 
-class Walk(NamedTuple):
+class LoopNest(NamedTuple):
     """Nested loops whose turns, the cells, are dealt out to tasks. It starts a kernel's job."""
 
     table: Array  # a row for each axis, fastest first
     axes: int
-    cells: int
+    iterations: int
     tasks: int
 
     @classmethod
-    def over(cls, axes: Sequence[Axis], work: float, threads: int) -> "Walk":
+    def over(cls, axes: Sequence[Axis], work: float, threads: int) -> "LoopNest":
         table = np.array([(size, *strides) for size, strides in axes if size != 1], np.int64)
-        cells = prod(axis.size for axis in axes)
-        return cls(table, len(table), cells, task_count(work, cells, threads))
+        iterations = prod(axis.size for axis in axes)
+        return cls(table, len(table), iterations, task_count(work, iterations, threads))
 
 
 def job_words(code: FunctionBuilder, count: int) -> list[Value]:
     """The words of the job that follow its Walk."""
     words = code.arguments[0].pointer(I64)
-    return [words[len(Walk._fields) + position] for position in range(count)]
+    return [words[len(LoopNest._fields) + position] for position in range(count)]
 
 
 @contextmanager
-def cells(code: FunctionBuilder, offsets: int) -> Iterator[list[Value]]:
+def iterations(code: FunctionBuilder, offsets: int) -> Iterator[list[Value]]:
     """Loops over this task's cells, and gives the offsets of each."""
     job, _, task, _ = code.arguments
-    table, axes, count, tasks = (job.pointer(I64)[word] for word in range(len(Walk._fields)))
-    with code.loop(count * (task + 1) // tasks, start=count * task // tasks) as cell:
-        rest = Variable(cell)
+    table, axes, count, tasks = (job.pointer(I64)[word] for word in range(len(LoopNest._fields)))
+    with code.loop(count * (task + 1) // tasks, start=count * task // tasks) as iteration:
+        rest = Variable(iteration)
         sums = [Variable(code.index(0)) for _ in range(offsets)]
         with code.loop(axes) as axis:
             row = table.pointer(I64) + axis * (offsets + 1)

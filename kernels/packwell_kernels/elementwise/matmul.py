@@ -9,26 +9,33 @@ from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import F32
 from packwell_kernels.elementwise.formulas import narrow, operand_pointers, widen
-from packwell_kernels.elementwise.loop_nest import Axis, Strided, Walk, cells, job_words, widths
+from packwell_kernels.elementwise.loop_nest import (
+    Axis,
+    LoopNest,
+    Strided,
+    iterations,
+    job_words,
+    widths,
+)
 from packwell_kernels.runtime.program import Field, Step
 from packwell_kernels.targets import Target
 
 _ROWS, _VECTORS = 6, 2  # a tile that fits 16 registers
 
 
-def product_step(
+def matmul_step(
     target: Target, left: Strided, right: Strided, result: Strided, threads: int
 ) -> Step:
     """All three have the same leading axes. The last axis of `right` and `result` is dense."""
     *batch, rows, columns = result.shape
     depth = left.shape[-1]
     assert columns <= 1 or not depth or right.strides[-1] == result.strides[-1] == 1
-    loops = [Axis(rows, (0, 0, 0, 1)).cut(_ROWS)]
+    loops = [Axis(rows, (0, 0, 0, 1)).tiled(_ROWS)]
     for axis, size in enumerate(batch):
         loops.append(Axis(size, (left.strides[axis], right.strides[axis], result.strides[axis], 0)))
-    walk = Walk.over(loops, prod(result.shape) * depth / target.lanes, threads)
+    nest = LoopNest.over(loops, prod(result.shape) * depth / target.lanes, threads)
     job: list[Field] = [
-        *walk,
+        *nest,
         rows,
         columns,
         depth,
@@ -36,16 +43,16 @@ def product_step(
         right.strides[-2],
         result.strides[-2],
     ]
-    return Step(_product(target, result.dtype).address, job, walk.tasks)
+    return Step(_matmul(target, result.dtype).address, job, nest.tasks)
 
 
 @generated
-def _product(code: FunctionBuilder, dtype: np.dtype[Any]) -> None:
+def _matmul(code: FunctionBuilder, dtype: np.dtype[Any]) -> None:
     rows, columns, depth, left_pitch, left_step, right_pitch, result_pitch = job_words(code, 7)
     left, right, result = operand_pointers(code, [dtype] * 3)
     vector = code.target.lanes
 
-    with cells(code, 4) as (left_offset, right_offset, written, top):
+    with iterations(code, 4) as (left_offset, right_offset, written, top):
         # The last tile repeats the last row.
         tile = [(top + n).minimum(rows - 1) for n in range(_ROWS)]
         starts = [left + (left_offset + row * left_pitch) for row in tile]

@@ -12,13 +12,13 @@ import numpy as np
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import F32
-from packwell_kernels.datatypes import SINGLE
+from packwell_kernels.datatypes import FLOAT32
 from packwell_kernels.elementwise.formulas import VECTOR_FUNCTIONS, operand_pointers, widen
 from packwell_kernels.elementwise.loop_nest import (
     Axis,
+    LoopNest,
     Strided,
-    Walk,
-    cells,
+    iterations,
     job_words,
     merged_axes,
     widths,
@@ -53,14 +53,14 @@ def reduce_step(
     kept = [1 if n == axis else size for n, size in enumerate(source.shape)]
     columns, *outer = merged_axes(kept, [result.strides, source.strides]) or [Axis(1, (1, 1))]
     loops = [
-        columns.cut(_COLUMNS, _COLUMNS, 0),
+        columns.tiled(_COLUMNS, _COLUMNS, 0),
         Axis(result.shape[axis], (result.strides[axis], source.strides[axis] * chunk, 0, chunk)),
-        *(each.cut(1, 0, 0) for each in outer),
+        *(each.tiled(1, 0, 0) for each in outer),
     ]
-    walk = Walk.over(loops, 4 * math.prod(source.shape) / target.lanes, threads)
-    job: list[Field] = [*walk, np.array([divisor], np.float32), length, chunk, source.strides[axis]]
+    nest = LoopNest.over(loops, 4 * math.prod(source.shape) / target.lanes, threads)
+    job: list[Field] = [*nest, np.array([divisor], np.float32), length, chunk, source.strides[axis]]
     kernel = _reduce(target, function, source.dtype)
-    return Step(kernel.address, [*job, columns.size, *columns.strides], walk.tasks)
+    return Step(kernel.address, [*job, columns.size, *columns.strides], nest.tasks)
 
 
 @generated
@@ -68,12 +68,12 @@ def _reduce(code: FunctionBuilder, function: str, given: np.dtype[Any]) -> None:
     combine, lanes = VECTOR_FUNCTIONS[function], code.target.lanes
     divisor, length, chunk, stride, columns, result_step, step = job_words(code, 7)
     divisor = divisor.pointer(F32)[0]
-    source, result = operand_pointers(code, [given, SINGLE.numpy])
+    source, result = operand_pointers(code, [given, FLOAT32.numpy])
 
     def identity(count: int) -> Variable:
         return Variable(code.constant(F32 * count, _IDENTITIES[function]))
 
-    with cells(code, 4) as (written, read, left, start):
+    with iterations(code, 4) as (written, read, left, start):
         width, count = (columns - left).minimum(_COLUMNS), (length - start).minimum(chunk)
         side_by_side = step.equals(1) & result_step.equals(1) & (width >= lanes)
         with code.either(side_by_side) as (across, along):

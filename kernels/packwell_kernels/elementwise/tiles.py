@@ -12,9 +12,9 @@ from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.elementwise.formulas import operand_pointers
 from packwell_kernels.elementwise.loop_nest import (
     Axis,
+    LoopNest,
     Strided,
-    Walk,
-    cells,
+    iterations,
     job_words,
     merged_axes,
 )
@@ -55,14 +55,14 @@ def tiled_job(
 
     def pieces(axis: Axis) -> Axis:
         if axis is columns:
-            return axis.cut(width, width, 0)
-        return axis.cut(height, 0, height) if axis is rows else axis.cut(1, 0, 0)
+            return axis.tiled(width, width, 0)
+        return axis.tiled(height, 0, height) if axis is rows else axis.tiled(1, 0, 0)
 
     vectors = divide_up(prod(tensors[-1].shape), lanes)
     work = vectors * (terms + 4 * len(tensors) + 2 * lanes * len(scattered))
-    walk = Walk.over([pieces(axis) for axis in axes], work, threads)
+    nest = LoopNest.over([pieces(axis) for axis in axes], work, threads)
     sizes = (columns.size, width, rows.size, height)
-    return [*walk, *sizes, *columns.strides, *rows.strides], walk.tasks
+    return [*nest, *sizes, *columns.strides, *rows.strides], nest.tasks
 
 
 def _first_long(axes: Sequence[Axis], length: int) -> Axis:
@@ -82,7 +82,7 @@ def tiles(
     count = len(dtypes)
     columns, most_columns, rows, most_rows, *strides = job_words(code, 4 + 2 * count)
     bases = operand_pointers(code, dtypes)
-    with cells(code, count + 2) as (*offsets, left, top):
+    with iterations(code, count + 2) as (*offsets, left, top):
         # A last tile that is narrower than a vector steps back, if there is room behind it.
         back = (code.target.lanes - (columns - left)).maximum(0).minimum(left)
         places = zip(bases, offsets, strides[:count], strides[count:], strict=True)

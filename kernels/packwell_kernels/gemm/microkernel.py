@@ -24,7 +24,7 @@ MOST_ROWS = 8  # each takes a general register, and x86 has no more to spare
 ROUND = 4  # steps of the unrolled loop
 
 
-class Product(NamedTuple, Generic[Word]):
+class GemmArguments(NamedTuple, Generic[Word]):
     """The argument of the micro-kernel."""
 
     source: Word
@@ -70,14 +70,14 @@ class Stores(NamedTuple):
     segments: int = 1
 
 
-class Form(NamedTuple):
+class KernelVariant(NamedTuple):
     """What the code may assume of a panel. With few steps, each loop that goes is a gain."""
 
     vectors: int
     stores: Stores
     one_run: bool
     whole_rounds: bool  # a run's steps are a multiple of ROUND
-    lone_row: bool  # the product has a single row, as a fully connected layer often has
+    single_row: bool  # the product has a single row, as a fully connected layer often has
 
 
 ROW_BYTES, SEGMENT_BYTES = 8 * len(Row._fields), 8 * len(Segment._fields)
@@ -92,18 +92,18 @@ def tile_rows(target: Target, operands: Operands, vectors: int) -> int:
 
 @partial(generated, arity=1)
 def multiply_panel(
-    code: FunctionBuilder, operands: Operands, form: Form, epilogue: Epilogue
+    code: FunctionBuilder, operands: Operands, variant: KernelVariant, epilogue: Epilogue
 ) -> None:
-    if form.lone_row:
-        tile = _Tile(code, operands, form, epilogue, code.index(0), 1)
-        tile.multiply_lone_row()
+    if variant.single_row:
+        tile = _Tile(code, operands, variant, epilogue, code.index(0), 1)
+        tile.multiply_single_row()
         tile.store()
         return
-    tallest = tile_rows(code.target, operands, form.vectors)
+    tallest = tile_rows(code.target, operands, variant.vectors)
     heights = sorted({tallest, tallest * 2 // 3, 1}, reverse=True)  # the short ones finish the rows
     # Given several steps at once, LLVM regroups integer additions until the sums spill.
     unroll = 1 if operands.dot else ROUND
-    job = code.record(Product[Value], code.arguments[0])
+    job = code.record(GemmArguments[Value], code.arguments[0])
     row, ahead = Variable(code.index(0)), Variable(job.prefetch)
     passes = (job.row_count + tallest - 1) // tallest
     prefetches = (
@@ -112,7 +112,7 @@ def multiply_panel(
     pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
     for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
         with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
-            tile = _Tile(code, operands, form, epilogue, row.value, height)
+            tile = _Tile(code, operands, variant, epilogue, row.value, height)
             tile.multiply(unroll, ahead, pace)
             tile.store()
             row.value += height
@@ -125,33 +125,33 @@ class _Tile:
         self,
         code: FunctionBuilder,
         operands: Operands,
-        form: Form,
+        variant: KernelVariant,
         epilogue: Epilogue,
         first_row: Value,
         height: int,
     ) -> None:
-        self.code, self.operands, self.form, self.epilogue = code, operands, form, epilogue
+        self.code, self.operands, self.variant, self.epilogue = code, operands, variant, epilogue
         self.first_row, self.height = first_row, height
         self.lanes = code.target.lanes
-        self.width = form.vectors * self.lanes
+        self.width = variant.vectors * self.lanes
         self.header = self.job.panel.pointer(operands.dtype.computed)
         starts = [(self.header + column).load(self.lanes) for column in self._columns]
         starts += [starts[0].like(0)] * operands.sums_inputs
         self.sums = [[Variable(start) for start in starts] for _ in range(height)]
 
     @property
-    def job(self) -> Product[Value]:
+    def job(self) -> GemmArguments[Value]:
         # Read again at each use: fields held across the inner loop would crowd out its pointers.
-        return self.code.record(Product[Value], self.code.arguments[0])
+        return self.code.record(GemmArguments[Value], self.code.arguments[0])
 
     @property
     def _columns(self) -> range:
         return range(0, self.width, self.lanes)
 
-    def _row(self, job: Product[Value], index: Value | int) -> Row[Value]:
+    def _row(self, job: GemmArguments[Value], index: Value | int) -> Row[Value]:
         return self.code.record(Row[Value], job.rows + (self.first_row + index) * ROW_BYTES)
 
-    def _segment(self, job: Product[Value], index: Value | int) -> Segment[Value]:
+    def _segment(self, job: GemmArguments[Value], index: Value | int) -> Segment[Value]:
         return self.code.record(Segment[Value], job.segments + index * SEGMENT_BYTES)
 
     def _zero_points(self, column: int) -> Value:
@@ -164,17 +164,19 @@ class _Tile:
                 ahead.value += pace
             return self.sums
 
-        self._walk(unroll, sums_for)
+        self._loop_over_steps(unroll, sums_for)
 
-    def multiply_lone_row(self) -> None:
+    def multiply_single_row(self) -> None:
         """Each step of a round has sums of its own, so that none waits for the one before."""
         (sums,) = self.sums
         chains = [sums, *([Variable(s.value.like(0)) for s in sums] for _ in range(ROUND - 1))]
-        self._walk(ROUND, lambda step: [chains[step]])
+        self._loop_over_steps(ROUND, lambda step: [chains[step]])
         for total, *parts in zip(*chains, strict=True):
             total.value = sum((part.value for part in parts), total.value)
 
-    def _walk(self, unroll: int, sums_for: Callable[[int], list[list[Variable]]]) -> None:
+    def _loop_over_steps(
+        self, unroll: int, sums_for: Callable[[int], list[list[Variable]]]
+    ) -> None:
         """Take every step of every run. `sums_for` gets a step's place in its round."""
         code, job, dtype = self.code, self.job, self.operands.dtype
         rows = [(job.source + self._row(job, i).source).pointer(I8) for i in range(self.height)]
@@ -194,10 +196,10 @@ class _Tile:
         def take_run(start: Value) -> None:
             unrolled = start + 4 * (job.steps & -unroll)
             advance(start, unrolled, unroll)
-            if unroll > 1 and not self.form.whole_rounds:
+            if unroll > 1 and not self.variant.whole_rounds:
                 advance(unrolled, start + 4 * job.steps, 1)
 
-        if self.form.one_run:
+        if self.variant.one_run:
             take_run(code.index(0))
         else:
             consumed.value = job.first_tap * job.steps * step_bytes
@@ -234,15 +236,15 @@ class _Tile:
             with ragged:
                 self._store_segments(end - self.first_row)
 
-    def _constants(self, job: Product[Value], column: Value | int) -> list[Value]:
+    def _constants(self, job: GemmArguments[Value], column: Value | int) -> list[Value]:
         first = job.constants.pointer(F32) + column
         return self.epilogue.load_constants(first, job.constants_pitch, self.lanes)
 
     def _store_vectors(self) -> None:
-        job, stored, (lanes, count) = self.job, self.epilogue.dtype.stored, self.form.stores
+        job, stored, (lanes, count) = self.job, self.epilogue.dtype.stored, self.variant.stores
         offsets = [
             [self._segment(job, vector * count + part).result for part in range(count)]
-            for vector in range(self.form.vectors)
+            for vector in range(self.variant.vectors)
         ]
         rows = [self._row(job, index).result for index in range(self.height)]
         for row, sums in zip(rows, self.sums, strict=True):
@@ -254,9 +256,9 @@ class _Tile:
                     (result + offset).store(value.shuffle(range(part * lanes, (part + 1) * lanes)))
 
     def _load_parts(self, row: Pointer, parts: list[Value]) -> Value:
-        if self.form.stores.lanes == self.lanes:
+        if self.variant.stores.lanes == self.lanes:
             return (row + parts[0]).load(self.lanes)
-        offsets = [part + lane for part in parts for lane in range(self.form.stores.lanes)]
+        offsets = [part + lane for part in parts for lane in range(self.variant.stores.lanes)]
         return row.gather(offsets + offsets[:1] * (self.lanes - len(offsets)))
 
     def _store_segments(self, height: Value) -> None:

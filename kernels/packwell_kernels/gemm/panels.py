@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.codegen.numba_support import entry, fill, move, peek, read_record
+from packwell_kernels.codegen.numba_support import fill, load_word, move, native_entry, read_record
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue
-from packwell_kernels.gemm.microkernel import ROUND, Form, Stores, multiply_panel
+from packwell_kernels.gemm.microkernel import ROUND, KernelVariant, Stores, multiply_panel
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.runtime.program import address_of, divide_up, round_up
 from packwell_kernels.targets import Target
@@ -36,13 +36,15 @@ class Panels:
     def __len__(self) -> int:
         return len(self.widths)
 
-    def kernels(self, epilogue: Epilogue, stores: Stores, lone_row: bool = False) -> list[Kernel]:
+    def kernels(self, epilogue: Epilogue, stores: Stores, single_row: bool = False) -> list[Kernel]:
         """The micro-kernel of each panel."""
-        unrolled = lone_row or not self.operands.dot
-        form = Form(0, stores, self.runs == 1, unrolled and self.steps % ROUND == 0, lone_row)
+        unrolled = single_row or not self.operands.dot
+        variant = KernelVariant(
+            0, stores, self.runs == 1, unrolled and self.steps % ROUND == 0, single_row
+        )
         kernels = {
             vectors: multiply_panel(
-                self.target, self.operands, form._replace(vectors=vectors), epilogue
+                self.target, self.operands, variant._replace(vectors=vectors), epilogue
             )
             for vectors in set(self.vectors)
         }
@@ -99,7 +101,7 @@ class _Rows(NamedTuple):
     packed_group_bytes: int
 
 
-@entry
+@native_entry
 def _interleave(record: int, columns: int, width: int, body: int) -> None:
     """Write one panel of each group: for each step, that step's weights of every column."""
     rows = read_record(_Rows, record)
@@ -109,10 +111,10 @@ def _interleave(record: int, columns: int, width: int, body: int) -> None:
             for offset in range(0, rows.run_bytes, rows.step_bytes):
                 size = min(rows.step_bytes, rows.run_bytes - offset)
                 for position in range(width):
-                    column = group * rows.columns + peek(columns, position)
+                    column = group * rows.columns + load_word(columns, position)
                     source = rows.matrix + (column * rows.runs + run) * rows.run_bytes + offset
                     if size < rows.step_bytes:
-                        fill(place, peek(rows.filler, column), rows.step_bytes)
+                        fill(place, load_word(rows.filler, column), rows.step_bytes)
                     # A size that is known here is one load and one store.
                     if size == 4:
                         move(place, source, 4)

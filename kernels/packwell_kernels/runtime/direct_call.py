@@ -13,12 +13,12 @@ import numpy as np
 
 from packwell_kernels.codegen.numba_support import (
     compiled,
-    entry,
-    helper,
-    peek,
-    poke,
+    load_word,
+    native_entry,
+    native_helper,
     read_record,
     stack_words,
+    store_word,
 )
 from packwell_kernels.runtime import scheduler
 from packwell_kernels.runtime.program import Program, address_of
@@ -43,7 +43,7 @@ class _Header(NamedTuple):
 
 
 class _Call(NamedTuple):
-    board: int
+    state: int
     table: int
     steps: int
     scratch_bytes: int
@@ -90,21 +90,21 @@ def prepare() -> None:
     compiled(_run)
 
 
-@helper
+@native_helper
 def _data(call: _Call, array: int, shape: int, flags: int) -> int:
     """The address of an array's elements, or 0 unless it is exactly as expected."""
-    if peek(array + _OBJECT_HEADER, -1) != call.array_type:
+    if load_word(array + _OBJECT_HEADER, -1) != call.array_type:
         return 0
     header = read_record(_Header, array + _OBJECT_HEADER)
     if header.dtype != call.dtype or header.rank & _LOW_HALF != call.rank:
         return 0
     for axis in range(call.rank):
-        if peek(header.shape, axis) != peek(shape, axis):
+        if load_word(header.shape, axis) != load_word(shape, axis):
             return 0
     return header.data if header.flags & flags == flags else 0
 
 
-@entry
+@native_entry
 def _run(address: int, source_array: int, result_array: int) -> int:
     call, shapes = read_record(_Call, address), address + _SHAPES_OFFSET
     source = _data(call, source_array, shapes, _CONTIGUOUS_AND_ALIGNED)
@@ -113,6 +113,6 @@ def _run(address: int, source_array: int, result_array: int) -> int:
     if not source or not result or overlap:
         return _DECLINED
     bases = stack_words()
-    poke(bases, 0, source)
-    poke(bases, 1, result)
-    return scheduler.run(call.board, call.table, call.steps, bases, call.scratch_bytes)
+    store_word(bases, 0, source)
+    store_word(bases, 1, result)
+    return scheduler.run(call.state, call.table, call.steps, bases, call.scratch_bytes)

@@ -21,8 +21,8 @@ MAX_OPERANDS = 8
 CACHE_LINE = 64
 
 # A row of a program's table: these fields, then a slot and an offset for each operand.
-KERNEL, JOB, TASKS, SHARED, OPERAND_COUNT, PLACES = range(6)
-ROW_WORDS = PLACES + 2 * MAX_OPERANDS
+KERNEL, JOB, TASKS, SHARED, OPERAND_COUNT, LOCATIONS = range(6)
+ROW_WORDS = LOCATIONS + 2 * MAX_OPERANDS
 
 # A task must outweigh the microsecond that it takes to hand it to another core. The unit is the
 # time of a vector multiply-add.
@@ -56,7 +56,7 @@ class Step:
         self._tables = [field for field in fields if isinstance(field, np.ndarray)]
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a tensor lies: so many bytes into one of the buffers that a run is given."""
 
     slot: int
@@ -66,14 +66,20 @@ class Place(NamedTuple):
 class Program:
     """Steps in order, each with the places of its operands."""
 
-    def __init__(self, steps: Iterable[tuple[Step, Sequence[Place]]]) -> None:
+    def __init__(self, steps: Iterable[tuple[Step, Sequence[Location]]]) -> None:
         bound = [(step, places) for step, places in steps if step.tasks]
         self.steps = [step for step, _ in bound]
         self.scratch_bytes = round_up(max((s.scratch_bytes for s in self.steps), default=0))
         self.table = np.zeros((len(bound), ROW_WORDS), np.int64)
         for row, (step, places) in zip(self.table, bound, strict=True):
-            row[:PLACES] = step.kernel, address_of(step.job), step.tasks, step.shared, len(places)
-            row[PLACES : PLACES + 2 * len(places)] = np.ravel(places)
+            row[:LOCATIONS] = (
+                step.kernel,
+                address_of(step.job),
+                step.tasks,
+                step.shared,
+                len(places),
+            )
+            row[LOCATIONS : LOCATIONS + 2 * len(places)] = np.ravel(places)
 
 
 def task_count(work: float, most: int, threads: int) -> int:

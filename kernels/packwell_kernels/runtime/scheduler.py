@@ -12,31 +12,31 @@ from packwell_kernels.codegen.numba_support import (
     atomic_replace,
     atomic_swap,
     call,
-    entry,
     float_mode,
-    helper,
     libc,
+    load_word,
+    native_entry,
+    native_helper,
     pause,
-    peek,
-    poke,
     set_float_mode,
     stack_words,
+    store_word,
 )
 from packwell_kernels.runtime.program import (
     CACHE_LINE,
     JOB,
     KERNEL,
+    LOCATIONS,
     OPERAND_COUNT,
-    PLACES,
     ROW_WORDS,
     SHARED,
     TASKS,
 )
 
 # Byte offsets in the board. With every desk taken the cores are busy, and a caller works alone.
-_THREADS, _CLOSED, _SLEEPERS, _SEMAPHORE, _FIRST_DESK = 0, 8, 16, 64, 128
-_DESKS, _DESK_BYTES = 8, 128
-BOARD_BYTES = _FIRST_DESK + _DESKS * _DESK_BYTES
+_THREADS, _CLOSED, _SLEEPERS, _SEMAPHORE, _FIRST_JOB_SLOT = 0, 8, 16, 64, 128
+_JOB_SLOTS, _JOB_SLOT_BYTES = 8, 128
+STATE_BYTES = _FIRST_JOB_SLOT + _JOB_SLOTS * _JOB_SLOT_BYTES
 
 # Byte offsets in a desk. _UNCLAIMED holds the first free task, and above it the end of them.
 _TAKEN, _UNCLAIMED, _STEP, _OPERANDS, _SCRATCH, _SCRATCH_BYTES, _FINISHED = 0, 8, 16, 24, 32, 40, 64
@@ -52,83 +52,85 @@ _allocate, _free, _yield = libc("malloc"), libc("free"), libc("sched_yield")
 _new_semaphore, _wait, _post = libc("sem_init"), libc("sem_wait"), libc("sem_post")
 
 
-@helper
-def _relax(spins: int) -> None:
+@native_helper
+def _spin_wait(spins: int) -> None:
     pause()
     if spins % _SPINS_PER_YIELD == 0:
         _yield()  # the thread that we wait for may need this core
 
 
-@helper
-def _wake_workers(board: int) -> None:
-    if atomic_load(board + _SLEEPERS):
-        for _ in range(atomic_swap(board + _SLEEPERS, 0)):
-            _post(board + _SEMAPHORE)
+@native_helper
+def _wake_workers(state: int) -> None:
+    if atomic_load(state + _SLEEPERS):
+        for _ in range(atomic_swap(state + _SLEEPERS, 0)):
+            _post(state + _SEMAPHORE)
 
 
-@helper
-def _sleep(board: int) -> None:
-    atomic_add(board + _SLEEPERS, 1)
+@native_helper
+def _sleep(state: int) -> None:
+    atomic_add(state + _SLEEPERS, 1)
     # Whoever posted a step just before that line saw no sleeper, so look once more.
-    needed = atomic_load(board + _CLOSED)
-    for desk in range(board + _FIRST_DESK, board + BOARD_BYTES, _DESK_BYTES):
-        unclaimed = atomic_load(desk + _UNCLAIMED)
+    needed = atomic_load(state + _CLOSED)
+    for job_slot in range(state + _FIRST_JOB_SLOT, state + STATE_BYTES, _JOB_SLOT_BYTES):
+        unclaimed = atomic_load(job_slot + _UNCLAIMED)
         needed |= unclaimed & (_END - 1) < unclaimed >> 32
     if needed:
-        _wake_workers(board)
-    _wait(board + _SEMAPHORE)
+        _wake_workers(state)
+    _wait(state + _SEMAPHORE)
 
 
-@helper
-def _take_tasks(desk: int, thread: int) -> int:
+@native_helper
+def _take_tasks(job_slot: int, thread: int) -> int:
     """Run tasks of the posted step until none is free, and count them."""
     count = 0
     while True:
-        unclaimed = atomic_load(desk + _UNCLAIMED)
+        unclaimed = atomic_load(job_slot + _UNCLAIMED)
         first, end = unclaimed & (_END - 1), unclaimed >> 32
         if first >= end:
             break
-        if atomic_replace(desk + _UNCLAIMED, unclaimed, unclaimed + (-_END if thread else 1)):
+        if atomic_replace(job_slot + _UNCLAIMED, unclaimed, unclaimed + (-_END if thread else 1)):
             # The step cannot change until this task is reported, so only now is it safe to read.
-            step, operands = peek(desk + _STEP, 0), peek(desk + _OPERANDS, 0)
-            scratch = peek(desk + _SCRATCH, 0) + thread * peek(desk + _SCRATCH_BYTES, 0)
+            step, operands = load_word(job_slot + _STEP, 0), load_word(job_slot + _OPERANDS, 0)
+            scratch = load_word(job_slot + _SCRATCH, 0) + thread * load_word(
+                job_slot + _SCRATCH_BYTES, 0
+            )
             index = end - 1 if thread else first
-            call(peek(step, KERNEL), peek(step, JOB), operands, index, scratch)
+            call(load_word(step, KERNEL), load_word(step, JOB), operands, index, scratch)
             count += 1
     if count:
-        atomic_add(desk + _FINISHED, count)
+        atomic_add(job_slot + _FINISHED, count)
     return count
 
 
-@helper
-def _share(board: int, desk: int, step: int) -> None:
-    tasks = peek(step, TASKS)
-    poke(desk + _STEP, 0, step)
-    poke(desk + _FINISHED, 0, 0)
-    atomic_swap(desk + _UNCLAIMED, tasks * _END)
-    _wake_workers(board)
-    _take_tasks(desk, 0)
+@native_helper
+def _run_in_parallel(state: int, job_slot: int, step: int) -> None:
+    tasks = load_word(step, TASKS)
+    store_word(job_slot + _STEP, 0, step)
+    store_word(job_slot + _FINISHED, 0, 0)
+    atomic_swap(job_slot + _UNCLAIMED, tasks * _END)
+    _wake_workers(state)
+    _take_tasks(job_slot, 0)
     spins = 0
-    while atomic_load(desk + _FINISHED) < tasks:
+    while atomic_load(job_slot + _FINISHED) < tasks:
         spins += 1
-        _relax(spins)
+        _spin_wait(spins)
 
 
-@helper
-def _take_desk(board: int, operands: int, scratch: int, scratch_bytes: int) -> int:
-    for desk in range(board + _FIRST_DESK, board + BOARD_BYTES, _DESK_BYTES):
-        if atomic_replace(desk + _TAKEN, 0, 1):
-            poke(desk + _OPERANDS, 0, operands)
-            poke(desk + _SCRATCH, 0, scratch)
-            poke(desk + _SCRATCH_BYTES, 0, scratch_bytes)
-            return desk
+@native_helper
+def _claim_job_slot(state: int, operands: int, scratch: int, scratch_bytes: int) -> int:
+    for job_slot in range(state + _FIRST_JOB_SLOT, state + STATE_BYTES, _JOB_SLOT_BYTES):
+        if atomic_replace(job_slot + _TAKEN, 0, 1):
+            store_word(job_slot + _OPERANDS, 0, operands)
+            store_word(job_slot + _SCRATCH, 0, scratch)
+            store_word(job_slot + _SCRATCH_BYTES, 0, scratch_bytes)
+            return job_slot
     return 0
 
 
-@entry
-def run(board: int, table: int, steps: int, bases: int, scratch_bytes: int) -> int:
+@native_entry
+def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> int:
     """Run a program's table on the buffers whose addresses are at `bases`."""
-    threads = peek(board + _THREADS, 0)
+    threads = load_word(state + _THREADS, 0)
     memory = _allocate(threads * scratch_bytes + CACHE_LINE)
     if not memory:
         return NO_MEMORY
@@ -136,47 +138,51 @@ def run(board: int, table: int, steps: int, bases: int, scratch_bytes: int) -> i
     mode = float_mode()
     set_float_mode(mode | FLUSH_DENORMALS)
     operands = stack_words()
-    desk = 0
+    job_slot = 0
     for step in range(table, table + steps * ROW_WORDS * 8, ROW_WORDS * 8):
-        for operand in range(peek(step, OPERAND_COUNT)):
-            place = PLACES + 2 * operand
-            poke(operands, operand, peek(bases, peek(step, place)) + peek(step, place + 1))
-        shared = threads > 1 and peek(step, SHARED) != 0
-        if shared and not desk:
-            desk = _take_desk(board, operands, scratch, scratch_bytes)
-        if shared and desk:
-            _share(board, desk, step)
+        for operand in range(load_word(step, OPERAND_COUNT)):
+            place = LOCATIONS + 2 * operand
+            store_word(
+                operands,
+                operand,
+                load_word(bases, load_word(step, place)) + load_word(step, place + 1),
+            )
+        shared = threads > 1 and load_word(step, SHARED) != 0
+        if shared and not job_slot:
+            job_slot = _claim_job_slot(state, operands, scratch, scratch_bytes)
+        if shared and job_slot:
+            _run_in_parallel(state, job_slot, step)
         else:
-            for index in range(peek(step, TASKS)):
-                call(peek(step, KERNEL), peek(step, JOB), operands, index, scratch)
-    if desk:
-        atomic_swap(desk + _TAKEN, 0)
+            for index in range(load_word(step, TASKS)):
+                call(load_word(step, KERNEL), load_word(step, JOB), operands, index, scratch)
+    if job_slot:
+        atomic_swap(job_slot + _TAKEN, 0)
     set_float_mode(mode)
     _free(memory)
     return DONE
 
 
-@entry
-def work(board: int, thread: int) -> None:
+@native_entry
+def worker_loop(state: int, thread: int) -> None:
     """The life of a worker: help at every desk, sleep when idle, and return once closed."""
     set_float_mode(float_mode() | FLUSH_DENORMALS)
     spins = 0
-    while not atomic_load(board + _CLOSED):
+    while not atomic_load(state + _CLOSED):
         spins += 1
-        for desk in range(board + _FIRST_DESK, board + BOARD_BYTES, _DESK_BYTES):
-            if _take_tasks(desk, thread):
+        for job_slot in range(state + _FIRST_JOB_SLOT, state + STATE_BYTES, _JOB_SLOT_BYTES):
+            if _take_tasks(job_slot, thread):
                 spins = 0
-        _relax(spins + 1)
+        _spin_wait(spins + 1)
         if spins == _SPINS:
-            _sleep(board)
+            _sleep(state)
             spins = 0
 
 
-@entry
-def resize(board: int, threads: int) -> None:
+@native_entry
+def resize(state: int, threads: int) -> None:
     """Open a zeroed board for so many threads. With one thread, its workers return."""
-    if not atomic_swap(board + _THREADS, threads):
-        _new_semaphore(board + _SEMAPHORE, 0, 0)
+    if not atomic_swap(state + _THREADS, threads):
+        _new_semaphore(state + _SEMAPHORE, 0, 0)
     if threads == 1:
-        atomic_swap(board + _CLOSED, 1)
-        _wake_workers(board)
+        atomic_swap(state + _CLOSED, 1)
+        _wake_workers(state)

@@ -21,17 +21,19 @@ class ThreadPool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = aligned_empty([scheduler.BOARD_BYTES], np.dtype(np.uint8))
-        self._board[:] = 0
-        self.address = address_of(self._board)
+        self._state = aligned_empty([scheduler.STATE_BYTES], np.dtype(np.uint8))
+        self._state[:] = 0
+        self.address = address_of(self._state)
         scheduler.resize(self.address, threads)
-        self._dismiss = weakref.finalize(self, _dismiss, self._board)
-        self._dismiss.atexit = False
+        self._stop_workers = weakref.finalize(self, _stop_workers, self._state)
+        self._stop_workers.atexit = False
         if threads > 1:
-            compiled(scheduler.work)  # here: a daemon must not be inside LLVM when Python exits
+            compiled(
+                scheduler.worker_loop
+            )  # here: a daemon must not be inside LLVM when Python exits
         for thread in range(1, threads):
             name = f"packwell-worker-{thread}"
-            threading.Thread(None, _work, name, (self._board, thread), daemon=True).start()
+            threading.Thread(None, _work, name, (self._state, thread), daemon=True).start()
 
     def run(self, program: Program, bases: Sequence[int]) -> None:
         """Run `program` with its slots at these addresses, which nothing checks."""
@@ -42,16 +44,16 @@ class ThreadPool:
 
     def close(self) -> None:
         """End the workers. Later runs stay on their callers."""
-        self._dismiss()
+        self._stop_workers()
 
 
-def _work(board: Array, thread: int) -> None:
+def _work(state: Array, thread: int) -> None:
     # The array, not its address, so that the board outlives its workers.
-    scheduler.work(address_of(board), thread)
+    scheduler.worker_loop(address_of(state), thread)
 
 
-def _dismiss(board: Array) -> None:
-    scheduler.resize(address_of(board), 1)
+def _stop_workers(state: Array) -> None:
+    scheduler.resize(address_of(state), 1)
 
 
 def cpu_quota(root: Path = Path("/")) -> int:

@@ -11,7 +11,7 @@ from packwell_kernels.codegen.math_functions import clamp, round_to_integer
 from packwell_kernels.codegen.types import F32, F64, I16, I32, U16, Type
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import Array, DataType
-from packwell_kernels.geometry import Image, Pair, Sweep, Window
+from packwell_kernels.geometry import Image, Pair, PositionRange, Window
 from packwell_kernels.runtime.program import Field, Step
 from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import Reducer, SlidingWindow, Strip
@@ -187,9 +187,9 @@ class Pooling:
     def _step(self, reducer: Reducer, lanes: int, padding: float, extra: Sequence[Field]) -> Step:
         lanes = lanes_within(self.source.channels, lanes)
         sizes = zip(self.result.size, self.padding, strict=True)
-        sweeps = [Sweep(outputs, -before, 0) for outputs, before in sizes]
+        ranges = [PositionRange(outputs, -before, 0) for outputs, before in sizes]
         window = SlidingWindow(self.target, reducer, self.windows, lanes)
-        return window.step(self.source, self.result, sweeps, padding, extra, self.threads)
+        return window.step(self.source, self.result, ranges, padding, extra, self.threads)
 
 
 def taps_within(window: Window, outputs: int, before: int, start: int, stop: int) -> Array:

@@ -123,7 +123,7 @@ def _stretch_pixels(
             left, right = (dtype.load(pixel + channel, lanes) for pixel in pixels)
             (result + x * job.channels + channel).store(_blend(left, right, weight))
 
-        code.cover(job.channels, code.target.lanes, stretch)
+        code.for_each_vector(job.channels, code.target.lanes, stretch)
 
 
 def _stretch_plane(
@@ -139,7 +139,7 @@ def _stretch_plane(
         weights = (job.column_weights.pointer(dtype.computed) + x).load(lanes)
         (result + x).store(_blend(left, right, weights))
 
-    code.cover(job.width, code.target.lanes, stretch)
+    code.for_each_vector(job.width, code.target.lanes, stretch)
 
 
 def _blend_rows(
@@ -161,4 +161,4 @@ def _blend_rows(
                 value = (value + (1 << (2 * _FRACTION_BITS - 1))) >> (2 * _FRACTION_BITS)
             (result + run * job.result_pixel_stride + start).store(dtype.narrow(value))
 
-        code.cover(length, code.target.lanes, blend)
+        code.for_each_vector(length, code.target.lanes, blend)

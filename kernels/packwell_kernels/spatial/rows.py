@@ -9,17 +9,17 @@ from packwell_kernels.codegen.types import I64, Type
 from packwell_kernels.codegen.values import Pointer, Value
 
 
-class Line(NamedTuple):
+class OutputRow(NamedTuple):
     image: Value
     y: Value
 
 
 @contextmanager
-def task_rows(code: FunctionBuilder, job: Any) -> Iterator[Line]:
+def task_rows(code: FunctionBuilder, job: Any) -> Iterator[OutputRow]:
     """Loop over this task's rows. The job has the fields `images`, `height` and `tasks`."""
     index, rows = code.arguments[2], job.images * job.height
     with code.loop(rows * (index + 1) // job.tasks, start=rows * index // job.tasks) as row:
-        yield Line(row // job.height, row % job.height)
+        yield OutputRow(row // job.height, row % job.height)
 
 
 def operand(code: FunctionBuilder, position: int, element: Type) -> Pointer:

@@ -17,9 +17,9 @@ from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.types import I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DataType
-from packwell_kernels.geometry import Image, Sweep, Window
+from packwell_kernels.geometry import Image, PositionRange, Window
 from packwell_kernels.runtime.program import Field, Step, round_up, task_count
-from packwell_kernels.spatial.rows import Line, operand, task_rows
+from packwell_kernels.spatial.rows import OutputRow, operand, task_rows
 from packwell_kernels.targets import Target
 
 Word = TypeVar("Word")
@@ -53,14 +53,14 @@ class Job(NamedTuple, Generic[Word]):
     table_pitch: Word
 
 
-class Run(NamedTuple):
+class TapGroup(NamedTuple):
     """The taps of a row that are unrolled together, and the columns between two outputs."""
 
     taps: int
     stride: int
 
     @classmethod
-    def of(cls, across: Window) -> "Run":
+    def of(cls, across: Window) -> "TapGroup":
         joined = across.dilation == 1 and across.stride <= across.size <= _MOST_JOINED_TAPS
         return cls(across.size, across.stride) if joined else cls(1, 1)
 
@@ -74,8 +74,8 @@ class Strip:
 
     code: FunctionBuilder
     job: Job[Value]
-    run: Run
-    line: Line
+    run: TapGroup
+    line: OutputRow
     x: Value
     outputs: int
     table: Pointer  # its first column in the list of pixels
@@ -97,7 +97,7 @@ class Strip:
         table = self.table + run * self.job.table_pitch
         for column in range(self.run.columns(self.outputs)):
             yield table[column]
-            self.code.keep_order()
+            self.code.compiler_barrier()
 
     def users(self, column: int) -> list[tuple[int, int]]:
         """The (output, tap) pairs that read a column."""
@@ -124,7 +124,7 @@ class Reducer(Protocol):
 
 
 @generated
-def _slide(code: FunctionBuilder, reducer: Reducer, run: Run, lanes: int) -> None:
+def _slide(code: FunctionBuilder, reducer: Reducer, run: TapGroup, lanes: int) -> None:
     job = code.record(Job[Value], code.arguments[0])
     with task_rows(code, job) as line, code.loop(job.width, step=_LISTED_OUTPUTS) as first:
         end = (first + _LISTED_OUTPUTS).minimum(job.width)
@@ -140,7 +140,9 @@ def _slide(code: FunctionBuilder, reducer: Reducer, run: Run, lanes: int) -> Non
                 x.value += outputs
 
 
-def _list_pixels(code: FunctionBuilder, run: Run, line: Line, x: Value, outputs: Value) -> None:
+def _list_pixels(
+    code: FunctionBuilder, run: TapGroup, line: OutputRow, x: Value, outputs: Value
+) -> None:
     """Fill the table [run, column] in the scratch, for some outputs of a row."""
     job = code.record(Job[Value], code.arguments[0])
     spacing = code.index(1) if run.taps > 1 else job.stride_across
@@ -169,20 +171,20 @@ class SlidingWindow:
 
     @property
     def kernel(self) -> Kernel:
-        return _slide(self.target, self.reducer, Run.of(self.windows[1]), self.lanes)
+        return _slide(self.target, self.reducer, TapGroup.of(self.windows[1]), self.lanes)
 
     def step(
         self,
         source: Image,
         result: Image,
-        sweeps: Sequence[Sweep],
+        ranges: Sequence[PositionRange],
         padding_value: float,
         extra: Sequence[Field],
         threads: int,
     ) -> Step:
         """`extra` is the reducer's own record."""
-        (y, x), (down, across), dtype = sweeps, self.windows, self.reducer.dtype
-        run = Run.of(across)
+        (y, x), (down, across), dtype = ranges, self.windows, self.reducer.dtype
+        run = TapGroup.of(across)
         rows, runs_across = result.batch * y.positions, across.size // run.taps
         vectors = rows * x.positions * result.channels / self.lanes
         tasks = task_count(vectors * (down.size * across.size + 8), rows, threads)

@@ -81,4 +81,4 @@ def unpool(code: FunctionBuilder, dtype: DataType) -> None:
                 value, zero = (source + channel).load(lanes), job.zero.to(dtype.stored)
                 (result + channel).store(lands.value.differs(0).select(value, zero))
 
-            code.cover(job.channels, code.target.lanes, pick)
+            code.for_each_vector(job.channels, code.target.lanes, pick)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from blake3 import blake3
 
-from packwell.cache.disk import locked, needing_room, opened
+from packwell.cache.disk import locked, opened, reporting_full_disk
 from packwell.cache.mapping import freeze, map_file
 
 _CHECKSUM_BYTES = 32
@@ -28,15 +28,15 @@ class Variant(NamedTuple):
     layout: str
 
 
-class Unusable(Exception):
+class UnusableEntry(Exception):
     """A variant must be packed again."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
 
 
-class Shelf(Protocol):
-    def packing(self, key: str) -> AbstractContextManager[object]:
+class Backend(Protocol):
+    def lock_key(self, key: str) -> AbstractContextManager[object]:
         """Be the only one who packs `key`."""
 
     def load(self, variant: Variant, nbytes: int) -> np.ndarray:
@@ -54,18 +54,18 @@ class Shelf(Protocol):
         """Remove what interrupted writes have left."""
 
 
-class MemoryShelf:
+class MemoryBackend:
     def __init__(self) -> None:
         self._arrays: dict[Variant, np.ndarray] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def packing(self, key: str) -> AbstractContextManager[object]:
+    def lock_key(self, key: str) -> AbstractContextManager[object]:
         return self._locks[key[:2]]
 
     def load(self, variant: Variant, nbytes: int) -> np.ndarray:
         data = self._arrays.get(variant)
         if data is None or data.nbytes != nbytes:
-            raise Unusable("missing")
+            raise UnusableEntry("missing")
         return data
 
     def verify(self, variant: Variant) -> None:
@@ -82,7 +82,7 @@ class MemoryShelf:
         """Nothing is ever half written."""
 
 
-class FileShelf:
+class FileBackend:
     """A file is the packed bytes, then a BLAKE3 checksum of its name and those bytes.
 
     Files are not synced: one that a power loss spoils fails its checksum and is packed again.
@@ -97,9 +97,9 @@ class FileShelf:
         )
 
     @contextmanager
-    def packing(self, key: str) -> Iterator[None]:
+    def lock_key(self, key: str) -> Iterator[None]:
         shard = self._folder / key[:2]
-        with needing_room():
+        with reporting_full_disk():
             shard.mkdir(parents=True, exist_ok=True)
         with locked(shard):
             yield
@@ -107,7 +107,7 @@ class FileShelf:
     def load(self, variant: Variant, nbytes: int) -> np.ndarray:
         data = self._find(variant, self._map_once)
         if data.nbytes != nbytes:
-            raise Unusable("layout")
+            raise UnusableEntry("layout")
         return data
 
     def verify(self, variant: Variant) -> None:
@@ -117,7 +117,7 @@ class FileShelf:
         path = self._folder / _name(variant)
         partial = path.with_name("partial")
         try:
-            with needing_room(), partial.open("w+b") as file:
+            with reporting_full_disk(), partial.open("w+b") as file:
                 file.write(data.data)
                 file.write(_checksum(variant, data))
                 file.flush()
@@ -152,7 +152,7 @@ class FileShelf:
             if data is not None:
                 return data
             reason = "damaged"
-        raise Unusable(reason)
+        raise UnusableEntry(reason)
 
     def _map_once(self, variant: Variant, descriptor: int) -> np.ndarray | None:
         identity = _identity(variant, descriptor)

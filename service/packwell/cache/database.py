@@ -12,7 +12,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from packwell.cache.disk import locked, needing_room, sync
+from packwell.cache.disk import locked, reporting_full_disk, sync
 from packwell.errors import InvalidState
 
 _BUSY_SECONDS = 120
@@ -118,7 +118,7 @@ class Database:
 @contextmanager
 def _working() -> Iterator[None]:
     global _depth
-    with _lock, needing_room():
+    with _lock, reporting_full_disk():
         _depth += 1
         try:
             yield

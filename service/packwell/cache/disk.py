@@ -45,7 +45,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def needing_room() -> Iterator[None]:
+def reporting_full_disk() -> Iterator[None]:
     """Report a full disk as StorageFull."""
     try:
         yield

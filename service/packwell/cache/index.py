@@ -24,7 +24,7 @@ MIGRATIONS = (
 )
 
 
-class Ledger:
+class Index:
     """The ledger as one transaction sees it."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -47,7 +47,7 @@ class Ledger:
     def forget_restores(self) -> None:
         self._run("DELETE FROM counters WHERE name = 'restored' OR name LIKE 'rebuilt %'")
 
-    def knows(self, key: str) -> bool:
+    def contains(self, key: str) -> bool:
         return bool(self._run("SELECT 1 FROM entries WHERE key = ?", (key,)).fetchone())
 
     def layouts(self, key: str) -> list[str]:
@@ -71,28 +71,28 @@ class Ledger:
     def remove_variant(self, variant: Variant) -> None:
         self._run("DELETE FROM variants WHERE key = ? AND layout = ?", variant)
 
-    def hold(self, holder: str, key: str) -> None:
+    def add_reference(self, lease: str, key: str) -> None:
         self._run(
             "INSERT INTO holds VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET count = count + 1",
-            (holder, key),
+            (lease, key),
         )
 
-    def release(self, holder: str, key: str) -> None:
-        self._run("UPDATE holds SET count = count - 1 WHERE holder = ? AND key = ?", (holder, key))
-        self._run("DELETE FROM holds WHERE holder = ? AND key = ? AND count = 0", (holder, key))
+    def remove_reference(self, lease: str, key: str) -> None:
+        self._run("UPDATE holds SET count = count - 1 WHERE holder = ? AND key = ?", (lease, key))
+        self._run("DELETE FROM holds WHERE holder = ? AND key = ? AND count = 0", (lease, key))
 
-    def forget_holders(self, *, but: Collection[str]) -> None:
+    def drop_expired_leases(self, *, but: Collection[str]) -> None:
         self._run(
             "DELETE FROM holds WHERE holder NOT IN (SELECT value FROM json_each(?))",
             (json.dumps(but),),
         )
 
-    def entries(self, living: Collection[str], users: Iterable[User]) -> list[EntryInfo]:
+    def entries(self, active: Collection[str], users: Iterable[User]) -> list[EntryInfo]:
         """All entries, oldest first, with the claims of `living` holders and of `users`."""
         references: Counter[str] = Counter()
         names: dict[str, dict[str, None]] = defaultdict(dict)
-        for holder, key, count in self._run("SELECT holder, key, count FROM holds"):
-            references[key] += count if holder in living else 0
+        for lease, key, count in self._run("SELECT holder, key, count FROM holds"):
+            references[key] += count if lease in active else 0
         for user in users:
             references[user.key] += user.live
             names[user.key][user.name] = None

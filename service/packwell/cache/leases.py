@@ -8,10 +8,10 @@ from pathlib import Path
 
 from packwell.cache.disk import locked
 
-_enrolled: "weakref.WeakSet[Holders]" = weakref.WeakSet()
+_held: "weakref.WeakSet[Leases]" = weakref.WeakSet()
 
 
-class Holders:
+class Leases:
     """Call the methods inside a write transaction, which keeps enrolling and reaping apart."""
 
     def __init__(self, folder: Path | None) -> None:
@@ -19,26 +19,26 @@ class Holders:
         self._name = "" if folder else "private"
 
     @property
-    def enrolled(self) -> bool:
+    def held(self) -> bool:
         return bool(self._name)
 
-    def me(self) -> str:
+    def acquire(self) -> str:
         if self._folder and not self._name:
             name = secrets.token_hex(8)
             self._folder.mkdir(exist_ok=True)
             descriptor = os.open(self._folder / name, os.O_CREAT | os.O_RDONLY, 0o644)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            self._resign = weakref.finalize(
-                self, _resign, self._folder / name, descriptor, os.getpid()
+            self._release = weakref.finalize(
+                self, _release, self._folder / name, descriptor, os.getpid()
             )
             self._name = name
-            _enrolled.add(self)
+            _held.add(self)
         return self._name
 
-    def is_me(self, name: str) -> bool:
+    def is_own(self, name: str) -> bool:
         return name == self._name
 
-    def living(self) -> list[str]:
+    def active(self) -> list[str]:
         """Name the holders that are alive, and remove the files of the others."""
         if not self._folder:
             return [self._name]
@@ -53,23 +53,23 @@ class Holders:
                 pass  # It has just resigned.
         return names
 
-    def resign(self) -> None:
+    def release(self) -> None:
         """End all references of this holder."""
         if self._folder and self._name:
             self._name = ""
-            self._resign()
+            self._release()
 
 
-def _resign(path: Path, descriptor: int, owner: int) -> None:
+def _release(path: Path, descriptor: int, owner: int) -> None:
     if owner == os.getpid():
         path.unlink(missing_ok=True)
     os.close(descriptor)
 
 
-def _resign_inherited() -> None:
+def _release_inherited() -> None:
     # A forked child must neither release its parent's references nor keep them alive.
-    for holders in list(_enrolled):
-        holders.resign()
+    for leases in list(_held):
+        leases.release()
 
 
-os.register_at_fork(after_in_child=_resign_inherited)
+os.register_at_fork(after_in_child=_release_inherited)

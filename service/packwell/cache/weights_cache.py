@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from packwell.cache.backends import FileShelf, MemoryShelf, Unusable, Variant
+from packwell.cache.backends import FileBackend, MemoryBackend, UnusableEntry, Variant
 from packwell.cache.database import Database, snapshot
-from packwell.cache.disk import needing_room
+from packwell.cache.disk import reporting_full_disk
 from packwell.cache.index import MIGRATIONS
-from packwell.cache.leases import Holders
+from packwell.cache.leases import Leases
 from packwell.cache.records import CacheStats, Damage, Entry, EntryInfo, EntrySource, Pack, User
 from packwell.cache.stock import Stock
 from packwell.errors import InvalidParameter, InvalidState, NotFound, StorageFull
 
-_LEDGER = "ledger.sqlite"
+_INDEX_FILE = "ledger.sqlite"
 
 
 class WeightsCache:
@@ -39,21 +39,21 @@ class WeightsCache:
         if self.path is None:
             if self.read_only:
                 raise InvalidParameter("scratch needs the path of the cache that is to be read")
-            self._stock = Stock(Database(None, MIGRATIONS), MemoryShelf(), Holders(None), users)
+            self._stock = Stock(Database(None, MIGRATIONS), MemoryBackend(), Leases(None), users)
         else:
             if scratch is None:
-                folder, ledger, base = self.path, self.path / _LEDGER, None
-                with needing_room():
+                folder, index, base = self.path, self.path / _INDEX_FILE, None
+                with reporting_full_disk():
                     folder.mkdir(parents=True, exist_ok=True)
-            elif (self.path / _LEDGER).exists():
+            elif (self.path / _INDEX_FILE).exists():
                 folder, base = Path(scratch).absolute(), self.path / "entries"
-                ledger = snapshot(self.path / _LEDGER, folder)
+                index = snapshot(self.path / _INDEX_FILE, folder)
             else:
                 raise NotFound(f"{self.path} holds no cache to open read-only")
             self._stock = Stock(
-                Database(ledger, MIGRATIONS),
-                FileShelf(folder / "entries", base),
-                Holders(folder / "holders"),
+                Database(index, MIGRATIONS),
+                FileBackend(folder / "entries", base),
+                Leases(folder / "holders"),
                 users,
             )
         if max_bytes is not None:
@@ -76,10 +76,10 @@ class WeightsCache:
         if kind not in ("soft", "hard"):
             raise InvalidParameter(f"finalization kind is {kind!r}; it must be 'soft' or 'hard'")
         self._check_writable("finalized")
-        with self._stock.ledger(durable=True) as ledger:
-            if (ledger.state, kind) == ("hard", "soft"):
+        with self._stock.index(durable=True) as index:
+            if (index.state, kind) == ("hard", "soft"):
                 raise InvalidState("the cache is hard-finalized and cannot go back to soft")
-            ledger.configure(kind, ledger.max_bytes)
+            index.configure(kind, index.max_bytes)
         if kind == "hard":
             self.prune()
 
@@ -87,53 +87,53 @@ class WeightsCache:
         """Bound the cache, or lift the bound with None. An open cache evicts what it can now."""
         check_max_bytes(max_bytes)
         self._check_writable("resized")
-        with self._stock.ledger(durable=True) as ledger:
-            ledger.configure(ledger.state, max_bytes)
-            self._stock.evict(ledger)
+        with self._stock.index(durable=True) as index:
+            index.configure(index.state, max_bytes)
+            self._stock.evict(index)
 
     def prune(self) -> None:
         """Remove the entries that nothing uses, and what interrupted writes have left."""
         self._check_writable("pruned")
-        with self._stock.ledger(durable=True) as ledger:
-            self._stock.drop_unused(ledger)
+        with self._stock.index(durable=True) as index:
+            self._stock.drop_unused(index)
         self._stock.sweep()
 
     def stats(self) -> CacheStats:
-        with self._stock.ledger() as ledger:
-            return ledger.stats(self._stock.entries(ledger))
+        with self._stock.index() as index:
+            return index.stats(self._stock.entries(index))
 
     def entries(self) -> list[EntryInfo]:
         """List the entries, oldest first."""
-        with self._stock.ledger() as ledger:
-            return self._stock.entries(ledger)
+        with self._stock.index() as index:
+            return self._stock.entries(index)
 
     def verify(self) -> list[Damage]:
         """Read every packed file, and list the bad ones. The next acquire rebuilds each."""
-        with self._stock.ledger(write=False) as ledger:
-            variants = ledger.variants()
+        with self._stock.index(write=False) as index:
+            variants = index.variants()
         found = []
         for variant in variants:
             try:
-                self._stock.shelf.verify(variant)
-            except Unusable as unusable:
-                with self._stock.ledger() as ledger:
-                    if ledger.knows(variant.key):  # Else it was evicted meanwhile.
+                self._stock.backend.verify(variant)
+            except UnusableEntry as unusable:
+                with self._stock.index() as index:
+                    if index.contains(variant.key):  # Else it was evicted meanwhile.
                         found.append(Damage(*variant, unusable.reason))
         return found
 
     def discard(self, damage: Damage) -> None:
         """Remove a file that `verify` found bad. Its weights stay known."""
         self._check_writable("repaired")
-        with self._stock.ledger() as ledger:
+        with self._stock.index() as index:
             variant = Variant(damage.key, damage.layout)
-            self._stock.shelf.remove(variant)
-            ledger.remove_variant(variant)
+            self._stock.backend.remove(variant)
+            index.remove_variant(variant)
 
     def seal(self) -> None:
         """Prepare the folder to be shipped: no restores or rebuilds counted, no sidecar files."""
         self._check_writable("sealed")
-        with self._stock.ledger() as ledger:
-            ledger.forget_restores()
+        with self._stock.index() as index:
+            index.forget_restores()
         self._stock.database.seal()
 
     def close(self) -> None:
@@ -194,8 +194,8 @@ def _transaction(stock: Stock, source: EntrySource) -> Iterator[EntrySource]:
         for entry in recording.entries:
             entry.release()
         if added := {entry.key for entry in recording.entries if not entry.hit}:
-            with suppress(StorageFull), stock.ledger() as ledger:
-                stock.drop_unused(ledger, among=added)
+            with suppress(StorageFull), stock.index() as index:
+                stock.drop_unused(index, among=added)
         raise
     finally:
         recording.entries.clear()  # A source that is kept must not keep references alive.

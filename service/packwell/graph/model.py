@@ -13,19 +13,19 @@ from packwell.cache import Entry, EntrySource, WeightsCache
 from packwell.cache.mapping import trim_heap
 from packwell.errors import InvalidParameter, InvalidState, TooLarge
 from packwell.graph.ir import Graph, Port, Value
-from packwell.graph.lowering.builder import SINGLE
+from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import Layer
 from packwell.graph.lowering.operations import planning_values
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import MOST_SIZES, View
-from packwell.graph.plan import Arenas, Lowered, Plan, lower_graph
+from packwell.graph.plan import ArenaPool, Lowered, Plan, lower_graph
 from packwell.graph.serialization import Blueprint
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
-from packwell.operators.parameters import naming
-from packwell_kernels.elementwise import copy_kernel, lookup_kernel
+from packwell.operators.parameters import error_context
+from packwell_kernels.elementwise import copy_kernel, gather_kernel
 
 _KEPT_PLANS = 16
-_NO_LIMIT, _TRIAL = Budget(), Budget(bytes=1 << 28)
+_NO_LIMIT, _CHECK_AT_LOAD = Budget(), Budget(bytes=1 << 28)
 
 
 class Model:
@@ -44,7 +44,7 @@ class Model:
         target: str | None = None,
     ) -> None:
         self._target, self._pool = find_target(target), pool
-        self._arenas = Arenas.shared()
+        self._arenas = ArenaPool.shared()
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._lock = threading.Lock()
         self._graph = (
@@ -52,7 +52,7 @@ class Model:
         ).graph()
         self.inputs = tuple(port.spec for port in self._graph.inputs)
         self.outputs = tuple(port.spec for port in self._graph.outputs)
-        self._shaping = planning_values(self._graph)
+        self._planning_values = planning_values(self._graph)
         used = [value for node in self._graph.nodes for value in node.operands]
         used += [port.value for port in self._graph.outputs]
         self._constants = {value: View.of(value.data) for value in used if value.data is not None}
@@ -85,7 +85,7 @@ class Model:
         entries = []
         for node in self._graph.nodes:
             if node.op == "Layer":
-                with naming(node.label):
+                with error_context(node.label):
                     layer = Layer(cache, self._target, **node.attributes)
                 node.attributes = {"layer": layer}
                 entries.append(layer.packed.entry)
@@ -95,21 +95,21 @@ class Model:
         """Refuses a model that takes only one set of shapes, and could not run on them."""
         views = {}
         for port in self._graph.inputs:
-            if port.shape is None or -1 in port.shape or port.value in self._shaping:
+            if port.shape is None or -1 in port.shape or port.value in self._planning_values:
                 return
             views[port.value] = View.dense(port.shape, port.value.dtype)
         with suppress(TooLarge):  # that is for a run's own budget to say
-            self._lower(self._graph, views, _TRIAL)
+            self._lower(self._graph, views, _CHECK_AT_LOAD)
 
     def _compile_moves(self) -> None:
         """Whether these kernels are needed depends on the shapes, and no new shape may compile."""
         moved = {
             value.dtype for node in self._graph.nodes for value in (*node.operands, node.output)
         }
-        kernels = [copy_kernel(self._target, dtype) for dtype in {*moved, SINGLE}]
+        kernels = [copy_kernel(self._target, dtype) for dtype in {*moved, FLOAT32}]
         for node in self._graph.nodes:
             if node.op in ("Gather", "Pad", "Resize", "Tile"):
-                kernels.append(lookup_kernel(self._target, node.output.dtype))
+                kernels.append(gather_kernel(self._target, node.output.dtype))
         for kernel in kernels:
             _ = kernel.address
 
@@ -120,10 +120,13 @@ class Model:
         if inputs.keys() != set(names):
             raise InvalidParameter(f"the inputs are {list(inputs)}, and the model takes {names}")
         for port in self._graph.inputs:
-            if port.value in self._shaping and (size := np.size(inputs[port.name])) > MOST_SIZES:
+            if (
+                port.value in self._planning_values
+                and (size := np.size(inputs[port.name])) > MOST_SIZES
+            ):
                 rule = f"shapes depend on its values, so the limit is {MOST_SIZES}"
                 raise TooLarge(f"input {port.name!r} has {size} elements: {rule}")
-        return [_conforming(np.asarray(inputs[port.name]), port) for port in self._graph.inputs]
+        return [_checked_input(np.asarray(inputs[port.name]), port) for port in self._graph.inputs]
 
     def _output_names(self, asked: Sequence[str] | None) -> tuple[str, ...]:
         names = [port.name for port in self._graph.outputs]
@@ -135,7 +138,11 @@ class Model:
     def _plan(self, arrays: Sequence[np.ndarray], outputs: tuple[str, ...], budget: Budget) -> Plan:
         pool = self._pool or default_pool()
         ports = list(zip((port.value for port in self._graph.inputs), arrays, strict=True))
-        key = (pool, outputs, *((x.shape, v in self._shaping and x.tobytes()) for v, x in ports))
+        key = (
+            pool,
+            outputs,
+            *((x.shape, v in self._planning_values and x.tobytes()) for v, x in ports),
+        )
         with self._lock:
             if plan := self._plans.get(key):
                 self._plans.move_to_end(key)
@@ -150,7 +157,9 @@ class Model:
             )
             graph.prune()
             views = {
-                value: View.of(x.copy()) if value in self._shaping else View.dense(x.shape, x.dtype)
+                value: View.of(x.copy())
+                if value in self._planning_values
+                else View.dense(x.shape, x.dtype)
                 for value, x in ports
             }
             plan = Plan(self._lower(graph, views, budget), pool, budget)
@@ -166,7 +175,7 @@ class Model:
         return lower_graph(graph, self._constants | inputs, recorder)
 
 
-def _conforming(array: np.ndarray, port: Port) -> np.ndarray:
+def _checked_input(array: np.ndarray, port: Port) -> np.ndarray:
     """The array in C order and this CPU's byte order, if it is what the port takes."""
     dtype, shape = port.value.dtype, port.shape
     if array.dtype != dtype and array.dtype.name != dtype.name:

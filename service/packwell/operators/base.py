@@ -14,11 +14,11 @@ from packwell.errors import UnsupportedParameter
 from packwell.operators.budget import Budget
 from packwell.operators.parameters import (
     Parameters,
+    axis_length,
+    error_context,
+    invalid_value,
     items,
-    naming,
     read_dtype,
-    refusal,
-    side,
     whole_number,
 )
 from packwell.operators.plan import Plan, Shape, Signature, TensorSpec, nbytes
@@ -26,7 +26,7 @@ from packwell.operators.process import ThreadPool, default_pool, find_target
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image
 from packwell_kernels.runtime import direct_call
-from packwell_kernels.runtime.program import Place, Program, Step
+from packwell_kernels.runtime.program import Location, Program, Step
 
 __all__ = ["Operator", "Outline", "TensorSpec"]
 
@@ -60,7 +60,7 @@ class Operator(ABC):
     def _reading(self, target: str | None, /, **given: object) -> Iterator[Parameters]:
         """The body of a constructor."""
         parameters = Parameters(given)
-        with naming(type(self).__name__):
+        with error_context(type(self).__name__):
             self._target = find_target(target)
             self._dtype = read_dtype(parameters)
             for name, read in self.option_readers.items():
@@ -73,11 +73,11 @@ class Operator(ABC):
 
     def _read_channels(self, given: Parameters, channels: tuple[int, int] | None = None) -> None:
         """The channels in and out, which only an operator with weights knows for sure."""
-        if channels is None and (count := given.optional("channels", side)):
+        if channels is None and (count := given.optional("channels", axis_length)):
             channels = count, count
         self._channels = channels
-        self._input_stride = given.optional("input_pixel_stride", side)
-        self._output_stride = given.optional("output_pixel_stride", side)
+        self._input_stride = given.optional("input_pixel_stride", axis_length)
+        self._output_stride = given.optional("output_pixel_stride", axis_length)
         if channels:
             self._pixel_strides(channels)
 
@@ -85,7 +85,7 @@ class Operator(ABC):
         strides = self._input_stride or channels[0], self._output_stride or channels[1]
         for name, stride, used in zip(("input", "output"), strides, channels, strict=True):
             if stride < used:
-                raise refusal(f"{name}_pixel_stride", stride, f"at least the {used} channels")
+                raise invalid_value(f"{name}_pixel_stride", stride, f"at least the {used} channels")
         return strides
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -125,22 +125,24 @@ class Operator(ABC):
 
     def _source(self, shape: Shape, axes: str = "NHWC") -> Image:
         if len(shape) != len(axes):
-            raise refusal("the input shape", shape, f"of {len(axes)} axes, {axes}")
+            raise invalid_value("the input shape", shape, f"of {len(axes)} axes, {axes}")
         batch, height, width, stride = (shape[axes.index(axis)] for axis in "NHWC")
-        size = side("the input height", height), side("the input width", width)
+        size = axis_length("the input height", height), axis_length("the input width", width)
         return Image(batch, *size, self._input_channels(stride), stride)
 
     def _input_channels(self, axis: int) -> int:
         expected = self._free_image(0, self._input_stride)
-        if expected.pixel_stride not in (-1, side("the input's channel count", axis)):
+        if expected.pixel_stride not in (-1, axis_length("the input's channel count", axis)):
             what = "input_pixel_stride" if self._input_stride else "the operator's channel count"
-            raise refusal("the input's channel axis", axis, f"{what}, {expected.pixel_stride}")
+            raise invalid_value(
+                "the input's channel axis", axis, f"{what}, {expected.pixel_stride}"
+            )
         return self._channels[0] if self._channels else axis
 
     def _result(self, source: Image, sizes: Iterable[int]) -> Image:
         height, width = sizes
         channels = self._channels or (source.channels, source.channels)
-        size = side("the output height", height), side("the output width", width)
+        size = axis_length("the output height", height), axis_length("the output width", width)
         return Image(source.batch, *size, channels[1], self._pixel_strides(channels)[1])
 
     @abstractmethod
@@ -152,7 +154,7 @@ class Operator(ABC):
         return Signature(type(self).__name__, inputs, outputs, sparse, self._check_values)
 
     def _program(self, outline: Outline, operands: int, threads: int) -> Program:
-        places = [Place(slot) for slot in range(operands)]
+        places = [Location(slot) for slot in range(operands)]
         return Program((step, places) for step in outline.steps(threads))
 
     def _options(self, given: Mapping[str, object]) -> dict[str, Any]:
@@ -172,11 +174,11 @@ class Operator(ABC):
         **options: Any,
     ) -> Plan:
         """Check an input shape and plan its runs. Nothing is packed, and no entry is needed."""
-        with naming(type(self).__name__):
+        with error_context(type(self).__name__):
             if not self._target.runs_here:
                 raise UnsupportedParameter(f"this CPU cannot run target {self._target.name!r}")
             if not isinstance(pool := pool or default_pool(), ThreadPool):
-                raise refusal("pool", pool, "a ThreadPool")
+                raise invalid_value("pool", pool, "a ThreadPool")
             lengths = tuple(whole_number("an axis of the input", n, 0) for n in items(shape))
             outline = self._outline(lengths, **self._options(options))
             signature, result = self._signature(lengths, outline), outline.result

@@ -5,7 +5,7 @@ from typing import Any
 from packwell.operators.base import Outline
 from packwell.operators.plan import Shape
 from packwell.operators.weighted import FilterOperator
-from packwell.operators.windows import slide
+from packwell.operators.windows import sliding_output
 
 
 class Convolution2D(FilterOperator):
@@ -18,7 +18,7 @@ class Convolution2D(FilterOperator):
 
     def _outline(self, shape: Shape, **options: Any) -> Outline:
         source, windows = self._source(shape), self._packed.filter.windows
-        fits = slide(source.size, windows, self._padding)
+        axes = sliding_output(source.size, windows, self._padding)
         return self._outline_of(
-            source, fits, self._packed.method, windows[0].size * windows[1].size
+            source, axes, self._packed.method, windows[0].size * windows[1].size
         )

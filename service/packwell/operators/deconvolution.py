@@ -7,10 +7,10 @@ from types import MappingProxyType
 from typing import Any
 
 from packwell.operators.base import Outline
-from packwell.operators.parameters import pair, refusal
+from packwell.operators.parameters import invalid_value, pair
 from packwell.operators.plan import Shape
 from packwell.operators.weighted import FilterOperator
-from packwell.operators.windows import Fit, cropped, halves
+from packwell.operators.windows import OutputAxis, cropped_output, split_padding
 from packwell_kernels.geometry import Pair
 from packwell_kernels.runtime.program import divide_up
 
@@ -29,17 +29,19 @@ class Deconvolution2D(FilterOperator):
     def _check_options(self, options: Mapping[str, Any]) -> None:
         adjustment = options.get("adjustment", (0, 0))
         if any(adjustment) and self._padding == "same":
-            raise refusal("adjustment", adjustment, '0 with "same" padding')
+            raise invalid_value("adjustment", adjustment, '0 with "same" padding')
         limits = tuple(map(max, self._stride, self._dilation))
         if any(extra >= limit for extra, limit in zip(adjustment, limits, strict=True)):
-            raise refusal("adjustment", adjustment, f"below the stride or the dilation, {limits}")
+            raise invalid_value(
+                "adjustment", adjustment, f"below the stride or the dilation, {limits}"
+            )
 
     def _outline(self, shape: Shape, adjustment: Pair = (0, 0), **options: Any) -> Outline:
         self._check_options({"adjustment": adjustment})
         source, windows = self._source(shape), self._packed.filter.windows
         if self._padding == "same":
-            fits = [
-                Fit(length * window.stride, *halves(window.extent - window.stride))
+            axes = [
+                OutputAxis(length * window.stride, *split_padding(window.extent - window.stride))
                 for length, window in zip(source.size, windows, strict=True)
             ]
         else:
@@ -47,10 +49,10 @@ class Deconvolution2D(FilterOperator):
                 window.stride * (length - 1) + extra + window.extent
                 for length, window, extra in zip(source.size, windows, adjustment, strict=True)
             )
-            fits = cropped((height, width), self._padding)
+            axes = cropped_output((height, width), self._padding)
         path = "subconv2d" if max(self._stride) > 1 and max(self._dilation) == 1 else "igemm"
         taps = math.prod(
             divide_up(size * math.gcd(stride, dilation), stride)
             for size, stride, dilation in windows
         )
-        return self._outline_of(source, fits, path, taps)
+        return self._outline_of(source, axes, path, taps)

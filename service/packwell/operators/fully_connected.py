@@ -7,7 +7,7 @@ from typing import Any
 
 from packwell.cache import EntrySource
 from packwell.operators.base import Outline
-from packwell.operators.parameters import refusal
+from packwell.operators.parameters import invalid_value
 from packwell.operators.plan import Shape, Signature
 from packwell.operators.source import Source
 from packwell.operators.weighted import WeightedOperator
@@ -40,7 +40,7 @@ class FullyConnected(WeightedOperator):
 
     def _outline(self, shape: Shape, **options: Any) -> Outline:
         if not shape:
-            raise refusal("the input shape", shape, "of one axis or more")
+            raise invalid_value("the input shape", shape, "of one axis or more")
         source = self._source((math.prod(shape[:-1]), 1, 1, shape[-1]))
         result = self._result(source, (1, 1))
         steps = partial(self._packed.steps, source, result, (0, 0))

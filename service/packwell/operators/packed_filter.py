@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from packwell.cache import EntrySource, WeightsCache
 from packwell.errors import InvalidParameter
-from packwell.operators.parameters import refusal, side
+from packwell.operators.parameters import axis_length, invalid_value
 from packwell.operators.process import seconds_spent
 from packwell.operators.quantization import Quantization
 from packwell.operators.source import Source
@@ -131,7 +131,9 @@ def _converted(name: str, array: Array, dtype: np.dtype[np.generic]) -> Array:
             return array.astype(dtype)
     except FloatingPointError:
         largest = float(np.abs(array[np.isfinite(array)]).max())
-        raise refusal(f"a value of {name}", largest, "within the range of dtype f16") from None
+        raise invalid_value(
+            f"a value of {name}", largest, "within the range of dtype f16"
+        ) from None
 
 
 def filter_shape(
@@ -140,12 +142,16 @@ def filter_shape(
     """The outputs, height, width and inputs for each group, once they are checked."""
     shape, axes = sources["weights"].shape, _AXES[2 if kind == "fully_connected" else 4]
     if len(shape) != len(axes):
-        raise refusal("the shape of weights", shape, f"[{', '.join(axes)}]")
-    outputs, *window, inputs = (side(f"the {axis}", n) for axis, n in zip(axes, shape, strict=True))
+        raise invalid_value("the shape of weights", shape, f"[{', '.join(axes)}]")
+    outputs, *window, inputs = (
+        axis_length(f"the {axis}", n) for axis, n in zip(axes, shape, strict=True)
+    )
     if outputs % groups:
-        raise refusal("groups", groups, f"a divisor of the {outputs} output channels")
+        raise invalid_value("groups", groups, f"a divisor of the {outputs} output channels")
     if "bias" in sources and sources["bias"].shape != (outputs,):
-        raise refusal("the shape of bias", sources["bias"].shape, f"({outputs},), as the outputs")
+        raise invalid_value(
+            "the shape of bias", sources["bias"].shape, f"({outputs},), as the outputs"
+        )
     height, width = window or (1, 1)
     return outputs, height, width, inputs
 

@@ -54,7 +54,7 @@ class Parameters:
 
 
 @contextmanager
-def naming(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     """Begin the message of any refusal with `place`."""
     try:
         yield
@@ -63,7 +63,7 @@ def naming(place: str) -> Iterator[None]:
         raise
 
 
-def refusal(name: str, value: object, rule: str) -> InvalidParameter:
+def invalid_value(name: str, value: object, rule: str) -> InvalidParameter:
     return InvalidParameter(f"{name} is {reprlib.repr(value)}: it must be {rule}")
 
 
@@ -74,18 +74,18 @@ def number(name: str, value: object) -> float:
         with suppress(ValueError, OverflowError):
             if not math.isnan(parsed := float(value)):
                 return parsed
-    raise refusal(name, value, "a number")
+    raise invalid_value(name, value, "a number")
 
 
 def whole_number(name: str, value: object, lowest: float, highest: float = math.inf) -> int:
     parsed = number(name, value)
     if not parsed.is_integer() or not lowest <= parsed <= highest:
         limits = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
-        raise refusal(name, value, f"a whole number {limits}")
+        raise invalid_value(name, value, f"a whole number {limits}")
     return int(parsed)
 
 
-def side(name: str, value: object, lowest: int = 1) -> int:
+def axis_length(name: str, value: object, lowest: int = 1) -> int:
     """A length along one axis."""
     length = whole_number(name, value, lowest)
     if length >= SIDE_LIMIT:
@@ -105,8 +105,8 @@ def items(value: object) -> list[object]:
 def _sides(name: str, value: object, count: int, lowest: int, form: str) -> list[int]:
     members = items(value)
     if len(members) not in (1, count):
-        raise refusal(name, value, form)
-    return [side(name, member, lowest) for member in members] * (count // len(members))
+        raise invalid_value(name, value, form)
+    return [axis_length(name, member, lowest) for member in members] * (count // len(members))
 
 
 def pair(name: str, value: object, lowest: int = 1) -> Pair:
@@ -118,7 +118,7 @@ def padding(name: str, value: object) -> Padding:
     form = 'an integer, (top, right, bottom, left) or "same"'
     if isinstance(value, str) and value.isalpha():
         if value.lower() != "same":
-            raise refusal(name, value, form)
+            raise invalid_value(name, value, form)
         return "same"
     top, right, bottom, left = _sides(name, value, 4, 0, form)
     return top, right, bottom, left
@@ -126,14 +126,14 @@ def padding(name: str, value: object) -> Padding:
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
-        raise refusal(name, value, "true or false")
+        raise invalid_value(name, value, "true or false")
     return bool(value)
 
 
 def one_of(choices: Collection[str]) -> Callable[[str, object], str]:
     def read(name: str, value: object) -> str:
         if not isinstance(value, str) or value not in choices:
-            raise refusal(name, value, f"one of {', '.join(choices)}")
+            raise invalid_value(name, value, f"one of {', '.join(choices)}")
         return value
 
     return read

@@ -21,7 +21,7 @@ from packwell.operators.parameters import (
     stored_integer,
 )
 from packwell.operators.plan import Shape, TensorSpec
-from packwell.operators.windows import AXES, Fit, leading, slide, windows_of
+from packwell.operators.windows import AXES, OutputAxis, leading_padding, sliding_output, windows_of
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling, taps_within
@@ -54,21 +54,21 @@ class _Pooling(Operator):
 
     def _outline(self, shape: Shape, **options: Any) -> Outline:
         source, windows = self._source(shape), self._windows
-        fits = slide(source.size, windows, self._padding, self._ceil_mode)
-        result = self._result(source, (fit.outputs for fit in fits))
+        axes = sliding_output(source.size, windows, self._padding, self._ceil_mode)
+        result = self._result(source, (output.outputs for output in axes))
 
         def steps(threads: int) -> list[Step]:
-            for axis, window, fit, length in zip(AXES, windows, fits, source.size, strict=True):
-                taps = taps_within(window, fit.outputs, fit.before, 0, length)
+            for axis, window, output, length in zip(AXES, windows, axes, source.size, strict=True):
+                taps = taps_within(window, output.outputs, output.before, 0, length)
                 if not taps.all():
                     raise _only_padding(axis, int(taps.argmin()))
-            where = source, result, leading(fits), threads
-            return [self._step(Pooling(self._target, self._dtype, windows, *where), fits)]
+            where = source, result, leading_padding(axes), threads
+            return [self._step(Pooling(self._target, self._dtype, windows, *where), axes)]
 
         return Outline(source, result, "pooling", windows[0].size * windows[1].size, steps)
 
     @abstractmethod
-    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step: ...
+    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step: ...
 
 
 def _only_padding(axis: str, output: int) -> InvalidParameter:
@@ -109,7 +109,7 @@ class MaxPooling2D(_ReducingPooling):
 
     type = "max_pooling2d"
 
-    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step:
+    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step:
         return pooling.maximum(self._bounds)
 
 
@@ -127,11 +127,13 @@ class AveragePooling2D(_ReducingPooling):
         if self._dtype.quantized:
             self._zero_point = given.require("input_zero_point", stored_integer(self._dtype), 0)
 
-    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step:
+    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step:
         counts = []
-        for window, fit, length in zip(self._windows, fits, pooling.source.size, strict=True):
-            counted = (-fit.before, length + fit.after) if self._counts_padding else (0, length)
-            counts.append(taps_within(window, fit.outputs, fit.before, *counted))
+        for window, output, length in zip(self._windows, axes, pooling.source.size, strict=True):
+            counted = (
+                (-output.before, length + output.after) if self._counts_padding else (0, length)
+            )
+            counts.append(taps_within(window, output.outputs, output.before, *counted))
         return pooling.average(counts, self._bounds, self._zero_point)
 
 
@@ -156,5 +158,5 @@ class ArgmaxPooling2D(_Pooling):
     def _output_specs(self, result: Image) -> tuple[TensorSpec, ...]:
         return *super()._output_specs(result), index_spec(result)
 
-    def _step(self, pooling: Pooling, fits: list[Fit]) -> Step:
+    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step:
         return pooling.argmax()

@@ -7,13 +7,13 @@ from typing import TypeVar
 import numpy as np
 
 from packwell.errors import UnsupportedParameter
-from packwell.operators.parameters import Parameters, items, number, refusal, stored_integer
+from packwell.operators.parameters import Parameters, invalid_value, items, number, stored_integer
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.gemm.epilogue import Stage, requantization
 
 Number = TypeVar("Number", int, float)
 
-_SINGLE = np.finfo(np.float32)
+_FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Quantization:
         multiplier = (
             self.input_scale * np.array(self.weights_scales, np.float64) / self.output_scale
         )
-        if multiplier.max() > _SINGLE.max:
+        if multiplier.max() > _FLOAT32.max:
             raise UnsupportedParameter(
                 f"input_scale * weights_scale / output_scale is {multiplier.max():g}: "
                 "it must be finite in f32"
@@ -53,8 +53,8 @@ class Quantization:
 
 def _scale(name: str, value: object) -> float:
     scale = number(name, value)
-    if not float(_SINGLE.smallest_normal) <= scale <= float(_SINGLE.max):
-        raise refusal(name, value, "positive, finite and normal in f32")
+    if not float(_FLOAT32.smallest_normal) <= scale <= float(_FLOAT32.max):
+        raise invalid_value(name, value, "positive, finite and normal in f32")
     return scale
 
 
@@ -66,7 +66,9 @@ def _per_channel(
         if len(members) == 1:
             return read(name, members[0])
         if len(members) != channels:
-            raise refusal(name, value, f"one value, or one for each of {channels} output channels")
+            raise invalid_value(
+                name, value, f"one value, or one for each of {channels} output channels"
+            )
         return tuple(read(f"{name}[{channel}]", each) for channel, each in enumerate(members))
 
     return read_all

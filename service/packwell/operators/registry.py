@@ -10,7 +10,7 @@ from packwell.operators.convolution import Convolution2D
 from packwell.operators.deconvolution import Deconvolution2D
 from packwell.operators.fully_connected import FullyConnected
 from packwell.operators.packed_filter import filter_sources
-from packwell.operators.parameters import Parameters, naming, one_of, read_dtype
+from packwell.operators.parameters import Parameters, error_context, one_of, read_dtype
 from packwell.operators.pooling import ArgmaxPooling2D, AveragePooling2D, MaxPooling2D
 from packwell.operators.resize import ResizeBilinear2D
 from packwell.operators.source import Source
@@ -40,7 +40,7 @@ def sources_of(
 ) -> dict[str, Source]:
     """An operator's tensors as they are hashed and packed, which is what a store must keep."""
     operator = OPERATORS[one_of(OPERATORS)("type", type_)]
-    with naming(operator.__name__):
+    with error_context(operator.__name__):
         for name in tensors:
             if not (operator.weighted and name in _TENSORS):
                 known = " and ".join(_TENSORS) if operator.weighted else "none"

@@ -12,7 +12,7 @@ from packwell.operators.parameters import one_of, pair
 from packwell.operators.plan import Shape
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.runtime.program import Place, Program, Step
+from packwell_kernels.runtime.program import Location, Program, Step
 from packwell_kernels.spatial.resize import bilinear
 
 # The source coordinate of each output, from the lengths of the input and the output.
@@ -78,7 +78,7 @@ class ResizeBilinear2D(Operator):
         (step,) = outline.steps(threads)
         sizes = [image.image_pitch * self._dtype.size for image in images]
         return Program(
-            (step, [Place(slot, item * size) for slot, size in enumerate(sizes)])
+            (step, [Location(slot, item * size) for slot, size in enumerate(sizes)])
             for item in range(outline.source.batch)
         )
 

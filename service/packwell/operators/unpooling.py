@@ -5,10 +5,16 @@ from typing import Any
 
 from packwell.operators import parameters
 from packwell.operators.base import Operator, Outline
-from packwell.operators.parameters import IntOrPair, Sides, naming, refusal, stored_integer
+from packwell.operators.parameters import (
+    IntOrPair,
+    Sides,
+    error_context,
+    invalid_value,
+    stored_integer,
+)
 from packwell.operators.plan import Shape, TensorSpec
 from packwell.operators.pooling import index_spec, read_pool_size
-from packwell.operators.windows import by_axis, cropped, leading
+from packwell.operators.windows import by_axis, cropped_output, leading_padding
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step
@@ -35,7 +41,7 @@ class Unpooling2D(Operator):
             # The windows tile the output exactly, so "same" has nothing to crop.
             self._padding = (0, 0, 0, 0) if sides == "same" else sides
             if any(max(ends) >= n for ends, n in zip(by_axis(self._padding), size, strict=True)):
-                raise refusal("padding", sides, f"below pool_size, {size}, on every side")
+                raise invalid_value("padding", sides, f"below pool_size, {size}, on every side")
             self._zero = 0
             if self._dtype.quantized:
                 self._zero = given.require("output_zero_point", stored_integer(self._dtype), 0)
@@ -47,11 +53,11 @@ class Unpooling2D(Operator):
 
     def _outline(self, shape: Shape, **options: Any) -> Outline:
         source, size = self._source(shape), self._size
-        fits = cropped((source.height * size[0], source.width * size[1]), self._padding)
-        result = self._result(source, (fit.outputs for fit in fits))
+        axes = cropped_output((source.height * size[0], source.width * size[1]), self._padding)
+        result = self._result(source, (output.outputs for output in axes))
 
         def steps(threads: int) -> list[Step]:
-            geometry = source, result, size, leading(fits)
+            geometry = source, result, size, leading_padding(axes)
             return [unpooling(self._target, self._dtype, *geometry, self._zero, threads)]
 
         return Outline(source, result, "unpooling", 1, steps)
@@ -59,5 +65,7 @@ class Unpooling2D(Operator):
 
 def _check_indices(size: Pair, _: Array, index: Array) -> None:
     if (largest := int(index.max(initial=0))) >= size[0] * size[1]:
-        with naming(Unpooling2D.__name__):
-            raise refusal("an index", largest, f"below {size[0] * size[1]}, the size of the window")
+        with error_context(Unpooling2D.__name__):
+            raise invalid_value(
+                "an index", largest, f"below {size[0] * size[1]}, the size of the window"
+            )

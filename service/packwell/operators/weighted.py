@@ -8,10 +8,17 @@ from packwell.cache import EntrySource
 from packwell.operators import parameters
 from packwell.operators.base import Operator, Outline
 from packwell.operators.packed_filter import PackedFilter, filter_shape, filter_sources
-from packwell.operators.parameters import IntOrPair, Parameters, Sides, pair, read_bounds, side
+from packwell.operators.parameters import (
+    IntOrPair,
+    Parameters,
+    Sides,
+    axis_length,
+    pair,
+    read_bounds,
+)
 from packwell.operators.quantization import Quantization
 from packwell.operators.source import Source
-from packwell.operators.windows import Fit, leading
+from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image
 
@@ -73,12 +80,14 @@ class FilterOperator(WeightedOperator):
             self._padding = given.require("padding", parameters.padding, 0)
             self._check_options(given.accepted)
             build = partial(PackedFilter, stride=self._stride, dilation=self._dilation)
-            self._look_up(given, weights, bias, cache, build, given.require("groups", side, 1))
+            self._look_up(
+                given, weights, bias, cache, build, given.require("groups", axis_length, 1)
+            )
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         """Refuse a default for setup that no input could make valid."""
 
-    def _outline_of(self, source: Image, fits: list[Fit], path: str, taps: int) -> Outline:
-        result = self._result(source, (fit.outputs for fit in fits))
-        steps = partial(self._packed.steps, source, result, leading(fits))
+    def _outline_of(self, source: Image, axes: list[OutputAxis], path: str, taps: int) -> Outline:
+        result = self._result(source, (output.outputs for output in axes))
+        steps = partial(self._packed.steps, source, result, leading_padding(axes))
         return Outline(source, result, path, taps * self._packed.filter.group_in, steps)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from packwell.errors import InvalidParameter
-from packwell.operators.parameters import Padding, Sides, side
+from packwell.operators.parameters import Padding, Sides, axis_length
 from packwell_kernels.geometry import Pair, Window
 from packwell_kernels.runtime.program import divide_up
 
@@ -12,7 +12,7 @@ Windows = tuple[Window, Window]
 AXES = "height", "width"
 
 
-class Fit(NamedTuple):
+class OutputAxis(NamedTuple):
     """One axis of an output, and the padding that gives it."""
 
     outputs: int
@@ -23,7 +23,7 @@ class Fit(NamedTuple):
 def windows_of(size: Pair, stride: Pair, dilation: Pair = (1, 1)) -> Windows:
     down, across = map(Window, size, stride, dilation)
     for axis, window in zip(AXES, (down, across), strict=True):
-        side(f"the dilated window's {axis}", window.extent)
+        axis_length(f"the dilated window's {axis}", window.extent)
     return down, across
 
 
@@ -32,20 +32,24 @@ def by_axis(sides: Sides) -> tuple[Pair, Pair]:
     return (top, bottom), (left, right)
 
 
-def halves(total: int) -> Pair:
+def split_padding(total: int) -> Pair:
     """Padding on two sides, with the odd pixel at the end."""
     before = max(0, total) // 2
     return before, max(0, total) - before
 
 
-def slide(size: Pair, windows: Windows, padding: Padding, ceil_mode: bool = False) -> list[Fit]:
+def sliding_output(
+    size: Pair, windows: Windows, padding: Padding, ceil_mode: bool = False
+) -> list[OutputAxis]:
     """The output of windows that slide over an input."""
-    fits = []
+    axes = []
     for axis, (length, window) in enumerate(zip(size, windows, strict=True)):
         if padding == "same":
             outputs = divide_up(length, window.stride)
-            fits.append(
-                Fit(outputs, *halves((outputs - 1) * window.stride + window.extent - length))
+            axes.append(
+                OutputAxis(
+                    outputs, *split_padding((outputs - 1) * window.stride + window.extent - length)
+                )
             )
             continue
         before, after = by_axis(padding)[axis]
@@ -60,22 +64,22 @@ def slide(size: Pair, windows: Windows, padding: Padding, ceil_mode: bool = Fals
                 f"the input {AXES[axis]} is {length}, and {length + before + after} with padding: "
                 f"it must hold a window of {window.extent}, or the output is empty"
             )
-        fits.append(Fit(outputs, before, after))
-    return fits
+        axes.append(OutputAxis(outputs, before, after))
+    return axes
 
 
-def cropped(lengths: Pair, padding: Sides) -> list[Fit]:
+def cropped_output(lengths: Pair, padding: Sides) -> list[OutputAxis]:
     """The output of an operator that enlarges its input, and whose padding crops the result."""
-    fits = []
+    axes = []
     for axis, length, (before, after) in zip(AXES, lengths, by_axis(padding), strict=True):
         if length <= before + after:
             raise InvalidParameter(
                 f"padding is {before} + {after} along the {axis}: it must be less than the "
                 f"{length} pixels that it crops, or the output is empty"
             )
-        fits.append(Fit(length - before - after, before, after))
-    return fits
+        axes.append(OutputAxis(length - before - after, before, after))
+    return axes
 
 
-def leading(fits: list[Fit]) -> Pair:
-    return fits[0].before, fits[1].before
+def leading_padding(axes: list[OutputAxis]) -> Pair:
+    return axes[0].before, axes[1].before

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Settings", "create_app", "serve"]
 
-_HOMES = {"create_app": "http.app", "serve": "launch"}
+_MODULES = {"create_app": "http.app", "serve": "launch"}
 
 
 def __getattr__(name: str) -> object:
     # Imported on first use: the command line reads Settings even for `packwell --help`.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -38,7 +38,7 @@ def infer(call: Call, served: Served, schema: type[RunRequest], fields: dict[str
             fields = fields if given.id is None else fields | {"id": given.id}
             answer = outputs.as_document(fields, arrays, wanted, record, settings.max_run_bytes)
     except Exception:
-        service.tally.failure(versioned, perf_counter_ns() - call.started)
+        service.metrics.failure(versioned, perf_counter_ns() - call.started)
         raise
     ended = perf_counter_ns()
     phases = Phases(
@@ -46,7 +46,7 @@ def infer(call: Call, served: Served, schema: type[RunRequest], fields: dict[str
     )
     first = next(iter(given.arrays.values()), np.empty(()))
     rows = len(first) if first.ndim and views.is_batched(record) else 1
-    service.tally.success(versioned, rows, phases, ended - call.started)
+    service.metrics.success(versioned, rows, phases, ended - call.started)
     return answer
 
 

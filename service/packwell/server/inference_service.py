@@ -10,7 +10,7 @@ from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name,
 from packwell.operators.plan_cache import PlanCache
 from packwell.server.access import Role
 from packwell.server.logs import event
-from packwell.server.metrics.recorder import Report, Tally
+from packwell.server.metrics.recorder import MetricsRecorder, Report
 from packwell.server.scheduling import WorkQueue
 from packwell.server.settings import Settings
 from packwell.store import Registration, Scanned, Served, Store
@@ -35,7 +35,7 @@ class Service:
     def __init__(
         self,
         settings: Settings,
-        tally: Tally,
+        metrics: MetricsRecorder,
         worker: int = 0,
         *,
         refusal: str | None = None,
@@ -43,7 +43,7 @@ class Service:
     ) -> None:
         """`sends_views` says that the ASGI server takes a memoryview as a body, as uvicorn does."""
         self.settings = settings
-        self.tally = tally
+        self.metrics = metrics
         self.sends_views = sends_views
         self.threads = threads_for(settings, worker)
         self.budget = Budget(settings.max_run_bytes, settings.max_multiply_adds)
@@ -54,12 +54,12 @@ class Service:
         self._failure: Exception | None = None
         self._refused: list[Scanned] = []
         self._scanned = threading.Event()
-        self._settled = threading.Event()
+        self._restored = threading.Event()
         self._closed = threading.Event()
 
         def report(admitted: int) -> None:
-            tally.running[worker] = min(admitted, self.threads)
-            tally.waiting[worker] = max(0, admitted - self.threads)
+            metrics.running[worker] = min(admitted, self.threads)
+            metrics.waiting[worker] = max(0, admitted - self.threads)
 
         report(0)
         reads = WorkQueue("read", _SIDE_THREADS, _SIDE_ROOM)
@@ -78,10 +78,10 @@ class Service:
         self.store = Store(
             settings.store, read_only=settings.read_only, scratch=settings.scratch, pool=self.pool
         )
-        threading.Thread(target=self._keep, name="packwell-keeper", daemon=True).start()
+        threading.Thread(target=self._maintain, name="packwell-keeper", daemon=True).start()
 
     def wait_until_ready(self) -> None:
-        self._settled.wait()
+        self._restored.wait()
         if self._failure:
             raise self._failure
 
@@ -89,12 +89,12 @@ class Service:
         self._closed.set()
         for queue in self.queues.values():
             queue.close()
-        if self._settled.is_set():  # Otherwise the keeper still uses it, and exit will close it.
+        if self._restored.is_set():  # Otherwise the keeper still uses it, and exit will close it.
             self.store.close()
 
     @property
     def ready(self) -> bool:
-        return self._settled.is_set() and not self._failure and not self.draining
+        return self._restored.is_set() and not self._failure and not self.draining
 
     @property
     def scanned(self) -> bool:
@@ -123,10 +123,12 @@ class Service:
 
     def report(self) -> Report:
         self.count_work()
-        return self.tally.report(lambda: {(r.name, r.version) for r in self.store.registrations()})
+        return self.metrics.report(
+            lambda: {(r.name, r.version) for r in self.store.registrations()}
+        )
 
     def count_work(self) -> None:
-        self.tally.work(work_seconds())
+        self.metrics.work(work_seconds())
 
     def check_changeable(self) -> None:
         if self._refusal:
@@ -150,7 +152,7 @@ class Service:
                     ) from None
             raise
 
-    def _keep(self) -> None:
+    def _maintain(self) -> None:
         try:
             self._restore()
         except Exception as error:
@@ -158,7 +160,7 @@ class Service:
             event(logging.ERROR, "cannot become ready", exc_info=unforeseen, error=str(error))
             self._failure = error
         self._scanned.set()
-        self._settled.set()
+        self._restored.set()
         while not self._closed.wait(_REFRESH_SECONDS):
             self.count_work()
             try:

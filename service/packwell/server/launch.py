@@ -18,7 +18,7 @@ from packwell.server.access import is_loopback
 from packwell.server.http.app import app_for
 from packwell.server.inference_service import Service
 from packwell.server.logs import event
-from packwell.server.metrics.recorder import Tally
+from packwell.server.metrics.recorder import MetricsRecorder
 from packwell.server.settings import MIB, Settings
 from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
 
@@ -44,10 +44,10 @@ def serve(settings: Settings) -> int:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="packwell-"))
             settings = replace(settings, scratch=Path(scratch))
         _announce(settings, listener)
-        tally = Tally(settings.workers)
+        metrics = MetricsRecorder(settings.workers)
 
         def work(index: int) -> int:
-            return _work(Service(settings, tally, index, sends_views=True), listener)
+            return _work(Service(settings, metrics, index, sends_views=True), listener)
 
         if settings.workers == 1:
             return work(0)

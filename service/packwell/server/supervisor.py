@@ -26,12 +26,12 @@ def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     # The collector writes to each object that it visits, which would unshare every page.
     gc.freeze()
-    lifeline = os.pipe()
+    parent_pipe = os.pipe()
     workers: dict[int, tuple[int, float]] = {}
 
     def start(index: int) -> None:
         if (pid := os.fork()) == 0:
-            _be_worker(lambda: work(index), lifeline, watched)
+            _be_worker(lambda: work(index), parent_pipe, watched)
         workers[pid] = index, time.monotonic()
 
     for index in range(count):
@@ -61,12 +61,12 @@ def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None
 
 
 def _be_worker(
-    work: Callable[[], int], lifeline: tuple[int, int], blocked: set[signal.Signals]
+    work: Callable[[], int], parent_pipe: tuple[int, int], blocked: set[signal.Signals]
 ) -> None:
     status = 1
     try:
-        os.close(lifeline[1])
-        threading.Thread(target=_follow_parent, args=lifeline[:1], daemon=True).start()
+        os.close(parent_pipe[1])
+        threading.Thread(target=_follow_parent, args=parent_pipe[:1], daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
         status = work()
     except Exception:
@@ -75,8 +75,8 @@ def _be_worker(
         os._exit(status)
 
 
-def _follow_parent(lifeline: int) -> None:
+def _follow_parent(parent_pipe: int) -> None:
     """Stop when the parent is killed. Orphans would hold the port against its successor."""
     with contextlib.suppress(OSError):
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from packwell.cache.disk import needing_room, sync
+from packwell.cache.disk import reporting_full_disk, sync
 from packwell.errors import InvalidState
 from packwell.operators import Source
 
@@ -21,7 +21,7 @@ class DamagedSource(InvalidState):
     """A source file is missing, or no longer holds what its name says."""
 
 
-class Vault:
+class BlobStore:
     """Only the holder of the store's lock may add or remove."""
 
     def __init__(self, folder: Path) -> None:
@@ -47,7 +47,7 @@ class Vault:
     def add(self, sources: Iterable[Source]) -> None:
         """Store tensors so that they survive a power loss. A damaged copy is replaced."""
         written = []
-        with needing_room():
+        with reporting_full_disk():
             try:
                 for source in {source.digest: source for source in sources}.values():
                     content = _encode(source.load())

@@ -11,7 +11,7 @@ from packwell.cache import CacheStats, EntryInfo, WeightsCache
 from packwell.cache.disk import locked, sync
 from packwell.cache.weights_cache import check_max_bytes
 from packwell.errors import InvalidState, NotFound
-from packwell.store.directory import Home
+from packwell.store.directory import StoreDirectory
 from packwell.store.records import DEFAULT_CACHE, check_name
 
 # Folders with other names are somebody else's, and are never removed.
@@ -21,13 +21,13 @@ _ANY_FOLDER = "*." + "[0-9a-f]" * 8
 class Caches:
     """A cache gets a new folder each time it is created, so no worker can mistake an old one."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, home: StoreDirectory) -> None:
+        self._directory = home  # The argument keeps the name that it was released with.
         self._registry = home.registry
         self._open: dict[str, WeightsCache] = {}
         self._lock = threading.Lock()
         if DEFAULT_CACHE not in self.names():
-            with home.changing():
+            with home.write_lock():
                 if DEFAULT_CACHE not in self.names():
                     self._create(DEFAULT_CACHE, None)
 
@@ -55,7 +55,7 @@ class Caches:
         """Create a cache, or set its bound. Return whether it is new."""
         check_name(name, "cache name")
         check_max_bytes(max_bytes)
-        with self._home.changing():
+        with self._directory.write_lock():
             if name not in self.names():
                 self._create(name, max_bytes)
                 return True
@@ -65,7 +65,7 @@ class Caches:
 
     def delete(self, name: str) -> None:
         """Delete a cache that nothing is registered in. `default` comes back, open and empty."""
-        with self._home.changing(frees=True):
+        with self._directory.write_lock(frees=True):
             self._folder(name)
             users = [each.label for each in self._registry.registrations() if each.cache == name]
             if users:
@@ -78,25 +78,25 @@ class Caches:
             self.sweep()
 
     def finalize(self, name: str, kind: str) -> CacheStats:
-        with self._home.changing(frees=True), self.using(name) as cache:
+        with self._directory.write_lock(frees=True), self.using(name) as cache:
             cache.finalize(kind)
             return cache.stats()
 
     def prune(self, name: str) -> CacheStats:
-        with self._home.changing(frees=True), self.using(name) as cache:
+        with self._directory.write_lock(frees=True), self.using(name) as cache:
             cache.prune()
             return cache.stats()
 
     @contextmanager
     def using(self, name: str) -> Iterator[WeightsCache]:
         """Give a cache, whose folder no worker will remove during the block."""
-        with locked(self._home.caches, shared=True):
+        with locked(self._directory.caches, shared=True):
             folder = self._folder(name)
             with self._lock:
                 if folder not in self._open:
-                    scratch = self._home.scratch
+                    scratch = self._directory.scratch
                     self._open[folder] = WeightsCache(
-                        self._home.caches / folder,
+                        self._directory.caches / folder,
                         scratch=scratch / "caches" / folder if scratch else None,
                         users=partial(self._registry.users, name),
                     )
@@ -106,9 +106,9 @@ class Caches:
     def sweep(self) -> None:
         """Remove the folders of deleted caches. The caller holds the store's lock."""
         kept = self._registry.cache_folders().values()
-        folders = self._home.caches.glob(_ANY_FOLDER)
+        folders = self._directory.caches.glob(_ANY_FOLDER)
         if deleted := [path for path in folders if path.name not in kept]:
-            with locked(self._home.caches):
+            with locked(self._directory.caches):
                 self.forget_deleted()
                 for path in deleted:
                     shutil.rmtree(path, ignore_errors=True)
@@ -140,11 +140,11 @@ class Caches:
         return folder
 
     def _create(self, name: str, max_bytes: int | None) -> None:
-        path = self._home.caches / f"{name}.{secrets.token_hex(4)}"
+        path = self._directory.caches / f"{name}.{secrets.token_hex(4)}"
         try:
             WeightsCache(path, max_bytes=max_bytes).close()
             sync(path)
-            sync(self._home.caches)
+            sync(self._directory.caches)
             self._registry.set_cache(name, path.name)
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)

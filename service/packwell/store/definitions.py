@@ -14,7 +14,7 @@ from packwell.errors import InvalidState
 from packwell.graph import Blueprint, Model
 from packwell.operators import Operator, Source, ThreadPool, create
 from packwell.store import onnx_bytes
-from packwell.store.blobs import DamagedSource, Vault
+from packwell.store.blobs import BlobStore, DamagedSource
 from packwell.store.records import EntryUse
 
 
@@ -42,8 +42,8 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Builder:
-    vault: Vault
+class Loader:
+    blobs: BlobStore
     pool: ThreadPool | None
     target: str | None
 
@@ -86,7 +86,7 @@ class Builder:
         if "blueprint" in definition:
             return self._restore_model(definition, entries)
         sources = {
-            name: self.vault.source(digest, tuple(shape), np.dtype(dtype))
+            name: self.blobs.source(digest, tuple(shape), np.dtype(dtype))
             for name, (digest, shape, dtype) in definition["tensors"].items()
         }
         built = self.operator(definition["type"], definition["parameters"], sources, entries)
@@ -94,8 +94,8 @@ class Builder:
 
     def onnx_file(self, definition: dict[str, Any]) -> bytes:
         return onnx_bytes.join(
-            self.vault.load(definition["skeleton"]).data,
-            ((offset, self.vault.load(digest).data) for offset, digest in definition["pieces"]),
+            self.blobs.load(definition["skeleton"]).data,
+            ((offset, self.blobs.load(digest).data) for offset, digest in definition["pieces"]),
         )
 
     def _restore_model(self, definition: dict[str, Any], entries: EntrySource) -> Built:
@@ -105,7 +105,7 @@ class Builder:
 
         def load(digest: str) -> np.ndarray:
             with suppress(DamagedSource):
-                return self.vault.load(digest)
+                return self.blobs.load(digest)
             if digest not in imported().tensors:
                 raise _Outdated("the model was imported by another release; load it again")
             return imported().tensors[digest].load()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from packwell.cache.disk import locked, needing_room, sync
+from packwell.cache.disk import locked, reporting_full_disk, sync
 from packwell.errors import InvalidState, NotFound
 from packwell.store import registry
 from packwell.store.registry import Registry
@@ -16,7 +16,7 @@ from packwell.store.registry import Registry
 _RESERVE_BYTES = 512 * 1024
 
 
-class Home:
+class StoreDirectory:
     def __init__(self, path: Path, read_only: bool, scratch: Path | None) -> None:
         self.path = path
         self.sources = path / "sources"
@@ -36,20 +36,22 @@ class Home:
             ) from error
 
     @contextmanager
-    def changing(self, *, frees: bool = False) -> Iterator[None]:
+    def write_lock(self, *, frees: bool = False) -> Iterator[None]:
         """Be the only one who changes the store. A change that `frees` may use the reserve."""
         self.check_writable()
-        with locked(self.sources), needing_room():
+        with locked(self.sources), reporting_full_disk():
             if frees:
-                self._spend_reserve_if_full()
+                self._release_reserve_if_full()
             else:
-                self._set_aside(_RESERVE_BYTES)
+                self._allocate_reserve(_RESERVE_BYTES)
             try:
                 yield
             finally:
                 if not self._reserve.exists():  # Or whatever filled the disk takes this room too.
                     with suppress(OSError):
-                        self._set_aside(min(_RESERVE_BYTES, shutil.disk_usage(self.path).free))
+                        self._allocate_reserve(
+                            min(_RESERVE_BYTES, shutil.disk_usage(self.path).free)
+                        )
 
     def check_writable(self) -> None:
         if self.scratch:
@@ -74,21 +76,21 @@ class Home:
         self.registry = Registry(self.path, scratch)
 
     def _open_writable(self) -> None:
-        with needing_room():
+        with reporting_full_disk():
             new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()  # SQLite would not say why it failed.
-            self._spend_reserve_if_full()
+            self._release_reserve_if_full()
             self.registry = Registry(self.path, None)
             self.sources.mkdir(exist_ok=True)
             self.caches.mkdir(exist_ok=True)
             for folder in (self.path, *(folder.parent for folder in new)):
                 sync(folder)
 
-    def _set_aside(self, nbytes: int) -> None:
+    def _allocate_reserve(self, nbytes: int) -> None:
         with self._reserve.open("ab") as file:
             os.posix_fallocate(file.fileno(), 0, nbytes)
 
-    def _spend_reserve_if_full(self) -> None:
+    def _release_reserve_if_full(self) -> None:
         if shutil.disk_usage(self.path).free < _RESERVE_BYTES:
             self._reserve.unlink(missing_ok=True)

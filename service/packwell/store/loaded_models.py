@@ -13,14 +13,14 @@ from packwell.store.registry import Registry
 _Names = dict[tuple[str, int | None], Served]
 
 
-class Gone(Exception):
+class RegistrationRemoved(Exception):
     """The registration was replaced or deleted while it was being restored."""
 
 
-class Live:
+class LoadedModels:
     def __init__(self, registry: Registry, restore: Callable[[Registration], Served]) -> None:
         self._registry = registry
-        self._announced = registry.announced
+        self._published = registry.published
         self._restore = restore
         self._lock = threading.Lock()
         self._restoring: weakref.WeakValueDictionary[int, threading.Lock] = (
@@ -34,24 +34,24 @@ class Live:
 
     @property
     def stale(self) -> bool:
-        return self._announced[0] != self._view[0]
+        return self._published[0] != self._view[0]
 
     def peek(self, name: str, version: int | None = None) -> Served | None:
         generation, names = self._view
-        return names.get((name, version)) if self._announced[0] == generation else None
+        return names.get((name, version)) if self._published[0] == generation else None
 
     def get(self, name: str, version: int | None) -> Served:
         while not (served := self.peek(name, version)):
-            generation, names = self.catch_up()
+            generation, names = self.synchronize()
             registration = self._choose(name, version)
             try:
                 served = names[name, version] = self._serve(registration, generation)
-            except Gone:
+            except RegistrationRemoved:
                 continue
             break
         return served
 
-    def catch_up(self) -> tuple[int, _Names]:
+    def synchronize(self) -> tuple[int, _Names]:
         """Drop what is no longer served."""
         with self._lock:
             if self.stale:
@@ -74,7 +74,7 @@ class Live:
             self._dropped.clear()
         gc.collect()
 
-    def adopt(self, served: Served) -> Served:
+    def add(self, served: Served) -> Served:
         """Keep what was just built, unless the same is already here or it is no longer served."""
         serial = served.registration.serial
         with self._lock:
@@ -111,10 +111,10 @@ class Live:
             if failed_in == generation:
                 raise InvalidState(reason)
             try:
-                return self.adopt(self._restore(registration))
+                return self.add(self._restore(registration))
             except Exception as error:  # Whatever it is, it must not stop the others.
                 if not self._registry.is_loaded(serial):
-                    raise Gone from error
+                    raise RegistrationRemoved from error
                 reason = f"{registration.kind} {registration.label!r} cannot be restored: {error}"
                 # What is not our own refusal, such as a lack of memory, may pass by itself.
                 self._failures[serial] = (generation if isinstance(error, Error) else None, reason)

@@ -11,7 +11,7 @@ from packwell.cache import CacheStats
 from packwell.errors import Error, InvalidParameter, InvalidState
 from packwell.operators import target_name
 from packwell.store.blobs import DamagedSource
-from packwell.store.loaded_models import Gone
+from packwell.store.loaded_models import RegistrationRemoved
 from packwell.store.records import Progress, Registration, Scanned, reporting
 from packwell.store.store import Store
 
@@ -84,11 +84,11 @@ def _verify_entries(store: Store, name: str, registrations: list[Registration]) 
 
 def _rebuild(store: Store, registration: Registration) -> None:
     registrar = store.registrar
-    with suppress(Gone):
+    with suppress(RegistrationRemoved):
         serial = registrar.restore(registration).registration.serial
         if not store.read_only:
-            with registrar.home.changing():
-                registrar.registry.renew(serial)  # Workers may have the bad file mapped.
+            with registrar.directory.write_lock():
+                registrar.registry.reissue_serial(serial)  # Workers may have the bad file mapped.
 
 
 def _verify_sources(
@@ -102,7 +102,7 @@ def _verify_sources(
     problems = []
     for digest in reporting(list(users), progress, lambda digest: users[digest][0]):
         try:
-            store.registrar.builder.vault.load(digest)
+            store.registrar.loader.blobs.load(digest)
         except DamagedSource as error:
             if not registry.unused([digest]):  # Else its users were deleted meanwhile.
                 problems.append(
@@ -135,7 +135,7 @@ def pack(
                 store.caches.finalize(name, finalize)
         store.registrar.sweep()
         stats = store.caches.seal()
-        store.registrar.home.seal()
+        store.registrar.directory.seal()
     return Packed(scanned, names, stats)
 
 

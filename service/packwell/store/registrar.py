@@ -12,19 +12,19 @@ from packwell.errors import InvalidState, StorageFull
 from packwell.graph import Blueprint, Model
 from packwell.operators import Source
 from packwell.store.caches import Caches
-from packwell.store.definitions import Builder, Built, Rehearsal, describe_tensors
-from packwell.store.directory import Home
-from packwell.store.loaded_models import Gone, Live
+from packwell.store.definitions import Built, Loader, Rehearsal, describe_tensors
+from packwell.store.directory import StoreDirectory
+from packwell.store.loaded_models import LoadedModels, RegistrationRemoved
 from packwell.store.records import Registered, Registration, Served
 
 
 class Registrar:
-    def __init__(self, home: Home, caches: Caches, builder: Builder) -> None:
-        self.home = home
+    def __init__(self, directory: StoreDirectory, caches: Caches, loader: Loader) -> None:
+        self.directory = directory
         self.caches = caches
-        self.builder = builder
-        self.registry = home.registry
-        self.live = Live(home.registry, self.restore)
+        self.loader = loader
+        self.registry = directory.registry
+        self.loaded_models = LoadedModels(directory.registry, self.restore)
 
     def put_operator(
         self,
@@ -35,7 +35,7 @@ class Registrar:
         cache: str,
     ) -> Registered:
         def build(entries: EntrySource) -> Built:
-            return self.builder.operator(type, parameters, sources, entries)
+            return self.loader.operator(type, parameters, sources, entries)
 
         def is_identical(old: Registration) -> bool:
             definition = self.registry.definition(old.serial) or {}
@@ -44,7 +44,7 @@ class Registrar:
             # Parameters can be spelt in many ways, and only the operator knows their normal form.
             return bool(json.loads(json.dumps(build(Rehearsal()).definition)) == definition)
 
-        with self.home.changing():
+        with self.directory.write_lock():
             old = next(iter(self._existing(name, "operator")), None)
             identical = old is not None and old.cache == cache and is_identical(old)
             return self._put(name, 1, cache, build, old, identical=identical)
@@ -63,7 +63,7 @@ class Registrar:
             name,
             version,
             cache,
-            lambda entries: self.builder.model(content, Blueprint.from_onnx(content), entries),
+            lambda entries: self.loader.model(content, Blueprint.from_onnx(content), entries),
             old,
             identical=old is not None and (old.cache, old.digest) == (cache, digest),
             digest=digest,
@@ -75,29 +75,29 @@ class Registrar:
         serials = [registration.serial for registration in registrations]
         tensors = {digest for serial in serials for digest in self.registry.tensors(serial)}
         self.registry.delete(serials)
-        self.builder.vault.remove(self.registry.unused(tensors))
-        self.live.catch_up()
+        self.loader.blobs.remove(self.registry.unused(tensors))
+        self.loaded_models.synchronize()
 
     def restore(self, registration: Registration, target: str | None = None) -> Served:
         definition = self.registry.definition(registration.serial)
         if definition is None:
-            raise Gone
-        builder = replace(self.builder, target=target) if target else self.builder
+            raise RegistrationRemoved
+        loader = replace(self.loader, target=target) if target else self.loader
         with self.caches.using(registration.cache) as cache:
-            built = builder.restore(definition, cache.restoring())
+            built = loader.restore(definition, cache.restoring())
         try:
             keys = [entry.key for entry in built.entries]
             if built.sources or keys != [entry.key for entry in registration.entries]:
-                registration = self._revise(registration, built)
+                registration = self._update_definition(registration, built)
         finally:
             built.release()
         return Served(registration, built.runner)
 
-    def _revise(self, old: Registration, built: Built) -> Registration:
+    def _update_definition(self, old: Registration, built: Built) -> Registration:
         """Record how this release builds a model, so that its new entries are kept."""
-        if self.home.scratch:
+        if self.directory.scratch:
             return old
-        with suppress(StorageFull), self.home.changing():
+        with suppress(StorageFull), self.directory.write_lock():
             for current in self.registry.registrations(old.name):
                 if current.serial == old.serial:
                     kept = [] if built.sources else self.registry.tensors(old.serial)
@@ -147,8 +147,8 @@ class Registrar:
             )
             registration = self._commit(registration, built, old)
         built.release()
-        self.live.catch_up()
-        self.live.adopt(Served(registration, runner))
+        self.loaded_models.synchronize()
+        self.loaded_models.add(Served(registration, runner))
         return Registered(old is None, registration)
 
     def _commit(
@@ -162,17 +162,17 @@ class Registrar:
         digests = {source.digest for source in built.sources}
         replaced = self.registry.tensors(old.serial) if old else []
         try:
-            self.builder.vault.add(built.sources)
+            self.loader.blobs.add(built.sources)
             return self.registry.put(registration, built.definition, {*digests, *kept})
         finally:
-            self.builder.vault.remove(self.registry.unused({*digests, *replaced}))
+            self.loader.blobs.remove(self.registry.unused({*digests, *replaced}))
 
     def sweep(self) -> None:
         """Remove what a crash has left."""
-        with self.home.changing(frees=True):
-            vault = self.builder.vault
-            vault.sweep()
-            vault.remove(self.registry.unused(vault.digests()))
+        with self.directory.write_lock(frees=True):
+            blobs = self.loader.blobs
+            blobs.sweep()
+            blobs.remove(self.registry.unused(blobs.digests()))
             self.caches.sweep()
 
 

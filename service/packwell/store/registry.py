@@ -14,7 +14,7 @@ import numpy as np
 
 from packwell.cache import User
 from packwell.cache.database import Database, snapshot
-from packwell.cache.disk import needing_room
+from packwell.cache.disk import reporting_full_disk
 from packwell.errors import InvalidState
 from packwell.operators import TensorSpec
 from packwell.store.records import EntryUse, Registration
@@ -67,16 +67,16 @@ class Registry:
 
     def __init__(self, folder: Path, scratch: Path | None) -> None:
         path = snapshot(folder / FILE, scratch) if scratch else folder / FILE
-        self.database = Database(path, MIGRATIONS, lambda: _check_vacant(folder))
+        self.database = Database(path, MIGRATIONS, lambda: _check_no_store_files(folder))
         with self.database.transaction():
             memory = bytearray(8) if scratch else _shared_word(folder / "generation")
-        self.announced = memoryview(memory).cast("q")
-        self.announce()
+        self.published = memoryview(memory).cast("q")
+        self.publish_generation()
 
-    def announce(self) -> None:
+    def publish_generation(self) -> None:
         """Withdraw the announcement of a change that was never committed."""
         with self.database.transaction() as connection:
-            (self.announced[0],) = connection.execute("SELECT generation FROM history").fetchone()
+            (self.published[0],) = connection.execute("SELECT generation FROM history").fetchone()
 
     def loaded_serials(self) -> tuple[int, set[int]]:
         """The generation, and the registrations that are served in it."""
@@ -157,7 +157,7 @@ class Registry:
                 [(each.loaded, each.stamp, each.serial) for each in registrations],
             )
 
-    def renew(self, serial: int) -> None:
+    def reissue_serial(self, serial: int) -> None:
         """Make every worker restore a registration afresh."""
         with self._change() as (connection, new):
             connection.execute(
@@ -186,10 +186,10 @@ class Registry:
             connection.execute("UPDATE history SET generation = generation + 1")
             (generation,) = connection.execute("SELECT generation FROM history").fetchone()
             yield connection, generation
-            self.announced[0] = generation
+            self.published[0] = generation
 
 
-def _check_vacant(folder: Path) -> None:
+def _check_no_store_files(folder: Path) -> None:
     """A new registry knows no source, so the next sweep would delete any that are there."""
     for pattern in ("sources/*.safetensors", "generation", "reserve"):
         if found := next(folder.glob(pattern), None):
@@ -200,7 +200,7 @@ def _check_vacant(folder: Path) -> None:
 
 
 def _shared_word(path: Path) -> mmap.mmap:
-    with needing_room(), path.open("a+b") as file:
+    with reporting_full_disk(), path.open("a+b") as file:
         os.posix_fallocate(file.fileno(), 0, 8)  # Writing to a hole on a full disk is a crash.
         return mmap.mmap(file.fileno(), 8)
 

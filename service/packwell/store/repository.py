@@ -93,9 +93,14 @@ def _sync_one(registrar: Registrar, name: str, version: int, paths: list[Path]) 
     old = _find(registrar, name, version)
     if paths and old and old.loaded and _looks_unchanged(old, paths[0]):
         return "unchanged"
-    if paths and old and registrar.home.scratch and old.digest == file_digest(read(paths[0])[0]):
+    if (
+        paths
+        and old
+        and registrar.directory.scratch
+        and old.digest == file_digest(read(paths[0])[0])
+    ):
         return "unchanged"
-    with registrar.home.changing(frees=not paths):
+    with registrar.directory.write_lock(frees=not paths):
         old = _find(registrar, name, version)  # Another worker may have been here first.
         if not paths:
             if old and old.from_folder:
@@ -123,25 +128,25 @@ def _find(registrar: Registrar, name: str, version: int) -> Registration | None:
 
 def read(path: Path) -> tuple[bytes, str]:
     """The model with its external data inlined, and how its files looked before the read."""
-    marks = _marks(path.parent, [path.name])
+    file_stats = _file_stats(path.parent, [path.name])
     content = path.read_bytes()
     if external := external_files(content):
-        marks |= _marks(path.parent, external)
+        file_stats |= _file_stats(path.parent, external)
         content = inline_external_data(path)
-    return content, json.dumps(marks)
+    return content, json.dumps(file_stats)
 
 
 def _looks_unchanged(old: Registration, path: Path) -> bool:
     """Spares a restart from reading every file."""
-    marks = json.loads(old.stamp or "{}")
-    return path.name in marks and marks == _marks(path.parent, marks)
+    file_stats = json.loads(old.stamp or "{}")
+    return path.name in file_stats and file_stats == _file_stats(path.parent, file_stats)
 
 
-def _marks(folder: Path, names: Iterable[str]) -> dict[str, list[int] | None]:
-    def mark(path: Path) -> list[int] | None:
+def _file_stats(folder: Path, names: Iterable[str]) -> dict[str, list[int] | None]:
+    def file_stat(path: Path) -> list[int] | None:
         if not path.exists():
             return None
         status = path.stat()
         return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
-    return {name: mark(folder / name) for name in names}
+    return {name: file_stat(folder / name) for name in names}

@@ -10,15 +10,15 @@ from typing import IO, Self
 
 import numpy as np
 
-from packwell.cache.disk import needing_room
+from packwell.cache.disk import reporting_full_disk
 from packwell.cache.mapping import trim_heap
 from packwell.errors import InvalidState, NotFound
 from packwell.operators import ThreadPool, sources_of
 from packwell.store import registry, repository
-from packwell.store.blobs import Vault
+from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
-from packwell.store.definitions import Builder
-from packwell.store.directory import Home
+from packwell.store.definitions import Loader
+from packwell.store.directory import StoreDirectory
 from packwell.store.loaded_models import select
 from packwell.store.records import (
     DEFAULT_CACHE,
@@ -54,12 +54,14 @@ class Store:
     ) -> None:
         self.path = Path(path).absolute()
         self.read_only = read_only
-        self._home = Home(self.path, read_only, Path(scratch).absolute() if scratch else None)
-        self.caches = Caches(self._home)
-        builder = Builder(Vault(self._home.sources), pool, target)
-        self.registrar = Registrar(self._home, self.caches, builder)
-        self._registry = self._home.registry
-        self._live = self.registrar.live
+        self._directory = StoreDirectory(
+            self.path, read_only, Path(scratch).absolute() if scratch else None
+        )
+        self.caches = Caches(self._directory)
+        loader = Loader(BlobStore(self._directory.sources), pool, target)
+        self.registrar = Registrar(self._directory, self.caches, loader)
+        self._registry = self._directory.registry
+        self._loaded = self.registrar.loaded_models
         self._refreshed = -1
 
     @staticmethod
@@ -68,16 +70,16 @@ class Store:
 
     def peek(self, name: str, version: int | None = None) -> Served | None:
         """Answer as `get` would, if that takes no work. It never blocks or raises."""
-        return self._live.peek(name, version)
+        return self._loaded.peek(name, version)
 
     def get(self, name: str, version: int | None = None) -> Served:
         """Return what is served under a name, by default its highest version."""
-        return self._live.get(name, version)
+        return self._loaded.get(name, version)
 
     def registrations(self, kind: str | None = None, name: str | None = None) -> list[Registration]:
         """List by name and version, loading nothing. An unknown `name` is NotFound."""
         found = self._registry.registrations() if name is None else self._select(name, kind)
-        return [self._live.with_failure(each) for each in found if kind in (None, each.kind)]
+        return [self._loaded.with_failure(each) for each in found if kind in (None, each.kind)]
 
     def put_operator(
         self,
@@ -89,7 +91,7 @@ class Store:
         cache: str = DEFAULT_CACHE,
     ) -> Registered:
         check_name(name)
-        self._home.check_writable()
+        self._directory.check_writable()
         sources = sources_of(type, tensors, parameters)
         return self.registrar.put_operator(name, type, parameters, sources, cache)
 
@@ -104,7 +106,9 @@ class Store:
         """Register an ONNX file. Without `version` it replaces the highest, or becomes 1."""
         check_name(name)
         check_version(version)
-        with self._home.changing():  # Read under the lock: one upload at a time is in memory.
+        with (
+            self._directory.write_lock()
+        ):  # Read under the lock: one upload at a time is in memory.
             registered = self.registrar.put_model(name, version, _bytes_of(content), cache)
         trim_heap()
         return registered
@@ -112,8 +116,8 @@ class Store:
     @contextmanager
     def upload(self) -> Iterator[IO[bytes]]:
         """Give a nameless file on the store's disk, for a model on its way to `put_model`."""
-        self._home.check_writable()
-        with needing_room(), tempfile.TemporaryFile(dir=self.path) as file:
+        self._directory.check_writable()
+        with reporting_full_disk(), tempfile.TemporaryFile(dir=self.path) as file:
             yield file
 
     def onnx_file(self, name: str, version: int | None = None) -> bytes:
@@ -122,11 +126,11 @@ class Store:
         definition = self._registry.definition(registration.serial)
         if definition is None:
             return self.onnx_file(name, version)  # It was replaced meanwhile.
-        return self.registrar.builder.onnx_file(definition)
+        return self.registrar.loader.onnx_file(definition)
 
     def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
         """Delete one version, or all. Runs that are under way finish."""
-        with self._home.changing(frees=True):
+        with self._directory.write_lock(frees=True):
             self.registrar.delete(self._select(name, kind, version))
 
     def load(self, name: str) -> None:
@@ -160,22 +164,22 @@ class Store:
     @property
     def stale(self) -> bool:
         """Whether `refresh` has anything to do. It never blocks."""
-        return self._registry.announced[0] != self._refreshed or self._live.has_garbage
+        return self._registry.published[0] != self._refreshed or self._loaded.has_garbage
 
     def refresh(self) -> None:
         """Free what other workers have deleted or replaced. Call it now and then when idle."""
         if self.stale:
-            self._refreshed, _ = self._live.catch_up()
-            if self._live.stale:  # A writer is about to commit, or has died just before that.
-                self._registry.announce()
+            self._refreshed, _ = self._loaded.synchronize()
+            if self._loaded.stale:  # A writer is about to commit, or has died just before that.
+                self._registry.publish_generation()
             self.caches.forget_deleted()
-            self._live.collect_garbage()
+            self._loaded.collect_garbage()
             trim_heap()
 
     def close(self) -> None:
-        self._live.clear()
+        self._loaded.clear()
         self.caches.close()
-        self._home.close()
+        self._directory.close()
 
     def __enter__(self) -> Self:
         return self
@@ -191,10 +195,10 @@ class Store:
         return select(self._registry, name, kind, version)
 
     def _set_loaded(self, name: str, loaded: bool) -> list[Registration]:
-        with self._home.changing(frees=True):
+        with self._directory.write_lock(frees=True):
             found = [replace(each, loaded=loaded) for each in self._select(name, None)]
             self._registry.update(*found)
-        self._live.catch_up()
+        self._loaded.synchronize()
         return found
 
 

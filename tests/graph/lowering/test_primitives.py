@@ -8,11 +8,11 @@ import pytest
 
 from packwell.graph.lowering.filters import matrix_product
 from packwell.graph.lowering.pooling import max_unpool
-from packwell.graph.lowering.recorder import Native, Recorder
+from packwell.graph.lowering.recorder import NativeAction, Recorder
 from packwell.graph.lowering.views import View
 from packwell.operators import find_target
 from packwell_kernels.elementwise import mapping
-from packwell_kernels.runtime.program import Place, Program
+from packwell_kernels.runtime.program import Location, Program
 from packwell_kernels.targets import TARGETS
 from tests.support.guard import guarded, poisoned, run_with_guarded_scratch
 
@@ -59,9 +59,9 @@ class Bench:
 
     def check(self, result, expected, tolerance=0.0):
         for action in self.b.actions:
-            if isinstance(action, Native):
+            if isinstance(action, NativeAction):
                 arrays = [self.array(view) for view in action.tensors]
-                places = [Place(slot) for slot in range(len(arrays))]
+                places = [Location(slot) for slot in range(len(arrays))]
                 program = Program((step, places) for step in action.steps())
                 run_with_guarded_scratch(program, arrays)
         actual = self.array(result)
@@ -134,7 +134,7 @@ def test_lookup(benches, dtype):
                 values = np.pad(values, border, constant_values=5).take(positions[axis], axis)
         alike = bench.b.new(values.shape, x.dtype, x.order)
         result = alike if bench.at_end else bench.room(values.shape, dtype)
-        bench.b.lookup(x, positions, result, np.array(5))
+        bench.b.gather(x, positions, result, np.array(5))
         bench.check(result, values)
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from packwell.operators import PackedFilter, find_target
 from packwell_kernels.codegen.math_functions import FUNCTIONS
-from packwell_kernels.datatypes import SINGLE
+from packwell_kernels.datatypes import FLOAT32
 from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
 from packwell_kernels.geometry import Image
-from packwell_kernels.runtime.program import Place, Program
+from packwell_kernels.runtime.program import Location, Program
 from tests.operators.checks import assert_matches, random_tensor
 from tests.support import reference
 from tests.support.guard import GuardedWeights, guarded, poisoned, run_with_guarded_scratch
@@ -36,11 +36,11 @@ DEFINITIONS = {
 
 
 def apply(kind, weights, stages, x, shape, *residual, padding=0, **geometry):
-    where = {"dtype": SINGLE, "target": find_target(), "cache": GuardedWeights()}
+    where = {"dtype": FLOAT32, "target": find_target(), "cache": GuardedWeights()}
     packed = PackedFilter(kind, weights, None, stages=stages, **where, **geometry)
     images = Image(*x.shape, x.shape[3]), Image(*shape, shape[3])
     arrays = [guarded(array) for array in (x, poisoned(shape, np.float32), *residual)]
-    places = [Place(slot) for slot in range(len(arrays))]
+    places = [Location(slot) for slot in range(len(arrays))]
     steps = packed.steps(*images, (padding, padding), threads=2)
     run_with_guarded_scratch(Program((step, places) for step in steps), arrays)
     return arrays[1]

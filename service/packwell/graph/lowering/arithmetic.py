@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.lowering.builder import INDEX, SINGLE, Builder
+from packwell.graph.lowering.builder import FLOAT32, INT64, Builder
 from packwell.graph.lowering.views import View, checked_axes
 from packwell_kernels.elementwise import Formula
 
-_COUNTABLE = 2**24  # f32 holds every whole number up to here
+_EXACT_INTEGERS = 2**24  # f32 holds every whole number up to here
 
 
 def map_(b: Builder, *operands: View, formula: Formula, dtype: str) -> View:
@@ -85,16 +85,16 @@ def arg_extreme(
     axis = x.axis(axis)
     if not x.shape[axis]:
         raise InvalidParameter(f"axis {axis} of shape {list(x.shape)} is empty")
-    positions = along(b, countable(x.shape[axis]), x, axis)
+    positions = along(b, float_indices(x.shape[axis]), x, axis)
     extreme = b.reduced(function, x, [axis])
     found = position_of(b, x, extreme, positions, [axis], last=bool(select_last_index))
     return _dropping(found, [] if keepdims else [axis])
 
 
-def countable(count: int) -> View:
-    if count > _COUNTABLE:
-        raise UnsupportedParameter(f"indices run to {count}, and the limit is {_COUNTABLE}")
-    return View.of(np.arange(count, dtype=SINGLE))
+def float_indices(count: int) -> View:
+    if count > _EXACT_INTEGERS:
+        raise UnsupportedParameter(f"indices run to {count}, and the limit is {_EXACT_INTEGERS}")
+    return View.of(np.arange(count, dtype=FLOAT32))
 
 
 def position_of(
@@ -103,7 +103,7 @@ def position_of(
     """The first or last of `positions` where `x` has its extreme, or is NaN."""
     elsewhere = ["where", ["equal", x, x], -np.inf if last else np.inf, positions]
     candidates = b.compute(["where", ["equal", x, extreme], positions, elsewhere])
-    return b.reduced("max" if last else "min", candidates, axes, INDEX)
+    return b.reduced("max" if last else "min", candidates, axes, INT64)
 
 
 def softmax(b: Builder, x: View, *, axis: int, flatten: int = 0, log: int = 0) -> View:

@@ -1,6 +1,6 @@
 """The few primitives that every operation is written in.
 
-`Folder` runs them at once, on tensors whose values are known. The planner's `Recorder` turns them
+`ConstantFolder` runs them at once, on tensors whose values are known. The planner's `Recorder` turns them
 into steps. So an operation is written once, and serves both constant folding and the run.
 """
 
@@ -17,8 +17,8 @@ from packwell_kernels.elementwise import Formula, evaluate
 
 MAX_RANK = 16
 LONGEST_SIDE = 2**24 - 1
-SINGLE = np.dtype(np.float32)
-INDEX = np.dtype(np.int64)
+FLOAT32 = np.dtype(np.float32)
+INT64 = np.dtype(np.int64)
 
 
 def flattened(expression: list[Any]) -> tuple[list[list[Any]], list[Any]]:
@@ -54,7 +54,7 @@ class Builder(ABC):
     def copy(self, source: View, result: View) -> None: ...
 
     @abstractmethod
-    def lookup(
+    def gather(
         self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
     ) -> None:
         """Along each axis, takes the elements at these positions, and `fill` for a -1."""
@@ -103,11 +103,13 @@ class Builder(ABC):
         self.map(formula, spread, result)
         return result
 
-    def compute(self, expression: list[Any], dtype: np.dtype = SINGLE, final: bool = False) -> View:
+    def compute(
+        self, expression: list[Any], dtype: np.dtype = FLOAT32, final: bool = False
+    ) -> View:
         return self.apply(*flattened(expression), dtype, final)
 
     def reduced(
-        self, function: str, source: View, axes: Sequence[int], dtype: np.dtype = SINGLE
+        self, function: str, source: View, axes: Sequence[int], dtype: np.dtype = FLOAT32
     ) -> View:
         """`function` may also be "mean". The result keeps the axes, with size 1."""
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
@@ -138,7 +140,7 @@ class Builder(ABC):
         return result
 
 
-class Folder(Builder):
+class ConstantFolder(Builder):
     """Computes with numpy. `limit` bounds the bytes of all that it makes."""
 
     def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
@@ -152,7 +154,7 @@ class Folder(Builder):
         floats = [
             t.dtype for t in (*operands, result) if isinstance(t, View) and t.dtype.kind == "f"
         ]
-        computed = np.result_type(SINGLE, *floats) if floats else INDEX
+        computed = np.result_type(FLOAT32, *floats) if floats else INT64
         with np.errstate(all="ignore"):
             values = [np.asarray(array).astype(computed, copy=False) for array in arrays]
             result.array()[...] = evaluate(formula, values, ARRAY_FUNCTIONS)
@@ -160,7 +162,7 @@ class Folder(Builder):
     def copy(self, source: View, result: View) -> None:
         result.array()[...] = source.array()
 
-    def lookup(
+    def gather(
         self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
     ) -> None:
         array = source.array()

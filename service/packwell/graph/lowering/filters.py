@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import SINGLE
+from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import Layer, Unshared
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View, broadcast_shape, channels_last
@@ -20,11 +20,11 @@ from packwell.graph.lowering.windows import (
     new_pixels,
 )
 from packwell.operators import PackedFilter, Source
-from packwell_kernels.elementwise import product_step
-from packwell_kernels.runtime.program import Place, Program, address_of
+from packwell_kernels.elementwise import matmul_step
+from packwell_kernels.runtime.program import Location, Program, address_of
 
 
-def packed(b: Recorder, x: View, residual: View | None = None, *, layer: Layer) -> View:
+def cached_layer(b: Recorder, x: View, residual: View | None = None, *, layer: Layer) -> View:
     """A layer whose weights are in the cache."""
     filter_, spans = layer.packed.filter, []
     channel_axis = 1 if layer.windows else x.rank - 1
@@ -82,7 +82,7 @@ def _apply(
     return y
 
 
-def supplied(
+def filter_with_runtime_weights(
     b: Recorder, x: View, w: View, bias: View | None = None, *, transposed: bool, **attributes: Any
 ) -> View:
     """A filter whose weights arrive with the run. They are packed for that run alone."""
@@ -103,12 +103,12 @@ def supplied(
             b.target,
             kind="deconvolution2d" if transposed else "convolution2d",
             weights=Source.of(weights.reshape(-1, *weights.shape[2:])),
-            bias=Source.of(bias[0].astype(SINGLE)) if bias else None,
+            bias=Source.of(bias[0].astype(FLOAT32)) if bias else None,
             groups=groups,
             window=window,
         )
         steps = layer.packed.steps(image(x), image(y), leading_padding(spans), b.threads)
-        program = Program((step, [Place(0), Place(1)]) for step in steps)
+        program = Program((step, [Location(0), Location(1)]) for step in steps)
         b.pool.run(program, [address_of(source), address_of(result)])
 
     if y.size:
@@ -132,9 +132,7 @@ def matrix_product(
     left, right = (each.broadcast((*batch, *each.shape[-2:])) for each in (left, right))
     result = b.new((*batch, rows, columns), x.dtype)
     b.multiply_adds += result.size * depth
-    b.native(
-        [left, right, result], lambda: [product_step(b.target, left, right, result, b.threads)]
-    )
+    b.native([left, right, result], lambda: [matmul_step(b.target, left, right, result, b.threads)])
     return b.reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
 
 

@@ -72,7 +72,7 @@ def pad(
     if result.size:
         rule = PAD_MODES[mode]
         positions = {n: rule(np.arange(shape[n]) - low, x.shape[n]) for n, low in before.items()}
-        b.lookup(x, positions, result, scalar(value) if value and value.size else _ZERO)
+        b.gather(x, positions, result, scalar(value) if value and value.size else _ZERO)
     return result
 
 
@@ -91,7 +91,7 @@ def gather(b: Builder, x: View, indices: View, *, axis: int = 0) -> View:
     result = b.new(_resized(x.shape, axis, indices.size), x.dtype, x.order)
     if indices.known:
         b.check_sides(result.shape)
-        b.lookup(x, {axis: checked(indices.array())}, result, _ZERO)
+        b.gather(x, {axis: checked(indices.array())}, result, _ZERO)
     else:
         assert isinstance(b, Recorder)
         b.call([x, indices, result], lambda x, at, out: x.take(checked(at), axis, out))
@@ -106,7 +106,7 @@ def tile(b: Builder, x: View, repeats: View) -> View:
     result = b.result(shape, x.dtype, x.order)
     b.check_sides(shape)
     positions = {n: np.tile(np.arange(x.shape[n]), c) for n, c in enumerate(counts) if c != 1}
-    b.lookup(x, positions, result, _ZERO)
+    b.gather(x, positions, result, _ZERO)
     return result
 
 

@@ -11,7 +11,7 @@ from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering import arithmetic, filters, movement, pooling, resize, shapes
 from packwell.graph.lowering.builder import ARRAY_FUNCTIONS, Builder
 from packwell.graph.lowering.views import View
-from packwell.operators.parameters import naming
+from packwell.operators.parameters import error_context
 
 _FLOATS = ("float32", "float16")
 _KERNEL_TYPES = (*_FLOATS, "int8", "uint8")
@@ -32,9 +32,11 @@ OPERATIONS = {
     "AveragePool": Operation(pooling.average_pool, types=_FLOATS, folds=False),
     "BatchNormalization": Operation(arithmetic.batch_normalization, types=_FLOATS),
     "Concat": Operation(movement.concat),
-    "Conv": Operation(partial(filters.supplied, transposed=False), types=_FLOATS, folds=False),
+    "Conv": Operation(
+        partial(filters.filter_with_runtime_weights, transposed=False), types=_FLOATS, folds=False
+    ),
     "ConvTranspose": Operation(
-        partial(filters.supplied, transposed=True), types=_FLOATS, folds=False
+        partial(filters.filter_with_runtime_weights, transposed=True), types=_FLOATS, folds=False
     ),
     "DepthToSpace": Operation(movement.depth_to_space),
     "Dequantize": Operation(arithmetic.dequantize),
@@ -43,7 +45,7 @@ OPERATIONS = {
     "Gather": Operation(movement.gather),
     "GlobalPool": Operation(arithmetic.global_pool, types=_FLOATS),
     "InstanceNormalization": Operation(arithmetic.instance_normalization, types=_FLOATS),
-    "Layer": Operation(filters.packed, folds=False),
+    "Layer": Operation(filters.cached_layer, folds=False),
     "LayerNormalization": Operation(arithmetic.layer_normalization, types=_FLOATS),
     "Map": Operation(arithmetic.map_),
     "MatMul": Operation(filters.matrix_product, types=_FLOATS, folds=False),
@@ -68,7 +70,7 @@ OPERATIONS = {
 
 
 def lower(builder: Builder, node: Node, inputs: Sequence[View | None]) -> Sequence[View]:
-    with naming(node.label):
+    with error_context(node.label):
         made = OPERATIONS[node.op].lower(builder, *inputs, **node.attributes)
     return [made] if isinstance(made, View) else made
 
@@ -90,7 +92,7 @@ def planning_values(graph: Graph) -> set[Value]:
     return needed
 
 
-def refusals(graph: Graph) -> list[str]:
+def unsupported_nodes(graph: Graph) -> list[str]:
     """Why nodes that are each well formed can be neither folded nor run."""
     needed = planning_values(graph)
     known = needed.intersection(port.value for port in graph.inputs)

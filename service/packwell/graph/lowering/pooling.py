@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.lowering.arithmetic import countable, position_of
-from packwell.graph.lowering.builder import INDEX
+from packwell.graph.lowering.arithmetic import float_indices, position_of
+from packwell.graph.lowering.builder import INT64
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, channels_last
 from packwell.graph.lowering.windows import (
@@ -92,11 +92,11 @@ def _indices(
         """[batch, channel, output, tap, ...] for each spatial axis."""
         shape = (*tensor.shape[:2], *map(len, taps.values()))
         result = b.new(shape, tensor.dtype, channels_last(x.rank))
-        b.lookup(tensor, taps, result, np.array(fill))
+        b.gather(tensor, taps, result, np.array(fill))
         pairs = zip(y.shape[2:], windows.kernel_shape, strict=True)
         return b.reshaped(result, (*shape[:2], *(size for pair in pairs for size in pair)))
 
-    places = unfolded(b.reshaped(countable(prod(plane)), (1, 1, *plane)), np.inf)
+    places = unfolded(b.reshaped(float_indices(prod(plane)), (1, 1, *plane)), np.inf)
     tap_axes = range(3, places.rank, 2)
     maxima = b.reshaped(y, (*y.shape[:2], *(n for size in y.shape[2:] for n in (size, 1))))
     within = b.reshaped(position_of(b, unfolded(x, 0), maxima, places, tap_axes), y.shape)
@@ -104,8 +104,8 @@ def _indices(
     if storage_order and len(plane) == 2:
         row = ["div", within, plane[1]]
         offset = ["add", ["mul", ["sub", within, ["mul", row, plane[1]]], plane[0]], row]
-    planes = np.arange(prod(x.shape[:2]), dtype=INDEX).reshape(*x.shape[:2], *[1] * len(plane))
-    return b.compute(["add", offset, View.of(planes * prod(plane))], INDEX)
+    planes = np.arange(prod(x.shape[:2]), dtype=INT64).reshape(*x.shape[:2], *[1] * len(plane))
+    return b.compute(["add", offset, View.of(planes * prod(plane))], INT64)
 
 
 def max_unpool(
@@ -130,7 +130,7 @@ def max_unpool(
         for n in range(rank)
     ]
     y = b.new(output_shape.integers() if output_shape else (*x.shape[:2], *sizes), x.dtype)
-    indices, outside = b.arranged(indices), b.new((), INDEX)
+    indices, outside = b.arranged(indices), b.new((), INT64)
 
     def check(indices: np.ndarray, outside: np.ndarray) -> None:
         if outside >= 0:

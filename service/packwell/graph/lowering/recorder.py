@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.graph.lowering.builder import SINGLE, Builder
+from packwell.graph.lowering.builder import FLOAT32, Builder
 from packwell.graph.lowering.views import Shape, View
 from packwell_kernels import elementwise
 from packwell_kernels.elementwise import MAX_TABLES, Formula
@@ -16,7 +16,7 @@ from packwell_kernels.runtime.thread_pool import ThreadPool
 from packwell_kernels.targets import Target
 
 
-class Native(NamedTuple):
+class NativeAction(NamedTuple):
     """Steps that all take these tensors. They are made only once the plan is within its budget."""
 
     label: str
@@ -24,7 +24,7 @@ class Native(NamedTuple):
     steps: Callable[[], Iterable[Step]]
 
 
-class Call(NamedTuple):
+class PythonAction(NamedTuple):
     """Python that runs between two native calls, and gets these tensors as arrays."""
 
     label: str
@@ -32,65 +32,68 @@ class Call(NamedTuple):
     function: Callable[..., None]
 
 
-class _Enlargement(NamedTuple):
+class _Upsampling(NamedTuple):
     """A tensor that is `source` with each element repeated, and the action that makes it."""
 
     source: View
     repeats: Shape
-    action: Native | Call
+    action: NativeAction | PythonAction
 
 
 class Recorder(Builder):
     def __init__(self, limit: int, target: Target, pool: ThreadPool) -> None:
         super().__init__(limit)
         self.target, self.pool, self.threads = target, pool, pool.threads
-        self.actions: list[Native | Call] = []
+        self.actions: list[NativeAction | PythonAction] = []
         self.multiply_adds = 0
         self.label = ""  # of the node being lowered
-        self._enlargements: dict[View, _Enlargement] = {}
-        self.home: View | None = None  # where its output should lie, to need no copy later
+        self._upsamplings: dict[View, _Upsampling] = {}
+        self.destination: View | None = None  # where its output should lie, to need no copy later
 
     def native(self, tensors: Sequence[View], steps: Callable[[], Iterable[Step]]) -> None:
-        self.actions.append(Native(self.label, tensors, steps))
+        self.actions.append(NativeAction(self.label, tensors, steps))
 
     def call(self, tensors: Sequence[View], function: Callable[..., None]) -> None:
-        self.actions.append(Call(self.label, tensors, function))
+        self.actions.append(PythonAction(self.label, tensors, function))
 
-    def finish(self, outputs: Sequence[View] = ()) -> list[Native | Call]:
+    def finish(self, outputs: Sequence[View] = ()) -> list[NativeAction | PythonAction]:
         """Gives the actions up. They refer to the recorder, and a cycle would delay an unload."""
         uses = Counter(view.buffer for action in self.actions for view in action.tensors)
         uses.update(view.buffer for view in outputs)
-        unread = {id(e.action) for view, e in self._enlargements.items() if uses[view.buffer] == 1}
+        unread = {id(e.action) for view, e in self._upsamplings.items() if uses[view.buffer] == 1}
         actions = [action for action in self.actions if id(action) not in unread]
-        self.actions, self._enlargements = [], {}
+        self.actions, self._upsamplings = [], {}
         return actions
 
     def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
-        if self.home and (self.home.shape, self.home.dtype) == (tuple(shape), dtype):
-            return self.home
+        if self.destination and (self.destination.shape, self.destination.dtype) == (
+            tuple(shape),
+            dtype,
+        ):
+            return self.destination
         return self.new(shape, dtype, order)
 
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
         given = [_number(operand) if isinstance(operand, View) else operand for operand in operands]
-        given, result = self._without_enlarging(given, result)
+        given, result = self._broadcast_upsampled(given, result)
         self.native(
             [*(operand for operand in given if isinstance(operand, View)), result],
             lambda: [elementwise.map_step(self.target, formula, given, result, self.threads)],
         )
 
-    def _without_enlarging(
+    def _broadcast_upsampled(
         self, operands: list[View | float], result: View
     ) -> tuple[list[View | float], View]:
         """The same work, with an enlarged operand read from its source, as a broadcast."""
-        found = [self._enlargements.get(o) if isinstance(o, View) else None for o in operands]
+        found = [self._upsamplings.get(o) if isinstance(o, View) else None for o in operands]
         repeats = next((each.repeats for each in found if each), ())
         if not repeats or repeats[result.order[-1]] > 1:
             return operands, result
         shape = [n for size, k in zip(result.shape, repeats, strict=True) for n in (size // k, k)]
 
-        def split(operand: View, enlarged: _Enlargement | None = None) -> View:
-            if enlarged and enlarged.repeats == repeats:
-                operand = enlarged.source
+        def split(operand: View, upsampled: _Upsampling | None = None) -> View:
+            if upsampled and upsampled.repeats == repeats:
+                operand = upsampled.source
                 spaced = operand.reshaped(tuple(n for size in operand.shape for n in (size, 1)))
             else:
                 spaced = operand.reshaped(tuple(shape))
@@ -107,7 +110,7 @@ class Recorder(Builder):
                 lambda: [elementwise.copy_step(self.target, source, result, self.threads)],
             )
 
-    def lookup(
+    def gather(
         self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
     ) -> None:
         axes = sorted(positions, key=lambda axis: result.shape[axis] > source.shape[axis])
@@ -115,15 +118,15 @@ class Recorder(Builder):
             first, *rest = axes
             shape = (*source.shape[:first], result.shape[first], *source.shape[first + 1 :])
             between = self.new(shape, source.dtype, source.order)
-            self.lookup(source, {first: positions[first]}, between, fill)
-            self.lookup(between, {axis: positions[axis] for axis in rest}, result, fill)
+            self.gather(source, {first: positions[first]}, between, fill)
+            self.gather(between, {axis: positions[axis] for axis in rest}, result, fill)
         elif not axes:
             self.copy(source, result)
         else:
             arguments = (self.target, source, positions, result, fill, self.threads)
-            self.native([source, result], lambda: [elementwise.lookup_step(*arguments)])
+            self.native([source, result], lambda: [elementwise.gather_step(*arguments)])
             if repeats := _repeats(source, positions):
-                self._enlargements[result] = _Enlargement(source, repeats, self.actions[-1])
+                self._upsamplings[result] = _Upsampling(source, repeats, self.actions[-1])
 
     def reduce(
         self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
@@ -138,12 +141,12 @@ class Recorder(Builder):
         )
         result = self.reshaped(result.transposed(moved), (*shape, 1))
         # Other types pass through f32 at any length, so that no length needs a kernel of its own.
-        total = result if result.dtype == SINGLE else self.new(result.shape, SINGLE, result.order)
+        total = result if result.dtype == FLOAT32 else self.new(result.shape, FLOAT32, result.order)
         while True:
             chunks = divide_up(source.shape[-1], elementwise.chunk_length(source, len(shape)))
-            if chunks == 1 and source.dtype == SINGLE:
+            if chunks == 1 and source.dtype == FLOAT32:
                 break
-            partial = self.new((*shape, chunks), SINGLE, source.order)
+            partial = self.new((*shape, chunks), FLOAT32, source.order)
             self._reduce_chunks(function, source, partial, 1)
             source = partial
         self._reduce_chunks(function, source, total, divisor)

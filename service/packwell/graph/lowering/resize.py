@@ -7,7 +7,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.arithmetic import along
-from packwell.graph.lowering.builder import INDEX, SINGLE, Builder
+from packwell.graph.lowering.builder import FLOAT32, INT64, Builder
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, checked_axes
 from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
@@ -17,7 +17,7 @@ _ZERO = np.array(0)
 _TIE = 1e-6  # so near to a half, a coordinate is taken to be one that f32 has missed
 
 
-class Stretch(NamedTuple):
+class AxisScale(NamedTuple):
     """One axis, from `given` elements to `made`. The scale need not be their ratio."""
 
     given: int
@@ -25,16 +25,16 @@ class Stretch(NamedTuple):
     scale: np.float32
 
 
-def _half_pixel(at: np.ndarray, axis: Stretch) -> Any:
+def _half_pixel(at: np.ndarray, axis: AxisScale) -> Any:
     return (at + 0.5) / axis.scale - 0.5
 
 
-def _symmetric(at: np.ndarray, axis: Stretch) -> Any:
+def _symmetric(at: np.ndarray, axis: AxisScale) -> Any:
     offset = axis.given / 2 * (1 - axis.made / (axis.scale * axis.given))
-    return (offset + _half_pixel(at.astype(np.float64), axis)).astype(SINGLE)
+    return (offset + _half_pixel(at.astype(np.float64), axis)).astype(FLOAT32)
 
 
-COORDINATES: dict[str, Callable[[np.ndarray, Stretch], np.ndarray]] = {
+COORDINATES: dict[str, Callable[[np.ndarray, AxisScale], np.ndarray]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda at, axis: _half_pixel(at, axis) * (axis.made > 1),
@@ -63,18 +63,18 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     axes: Sequence[int] | None = None,
 ) -> View:
-    stretches = _stretches(x, scales, sizes, axes, keep_aspect_ratio_policy)
-    shape = tuple(stretches[n].made if n in stretches else size for n, size in enumerate(x.shape))
+    scalings = _axis_scales(x, scales, sizes, axes, keep_aspect_ratio_policy)
+    shape = tuple(scalings[n].made if n in scalings else size for n, size in enumerate(x.shape))
     b.check(shape, x.dtype)
     b.check_sides(shape)
     if 0 in shape[1:]:
         return b.new(shape, x.dtype)
     places = {}
-    for axis, stretch in stretches.items():
+    for axis, scaling in scalings.items():
         at = COORDINATES[coordinate_transformation_mode](
-            np.arange(shape[axis], dtype=SINGLE), stretch
+            np.arange(shape[axis], dtype=FLOAT32), scaling
         )
-        places[axis] = at.astype(np.float64).clip(0, stretch.given - 1)
+        places[axis] = at.astype(np.float64).clip(0, scaling.given - 1)
     if mode == "linear":
         if isinstance(b, Recorder) and x.rank in (3, 4) and places.keys() <= {2, 3}:
             return _bilinear(b, x, shape, places)
@@ -82,17 +82,17 @@ def resize(
 
     def nearest(axis: int) -> np.ndarray:
         # Opset 10 has no attribute for it.
-        unnamed = "ceil" if stretches[axis].scale < 1 else "floor"
+        unnamed = "ceil" if scalings[axis].scale < 1 else "floor"
         return ROUNDINGS[unnamed if nearest_mode == "opset_10" else nearest_mode](places[axis])
 
     result = b.result(shape, x.dtype, x.order)
-    b.lookup(x, {axis: nearest(axis).astype(INDEX) for axis in places}, result, _ZERO)
+    b.gather(x, {axis: nearest(axis).astype(INT64) for axis in places}, result, _ZERO)
     return result
 
 
-def _stretches(
+def _axis_scales(
     x: View, scales: View | None, sizes: View | None, axes: Sequence[int] | None, policy: str
-) -> dict[int, Stretch]:
+) -> dict[int, AxisScale]:
     """The axes that change."""
     listed = checked_axes(range(x.rank) if axes is None else axes, x.rank)
     given = [x.shape[axis] for axis in listed]
@@ -103,18 +103,18 @@ def _stretches(
     numbers = present[0].array().reshape(-1)
     with np.errstate(all="ignore"):
         if present[0] is scales:
-            factors = numbers.astype(SINGLE)
-            made = np.floor(factors * np.array(given, SINGLE))
+            factors = numbers.astype(FLOAT32)
+            made = np.floor(factors * np.array(given, FLOAT32))
         else:
-            factors, made = numbers.astype(SINGLE) / np.array(given, SINGLE), numbers
+            factors, made = numbers.astype(FLOAT32) / np.array(given, FLOAT32), numbers
             factors[numbers == given] = 1
             if policy in POLICIES:
                 factors[:] = POLICIES[policy](factors)
-                made = np.floor(factors * np.array(given, SINGLE) + 0.5)
+                made = np.floor(factors * np.array(given, FLOAT32) + 0.5)
     if not (np.isfinite(made) & np.isfinite(factors) & (factors > 0)).all():
         raise InvalidParameter(f"sizes {given} cannot be resized by {numbers.tolist()}")
-    stretches = zip(listed, map(Stretch, given, map(int, made), factors), strict=True)
-    return {axis: each for axis, each in stretches if each.scale != 1 or each.made != each.given}
+    scalings = zip(listed, map(AxisScale, given, map(int, made), factors), strict=True)
+    return {axis: each for axis, each in scalings if each.scale != 1 or each.made != each.given}
 
 
 def _bilinear(
@@ -133,9 +133,9 @@ def _linear(b: Builder, x: View, places: Mapping[int, np.ndarray]) -> View:
     for axis, at in places.items():
         shape = (*x.shape[:axis], len(at), *x.shape[axis + 1 :])
         low, high = (b.new(shape, x.dtype, x.order) for _ in range(2))
-        b.lookup(x, {axis: np.floor(at).astype(INDEX)}, low, _ZERO)
-        b.lookup(x, {axis: np.ceil(at).astype(INDEX)}, high, _ZERO)
-        weights = along(b, View.of((at % 1).astype(SINGLE)), low, axis)
+        b.gather(x, {axis: np.floor(at).astype(INT64)}, low, _ZERO)
+        b.gather(x, {axis: np.ceil(at).astype(INT64)}, high, _ZERO)
+        weights = along(b, View.of((at % 1).astype(FLOAT32)), low, axis)
         x = b.compute(["affine", ["sub", high, low], weights, low])
     stored: list[Any] = ["cast", x] if dtype.kind == "f" else ["floor", ["add", x, 0.5]]
-    return x if dtype == SINGLE else b.compute(stored, dtype)
+    return x if dtype == FLOAT32 else b.compute(stored, dtype)

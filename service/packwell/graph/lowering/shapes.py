@@ -6,7 +6,7 @@ from math import ceil, isfinite, prod
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import INDEX, Builder
+from packwell.graph.lowering.builder import INT64, Builder
 from packwell.graph.lowering.views import View, broadcast_shape, channels_last, checked_axes
 
 
@@ -15,7 +15,7 @@ def identity(b: Builder, x: View) -> View:
 
 
 def shape(b: Builder, x: View, *, start: int = 0, end: int | None = None) -> View:
-    return View.of(np.array(x.shape[start:end], INDEX))
+    return View.of(np.array(x.shape[start:end], INT64))
 
 
 def reshape(b: Builder, x: View, shape: View, *, allowzero: int = 0) -> View:
@@ -107,7 +107,7 @@ def range_(b: Builder, start: View, limit: View, delta: View) -> View:
     if not step or not isfinite(span := (stop - first) / step):
         raise InvalidParameter(f"the range from {first} to {stop} by {step} has no end")
     count = max(ceil(span), 0)
-    b.check([count], INDEX)
+    b.check([count], INT64)
     return View.of((first + np.arange(count) * step).astype(start.dtype))
 
 

@@ -9,11 +9,11 @@ import onnx.inliner
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.ir import Graph, Node, Port, Value
-from packwell.graph.lowering.operations import refusals
+from packwell.graph.lowering.operations import unsupported_nodes
 from packwell.graph.onnx.model_file import ModelFile
-from packwell.graph.onnx.schemas import FIRST_OPSET, element_type, signature
+from packwell.graph.onnx.schemas import FIRST_OPSET, element_type, operator_schema
 from packwell.graph.onnx.translations import TRANSLATIONS, Translator
-from packwell.operators.parameters import naming
+from packwell.operators.parameters import error_context
 
 _LATEST_OPSET = onnx.defs.onnx_opset_version()
 _STANDARD = ("", "ai.onnx")
@@ -50,7 +50,7 @@ class Importer:
             self._translate(node, number)
         outputs = [port for info in model.graph.output if (port := self._output(info))]
         self.graph = Graph(inputs, outputs, self._nodes)
-        self.unsupported += refusals(self.graph)
+        self.unsupported += unsupported_nodes(self.graph)
         self.graph.prune()
 
     def whole_graph(self) -> Graph:
@@ -64,7 +64,7 @@ class Importer:
     @contextmanager
     def _collecting(self, label: str) -> Iterator[None]:
         try:
-            with naming(label):
+            with error_context(label):
                 yield
         except UnsupportedParameter as error:
             self.unsupported.append(str(error))
@@ -114,7 +114,7 @@ class Importer:
                 self.constants.setdefault(name, value)
         with self._collecting(label):
             opset = min(max(self.opset, FIRST_OPSET), _LATEST_OPSET)
-            schema = signature(op, opset)
+            schema = operator_schema(op, opset)
             attributes = schema.attributes(node, self._file)
             if any(name and not value for name, value in zip(node.input, inputs, strict=True)):
                 return

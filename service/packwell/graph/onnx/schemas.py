@@ -68,7 +68,7 @@ def element_type(number: int) -> np.dtype:
     return ELEMENT_TYPES[number]
 
 
-class Signature:
+class OperatorSchema:
     """An operator as one opset defines it."""
 
     def __init__(self, op: str, opset: int) -> None:
@@ -153,4 +153,4 @@ class Signature:
                 )
 
 
-signature = cache(Signature)
+operator_schema = cache(OperatorSchema)

@@ -12,7 +12,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.ir import Node, Value
-from packwell.graph.lowering.builder import INDEX, SINGLE, flattened
+from packwell.graph.lowering.builder import FLOAT32, INT64, flattened
 from packwell.graph.lowering.windows import Windows
 
 Made = Value | Sequence[Value]
@@ -39,7 +39,7 @@ class Translator:
 
     def compute(self, expression: list[Any], dtype: np.dtype | None = None) -> Value:
         formula, leaves = flattened(expression)
-        inputs = [leaf if isinstance(leaf, Value) else Value.of(leaf, SINGLE) for leaf in leaves]
+        inputs = [leaf if isinstance(leaf, Value) else Value.of(leaf, FLOAT32) for leaf in leaves]
         made = inputs[0].dtype if dtype is None else dtype
         return self.node("Map", *inputs, formula=formula, dtype=made.name)
 
@@ -63,7 +63,7 @@ def _listed(op: str, *names: str, **fixed: Any) -> Callable[..., Made]:
 
 
 def _integers(numbers: Sequence[int] | None) -> Value | None:
-    return None if numbers is None else Value.of(numbers, INDEX)
+    return None if numbers is None else Value.of(numbers, INT64)
 
 
 def _clip(
@@ -71,7 +71,7 @@ def _clip(
 ) -> Made:
     whole = x.dtype.kind != "f"
     least, most = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if whole else (-np.inf, np.inf)
-    dtype = x.dtype if whole else SINGLE
+    dtype = x.dtype if whole else FLOAT32
     low = low or Value.of(older.get("min", least), dtype)
     return t.compute(["clamp", x, low, high or Value.of(older.get("max", most), dtype)])
 
@@ -103,7 +103,7 @@ def _dropout(
 
 
 def _shape(t: Translator, x: Value, **attributes: int) -> Value:
-    return t.several("Shape", [x], [INDEX], **attributes)[0]
+    return t.several("Shape", [x], [INT64], **attributes)[0]
 
 
 def _constant_of_shape(t: Translator, shape: Value, *, value: np.ndarray | None = None) -> Made:
@@ -116,7 +116,7 @@ def _constant(t: Translator, **attributes: Any) -> Made:
     if len(attributes) != 1:
         raise InvalidParameter(f"it has the attributes {list(attributes)}, and must have one")
     ((name, value),) = attributes.items()
-    return Value.of(value, None if name == "value" else INDEX if "int" in name else SINGLE)
+    return Value.of(value, None if name == "value" else INT64 if "int" in name else FLOAT32)
 
 
 def _split(t: Translator, x: Value, sizes: Value | None = None, **attributes: Any) -> Made:
@@ -147,11 +147,11 @@ def _softmax(t: Translator, x: Value, *, axis: int | None = None, log: int = 0) 
 
 
 def _arg_extreme(function: str, t: Translator, x: Value, **attributes: int) -> Made:
-    return t.several("ArgExtreme", [x], [INDEX], function=function, **attributes)
+    return t.several("ArgExtreme", [x], [INT64], function=function, **attributes)
 
 
 def _layer_normalization(t: Translator, x: Value, *inputs: Value | None, **attributes: Any) -> Made:
-    return t.several("LayerNormalization", [x, *inputs], [x.dtype, SINGLE, SINGLE], **attributes)
+    return t.several("LayerNormalization", [x, *inputs], [x.dtype, FLOAT32, FLOAT32], **attributes)
 
 
 def _gemm(t: Translator, a: Value, b: Value, c: Value | None = None, **attributes: Any) -> Made:
@@ -178,7 +178,7 @@ def _filter(
 
 def _max_pool(t: Translator, x: Value, **attributes: Any) -> Made:
     wanted = len(t.outputs) > 1 and bool(t.outputs[1])
-    return t.several("MaxPool", [x], [x.dtype, INDEX][: 1 + wanted], indices=wanted, **attributes)
+    return t.several("MaxPool", [x], [x.dtype, INT64][: 1 + wanted], indices=wanted, **attributes)
 
 
 def _quantize(
@@ -208,7 +208,7 @@ def _quantized_conv(t: Translator, *inputs: Value, **attributes: Any) -> Made:
     return _quantize(t, y, y_scale, y_zero)
 
 
-def _as_it_stands(op: str, **fixed: Any) -> Callable[..., Made]:
+def _direct(op: str, **fixed: Any) -> Callable[..., Made]:
     return lambda t, *inputs, **attributes: t.node(op, *inputs, **attributes, **fixed)
 
 
@@ -219,7 +219,7 @@ _OPERATIONS = """AveragePool BatchNormalization Concat DepthToSpace Expand Flatt
 
 TRANSLATIONS: dict[str, Callable[..., Made]] = {
     **{op: _function(op.lower()) for op in _FUNCTIONS.split()},
-    **{op: _as_it_stands(op) for op in _OPERATIONS.split()},
+    **{op: _direct(op) for op in _OPERATIONS.split()},
     "ArgMax": partial(_arg_extreme, "max"),
     "ArgMin": partial(_arg_extreme, "min"),
     "Cast": lambda t, x, to: x if to == x.dtype else t.compute(["cast", x], to),
@@ -234,8 +234,8 @@ TRANSLATIONS: dict[str, Callable[..., Made]] = {
     "Equal": _function("equal", _BOOL),
     "Gelu": lambda t, x, approximate="": t.compute(["gelu" + "_tanh" * (approximate == "tanh"), x]),
     "Gemm": _gemm,
-    "GlobalAveragePool": _as_it_stands("GlobalPool", function="mean"),
-    "GlobalMaxPool": _as_it_stands("GlobalPool", function="max"),
+    "GlobalAveragePool": _direct("GlobalPool", function="mean"),
+    "GlobalMaxPool": _direct("GlobalPool", function="max"),
     "Greater": lambda t, x, y: t.compute(["less", y, x], _BOOL),
     "HardSigmoid": lambda t, x, alpha=0.2, beta=0.5: t.compute(["hard_sigmoid", x, alpha, beta]),
     "HardSwish": _function("hard_swish"),

@@ -14,7 +14,7 @@ _DEEPEST = 4  # nested multiplications
 _CUBE = [["mul", 0, 0], ["mul", 1, 0]]
 
 
-def name_activations(graph: Graph) -> None:
+def fuse_activations(graph: Graph) -> None:
     matcher = _Matcher(graph.producers())
     for position, node in enumerate(graph.nodes):
         if node.function in ("mul", "div") and (found := matcher.activation(node.output)):

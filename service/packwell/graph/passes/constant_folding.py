@@ -3,10 +3,10 @@
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value, pointwise
-from packwell.graph.lowering.builder import SINGLE, Folder
+from packwell.graph.lowering.builder import FLOAT32, ConstantFolder
 from packwell.graph.lowering.operations import folds, lower
 from packwell.graph.lowering.views import View
-from packwell.operators.parameters import naming
+from packwell.operators.parameters import error_context
 
 # Folding may make this many bytes, and so many more for each byte of constants in the file.
 _ALLOWANCE, _GROWTH = 1 << 28, 16
@@ -20,7 +20,7 @@ def fold_constants(graph: Graph) -> dict[Value, Node]:
     """Returns the Dequantize node that each dequantized constant came from."""
     given = {value for node in graph.nodes for value in node.operands}
     nbytes = sum(value.data.nbytes for value in given if value.data is not None)
-    folder = Folder(_ALLOWANCE + _GROWTH * nbytes)
+    folder = ConstantFolder(_ALLOWANCE + _GROWTH * nbytes)
     origins, remaining = {}, []
     for node in graph.nodes:
         if not folds(node) or any(value.data is None for value in node.operands):
@@ -28,7 +28,7 @@ def fold_constants(graph: Graph) -> dict[Value, Node]:
             continue
         inputs = [None if v is None or v.data is None else View.of(v.data) for v in node.inputs]
         for value, view in zip(node.outputs, lower(folder, node, inputs), strict=True):
-            with naming(node.label):
+            with error_context(node.label):
                 value.data, value.rank = folder.arranged(view).array(), view.rank
         if node.op == "Dequantize":
             origins[node.output] = node
@@ -81,5 +81,5 @@ def fold_normalization(graph: Graph) -> None:
         gain, bias, mean, variance = (a.reshape(-1, *[1] * (x.rank - 2)) for a in arrays)
         with np.errstate(all="ignore"):
             scale = gain / np.sqrt(variance + np.float32(node.attributes.get("epsilon", 1e-5)))
-            constants = [Value.of(scale, SINGLE), Value.of(bias - mean * scale, SINGLE)]
+            constants = [Value.of(scale, FLOAT32), Value.of(bias - mean * scale, FLOAT32)]
         graph.nodes[position] = pointwise("affine", [x, *constants], node.output, node.label)

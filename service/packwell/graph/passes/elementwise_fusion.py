@@ -6,7 +6,7 @@ from packwell_kernels.runtime.program import MAX_OPERANDS
 _MOST_TERMS = 32
 
 
-def merge_maps(graph: Graph) -> None:
+def fuse_elementwise(graph: Graph) -> None:
     producers = graph.producers()
     readers = {value: set(nodes) for value, nodes in graph.consumers().items()}
     merged: set[Node] = set()

@@ -8,9 +8,9 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Node, Value
-from packwell.graph.lowering.builder import SINGLE
+from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.filters import grouped, window_of
-from packwell.graph.passes.quantization import Encoding, are_normal
+from packwell.graph.passes.quantization import QuantizationParameters, are_normal
 from packwell.operators import Source
 from packwell_kernels.gemm.epilogue import Stage
 
@@ -18,7 +18,7 @@ _KINDS = {"Conv": "convolution2d", "ConvTranspose": "deconvolution2d", "MatMul":
 
 
 @dataclass
-class Draft:
+class FusedLayer:
     """Constants are float64 until the end, and hold one number or one for each channel."""
 
     original: Node
@@ -32,7 +32,7 @@ class Draft:
     residual: Value | None = None
 
     @classmethod
-    def of(cls, node: Node, origins: dict[Value, Node]) -> "Draft | None":
+    def of(cls, node: Node, origins: dict[Value, Node]) -> "FusedLayer | None":
         weights, bias = node.constant(1), node.input(2)
         if node.op not in _KINDS or weights is None or (bias and bias.data is None):
             return None
@@ -41,15 +41,15 @@ class Draft:
                 return None
             return cls(node, origins, node.operands[0], _arranged(node, weights), {})
         window = window_of(weights.shape, node.attributes)
-        draft = cls(node, origins, node.operands[0], _arranged(node, weights), window)
+        fused = cls(node, origins, node.operands[0], _arranged(node, weights), window)
         if bias:
-            draft.bias = draft.exact(bias)
-            if draft.bias.shape != (draft.channels,):
-                shape = list(draft.bias.shape)
+            fused.bias = fused.exact(bias)
+            if fused.bias.shape != (fused.channels,):
+                shape = list(fused.bias.shape)
                 raise InvalidParameter(
-                    f"the bias has shape {shape}, and must be [{draft.channels}]"
+                    f"the bias has shape {shape}, and must be [{fused.channels}]"
                 )
-        return draft
+        return fused
 
     @property
     def kind(self) -> str:
@@ -100,9 +100,9 @@ class Draft:
 
     def _can_scale(self, scale: np.ndarray) -> bool:
         """f16 has so little range that scaled weights might leave it."""
-        if self.weights.dtype == SINGLE:
+        if self.weights.dtype == FLOAT32:
             return True
-        peaks = abs(self.weights.astype(SINGLE)).max((2, 3, 4)).reshape(-1)
+        peaks = abs(self.weights.astype(FLOAT32)).max((2, 3, 4)).reshape(-1)
         scaled = peaks * abs(scale if self.scale is None else scale * self.scale)
         return bool(scaled.max() < 2.0**15 and scaled.max() >= min(peaks.max(), 2.0**-8))
 
@@ -112,7 +112,7 @@ class Draft:
         def scaled() -> Any:
             if scale is None:
                 return weights
-            factors = np.broadcast_to(scale, self.channels).astype(SINGLE)
+            factors = np.broadcast_to(scale, self.channels).astype(FLOAT32)
             result = np.empty(weights.shape, weights.dtype)
             with np.errstate(all="ignore"):
                 return np.multiply(
@@ -120,11 +120,13 @@ class Draft:
                 )
 
         with np.errstate(over="ignore"):
-            bias = None if self.bias is None else self._spread(self.bias).astype(SINGLE)
-            stages = [[name, *(np.array(c, SINGLE) for c in rest)] for name, rest in self.stages]
+            bias = None if self.bias is None else self._spread(self.bias).astype(FLOAT32)
+            stages = [[name, *(np.array(c, FLOAT32) for c in rest)] for name, rest in self.stages]
         return self._layer(output, scaled, bias, stages=stages)
 
-    def quantized_node(self, given: Encoding, made: Encoding, output: Value) -> Node | None:
+    def quantized_node(
+        self, given: QuantizationParameters, made: QuantizationParameters, output: Value
+    ) -> Node | None:
         """The layer on integers, if they can express it."""
         origin = self.origins.get(self.original.operands[1])
         bounds = self._bounds(made)
@@ -136,7 +138,7 @@ class Draft:
         if scales.size + zero_points.size > 2 and origin.attributes["axis"] % integers.ndim != axis:
             return None
         # A deconvolution's groups share the parameters of its axis 1.
-        scales = np.resize(scales.astype(SINGLE), self.channels)
+        scales = np.resize(scales.astype(FLOAT32), self.channels)
         units = (np.float32(given.scale) * scales).astype(np.float64)
         if integers.dtype.itemsize != 1 or not are_normal(
             np.array([scales, units, units / made.scale])
@@ -164,7 +166,7 @@ class Draft:
         whole = None if bias is None else bias.astype(np.int32)
         return self._layer(output, lambda: weights, whole, quantization=quantization)
 
-    def _bounds(self, made: Encoding) -> tuple[int, int] | None:
+    def _bounds(self, made: QuantizationParameters) -> tuple[int, int] | None:
         """The stages as one clamp of the stored output, if that is all that they do."""
         low, high = float(np.iinfo(made.dtype).min), float(np.iinfo(made.dtype).max)
         for name, constants in self.stages:

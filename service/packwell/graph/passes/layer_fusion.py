@@ -9,23 +9,23 @@ from dataclasses import replace
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value, pointwise
-from packwell.graph.passes.fused_layer import Draft
-from packwell.graph.passes.quantization import Encoding
-from packwell.operators.parameters import naming
+from packwell.graph.passes.fused_layer import FusedLayer
+from packwell.graph.passes.quantization import QuantizationParameters
+from packwell.operators.parameters import error_context
 from packwell_kernels.codegen.math_functions import FUNCTIONS
 from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
 
 _MOST_STAGES = 6
 
 
-def make_layers(graph: Graph, origins: dict[Value, Node], fuse: bool) -> None:
+def fuse_layers(graph: Graph, origins: dict[Value, Node], fuse: bool) -> None:
     """`origins` has the Dequantize node that each dequantized constant came from."""
     fuser = _Fuser(graph, origins)
     # Backwards, so that of two layers that meet in a sum, the one that runs last takes it.
     for node in reversed(graph.nodes):
-        with naming(node.label):
-            if draft := Draft.of(node, origins):
-                fuser.replace(node, draft, fuse)
+        with error_context(node.label):
+            if fused := FusedLayer.of(node, origins):
+                fuser.replace(node, fused, fuse)
     graph.nodes = [new for node in graph.nodes for new in fuser.replacements.get(node, [node])]
     graph.prune()
 
@@ -36,82 +36,84 @@ class _Fuser:
         self._origins = origins
         self.replacements: dict[Node, list[Node]] = {}
 
-    def replace(self, node: Node, draft: Draft, fuse: bool) -> None:
+    def replace(self, node: Node, fused: FusedLayer, fuse: bool) -> None:
         """The layer takes the place of the last node that it absorbs."""
         chain = [node]
         if fuse:
-            self._absorb_padding(draft)
+            self._absorb_padding(fused)
         while (
             fuse
             and (after := self._follower(chain[-1]))
-            and _absorb(draft, after, chain[-1].output)
+            and _absorb(fused, after, chain[-1].output)
         ):
             chain.append(after)
         quantize = self._follower(chain[-1])
-        made = Encoding.of(quantize, "Quantize")
-        dequantize = self._producers.get(draft.x)
-        given = Encoding.of(dequantize, "Dequantize")
+        made = QuantizationParameters.of(quantize, "Quantize")
+        dequantize = self._producers.get(fused.x)
+        given = QuantizationParameters.of(dequantize, "Dequantize")
         nodes = None
         if quantize and made and dequantize and given:
-            nodes = _integer_layer(replace(draft, x=dequantize.operands[0]), given, made, quantize)
+            nodes = _integer_layer(replace(fused, x=dequantize.operands[0]), given, made, quantize)
             chain += [quantize] if nodes else []
         self.replacements |= {absorbed: [] for absorbed in chain}
-        self.replacements[chain[-1]] = nodes or [draft.node(chain[-1].output)]
+        self.replacements[chain[-1]] = nodes or [fused.node(chain[-1].output)]
 
     def _follower(self, node: Node) -> Node | None:
         """The only reader of the node's output, unless another layer has absorbed it."""
         readers = self._consumers[node.output]
         return readers[0] if len(readers) == 1 and readers[0] not in self.replacements else None
 
-    def _absorb_padding(self, draft: Draft) -> None:
-        pad = self._producers.get(draft.x)
-        if draft.kind != "convolution2d" or draft.window.get("auto_pad", "").startswith("SAME"):
+    def _absorb_padding(self, fused: FusedLayer) -> None:
+        pad = self._producers.get(fused.x)
+        if fused.kind != "convolution2d" or fused.window.get("auto_pad", "").startswith("SAME"):
             return
         if not pad or pad.op != "Pad" or pad.attributes.get("mode", "constant") != "constant":
             return
         amounts, value = pad.constant(1), pad.constant(2) if pad.input(2) else np.zeros(1)
         if amounts is None or value is None or value.any() or pad.input(3):
             return
-        if amounts.size == 2 * draft.rank and amounts.min() >= 0:
+        if amounts.size == 2 * fused.rank and amounts.min() >= 0:
             sides = amounts.reshape(2, -1)
             if not sides[:, :2].any():
-                pads = sides[:, 2:].reshape(-1) + (draft.window.get("pads") or 0)
-                draft.window |= {"pads": pads.tolist(), "auto_pad": "NOTSET"}
-                draft.x = pad.operands[0]
+                pads = sides[:, 2:].reshape(-1) + (fused.window.get("pads") or 0)
+                fused.window |= {"pads": pads.tolist(), "auto_pad": "NOTSET"}
+                fused.x = pad.operands[0]
 
 
-def _integer_layer(draft: Draft, given: Encoding, made: Encoding, last: Node) -> list[Node] | None:
+def _integer_layer(
+    fused: FusedLayer, given: QuantizationParameters, made: QuantizationParameters, last: Node
+) -> list[Node] | None:
     # The kernels write the type that they read. The other 8-bit type is 128 away.
     shift = int(np.iinfo(made.dtype).min) - int(np.iinfo(given.dtype).min)
     output = Value(given.dtype, last.output.rank) if shift else last.output
-    layer = draft.quantized_node(
-        given, Encoding(given.dtype, made.scale, made.zero_point - shift), output
+    layer = fused.quantized_node(
+        given, QuantizationParameters(given.dtype, made.scale, made.zero_point - shift), output
     )
     if layer and shift:
         return [layer, pointwise("add", [output, Value.of(shift)], last.output, last.label)]
     return [layer] if layer else None
 
 
-def _absorb(draft: Draft, node: Node, x: Value) -> bool:
+def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
     """Makes the draft do the work of `node`, which reads its output `x`, if it can."""
-    if node.function is None or node.output.dtype != x.dtype or len(draft.stages) >= _MOST_STAGES:
+    if node.function is None or node.output.dtype != x.dtype or len(fused.stages) >= _MOST_STAGES:
         return False
     others = [value for value in node.operands if value is not x]
-    constants = [draft.by_channel(value) for value in others]
-    if node.function == "add" and others[0].data is None and draft.residual is None:
-        draft.residual = others[0]
-        draft.stages.append(Stage(RESIDUAL))
+    constants = [fused.by_channel(value) for value in others]
+    if node.function == "add" and others[0].data is None and fused.residual is None:
+        fused.residual = others[0]
+        fused.stages.append(Stage(RESIDUAL))
         return True
     present = [constant for constant in constants if constant is not None]
     if len(present) < len(constants):
         return False
     if (affine := _as_affine(node.function, present, node.inputs[0] is x)) is not None:
-        draft.absorb_affine(*affine)
+        fused.absorb_affine(*affine)
     elif node.function in ("min", "max"):
         bounds = (present[0], np.inf) if node.function == "max" else (-np.inf, present[0])
-        draft.stages.append(Stage("clamp", bounds))
+        fused.stages.append(Stage("clamp", bounds))
     elif node.function in FUNCTIONS and node.inputs[0] is x:
-        draft.stages.append(Stage(node.function, tuple(present)))
+        fused.stages.append(Stage(node.function, tuple(present)))
     else:
         return False
     return True

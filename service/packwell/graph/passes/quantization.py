@@ -13,7 +13,7 @@ from packwell.graph.lowering.builder import flattened
 _SELECTIONS = "DepthToSpace Flatten MaxPool Reshape Resize Slice Squeeze Transpose Unsqueeze"
 
 
-class Encoding(NamedTuple):
+class QuantizationParameters(NamedTuple):
     """How 8-bit integers stand for real numbers, the same way throughout a tensor."""
 
     dtype: np.dtype
@@ -21,7 +21,7 @@ class Encoding(NamedTuple):
     zero_point: int
 
     @classmethod
-    def of(cls, node: Node | None, op: str) -> "Encoding | None":
+    def of(cls, node: Node | None, op: str) -> "QuantizationParameters | None":
         """The encoding of `node`, if it is an `op` with one that the integer kernels take."""
         if node is None or node.op != op:
             return None
@@ -42,19 +42,23 @@ def skip_requantization(graph: Graph) -> None:
     """Runs a selection between a Dequantize and the matching Quantize on the integers."""
     producers = graph.producers()
     for position, node in enumerate(graph.nodes):
-        encoding = Encoding.of(node, "Quantize")
+        encoding = QuantizationParameters.of(node, "Quantize")
         selection = producers.get(node.operands[0]) if encoding else None
         if not selection or selection.op not in _SELECTIONS.split() or len(selection.outputs) > 1:
             continue
         source = producers.get(selection.operands[0])
         interpolates = selection.attributes.get("mode") == "linear"
-        if source and Encoding.of(source, "Dequantize") == encoding and not interpolates:
+        if (
+            source
+            and QuantizationParameters.of(source, "Dequantize") == encoding
+            and not interpolates
+        ):
             inputs = [source.inputs[0], *selection.inputs[1:]]
             graph.nodes[position] = replace(selection, inputs=inputs, outputs=node.outputs)
     graph.prune()
 
 
-def spell_out_quantization(graph: Graph) -> None:
+def decompose_quantization(graph: Graph) -> None:
     """Turns the nodes that have one scale into formulas, which merge with their neighbours."""
     expressions = {"Quantize": quantization, "Dequantize": dequantization}
     for node in graph.nodes:

@@ -1,7 +1,7 @@
 """Stages 3 and 4: the steps and the memory layout for one set of input shapes, and their run."""
 
-from packwell.graph.plan.arenas import Arenas
+from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.execution_plan import Plan
 from packwell.graph.plan.planner import Lowered, lower_graph
 
-__all__ = ["Arenas", "Lowered", "Plan", "lower_graph"]
+__all__ = ["ArenaPool", "Lowered", "Plan", "lower_graph"]

@@ -18,7 +18,7 @@ _HUGE_PAGE = 2 << 20
 _MOST_KEPT = 512 << 20  # bytes between runs, so that one huge request does not leave its mark
 
 
-def lay_out(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+def assign_offsets(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
     """The offset of each buffer and the size of the whole, from their first and last steps.
 
     Buffers come in order of first use. Each takes the lowest gap that fits, which is the memory
@@ -43,25 +43,27 @@ class Arena(NamedTuple):
     address: int
 
 
-class Arenas:
+class ArenaPool:
     """The arenas that no run is using. They are freed with the last model."""
 
-    _shared: ClassVar["weakref.WeakValueDictionary[None, Arenas]"] = weakref.WeakValueDictionary()
+    _shared: ClassVar["weakref.WeakValueDictionary[None, ArenaPool]"] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self) -> None:
         self._idle: list[Arena] = []
         self._lock = threading.Lock()
 
     @classmethod
-    def shared(cls) -> "Arenas":
+    def shared(cls) -> "ArenaPool":
         return cls._shared.setdefault(None, cls())
 
-    def borrow(self, nbytes: int) -> Arena:
+    def acquire(self, nbytes: int) -> Arena:
         with self._lock:
             arena = self._idle.pop() if self._idle else None
         return arena if arena and len(arena.memory) >= nbytes else _new_arena(nbytes)
 
-    def give_back(self, arena: Arena) -> None:
+    def release(self, arena: Arena) -> None:
         with self._lock:
             if sum(len(each.memory) for each in (arena, *self._idle)) <= _MOST_KEPT:
                 self._idle.append(arena)

@@ -5,17 +5,17 @@ from itertools import groupby
 from typing import NamedTuple
 
 from packwell.graph.ir import Graph, Value
-from packwell.graph.lowering.builder import Folder
+from packwell.graph.lowering.builder import ConstantFolder
 from packwell.graph.lowering.movement import places_in
 from packwell.graph.lowering.operations import folds, lower
-from packwell.graph.lowering.recorder import Call, Native, Recorder
+from packwell.graph.lowering.recorder import NativeAction, PythonAction, Recorder
 from packwell.graph.lowering.views import View
 
 
 class Lowered(NamedTuple):
     """Each input and output is the whole of a buffer of its own, in C order."""
 
-    actions: Sequence[Native | Call]
+    actions: Sequence[NativeAction | PythonAction]
     inputs: Sequence[View]
     outputs: Sequence[View]
     multiply_adds: int
@@ -28,10 +28,10 @@ def lower_graph(
     recorder = new_recorder()
     views = _lower_nodes(graph, given, recorder, {})
     # Once the shapes are known, a second pass lets nodes write straight into concatenations.
-    if homes := _homes(graph, views):
+    if destinations := _concat_destinations(graph, views):
         recorder.finish()
         recorder = new_recorder()
-        views = _lower_nodes(graph, given, recorder, homes)
+        views = _lower_nodes(graph, given, recorder, destinations)
 
     inputs, outputs = [given[port.value] for port in graph.inputs], []
     taken = {view.buffer for view in inputs}
@@ -47,26 +47,29 @@ def lower_graph(
 
 
 def _lower_nodes(
-    graph: Graph, given: Mapping[Value, View], recorder: Recorder, homes: Mapping[Value, View]
+    graph: Graph,
+    given: Mapping[Value, View],
+    recorder: Recorder,
+    destinations: Mapping[Value, View],
 ) -> dict[Value, View]:
-    views, folder = dict(given), Folder(recorder.limit)
+    views, folder = dict(given), ConstantFolder(recorder.limit)
     for node in graph.nodes:
         known = all(views[value].known for value in node.operands) and folds(node)
-        recorder.label, recorder.home = node.label, homes.get(node.output)
+        recorder.label, recorder.destination = node.label, destinations.get(node.output)
         inputs = [None if value is None else views[value] for value in node.inputs]
         made = lower(folder if known else recorder, node, inputs)
         views.update(zip(node.outputs, made, strict=True))
     return views
 
 
-def _homes(graph: Graph, views: Mapping[Value, View]) -> dict[Value, View]:
+def _concat_destinations(graph: Graph, views: Mapping[Value, View]) -> dict[Value, View]:
     """For each value that is concatenated, its place in the outermost concatenation."""
     makers = {views[node.output].buffer: node.output for node in reversed(graph.nodes)}
-    homes: dict[Value, View] = {}
+    destinations: dict[Value, View] = {}
     for node in reversed(graph.nodes):
         if node.op != "Concat" or views[node.output].known:
             continue
-        whole = homes.setdefault(node.output, views[node.output])
+        whole = destinations.setdefault(node.output, views[node.output])
         axis, start = whole.axis(node.attributes["axis"]), 0
         # Parts that were split from one tensor, and stand in their old order, move as that tensor.
         for buffer, group in groupby((views[value] for value in node.operands), lambda v: v.buffer):
@@ -75,5 +78,5 @@ def _homes(graph: Graph, views: Mapping[Value, View]) -> dict[Value, View]:
             place, start = whole.sliced(axis, start, size), start + size
             made = views[makers[buffer]] if buffer in makers else None
             if made and made.shape == place.shape and places_in(made, parts, axis) == parts:
-                homes.setdefault(makers[buffer], place)
-    return homes
+                destinations.setdefault(makers[buffer], place)
+    return destinations

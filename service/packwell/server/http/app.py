@@ -15,12 +15,12 @@ from packwell.errors import InvalidParameter, NotFound
 from packwell.server import console
 from packwell.server.access import Role
 from packwell.server.http import openapi
-from packwell.server.http.middleware import Gateway
+from packwell.server.http.middleware import RequestMiddleware
 from packwell.server.http.response import Answer
 from packwell.server.http.routes import SECTIONS
 from packwell.server.http.routing import Endpoint, Route
 from packwell.server.inference_service import Service
-from packwell.server.metrics.recorder import Tally
+from packwell.server.metrics.recorder import MetricsRecorder
 from packwell.server.settings import Settings
 from packwell.wire.documents import brief
 
@@ -31,7 +31,7 @@ def create_app(settings: Settings, *, refuse_changes: str | None = None) -> Fast
     It installs no signal handler and sets up no logging. With `refuse_changes`, every change is
     answered with 409 and that message.
     """
-    service = Service(settings, Tally(), refusal=refuse_changes)
+    service = Service(settings, MetricsRecorder(), refusal=refuse_changes)
     return app_for(service, wait_until_ready=True)
 
 
@@ -49,7 +49,7 @@ def app_for(service: Service, *, wait_until_ready: bool = False) -> FastAPI:
     app = _App(title="packwell", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
     app.router.routes[:0] = _endpoints(service)
     app.router.routes += console.routes()
-    app.add_middleware(Gateway, tally=service.tally)
+    app.add_middleware(RequestMiddleware, metrics=service.metrics)
     app.add_exception_handler(HTTPException, _unrouted)  # type: ignore[arg-type]
     return app
 

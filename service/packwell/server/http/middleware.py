@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from packwell.errors import InvalidParameter
 from packwell.server.http.response import Answer
 from packwell.server.logs import event, log
-from packwell.server.metrics.recorder import Tally
+from packwell.server.metrics.recorder import MetricsRecorder
 
 CLIENT_LEFT = 499  # As nginx logs it.
 
@@ -20,10 +20,10 @@ _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
 _ROUTINE = frozenset({"/v2/health/live", "/v2/health/ready", "/metrics"})
 
 
-class Gateway:
-    def __init__(self, app: ASGIApp, tally: Tally) -> None:
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, metrics: MetricsRecorder) -> None:
         self._app = app
-        self._tally = tally
+        self._tally = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -18,12 +18,12 @@ _FLOAT_TEXT_BYTES = 24
 _CLASS_BYTES = 128
 
 
-class Wish(NamedTuple):
+class OutputOptions(NamedTuple):
     binary: bool
     classes: int
 
 
-def wishes(inputs: Inputs, record: Registration, only: str | None) -> dict[str, Wish]:
+def wishes(inputs: Inputs, record: Registration, only: str | None) -> dict[str, OutputOptions]:
     """What is wanted, by output name. `only` names the one output of a .npy answer."""
     names = [spec.name for spec in record.outputs]
     binary = _flag(inputs.parameters, "binary_data_output", inputs.is_npy)
@@ -42,7 +42,7 @@ def wishes(inputs: Inputs, record: Registration, only: str | None) -> dict[str, 
             raise InvalidParameter(
                 f"output {name!r}: classification is {brief(classes)}; it must be a count"
             )
-        wanted[name] = Wish(_flag(parameters, "binary_data", binary), classes)
+        wanted[name] = OutputOptions(_flag(parameters, "binary_data", binary), classes)
     if inputs.is_npy and len(wanted) != 1:
         raise InvalidParameter(
             f"{place(record)} gives {', '.join(map(repr, names))}, and a .npy file holds one "
@@ -58,18 +58,18 @@ def as_npy(array: np.ndarray) -> Answer:
 def as_document(
     fields: Mapping[str, object],
     arrays: Mapping[str, np.ndarray],
-    wanted: Mapping[str, Wish],
+    wanted: Mapping[str, OutputOptions],
     record: Registration,
     max_bytes: int,
 ) -> Answer:
     chosen, text_bytes = {}, 0
-    for name, wish in wanted.items():
+    for name, options in wanted.items():
         array = arrays[name]
-        if wish.classes:
+        if options.classes:
             rows = array.shape[:1] if views.is_batched(record) else ()
             array = array.reshape(*rows, int(np.prod(array.shape[len(rows) :])))
-            text_bytes += array[..., : min(wish.classes, array.size)].size * _CLASS_BYTES
-        elif not wish.binary:
+            text_bytes += array[..., : min(options.classes, array.size)].size * _CLASS_BYTES
+        elif not options.binary:
             width = _FLOAT_TEXT_BYTES if array.dtype.kind == "f" else 2 + 3 * array.itemsize
             text_bytes += array.size * width
         if text_bytes > max_bytes:
@@ -77,8 +77,8 @@ def as_document(
                 f"{place(record)}: as text, the outputs would pass the limit of {max_bytes} "
                 "bytes; set the parameter binary_data_output"
             )
-        chosen[name] = _classify(array, wish.classes) if wish.classes else array
-    binary = [name for name, wish in wanted.items() if wish.binary]
+        chosen[name] = _classify(array, options.classes) if options.classes else array
+    binary = [name for name, options in wanted.items() if options.binary]
     message = tensors.encode(fields, "outputs", chosen, binary)
     return Answer(message.chunks, message.headers)
 

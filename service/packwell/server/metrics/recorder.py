@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.server.metrics.shared_counters import COLUMNS, SharedTable
+from packwell.server.metrics.shared_counters import COLUMNS, SharedCounters
 
 # From a small operator's run to a long wait, in steps of about two.
 BUCKET_SECONDS = (
@@ -57,25 +57,25 @@ class Report:
     totals: defaultdict[str, Series]  # "queue", "compute", "pack" and "compile"
 
 
-class Tally:
+class MetricsRecorder:
     """The counts of all workers. Make it before the fork."""
 
     def __init__(self, workers: int = 1) -> None:
-        self._table = SharedTable(shared=workers > 1)
+        self._counters = SharedCounters(shared=workers > 1)
         self._work_ns: defaultdict[str, int] = defaultdict(int)
         # The inference requests that each worker holds. Only that worker writes its cells.
         self.running = memoryview(mmap.mmap(-1, 8 * workers)).cast("q")
         self.waiting = memoryview(mmap.mmap(-1, 8 * workers)).cast("q")
 
     def request(self, method: str, route: str, status: int, ns: int) -> None:
-        with self._table:
-            _observe(self._table.row(f"request {method} {route} {status}"), ns)
+        with self._counters:
+            _observe(self._counters.row(f"request {method} {route} {status}"), ns)
 
     def success(self, served: Versioned, batch_rows: int, phases: Phases, ns: int) -> None:
-        with self._table:
-            _observe(self._table.row("total queue"), phases.queue)
-            _observe(self._table.row("total compute"), phases.compute_infer)
-            row = self._table.row(_key(served))
+        with self._counters:
+            _observe(self._counters.row("total queue"), phases.queue)
+            _observe(self._counters.row("total compute"), phases.compute_infer)
+            row = self._counters.row(_key(served))
             _observe(row, ns)
             row[_BATCH_ROWS] += batch_rows
             row[_LAST_MS] = time.time_ns() // 1_000_000
@@ -83,8 +83,8 @@ class Tally:
                 row[column] += spent
 
     def failure(self, served: Versioned, ns: int) -> None:
-        with self._table:
-            row = self._table.row(_key(served))
+        with self._counters:
+            row = self._counters.row(_key(served))
             row[_FAILURES] += 1
             row[_FAILURE_NS] += ns
 
@@ -92,19 +92,19 @@ class Tally:
         """Bring the totals up to date with this process's own, such as its time spent packing."""
         for name, total in seconds.items():
             if (ns := round(total * 1e9)) > self._work_ns[name]:
-                with self._table:
-                    self._table.row(f"total {name}")[_SUM] += max(0, ns - self._work_ns[name])
+                with self._counters:
+                    self._counters.row(f"total {name}")[_SUM] += max(0, ns - self._work_ns[name])
                     self._work_ns[name] = max(ns, self._work_ns[name])
 
     def forget(self, gone: Collection[Versioned]) -> None:
-        with self._table:
+        with self._counters:
             for served in gone:
-                self._table.remove(_key(served))
+                self._counters.remove(_key(served))
 
     def report(self, registered: Callable[[], Collection[Versioned]]) -> Report:
         """All counts. A run that outlasted its operator leaves a row, which goes here."""
-        with self._table:
-            rows = self._table.read()
+        with self._counters:
+            rows = self._counters.read()
         report = Report({}, defaultdict(Series), defaultdict(Series))
         for key, row in rows.items():
             match key.split(" "):

@@ -12,7 +12,7 @@ COLUMNS = 40
 _KEY = np.dtype("S200")
 
 
-class SharedTable:
+class SharedCounters:
     """Rows of integers under text keys. Make it before the fork, and use it inside `with`.
 
     Pages are only taken once a row on them is used. The kernel frees the lock of a worker that

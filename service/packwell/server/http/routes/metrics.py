@@ -114,9 +114,9 @@ def _request_samples(service: Service) -> Iterator[Sample]:
 
 
 def _server_samples(service: Service) -> Iterator[Sample]:
-    yield "queue_depth", {}, sum(service.tally.waiting)
+    yield "queue_depth", {}, sum(service.metrics.waiting)
     yield "queue_capacity", {}, service.settings.max_queue * service.settings.workers
-    yield "running", {}, sum(service.tally.running)
+    yield "running", {}, sum(service.metrics.running)
     states = [
         (record.kind, "ready" if record.ready else "failed" if record.loaded else "unloaded")
         for record in service.store.registrations()

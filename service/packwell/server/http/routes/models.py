@@ -83,7 +83,7 @@ def delete_model(call: Call) -> Answer:
     store, version = call.service.store, call.version
     gone = [version] if version else [r.version for r in store.registrations("model", call.name)]
     store.delete(call.name, kind="model", version=version)
-    call.service.tally.forget([(call.name, number) for number in gone])
+    call.service.metrics.forget([(call.name, number) for number in gone])
     return Answer(status=204)
 
 

@@ -83,7 +83,7 @@ def describe_operator(call: Call) -> views.Operator:
 def delete_operator(call: Call) -> Answer:
     """Delete an operator. Runs in progress finish first."""
     call.service.store.delete(call.name, kind="operator")
-    call.service.tally.forget([(call.name, 1)])
+    call.service.metrics.forget([(call.name, 1)])
     return Answer(status=204)
 
 
