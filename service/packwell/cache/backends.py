@@ -14,7 +14,7 @@ import numpy as np
 from blake3 import blake3
 
 from packwell.cache.disk import locked, opened, reporting_full_disk
-from packwell.cache.mapping import freeze, map_file
+from packwell.cache.mapping import map_file
 
 _CHECKSUM_BYTES = 32
 # Files with other names are somebody else's, and are never removed.
@@ -72,7 +72,7 @@ class MemoryBackend:
         """Read-only pages cannot have changed."""
 
     def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
-        self._arrays[variant] = freeze(data)
+        self._arrays[variant] = data
         return data
 
     def remove(self, variant: Variant) -> None:

@@ -1,8 +1,6 @@
 """A loaded model: its layers' entries in a cache, and its plans for recent input shapes."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from os import PathLike
@@ -22,6 +20,7 @@ from packwell.graph.plan import ArenaPool, Lowered, Plan, lower_graph
 from packwell.graph.serialization import Blueprint
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
 from packwell.operators.parameters import error_context
+from packwell.operators.plan_cache import PlanCache
 from packwell_kernels.elementwise import copy_kernel, gather_kernel
 
 _KEPT_PLANS = 16
@@ -45,8 +44,7 @@ class Model:
     ) -> None:
         self._target, self._pool = find_target(target), pool
         self._arenas = ArenaPool.shared()
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._lock = threading.Lock()
+        self._plans: PlanCache[Plan] = PlanCache(_KEPT_PLANS)
         self._graph = (
             source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
         ).graph()
@@ -143,10 +141,8 @@ class Model:
             outputs,
             *((x.shape, v in self._planning_values and x.tobytes()) for v, x in ports),
         )
-        with self._lock:
-            if plan := self._plans.get(key):
-                self._plans.move_to_end(key)
-        if not plan:
+
+        def build() -> Plan:
             if not self._target.runs_here:
                 raise InvalidState(
                     f"the model is packed for {self._target.name}, which this CPU lacks"
@@ -157,16 +153,12 @@ class Model:
             )
             graph.prune()
             views = {
-                value: View.of(x.copy())
-                if value in self._planning_values
-                else View.dense(x.shape, x.dtype)
-                for value, x in ports
+                v: View.of(x.copy()) if v in self._planning_values else View.dense(x.shape, x.dtype)
+                for v, x in ports
             }
-            plan = Plan(self._lower(graph, views, budget), pool, budget)
-            with self._lock:
-                self._plans[key] = plan
-                if len(self._plans) > _KEPT_PLANS:
-                    self._plans.popitem(last=False)
+            return Plan(self._lower(graph, views, budget), pool, budget)
+
+        plan = self._plans.get(self, key, build)
         budget.check(plan.nbytes, plan.multiply_adds)
         return plan
 

@@ -10,7 +10,7 @@ from packwell.operators.base import Outline
 from packwell.operators.parameters import invalid_value, pair
 from packwell.operators.plan import Shape
 from packwell.operators.weighted import FilterOperator
-from packwell.operators.windows import OutputAxis, cropped_output, split_padding
+from packwell.operators.windows import OutputAxis, cropped_output
 from packwell_kernels.geometry import Pair
 from packwell_kernels.runtime.program import divide_up
 
@@ -41,7 +41,7 @@ class Deconvolution2D(FilterOperator):
         source, windows = self._source(shape), self._packed.filter.windows
         if self._padding == "same":
             axes = [
-                OutputAxis(length * window.stride, *split_padding(window.extent - window.stride))
+                OutputAxis.split(length * window.stride, window.extent - window.stride)
                 for length, window in zip(source.size, windows, strict=True)
             ]
         else:

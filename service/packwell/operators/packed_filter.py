@@ -1,5 +1,6 @@
 """Weights that have been looked up in a cache, with the kernels that read them."""
 
+import copy
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -65,17 +66,14 @@ class PackedFilter:
             quantization.input_zero_point if quantization else 0,
             zero_points[:1] if len(set(zero_points)) == 1 else zero_points,
         )
-        self._stages = list(stages)
+        stages = list(stages)
         if quantization:
-            self._stages = quantization.stages(*(bounds or dtype.limits))
+            stages = quantization.stages(*(bounds or dtype.limits))
         elif bounds and bounds != dtype.limits:
-            self._stages.append(Stage("clamp", bounds))
-        self._method = method = choose_method(self.filter, target)
+            stages.append(Stage("clamp", bounds))
+        self._target, self._method = target, (method := choose_method(self.filter, target))
         self.method = method.name
-        self.kernels = method.kernels(self._stages)
-        if target.runs_here:
-            # Asking for an address compiles the code: now, so that no setup has to.
-            _ = [kernel.address for kernel in self.kernels], [task.address for task in method.tasks]
+        self._compile(stages)
 
         def pack(packed: Array) -> None:
             values = sources["weights"].load().reshape(outputs, height, width, inputs)
@@ -88,6 +86,18 @@ class PackedFilter:
         self.entry = cache.acquire(
             _key(kind, self.filter, sources), method.layout, method.nbytes, pack
         )
+
+    def with_stages(self, stages: Sequence[Stage]) -> "PackedFilter":
+        """The same entry with another epilogue. It makes no look-up."""
+        other = copy.copy(self)
+        other._compile(stages)
+        return other
+
+    def _compile(self, stages: Sequence[Stage]) -> None:
+        self._stages, self.kernels = stages, self._method.kernels(stages)
+        if self._target.runs_here:
+            # Asking for an address compiles the code: now, so that no setup has to.
+            _ = [k.address for k in self.kernels], [task.address for task in self._method.tasks]
 
     def steps(self, source: Image, result: Image, padding: Pair, threads: int) -> list[Step]:
         """Steps on (source, result), and then the residual if a stage adds one.

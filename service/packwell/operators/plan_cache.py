@@ -1,4 +1,4 @@
-"""Operator plans, kept so that a shape is set up only once."""
+"""Keeps recent plans, so that a shape is planned once. Each model has one, as has each worker."""
 
 import threading
 import weakref

@@ -24,7 +24,7 @@ from packwell.operators.plan import Shape, TensorSpec
 from packwell.operators.windows import AXES, OutputAxis, leading_padding, sliding_output, windows_of
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step
-from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling, taps_within
+from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling
 
 
 def index_spec(image: Image) -> TensorSpec:
@@ -55,11 +55,11 @@ class _Pooling(Operator):
     def _outline(self, shape: Shape, **options: Any) -> Outline:
         source, windows = self._source(shape), self._windows
         axes = sliding_output(source.size, windows, self._padding, self._ceil_mode)
-        result = self._result(source, (output.outputs for output in axes))
+        result = self._result(source, (axis.size for axis in axes))
 
         def steps(threads: int) -> list[Step]:
             for axis, window, output, length in zip(AXES, windows, axes, source.size, strict=True):
-                taps = taps_within(window, output.outputs, output.before, 0, length)
+                taps = output.tap_counts(length, window)
                 if not taps.all():
                     raise _only_padding(axis, int(taps.argmin()))
             where = source, result, leading_padding(axes), threads
@@ -128,12 +128,10 @@ class AveragePooling2D(_ReducingPooling):
             self._zero_point = given.require("input_zero_point", stored_integer(self._dtype), 0)
 
     def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step:
-        counts = []
-        for window, output, length in zip(self._windows, axes, pooling.source.size, strict=True):
-            counted = (
-                (-output.before, length + output.after) if self._counts_padding else (0, length)
-            )
-            counts.append(taps_within(window, output.outputs, output.before, *counted))
+        counts = [
+            axis.tap_counts(length, window, self._counts_padding)
+            for axis, length, window in zip(axes, pooling.source.size, self._windows, strict=True)
+        ]
         return pooling.average(counts, self._bounds, self._zero_point)
 
 

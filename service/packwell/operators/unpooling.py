@@ -54,7 +54,7 @@ class Unpooling2D(Operator):
     def _outline(self, shape: Shape, **options: Any) -> Outline:
         source, size = self._source(shape), self._size
         axes = cropped_output((source.height * size[0], source.width * size[1]), self._padding)
-        result = self._result(source, (output.outputs for output in axes))
+        result = self._result(source, (axis.size for axis in axes))
 
         def steps(threads: int) -> list[Step]:
             geometry = source, result, size, leading_padding(axes)

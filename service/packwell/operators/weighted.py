@@ -88,6 +88,6 @@ class FilterOperator(WeightedOperator):
         """Refuse a default for setup that no input could make valid."""
 
     def _outline_of(self, source: Image, axes: list[OutputAxis], path: str, taps: int) -> Outline:
-        result = self._result(source, (output.outputs for output in axes))
+        result = self._result(source, (axis.size for axis in axes))
         steps = partial(self._packed.steps, source, result, leading_padding(axes))
         return Outline(source, result, path, taps * self._packed.filter.group_in, steps)

@@ -1,11 +1,14 @@
-"""How windows and padding set the size of an output."""
+"""How windows and padding set the size of an output, for operators and for models' nodes alike."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from packwell.errors import InvalidParameter
 from packwell.operators.parameters import Padding, Sides, axis_length
+from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Pair, Window
 from packwell_kernels.runtime.program import divide_up
+from packwell_kernels.spatial.pooling import taps_within
 
 Windows = tuple[Window, Window]
 
@@ -13,11 +16,39 @@ AXES = "height", "width"
 
 
 class OutputAxis(NamedTuple):
-    """One axis of an output, and the padding that gives it."""
+    """The size of an output along one axis, and the padding on each side that gives it."""
 
-    outputs: int
+    size: int
     before: int
     after: int
+
+    @classmethod
+    def padded(cls, length: int, window: Window, pads: Sequence[int], ceil: bool) -> "OutputAxis":
+        """For a window that slides over a padded input. The size is below 1 if it does not fit.
+
+        `ceil` adds a last, partial window, unless that would start in the trailing padding.
+        """
+        before, after = pads
+        room = length + before + after - window.extent
+        size = (divide_up(room, window.stride) if ceil else room // window.stride) + 1
+        return cls(size - (ceil and (size - 1) * window.stride >= before + length), before, after)
+
+    @classmethod
+    def same(cls, length: int, window: Window, odd_last: bool = True) -> "OutputAxis":
+        """For "same" padding, which gives an output for each stride."""
+        size = divide_up(length, window.stride)
+        return cls.split(size, (size - 1) * window.stride + window.extent - length, odd_last)
+
+    @classmethod
+    def split(cls, size: int, padding: int, odd_last: bool = True) -> "OutputAxis":
+        """With `padding` divided between the two sides."""
+        before = max(0, padding + (not odd_last)) // 2
+        return cls(size, before, max(0, padding) - before)
+
+    def tap_counts(self, length: int, window: Window, with_padding: bool = False) -> Array:
+        """For each output, the taps that fall on the input, or on its padding too."""
+        edges = (-self.before, length + self.after) if with_padding else (0, length)
+        return taps_within(window, self.size, self.before, *edges)
 
 
 def windows_of(size: Pair, stride: Pair, dilation: Pair = (1, 1)) -> Windows:
@@ -32,54 +63,37 @@ def by_axis(sides: Sides) -> tuple[Pair, Pair]:
     return (top, bottom), (left, right)
 
 
-def split_padding(total: int) -> Pair:
-    """Padding on two sides, with the odd pixel at the end."""
-    before = max(0, total) // 2
-    return before, max(0, total) - before
-
-
 def sliding_output(
     size: Pair, windows: Windows, padding: Padding, ceil_mode: bool = False
 ) -> list[OutputAxis]:
-    """The output of windows that slide over an input."""
+    """The output of a convolution or a pooling operator, which must not be empty."""
+    if padding == "same":
+        return list(map(OutputAxis.same, size, windows))
     axes = []
-    for axis, (length, window) in enumerate(zip(size, windows, strict=True)):
-        if padding == "same":
-            outputs = divide_up(length, window.stride)
-            axes.append(
-                OutputAxis(
-                    outputs, *split_padding((outputs - 1) * window.stride + window.extent - length)
-                )
-            )
-            continue
-        before, after = by_axis(padding)[axis]
-        room = length + before + after - window.extent
-        outputs = room // window.stride + 1
-        if ceil_mode and room % window.stride and outputs * window.stride < before + length:
-            outputs += 1
-        elif ceil_mode and (outputs - 1) * window.stride >= before + length:
-            outputs -= 1
-        if outputs < 1:
+    for name, length, window, pads in zip(AXES, size, windows, by_axis(padding), strict=True):
+        axes.append(OutputAxis.padded(length, window, pads, ceil_mode))
+        if axes[-1].size < 1:
             raise InvalidParameter(
-                f"the input {AXES[axis]} is {length}, and {length + before + after} with padding: "
+                f"the input {name} is {length}, and {length + sum(pads)} with padding: "
                 f"it must hold a window of {window.extent}, or the output is empty"
             )
-        axes.append(OutputAxis(outputs, before, after))
     return axes
 
 
 def cropped_output(lengths: Pair, padding: Sides) -> list[OutputAxis]:
     """The output of an operator that enlarges its input, and whose padding crops the result."""
     axes = []
-    for axis, length, (before, after) in zip(AXES, lengths, by_axis(padding), strict=True):
+    for name, length, (before, after) in zip(AXES, lengths, by_axis(padding), strict=True):
         if length <= before + after:
             raise InvalidParameter(
-                f"padding is {before} + {after} along the {axis}: it must be less than the "
+                f"padding is {before} + {after} along the {name}: it must be less than the "
                 f"{length} pixels that it crops, or the output is empty"
             )
         axes.append(OutputAxis(length - before - after, before, after))
     return axes
 
 
-def leading_padding(axes: list[OutputAxis]) -> Pair:
-    return axes[0].before, axes[1].before
+def leading_padding(axes: Sequence[OutputAxis]) -> Pair:
+    """The padding at the top and on the left. A single axis is the width."""
+    *_, top, left = 0, *(axis.before for axis in axes)
+    return top, left

@@ -1,7 +1,7 @@
 """Definitions: what is stored of an operator or a model, and how it is built from that."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from packwell.cache import Entry, EntrySource
-from packwell.cache.records import Pack
 from packwell.errors import InvalidState
 from packwell.graph import Blueprint, Model
 from packwell.operators import Operator, Source, ThreadPool, create
@@ -125,16 +124,6 @@ class Loader:
 
 class _Outdated(InvalidState):
     """This release folds the model differently from the one that stored its blueprint."""
-
-
-class Rehearsal:
-    """An EntrySource that neither packs nor counts, to learn what a definition would be."""
-
-    def acquire(self, key: str, layout: str, nbytes: int, pack: Pack) -> Entry:
-        return Entry(key, False, np.zeros(nbytes, np.uint8), lambda: None)
-
-    def transaction(self) -> AbstractContextManager[EntrySource]:
-        return nullcontext(self)
 
 
 def describe_tensors(sources: Mapping[str, Source]) -> dict[str, object]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from packwell.errors import Error, InvalidState, NotFound
-from packwell.store.records import Registration, Served, check_name, check_version
+from packwell.store.records import Registration, Served
 from packwell.store.registry import Registry
 
 _Names = dict[tuple[str, int | None], Served]
@@ -92,9 +92,7 @@ class LoadedModels:
             self._view, self._served = (-1, {}), {}
 
     def _choose(self, name: str, version: int | None) -> Registration:
-        check_name(name)
-        check_version(version)
-        found = select(self._registry, name, None, version)
+        found = self._registry.named(name, version=version)
         if loaded := [registration for registration in found if registration.loaded]:
             return loaded[-1]
         raise NotFound(f"{found[0].kind} {name!r} is unloaded; load it first")
@@ -119,17 +117,3 @@ class LoadedModels:
                 # What is not our own refusal, such as a lack of memory, may pass by itself.
                 self._failures[serial] = (generation if isinstance(error, Error) else None, reason)
                 raise InvalidState(reason) from error
-
-
-def select(
-    registry: Registry, name: str, kind: str | None = None, version: int | None = None
-) -> list[Registration]:
-    """The registrations under a name, lowest version first. NotFound if there are none."""
-    found = registry.registrations(name)
-    if not found or kind not in (None, found[0].kind):
-        raise NotFound(f"there is no {kind or 'model or operator'} named {name!r}")
-    chosen = [registration for registration in found if version in (None, registration.version)]
-    if not chosen:
-        versions = ", ".join(str(registration.version) for registration in found)
-        raise NotFound(f"{found[0].kind} {name!r} has no version {version}; it has {versions}")
-    return chosen

@@ -141,9 +141,8 @@ def pack(
 
 def _pack_for(store: Store, registration: Registration, target: str) -> None:
     # Look it up anew: packing for an earlier target may have revised the registration.
-    for current in store.registrations(name=registration.name):
-        if current.version == registration.version:
-            try:
-                store.registrar.restore(current, target)
-            except Error as error:
-                raise InvalidState(f"{current.label!r} cannot be packed: {error}") from error
+    if current := store.registrar.registry.find(registration.name, registration.version):
+        try:
+            store.registrar.restore(current, target)
+        except Error as error:
+            raise InvalidState(f"{current.label!r} cannot be packed: {error}") from error

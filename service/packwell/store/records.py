@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from packwell.errors import Error, InvalidParameter
+from packwell.errors import Error, InvalidParameter, NotFound
 from packwell.graph import Model
 from packwell.operators import Operator, TensorSpec
 
@@ -124,6 +124,16 @@ def check_name(name: str, what: str = "name") -> None:
 def check_version(version: int | None) -> None:
     if version is not None and not 1 <= version <= MAX_VERSION:
         raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
+
+
+def choose_version(versions: Sequence[Registration], version: int | None) -> Registration:
+    """That version among the registrations of one name, or the highest for None."""
+    for registration in reversed(versions):
+        if version in (None, registration.version):
+            return registration
+    numbers = ", ".join(str(registration.version) for registration in versions)
+    kind, name = versions[0].kind, versions[0].name
+    raise NotFound(f"{kind} {name!r} has no version {version}; it has {numbers}")
 
 
 def reporting(

@@ -8,11 +8,12 @@ from dataclasses import replace
 from blake3 import blake3
 
 from packwell.cache import EntrySource
+from packwell.cache.sessions import DRY_RUN
 from packwell.errors import InvalidState, StorageFull
 from packwell.graph import Blueprint, Model
 from packwell.operators import Source
 from packwell.store.caches import Caches
-from packwell.store.definitions import Built, Loader, Rehearsal, describe_tensors
+from packwell.store.definitions import Built, Loader, describe_tensors
 from packwell.store.directory import StoreDirectory
 from packwell.store.loaded_models import LoadedModels, RegistrationRemoved
 from packwell.store.records import Registered, Registration, Served
@@ -42,7 +43,7 @@ class Registrar:
             if (old.type, definition["tensors"]) != (type, describe_tensors(sources)):
                 return False
             # Parameters can be spelt in many ways, and only the operator knows their normal form.
-            return bool(json.loads(json.dumps(build(Rehearsal()).definition)) == definition)
+            return bool(json.loads(json.dumps(build(DRY_RUN).definition)) == definition)
 
         with self.directory.write_lock():
             old = next(iter(self._existing(name, "operator")), None)

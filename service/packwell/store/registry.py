@@ -15,9 +15,9 @@ import numpy as np
 from packwell.cache import User
 from packwell.cache.database import Database, snapshot
 from packwell.cache.disk import reporting_full_disk
-from packwell.errors import InvalidState
+from packwell.errors import InvalidState, NotFound
 from packwell.operators import TensorSpec
-from packwell.store.records import EntryUse, Registration
+from packwell.store.records import EntryUse, Registration, check_name, check_version, choose_version
 
 FILE = "registry.sqlite"
 
@@ -93,6 +93,20 @@ class Registry:
                 f"SELECT {columns} FROM registrations {where} ORDER BY name, version", values
             )
             return [_registration(connection, *row) for row in rows]
+
+    def named(
+        self, name: str, kind: str | None = None, version: int | None = None
+    ) -> list[Registration]:
+        """The registrations under a name, lowest version first. NotFound if none matches."""
+        check_name(name)
+        check_version(version)
+        found = self.registrations(name)
+        if not found or kind not in (None, found[0].kind):
+            raise NotFound(f"there is no {kind or 'model or operator'} named {name!r}")
+        return found if version is None else [choose_version(found, version)]
+
+    def find(self, name: str, version: int) -> Registration | None:
+        return next((each for each in self.registrations(name) if each.version == version), None)
 
     def definition(self, serial: int) -> dict[str, Any] | None:
         """What it takes to restore a registration, or None if that is gone."""

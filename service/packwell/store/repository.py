@@ -90,7 +90,7 @@ def _sync_one(registrar: Registrar, name: str, version: int, paths: list[Path]) 
     if len(paths) > 1:
         shown = " and ".join(str(path) for path in paths)
         raise InvalidParameter(f"{shown} are each version {version} of {name!r}; keep one")
-    old = _find(registrar, name, version)
+    old = registrar.registry.find(name, version)
     if paths and old and old.loaded and _looks_unchanged(old, paths[0]):
         return "unchanged"
     if (
@@ -101,7 +101,7 @@ def _sync_one(registrar: Registrar, name: str, version: int, paths: list[Path]) 
     ):
         return "unchanged"
     with registrar.directory.write_lock(frees=not paths):
-        old = _find(registrar, name, version)  # Another worker may have been here first.
+        old = registrar.registry.find(name, version)  # Another worker may have been here first.
         if not paths:
             if old and old.from_folder:
                 registrar.delete([old])
@@ -119,11 +119,6 @@ def _sync_one(registrar: Registrar, name: str, version: int, paths: list[Path]) 
             )
         registrar.put_model(name, version, content, old.cache if old else DEFAULT_CACHE, stamp)
         return "replaced" if old else "added"
-
-
-def _find(registrar: Registrar, name: str, version: int) -> Registration | None:
-    versions = registrar.registry.registrations(name)
-    return next((each for each in versions if each.version == version), None)
 
 
 def read(path: Path) -> tuple[bytes, str]:

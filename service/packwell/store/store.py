@@ -19,7 +19,6 @@ from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
 from packwell.store.definitions import Loader
 from packwell.store.directory import StoreDirectory
-from packwell.store.loaded_models import select
 from packwell.store.records import (
     DEFAULT_CACHE,
     Progress,
@@ -78,7 +77,7 @@ class Store:
 
     def registrations(self, kind: str | None = None, name: str | None = None) -> list[Registration]:
         """List by name and version, loading nothing. An unknown `name` is NotFound."""
-        found = self._registry.registrations() if name is None else self._select(name, kind)
+        found = self._registry.registrations() if name is None else self._registry.named(name, kind)
         return [self._loaded.with_failure(each) for each in found if kind in (None, each.kind)]
 
     def put_operator(
@@ -122,7 +121,7 @@ class Store:
 
     def onnx_file(self, name: str, version: int | None = None) -> bytes:
         """Return a model's file, byte for byte as it was registered."""
-        registration = self._select(name, "model", version)[-1]
+        registration = self._registry.named(name, "model", version)[-1]
         definition = self._registry.definition(registration.serial)
         if definition is None:
             return self.onnx_file(name, version)  # It was replaced meanwhile.
@@ -131,7 +130,7 @@ class Store:
     def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
         """Delete one version, or all. Runs that are under way finish."""
         with self._directory.write_lock(frees=True):
-            self.registrar.delete(self._select(name, kind, version))
+            self.registrar.delete(self._registry.named(name, kind, version))
 
     def load(self, name: str) -> None:
         """Serve all versions of an unloaded name again, and retry any that failed."""
@@ -187,16 +186,9 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _select(
-        self, name: str, kind: str | None, version: int | None = None
-    ) -> list[Registration]:
-        check_name(name)
-        check_version(version)
-        return select(self._registry, name, kind, version)
-
     def _set_loaded(self, name: str, loaded: bool) -> list[Registration]:
         with self._directory.write_lock(frees=True):
-            found = [replace(each, loaded=loaded) for each in self._select(name, None)]
+            found = [replace(each, loaded=loaded) for each in self._registry.named(name)]
             self._registry.update(*found)
         self._loaded.synchronize()
         return found

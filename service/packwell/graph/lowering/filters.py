@@ -6,39 +6,41 @@ from typing import Any
 
 import numpy as np
 
+from packwell.cache.sessions import UNCACHED
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.layer import Layer, Unshared
+from packwell.graph.lowering.layer import Layer
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View, broadcast_shape, channels_last
 from packwell.graph.lowering.windows import (
-    Span,
     Windows,
     as_pixels,
     image,
-    leading_padding,
     new_pixels,
 )
 from packwell.operators import PackedFilter, Source
+from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.elementwise import matmul_step
 from packwell_kernels.runtime.program import Location, Program, address_of
 
 
 def cached_layer(b: Recorder, x: View, residual: View | None = None, *, layer: Layer) -> View:
     """A layer whose weights are in the cache."""
-    filter_, spans = layer.packed.filter, []
+    filter_, output_axes = layer.packed.filter, []
     channel_axis = 1 if layer.windows else x.rank - 1
     if layer.windows:
-        spans = layer.windows.spans(x.shape, filter_.transposed)
+        output_axes = layer.windows.output_axes(x.shape, filter_.transposed)
     _check_channels(x, channel_axis, filter_.groups * filter_.group_in)
-    shape = (*x.shape[:channel_axis], filter_.channels, *(span.size for span in spans))
+    shape = (*x.shape[:channel_axis], filter_.channels, *(out.size for out in output_axes))
     if residual is None or broadcast_shape(shape, residual.shape) == shape:
-        return _apply(b, layer.packed, x, residual and residual.broadcast(shape), shape, spans)
+        return _apply(
+            b, layer.packed, x, residual and residual.broadcast(shape), shape, output_axes
+        )
 
     head, stages = layer.before_residual
-    expression: list[Any] = ["add", _apply(b, head, x, None, shape, spans), residual]
+    expression: list[Any] = ["add", _apply(b, head, x, None, shape, output_axes), residual]
     for name, constants in stages:
-        columns = (np.reshape(each, (-1, *[1] * len(spans))) for each in constants)
+        columns = (np.reshape(each, (-1, *[1] * len(output_axes))) for each in constants)
         expression = [name, expression, *map(View.of, columns)]
     return b.compute(expression, x.dtype)
 
@@ -49,16 +51,18 @@ def _apply(
     x: View,
     residual: View | None,
     shape: Shape,
-    spans: Sequence[Span],
+    output_axes: Sequence[OutputAxis],
 ) -> View:
-    if not spans:  # fully connected: a 1-D image of the rows
+    if not output_axes:  # fully connected: a 1-D image of the rows
         rows = prod(shape[:-1])
 
         def as_row(tensor: View) -> View:
             return b.reshaped(tensor, (1, rows, tensor.shape[-1])).transposed((0, 2, 1))
 
         row = (1, shape[-1], rows)
-        y = _apply(b, filter_, as_row(x), residual and as_row(residual), row, [Span(rows, 0, 0)])
+        y = _apply(
+            b, filter_, as_row(x), residual and as_row(residual), row, [OutputAxis(rows, 0, 0)]
+        )
         return b.reshaped(y.transposed((0, 2, 1)), shape)
 
     x, y = as_pixels(b, x), new_pixels(b, shape, x.dtype)
@@ -77,7 +81,8 @@ def _apply(
     )
     if y.size:
         b.native(
-            tensors, lambda: filter_.steps(image(x), image(y), leading_padding(spans), b.threads)
+            tensors,
+            lambda: filter_.steps(image(x), image(y), leading_padding(output_axes), b.threads),
         )
     return y
 
@@ -90,16 +95,16 @@ def filter_with_runtime_weights(
     _, outputs, *_, inputs = grouped(
         np.broadcast_to(np.empty((), bool), w.shape), groups, transposed
     ).shape
-    spans = Windows(**window).spans(x.shape, transposed)
+    output_axes = Windows(**window).output_axes(x.shape, transposed)
     _check_channels(x, 1, groups * inputs)
     x = as_pixels(b, x)
-    y = new_pixels(b, (x.shape[0], groups * outputs, *(span.size for span in spans)), x.dtype)
+    y = new_pixels(b, (x.shape[0], groups * outputs, *(out.size for out in output_axes)), x.dtype)
     b.multiply_adds += w.size * ((x if transposed else y).size // (x if transposed else y).shape[1])
 
     def run(source: np.ndarray, result: np.ndarray, w: np.ndarray, *bias: np.ndarray) -> None:
         weights = grouped(w, groups, transposed)
         layer = Layer(
-            Unshared(),
+            UNCACHED,
             b.target,
             kind="deconvolution2d" if transposed else "convolution2d",
             weights=Source.of(weights.reshape(-1, *weights.shape[2:])),
@@ -107,7 +112,7 @@ def filter_with_runtime_weights(
             groups=groups,
             window=window,
         )
-        steps = layer.packed.steps(image(x), image(y), leading_padding(spans), b.threads)
+        steps = layer.packed.steps(image(x), image(y), leading_padding(output_axes), b.threads)
         program = Program((step, [Location(0), Location(1)]) for step in steps)
         b.pool.run(program, [address_of(source), address_of(result)])
 

@@ -9,7 +9,8 @@ from functools import partial
 
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering import arithmetic, filters, movement, pooling, resize, shapes
-from packwell.graph.lowering.builder import ARRAY_FUNCTIONS, Builder
+from packwell.graph.lowering.builder import Builder
+from packwell.graph.lowering.constant_folder import ARRAY_FUNCTIONS
 from packwell.graph.lowering.views import View
 from packwell.operators.parameters import error_context
 

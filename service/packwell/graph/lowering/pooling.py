@@ -13,63 +13,65 @@ from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, channels_last
 from packwell.graph.lowering.windows import (
     DATATYPE_OF,
-    Span,
     Windows,
     as_pixels,
     image,
-    leading_padding,
     new_pixels,
 )
+from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.elementwise import scatter_step
 from packwell_kernels.runtime.program import Step
-from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling, taps_within
+from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling
 
 
 def max_pool(
     b: Recorder, x: View, *, indices: bool, storage_order: int = 0, **attributes: Any
 ) -> list[View]:
     windows = Windows(**attributes)
-    spans = windows.spans(x.shape)
+    output_axes = windows.output_axes(x.shape)
 
     def step(pooling: Pooling) -> Step:
-        _tap_counts(x, windows, spans)
+        _tap_counts(x, windows, output_axes)
         return pooling.maximum()
 
     x = as_pixels(b, x)
-    y = _pool(b, x, windows, spans, step)
-    return [y, _indices(b, x, y, windows, spans, storage_order)] if indices else [y]
+    y = _pool(b, x, windows, output_axes, step)
+    return [y, _indices(b, x, y, windows, output_axes, storage_order)] if indices else [y]
 
 
 def average_pool(b: Recorder, x: View, *, count_include_pad: int = 0, **attributes: Any) -> View:
     windows = Windows(**attributes)
-    spans = windows.spans(x.shape)
+    output_axes = windows.output_axes(x.shape)
 
     def step(pooling: Pooling) -> Step:
-        return pooling.average(_tap_counts(x, windows, spans, bool(count_include_pad)))
+        return pooling.average(_tap_counts(x, windows, output_axes, bool(count_include_pad)))
 
-    return _pool(b, as_pixels(b, x), windows, spans, step)
+    return _pool(b, as_pixels(b, x), windows, output_axes, step)
 
 
 def _tap_counts(
-    x: View, windows: Windows, spans: Sequence[Span], with_padding: bool = False
+    x: View, windows: Windows, output_axes: Sequence[OutputAxis], with_padding: bool = False
 ) -> list[np.ndarray]:
     """For each output row, and for each column, the taps that fall on the input."""
-    counts = [np.ones(1)] * (2 - len(spans))
-    for window, span, size in zip(windows.axes, spans, x.shape[2:], strict=True):
-        edges = (-span.before, size + span.after) if with_padding else (0, size)
-        counts.append(taps_within(window, span.size, span.before, *edges))
+    counts = [np.ones(1)] * (2 - len(output_axes))
+    for window, out, size in zip(windows.axes, output_axes, x.shape[2:], strict=True):
+        counts.append(out.tap_counts(size, window, with_padding))
         if not counts[-1].all():
             raise InvalidParameter(f"on shape {list(x.shape)}, a window lies wholly in the padding")
     return counts
 
 
 def _pool(
-    b: Recorder, x: View, windows: Windows, spans: Sequence[Span], step: Callable[[Pooling], Step]
+    b: Recorder,
+    x: View,
+    windows: Windows,
+    output_axes: Sequence[OutputAxis],
+    step: Callable[[Pooling], Step],
 ) -> View:
     if (taps := prod(windows.kernel_shape)) > LARGEST_WINDOW:
         raise UnsupportedParameter(f"a window has {taps} pixels, and the limit is {LARGEST_WINDOW}")
-    y = new_pixels(b, (*x.shape[:2], *(span.size for span in spans)), x.dtype)
-    geometry = (windows.pair, image(x), image(y), leading_padding(spans))
+    y = new_pixels(b, (*x.shape[:2], *(out.size for out in output_axes)), x.dtype)
+    geometry = (windows.pair, image(x), image(y), leading_padding(output_axes))
     pooling = Pooling(b.target, DATATYPE_OF[x.dtype], *geometry, b.threads)
     b.multiply_adds += y.size * taps
     b.native([x, y], lambda: [step(pooling)])
@@ -77,14 +79,19 @@ def _pool(
 
 
 def _indices(
-    b: Recorder, x: View, y: View, windows: Windows, spans: Sequence[Span], storage_order: int
+    b: Recorder,
+    x: View,
+    y: View,
+    windows: Windows,
+    output_axes: Sequence[OutputAxis],
+    storage_order: int,
 ) -> View:
     """Where in the whole of `x` each maximum first occurs."""
     plane, spatial = x.shape[2:], range(2, x.rank)
     taps = {}
-    for axis, window, span in zip(spatial, windows.axes, spans, strict=True):
-        b.check_sides([span.size * window.size])
-        starts = np.arange(span.size)[:, None] * window.stride - span.before
+    for axis, window, out in zip(spatial, windows.axes, output_axes, strict=True):
+        b.check_sides([out.size * window.size])
+        starts = np.arange(out.size)[:, None] * window.stride - out.before
         at = (starts + np.arange(window.size) * window.dilation).reshape(-1)
         taps[axis] = np.where((at >= 0) & (at < x.shape[axis]), at, -1)
 

@@ -2,24 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.lowering.builder import LONGEST_SIDE, Builder
 from packwell.graph.lowering.views import Shape, View, channels_last
+from packwell.operators.windows import OutputAxis
 from packwell_kernels.datatypes import DATATYPES
-from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.geometry import Image, Window
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 DATATYPE_OF = {row.numpy: row for row in DATATYPES.values()}
-
-
-class Span(NamedTuple):
-    """The output's size along one axis, and the padding on each side of it."""
-
-    size: int
-    before: int
-    after: int
 
 
 @dataclass(frozen=True)
@@ -65,38 +58,29 @@ class Windows:
         *_, rows, columns = Window(1), *self.axes
         return rows, columns
 
-    def spans(self, shape: Shape, transposed: bool = False) -> list[Span]:
+    def output_axes(self, shape: Shape, transposed: bool = False) -> list[OutputAxis]:
         """For an input of this shape, batch and channels included."""
         if len(shape) != len(self.kernel_shape) + 2 or 0 in shape[1:]:
             rule = f"{len(self.kernel_shape) + 2} axes, of which only the first may be empty"
             raise InvalidParameter(f"the input has shape {list(shape)}, and must have {rule}")
-        measure = self._transposed_span if transposed else self._span
-        spans = [measure(axis, size) for axis, size in enumerate(shape[2:])]
-        sizes = [span.size for span in spans]
+        measure = self._transposed_axis if transposed else self._sliding_axis
+        output_axes = [measure(axis, size) for axis, size in enumerate(shape[2:])]
+        sizes = [out.size for out in output_axes]
         if min(sizes) < 1:
             raise InvalidParameter(
                 f"an input of shape {list(shape)} is too small: the output's size would be {sizes}"
             )
         if max(*sizes, *shape[2:]) > LONGEST_SIDE:
             raise UnsupportedParameter(f"sizes {list(shape[2:])} and {sizes} must be below 2^24")
-        return spans
+        return output_axes
 
-    def _span(self, axis: int, size: int) -> Span:
+    def _sliding_axis(self, axis: int, size: int) -> OutputAxis:
         window = self.axes[axis]
         if self.auto_pad.startswith("SAME"):
-            count = -(-size // window.stride)
-            return self._shared(count, max((count - 1) * window.stride + window.extent - size, 0))
-        before, after = self._pads(axis)
-        room = size + before + after - window.extent
-        count = room // window.stride + 1
-        # ceil_mode adds a partial window, unless it would start in the trailing padding.
-        if self.ceil_mode and room % window.stride:
-            count += 1
-        if self.ceil_mode and (count - 1) * window.stride >= size + before:
-            count -= 1
-        return Span(count, before, after)
+            return OutputAxis.same(size, window, self.auto_pad == "SAME_UPPER")
+        return OutputAxis.padded(size, window, self._pads(axis), bool(self.ceil_mode))
 
-    def _transposed_span(self, axis: int, size: int) -> Span:
+    def _transposed_axis(self, axis: int, size: int) -> OutputAxis:
         window = self.axes[axis]
         extra = self.output_padding[axis] if self.output_padding else 0
         whole = window.stride * (size - 1) + extra + window.extent
@@ -106,20 +90,11 @@ class Windows:
             count = size * window.stride
         else:
             before, after = self._pads(axis)
-            return Span(whole - before - after, before, after)
-        return self._shared(count, max(whole - count, 0))
+            return OutputAxis(whole - before - after, before, after)
+        return OutputAxis.split(count, whole - count, self.auto_pad == "SAME_UPPER")
 
     def _pads(self, axis: int) -> Sequence[int]:
         return self.pads[axis :: len(self.kernel_shape)] or (0, 0)
-
-    def _shared(self, count: int, total: int) -> Span:
-        before = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
-        return Span(count, before, total - before)
-
-
-def leading_padding(spans: Sequence[Span]) -> Pair:
-    *_, top, left = 0, *(span.before for span in spans)
-    return top, left
 
 
 def as_pixels(b: Builder, x: View) -> View:

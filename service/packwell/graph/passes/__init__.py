@@ -2,10 +2,11 @@
 
 from packwell.graph.ir import Graph
 from packwell.graph.passes.activation_fusion import fuse_activations
-from packwell.graph.passes.constant_folding import fold_constants, fold_normalization, infer_ranks
+from packwell.graph.passes.constant_folding import fold_constants, fold_normalization
 from packwell.graph.passes.elementwise_fusion import fuse_elementwise
 from packwell.graph.passes.layer_fusion import fuse_layers
 from packwell.graph.passes.quantization import decompose_quantization, skip_requantization
+from packwell.graph.passes.rank_inference import infer_ranks
 
 
 def simplify(graph: Graph, fuse: bool = True) -> None:

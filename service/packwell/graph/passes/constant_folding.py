@@ -3,17 +3,14 @@
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value, pointwise
-from packwell.graph.lowering.builder import FLOAT32, ConstantFolder
+from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.lowering.constant_folder import ConstantFolder
 from packwell.graph.lowering.operations import folds, lower
 from packwell.graph.lowering.views import View
 from packwell.operators.parameters import error_context
 
 # Folding may make this many bytes, and so many more for each byte of constants in the file.
 _ALLOWANCE, _GROWTH = 1 << 28, 16
-
-_KEEP_RANK = """AveragePool BatchNormalization Concat Dequantize GlobalPool InstanceNormalization
-    LayerNormalization MaxPool MaxUnpool Pad Quantize Resize Slice Softmax Split Tile Transpose"""
-_FIXED_RANKS = {"DepthToSpace": 4, "Flatten": 2, "SpaceToDepth": 4}
 
 
 def fold_constants(graph: Graph) -> dict[Value, Node]:
@@ -34,34 +31,6 @@ def fold_constants(graph: Graph) -> dict[Value, Node]:
             origins[node.output] = node
     graph.nodes = remaining
     return origins
-
-
-def infer_ranks(graph: Graph) -> None:
-    """Where a rank stays unknown, a fusion is missed and nothing else."""
-    for node in graph.nodes:
-        for value in node.outputs:
-            value.rank = _rank(node)
-    for port in graph.outputs:
-        if port.shape is None and port.value.rank is not None:
-            port.shape = (-1,) * port.value.rank
-
-
-def _rank(node: Node) -> int | None:
-    ranks = [value.rank for value in node.operands]
-    known = [rank for rank in ranks if rank is not None]
-    listed = node.constant(1)
-    match node.op:
-        case "Conv" | "ConvTranspose":
-            return ranks[1]
-        case "Map" | "MatMul" if known == ranks and (node.op == "Map" or min(known) > 1):
-            return max(known)
-        case "Reshape" if listed is not None:
-            return listed.size
-        case "Reduce" | "ArgExtreme" if node.attributes.get("keepdims", 1):
-            return ranks[0]
-        case "Unsqueeze" | "Squeeze" | "Reduce" if listed is not None and listed.size and ranks[0]:
-            return ranks[0] + listed.size * (1 if node.op == "Unsqueeze" else -1)
-    return ranks[0] if node.op in _KEEP_RANK.split() else _FIXED_RANKS.get(node.op)
 
 
 def fold_normalization(graph: Graph) -> None:

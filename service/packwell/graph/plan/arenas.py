@@ -3,39 +3,16 @@
 import mmap
 import threading
 import weakref
-from bisect import insort
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from packwell.errors import TooLarge
-from packwell.graph.lowering.views import Buffer
 from packwell_kernels.runtime.program import address_of, round_up
 
 _HUGE_PAGE = 2 << 20
 _MOST_KEPT = 512 << 20  # bytes between runs, so that one huge request does not leave its mark
-
-
-def assign_offsets(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """The offset of each buffer and the size of the whole, from their first and last steps.
-
-    Buffers come in order of first use. Each takes the lowest gap that fits, which is the memory
-    most likely to be in cache.
-    """
-    offsets, size = {}, 0
-    live: list[tuple[int, int, int]] = []  # start, end and last step
-    for buffer, (first, last) in lifetimes.items():
-        live = [extent for extent in live if extent[2] >= first]
-        nbytes, offset = round_up(buffer.nbytes), 0
-        for start, end, _ in live:
-            if offset + nbytes <= start:
-                break
-            offset = max(offset, end)
-        insort(live, (offset, offset + nbytes, last))
-        offsets[buffer], size = offset, max(size, offset + nbytes)
-    return offsets, size
 
 
 class Arena(NamedTuple):

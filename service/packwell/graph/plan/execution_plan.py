@@ -7,7 +7,8 @@ import numpy as np
 
 from packwell.graph.lowering.recorder import NativeAction, PythonAction
 from packwell.graph.lowering.views import Buffer, View
-from packwell.graph.plan.arenas import ArenaPool, assign_offsets
+from packwell.graph.plan.arenas import ArenaPool
+from packwell.graph.plan.memory_planner import assign_offsets
 from packwell.graph.plan.planner import Lowered
 from packwell.operators import Budget, ThreadPool
 from packwell.operators.parameters import error_context

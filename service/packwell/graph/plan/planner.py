@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from packwell.graph.ir import Graph, Value
-from packwell.graph.lowering.builder import ConstantFolder
+from packwell.graph.lowering.constant_folder import ConstantFolder
 from packwell.graph.lowering.movement import places_in
 from packwell.graph.lowering.operations import folds, lower
 from packwell.graph.lowering.recorder import NativeAction, PythonAction, Recorder
