@@ -29,6 +29,9 @@ def calls() -> None:
         name, y = type(operator).__name__, operator(x)
         contenders[f"{name}, plan.run"] = _repeated(operator.setup(x.shape).run, x, out=y)
         contenders[f"{name}, called"] = _repeated(operator, x, out=y)
+        checked = operator.setup(x.shape)
+        checked._direct = None
+        contenders[f"{name}, without the fast path"] = _repeated(checked.run, x, out=y)
     seconds = race(contenders)
     print("\nA call on a 2 x 2 x 8 image, its arithmetic included\n")
     print_table(

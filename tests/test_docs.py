@@ -52,3 +52,10 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}, link
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    roots = [ROOT, ROOT / "service", ROOT / "service/packwell", ROOT / "kernels/packwell_kernels"]
+    for name in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
+        assert any((root / name).exists() for root in roots), name

@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,42 @@ def test_direction(folder):
     for path in sources:
         part = part_of(".".join(path.relative_to(ROOT / folder).with_suffix("").parts))
         assert {*map(part_of, imported(path))} - {None} <= ALLOWED[part], path
+
+
+def modules():
+    return {
+        ".".join(path.relative_to(ROOT / folder).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for folder in ("kernels", "service")
+        for path in (ROOT / folder).rglob("*.py")
+    }
+
+
+def dependencies():
+    """What each module imports, if only for types or inside a function."""
+    known = modules()
+    return {
+        module: {n if n in known else n.rpartition(".")[0] for n in imported(path)} & known.keys()
+        for module, path in known.items()
+        if module != "packwell"  # It only offers the others' names.
+    }
+
+
+def test_no_modules_import_one_another():
+    graph = dependencies()
+    assert {*TopologicalSorter(graph).static_order()} >= graph.keys()
+
+
+def test_no_kernel_folders_import_one_another():
+    graph = defaultdict(set)
+    for module, needed in dependencies().items():
+        if module.startswith("packwell_kernels."):
+            graph[module.split(".")[1]] |= {n.split(".")[1] for n in needed} - {
+                module.split(".")[1]
+            }
+    order = list(TopologicalSorter(graph).static_order())
+    assert order.index("codegen") < order.index("gemm") < order.index("conv")
 
 
 def test_a_client_loads_neither_the_compiler_nor_the_server():

@@ -1,4 +1,4 @@
-"""The data types: how each is stored, and how it becomes the 32-bit lanes that kernels use."""
+"""The table of data types for layers: how each is stored, and converted to 32-bit lanes."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,6 +14,8 @@ Array: TypeAlias = NDArray[Any]
 
 @dataclass(frozen=True)
 class DataType:
+    """A row of the table. Kernels load the `stored` type, and compute in the `computed` one."""
+
     name: str
     numpy: np.dtype[Any]
     stored: Type  # f16 travels as bits, because not every target has the type
@@ -41,6 +43,7 @@ class DataType:
         return self.widen(pointer.load(lanes))
 
     def widen(self, stored: Value) -> Value:
+        """Convert stored values to the computed type."""
         if self.stored != U16:
             return stored.to(self.computed)
         if stored.emitter.target.converts_f16:
@@ -48,7 +51,7 @@ class DataType:
         return _half_to_single(stored)
 
     def narrow(self, computed: Value) -> Value:
-        """The stored form. Floats round to nearest even; integers must be in range."""
+        """Convert to the stored type. Floats round to nearest even; integers must be in range."""
         if self.stored != U16:
             return computed.to(self.stored)
         if computed.emitter.target.converts_f16:

@@ -1,4 +1,4 @@
-"""The shapes that kernels work on."""
+"""Images, windows and ranges of positions: how operators describe a problem to the kernels."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,7 +40,7 @@ class Window(NamedTuple):
 
 
 class PositionRange(NamedTuple):
-    """The positions along one axis at which some phases reach into an output."""
+    """The positions along one axis at which a window is applied, and where they read and write."""
 
     positions: int
     input_origin: int

@@ -1,4 +1,4 @@
-"""The CPU targets. Everything that differs between instruction sets is a field of this table."""
+"""The table of CPU targets, which holds everything that differs between instruction sets."""
 
 import ctypes
 import os
@@ -28,6 +28,8 @@ class DotProduct:
 
 @dataclass(frozen=True)
 class Target:
+    """One instruction set: its vector width, registers, GEMM tile widths and 8-bit dot product."""
+
     name: str
     architecture: str
     cpu: str
@@ -108,7 +110,7 @@ TARGETS = {target.name: target for target in _ROWS}
 
 
 def target_named(name: str) -> Target:
-    """The row of that name, whether or not this CPU can run it."""
+    """Return the target of that name, whether or not this CPU can run it."""
     if name not in TARGETS:
         raise TargetError(f"CPU target {name!r} is unknown: it must be one of {', '.join(TARGETS)}")
     return TARGETS[name]
@@ -119,7 +121,7 @@ def runnable_targets() -> list[Target]:
 
 
 def current_target() -> Target:
-    """The target that PACKWELL_TARGET names, or else the fastest that this CPU can run."""
+    """Return the target that PACKWELL_TARGET names, or else the fastest that this CPU can run."""
     runnable = runnable_targets()
     target = target_named(os.environ.get("PACKWELL_TARGET") or runnable[0].name)
     if target not in runnable:

@@ -1,4 +1,8 @@
-"""CPU inference that packs each weight once and shares it among operators, models and workers."""
+"""CPU inference that packs each weight once and shares it among operators, models and workers.
+
+The public names are those in `__all__`, here and in `cache`, `operators`, `graph`, `store`,
+`server` and `ray_serve`. Deeper modules are internal.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

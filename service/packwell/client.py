@@ -1,4 +1,4 @@
-"""The HTTP API, with numpy arrays."""
+"""`pw.Client`: the HTTP API on NumPy arrays. It imports only `wire`, so it loads quickly."""
 
 import io
 import sys
@@ -93,7 +93,7 @@ class Client:
         return _json(self._send_tensors("PUT", _path("operators", name), fields, arrays))
 
     def setup(self, name: str, shape: Sequence[int], **options: object) -> Json:
-        """Check an input shape and build its plan. Gives the `outputs` and the kernel `path`."""
+        """Check an input shape and build its plan. Return the `outputs` and the kernel `path`."""
         inputs = [self.operator(name)["inputs"][0] | {"shape": shape}]
         body = {"inputs": inputs, "parameters": options}
         return self._call("POST", f"{_path('operators', name)}/setup", body)
@@ -101,7 +101,7 @@ class Client:
     def run(
         self, name: str, input: np.ndarray, index: np.ndarray | None = None, **options: object
     ) -> Any:
-        """An operator's output array, or a tuple of them where it has several."""
+        """Run an operator. Return its output array, or a tuple where it has several."""
         arrays = {"input": input} if index is None else {"input": input, "index": index}
         outputs = self._infer(f"{_path('operators', name)}/run", arrays, options)
         return outputs["output"] if len(outputs) == 1 else tuple(outputs.values())
@@ -126,7 +126,7 @@ class Client:
         version: int | None = None,
         progress: Callable[[int], object] | None = None,
     ) -> Json:
-        """Upload an ONNX file that holds all its weights. `progress` hears of each piece's size."""
+        """Upload an ONNX file that holds all its weights. `progress` gets each piece's size."""
         with _open(model) as file:
             response = self._send(
                 "PUT",

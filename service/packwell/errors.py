@@ -1,4 +1,4 @@
-"""The errors that packwell raises. A message gives the place, the value and the rule."""
+"""The errors that every layer raises. A message gives the place, the value and the rule."""
 
 
 class Error(Exception):

@@ -12,6 +12,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from packwell.errors import InvalidParameter
 from packwell.server import Settings, create_app, logs
+from packwell.server.settings import SECRETS, variable_for
 
 __all__ = ["build"]
 
@@ -21,12 +22,10 @@ _REFUSAL = (
 )
 _RAYS_OWN = {"host", "port", "workers", "shutdown_delay", "read_only"}
 _SETTINGS = {setting.name for setting in fields(Settings)} - _RAYS_OWN
-# Arguments show in `serve config` and in Ray's dashboard; the environment of a node does not.
-_SECRETS = {setting.name for setting in fields(Settings) if not setting.repr}
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
-    """The application that serves the packed `store`, or the folder `models`, of each node.
+    """Build the application that serves the packed `store`, or the folder `models`, of each node.
 
     Other arguments are `replicas` and the fields of `Settings`, as values or as text.
     """
@@ -69,26 +68,23 @@ class _Replica:
 
 
 def _check(given: Mapping[str, Any]) -> None:
-    if secrets := given.keys() & _SECRETS:
+    # Arguments show in `serve config` and in Ray's dashboard; the environment of a node does not.
+    if secrets := given.keys() & SECRETS:
         name = min(secrets)
         raise InvalidParameter(
-            f"{name} would be shown as an argument; set {_variable(name)} on each node instead"
+            f"{name} would be shown as an argument; set {variable_for(name)} on each node instead"
         )
     if unknown := given.keys() - _SETTINGS:
-        known = ", ".join(sorted({"replicas"} | _SETTINGS - _SECRETS))
+        known = ", ".join(sorted({"replicas"} | _SETTINGS - SECRETS))
         raise InvalidParameter(f"{min(unknown)!r} is not an argument; these are: {known}")
     if not (given.get("store") or given.get("models")):
         raise InvalidParameter("give store, a packed store, or models, a folder of ONNX files")
 
 
-def _variable(name: str) -> str:
-    return f"PACKWELL_{name.upper()}"
-
-
 def _environment() -> dict[str, str]:
     # What is served comes from the arguments alone, so that it is the same on every node.
     names = _SETTINGS - {"store", "models"}
-    return {name: value for name in names if (value := os.environ.get(_variable(name)))}
+    return {name: value for name in names if (value := os.environ.get(variable_for(name)))}
 
 
 def _on_node(values: Mapping[str, Any], root: Path) -> Settings:

@@ -21,13 +21,13 @@ def closed(gate):
 
 if __name__ == "__main__":
     from packwell.cli import main
-    from packwell.server import inference
+    from packwell.server.inference import Executor
 
-    compute = inference._compute
+    compute = Executor.run
 
     def compute_when_open(*arguments):
         with closed(os.environ["GATE"]):
             return compute(*arguments)
 
-    inference._compute = compute_when_open
+    Executor.run = compute_when_open
     main()

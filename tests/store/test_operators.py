@@ -44,7 +44,7 @@ def test_a_handle_outlasts_changes_to_other_names(store, other):
 def test_a_change_that_is_announced_but_never_committed_is_harmless(store, other):
     Upsampler(1).put(store, "up")
     served = other.get("up")
-    store.registrar.registry.announced[0] += 1
+    store.registrar.registry.published[0] += 1
     assert other.get("up") is served
     other.refresh()
     assert other.peek("up") is served

@@ -1,4 +1,4 @@
-"""The builder of one generated function: constants, variables, records and control flow."""
+"""Variables, loops and branches for kernel generators, on top of `values`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ class FunctionBuilder(Emitter):
         return fields(*(words[position] for position in range(len(names))))
 
     def compiler_barrier(self) -> None:
-        """Keep later loads below this point. LLVM may gather them early, and then spill them."""
+        """Keep later loads below this point. LLVM may hoist them, and then spill them."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     @contextmanager
@@ -68,16 +68,16 @@ class FunctionBuilder(Emitter):
 
     @contextmanager
     def vectors(self, count: Value, lanes: int) -> Iterator[Value]:
-        """The starts of vectors that cover `count` elements, which must be `lanes` or more.
+        """Loop over the starts of vectors that cover `count` elements, at least `lanes`.
 
-        The last vector steps back to end with the elements, so no target needs a masked tail.
-        Some elements are visited twice: the loop must not work in place.
+        The last vector overlaps the one before, so no target needs a masked tail. Some elements are
+        visited twice: the loop must not work in place.
         """
         with self.loop(count, step=lanes) as start:
             yield start.minimum(count - lanes)
 
     def for_each_vector(self, count: Value, lanes: int, body: Callable[[Value, int], None]) -> None:
-        """Call `body(start, lanes)` over any number of elements: by vectors, if one fits."""
+        """Emit `body(start, lanes)` over `count` elements: by vectors, or scalars if few."""
         with self.either(count >= lanes) as (long, short):
             with long, self.vectors(count, lanes) as start:
                 body(start, lanes)
@@ -86,12 +86,13 @@ class FunctionBuilder(Emitter):
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """`if condition`."""
         with self.builder.if_then(condition.raw):
             yield
 
     @contextmanager
     def either(self, condition: Value) -> Iterator[tuple[Any, Any]]:
-        """Two branches, each to be entered with `with`."""
+        """`if` and `else`. It yields the two branches, each to be entered with `with`."""
         with self.builder.if_else(condition.raw) as branches:
             yield branches
 

@@ -1,4 +1,4 @@
-"""Where machine code is kept between processes, so that a restart compiles nothing."""
+"""Keeps the compiler's machine code on disk, so that a restart compiles nothing."""
 
 import atexit
 import os
@@ -28,7 +28,7 @@ def code_folder() -> Path:
 
 
 def read_code(path: Path) -> bytes | None:
-    """The code that `write_code` left, unless it is absent or damaged."""
+    """Return what `write_code` stored, or None if it is missing or damaged."""
     with suppress(OSError):
         stored = path.read_bytes()
         if blake3(code := stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
@@ -37,7 +37,7 @@ def read_code(path: Path) -> bytes | None:
 
 
 def write_code(path: Path, code: bytes) -> None:
-    """Keep `code` if there is room. The checksum makes a torn write harmless."""
+    """Store `code` if the disk has room. The checksum makes a torn write harmless."""
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(blake3(code).digest() + code)

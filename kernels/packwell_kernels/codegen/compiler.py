@@ -1,7 +1,7 @@
-"""Turns generators of IR into machine code, once for each specification.
+"""Compiles kernel generators to machine code with LLVM, once for each specification.
 
-A specification holds what shapes the code (types, tiles, the epilogue) and never a size, so the
-set of kernels stays small and a new input compiles nothing.
+A specification holds what shapes the code (types, tiles, the epilogue) and never a size, so the set
+of kernels stays small and a new input compiles nothing.
 """
 
 import threading
@@ -56,7 +56,7 @@ class Kernel:
             return _engine().get_function_address(self.symbol) or self._load()
 
     def assembly(self) -> str:
-        """The code as text, for any target."""
+        """Return the assembly text. It works for any target, runnable here or not."""
         with _lock:
             return str(_machine(self.target).emit_assembly(self._module()))
 
@@ -94,9 +94,10 @@ def generated(
     *,
     arity: int = TASK_ARITY,
 ) -> Callable[Concatenate[Target, Specification], Kernel]:
-    """Make `generate(code, *specification)` into `f(target, *specification) -> Kernel`.
+    """Turn `generate(code, *specification)` into `f(target, *specification) -> Kernel`.
 
-    The specification is positional, hashable, and has a `repr` that says all about it.
+    The specification is positional and hashable, and its `repr` must identify it, since that names
+    the cached code.
     """
 
     @cache

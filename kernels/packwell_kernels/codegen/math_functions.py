@@ -1,4 +1,4 @@
-"""Vector functions of f32 values, by name. Epilogues and elementwise kernels share them."""
+"""Vector math on f32 values, by name. Epilogues and elementwise kernels share these functions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -62,7 +62,7 @@ def _one_plus_exp(x: Value) -> Value:
 
 
 def _split_exponential(x: Value) -> tuple[Value, Value]:
-    """(n, f) such that exp(x) = 2**n * (1 + f)."""
+    """Return (n, f) such that exp(x) = 2**n * (1 + f)."""
     rounded = x.multiply_add(1 / math.log(2), ROUNDER)
     power = rounded - ROUNDER
     coarse = 355 / 512  # log(2) in so few bits that its product with the power is exact
@@ -80,7 +80,7 @@ def _with_sign(magnitude: Value, x: Value) -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Horner's rule, lowest degree first."""
+    """Evaluate by Horner's rule. The coefficients start at the lowest degree."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.multiply_add(x, coefficient)

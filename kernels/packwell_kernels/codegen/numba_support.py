@@ -1,7 +1,7 @@
-"""What numba code needs beyond Python: raw memory, atomics and calls by address.
+"""Decorators and intrinsics for the loops that numba compiles round the generated kernels.
 
-The functions take addresses and integers only, so each is compiled once and cached on disk. That
-is a matter of safety too: processes that cache two signatures at once can mix up their files.
+They give raw memory, atomics and calls by address. Compiled functions take only integers, so each
+has one signature: processes that cache two signatures at once can mix up their files.
 """
 
 import threading
@@ -29,7 +29,7 @@ _configuring = threading.Lock()
 
 
 def native_helper(function: Function) -> Function:
-    """Compile `function` into the native functions that call it."""
+    """Compile `function` for calls from other native functions only."""
     return cast(Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
 
 
@@ -41,7 +41,7 @@ def native_entry(function: Function) -> Function:
 
 @cache
 def compiled(function: Function) -> Function:
-    """An `entry` of integers alone, compiled now. A call skips numba's dispatch on types."""
+    """Compile a `native_entry` of integers now, and return it without numba's type dispatch."""
     dispatcher: Any = function
     return cast(Function, dispatcher.compile((types.int64,) * dispatcher.__code__.co_argcount))
 
@@ -74,7 +74,7 @@ def _caching() -> Iterator[None]:
 
 
 def _primitive(emit: Callable[..., Any]) -> Callable[..., int]:
-    """A function of integers, from `emit(builder, *words)`."""
+    """Make a numba intrinsic on integers from `emit(builder, *words)`."""
 
     def define(_typing: Any, *arguments: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -98,7 +98,7 @@ def _call_named(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def libc(name: str) -> Callable[..., int]:
-    """A C library function whose arguments and result fit in integer registers."""
+    """Declare a C library function whose arguments and result fit in integer registers."""
     return _primitive(lambda builder, *words: _call_named(builder, name, _WORD, *words))
 
 
@@ -110,7 +110,7 @@ def call(builder: Any, address: Any, *words: Any) -> None:
 
 @_primitive
 def load_word(builder: Any, address: Any, index: Any) -> Any:
-    """The word at `index` of a table."""
+    """Load the 64-bit word at `index` of a table."""
     return builder.load(builder.gep(_at(builder, address), [index]))
 
 
@@ -131,7 +131,7 @@ def move(builder: Any, address: Any, source: Any, count: Any) -> None:
 
 @_primitive
 def stack_words(builder: Any) -> Any:
-    """The address of 32 words in the caller's frame."""
+    """Allocate 32 words in the caller's frame, and return their address."""
     return builder.ptrtoint(cgutils.alloca_once(builder, _WORD, size=32), _WORD)
 
 
@@ -152,7 +152,7 @@ def atomic_add(builder: Any, address: Any, word: Any) -> Any:
 
 @_primitive
 def atomic_replace(builder: Any, address: Any, expected: Any, word: Any) -> Any:
-    """Store `word` if `expected` is there, and say whether it was."""
+    """Compare and swap: store `word` if `expected` is there, and return whether it was."""
     outcome = builder.cmpxchg(_at(builder, address), expected, word, "seq_cst")
     return builder.zext(builder.extract_value(outcome, 1), _WORD)
 

@@ -1,4 +1,4 @@
-"""Loads and stores of the first lanes of a vector, which touch no memory beyond them."""
+"""Masked loads and stores for kernel generators, emulated on targets where masks are slow."""
 
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.types import I32
@@ -6,6 +6,7 @@ from packwell_kernels.codegen.values import Pointer, Value
 
 
 def load_first(code: FunctionBuilder, source: Pointer, count: Value, lanes: int) -> Value:
+    """Load `count` lanes and zero the rest, touching no memory beyond them."""
     zero = code.constant(source.element * lanes, 0)
     if code.target.masked_stores:
         name, alignment = f"llvm.masked.load.{zero.type.suffix}.p0", code.constant(I32, 1)
@@ -17,6 +18,7 @@ def load_first(code: FunctionBuilder, source: Pointer, count: Value, lanes: int)
 
 
 def store_first(code: FunctionBuilder, result: Pointer, count: Value, value: Value) -> None:
+    """Store the first `count` lanes, touching no memory beyond them."""
     lanes = value.type.lanes
     if code.target.masked_stores:
         name, alignment = f"llvm.masked.store.{value.type.suffix}.p0", code.constant(I32, 1)

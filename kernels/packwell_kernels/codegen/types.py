@@ -1,4 +1,4 @@
-"""The scalar and vector types of generated code."""
+"""The scalar and vector types of generated code. The rest of `codegen` builds on them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Typed scalars, vectors and pointers. Python arithmetic on them emits LLVM instructions."""
+"""Typed values and pointers for kernel generators. Python arithmetic on them emits LLVM IR."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Operand: TypeAlias = "Value | float"
 
 
 class Emitter:
-    """Appends instructions to one LLVM function of `arity` 64-bit integers, which returns nothing."""
+    """Appends instructions to one LLVM function, of `arity` 64-bit integers and no result."""
 
     def __init__(self, name: str, target: Target, arity: int) -> None:
         self.target = target
@@ -29,19 +29,20 @@ class Emitter:
         self.arguments = [Value(self, I64, argument) for argument in self._function.args]
 
     def finish(self) -> str:
+        """End the function, and return its module as text."""
         self._frame.branch(self._body)
         self.builder.ret_void()
         return str(self.module)
 
     def constant(self, type_: Type, numbers: float | Sequence[float]) -> Value:
-        """One number in every lane, or one for each."""
+        """A constant with one number in every lane, or one for each lane."""
         convert = float if type_.kind == "f" else int
         each = numbers if isinstance(numbers, Sequence) else [numbers] * type_.lanes
         lanes = [(type_ * 1).llvm(convert(number)) for number in each]
         return Value(self, type_, lanes[0] if type_.lanes == 1 else type_.llvm(lanes))
 
     def stack(self, element: Type, count: int) -> Pointer:
-        """Room for `count` elements in the function's frame."""
+        """Allocate `count` elements in the function's frame."""
         room = self._frame.alloca(ir.ArrayType(element.llvm, count))
         room.type = ir.PointerType()
         return Pointer(self, element, room)
@@ -69,7 +70,7 @@ class Value:
     raw: Any
 
     def like(self, other: Operand) -> Value:
-        """`other` with this value's type."""
+        """Convert a number, or spread a scalar, to this value's type."""
         if not isinstance(other, Value):
             return self.emitter.constant(self.type, other)
         if other.type * 1 != self.type * 1:
@@ -225,7 +226,7 @@ class Value:
         )
 
     def view(self, scalar: Type) -> Value:
-        """The same bits as lanes of another type."""
+        """Reinterpret the bits as lanes of another type."""
         result = scalar * (self.type.bits * self.type.lanes // scalar.bits)
         return Value(self.emitter, result, self.emitter.builder.bitcast(self.raw, result.llvm))
 
@@ -249,7 +250,7 @@ class Value:
         return replace(self, raw=raw)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """The chosen lanes of this vector followed by `other`."""
+        """Pick lanes, by index, from this vector followed by `other`."""
         if len(lanes) == 1:
             source, index = divmod(lanes[0], self.type.lanes)
             return (other if source and other is not None else self).lane(index)
@@ -259,7 +260,7 @@ class Value:
         return Value(self.emitter, self.type * len(lanes), raw)
 
     def pointer(self, element: Type) -> Pointer:
-        """This integer as an address."""
+        """Reinterpret this integer as an address."""
         return Pointer(
             self.emitter, element, self.emitter.builder.inttoptr(self.raw, ir.PointerType())
         )
@@ -303,7 +304,7 @@ class Pointer:
         self.emitter.builder.store(value.raw, self.raw, align=1)
 
     def gather(self, offsets: Sequence[Value | int]) -> Value:
-        """A vector of the elements at these offsets."""
+        """Load the elements at these offsets into one vector."""
         vector = self.emitter.constant(self.element * len(offsets), 0)
         for lane, offset in enumerate(offsets):
             vector = vector.with_lane(lane, self[offset])

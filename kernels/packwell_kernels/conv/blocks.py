@@ -1,4 +1,4 @@
-"""Cuts the positions and the panels of a product into tasks that suit the caches and threads."""
+"""Partitions an indirect or Winograd GEMM into tasks that suit the caches and the threads."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from packwell_kernels.runtime.program import divide_up, task_count
 
 
 class Blocks(NamedTuple):
-    """A task is a block of positions of one image, times a chunk of one group's panels."""
+    """A partition. A task is a block of one image's positions, times some of a group's panels."""
 
     images: int
     height: int
@@ -57,7 +57,7 @@ def partition(
     fewest_positions: int,
     threads: int,
 ) -> Blocks:
-    """The largest even blocks that `fit`, cut further until every thread has its share.
+    """Choose the largest even blocks that `fits` accepts, then split them among the threads.
 
     A block below `fewest_positions` would spend too long fetching weights, so from there on the
     threads divide the panels instead.
@@ -97,6 +97,7 @@ def _largest(accepts: Callable[[int], bool], most: int) -> int:
 
 @native_helper
 def task_at(blocks: Blocks, index: int) -> Task:
+    """Find the block and the panels of task number `index`."""
     index, chunk = divmod(index, blocks.chunks)
     index, group = divmod(index, blocks.groups)
     index, column = divmod(index, (blocks.width + blocks.block_width - 1) // blocks.block_width)

@@ -1,4 +1,4 @@
-"""The columns of a product: which phase and channel each computes, and where it is stored.
+"""Maps the columns of an indirect GEMM to output phases and channels.
 
 In NHWC the outputs of neighbouring phases lie side by side. With the phases merged into the
 columns, a deconvolution to 21, 3 or 1 channels fills vectors that would be mostly empty.
@@ -80,7 +80,7 @@ class Columns:
     def boxes(
         self, panels: Panels, ranges: tuple[PositionRange, PositionRange], result: Image
     ) -> Array:
-        """For each panel, the Box in which some of its phases are wanted, and that for all."""
+        """For each panel, the positions at which some of its phases are in the result, and all."""
         some, every = [], []
         for phase, position_range, size in zip(self._phases(), ranges, result.size, strict=True):
             lowest = np.minimum.reduceat(phase, panels.first_columns[:-1])

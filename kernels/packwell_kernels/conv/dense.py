@@ -1,4 +1,4 @@
-"""Any filter as matrix products, one for each of its pieces."""
+"""The method for all but depthwise filters: an indirect or Winograd GEMM per subconvolution."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ VERSION = 1
 
 
 class _Choice(NamedTuple):
-    """Where a Winograd scheme pays."""
+    """A Winograd scheme, and the channel counts at which it is faster than a plain GEMM."""
 
     scheme: Scheme
     fewest_inputs: int  # fewer channels do not repay the transforms

@@ -1,4 +1,4 @@
-"""Depthwise convolution and deconvolution, with any channel multiplier."""
+"""The method for depthwise filters, with any channel multiplier, on `spatial`'s sliding window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

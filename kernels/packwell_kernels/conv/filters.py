@@ -52,7 +52,7 @@ _NO_TAPS = Phases(Window(0))
 
 @dataclass(frozen=True)
 class Filter:
-    """All that a packed layout may depend on, beside the target."""
+    """A filter's type and geometry. With the target, it determines the packed layout."""
 
     dtype: DataType
     transposed: bool
@@ -79,7 +79,10 @@ class Filter:
         return Operands(self.dtype, target.dot, offset)
 
     def subconvolutions(self, *, merged: bool) -> list[Subconvolution]:
-        """The convolutions that make the output, in the order in which they must run."""
+        """List the plain convolutions that make the output, in the order in which they must run.
+
+        With `merged`, phases that have equally many taps become the columns of one.
+        """
         if not self.transposed:
             return [(Phases(self.windows[0]), Phases(self.windows[1]))]
         rows, columns = (_phases(window, merged) for window in self.windows)
@@ -89,6 +92,7 @@ class Filter:
         return [(_NO_TAPS, _NO_TAPS)] * has_gaps + list(product(rows, columns))
 
     def position_range(self, phases: Phases, padding: int, outputs: int) -> PositionRange:
+        """The positions at which `phases` contribute to an output of this size and padding."""
         if not self.transposed:
             return PositionRange(outputs, -padding, 0)
         origin, step = phases.output_shift - padding, phases.output_step
@@ -97,7 +101,7 @@ class Filter:
         return PositionRange(end - first, first + phases.input_shift, origin + first * step, step)
 
     def weights_of(self, subconvolution: Subconvolution, weights: Array) -> Array:
-        """[group, phase y, phase x, output, tap y, tap x, input] of a piece."""
+        """A subconvolution's weights as [group, phase y, phase x, output, tap y, tap x, input]."""
         grouped = weights.reshape(self.groups, self.group_out, *weights.shape[1:])
         if not self.transposed:
             return grouped[:, None, None]
@@ -132,7 +136,7 @@ def _phases(window: Window, merged: bool) -> list[Phases]:
 
 
 class Method(Protocol):
-    """A way to apply a filter on a target. It owns its packed layout."""
+    """An algorithm that applies a filter on a target. It owns its packed layout."""
 
     name: str
     layout: str  # changes whenever the packed bytes would
@@ -143,7 +147,7 @@ class Method(Protocol):
         """Fill the zeroed bytes `packed`."""
 
     def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
-        """All the code that any input can need."""
+        """List every kernel that an input of any size can need."""
 
     def steps(
         self,
@@ -154,7 +158,7 @@ class Method(Protocol):
         padding: Pair,
         threads: int,
     ) -> list[Step]:
-        """Steps on (source, result), or on (source, result, residual).
+        """Plan steps on (source, result), or on (source, result, residual).
 
         Any result size and leading padding is safe: what lies outside the source is padding.
         """

@@ -1,4 +1,4 @@
-"""One piece of a filter as an indirect GEMM."""
+"""Packs and plans one subconvolution as an indirect GEMM. `indirect_task` runs it."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ _RESIDENT_BYTES = 128 * 1024  # weights that stay in L2 from block to block
 
 
 class IndirectGemm:
-    """The matrix of one piece: a column for each phase and channel, a row for each tap's inputs."""
+    """A weight matrix with a column for each phase and channel, and a row for each tap's inputs."""
 
     task = multiply_block
 
@@ -132,7 +132,7 @@ class IndirectGemm:
     def _prefetched_results(
         self, blocks: Blocks, result: Image, y: PositionRange, x: PositionRange
     ) -> int:
-        """With few weights it is the stores that wait: each must first fetch its cache line."""
+        """The bytes of output to prefetch. With few weights, stores are what waits for memory."""
         if self.nbytes > _RESIDENT_BYTES:
             return 0
         if blocks.block_width < blocks.width:

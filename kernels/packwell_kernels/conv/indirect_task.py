@@ -1,4 +1,4 @@
-"""The task of an indirect GEMM: stage a block, list its rows, and pass each panel over them."""
+"""The task of an indirect GEMM: it stages a block, lists its rows, and calls the micro-kernel."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -62,7 +62,7 @@ class Box(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """Two Box records follow: where some of its columns fall in the result, and where all do."""
+    """A panel's record. Two `Box` records follow it in memory: see `Columns.boxes`."""
 
     kernel: int
     offset: int
@@ -111,7 +111,7 @@ def _list_box(job: Job[int], task: Task, box: Box, down: int, across: int, table
 def _list_rows(
     job: Job[int], task: Task, some: Box, whole: Box, down: int, across: int, table: int
 ) -> None:
-    """List the positions of `whole`, and then those of the frame that `some` leaves round it."""
+    """Write the rows of `whole`, and then those that are in `some` but not in `whole`."""
     for box in (
         whole,
         Box(some.top, whole.top, some.left, some.right),

@@ -1,4 +1,4 @@
-"""Chooses how to apply a filter, from the filter and the target alone."""
+"""The entry to `conv`: it chooses a method from the filter and the target alone."""
 
 from packwell_kernels.conv.dense import Dense
 from packwell_kernels.conv.depthwise import Depthwise

@@ -1,8 +1,7 @@
-"""Staging: a task copies the patch of input that it needs into its scratch.
+"""Copies the input patch of a GEMM task into its scratch, padded and converted.
 
-The copy holds the padding and has the type that the multipliers take, so the micro-kernel needs
-no border test, and an input is converted once however many columns and taps use it. An f32 patch
-that lies inside the image is read in place instead.
+The micro-kernel then needs no border test, and an input is converted once however many columns and
+taps use it. An f32 patch that lies inside the image is read in place instead.
 """
 
 from functools import partial
@@ -41,7 +40,7 @@ class Axis(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """What follows the two Axis records in a staging table."""
+    """The record that follows the two `Axis` records in a staging table."""
 
     kernel: int
     channels: int
@@ -55,7 +54,7 @@ _AXIS_BYTES = 8 * len(Axis._fields)
 
 
 class Staging:
-    """The patches of blocks of up to `block` positions."""
+    """The table and the scratch size for staging blocks of up to `block` positions."""
 
     def __init__(
         self,
@@ -127,7 +126,7 @@ def _read_table(table: int) -> tuple[Axis, Axis, Patch]:
 
 @native_helper
 def live_taps(table: int, top: int, height: int) -> tuple[int, int]:
-    """The range of tap rows that can add something to a block."""
+    """The range of tap rows that touch the image, or its non-zero padding, within a block."""
     y, _, patch = _read_table(table)
     if patch.padding_byte:  # the packed bias counts on every tap
         return 0, y.taps
@@ -177,7 +176,7 @@ def _stage_row(patch: Patch, x: Axis, row: int, first: int, positions: int, resu
 def stage(
     table: int, image: int, top: int, left: int, height: int, width: int, scratch: int
 ) -> tuple[int, int, int]:
-    """Where a block's first position reads, and the bytes from there to the next row and column.
+    """Stage a block. Return its address, and the bytes to the next row and the next column.
 
     The patch was copied if the address is `scratch`.
     """

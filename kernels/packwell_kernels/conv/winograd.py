@@ -1,4 +1,4 @@
-"""Dense 3 x 3 and 2 x 2 convolutions by Winograd's method, and deconvolutions whose phases are.
+"""Packs and plans dense 3 x 3 and 2 x 2 subconvolutions by Winograd's method.
 
 A plain GEMM already runs at the core's limit, so only fewer multiplies are faster. The price is
 larger weights, and that a NaN or an infinity spreads over its tile.

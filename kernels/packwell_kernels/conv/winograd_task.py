@@ -1,4 +1,4 @@
-"""The task of a Winograd convolution: transform a block, multiply at each point, transform back."""
+"""The task of a Winograd GEMM: transform a block, multiply at each point, transform back."""
 
 from typing import Generic, NamedTuple, TypeVar
 

@@ -25,12 +25,14 @@ Word = TypeVar("Word")
 
 @dataclass(frozen=True)
 class Scheme:
+    """One Winograd algorithm: its filter size, and the points at which it evaluates."""
+
     taps: int
     points: tuple[float, ...]  # beside 0 and infinity
 
     @property
     def inputs(self) -> int:
-        """Along each side of a tile."""
+        """The side of an input tile."""
         return len(self.points) + 2
 
     @property
@@ -98,7 +100,7 @@ class Tiles(NamedTuple, Generic[Word]):
 
 
 class OutputArguments(NamedTuple, Generic[Word]):
-    """What the output kernel needs as well."""
+    """The second argument of the output transform."""
 
     top: Word  # the block's corner, counted from the first output that lies in the result
     left: Word

@@ -1,4 +1,4 @@
-"""Copies between any two layouts.
+"""The copy kernel, between any two strided layouts.
 
 Most copies turn NCHW into NHWC or back, at a model's edge. Those are done in registers, with
 shuffles: whole pixels at once for images of a few channels, and square blocks for the rest.

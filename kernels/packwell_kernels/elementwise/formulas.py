@@ -1,4 +1,4 @@
-"""Elementwise formulas: their functions, and the types that they are computed in."""
+"""Formulas, which the map kernel and the constant folder evaluate, and their vector functions."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,12 +34,12 @@ def evaluate(
 
 
 def computed_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
-    """f32 if any tensor holds floats, and otherwise int64, which wraps as narrower types do."""
+    """The type that a formula is computed in: f32 if any tensor holds floats, or else int64."""
     return np.dtype(np.float32 if any(dtype.kind == "f" for dtype in dtypes) else np.int64)
 
 
 def as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type for a kernel that only moves elements, so that one kernel serves each width."""
+    """The unsigned type of the same width, so that one kernel moves every type of that width."""
     return np.dtype(f"u{dtype.itemsize}")
 
 
@@ -81,7 +81,7 @@ def _divide(x: Value, y: Value) -> Value:
 
 
 def _round(x: Value) -> Value:
-    """To nearest even. SSE2 has no instruction for it."""
+    """Round to nearest even, without the instruction that SSE2 lacks."""
     whole = 2.0**23  # from here on, every f32 is a whole number
     rounded = (abs(x) + whole) - whole
     return (abs(x) < whole).select((x < 0).select(-rounded, rounded), x)

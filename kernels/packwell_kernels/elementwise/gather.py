@@ -1,4 +1,4 @@
-"""Moves elements by tables of positions: padding, gathering, nearest resizing and unpooling."""
+"""Kernels that move elements by index tables: padding, gathers, nearest resize, unpooling."""
 
 from collections.abc import Mapping
 from math import prod
@@ -35,7 +35,7 @@ def gather_step(
     fill: Array,
     threads: int,
 ) -> Step:
-    """Along each axis of `positions`, element `n` comes from `positions[axis][n]`.
+    """Plan a step whose element `n` along each given axis comes from `positions[axis][n]`.
 
     There are 1 to MAX_TABLES such axes. Where a position is -1, the result is `fill`.
     """
@@ -65,7 +65,7 @@ def gather_step(
     width = max(1, _ITERATION_ELEMENTS // max(run, 1))
 
     def loop(axis: int) -> Axis:
-        """Its offsets are the result's, the source's, and a position in each table."""
+        """An axis, with strides for the result, the source, and the index into each table."""
         moved = [0] * len(tables)
         if axis == inner or axis in looked_up:
             moved[[inner, *looked_up].index(axis)] = 1
@@ -90,9 +90,9 @@ def gather_kernel(target: Target, dtype: np.dtype[Any]) -> Kernel:
 
 
 def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) -> Step:
-    """Takes `count` values, their int64 positions, a result of `size` elements, and an int64.
+    """Plan a step on `count` values, their int64 positions, a result of `size`, and an int64.
 
-    Zeroes the result and puts each value in its place; the last one wins. The int64 becomes the
+    It zeroes the result and puts each value in its place; the last one wins. The int64 becomes the
     number of a value whose position lies outside the result, or -1 if there is none.
     """
     return Step(_scatter(target, as_bits(dtype)).address, [count, size], 1)

@@ -1,4 +1,4 @@
-"""The outer loops of every strided kernel. They are data, so no shape compiles anything."""
+"""The outer loops of every strided kernel. They are a table, so no shape compiles anything."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,19 +28,19 @@ class Strided(Protocol):
 
 
 class Axis(NamedTuple):
-    """A loop: its length, and what each turn adds to each of a kernel's offsets."""
+    """One loop: its length, and what an iteration adds to each of a kernel's offsets."""
 
     size: int
     strides: tuple[int, ...]
 
     def tiled(self, length: int, *extra: int) -> "Axis":
-        """The loop over pieces of this axis, with the strides of `extra` offsets added."""
+        """The loop over tiles of `length` along this axis, with strides for `extra` offsets."""
         strides = (stride * length for stride in self.strides)
         return Axis(divide_up(self.size, length), (*strides, *extra))
 
 
 def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
-    """The fewest loops that visit these tensors together, the last tensor's fastest first."""
+    """Coalesce the axes of tensors that are visited together, the last tensor's fastest first."""
     axes = [Axis(*axis) for axis in zip(shape, zip(*strides, strict=True), strict=True)]
     merged: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: abs(axis.strides[-1])):
@@ -54,7 +54,7 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[
 
 
 class LoopNest(NamedTuple):
-    """Nested loops whose turns, the cells, are dealt out to tasks. It starts a kernel's job."""
+    """Nested loops whose iterations are divided among tasks. It starts a kernel's job."""
 
     table: Array  # a row for each axis, fastest first
     axes: int
@@ -69,14 +69,14 @@ class LoopNest(NamedTuple):
 
 
 def job_words(code: FunctionBuilder, count: int) -> list[Value]:
-    """The words of the job that follow its Walk."""
+    """Load the words of the job that follow its `LoopNest`."""
     words = code.arguments[0].pointer(I64)
     return [words[len(LoopNest._fields) + position] for position in range(count)]
 
 
 @contextmanager
 def iterations(code: FunctionBuilder, offsets: int) -> Iterator[list[Value]]:
-    """Loops over this task's cells, and gives the offsets of each."""
+    """Loop over this task's iterations of the nest, yielding the offsets of each."""
     job, _, task, _ = code.arguments
     table, axes, count, tasks = (job.pointer(I64)[word] for word in range(len(LoopNest._fields)))
     with code.loop(count * (task + 1) // tasks, start=count * task // tasks) as iteration:
@@ -92,7 +92,7 @@ def iterations(code: FunctionBuilder, offsets: int) -> Iterator[list[Value]]:
 
 
 def widths(code: FunctionBuilder, count: Value, choices: Sequence[int]) -> Iterator[int]:
-    """Generates a branch for each vector width, of which the widest that `count` fills is taken."""
+    """Emit a branch for each vector width. At run time, the widest that `count` fills is taken."""
     for wider, lanes in zip([None, *choices], choices, strict=False):
         fits = count >= lanes
         with code.when(fits if wider is None else fits & (count < wider)):

@@ -1,4 +1,4 @@
-"""Applies a formula to strided tensors, element by element.
+"""The map kernel, which applies a formula to strided tensors element by element.
 
 A tile whose columns are not adjacent in memory passes through scratch, so one vector loop serves
 broadcasts and transpositions alike.
@@ -43,7 +43,7 @@ def map_step(
     result: Strided,
     threads: int,
 ) -> Step:
-    """The step takes the operands that are tensors, each in the result's shape, then the result."""
+    """Plan a step on the operands that are tensors, each in the result's shape, and the result."""
     tensors = [*(o for o in operands if not isinstance(o, int | float)), result]
     numbers = [o for o in operands if isinstance(o, int | float)]
     dtypes = tuple(None if isinstance(o, int | float) else o.dtype for o in (*operands, result))
@@ -62,7 +62,7 @@ def _map(
     dtypes: tuple[np.dtype[Any] | None, ...],
     computed: np.dtype[Any],
 ) -> None:
-    """`dtypes` are the operands' and the result's. None is a number in the job."""
+    """Emit a formula. `dtypes` are the operands' and the result's; None is a scalar in the job."""
     lanes, lane_type = code.target.lanes, stored_type(computed)
     tensors = [dtype for dtype in dtypes if dtype is not None]
     (constants,) = words_after_tiling(code, len(tensors), 1)
@@ -97,7 +97,7 @@ def _map(
 def _fetched(
     code: FunctionBuilder, tile: Tile, stage: Pointer, width: Value, height: Value
 ) -> Tile:
-    """The tile where whole vectors can be loaded from it, with a step of 1, or 0 if it repeats."""
+    """Return the tile with a step of 1, or 0 if it broadcasts, staging it in scratch if need be."""
     lanes = code.target.lanes
     address, pitch = Variable(tile.first.address), Variable(tile.pitch)
     repeats = tile.step.equals(0)

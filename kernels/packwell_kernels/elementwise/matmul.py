@@ -1,4 +1,4 @@
-"""Batched products of two matrices that are both computed by the model, so neither is packed."""
+"""The kernel for batched products of two activations, neither of which is packed."""
 
 from math import prod
 from typing import Any
@@ -26,7 +26,7 @@ _ROWS, _VECTORS = 6, 2  # a tile that fits 16 registers
 def matmul_step(
     target: Target, left: Strided, right: Strided, result: Strided, threads: int
 ) -> Step:
-    """All three have the same leading axes. The last axis of `right` and `result` is dense."""
+    """Plan a step. All three share their leading axes; `right` and `result` have dense rows."""
     *batch, rows, columns = result.shape
     depth = left.shape[-1]
     assert columns <= 1 or not depth or right.strides[-1] == result.strides[-1] == 1

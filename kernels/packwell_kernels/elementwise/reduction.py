@@ -1,7 +1,7 @@
-"""Sums, maxima and minima along one axis. The results are f32.
+"""The kernel for sums, maxima and minima along one axis, with f32 results.
 
-A long axis is reduced in chunks, whose results another step reduces. That spreads one sum over
-the threads, bounds its rounding error, and gives the same bits for any number of threads.
+A long axis is reduced in chunks, whose results another step reduces. That spreads one sum over the
+threads, bounds its rounding error, and gives the same bits for any number of threads.
 """
 
 import math
@@ -28,7 +28,7 @@ from packwell_kernels.targets import Target
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
 _CHAINS = 4  # independent vectors, which hide an addition's latency
-_COLUMNS = 256  # results of one cell
+_COLUMNS = 256  # results of one iteration
 
 
 def chunk_length(source: Strided, axis: int) -> int:
@@ -47,7 +47,7 @@ def reduce_step(
     divisor: float,
     threads: int,
 ) -> Step:
-    """Reduces each chunk of `axis` with "add", "max" or "min", and divides by `divisor`."""
+    """Plan a step that reduces each chunk of `axis` by "add", "max" or "min", over `divisor`."""
     chunk, length = chunk_length(source, axis), source.shape[axis]
     assert result.shape[axis] == divide_up(length, chunk) > 0
     kept = [1 if n == axis else size for n, size in enumerate(source.shape)]

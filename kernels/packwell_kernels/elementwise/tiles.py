@@ -1,4 +1,4 @@
-"""Cuts tensors of one shape into tiles of rows and columns, whatever their strides."""
+"""Tiles strided tensors of one shape into rows and columns, for the map and copy kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 def tiled_job(
     tensors: Sequence[Strided], terms: int, lanes: int, threads: int
 ) -> tuple[list[Field], int]:
-    """The job and its task count. Columns run where the last tensor is dense, if they are long."""
+    """Return a job and its task count. Columns follow the last tensor's fastest long axis."""
     axes = merged_axes(tensors[-1].shape, [tensor.strides for tensor in tensors])
     axes += [Axis(1, (0,) * len(tensors)) for _ in range(2)]
     columns = _first_long(axes, lanes)
@@ -78,7 +78,7 @@ def words_after_tiling(code: FunctionBuilder, tensors: int, count: int) -> list[
 def tiles(
     code: FunctionBuilder, dtypes: Sequence[np.dtype[Any]]
 ) -> Iterator[tuple[list[Tile], Value, Value]]:
-    """Loops over this task's tiles, and gives each tensor's, the width and the height."""
+    """Loop over this task's tiles, yielding each tensor's tile, the width and the height."""
     count = len(dtypes)
     columns, most_columns, rows, most_rows, *strides = job_words(code, 4 + 2 * count)
     bases = operand_pointers(code, dtypes)
@@ -91,7 +91,7 @@ def tiles(
 
 
 def move(code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value) -> None:
-    """Copies a tile one element at a time."""
+    """Emit a copy of a tile, one element at a time."""
     unroll = 4
     whole = width & -unroll
     with code.loop(height) as row:

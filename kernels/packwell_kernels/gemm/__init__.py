@@ -1,1 +1,1 @@
-"""Dense convolutions as matrix products: the indirect GEMM and what is built on it."""
+"""The matrix product that `conv` is built on: its micro-kernel, packed panels and epilogues."""

@@ -1,4 +1,4 @@
-"""What happens to a sum between the last multiply and the store."""
+"""The epilogue of a layer's kernel: activations, a residual sum or requantization."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ RESIDUAL = "residual"
 
 
 class Stage(NamedTuple):
-    """A function of functions.py, or RESIDUAL. A constant is a number, or one for each channel."""
+    """One step of an epilogue: a name from `math_functions`, or RESIDUAL, and its constants.
+
+    A constant is one number, or one for each channel.
+    """
 
     name: str
     constants: tuple[float | Array, ...] = ()
@@ -40,7 +43,7 @@ _STAGES: dict[str, Callable[..., Value]] = {**FUNCTIONS, "requantize": _requanti
 
 
 def constants_by_channel(stages: Sequence[Stage], channels: int) -> Array:
-    """The stages' constants as an f32 table, a row each."""
+    """Lay the stages' constants out as an f32 table of [constant, channel]."""
     constants = [constant for stage in stages for constant in stage.constants]
     table = np.empty((len(constants), channels), np.float32)
     with np.errstate(over="ignore"):
@@ -51,7 +54,7 @@ def constants_by_channel(stages: Sequence[Stage], channels: int) -> Array:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The stages without their numbers: the part that shapes the code."""
+    """The stages' names without their constants, as part of a kernel's specification."""
 
     dtype: DataType
     stages: tuple[tuple[str, int], ...] = ()  # a name, and how many constants it takes
@@ -65,12 +68,15 @@ class Epilogue:
         return any(name == RESIDUAL for name, _ in self.stages)
 
     def load_constants(self, first: Pointer, pitch: Value, lanes: int) -> list[Value]:
-        """One vector from each row of a table of constants."""
+        """Load one vector from each row of a table of constants."""
         rows = sum(count for _, count in self.stages)
         return [(first + pitch * row).load(lanes) for row in range(rows)]
 
     def apply(self, x: Value, constants: Sequence[Value], residual: Callable[[], Value]) -> Value:
-        """The stored form of the sum `x`. `residual` loads stored values, if they are needed."""
+        """Emit the stages on the sum `x`, and return it in the stored type.
+
+        `residual` loads the second input, and is called only if a stage adds it.
+        """
         remaining = iter(constants)
         for name, count in self.stages:
             if name == RESIDUAL:

@@ -1,7 +1,7 @@
-"""The indirect GEMM micro-kernel: some rows of positions times one panel of weights.
+"""The indirect GEMM micro-kernel, where layers spend their time: some rows times one weight panel.
 
-A row is an offset into the input, and a tap is an offset from the row, so the kernel never sees
-a stride, a dilation or a border. Its sums stay in registers until the epilogue has run.
+A row is an offset into the input, and a tap is an offset from the row, so the kernel never sees a
+stride, a dilation or a border. Its sums stay in registers until the epilogue has run.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ ROUND = 4  # steps of the unrolled loop
 
 
 class GemmArguments(NamedTuple, Generic[Word]):
-    """The argument of the micro-kernel."""
+    """The record that the micro-kernel is called with."""
 
     source: Word
     taps: Word  # byte offsets of the runs of input that a row reads
@@ -49,13 +49,15 @@ class GemmArguments(NamedTuple, Generic[Word]):
 
 
 class Row(NamedTuple, Generic[Word]):
+    """An entry of the indirection table: where one output position reads and writes."""
+
     source: Word  # bytes
     result: Word
     across: Word  # the horizontal part of `result`
 
 
 class Segment(NamedTuple, Generic[Word]):
-    """Columns of one vector that are neighbours in the result too."""
+    """Columns of one vector that are adjacent in the result too, and so are stored together."""
 
     column: Word
     length: Word
@@ -71,7 +73,7 @@ class Stores(NamedTuple):
 
 
 class KernelVariant(NamedTuple):
-    """What the code may assume of a panel. With few steps, each loop that goes is a gain."""
+    """What the generated code may assume of a panel. Each assumption removes a loop or a branch."""
 
     vectors: int
     stores: Stores
@@ -119,7 +121,7 @@ def multiply_panel(
 
 
 class _Tile:
-    """The sums of `height` rows and a panel's columns."""
+    """Emits the code for one register tile: `height` rows by a panel's columns."""
 
     def __init__(
         self,
@@ -167,7 +169,7 @@ class _Tile:
         self._loop_over_steps(unroll, sums_for)
 
     def multiply_single_row(self) -> None:
-        """Each step of a round has sums of its own, so that none waits for the one before."""
+        """Multiply with separate sums for each unrolled step, so that none waits for the last."""
         (sums,) = self.sums
         chains = [sums, *([Variable(s.value.like(0)) for s in sums] for _ in range(ROUND - 1))]
         self._loop_over_steps(ROUND, lambda step: [chains[step]])
@@ -177,7 +179,7 @@ class _Tile:
     def _loop_over_steps(
         self, unroll: int, sums_for: Callable[[int], list[list[Variable]]]
     ) -> None:
-        """Take every step of every run. `sums_for` gets a step's place in its round."""
+        """Emit the loop over taps and depth. `sums_for` gives the sums of each unrolled step."""
         code, job, dtype = self.code, self.job, self.operands.dtype
         rows = [(job.source + self._row(job, i).source).pointer(I8) for i in range(self.height)]
         first_weights = self.header + self.width * (1 + self.operands.offset_weights)
@@ -262,7 +264,7 @@ class _Tile:
         return row.gather(offsets + offsets[:1] * (self.lanes - len(offsets)))
 
     def _store_segments(self, height: Value) -> None:
-        """The way for rows that hang over the result's edge, and for columns that lie apart."""
+        """Store rows that cross the result's edge, or columns that lie apart, with masks."""
         code, job, stored = self.code, self.job, self.epilogue.dtype.stored
         spilled = code.stack(self.operands.dtype.computed, self.height * self.width + self.lanes)
         for position, total in enumerate(total for sums in self.sums for total in sums):

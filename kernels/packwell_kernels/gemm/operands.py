@@ -1,4 +1,4 @@
-"""The form in which the multipliers take inputs and weights, for each data type and target."""
+"""The input and weight types that the micro-kernel multiplies, for each data type and target."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from packwell_kernels.targets import DotProduct
 
 @dataclass(frozen=True)
 class Operands:
-    """Each step of a product takes 32 bits of input: one float, or `depth` small integers."""
+    """How one step multiplies 32 bits of input: one float, or `depth` small integers."""
 
     dtype: DataType
     dot: DotProduct | None = None
@@ -27,12 +27,12 @@ class Operands:
 
     @property
     def subtracts_offsets(self) -> bool:
-        """Weights widened to 16 bits have room to lose their zero point as they are loaded."""
+        """Whether weights lose their zero point as they are loaded, which needs 16-bit lanes."""
         return self.offset_weights and self.staged.bits == 16
 
     @property
     def sums_inputs(self) -> bool:
-        """8-bit weights keep their zero point, and the sums lose it times the sum of the inputs."""
+        """Whether weights keep their zero point, and the sum of the inputs corrects for it."""
         return self.offset_weights and self.staged.bits == 8
 
     def input_shift(self, zero_point: int) -> int:
@@ -47,7 +47,7 @@ class Operands:
         return pointer.view(I8).load(lanes * self.depth).to(Type("i", self.dot.bits))
 
     def accumulate(self, total: Value, inputs: Value, weights: Value) -> Value:
-        """One step. `inputs` holds the same 32 bits in every lane."""
+        """Emit one multiply-add step. `inputs` holds the same 32 bits in every lane."""
         if not self.dot:
             return inputs.multiply_add(weights, total)
         inputs = inputs.view(self.staged)

@@ -1,4 +1,4 @@
-"""The packed layout of a matrix: panels of columns, each stored in the order that it is read."""
+"""Packs a weight matrix for the micro-kernel: panels of columns, each in the order it is read."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,7 +16,10 @@ from packwell_kernels.targets import Target
 
 
 class Panels:
-    """`groups` matrices of `columns` columns (whole vectors) and `runs` runs of `run` weights."""
+    """The packed layout of `groups` matrices, each `columns` wide and `runs * run` deep.
+
+    `columns` is a whole number of vectors.
+    """
 
     def __init__(
         self, target: Target, operands: Operands, groups: int, columns: int, runs: int, run: int
@@ -84,7 +87,7 @@ class Panels:
 
 
 def _even_split(vectors: int, widths: range) -> list[int]:
-    """Panels as even as can be, and within `widths` if they can."""
+    """Split `vectors` into panels of nearly equal width, within `widths` where possible."""
     count = max(divide_up(vectors, widths[-1]), vectors // max(widths[0], widths[-1] & -2))
     narrow, wider = divmod(vectors, count)
     return [narrow] * (count - wider) + [narrow + 1] * wider

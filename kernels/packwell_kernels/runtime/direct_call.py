@@ -1,8 +1,8 @@
-"""The short way from Python into a one-input program.
+"""A fast path from Python into a program with one input and one output, for single operators.
 
-Checking two arrays in Python takes several microseconds, longer than a small operator runs. Native
-code reads the same facts from numpy's array header, whose layout is part of numpy's ABI. Whatever
-it does not accept goes the long way, which copies or explains.
+Checking two arrays in Python takes longer than a small operator runs (see `benchmarks.overheads`).
+Native code reads the same facts from NumPy's array header, whose layout is part of NumPy's ABI. It
+declines anything unusual, and `Plan.run` then copies the array or raises.
 """
 
 import math
@@ -31,7 +31,7 @@ _DECLINED = 2
 
 
 class _Header(NamedTuple):
-    """What follows the object header in an ndarray. The rank and the flags are 32 bits wide."""
+    """The fields after the object header of an ndarray. The rank and flags are 32 bits wide."""
 
     data: int
     rank: int
@@ -58,7 +58,10 @@ _SHAPES_OFFSET = 8 * len(_Call._fields)
 
 
 class DirectCall:
-    """`run(address, id(source), id(result))` is 0 if it ran. The caller keeps both arrays alive."""
+    """`run(address, id(source), id(result))` runs the program, and returns 0 unless it declined.
+
+    The caller keeps both arrays alive.
+    """
 
     def __init__(
         self,
@@ -85,14 +88,14 @@ class DirectCall:
 
 
 def prepare() -> None:
-    """Compile now what the first run would wait for."""
+    """Compile the scheduler and this fast path, so that the first run does not wait for them."""
     compiled(scheduler.run)
     compiled(_run)
 
 
 @native_helper
 def _data(call: _Call, array: int, shape: int, flags: int) -> int:
-    """The address of an array's elements, or 0 unless it is exactly as expected."""
+    """Return the address of an array's elements, or 0 unless its type, shape and flags match."""
     if load_word(array + _OBJECT_HEADER, -1) != call.array_type:
         return 0
     header = read_record(_Header, array + _OBJECT_HEADER)

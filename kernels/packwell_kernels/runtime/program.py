@@ -34,7 +34,7 @@ Field: TypeAlias = int | Array
 
 
 class Step:
-    """Tasks that may run in any order, on any threads. Unless `shared`, they stay on the caller."""
+    """A kernel's independent tasks and their job. Unless `shared`, they run on the caller."""
 
     __slots__ = ("_tables", "job", "kernel", "scratch_bytes", "shared", "tasks")
 
@@ -57,14 +57,14 @@ class Step:
 
 
 class Location(NamedTuple):
-    """Where a tensor lies: so many bytes into one of the buffers that a run is given."""
+    """A tensor's address in a run: the index of one of the run's buffers, and a byte offset."""
 
     slot: int
     offset: int = 0
 
 
 class Program:
-    """Steps in order, each with the places of its operands."""
+    """A table of steps and their operands' locations, which one native call runs in order."""
 
     def __init__(self, steps: Iterable[tuple[Step, Sequence[Location]]]) -> None:
         bound = [(step, places) for step, places in steps if step.tasks]
@@ -83,7 +83,7 @@ class Program:
 
 
 def task_count(work: float, most: int, threads: int) -> int:
-    """How many tasks to cut `work` (in vector multiply-adds) into, given `most` separable parts."""
+    """Choose how many tasks, at most `most`, to split `work` vector multiply-adds into."""
     if threads == 1:
         return min(1, most)
     count = min(int(work // _SMALLEST_TASK), threads * _TASKS_PER_THREAD)
@@ -107,7 +107,7 @@ def round_up(count: int, multiple: int = CACHE_LINE) -> int:
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
-    """An array that starts on a cache line, so that no vector straddles two."""
+    """Allocate an array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + CACHE_LINE, np.uint8)
     start = -address_of(room) % CACHE_LINE

@@ -1,8 +1,8 @@
-"""The native half of the thread pool: how callers post steps and workers take their tasks.
+"""The native half of `thread_pool`: it runs a program's steps, and hands their tasks to workers.
 
-A run takes a desk on the pool's board and posts its steps there, one after another. The caller
-takes tasks from the front and workers from the back, so that a core tends to get the same part
-of an image in each layer, and finds it in its own cache.
+Each concurrent run owns one job slot, which the workers scan for tasks. The caller takes tasks from
+the front and workers from the back, so that a core tends to get the same part of an image in each
+layer, and finds it in its own cache.
 """
 
 from packwell_kernels.codegen.numba_support import (
@@ -33,12 +33,12 @@ from packwell_kernels.runtime.program import (
     TASKS,
 )
 
-# Byte offsets in the board. With every desk taken the cores are busy, and a caller works alone.
+# Byte offsets in the pool's state. With every job slot taken, a further caller works alone.
 _THREADS, _CLOSED, _SLEEPERS, _SEMAPHORE, _FIRST_JOB_SLOT = 0, 8, 16, 64, 128
 _JOB_SLOTS, _JOB_SLOT_BYTES = 8, 128
 STATE_BYTES = _FIRST_JOB_SLOT + _JOB_SLOTS * _JOB_SLOT_BYTES
 
-# Byte offsets in a desk. _UNCLAIMED holds the first free task, and above it the end of them.
+# Byte offsets in a job slot. _UNCLAIMED holds the first free task, and above it their end.
 _TAKEN, _UNCLAIMED, _STEP, _OPERANDS, _SCRATCH, _SCRATCH_BYTES, _FINISHED = 0, 8, 16, 24, 32, 40, 64
 _END = 1 << 32
 
@@ -81,7 +81,7 @@ def _sleep(state: int) -> None:
 
 @native_helper
 def _take_tasks(job_slot: int, thread: int) -> int:
-    """Run tasks of the posted step until none is free, and count them."""
+    """Run unclaimed tasks of the slot's step until none is left, and return how many ran."""
     count = 0
     while True:
         unclaimed = atomic_load(job_slot + _UNCLAIMED)
@@ -104,6 +104,7 @@ def _take_tasks(job_slot: int, thread: int) -> int:
 
 @native_helper
 def _run_in_parallel(state: int, job_slot: int, step: int) -> None:
+    """Publish a step in the job slot, help to run it, and wait until all its tasks are done."""
     tasks = load_word(step, TASKS)
     store_word(job_slot + _STEP, 0, step)
     store_word(job_slot + _FINISHED, 0, 0)
@@ -164,7 +165,7 @@ def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> i
 
 @native_entry
 def worker_loop(state: int, thread: int) -> None:
-    """The life of a worker: help at every desk, sleep when idle, and return once closed."""
+    """Run tasks from every job slot, sleep when idle, and return once the pool is closed."""
     set_float_mode(float_mode() | FLUSH_DENORMALS)
     spins = 0
     while not atomic_load(state + _CLOSED):
@@ -180,7 +181,7 @@ def worker_loop(state: int, thread: int) -> None:
 
 @native_entry
 def resize(state: int, threads: int) -> None:
-    """Open a zeroed board for so many threads. With one thread, its workers return."""
+    """Set the pool's thread count, initializing a zeroed state. A count of 1 stops the workers."""
     if not atomic_swap(state + _THREADS, threads):
         _new_semaphore(state + _SEMAPHORE, 0, 0)
     if threads == 1:

@@ -1,4 +1,4 @@
-"""The pool of worker threads that runs programs outside the GIL."""
+"""The thread pool, on which operators and models run their programs outside the GIL."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from packwell_kernels.runtime.program import Program, address_of, aligned_empty
 
 
 class ThreadPool:
-    """`threads` counts the caller. One run uses every idle worker; concurrent runs share them."""
+    """Worker threads that all runs share. `threads` includes the thread that calls `run`."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -36,7 +36,7 @@ class ThreadPool:
             threading.Thread(None, _work, name, (self._state, thread), daemon=True).start()
 
     def run(self, program: Program, bases: Sequence[int]) -> None:
-        """Run `program` with its slots at these addresses, which nothing checks."""
+        """Run `program` on the buffers at these addresses, which nothing checks."""
         slots = np.array(bases, np.int64)
         table, steps = address_of(program.table), len(program.table)
         if scheduler.run(self.address, table, steps, address_of(slots), program.scratch_bytes):
@@ -48,7 +48,7 @@ class ThreadPool:
 
 
 def _work(state: Array, thread: int) -> None:
-    # The array, not its address, so that the board outlives its workers.
+    # The array, not its address, so that the state outlives its workers.
     scheduler.worker_loop(address_of(state), thread)
 
 
@@ -57,7 +57,7 @@ def _stop_workers(state: Array) -> None:
 
 
 def cpu_quota(root: Path = Path("/")) -> int:
-    """The cores that this process may use, by its affinity and its cgroups' quotas."""
+    """Count the cores that this process may use, by its affinity and its cgroups' quotas."""
     return max(1, math.floor(min([len(os.sched_getaffinity(0)), *_cgroup_quotas(root)])))
 
 

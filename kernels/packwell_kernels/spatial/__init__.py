@@ -1,1 +1,1 @@
-"""Operators that treat each channel alone. Memory bounds them, so vectors span the channels."""
+"""Pooling, unpooling and resizing. Each treats channels alike, so vectors span the channels."""

@@ -1,4 +1,4 @@
-"""Max, average and argmax pooling."""
+"""Max, average and argmax pooling, as reducers of the sliding window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,7 +86,7 @@ _HALF_NANS = 0x3FF  # of each sign
 
 
 def _rank(stored: Value) -> Value:
-    """What orders values as they are stored, so that a vector holds as many as it can."""
+    """Map stored values to ones that compare in the same order, without widening them."""
     if stored.type * 1 != U16:
         return stored
     # As integers the negative NaNs come lowest, and the subtraction wraps them round to the top.
@@ -152,7 +152,7 @@ class _Argmax(_Pool):
 
 @dataclass(frozen=True)
 class Pooling:
-    """Each method gives a step on (source, result). Any result size and padding is safe."""
+    """Plans a pooling step on (source, result). Any result size and padding is safe."""
 
     target: Target
     dtype: DataType
@@ -171,13 +171,13 @@ class Pooling:
     def average(
         self, counts: Sequence[Array], bounds: Bounds = UNBOUNDED, zero_point: int = 0
     ) -> Step:
-        """`counts` are the divisor's two factors, by row and by column: see `taps_within`."""
+        """Plan a mean. Its divisor is the product of `counts` by row and by column."""
         down, across = (each.astype(np.int32) for each in counts)
         tables = _Tables[Field](self._numbers(bounds, zero_point), down, across)
         return self._step(_Average(self.dtype), self.target.lanes, zero_point, tables)
 
     def argmax(self) -> Step:
-        """The third operand gets dense 32-bit indices into the window, `x * height + y`."""
+        """Plan a maximum that also writes its index in the window, `x * height + y`, as an i32."""
         return self._step(_Argmax(self.dtype), self.target.lanes, self.dtype.limits[0], ())
 
     def _numbers(self, bounds: Bounds, zero_point: int = 0) -> Array:

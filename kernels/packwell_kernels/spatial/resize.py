@@ -1,6 +1,6 @@
-"""Bilinear resizing. Two source rows are stretched into scratch, and blended for each output row.
+"""The bilinear resize kernel. It interpolates two source rows into scratch, and blends them.
 
-A stretched row serves every output row that needs it, so enlarging costs little more than the
+An interpolated row serves every output row that needs it, so enlarging costs little more than the
 stores.
 """
 
@@ -49,7 +49,7 @@ def bilinear(
     columns: Array,
     threads: int,
 ) -> Step:
-    """A step on (source, result), from the source coordinate of each output row and column.
+    """Plan a step on (source, result), from the source coordinate of each output row and column.
 
     Coordinates are clamped to the image. An NCHW tensor is a batch of one-channel images.
     """
@@ -114,7 +114,7 @@ def resize(code: FunctionBuilder, dtype: DataType, planar: bool) -> None:
 def _stretch_pixels(
     code: FunctionBuilder, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
 ) -> None:
-    """NHWC: a vector is some channels of one pixel."""
+    """Interpolate a row in NHWC, where a vector is some channels of one pixel."""
     with code.loop(job.width) as x:
         pixels = [source + side.pointer(I64)[x] for side in (job.columns_before, job.columns_after)]
         weight = job.column_weights.pointer(dtype.computed)[x]
@@ -129,7 +129,7 @@ def _stretch_pixels(
 def _stretch_plane(
     code: FunctionBuilder, job: _Job[Value], dtype: DataType, source: Pointer, result: Pointer
 ) -> None:
-    """NCHW: a vector is some neighbouring pixels, gathered from the row."""
+    """Interpolate a row of one channel, where a vector gathers neighbouring pixels."""
 
     def stretch(x: Value, lanes: int) -> None:
         left, right = (

@@ -1,4 +1,4 @@
-"""Shares the output rows of a batch among tasks."""
+"""Divides the output rows of a batch among the tasks of a spatial kernel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,4 +23,5 @@ def task_rows(code: FunctionBuilder, job: Any) -> Iterator[OutputRow]:
 
 
 def operand(code: FunctionBuilder, position: int, element: Type) -> Pointer:
+    """Load the address of a task's operand."""
     return code.arguments[1].pointer(I64)[position].pointer(element)

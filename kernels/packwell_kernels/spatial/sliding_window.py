@@ -54,7 +54,7 @@ class Job(NamedTuple, Generic[Word]):
 
 
 class TapGroup(NamedTuple):
-    """The taps of a row that are unrolled together, and the columns between two outputs."""
+    """The taps of a window's row that are unrolled together, and the stride between outputs."""
 
     taps: int
     stride: int
@@ -70,7 +70,7 @@ class TapGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Strip:
-    """One vector of channels of some neighbouring outputs."""
+    """The unit that a reducer computes: one vector of channels, for a few adjacent outputs."""
 
     code: FunctionBuilder
     job: Job[Value]
@@ -112,7 +112,7 @@ class Strip:
 
 
 class Reducer(Protocol):
-    """What a window computes. It is a part of the kernel's specification."""
+    """The arithmetic of a window, such as a maximum. It is part of the kernel's specification."""
 
     strips: ClassVar[tuple[int, ...]]  # the outputs that it computes at once, down to 1
 
@@ -164,6 +164,8 @@ def _list_pixels(
 
 @dataclass(frozen=True)
 class SlidingWindow:
+    """Plans the steps of one reducer and window size."""
+
     target: Target
     reducer: Reducer
     windows: tuple[Window, Window]
@@ -182,7 +184,7 @@ class SlidingWindow:
         extra: Sequence[Field],
         threads: int,
     ) -> Step:
-        """`extra` is the reducer's own record."""
+        """Plan a step on (source, result). `extra` is the reducer's own record."""
         (y, x), (down, across), dtype = ranges, self.windows, self.reducer.dtype
         run = TapGroup.of(across)
         rows, runs_across = result.batch * y.positions, across.size // run.taps

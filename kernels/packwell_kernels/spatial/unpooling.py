@@ -1,5 +1,8 @@
-"""Unpooling. Each output pixel picks from the one input whose window covers it, so an index
-is compared and never used as an address."""
+"""The unpooling kernel.
+
+Each output pixel reads the one input whose window covers it, so an index is compared and never used
+as an address.
+"""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -43,7 +46,7 @@ def unpooling(
     zero: int,
     threads: int,
 ) -> Step:
-    """A step on (source, dense indices, result). The result must lie within the windows."""
+    """Plan a step on (source, dense indices, result). The result must lie within the windows."""
     rows = result.batch * result.height
     tasks = task_count(8 * rows * result.width * result.channels / target.lanes, rows, threads)
     job = _Job(*result, *source.size, source.pixel_stride, *pool, *padding, zero, tasks)
@@ -51,7 +54,7 @@ def unpooling(
 
 
 def _place(output: Value, outputs: Value, before: Value, pool: Value) -> tuple[Value, Value, Value]:
-    """An output's input, and the range of window positions that land on it."""
+    """Return an output's input, and the range of window positions that land on it."""
     local = (output + before) % pool
     # The border also takes the positions that fall in the padding.
     first = output.equals(0).select(0, local)

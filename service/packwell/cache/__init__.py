@@ -1,4 +1,7 @@
-"""The weights cache: packed weights, stored once by content and mapped by all who need them."""
+"""The weights cache, the service's lowest layer: packed weights, stored once by content.
+
+It takes a key and a packing callback, and knows no operator.
+"""
 
 from packwell.cache.records import (
     REBUILD_REASONS,

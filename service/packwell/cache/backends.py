@@ -1,4 +1,4 @@
-"""Where packed bytes are kept: in checksummed files, or in memory for a private cache."""
+"""The backends that hold a cache's packed bytes: checksummed files, or private memory."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class Variant(NamedTuple):
 
 
 class UnusableEntry(Exception):
-    """A variant must be packed again."""
+    """A variant must be packed again, for one of REBUILD_REASONS."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -37,21 +37,21 @@ class UnusableEntry(Exception):
 
 class Backend(Protocol):
     def lock_key(self, key: str) -> AbstractContextManager[object]:
-        """Be the only one who packs `key`."""
+        """Lock `key` across threads and processes, so that it is packed once."""
 
     def load(self, variant: Variant, nbytes: int) -> np.ndarray:
-        """Return the verified bytes, or raise Unusable."""
+        """Return the verified bytes, or raise UnusableEntry."""
 
     def verify(self, variant: Variant) -> None:
-        """Read the bytes afresh, and raise Unusable if they are wrong."""
+        """Read the bytes afresh, and raise UnusableEntry if they are wrong."""
 
     def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
-        """Keep the bytes, and return the copy that is kept. Call it while `packing`."""
+        """Store read-only bytes, and return the stored copy. The caller holds `lock_key`."""
 
     def remove(self, variant: Variant) -> None: ...
 
     def sweep(self, wanted: Callable[[Variant], bool]) -> None:
-        """Remove what interrupted writes have left."""
+        """Remove what interrupted writes have left, and variants that are not `wanted`."""
 
 
 class MemoryBackend:
@@ -83,7 +83,7 @@ class MemoryBackend:
 
 
 class FileBackend:
-    """A file is the packed bytes, then a BLAKE3 checksum of its name and those bytes.
+    """Keeps each variant in a file: the packed bytes, then a BLAKE3 of its name and those bytes.
 
     Files are not synced: one that a power loss spoils fails its checksum and is packed again.
     `base` is a read-only folder, tried first.
@@ -167,7 +167,7 @@ def _name(variant: Variant) -> str:
 
 
 def _identity(variant: Variant, descriptor: int) -> object:
-    """Changes when the file is replaced or written to, so that it is verified again."""
+    """A value that changes when the file is replaced or written, so that it is verified again."""
     status = os.fstat(descriptor)
     return variant, status.st_ino, status.st_size, status.st_mtime_ns
 

@@ -1,4 +1,4 @@
-"""A versioned SQLite file that threads and processes share."""
+"""A versioned SQLite file that threads and processes share: an index, or a store's registry."""
 
 import os
 import shutil
@@ -25,9 +25,10 @@ _deferred: list[Callable[[], None]] = []
 
 
 class Database:
-    """`migrations[n]` is the SQL that takes format `n` to `n + 1`. No path means in memory.
+    """One connection, opened on demand and migrated. Without a path it is in memory.
 
-    `check_new` may raise to keep a missing or empty file from becoming a new database.
+    `migrations[n]` is the SQL that takes format `n` to `n + 1`. `check_new` may raise to keep a
+    missing or empty file from becoming a new database.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Database:
     def transaction(
         self, *, write: bool = True, durable: bool = False
     ) -> Iterator[sqlite3.Connection]:
-        """Any commit survives the death of the process; a `durable` one, a power loss too."""
+        """Run a transaction. A commit survives a crash, and a `durable` one a power loss too."""
         with _working():
             connection = self._connection or self._connect()
             if write:
@@ -62,7 +63,7 @@ class Database:
                 yield connection
 
     def seal(self) -> None:
-        """On closing, leave a plain file, which opens anywhere without creating sidecar files."""
+        """Leave WAL mode on closing, so that the file opens anywhere without sidecar files."""
         self._sealed = True
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""File locks, durable writes and full disks."""
+"""File locks, durable writes and full disks, for the cache and the store."""
 
 import errno
 import fcntl

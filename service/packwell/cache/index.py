@@ -1,4 +1,4 @@
-"""The shared bookkeeping of a cache: its state, counters, entries and references."""
+"""The cache's index in SQLite: its state, counters, keys and references."""
 
 import json
 import sqlite3
@@ -25,7 +25,7 @@ MIGRATIONS = (
 
 
 class Index:
-    """The ledger as one transaction sees it."""
+    """The queries on the index, within one transaction."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._run = connection.execute
@@ -88,7 +88,7 @@ class Index:
         )
 
     def entries(self, active: Collection[str], users: Iterable[User]) -> list[EntryInfo]:
-        """All entries, oldest first, with the claims of `living` holders and of `users`."""
+        """List all entries, oldest first, with the references of `active` leases and of `users`."""
         references: Counter[str] = Counter()
         names: dict[str, dict[str, None]] = defaultdict(dict)
         for lease, key, count in self._run("SELECT holder, key, count FROM holds"):

@@ -1,4 +1,8 @@
-"""Who holds references. A holder keeps a file locked, so the kernel tells us when it is gone."""
+"""Leases, which tell the cache whose references are still alive.
+
+A process that refers to entries holds a lock on a file of its own, so the kernel ends its lease
+when it dies.
+"""
 
 import fcntl
 import os
@@ -12,7 +16,7 @@ _held: "weakref.WeakSet[Leases]" = weakref.WeakSet()
 
 
 class Leases:
-    """Call the methods inside a write transaction, which keeps enrolling and reaping apart."""
+    """This object's lease and those of others. Use it inside a write transaction on the index."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -23,6 +27,7 @@ class Leases:
         return bool(self._name)
 
     def acquire(self) -> str:
+        """Return the name of this object's lease, taking one if it has none."""
         if self._folder and not self._name:
             name = secrets.token_hex(8)
             self._folder.mkdir(exist_ok=True)
@@ -39,7 +44,7 @@ class Leases:
         return name == self._name
 
     def active(self) -> list[str]:
-        """Name the holders that are alive, and remove the files of the others."""
+        """List the leases that are held, and remove the files of those that have expired."""
         if not self._folder:
             return [self._name]
         names = []
@@ -50,11 +55,11 @@ class Leases:
             except BlockingIOError:
                 names.append(path.name)
             except FileNotFoundError:
-                pass  # It has just resigned.
+                pass  # It has just been released.
         return names
 
     def release(self) -> None:
-        """End all references of this holder."""
+        """End this object's lease, and so all its references."""
         if self._folder and self._name:
             self._name = ""
             self._release()

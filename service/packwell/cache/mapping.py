@@ -1,4 +1,4 @@
-"""Memory mappings as numpy arrays. Python's own mmap would keep a descriptor open for each."""
+"""Memory mappings as NumPy arrays, for the backends. Python's mmap would hold a descriptor each."""
 
 import ctypes
 import mmap
@@ -53,5 +53,5 @@ def freeze(data: np.ndarray) -> np.ndarray:
 
 
 def trim_heap() -> None:
-    """Hand freed memory back to the system. The allocator would keep a parsed model's worth."""
+    """Return freed memory to the system. The allocator would keep a parsed model's worth."""
     _libc.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""What the cache hands out."""
+"""The cache's public records, and the interface that operators and models use."""
 
 import weakref
 from collections.abc import Callable
@@ -37,17 +37,17 @@ class Entry:
 
 
 class EntrySource(Protocol):
-    """All that operators and models need of a cache."""
+    """Where operators and models get packed weights: a cache, or a session on one."""
 
     def acquire(self, key: str, layout: str, nbytes: int, pack: Pack) -> Entry:
         """Return the weights of `key` in `layout`, calling `pack` only if they are not there."""
 
     def transaction(self) -> AbstractContextManager["EntrySource"]:
-        """Give a source whose acquires leave nothing behind if the block raises."""
+        """Yield a source whose entries are given back if the block raises."""
 
 
 class User(NamedTuple):
-    """A named claim on an entry, which outlives processes. One that is not live saves no memory."""
+    """A named reference to an entry, which outlives processes. Only a `live` one saves memory."""
 
     key: str
     name: str
@@ -56,6 +56,8 @@ class User(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheStats:
+    """A cache's state, sizes and counters."""
+
     state: str
     hits: int
     misses: int
@@ -71,6 +73,8 @@ class CacheStats:
 
 @dataclass(frozen=True)
 class EntryInfo:
+    """An entry's size and users."""
+
     key: str
     bytes: int
     references: int
@@ -81,6 +85,8 @@ class EntryInfo:
 
 @dataclass(frozen=True)
 class Damage:
+    """A packed file that failed verification."""
+
     key: str
     layout: str
     reason: str

@@ -1,4 +1,4 @@
-"""The `packwell` command. Each subcommand imports what it needs when it runs, to start quickly."""
+"""The `packwell` command, the top layer. Subcommands import lazily, so that it starts fast."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""packwell cache: looking after a store, whether or not a server is using it."""
+"""`packwell cache`, which maintains a store's caches, whether or not a server is using them."""
 
 import sys
 from collections.abc import Mapping
@@ -106,9 +106,9 @@ def show(caches: Mapping[str, "CacheStats"]) -> None:
 
 
 def as_documents(caches: Mapping[str, "CacheStats"]) -> list[object]:
-    from packwell.server.http import response_schemas as views
+    from packwell.server.http import response_schemas as schemas
 
-    return [views.cache(name, stats) for name, stats in caches.items()]
+    return [schemas.cache(name, stats) for name, stats in caches.items()]
 
 
 def _report(name: str, stats: "CacheStats", as_json: bool) -> None:

@@ -14,8 +14,8 @@ import click
 
 import packwell as pw
 from packwell.cli import output
-from packwell.cli.options import json_option, variable_for
-from packwell.server.settings import Settings
+from packwell.cli.options import json_option
+from packwell.server.settings import Settings, variable_for
 
 _TENANTS = ("acme", "globex", "initech", "umbrella")
 _CHANNELS = 128

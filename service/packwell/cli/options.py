@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from packwell.server.settings import Settings
+from packwell.server.settings import Settings, variable_for
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -16,12 +16,8 @@ EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 FINALIZATION = click.Choice(["soft", "hard"])
 
 
-def variable_for(name: str) -> str:
-    return f"PACKWELL_{name.removeprefix('--').replace('-', '_').upper()}"
-
-
 def option(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
-    """A flag that can also be set by its PACKWELL_* variable."""
+    """Declare a flag that can also be set by its PACKWELL_* variable."""
     details.setdefault("envvar", variable_for(flag))
     return click.option(flag, *names, show_envvar=True, show_default=True, **details)
 

@@ -1,4 +1,4 @@
-"""Results on stdout, progress on stderr."""
+"""What the commands print: results on stdout, and progress on stderr."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ def size(count: float) -> str:
 
 
 def plain(text: object) -> str:
-    """`text` without control characters: names come from files, and must not drive the terminal."""
+    """Escape control characters. Names come from files, and must not drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 

@@ -1,4 +1,4 @@
-"""packwell serve"""
+"""`packwell serve`, whose flags and variables are made from the fields of `Settings`."""
 
 import os
 import signal
@@ -8,11 +8,9 @@ from typing import Any
 
 import click
 
-from packwell.cli.options import EXISTING_FOLDER, FOLDER, Command, json_option, option, variable_for
+from packwell.cli.options import EXISTING_FOLDER, FOLDER, Command, json_option, option
 from packwell.server import logs
-from packwell.server.settings import Settings
-
-_FOLDERS = {"store": FOLDER, "scratch": FOLDER, "models": EXISTING_FOLDER}
+from packwell.server.settings import SECRETS, Settings, flag_for, variable_for
 
 
 def _details(setting: Field[Any]) -> dict[str, Any]:
@@ -23,14 +21,15 @@ def _details(setting: Field[Any]) -> dict[str, Any]:
         return {"type": click.IntRange(rules["min"], rules.get("max")), "metavar": "N"}
     if "choices" in rules:
         return {"type": click.Choice(rules["choices"])}
-    return {"type": _FOLDERS.get(setting.name, str)}
+    if "folder" in rules:
+        return {"type": EXISTING_FOLDER if "exists" in rules else FOLDER}
+    return {"type": str}
 
 
 def _settings_options(command: Command) -> Command:
     for setting in reversed(fields(Settings)):
-        flag = f"--{setting.name.replace('_', '-')}"
         details = {"default": setting.default, "help": setting.metadata["help"]}
-        command = option(flag, **details, **_details(setting))(command)
+        command = option(flag_for(setting.name), **details, **_details(setting))(command)
     return command
 
 
@@ -39,7 +38,7 @@ def _settings_options(command: Command) -> Command:
 @json_option
 def serve(as_json: bool, **values: Any) -> None:
     """Run the service."""
-    for name in ("token", "admin_token"):
+    for name in SECRETS:
         # click takes an empty variable for an unset one: a missing secret would open the server.
         if values[name] is None:
             values[name] = os.environ.get(variable_for(name))

@@ -1,4 +1,8 @@
-"""Whole ONNX models, in four stages: import, simplify, plan and run."""
+"""Whole ONNX models, on top of the operators.
+
+`onnx` imports a file into the `ir`, and `passes` simplify it. For each input shape, `lowering`
+turns it into kernel steps, and `plan` lays out their memory and runs them.
+"""
 
 from packwell.graph.inspection import FileReport, Inspection, inline_external_data, inspect
 from packwell.graph.model import Model

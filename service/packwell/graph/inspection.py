@@ -1,4 +1,4 @@
-"""What model files need, and how much of their weights they would share."""
+"""Reports what ONNX files need and how many weights they would share, for `packwell inspect`."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,7 +13,10 @@ from packwell.operators import Source, TensorSpec
 
 @dataclass(frozen=True)
 class FileReport:
-    """Bytes are those of the layers' weights before packing. An unsupported model has no layers."""
+    """One file's report. Sizes are those of layers' weights before packing.
+
+    An unsupported model has no layers.
+    """
 
     path: str
     opset: int
@@ -44,6 +47,7 @@ class _Contents(NamedTuple):
 def inspect(
     paths: Sequence[str | PathLike[str]], progress: Callable[[int, int, str], None] | None = None
 ) -> Inspection:
+    """Import each file, without packing anything, and compare their layers."""
     files = []
     for done, path in enumerate(paths):
         if progress:
@@ -52,12 +56,12 @@ def inspect(
     if progress:
         progress(len(paths), len(paths), "")
 
-    holders = Counter(layer for file in files for layer in file.layers)
+    files_with = Counter(layer for file in files for layer in file.layers)
     first = set(files[0].constants.values()) if files else set()
     reports = tuple(
         replace(
             file.report,
-            bytes_shared=sum(size for layer, size in file.layers.items() if holders[layer] > 1),
+            bytes_shared=sum(size for layer, size in file.layers.items() if files_with[layer] > 1),
             first_difference=next((n for n, d in file.constants.items() if d not in first), None),
         )
         for file in files
@@ -68,7 +72,7 @@ def inspect(
 
 
 def inline_external_data(path: str | PathLike[str]) -> bytes:
-    """The model as one file, which needs no folder round it."""
+    """Return the model as one file, with its external data inside."""
     from packwell.graph.onnx.model_file import inlined
 
     return inlined(path)
@@ -106,7 +110,7 @@ def _specs(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]
 
 
 def _layer(node: Node) -> tuple[str, int]:
-    """What makes two layers one entry of a cache, and the layer's size."""
+    """Return a layer's identity, which is equal where cache keys are, and its size."""
     layer, window = node.attributes, node.attributes["window"]
     sources: list[Source] = [layer[name] for name in ("weights", "bias") if layer[name]]
     steps = [[1, 1, *window.get(name, ())][-2:] for name in ("strides", "dilations")]

@@ -1,4 +1,4 @@
-"""The graph that import produces, simplification rewrites and planning reads."""
+"""The intermediate representation, which import produces, the passes rewrite and lowering reads."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class Node:
 
 
 def pointwise(function: str, inputs: Sequence[Value], output: Value, label: str) -> Node:
-    """A Map node that applies one function."""
+    """Make a Map node that applies one function."""
     attributes = {"formula": [[function, *range(len(inputs))]], "dtype": output.dtype.name}
     return Node("Map", list(inputs), [output], attributes, label)
 
@@ -81,7 +81,7 @@ class Port:
 
 @dataclass
 class Graph:
-    """Nodes in an order in which they can run."""
+    """A model's ports, and its nodes in topological order."""
 
     inputs: list[Port]
     outputs: list[Port]
@@ -91,7 +91,7 @@ class Graph:
         return {value: node for node in self.nodes for value in node.outputs}
 
     def consumers(self) -> dict[Value, list[Node | None]]:
-        """Each value's readers, once for each time they read it. None is the model's caller."""
+        """Map each value to its readers, once for each use. None stands for a graph output."""
         readers: dict[Value, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
             for value in node.operands:

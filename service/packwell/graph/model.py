@@ -1,4 +1,4 @@
-"""A loaded model: its layers' entries in a cache, and its plans for recent input shapes."""
+"""`Model`, which ties the stages together: a graph, its layers' cache entries, and recent plans."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -69,14 +69,14 @@ class Model:
         *,
         budget: Budget | None = None,
     ) -> dict[str, np.ndarray]:
-        """Computes the named outputs, or all. Tensors are in the model's own layout."""
+        """Compute the named outputs, or all. Tensors are in the model's own layout."""
         arrays = self._checked(inputs)
         names = self._output_names(outputs)
         results = self._plan(arrays, names, budget or _NO_LIMIT).run(arrays, self._arenas)
         return dict(zip(names, results, strict=True))
 
     def plan(self, inputs: Mapping[str, np.ndarray]) -> Plan:
-        """Does ahead of time all that a first run on such inputs would do, but run."""
+        """Plan and compile for inputs of these shapes, ahead of their first run."""
         return self._plan(self._checked(inputs), self._output_names(None), _NO_LIMIT)
 
     def _load_layers(self, cache: EntrySource) -> tuple[Entry, ...]:
@@ -90,7 +90,7 @@ class Model:
         return tuple(entries)
 
     def _check_fixed_shapes(self) -> None:
-        """Refuses a model that takes only one set of shapes, and could not run on them."""
+        """Refuse a model that takes only one set of shapes, and could not run on them."""
         views = {}
         for port in self._graph.inputs:
             if port.shape is None or -1 in port.shape or port.value in self._planning_values:
@@ -100,7 +100,7 @@ class Model:
             self._lower(self._graph, views, _CHECK_AT_LOAD)
 
     def _compile_moves(self) -> None:
-        """Whether these kernels are needed depends on the shapes, and no new shape may compile."""
+        """Compile the copy and gather kernels, which only some shapes need."""
         moved = {
             value.dtype for node in self._graph.nodes for value in (*node.operands, node.output)
         }
@@ -168,7 +168,7 @@ class Model:
 
 
 def _checked_input(array: np.ndarray, port: Port) -> np.ndarray:
-    """The array in C order and this CPU's byte order, if it is what the port takes."""
+    """Check an input against its port, and return it in C order and native byte order."""
     dtype, shape = port.value.dtype, port.shape
     if array.dtype != dtype and array.dtype.name != dtype.name:
         raise InvalidParameter(f"input {port.name!r} has dtype {array.dtype}, and must be {dtype}")

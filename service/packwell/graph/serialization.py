@@ -1,4 +1,4 @@
-"""A model after import and simplification, as data. It knows no CPU target and no packed layout."""
+"""The simplified graph as JSON, which the store keeps so that a restart imports nothing."""
 
 import base64
 import json
@@ -17,7 +17,9 @@ _INLINE_BYTES = 1 << 14  # smaller constants stand in the JSON itself
 
 
 class Blueprint:
-    """`tensors` are by digest. Every load reads the `constants` among them; the rest are layers'
+    """A simplified model as data. It depends on no CPU target and no packed layout.
+
+    `tensors` are by digest. Every load reads the `constants` among them; the rest are layers'
     weights, which are read only to be packed.
     """
 
@@ -27,7 +29,7 @@ class Blueprint:
 
     @classmethod
     def from_onnx(cls, source: str | PathLike[str] | bytes, *, fuse: bool = True) -> "Blueprint":
-        """From a path, or a file's bytes. Without `fuse`, no two nodes share a kernel."""
+        """Import and simplify a path or a file's bytes. Without `fuse`, no nodes are fused."""
         from packwell.graph.onnx.importer import Importer  # a restart need not import onnx
         from packwell.graph.onnx.model_file import ModelFile
         from packwell.graph.passes import simplify
@@ -53,7 +55,7 @@ class Blueprint:
     def from_json(
         cls, text: str, tensor: Callable[[str, tuple[int, ...], np.dtype], Source]
     ) -> "Blueprint":
-        """`tensor(digest, shape, dtype)` finds each of `tensors` again."""
+        """Read what `to_json` wrote. `tensor(digest, shape, dtype)` finds each of `tensors`."""
         document = json.loads(text)
         if document["format"] > FORMAT:
             raise InvalidState(
@@ -81,7 +83,7 @@ class Blueprint:
         return self._specs("outputs")
 
     def graph(self) -> Graph:
-        """A new graph. The weights of its layers are sources."""
+        """Make a new graph, whose layers have `Source`s for weights."""
         values = [
             Value(np.dtype(entry["dtype"])) if len(entry) == 1 else Value.of(self._read(entry))
             for entry in self._document["values"]

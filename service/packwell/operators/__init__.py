@@ -1,4 +1,7 @@
-"""The operators: each validates its parameters, looks up its weights and plans kernels."""
+"""Single operators, between the cache and the kernels. Models' layers build on the same parts.
+
+Each validates its parameters, looks up its weights, and plans kernels for an input shape.
+"""
 
 from packwell.operators.base import Operator, TensorSpec
 from packwell.operators.budget import Budget

@@ -1,4 +1,4 @@
-"""What all operators share: parameters, pixel strides, setup and the one-call form."""
+"""The base class of the operators: parameters, pixel strides, setup and calling."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ _TABLE_BYTES = 64  # the most that setup takes for each row and column of an out
 
 @dataclass(frozen=True)
 class Outline:
-    """What a run will be, before any memory is taken for it."""
+    """The shapes and the cost of a run, which are checked before its steps are planned."""
 
     source: Image
     result: Image
@@ -45,7 +45,7 @@ class Outline:
 
 
 class Operator(ABC):
-    """An immutable operator. Subclasses read their parameters and outline a run."""
+    """An immutable operator. A subclass reads its parameters, and implements `_outline`."""
 
     type: ClassVar[str]
     weighted: ClassVar[bool] = False
@@ -58,7 +58,7 @@ class Operator(ABC):
 
     @contextmanager
     def _reading(self, target: str | None, /, **given: object) -> Iterator[Parameters]:
-        """The body of a constructor."""
+        """Wrap a constructor's body: read the common parameters, then refuse unknown ones."""
         parameters = Parameters(given)
         with error_context(type(self).__name__):
             self._target = find_target(target)
@@ -72,7 +72,7 @@ class Operator(ABC):
         self._frozen = True
 
     def _read_channels(self, given: Parameters, channels: tuple[int, int] | None = None) -> None:
-        """The channels in and out, which only an operator with weights knows for sure."""
+        """Read the pixel strides. Only an operator with weights passes `channels`, in and out."""
         if channels is None and (count := given.optional("channels", axis_length)):
             channels = count, count
         self._channels = channels
@@ -95,8 +95,13 @@ class Operator(ABC):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """What creates the same operator again, beside its weights."""
+        """The normalized parameters, which with the weights create the same operator again."""
         return dict(self._parameters)
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        """`entry`, if there is one, in the form that a model has."""
+        return (self.entry,) if self.entry else ()
 
     @property
     def setup_options(self) -> tuple[str, ...]:
@@ -173,7 +178,7 @@ class Operator(ABC):
         budget: Budget | None = None,
         **options: Any,
     ) -> Plan:
-        """Check an input shape and plan its runs. Nothing is packed, and no entry is needed."""
+        """Check an input shape and plan its runs. It makes no look-up in the cache."""
         with error_context(type(self).__name__):
             if not self._target.runs_here:
                 raise UnsupportedParameter(f"this CPU cannot run target {self._target.name!r}")

@@ -1,4 +1,4 @@
-"""Limits on what one run may cost."""
+"""The limits on one run, for operators and models alike."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from packwell.errors import TooLarge
 
 @dataclass(frozen=True)
 class Budget:
-    """The defaults only keep every address and count far from overflowing."""
+    """Limits on a run's memory and arithmetic. The defaults only keep counts from overflowing."""
 
     bytes: int = 1 << 46
     multiply_adds: int = 1 << 62

@@ -1,4 +1,4 @@
-"""The 2-D convolution."""
+"""The 2-D convolution operator."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The 2-D deconvolution, or transposed convolution."""
+"""The 2-D deconvolution operator, or transposed convolution."""
 
 import math
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ from packwell_kernels.runtime.program import divide_up
 
 
 class Deconvolution2D(FilterOperator):
-    """Input pixel `i` and tap `k` add to output `i * stride + k * dilation - padding_before`.
+    """Deconvolves NHWC images with weights `[groups * group_out, height, width, group_in]`.
 
-    Weights are `[groups * group_out, height, width, group_in]`. It also takes `dtype`, the clamp,
-    the pixel strides and, when quantized, scales and zero points. The setup option `adjustment`
-    adds rows and columns at the end of the output.
+    Input pixel `i` and tap `k` add to output `i * stride + k * dilation - padding_before`. It also
+    takes `dtype`, the clamp, the pixel strides and, when quantized, scales and zero points. The
+    setup option `adjustment` adds rows and columns at the end of the output.
     """
 
     type = "deconvolution2d"

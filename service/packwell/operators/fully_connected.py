@@ -1,4 +1,4 @@
-"""The fully connected layer."""
+"""The fully connected operator."""
 
 import math
 from dataclasses import replace

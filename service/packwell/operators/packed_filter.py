@@ -1,4 +1,4 @@
-"""Weights that have been looked up in a cache, with the kernels that read them."""
+"""Joins the cache to the kernels: it makes a filter's key, packs on a miss, and plans steps."""
 
 import copy
 import json
@@ -100,7 +100,7 @@ class PackedFilter:
             _ = [k.address for k in self.kernels], [task.address for task in self._method.tasks]
 
     def steps(self, source: Image, result: Image, padding: Pair, threads: int) -> list[Step]:
-        """Steps on (source, result), and then the residual if a stage adds one.
+        """Plan steps on (source, result), and then the residual if a stage adds one.
 
         `padding` is the top and left padding. Any value is safe, as is any size of result.
         """
@@ -112,7 +112,7 @@ class PackedFilter:
 def filter_sources(
     dtype: DataType, tensors: Mapping[str, Array | Source | None]
 ) -> dict[str, Source]:
-    """The weights and the bias, in the types that are hashed and packed."""
+    """Check the weights and the bias, and convert them to the types that are hashed and packed."""
     if tensors.get("weights") is None:
         raise InvalidParameter("the tensor weights is missing: it is required")
     wanted = {"weights": dtype.numpy, "bias": dtype.bias}
@@ -149,7 +149,7 @@ def _converted(name: str, array: Array, dtype: np.dtype[np.generic]) -> Array:
 def filter_shape(
     kind: str, sources: Mapping[str, Source], groups: int
 ) -> tuple[int, int, int, int]:
-    """The outputs, height, width and inputs for each group, once they are checked."""
+    """Check the tensors' shapes. Return the outputs, the height, the width and a group's inputs."""
     shape, axes = sources["weights"].shape, _AXES[2 if kind == "fully_connected" else 4]
     if len(shape) != len(axes):
         raise invalid_value("the shape of weights", shape, f"[{', '.join(axes)}]")
@@ -167,7 +167,7 @@ def filter_shape(
 
 
 def _key(kind: str, filter_: Filter, sources: Mapping[str, Source]) -> str:
-    """The same on every CPU and in every release: finalized caches depend on it."""
+    """Make the cache key. Finalized caches rely on it being the same on every CPU and release."""
     fields = [
         kind,
         filter_.dtype.name,

@@ -1,4 +1,4 @@
-"""Reads parameters as Python, JSON or a query string gives them, and refuses what is wrong."""
+"""Reads operators' parameters as Python, JSON or a query gives them, and refuses wrong ones."""
 
 import math
 import reprlib
@@ -23,7 +23,7 @@ SIDE_LIMIT = 1 << 24
 
 
 class Parameters:
-    """Hands each given value to its reader once, and keeps what was read. None means absent."""
+    """Parses given values by name, and collects them in `accepted`. None counts as absent."""
 
     def __init__(self, given: Mapping[str, object]) -> None:
         self._given = dict(given)
@@ -55,7 +55,7 @@ class Parameters:
 
 @contextmanager
 def error_context(place: str) -> Iterator[None]:
-    """Begin the message of any refusal with `place`."""
+    """Prefix the message of any packwell error raised in the block with `place`."""
     try:
         yield
     except Error as error:
@@ -86,7 +86,7 @@ def whole_number(name: str, value: object, lowest: float, highest: float = math.
 
 
 def axis_length(name: str, value: object, lowest: int = 1) -> int:
-    """A length along one axis."""
+    """Parse a length along one axis, which must be below 2^24."""
     length = whole_number(name, value, lowest)
     if length >= SIDE_LIMIT:
         raise UnsupportedParameter(f"{name} is {reprlib.repr(value)}: it must be below 2^24")
@@ -94,7 +94,7 @@ def axis_length(name: str, value: object, lowest: int = 1) -> int:
 
 
 def items(value: object) -> list[object]:
-    """The members of a sequence or of "a,b", or else the value alone."""
+    """Split a sequence, or text such as "a,b", into its members. Anything else is one member."""
     if isinstance(value, str):
         return list(value.split(","))
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
@@ -148,7 +148,7 @@ def stored_integer(dtype: DataType) -> Callable[[str, object], int]:
 
 
 def read_bounds(given: Parameters, dtype: DataType) -> tuple[float, float]:
-    """`output_min` and `output_max`, within the range of the type."""
+    """Read `output_min` and `output_max`, and limit them to the range of the type."""
 
     def bound(name: str, value: object) -> float:
         parsed = number(name, value)

@@ -1,4 +1,4 @@
-"""An operator set up for one input shape."""
+"""An operator's plan for one input shape: it checks the arrays, and runs the program on them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ class Signature:
 
 
 class Plan:
-    """Any number of threads may run one plan at once."""
+    """The result of `Operator.setup`. Any number of threads may run one plan at once."""
 
     def __init__(
         self, signature: Signature, path: str, program: Program, pool: ThreadPool, entry: object
@@ -59,7 +59,7 @@ class Plan:
             self._direct = DirectCall(pool, program, source.dtype, source.shape, self.output_shape)
 
     def run(self, x: Array, /, *others: Array, out: Any = None) -> Any:
-        """The output, or a tuple of them. `out` is written and returned, if it is given."""
+        """Return the output, or a tuple of them. If `out` is given, it is written and returned."""
         direct = self._direct
         if direct is not None and not others:
             if out is None:

@@ -10,7 +10,7 @@ Plan = TypeVar("Plan")
 
 
 class PlanCache(Generic[Plan]):
-    """The `size` plans last used. An owner's plans go when it does, and their weights with them."""
+    """Keeps the `size` plans last used. It holds owners weakly, and their plans go with them."""
 
     def __init__(self, size: int) -> None:
         self._size = size

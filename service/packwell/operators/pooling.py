@@ -1,7 +1,4 @@
-"""Max, average and argmax pooling.
-
-Like every operator without weights, they take `cache` and leave it alone.
-"""
+"""The max, average and argmax pooling operators. They accept `cache`, and do not use it."""
 
 from abc import abstractmethod
 from typing import Any
@@ -28,7 +25,7 @@ from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling
 
 
 def index_spec(image: Image) -> TensorSpec:
-    """The indices that go with an image: one for each channel in use."""
+    """The spec of an image's argmax indices: one for each channel in use."""
     return TensorSpec("index", np.dtype(np.uint32), (image.batch, *image.size, image.channels))
 
 
@@ -101,7 +98,7 @@ class _ReducingPooling(_Pooling):
             self._read_own(given)
 
     def _read_own(self, given: Parameters) -> None:
-        """The parameters that only one kind has."""
+        """Read the parameters that only this kind of pooling has."""
 
 
 class MaxPooling2D(_ReducingPooling):

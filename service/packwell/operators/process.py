@@ -1,4 +1,4 @@
-"""What the operators of a process share: the CPU target and the default thread pool."""
+"""What a process's operators and models share: the CPU target, the default pool and work timers."""
 
 import os
 import threading
@@ -36,7 +36,7 @@ def default_pool() -> ThreadPool:
 
 
 def find_target(name: str | None = None) -> Target:
-    """The target of that name, or else this process's."""
+    """Return the target of that name, or else this process's."""
     try:
         return current_target() if name is None else target_named(name)
     except TargetError as error:

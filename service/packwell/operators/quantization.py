@@ -1,4 +1,4 @@
-"""The scales and zero points of a quantized filter."""
+"""The scales and zero points of a quantized operator or layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 @dataclass(frozen=True)
 class Quantization:
-    """The weights have one scale and zero point, or one for each output channel."""
+    """Scales and zero points. The weights have one of each, or one for each output channel."""
 
     input_scale: float
     weights_scales: tuple[float, ...]

@@ -1,4 +1,4 @@
-"""The operators by their HTTP type, and their creation from untrusted definitions."""
+"""The operators by their HTTP type, from which the store creates them."""
 
 import reprlib
 from collections.abc import Callable, Mapping
@@ -38,7 +38,7 @@ _RESERVED = *_TENSORS, "cache", "target", "self"  # arguments of a constructor, 
 def sources_of(
     type_: str, tensors: Mapping[str, Array | Source], parameters: Mapping[str, object]
 ) -> dict[str, Source]:
-    """An operator's tensors as they are hashed and packed, which is what a store must keep."""
+    """Check an operator's tensors, and return them as they are hashed, packed and stored."""
     operator = OPERATORS[one_of(OPERATORS)("type", type_)]
     with error_context(operator.__name__):
         for name in tensors:
@@ -58,7 +58,7 @@ def create(
     cache: EntrySource | None = None,
     target: str | None = None,
 ) -> Operator:
-    """For a `target` that this CPU lacks, the operator packs its weights and cannot be set up."""
+    """Create an operator by its type. For a `target` that this CPU lacks, it can only pack."""
     sources = sources_of(type_, tensors, parameters)
     construct: Callable[..., Operator] = OPERATORS[type_]
     for name in _RESERVED:

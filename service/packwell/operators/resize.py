@@ -1,4 +1,4 @@
-"""Bilinear resizing."""
+"""The bilinear resize operator."""
 
 from collections.abc import Callable
 from types import MappingProxyType

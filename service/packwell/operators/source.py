@@ -1,4 +1,4 @@
-"""Tensors known by their content, so that a cache hit never has to read them."""
+"""Lazy tensors with a content hash, from which cache keys are made without reading the weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from packwell_kernels.datatypes import Array
 
 @dataclass(frozen=True)
 class Source:
+    """A tensor's shape, type and digest. `load` reads its values."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     digest: str
@@ -19,7 +21,7 @@ class Source:
 
     @classmethod
     def of(cls, array: Array) -> "Source":
-        """The digest names stored files and is part of every cache key: it must never change."""
+        """Hash an array. Stored files and cache keys rely on the digest: never change it."""
         plain = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
         digest = blake3(f"{plain.dtype.name}[{','.join(map(str, plain.shape))}]".encode())
         digest.update(plain.reshape(-1).view(np.uint8).data)

@@ -1,4 +1,4 @@
-"""Unpooling: the inverse of argmax pooling."""
+"""The unpooling operator, the inverse of argmax pooling."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the operators with weights share."""
+"""The base classes of the operators that have weights."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -35,7 +35,7 @@ class WeightedOperator(Operator):
         build: Callable[..., PackedFilter] = PackedFilter,
         groups: int = 1,
     ) -> None:
-        """The last part of a constructor: whatever can be refused is refused before the look-up."""
+        """Finish a constructor: check everything else, and then acquire the packed weights."""
         dtype = self._dtype
         sources = filter_sources(dtype, {"weights": weights, "bias": bias})
         outputs, _, _, inputs = filter_shape(self.type, sources, groups)
@@ -85,7 +85,7 @@ class FilterOperator(WeightedOperator):
             )
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
-        """Refuse a default for setup that no input could make valid."""
+        """Refuse a default setup option that no input could make valid."""
 
     def _outline_of(self, source: Image, axes: list[OutputAxis], path: str, taps: int) -> Outline:
         result = self._result(source, (axis.size for axis in axes))

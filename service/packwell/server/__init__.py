@@ -1,4 +1,7 @@
-"""The HTTP service. `create_app(Settings(...))` is a plain ASGI app; `serve` runs it."""
+"""The server, on top of the store. `create_app(Settings(...))` is an ASGI app, and `serve` runs it.
+
+`inference_service` does the work, and `http` translates for it.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Who may do what: the two tokens, the rule for other addresses, and the cross-site rule."""
+"""The service's access rules: the two tokens, addresses beyond loopback, and other sites."""
 
 import hmac
 import ipaddress

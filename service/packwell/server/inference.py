@@ -1,86 +1,203 @@
-"""Running an operator or a model for a request, and counting what it took."""
+"""An inference on arrays, for `InferenceService`: the checks, the run and classification."""
 
-from collections.abc import Mapping
-from time import perf_counter_ns
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from packwell.errors import InvalidParameter
-from packwell.operators import Operator, Plan
-from packwell.server.http import inputs, outputs
-from packwell.server.http import response_schemas as views
-from packwell.server.http.request import Call
-from packwell.server.http.request_schemas import RunRequest
-from packwell.server.http.response import Answer
-from packwell.server.metrics.recorder import Phases
-from packwell.store import Served
-from packwell.wire.documents import dumps
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.operators import Budget, Operator, Plan, TensorSpec, ThreadPool
+from packwell.operators.plan_cache import PlanCache
+from packwell.store import Registration, Served
+from packwell.wire.datatypes import datatype_of
+from packwell.wire.documents import brief, dumps
+from packwell.wire.tensors import Layout
 
+Encoded_co = TypeVar("Encoded_co", covariant=True)
+
+CLASS_BYTES = 128  # what one class may take as a Python string
 # Request parameters that belong to the protocol or to Triton, and so are never operator options.
-_PROTOCOL_PARAMETERS = frozenset({"binary_data_output", "content_type", "priority", "timeout"})
+_PROTOCOL_PARAMETERS = {"binary_data_output", "content_type", "output", "priority", "timeout"}
 _PROTOCOL_PREFIXES = ("sequence_", "triton_")
 
 
-def infer(call: Call, served: Served, schema: type[RunRequest], fields: dict[str, str]) -> Answer:
-    """Answer with the outputs, after `fields`."""
-    service, record = call.service, served.registration
-    settings, versioned = service.settings, (record.name, record.version)
-    try:
-        given = inputs.read(call.body.payload(), schema, record, settings.max_request_bytes)
-        wanted = outputs.wishes(given, record, call.query.get("output"))
-        decoded = perf_counter_ns()
-        arrays = _compute(call, served, given, list(wanted))
-        computed = perf_counter_ns()
-        if given.is_npy:
-            answer = outputs.as_npy(arrays[next(iter(wanted))])
+class OutputOptions(NamedTuple):
+    """An output that a request asks for. With `classes`, it gets so many top scores as text."""
+
+    name: str
+    classes: int = 0
+
+    @classmethod
+    def of(cls, name: str, parameters: Mapping[str, Any]) -> Self:
+        """Read the protocol's parameters of an output."""
+        if "shared_memory_region" in parameters:
+            raise UnsupportedParameter(f"output {brief(name)}: shared memory is not supported")
+        classes = parameters.get("classification", 0)
+        if type(classes) is not int or classes < 0:
+            raise InvalidParameter(
+                f"output {brief(name)}: classification is {brief(classes)}; it must be a count"
+            )
+        return cls(name, classes)
+
+
+class InferenceResponse(NamedTuple):
+    registration: Registration
+    outputs: dict[str, np.ndarray]
+
+
+@dataclass(slots=True)
+class InferenceRequest:
+    """Named arrays, the outputs wanted (by default all), and an operator's setup options.
+
+    It is also the `Codec` of a caller that has nothing to decode or encode.
+    """
+
+    inputs: Mapping[str, np.ndarray]
+    outputs: Sequence[OutputOptions] = ()
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    def decode(self, registration: Registration) -> Self:
+        return self
+
+    def encode(self, response: InferenceResponse) -> InferenceResponse:
+        return response
+
+
+class Codec(Protocol[Encoded_co]):
+    """A transport's side of one inference. Both methods run on the thread that computes it."""
+
+    def decode(self, registration: Registration) -> InferenceRequest: ...
+
+    def encode(self, response: InferenceResponse) -> Encoded_co: ...
+
+
+class Executor:
+    """Runs operators and models on one worker's pool, within its budget."""
+
+    def __init__(self, pool: ThreadPool, budget: Budget, max_plans: int) -> None:
+        self._pool, self._budget = pool, budget
+        self._plans: PlanCache[Plan] = PlanCache(max_plans)
+
+    def run(self, served: Served, request: InferenceRequest) -> InferenceResponse:
+        record, runner = served.registration, served.runner
+        _check_inputs(record, request.inputs, record.inputs)
+        wanted = _checked_outputs(record, request.outputs)
+        if isinstance(runner, Operator):
+            arrays = [request.inputs[spec.name] for spec in record.inputs]
+            result = self._plan(served, arrays[0].shape, request.parameters).run(*arrays)
+            results = result if isinstance(result, tuple) else (result,)
+            made = {spec.name: array for spec, array in zip(record.outputs, results, strict=True)}
         else:
-            fields = fields if given.id is None else fields | {"id": given.id}
-            answer = outputs.as_document(fields, arrays, wanted, record, settings.max_run_bytes)
-    except Exception:
-        service.metrics.failure(versioned, perf_counter_ns() - call.started)
-        raise
-    ended = perf_counter_ns()
-    phases = Phases(
-        call.picked - call.queued, decoded - call.picked, computed - decoded, ended - computed
-    )
-    first = next(iter(given.arrays.values()), np.empty(()))
-    rows = len(first) if first.ndim and views.is_batched(record) else 1
-    service.metrics.success(versioned, rows, phases, ended - call.started)
-    return answer
+            made = runner.run(request.inputs, list(wanted), budget=self._budget)
+        return InferenceResponse(record, self._classified(record, made, wanted))
+
+    def set_up(
+        self, served: Served, inputs: Mapping[str, Layout], parameters: Mapping[str, Any]
+    ) -> Plan:
+        """Plan an operator for the shape of its first input, and keep the plan."""
+        record = served.registration
+        _check_inputs(record, inputs, record.inputs[:1])
+        return self._plan(served, inputs[record.inputs[0].name].shape, parameters)
+
+    def _plan(self, served: Served, shape: tuple[int, ...], parameters: Mapping[str, Any]) -> Plan:
+        operator = served.runner
+        assert isinstance(operator, Operator)
+        options = {
+            name: value
+            for name, value in parameters.items()
+            if name not in _PROTOCOL_PARAMETERS and not name.startswith(_PROTOCOL_PREFIXES)
+        }
+        if unknown := options.keys() - set(operator.setup_options):
+            raise InvalidParameter(
+                f"{title(served.registration)}: {min(unknown)[:40]!r} is not a setup option; "
+                f"it takes {', '.join(operator.setup_options) or 'none'}"
+            )
+
+        def build() -> Plan:
+            return operator.setup(shape, pool=self._pool, budget=self._budget, **options)
+
+        return self._plans.get(served, (shape, dumps(options)), build)
+
+    def _classified(
+        self, record: Registration, made: Mapping[str, np.ndarray], wanted: Mapping[str, int]
+    ) -> dict[str, np.ndarray]:
+        outputs, text_bytes = {}, 0
+        for name, classes in wanted.items():
+            array = made[name]
+            if classes:
+                rows = array.shape[:1] if is_batched(record) else ()
+                array = array.reshape(*rows, math.prod(array.shape[len(rows) :]))
+                classes = min(classes, array.shape[-1])
+                text_bytes += math.prod(rows) * classes * CLASS_BYTES
+                check_text_size(record, text_bytes, self._budget.bytes)
+                array = _top_classes(array, classes)
+            outputs[name] = array
+        return outputs
 
 
-def plan_for(
-    call: Call, served: Served, shape: tuple[int, ...], parameters: Mapping[str, Any]
-) -> Plan:
-    """The operator's plan for this shape, with options from `parameters` and from the query."""
-    service, operator = call.service, served.runner
-    assert isinstance(operator, Operator)
-    options = {
-        name: value
-        for name, value in (*call.query.items(), *parameters.items())
-        if name not in _PROTOCOL_PARAMETERS and not name.startswith(_PROTOCOL_PREFIXES)
-    }
-    options.pop("output", None)
-    if unknown := options.keys() - set(operator.setup_options):
-        raise InvalidParameter(
-            f"{inputs.place(served.registration)}: {min(unknown)[:40]!r} is not a setup option; "
-            f"it takes {', '.join(operator.setup_options) or 'none'}"
+def is_batched(record: Registration) -> bool:
+    """Whether every input and output starts with a free axis, which Triton takes as the batch."""
+    specs = (*record.inputs, *record.outputs)
+    return all(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
+
+
+def title(record: Registration) -> str:
+    """How a message names an operator or a model."""
+    return f"{record.kind} {record.name!r}"
+
+
+def listed(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(repr(spec.name) for spec in specs)
+
+
+def check_text_size(record: Registration, nbytes: int, limit: int) -> None:
+    if nbytes > limit:
+        raise TooLarge(
+            f"{title(record)}: as text, the outputs would pass the limit of {limit} bytes; "
+            "set the parameter binary_data_output"
         )
 
-    def build() -> Plan:
-        return operator.setup(shape, pool=service.pool, budget=service.budget, **options)
 
-    return service.plans.get(served, (shape, dumps(options)), build)
+def _check_inputs(
+    record: Registration, given: Mapping[str, np.ndarray | Layout], required: Sequence[TensorSpec]
+) -> None:
+    """Check names and element types. The operator or model checks the shapes."""
+    dtypes = {spec.name: spec.dtype for spec in record.inputs}
+    for name, tensor in given.items():
+        if name not in dtypes:
+            raise InvalidParameter(
+                f"{title(record)} has no input {brief(name)}; it takes {listed(record.inputs)}"
+            )
+        if tensor.dtype != dtypes[name]:
+            found, wanted = (f"{datatype_of(t)} ({t})" for t in (tensor.dtype, dtypes[name]))
+            raise InvalidParameter(
+                f"{title(record)}: the dtype of {name!r} is {found}; it must be {wanted}"
+            )
+    for spec in required:
+        if spec.name not in given:
+            raise InvalidParameter(f"{title(record)}: the input {spec.name!r} is missing")
 
 
-def _compute(
-    call: Call, served: Served, given: inputs.Inputs, names: list[str]
-) -> dict[str, np.ndarray]:
-    runner = served.runner
-    if not isinstance(runner, Operator):
-        return runner.run(given.arrays, names, budget=call.service.budget)
-    arrays = [given.arrays[spec.name] for spec in runner.inputs]
-    result = plan_for(call, served, arrays[0].shape, given.parameters).run(*arrays)
-    results = result if isinstance(result, tuple) else (result,)
-    return {spec.name: array for spec, array in zip(runner.outputs, results, strict=True)}
+def _checked_outputs(record: Registration, asked: Sequence[OutputOptions]) -> dict[str, int]:
+    """The number of classes, or 0, for each output to compute."""
+    every, wanted = {spec.name: 0 for spec in record.outputs}, {}
+    for name, classes in asked:
+        if name not in every or name in wanted:
+            raise InvalidParameter(
+                f"{title(record)}: the output {brief(name)} is unknown or asked for twice; "
+                f"there are {listed(record.outputs)}"
+            )
+        wanted[name] = classes
+    return wanted or every
+
+
+def _top_classes(scores: np.ndarray, count: int) -> np.ndarray:
+    """The highest scores of each row as "value:index", the lowest index first among equals."""
+    is_float = scores.dtype.kind == "f"
+    order = np.argsort(-scores if is_float else ~scores, kind="stable")[..., :count]
+    best = np.take_along_axis(scores, order, -1)
+    pairs = zip(best.ravel().tolist(), order.ravel().tolist(), strict=True)
+    texts = [f"{value:{'f' if is_float else 'd'}}:{index}" for value, index in pairs]
+    return np.array(texts, object).reshape(order.shape)

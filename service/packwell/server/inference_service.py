@@ -1,25 +1,39 @@
-"""One worker's state: its store, threads, queues and plans."""
+"""One worker's service, on arrays and records. Transports sit above it, and the store below.
 
-import logging
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+Access, admission and metrics are all here, so a transport only translates. It calls `authorize`,
+then one coroutine, which waits in the queue of its role and runs on that queue's threads.
+"""
 
-from packwell.errors import Error, InvalidState, NotFound, Overloaded
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial, wraps
+from itertools import groupby
+from time import perf_counter_ns
+from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from packwell.cache import CacheStats, EntryInfo
+from packwell.errors import InvalidState
 from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name, work_seconds
-from packwell.operators.plan_cache import PlanCache
+from packwell.server import access
 from packwell.server.access import Role
-from packwell.server.logs import event
-from packwell.server.metrics.recorder import MetricsRecorder, Report
-from packwell.server.scheduling import WorkQueue
+from packwell.server.context import current_request
+from packwell.server.inference import Codec, Executor, is_batched
+from packwell.server.metrics import prometheus
+from packwell.server.metrics.recorder import MetricsRecorder, Phases, Report, Series
+from packwell.server.model_manager import Description, IndexEntry, ModelManager
+from packwell.server.scheduling import BufferLimit, WorkQueue
 from packwell.server.settings import Settings
-from packwell.store import Registration, Scanned, Served, Store
+from packwell.store import Registered, Registration, Served, Store
+from packwell.store.records import choose_version
+from packwell.wire.tensors import Layout
+
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 # Reads and changes mostly wait on files and locks, and never hold up inference.
 _SIDE_THREADS = 4
 _SIDE_ROOM = 64
-# How long an idle worker may keep in memory what another has deleted.
-_REFRESH_SECONDS = 0.5
 
 
 def threads_for(settings: Settings, worker: int) -> int:
@@ -28,107 +42,88 @@ def threads_for(settings: Settings, worker: int) -> int:
     return max(1, share + (worker < spare))
 
 
-class Service:
-    store: Store
-    pool: ThreadPool
+def _queued(
+    role: Role,
+) -> Callable[
+    [Callable[Concatenate["InferenceService", Arguments], Result]],
+    Callable[Concatenate["InferenceService", Arguments], Coroutine[Any, Any, Result]],
+]:
+    """Make a blocking method into a coroutine that runs it in the queue of `role`."""
+
+    def decorate(method: Any) -> Any:
+        @wraps(method)
+        async def submit(service: "InferenceService", *arguments: Any, **keywords: Any) -> Any:
+            if role is Role.CHANGE:
+                service.check_changeable()
+            return await service.submit(role, partial(method, service, *arguments, **keywords))
+
+        return submit
+
+    return decorate
+
+
+class InferenceService:
+    """Call `open`, and then its coroutines from one event loop. They raise only `pw.Error`s.
+
+    With `refusal`, every change is refused with that message.
+    """
 
     def __init__(
         self,
         settings: Settings,
-        metrics: MetricsRecorder,
+        metrics: MetricsRecorder | None = None,
         worker: int = 0,
         *,
         refusal: str | None = None,
-        sends_views: bool = False,
     ) -> None:
-        """`sends_views` says that the ASGI server takes a memoryview as a body, as uvicorn does."""
         self.settings = settings
-        self.metrics = metrics
-        self.sends_views = sends_views
-        self.threads = threads_for(settings, worker)
-        self.budget = Budget(settings.max_run_bytes, settings.max_multiply_adds)
-        self.plans: PlanCache[Plan] = PlanCache(settings.max_plans)
+        self.metrics = metrics or MetricsRecorder()
+        self.buffers = BufferLimit(max(settings.max_queue_bytes, settings.max_request_bytes))
         self.draining = False
-        self.held = 0  # Bytes of bodies and unread answers. Only the event loop changes it.
         self._refusal = refusal
-        self._failure: Exception | None = None
-        self._refused: list[Scanned] = []
-        self._scanned = threading.Event()
-        self._restored = threading.Event()
-        self._closed = threading.Event()
-
-        def report(admitted: int) -> None:
-            metrics.running[worker] = min(admitted, self.threads)
-            metrics.waiting[worker] = max(0, admitted - self.threads)
-
+        self._threads = threads = threads_for(settings, worker)
+        report = partial(self.metrics.queue_length, worker, threads)
         report(0)
-        reads = WorkQueue("read", _SIDE_THREADS, _SIDE_ROOM)
-        self.queues = {
-            Role.OPEN: reads,
-            Role.READ: reads,
-            Role.RUN: WorkQueue("inference", self.threads, settings.max_queue, report),
+        self._queues = {
+            Role.READ: WorkQueue("read", _SIDE_THREADS, _SIDE_ROOM),
+            Role.RUN: WorkQueue("inference", threads, settings.max_queue, report),
             Role.CHANGE: WorkQueue("change", _SIDE_THREADS, _SIDE_ROOM),
         }
 
     def open(self) -> None:
         """Open the store, and restore what it holds in the background."""
         target_name()  # A bad PACKWELL_TARGET should stop the start, not each request.
-        settings = self.settings
-        self.pool = ThreadPool(self.threads)
-        self.store = Store(
-            settings.store, read_only=settings.read_only, scratch=settings.scratch, pool=self.pool
-        )
-        threading.Thread(target=self._maintain, name="packwell-keeper", daemon=True).start()
+        settings, pool = self.settings, ThreadPool(self._threads)
+        budget = Budget(settings.max_run_bytes, settings.max_multiply_adds)
+        self._executor = Executor(pool, budget, settings.max_plans)
+        self._models = ModelManager(settings, pool, self._count_work)
 
     def wait_until_ready(self) -> None:
-        self._restored.wait()
-        if self._failure:
-            raise self._failure
+        self._models.wait_until_ready()
 
     def close(self) -> None:
-        self._closed.set()
-        for queue in self.queues.values():
+        for queue in self._queues.values():
             queue.close()
-        if self._restored.is_set():  # Otherwise the keeper still uses it, and exit will close it.
-            self.store.close()
+        self._models.close()
 
     @property
     def ready(self) -> bool:
-        return self._restored.is_set() and not self._failure and not self.draining
+        return self._models.ready and not self.draining
 
     @property
-    def scanned(self) -> bool:
-        return self._scanned.is_set()
+    def store(self) -> Store:
+        return self._models.store
 
-    def served(self, name: str, version: int | None) -> Served:
-        """What answers to this name. At start, it first waits for `--models` to be read."""
-        if not self._scanned.is_set():
-            self._scanned.wait()
-        if served := self.store.peek(name, version):
-            return served
-        with self._naming_refused_file(name, version):
-            return self.store.get(name, version)
+    # Access and admission
 
-    def versions(self, name: str) -> list[Registration]:
-        self._scanned.wait()
-        with self._naming_refused_file(name, None):
-            return self.store.registrations(name=name)
-
-    def refused_files(self) -> list[Scanned]:
-        """The files of `--models` that failed at start, and that nothing serves in place of."""
-        if not self._refused:
-            return []
-        registered = {(record.name, record.version) for record in self.store.registrations()}
-        return [file for file in self._refused if (file.name, file.version) not in registered]
-
-    def report(self) -> Report:
-        self.count_work()
-        return self.metrics.report(
-            lambda: {(r.name, r.version) for r in self.store.registrations()}
-        )
-
-    def count_work(self) -> None:
-        self.metrics.work(work_seconds())
+    def authorize(self, role: Role, headers: Mapping[str, str], peer: str | None) -> None:
+        """Raise unless a request with these headers, from the address `peer`, may take `role`."""
+        changes = role is Role.CHANGE
+        if changes and not (self.settings.token or self.settings.admin_token):
+            self.check_changeable()  # First, or the advice would be to set a token.
+        access.check(role, self.settings, headers, peer)
+        if changes:
+            self.check_changeable()
 
     def check_changeable(self) -> None:
         if self._refusal:
@@ -136,55 +131,171 @@ class Service:
         if self.settings.read_only:
             raise InvalidState("the server runs with --read-only, and makes no changes")
 
-    def check_room_for(self, size: int) -> None:
-        if self.held + size > max(self.settings.max_queue_bytes, self.settings.max_request_bytes):
-            raise Overloaded(f"the queue is full, with {self.held} bytes waiting; try again")
+    def check_room(self, role: Role) -> None:
+        """Raise if the queue of `role` is full, so that a transport need not read a body."""
+        self._queues[role].check_room()
 
-    @contextmanager
-    def _naming_refused_file(self, name: str, version: int | None) -> Iterator[None]:
+    async def submit(self, role: Role, work: Callable[[], Result]) -> Result:
+        """Run blocking work in the queue of `role`."""
         try:
-            yield
-        except NotFound as error:
-            for file in self.refused_files():
-                if file.name == name and version in (None, file.version):
-                    raise NotFound(
-                        f"{error}; its file in --models was refused at start: {file.error}"
-                    ) from None
-            raise
+            return await self._queues[role].run(work)
+        finally:
+            if role is Role.CHANGE:
+                self._count_work()
 
-    def _maintain(self) -> None:
-        try:
-            self._restore()
-        except Exception as error:
-            unforeseen = not isinstance(error, Error)
-            event(logging.ERROR, "cannot become ready", exc_info=unforeseen, error=str(error))
-            self._failure = error
-        self._scanned.set()
-        self._restored.set()
-        while not self._closed.wait(_REFRESH_SECONDS):
-            self.count_work()
+    # Inference
+
+    async def infer(self, name: str, codec: Codec[Result], version: int | None = None) -> Result:
+        """Run a model or an operator. `codec` may be a plain `InferenceRequest`."""
+        return await self._infer(partial(self._models.served, name, version), codec)
+
+    async def run_operator(self, name: str, codec: Codec[Result]) -> Result:
+        """As `infer`, but a model's name is not found."""
+        return await self._infer(partial(self._models.served_operator, name), codec)
+
+    @_queued(Role.RUN)
+    def set_up(self, name: str, inputs: Mapping[str, Layout], options: Mapping[str, Any]) -> Plan:
+        return self._executor.set_up(self._models.served_operator(name), inputs, options)
+
+    async def _infer(self, find: Callable[[], Served], codec: Codec[Result]) -> Result:
+        queued, context = perf_counter_ns(), current_request.get()
+        arrived = context.arrived_ns if context else queued
+
+        def work() -> Result:
+            picked, served = perf_counter_ns(), find()
+            record = served.registration
             try:
-                self.store.refresh()
+                request = codec.decode(record)
+                decoded = perf_counter_ns()
+                response = self._executor.run(served, request)
+                computed = perf_counter_ns()
+                encoded = codec.encode(response)
             except Exception:
-                event(logging.ERROR, "cannot refresh", exc_info=True)
+                self.metrics.failure((record.name, record.version), perf_counter_ns() - arrived)
+                raise
+            ended = perf_counter_ns()
+            phases = Phases(picked - queued, decoded - picked, computed - decoded, ended - computed)
+            first = next(iter(request.inputs.values()), None)
+            rows = len(first) if first is not None and first.ndim and is_batched(record) else 1
+            self.metrics.success((record.name, record.version), rows, phases, ended - arrived)
+            return encoded
 
-    def _restore(self) -> None:
-        if self.settings.models:
-            results = self.store.sync_models(self.settings.models)
-            self._refused = [result for result in results if result.error]
-            _log_scan(results)
-        self._scanned.set()
-        # One damaged operator must not take the others out of service, so it is only logged.
-        for failed in self.store.restore_all():
-            event(logging.ERROR, "cannot restore", name=failed.name, error=failed.failure)
-        self.count_work()
-        event(logging.INFO, "ready", threads=self.threads, target=target_name())
+        return await self._queues[Role.RUN].run(work)
 
+    # Metadata, readiness and statistics
 
-def _log_scan(results: Iterable[Scanned]) -> None:
-    for result in results:
-        fields = {"name": result.name, "version": result.version, "file": str(result.path)}
-        if result.error:
-            event(logging.ERROR, "model failed", error=str(result.error), exc_info=False, **fields)
-        elif result.action != "unchanged":
-            event(logging.INFO, f"model {result.action}", exc_info=False, **fields)
+    @_queued(Role.READ)
+    def metadata(self, name: str, version: int | None = None) -> Description:
+        return self._models.describe(name, version)
+
+    @_queued(Role.READ)
+    def check_model_ready(self, name: str, version: int | None = None) -> None:
+        """Raise the reason why a model or an operator cannot answer, if there is one."""
+        self._models.check_ready(name, version)
+
+    @_queued(Role.READ)
+    def statistics(
+        self, name: str | None = None, version: int | None = None
+    ) -> list[tuple[Registration, Series]]:
+        """The counts of all workers: for everything, for a name's versions, or for one."""
+        records = self.store.registrations(name=name)
+        if version is not None:
+            records = [choose_version(records, version)]
+        counted = self._report().served
+        return [(record, counted[record.name, record.version]) for record in records]
+
+    @_queued(Role.READ)
+    def prometheus_text(self) -> bytes:
+        return prometheus.exposition(self.store, self._report(), self.metrics, self.settings)
+
+    def _report(self) -> Report:
+        self._count_work()
+        return self.metrics.report(
+            lambda: {(r.name, r.version) for r in self.store.registrations()}
+        )
+
+    def _count_work(self) -> None:
+        self.metrics.work(work_seconds())
+
+    # The repository. `kind` is "operator" or "model".
+
+    @_queued(Role.READ)
+    def index(self) -> list[IndexEntry]:
+        return self._models.index()
+
+    @_queued(Role.READ)
+    def describe(self, kind: str, name: str, version: int | None = None) -> Description:
+        return Description.of(self.store.registrations(kind, name), version)
+
+    @_queued(Role.READ)
+    def describe_all(self, kind: str) -> list[Description]:
+        """The highest version of each name."""
+        by_name = groupby(self.store.registrations(kind), lambda record: record.name)
+        return [Description.of(list(versions)) for _, versions in by_name]
+
+    @_queued(Role.CHANGE)
+    def put_operator(
+        self,
+        name: str,
+        type_: str,
+        parameters: Mapping[str, object],
+        tensors: Mapping[str, np.ndarray],
+        cache: str,
+    ) -> Registered:
+        return self.store.put_operator(name, type_, parameters, tensors, cache=cache)
+
+    @_queued(Role.CHANGE)
+    def put_model(
+        self, name: str, file: IO[bytes], cache: str, version: int | None = None
+    ) -> tuple[bool, Description]:
+        """Register an ONNX file and close it. Return whether the version is new, and the model."""
+        with file:  # Closed here: freeing gigabytes of disk would stall the event loop.
+            created, record = self.store.put_model(name, file, cache=cache, version=version)
+        versions = [each.version for each in self.store.registrations("model", name)]
+        return created, Description(record, versions)
+
+    @_queued(Role.CHANGE)
+    def delete(self, kind: str, name: str, version: int | None = None) -> None:
+        """Delete one version or all, with their metrics."""
+        gone = [version] if version else [r.version for r in self.store.registrations(kind, name)]
+        self.store.delete(name, kind=kind, version=version)
+        self.metrics.forget([(name, number) for number in gone])
+
+    @_queued(Role.CHANGE)
+    def load(self, name: str, files: Mapping[int, bytes]) -> None:
+        self._models.load(name, files)
+
+    @_queued(Role.CHANGE)
+    def unload(self, name: str) -> None:
+        self.store.unload(name)
+
+    # Caches
+
+    @_queued(Role.READ)
+    def caches(self) -> dict[str, CacheStats]:
+        return self.store.caches.all_stats()
+
+    @_queued(Role.READ)
+    def cache(self, name: str) -> CacheStats:
+        return self.store.caches.stats(name)
+
+    @_queued(Role.READ)
+    def cache_entries(self, name: str, after: str, limit: int) -> list[EntryInfo]:
+        return self.store.caches.entries(name, after=after, limit=limit)
+
+    @_queued(Role.CHANGE)
+    def put_cache(self, name: str, max_bytes: int | None) -> CacheStats:
+        self.store.caches.put(name, max_bytes)
+        return self.store.caches.stats(name)
+
+    @_queued(Role.CHANGE)
+    def finalize_cache(self, name: str, kind: str) -> CacheStats:
+        return self.store.caches.finalize(name, kind)
+
+    @_queued(Role.CHANGE)
+    def prune_cache(self, name: str) -> CacheStats:
+        return self.store.caches.prune(name)
+
+    @_queued(Role.CHANGE)
+    def delete_cache(self, name: str) -> None:
+        self.store.caches.delete(name)

@@ -1,4 +1,4 @@
-"""Running the app under uvicorn, in one process or several."""
+"""Starts a server for `packwell serve`: the app under uvicorn, in one process or several."""
 
 import ctypes
 import logging
@@ -16,7 +16,7 @@ from packwell import __version__
 from packwell.errors import Error, InvalidParameter
 from packwell.server.access import is_loopback
 from packwell.server.http.app import app_for
-from packwell.server.inference_service import Service
+from packwell.server.inference_service import InferenceService
 from packwell.server.logs import event
 from packwell.server.metrics.recorder import MetricsRecorder
 from packwell.server.settings import MIB, Settings
@@ -35,7 +35,7 @@ _ALLOCATOR = {
 
 
 def serve(settings: Settings) -> int:
-    """Serve until SIGTERM or SIGINT, and give an exit status. Call it on the main thread."""
+    """Serve until SIGTERM or SIGINT, and return an exit status. Call it on the main thread."""
     _tune_allocator()
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
@@ -47,7 +47,7 @@ def serve(settings: Settings) -> int:
         metrics = MetricsRecorder(settings.workers)
 
         def work(index: int) -> int:
-            return _work(Service(settings, metrics, index, sends_views=True), listener)
+            return _work(InferenceService(settings, metrics, index), listener)
 
         if settings.workers == 1:
             return work(0)
@@ -55,7 +55,7 @@ def serve(settings: Settings) -> int:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: InferenceService) -> None:
         settings = service.settings
         config = uvicorn.Config(
             app_for(service),
@@ -79,7 +79,7 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-def _work(service: Service, listener: socket.socket) -> int:
+def _work(service: InferenceService, listener: socket.socket) -> int:
     server = _Server(service)
     # uvicorn raises the signal again once it has drained. Handled, it leaves the status at 0.
     for number in STOP_SIGNALS:

@@ -1,4 +1,4 @@
-"""Logs on stderr: one JSON object a line, or the same fields as text on a terminal."""
+"""The server's log on stderr: one JSON object a line, or the same fields as text on a terminal."""
 
 import json
 import logging

@@ -1,30 +1,45 @@
-"""A bounded queue in front of a few threads, which keeps blocking work off the event loop."""
+"""Admission for `InferenceService`: bounded queues in front of threads, and a bound on bytes.
+
+The queues keep blocking work off the event loop. Only the loop calls these classes, so their
+counts need no lock.
+"""
 
 import asyncio
 import threading
-import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from packwell.errors import Overloaded
+from packwell.server.context import ClientLeft, RequestContext, current_request
 
 Result = TypeVar("Result")
 
 
-class ClientLeft(Exception):
-    """Nobody is waiting for the answer any more."""
+class BufferLimit:
+    """Counts the bytes of request bodies and of unread answers that a worker holds."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.held = 0
+
+    def reserve(self, size: int) -> None:
+        """Add `size` to `held`, or refuse the request."""
+        if self.held + size > self._limit:
+            raise Overloaded(f"the queue is full, with {self.held} bytes waiting; try again")
+        self.held += size
 
 
 class _Job:
-    __slots__ = ("done", "work")
+    __slots__ = ("done", "request", "work")
 
-    def __init__(self, work: Callable[[], Any], done: asyncio.Future[Any]) -> None:
+    def __init__(self, work: Callable[[], Any]) -> None:
         self.work = [work]
-        self.done = done
+        self.request = current_request.get() or RequestContext()
+        self.done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
     def claim(self) -> Callable[[], Any] | None:
-        """The work, for whoever asks first: a thread to do it, or the loop to drop it."""
+        """Return the work once: to a thread that will run it, or to the loop that drops it."""
         try:
             return self.work.pop()
         except IndexError:
@@ -32,10 +47,7 @@ class _Job:
 
 
 class WorkQueue:
-    """Runs work on `threads` threads, with room for `room` more jobs to wait.
-
-    Only the event loop calls its methods, so its count needs no lock.
-    """
+    """Runs work on `threads` threads, with room for `room` more jobs to wait."""
 
     def __init__(
         self, name: str, threads: int, room: int, report: Callable[[int], None] | None = None
@@ -54,16 +66,14 @@ class WorkQueue:
                 f"the {self._name} queue is full, with {self._room} requests waiting; try again"
             )
 
-    async def run(
-        self, work: Callable[[], Result], left: Callable[[], Awaitable[None]] | None
-    ) -> Result:
-        """The result of `work`. If `left` returns before its turn, it is dropped instead."""
+    async def run(self, work: Callable[[], Result]) -> Result:
+        """Return the result of `work`. It is dropped if its client leaves before its turn."""
         self.check_room()
-        job = _Job(work, asyncio.get_running_loop().create_future())
+        job = _Job(work)
         self._count(+1)
         # A job that starts at once cannot be dropped, and is spared the cost of a task.
         waits = self._admitted > self._threads
-        watcher = asyncio.create_task(_drop_when(left, job)) if waits and left else None
+        watcher = asyncio.create_task(_drop_on_disconnect(job)) if waits else None
         try:
             self._jobs.put(job)
             if self._started < min(self._admitted, self._threads):
@@ -103,9 +113,7 @@ def _perform(job: _Job) -> None:
     try:
         outcome = job.done.set_result, work()
     except Exception as error:
-        # The error and its future make a cycle, which must not hold a model until it is collected.
-        traceback.clear_frames(error.__traceback__)
-        outcome = job.done.set_exception, error
+        outcome = job.done.set_exception, job.request.public_error(error)
     if not job.done.cancelled():
         job.done.get_loop().call_soon_threadsafe(_settle, job.done, *outcome)
 
@@ -115,7 +123,7 @@ def _settle(done: asyncio.Future[Any], finish: Callable[[Any], None], outcome: A
         finish(outcome)
 
 
-async def _drop_when(left: Callable[[], Awaitable[None]], job: _Job) -> None:
-    await left()
+async def _drop_on_disconnect(job: _Job) -> None:
+    await job.request.disconnected()
     if job.claim():
         job.done.set_exception(ClientLeft())

@@ -23,8 +23,12 @@ def _setting(default: Value, help: str, *, secret: bool = False, **rules: Any) -
 class Settings:
     """A server's settings. Limits on the queue and on plans hold for each worker."""
 
-    store: Path = _setting(Path("packwell-store"), "The store's folder, made if it is missing.")
-    models: Path | None = _setting(None, "A folder of ONNX models to serve.")
+    store: Path = _setting(
+        Path("packwell-store"), "The store's folder, made if it is missing.", folder=True
+    )
+    models: Path | None = _setting(
+        None, "A folder of ONNX models to serve.", folder=True, exists=True
+    )
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8080, "The port to listen on; 0 takes a free one.", min=0, max=65535)
     workers: int = _setting(1, "Worker processes.", min=1, max=1024)
@@ -33,7 +37,7 @@ class Settings:
     )
     read_only: bool = _setting(False, "Never write to the store, and refuse changes.")
     scratch: Path | None = _setting(
-        None, "Where a read-only server keeps rebuilt entries and counters."
+        None, "Where a read-only server keeps rebuilt entries and counters.", folder=True
     )
 
     token: str | None = _setting(
@@ -66,8 +70,19 @@ class Settings:
                 raise InvalidParameter(
                     f"{setting.name} is {value}; it must be at least {rules['min']}"
                 )
-        for name in ("token", "admin_token"):
-            if (token := getattr(self, name)) is not None and not token.strip():
+            if not setting.repr and value is not None and not value.strip():
                 raise InvalidParameter(
-                    f"PACKWELL_{name.upper()} is empty; give it a value, or leave it unset"
+                    f"{variable_for(setting.name)} is empty; give it a value, or leave it unset"
                 )
+
+
+SECRETS = frozenset(setting.name for setting in fields(Settings) if not setting.repr)
+
+
+def flag_for(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def variable_for(name: str) -> str:
+    """The environment variable of a setting or of a flag."""
+    return f"PACKWELL_{name.removeprefix('--').replace('-', '_').upper()}"

@@ -1,4 +1,7 @@
-"""Worker processes: forked after the imports, so that they share them, and replaced if they die."""
+"""Forks the worker processes for `launch`, and replaces those that die.
+
+uvicorn's own supervisor spawns its workers, which then share neither imports nor counters.
+"""
 
 import contextlib
 import gc
@@ -18,7 +21,7 @@ _SHORT_LIFE_SECONDS = 1.0
 
 
 def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None]) -> int:
-    """Keep `work(index)` running in `count` processes until a stop signal. Gives an exit status.
+    """Keep `work(index)` running in `count` processes until a stop signal. Return an exit status.
 
     The caller must hold no thread, lock or database connection.
     """

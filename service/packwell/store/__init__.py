@@ -1,4 +1,4 @@
-"""The store: named operators and models, their source weights and their caches, on disk."""
+"""The store, between the server and the models: names, source weights and caches, on disk."""
 
 from packwell.store.caches import Caches
 from packwell.store.maintenance import Packed, Problem, pack, verify

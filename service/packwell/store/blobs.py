@@ -1,4 +1,4 @@
-"""Source tensors: the user's data, kept once by content, one safetensors file each."""
+"""The store's blob store: users' source tensors, one safetensors file each, named by content."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -22,7 +22,7 @@ class DamagedSource(InvalidState):
 
 
 class BlobStore:
-    """Only the holder of the store's lock may add or remove."""
+    """Reads and writes the `sources` folder. Adding and removing need the store's write lock."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -31,6 +31,7 @@ class BlobStore:
         return Source(shape, dtype, digest, partial(self.load, digest))
 
     def load(self, digest: str) -> np.ndarray:
+        """Read a tensor, and check it against its digest."""
         path = self._path(digest)
         try:
             array = safetensors.numpy.load_file(path)["tensor"]

@@ -1,4 +1,4 @@
-"""The named caches of a store."""
+"""Creates, opens and deletes the named weights caches of a store."""
 
 import secrets
 import shutil
@@ -19,7 +19,7 @@ _ANY_FOLDER = "*." + "[0-9a-f]" * 8
 
 
 class Caches:
-    """A cache gets a new folder each time it is created, so no worker can mistake an old one."""
+    """A store's caches. Each creation gets a new folder, so no worker can mistake an old one."""
 
     def __init__(self, home: StoreDirectory) -> None:
         self._directory = home  # The argument keeps the name that it was released with.
@@ -46,7 +46,7 @@ class Caches:
         return stats
 
     def entries(self, name: str, *, after: str = "", limit: int | None = None) -> list[EntryInfo]:
-        """A page of entries in the order of their keys. `after` is the last key of the previous."""
+        """List a page of entries by key. `after` is the last key of the page before."""
         with self.using(name) as cache:
             later = (entry for entry in cache.entries() if entry.key > after)
         return sorted(later, key=lambda entry: entry.key)[:limit]
@@ -89,7 +89,7 @@ class Caches:
 
     @contextmanager
     def using(self, name: str) -> Iterator[WeightsCache]:
-        """Give a cache, whose folder no worker will remove during the block."""
+        """Yield a cache, whose folder no worker will remove during the block."""
         with locked(self._directory.caches, shared=True):
             folder = self._folder(name)
             with self._lock:
@@ -119,7 +119,7 @@ class Caches:
                 del self._open[folder]
 
     def seal(self) -> dict[str, CacheStats]:
-        """Make the caches fit to be served read-only, and return their final statistics."""
+        """Prepare the caches to be served read-only, and return their final statistics."""
         stats = {}
         for name in self.names():
             with self.using(name) as cache:

@@ -1,4 +1,8 @@
-"""Definitions: what is stored of an operator or a model, and how it is built from that."""
+"""Builds operators and models for the registrar, from a request or from a stored definition.
+
+A definition is the JSON that the registry keeps. It names its tensors by their digests in the blob
+store.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell.cache import Entry, EntrySource
+from packwell.cache import EntrySource
 from packwell.errors import InvalidState
 from packwell.graph import Blueprint, Model
 from packwell.operators import Operator, Source, ThreadPool, create
@@ -19,29 +23,27 @@ from packwell.store.records import EntryUse
 
 @dataclass(frozen=True)
 class Built:
+    """An operator or a model in memory, with the definition that restores it."""
+
     runner: Operator | Model
     definition: dict[str, Any]
     sources: list[Source] = field(default_factory=list)
-    """The tensors that the definition needs in the vault, if it is new."""
-
-    @property
-    def entries(self) -> tuple[Entry, ...]:
-        if isinstance(self.runner, Model):
-            return self.runner.entries
-        return (self.runner.entry,) if self.runner.entry else ()
+    """The tensors that the definition needs in the blob store, if it is new."""
 
     @property
     def uses(self) -> tuple[EntryUse, ...]:
-        return tuple(EntryUse(entry.key, entry.nbytes, entry.hit) for entry in self.entries)
+        return tuple(EntryUse(entry.key, entry.nbytes, entry.hit) for entry in self.runner.entries)
 
     def release(self) -> None:
-        """Leave the entries to the registration, so that counts do not depend on the workers."""
-        for entry in self.entries:
+        """Drop this process's references, so that only the registration counts as a user."""
+        for entry in self.runner.entries:
             entry.release()
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Builds on one blob store, for one pool and CPU target."""
+
     blobs: BlobStore
     pool: ThreadPool | None
     target: str | None

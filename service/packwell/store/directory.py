@@ -1,4 +1,4 @@
-"""A store's directory: what lies where, who may write, and room to recover from a full disk."""
+"""A store's directory: its layout, its write lock, and the disk space reserved for deleting."""
 
 import os
 import shutil
@@ -17,6 +17,8 @@ _RESERVE_BYTES = 512 * 1024
 
 
 class StoreDirectory:
+    """Opens or creates the directory and its registry. A read-only one has a `scratch` folder."""
+
     def __init__(self, path: Path, read_only: bool, scratch: Path | None) -> None:
         self.path = path
         self.sources = path / "sources"
@@ -37,7 +39,10 @@ class StoreDirectory:
 
     @contextmanager
     def write_lock(self, *, frees: bool = False) -> Iterator[None]:
-        """Be the only one who changes the store. A change that `frees` may use the reserve."""
+        """Lock the store for a change, across threads and processes.
+
+        A change that `frees` space may use the reserve on a full disk.
+        """
         self.check_writable()
         with locked(self.sources), reporting_full_disk():
             if frees:

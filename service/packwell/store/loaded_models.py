@@ -18,6 +18,8 @@ class RegistrationRemoved(Exception):
 
 
 class LoadedModels:
+    """Restores each registration once, on first use, and drops it when the registry does."""
+
     def __init__(self, registry: Registry, restore: Callable[[Registration], Served]) -> None:
         self._registry = registry
         self._published = registry.published
@@ -52,7 +54,7 @@ class LoadedModels:
         return served
 
     def synchronize(self) -> tuple[int, _Names]:
-        """Drop what is no longer served."""
+        """Drop what the registry no longer serves. Return the generation, and its names."""
         with self._lock:
             if self.stale:
                 generation, serials = self._registry.loaded_serials()
@@ -67,7 +69,7 @@ class LoadedModels:
         return bool(self._dropped)
 
     def collect_garbage(self) -> None:
-        """Unmap what only a cycle holds, say after a failed request. Idle, Python never would."""
+        """Collect cycles that hold dropped models. An idle process would never unmap them."""
         with self._lock:
             if not self.has_garbage:
                 return

@@ -1,4 +1,4 @@
-"""Work on a whole store: checking it, and building one to be served read-only."""
+"""Work on a whole store, for the command line: verifying it, and packing it for read-only use."""
 
 import os
 from collections import defaultdict
@@ -18,6 +18,8 @@ from packwell.store.store import Store
 
 @dataclass(frozen=True)
 class Problem:
+    """One damaged thing that `verify` found."""
+
     cache: str
     kind: str
     """Either "entry" or "source"."""
@@ -30,6 +32,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Packed:
+    """The result of `pack`."""
+
     models: list[Scanned]
     targets: tuple[str, ...]
     caches: dict[str, CacheStats]

@@ -1,7 +1,7 @@
-"""Cuts the weights out of an ONNX file, and puts them back byte for byte.
+"""Splits the weights out of an ONNX file for the blob store, and joins them back byte for byte.
 
-This walks the protobuf wire format itself: a parser would not give back the same bytes, and a
-restart must not wait for one to load.
+It walks the protobuf wire format itself: a parser would not give back the same bytes, and a restart
+must not wait for one to load.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ _FIELDS = {
 
 
 def split(content: bytes) -> tuple[memoryview, list[tuple[int, memoryview]]]:
-    """Return the skeleton, and each large tensor's values with their offset in the skeleton."""
+    """Return the file without its large tensors (the skeleton), and each with its offset there."""
     view = memoryview(content)
     skeleton = bytearray()
     pieces = []

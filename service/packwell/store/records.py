@@ -1,4 +1,4 @@
-"""What the store hands out, and the rules for names and versions."""
+"""The store's public records, and its rules for names and versions."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +12,11 @@ from packwell.operators import Operator, TensorSpec
 
 DEFAULT_CACHE = "default"
 MAX_VERSION = 2**63 - 1
+NAME_PATTERN = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}"
 
 Progress = Callable[[int, int, str], None]
 """Takes the steps done, the steps in all, and what is being worked on."""
 
-_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}")
 _T = TypeVar("_T")
 
 
@@ -97,6 +97,8 @@ class Served:
 
 
 class Registered(NamedTuple):
+    """The result of a put: whether the name or version is new, and its registration."""
+
     created: bool
     registration: Registration
 
@@ -114,7 +116,7 @@ class Scanned:
 
 
 def check_name(name: str, what: str = "name") -> None:
-    if not _NAME.fullmatch(name):
+    if not re.fullmatch(NAME_PATTERN, name):
         raise InvalidParameter(
             f"{what} {name[:160]!r} must be 1 to 128 letters, digits, '.', '_' and '-', "
             "not starting with a dot"
@@ -139,6 +141,7 @@ def choose_version(versions: Sequence[Registration], version: int | None) -> Reg
 def reporting(
     items: Sequence[_T], progress: Progress | None, label: Callable[[_T], str]
 ) -> Iterator[_T]:
+    """Iterate over `items`, telling `progress` of each."""
     for done, item in enumerate(items):
         if progress:
             progress(done, len(items), label(item))

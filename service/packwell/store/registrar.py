@@ -1,4 +1,4 @@
-"""Makes changes to the registrations: each is whole and durable, or leaves nothing behind."""
+"""Makes the store's changes to registrations. Each is atomic and durable."""
 
 import json
 from collections.abc import Callable, Collection, Mapping
@@ -20,6 +20,8 @@ from packwell.store.records import Registered, Registration, Served
 
 
 class Registrar:
+    """Orders the writes to the blob store, the caches and the registry."""
+
     def __init__(self, directory: StoreDirectory, caches: Caches, loader: Loader) -> None:
         self.directory = directory
         self.caches = caches
@@ -53,7 +55,7 @@ class Registrar:
     def put_model(
         self, name: str, version: int | None, content: bytes, cache: str, stamp: str | None = None
     ) -> Registered:
-        """The caller holds the store's lock. `stamp` is given for a file in a model folder."""
+        """Register a file, under the write lock. `stamp` is given for one in a model repository."""
         versions = {each.version: each for each in self._existing(name, "model")}
         version = version or max(versions, default=1)
         old = versions.get(version)
@@ -72,7 +74,7 @@ class Registrar:
         )
 
     def delete(self, registrations: Collection[Registration]) -> None:
-        """The caller holds the store's lock."""
+        """Delete registrations and the blobs that only they use, under the write lock."""
         serials = [registration.serial for registration in registrations]
         tensors = {digest for serial in serials for digest in self.registry.tensors(serial)}
         self.registry.delete(serials)
@@ -80,6 +82,7 @@ class Registrar:
         self.loaded_models.synchronize()
 
     def restore(self, registration: Registration, target: str | None = None) -> Served:
+        """Build a registration from its stored definition, in any cache state."""
         definition = self.registry.definition(registration.serial)
         if definition is None:
             raise RegistrationRemoved
@@ -87,7 +90,7 @@ class Registrar:
         with self.caches.using(registration.cache) as cache:
             built = loader.restore(definition, cache.restoring())
         try:
-            keys = [entry.key for entry in built.entries]
+            keys = [entry.key for entry in built.runner.entries]
             if built.sources or keys != [entry.key for entry in registration.entries]:
                 registration = self._update_definition(registration, built)
         finally:
@@ -159,7 +162,7 @@ class Registrar:
         old: Registration | None,
         kept: Collection[str] = (),
     ) -> Registration:
-        """Sources first, then the name: a crash in between leaves only files for `sweep`."""
+        """Write the blobs, then the record. A crash in between leaves only files for `sweep`."""
         digests = {source.digest for source in built.sources}
         replaced = self.registry.tensors(old.serial) if old else []
         try:

@@ -1,4 +1,4 @@
-"""The SQLite registry of names, and the counter that tells other workers when it has changed."""
+"""The store's registry of names in SQLite, and the counter that tells workers of changes."""
 
 import json
 import mmap
@@ -58,11 +58,11 @@ MIGRATIONS = (
 
 
 class Registry:
-    """With `scratch`, it works on a copy there and leaves `folder` untouched.
+    """The registry's queries and changes. With `scratch`, it works on a copy there.
 
-    `announced[0]` is shared memory that holds the generation of the latest change. A writer sets it
-    before committing, so whoever has seen that generation in the database is up to date, even if
-    a writer dies halfway.
+    `published[0]` is shared memory that holds the generation of the latest change. A writer sets it
+    before committing, so whoever has seen that generation in the database is up to date, even if a
+    writer dies halfway.
     """
 
     def __init__(self, folder: Path, scratch: Path | None) -> None:
@@ -74,12 +74,12 @@ class Registry:
         self.publish_generation()
 
     def publish_generation(self) -> None:
-        """Withdraw the announcement of a change that was never committed."""
+        """Publish the committed generation, in place of one whose writer died before its commit."""
         with self.database.transaction() as connection:
             (self.published[0],) = connection.execute("SELECT generation FROM history").fetchone()
 
     def loaded_serials(self) -> tuple[int, set[int]]:
-        """The generation, and the registrations that are served in it."""
+        """Return the generation, and the serials of the registrations that it serves."""
         with self.database.transaction(write=False) as connection:
             (generation,) = connection.execute("SELECT generation FROM history").fetchone()
             rows = connection.execute("SELECT serial FROM registrations WHERE loaded")
@@ -109,7 +109,7 @@ class Registry:
         return next((each for each in self.registrations(name) if each.version == version), None)
 
     def definition(self, serial: int) -> dict[str, Any] | None:
-        """What it takes to restore a registration, or None if that is gone."""
+        """Return what it takes to restore a registration, or None if that is gone."""
         rows = self._select("SELECT definition FROM registrations WHERE serial = ?", serial)
         return json.loads(rows[0][0]) if rows else None
 
@@ -130,6 +130,7 @@ class Registry:
         ]
 
     def unused(self, digests: Collection[str]) -> list[str]:
+        """Return those of `digests` that no registration uses."""
         rows = self._select(
             "SELECT value FROM json_each(?) "
             "WHERE NOT EXISTS (SELECT 1 FROM tensors WHERE digest = value)",
@@ -164,7 +165,7 @@ class Registry:
         return replace(new, serial=serial)
 
     def update(self, *registrations: Registration) -> None:
-        """Store their `loaded` and `stamp`."""
+        """Store the `loaded` and `stamp` of these registrations."""
         with self._change() as (connection, _):
             connection.executemany(
                 "UPDATE registrations SET loaded = ?, stamp = ? WHERE serial = ?",
@@ -172,7 +173,7 @@ class Registry:
             )
 
     def reissue_serial(self, serial: int) -> None:
-        """Make every worker restore a registration afresh."""
+        """Give a registration a new serial, so that every worker restores it afresh."""
         with self._change() as (connection, new):
             connection.execute(
                 "UPDATE registrations SET serial = ? WHERE serial = ?", (new, serial)
@@ -204,7 +205,7 @@ class Registry:
 
 
 def _check_no_store_files(folder: Path) -> None:
-    """A new registry knows no source, so the next sweep would delete any that are there."""
+    """Refuse to make a new registry beside a store's files, which its first sweep would delete."""
     for pattern in ("sources/*.safetensors", "generation", "reserve"):
         if found := next(folder.glob(pattern), None):
             raise InvalidState(

@@ -1,4 +1,4 @@
-"""A folder of ONNX files as the authority for the models that came from it."""
+"""Synchronizes the store with a model repository: the folder of ONNX files of `--models`."""
 
 import json
 import re
@@ -122,7 +122,7 @@ def _sync_one(registrar: Registrar, name: str, version: int, paths: list[Path]) 
 
 
 def read(path: Path) -> tuple[bytes, str]:
-    """The model with its external data inlined, and how its files looked before the read."""
+    """Return a model with its external data inlined, and its files' sizes and times."""
     file_stats = _file_stats(path.parent, [path.name])
     content = path.read_bytes()
     if external := external_files(content):
@@ -132,7 +132,7 @@ def read(path: Path) -> tuple[bytes, str]:
 
 
 def _looks_unchanged(old: Registration, path: Path) -> bool:
-    """Spares a restart from reading every file."""
+    """Whether the files' sizes and times are as recorded, so that they need no reading."""
     file_stats = json.loads(old.stamp or "{}")
     return path.name in file_stats and file_stats == _file_stats(path.parent, file_stats)
 

@@ -1,4 +1,4 @@
-"""The store as a server sees it."""
+"""`Store`, through which a server or a program uses the store."""
 
 import os
 import tempfile
@@ -114,7 +114,7 @@ class Store:
 
     @contextmanager
     def upload(self) -> Iterator[IO[bytes]]:
-        """Give a nameless file on the store's disk, for a model on its way to `put_model`."""
+        """Yield a temporary file on the store's disk, for a model on its way to `put_model`."""
         self._directory.check_writable()
         with reporting_full_disk(), tempfile.TemporaryFile(dir=self.path) as file:
             yield file
@@ -150,7 +150,7 @@ class Store:
         return repository.sync(self.registrar, Path(path), only, progress)
 
     def restore_all(self, progress: Progress | None = None) -> list[Registration]:
-        """Make this process ready to answer for everything. Return what it could not restore."""
+        """Restore every loaded registration in this process. Return those that failed."""
         loaded = [each for each in self.registrations() if each.loaded]
         for registration in reporting(loaded, progress, lambda each: each.label):
             with suppress(NotFound, InvalidState):  # Deleted meanwhile, or kept as its failure.

@@ -1,4 +1,4 @@
-"""The gzip and deflate content codings."""
+"""The gzip and deflate content codings of bodies."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -55,10 +55,10 @@ class Inflater:
 
 
 def choose_coding(accept_encoding: str) -> str | None:
-    """The coding for an answer, if the caller asks for one.
+    """Return the coding for an answer, if the caller asks for one.
 
-    Tensors compress little and slowly. General HTTP libraries offer every coding that they know
-    on every request, so only a header that names one coding alone counts as asking.
+    Tensors compress little and slowly. General HTTP libraries offer every coding that they know on
+    every request, so only a header that names one coding alone counts as asking.
     """
     coding = accept_encoding.strip().lower()
     return coding if coding in _WINDOW_BITS else None

@@ -1,8 +1,9 @@
-"""JSON documents: strict on the way out, checked against a schema on the way in."""
+"""The JSON of requests and answers: strict on the way out, and validated on the way in."""
 
 import codecs
 import reprlib
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import pydantic_core
@@ -26,7 +27,7 @@ AnyDocument = TypeVar("AnyDocument", bound=Document)
 
 
 def dumps(value: object) -> bytes:
-    """Strict JSON, in which numpy's scalars and arrays become numbers and lists."""
+    """Write strict JSON, in which NumPy's scalars and arrays become numbers and lists."""
     try:
         return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_plain)
     except pydantic_core.PydanticSerializationError as error:
@@ -34,7 +35,7 @@ def dumps(value: object) -> bytes:
 
 
 def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
-    """Parse `text`, of which none at all counts as an empty object."""
+    """Parse and validate `text`. An empty text counts as an empty object."""
     if text.count(b"[") > MAX_ARRAYS or text.count(b"{") > MAX_OBJECTS:
         raise TooLarge(
             f"the JSON holds more than {MAX_ARRAYS} arrays or {MAX_OBJECTS} objects; "
@@ -51,11 +52,13 @@ def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
     try:
         return schema.model_validate(value)
     except ValidationError as error:
-        raise InvalidParameter(_explain(error)) from None
+        raise InvalidParameter(
+            explain(error.errors(include_url=False, include_context=False))
+        ) from None
 
 
 def brief(value: object) -> str:
-    """`value` for a message, cut short: a request may hold megabytes where a number belongs."""
+    """Abbreviate `value` for a message. A request may hold megabytes where a number belongs."""
     return reprlib.repr(value)
 
 
@@ -65,9 +68,10 @@ def _plain(value: object) -> object:
     raise TypeError(f"{value!r} is not a number, a string or a list of them")
 
 
-def _explain(error: ValidationError) -> str:
+def explain(errors: Sequence[Mapping[str, Any]]) -> str:
+    """The first few of pydantic's errors, each as a place, a value and a rule."""
     problems = []
-    for problem in error.errors(include_url=False, include_context=False)[:3]:
+    for problem in errors[:3]:
         steps = (f"[{s}]" if isinstance(s, int) else f".{s[:40]}" for s in problem["loc"])
         place = "".join(steps).removeprefix(".")
         if problem["type"] == "missing":
@@ -75,6 +79,8 @@ def _explain(error: ValidationError) -> str:
         elif problem["type"] == "extra_forbidden":
             problems.append(f"{place} is not a known field")
         else:
-            rule = problem["msg"].replace("Input should", "it must", 1)
+            rule = (
+                problem["msg"].replace("Input should", "it must", 1).removeprefix("Value error, ")
+            )
             problems.append(f"{place} is {brief(problem['input'])}: {rule}")
     return "; ".join(problems)

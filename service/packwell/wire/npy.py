@@ -1,4 +1,4 @@
-"""NumPy's .npy format as a body."""
+"""NumPy's .npy format as the body of a request or an answer."""
 
 import io
 import warnings

@@ -1,4 +1,4 @@
-"""Errors as HTTP answers, and back."""
+"""Maps errors to HTTP statuses for the server, and their codes back for the client."""
 
 from packwell import errors
 

@@ -40,7 +40,7 @@ class Tensor(Document):
 
 
 class Layout(NamedTuple):
-    """What is known of a tensor without its elements."""
+    """A tensor's shape and element type."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -90,7 +90,7 @@ def layouts(tensors: Sequence[Tensor], max_bytes: int) -> dict[str, Layout]:
 
 
 def decode(tensors: Sequence[Tensor], binary: memoryview, max_bytes: int) -> dict[str, np.ndarray]:
-    """The tensors' arrays, by name. Those sent in binary are views of `binary` where aligned."""
+    """Return the tensors' arrays by name. Those sent in binary are views of `binary` if aligned."""
     arrays = {}
     for tensor, layout in zip(tensors, layouts(tensors, max_bytes).values(), strict=True):
         parameters = tensor.parameters or {}
@@ -146,7 +146,7 @@ def encode(
     arrays: Mapping[str, np.ndarray],
     binary: Collection[str],
 ) -> Message:
-    """A document of `fields` with `arrays` under `key`. Those named in `binary` follow it."""
+    """Write `fields`, with `arrays` under `key`. The arrays named in `binary` follow the JSON."""
     text = [dumps({**fields, key: []}).removesuffix(b"]}")]
     tail = []
     for index, (name, array) in enumerate(arrays.items()):

@@ -1,4 +1,4 @@
-"""Tokens and logs, on a real server. test_parts.py has the rules' other cases."""
+"""Tokens and logs, on a real server. ../test_access.py has the rules' other cases."""
 
 import json
 

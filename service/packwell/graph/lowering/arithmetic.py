@@ -1,4 +1,4 @@
-"""Elementwise operations, reductions, and the normalizations that are built from both."""
+"""Lowers elementwise operations, reductions, and the normalizations that are built from both."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def dequantize(b: Builder, x: View, scale: View, zero: View, *, axis: int = 1, d
 
 
 def along(b: Builder, vector: View, x: View, axis: int) -> View:
-    """One value, or one for each index of an axis of `x`, shaped to broadcast to `x`."""
+    """Reshape one value, or one for each index of an axis of `x`, to broadcast to `x`."""
     if vector.size == 1:
         return b.reshaped(vector, ())
     axis = x.axis(axis)
@@ -100,14 +100,14 @@ def float_indices(count: int) -> View:
 def position_of(
     b: Builder, x: View, extreme: View, positions: View, axes: Sequence[int], last: bool = False
 ) -> View:
-    """The first or last of `positions` where `x` has its extreme, or is NaN."""
+    """Find the first or last of `positions` where `x` has its extreme, or is NaN."""
     elsewhere = ["where", ["equal", x, x], -np.inf if last else np.inf, positions]
     candidates = b.compute(["where", ["equal", x, extreme], positions, elsewhere])
     return b.reduced("max" if last else "min", candidates, axes, INT64)
 
 
 def softmax(b: Builder, x: View, *, axis: int, flatten: int = 0, log: int = 0) -> View:
-    """With `flatten`, as before opset 13, it acts on `axis` and all later axes together."""
+    """Lower Softmax. With `flatten`, as before opset 13, it spans `axis` and all later axes."""
     axes = range(x.axis(axis), x.rank) if flatten else [x.axis(axis)]
     shifted = ["sub", x, b.reduced("max", x, axes)]
     powers = b.compute(["exp", shifted])
@@ -154,7 +154,7 @@ def layer_normalization(
 
 
 def _statistics(b: Builder, x: View, axes: Sequence[int], epsilon: float) -> tuple[View, View]:
-    """The mean and the inverse of the standard deviation, in two passes so that none cancels."""
+    """Compute the mean and the inverse standard deviation, in two passes to avoid cancellation."""
     mean = b.reduced("mean", x, axes)
     deviation = ["sub", x, mean]
     variance = b.reduced("mean", b.compute(["mul", deviation, deviation]), axes)

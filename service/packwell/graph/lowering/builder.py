@@ -1,6 +1,6 @@
-"""The few primitives that every operation is written in.
+"""The few primitives that every operation is lowered to.
 
-`ConstantFolder` runs them at once, on tensors whose values are known. The planner's `Recorder` turns them
+`ConstantFolder` runs them at once, on tensors whose values are known, and `Recorder` turns them
 into steps. So an operation is written once, and serves both constant folding and the run.
 """
 
@@ -22,7 +22,7 @@ INT64 = np.dtype(np.int64)
 
 
 def flattened(expression: list[Any]) -> tuple[list[list[Any]], list[Any]]:
-    """The formula and the operands of an expression such as ["exp", ["sub", x, 1.0]]."""
+    """Turn an expression such as ["exp", ["sub", x, 1.0]] into a formula and its operands."""
     name, *parts = expression
     if not any(isinstance(part, list) for part in parts):
         return [[name, *range(len(parts))]], parts  # as they stand, so that patterns can match
@@ -41,14 +41,14 @@ def _terms(expression: list[Any]) -> Iterator[list[Any]]:
 
 
 class Builder(ABC):
-    """Makes tensors. None may exceed `limit` bytes."""
+    """Allocates tensors and applies primitives to them. No tensor may exceed `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
 
     @abstractmethod
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
-        """Applies a formula to operands that have the result's shape."""
+        """Apply a formula to operands that have the result's shape."""
 
     @abstractmethod
     def copy(self, source: View, result: View) -> None: ...
@@ -57,13 +57,13 @@ class Builder(ABC):
     def gather(
         self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
     ) -> None:
-        """Along each axis, takes the elements at these positions, and `fill` for a -1."""
+        """Take the elements at these positions along each axis, and `fill` for a -1."""
 
     @abstractmethod
     def reduce(
         self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
     ) -> None:
-        """Reduces with "add", "max" or "min". The result keeps the axes, which are not empty."""
+        """Reduce with "add", "max" or "min". The result keeps the axes, which are not empty."""
 
     def check(self, shape: Sequence[int], dtype: np.dtype) -> None:
         if min(shape, default=0) < 0:
@@ -78,7 +78,7 @@ class Builder(ABC):
             )
 
     def check_sides(self, shape: Sequence[int]) -> None:
-        """For a tensor whose axes get tables, which could outweigh it."""
+        """Limit each axis of a tensor whose axes get index tables, which could outweigh it."""
         if max(shape, default=0) > LONGEST_SIDE:
             raise UnsupportedParameter(f"each size of shape {list(shape)} must be below 2^24")
 
@@ -87,13 +87,16 @@ class Builder(ABC):
         return View.dense(shape, dtype, order)
 
     def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
-        """Room for the node's output, which may be a part of a later concatenation."""
+        """Allocate the node's output, which may be a part of a later concatenation."""
         return self.new(shape, dtype, order)
 
     def apply(
         self, formula: Formula, operands: Sequence[View | float], dtype: np.dtype, final: bool
     ) -> View:
-        """Broadcasts the operands, and lays the result out like the largest of them."""
+        """Broadcast the operands and apply a formula. The result is laid out like the largest.
+
+        `final` says that it is the node's output.
+        """
         tensors = [operand for operand in operands if isinstance(operand, View)]
         shape = broadcast_shape(*(tensor.shape for tensor in tensors))
         spread = [o.broadcast(shape) if isinstance(o, View) else o for o in operands]
@@ -111,7 +114,7 @@ class Builder(ABC):
     def reduced(
         self, function: str, source: View, axes: Sequence[int], dtype: np.dtype = FLOAT32
     ) -> View:
-        """`function` may also be "mean". The result keeps the axes, with size 1."""
+        """Reduce into a new tensor that keeps the axes, with size 1. `function` may be "mean"."""
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
         result = self.new(shape, dtype, source.order)
         count = prod(source.shape[axis] for axis in axes)
@@ -130,7 +133,7 @@ class Builder(ABC):
         return result
 
     def arranged(self, source: View, order: Shape | None = None) -> View:
-        """The tensor with no gaps and its axes in `order`, copied only if it must be."""
+        """Return the tensor dense, with its axes in `order`, copying it only if need be."""
         return source if source.is_dense(order) else self.copied(source, order)
 
     def reshaped(self, source: View, shape: Sequence[int]) -> View:

@@ -11,7 +11,7 @@ from packwell_kernels.elementwise import Formula, evaluate
 
 
 class ConstantFolder(Builder):
-    """Computes with numpy. `limit` bounds the bytes of all that it makes."""
+    """Runs each primitive at once. `limit` bounds the bytes of all that it allocates."""
 
     def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
         view = super().new(shape, dtype)

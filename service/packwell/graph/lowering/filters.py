@@ -1,4 +1,4 @@
-"""Convolutions, deconvolutions and matrix products."""
+"""Lowers convolutions, deconvolutions and matrix products."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -25,7 +25,7 @@ from packwell_kernels.runtime.program import Location, Program, address_of
 
 
 def cached_layer(b: Recorder, x: View, residual: View | None = None, *, layer: Layer) -> View:
-    """A layer whose weights are in the cache."""
+    """Lower a layer whose weights are in the cache."""
     filter_, output_axes = layer.packed.filter, []
     channel_axis = 1 if layer.windows else x.rank - 1
     if layer.windows:
@@ -90,7 +90,7 @@ def _apply(
 def filter_with_runtime_weights(
     b: Recorder, x: View, w: View, bias: View | None = None, *, transposed: bool, **attributes: Any
 ) -> View:
-    """A filter whose weights arrive with the run. They are packed for that run alone."""
+    """Lower a filter whose weights arrive with the run. They are packed for that run alone."""
     groups, window = attributes.get("group", 1), window_of(w.shape, attributes)
     _, outputs, *_, inputs = grouped(
         np.broadcast_to(np.empty((), bool), w.shape), groups, transposed
@@ -124,7 +124,7 @@ def filter_with_runtime_weights(
 def matrix_product(
     b: Recorder, x: View, y: View, *, transpose_a: int = 0, transpose_b: int = 0
 ) -> View:
-    """Of two computed tensors, by numpy's rules for vectors and batches."""
+    """Lower a product of two activations, by NumPy's rules for vectors and batches."""
     if not x.rank or not y.rank:
         raise InvalidParameter("a matrix product cannot take a scalar")
     left = x.unsqueezed(0) if x.rank == 1 else _swapped(x, transpose_a)
@@ -142,7 +142,7 @@ def matrix_product(
 
 
 def window_of(shape: Shape, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `Windows`, from a node's attributes and the shape of its weights."""
+    """Return the fields of `Windows`, from a node's attributes and the shape of its weights."""
     window = {"kernel_shape": list(shape[2:]), **attributes}
     window.pop("group", None)
     if window["kernel_shape"] != list(shape[2:]):
@@ -153,7 +153,7 @@ def window_of(shape: Shape, attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def grouped(weights: np.ndarray, groups: int, transposed: bool) -> np.ndarray:
-    """ONNX's weights as [group, output, height, width, input]."""
+    """View ONNX's weights as [group, output, height, width, input]."""
     if groups < 1 or not weights.size or weights.shape[0] % groups:
         shape = list(weights.shape)
         raise InvalidParameter(f"weights of shape {shape} do not divide into {groups} groups")

@@ -1,4 +1,4 @@
-"""A layer with weights: one look-up in the cache, and the kernels that read the entry."""
+"""A model's layer after loading: its packed filter, made by one look-up in the cache."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ from packwell_kernels.targets import Target
 
 
 class Layer:
-    """Takes the attributes of a Layer node, and keeps none of its unpacked weights."""
+    """Built from the attributes of a Layer node. It keeps none of the unpacked weights."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Operations that move elements without changing them."""
+"""Lowers the operations that move elements without changing them."""
 
 from collections.abc import Callable, Sequence
 
@@ -135,7 +135,7 @@ def space_to_depth(b: Builder, x: View, *, blocksize: int, mode: str = "DCR") ->
 
 
 def _blocks(b: Builder, deep: View, wide: View, size: int, mode: str) -> tuple[View, View]:
-    """Both as [batch, channel, row, row in the block, column, column in the block]."""
+    """View both tensors as [batch, channel, row, row in the block, column, column in the block]."""
     batch, channels, (height, width) = wide.shape[0], wide.shape[1], deep.shape[2:]
     if mode == "DCR":
         deep = b.reshaped(deep, (batch, size, size, channels, height, width))

@@ -1,4 +1,4 @@
-"""The graph's operations. Each is a function of a builder, its inputs and its attributes.
+"""The table of the IR's operations. Each is a function of a builder, its inputs and its attributes.
 
 Their names and attributes are stored in blueprints, so they may be added to but never changed.
 """
@@ -94,7 +94,7 @@ def planning_values(graph: Graph) -> set[Value]:
 
 
 def unsupported_nodes(graph: Graph) -> list[str]:
-    """Why nodes that are each well formed can be neither folded nor run."""
+    """Explain each node that is well formed, but can be neither folded nor run."""
     needed = planning_values(graph)
     known = needed.intersection(port.value for port in graph.inputs)
     reasons = []

@@ -1,4 +1,4 @@
-"""Pooling in 1-D and 2-D, and its inverse."""
+"""Lowers pooling in 1-D and 2-D, and its inverse."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -86,7 +86,7 @@ def _indices(
     output_axes: Sequence[OutputAxis],
     storage_order: int,
 ) -> View:
-    """Where in the whole of `x` each maximum first occurs."""
+    """Compute MaxPool's indices: where in the whole of `x` each maximum first occurs."""
     plane, spatial = x.shape[2:], range(2, x.rank)
     taps = {}
     for axis, window, out in zip(spatial, windows.axes, output_axes, strict=True):
@@ -96,7 +96,7 @@ def _indices(
         taps[axis] = np.where((at >= 0) & (at < x.shape[axis]), at, -1)
 
     def unfolded(tensor: View, fill: float) -> View:
-        """[batch, channel, output, tap, ...] for each spatial axis."""
+        """Gather the windows, as [batch, channel] and then [output, tap] for each spatial axis."""
         shape = (*tensor.shape[:2], *map(len, taps.values()))
         result = b.new(shape, tensor.dtype, channels_last(x.rank))
         b.gather(tensor, taps, result, np.array(fill))

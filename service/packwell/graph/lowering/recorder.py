@@ -1,4 +1,4 @@
-"""The builder that lists what a run must do."""
+"""The builder that records a run's kernel steps, for the planner."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ from packwell_kernels.targets import Target
 
 
 class NativeAction(NamedTuple):
-    """Steps that all take these tensors. They are made only once the plan is within its budget."""
+    """Kernel steps on these tensors. They are planned only once the run is within its budget."""
 
     label: str
     tensors: Sequence[View]
@@ -25,7 +25,7 @@ class NativeAction(NamedTuple):
 
 
 class PythonAction(NamedTuple):
-    """Python that runs between two native calls, and gets these tensors as arrays."""
+    """A function that runs between two native calls, and gets these tensors as arrays."""
 
     label: str
     tensors: Sequence[View]
@@ -41,6 +41,8 @@ class _Upsampling(NamedTuple):
 
 
 class Recorder(Builder):
+    """Turns each primitive into actions, and counts their multiply-adds."""
+
     def __init__(self, limit: int, target: Target, pool: ThreadPool) -> None:
         super().__init__(limit)
         self.target, self.pool, self.threads = target, pool, pool.threads
@@ -57,7 +59,7 @@ class Recorder(Builder):
         self.actions.append(PythonAction(self.label, tensors, function))
 
     def finish(self, outputs: Sequence[View] = ()) -> list[NativeAction | PythonAction]:
-        """Gives the actions up. They refer to the recorder, and a cycle would delay an unload."""
+        """Return the actions that are needed, and forget them: a cycle would delay an unload."""
         uses = Counter(view.buffer for action in self.actions for view in action.tensors)
         uses.update(view.buffer for view in outputs)
         unread = {id(e.action) for view, e in self._upsamplings.items() if uses[view.buffer] == 1}
@@ -84,7 +86,7 @@ class Recorder(Builder):
     def _broadcast_upsampled(
         self, operands: list[View | float], result: View
     ) -> tuple[list[View | float], View]:
-        """The same work, with an enlarged operand read from its source, as a broadcast."""
+        """Read an upsampled operand from its source instead, as a broadcast over split axes."""
         found = [self._upsamplings.get(o) if isinstance(o, View) else None for o in operands]
         repeats = next((each.repeats for each in found if each), ())
         if not repeats or repeats[result.order[-1]] > 1:
@@ -169,7 +171,7 @@ def _repeats(source: View, positions: Mapping[int, np.ndarray]) -> Shape | None:
 
 
 def _number(operand: View) -> View | float:
-    """A known tensor of one element as a number, which the kernel keeps in a register."""
+    """Turn a constant of one element into a number, which the kernel keeps in a register."""
     data = operand.buffer.data
     if data is None or data.nbytes != operand.dtype.itemsize:
         return operand

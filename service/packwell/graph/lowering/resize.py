@@ -1,4 +1,4 @@
-"""Nearest and linear resizing. Sizes and coordinates are rounded in f32, as ONNX Runtime does."""
+"""Lowers nearest and linear resizing. Sizes and coordinates round in f32, as in ONNX Runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _TIE = 1e-6  # so near to a half, a coordinate is taken to be one that f32 has m
 
 
 class AxisScale(NamedTuple):
-    """One axis, from `given` elements to `made`. The scale need not be their ratio."""
+    """An axis resized from `given` elements to `made`. The scale need not be their ratio."""
 
     given: int
     made: int
@@ -93,7 +93,7 @@ def resize(
 def _axis_scales(
     x: View, scales: View | None, sizes: View | None, axes: Sequence[int] | None, policy: str
 ) -> dict[int, AxisScale]:
-    """The axes that change."""
+    """Return the scale of each axis that changes."""
     listed = checked_axes(range(x.rank) if axes is None else axes, x.rank)
     given = [x.shape[axis] for axis in listed]
     present = [tensor for tensor in (scales, sizes) if tensor and tensor.size]
@@ -128,7 +128,7 @@ def _bilinear(
 
 
 def _linear(b: Builder, x: View, places: Mapping[int, np.ndarray]) -> View:
-    """Any axes, one at a time."""
+    """Interpolate along any axes, one at a time."""
     dtype = x.dtype
     for axis, at in places.items():
         shape = (*x.shape[:axis], len(at), *x.shape[axis + 1 :])

@@ -1,4 +1,4 @@
-"""Operations that change how a tensor is indexed, and mostly move nothing."""
+"""Lowers the operations that change how a tensor is indexed, and mostly move nothing."""
 
 from collections.abc import Sequence
 from math import ceil, isfinite, prod

@@ -1,7 +1,7 @@
-"""Tensors at plan time: a shape and strides over a buffer.
+"""Tensors during lowering: a shape and strides over a buffer.
 
-Axes are always in ONNX's order, and NHWC is only a choice of strides. So a transposition, slice
-or broadcast moves nothing, and data is copied only when a kernel needs a layout that it is not in.
+Axes are always in ONNX's order, and NHWC is only a choice of strides. So a transposition, slice or
+broadcast moves nothing, and data is copied only when a kernel needs a layout that it is not in.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Buffer:
 
 
 class View(NamedTuple):
-    """`strides` and `offset` count elements."""
+    """A strided tensor in a buffer. `strides` and `offset` count elements."""
 
     buffer: Buffer
     dtype: np.dtype
@@ -37,7 +37,7 @@ class View(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> "View":
-        """A new buffer whose axes, from slowest to fastest, are `order`."""
+        """Make a view of a new buffer whose axes, from slowest to fastest, are `order`."""
         buffer = Buffer(prod(shape) * dtype.itemsize)
         return cls(buffer, dtype, tuple(shape), dense_strides(shape, order))
 
@@ -77,7 +77,7 @@ class View(NamedTuple):
         return stride if stride >= channels and self.has_strides(strides) else None
 
     def array(self, memory: np.ndarray | None = None) -> np.ndarray:
-        """The tensor, over the buffer's bytes: its known ones unless `memory` is given."""
+        """Return the tensor as an array: over its known bytes, or over `memory`."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
         memory = self.buffer.data if memory is None else memory

@@ -1,4 +1,4 @@
-"""ONNX's rules for the padding and the output size of convolutions and pools."""
+"""ONNX's window attributes, and the image layouts that the convolution and pooling kernels take."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,12 +54,12 @@ class Windows:
 
     @property
     def pair(self) -> tuple[Window, Window]:
-        """A 1-D window has height 1."""
+        """The vertical and the horizontal window. A 1-D window has height 1."""
         *_, rows, columns = Window(1), *self.axes
         return rows, columns
 
     def output_axes(self, shape: Shape, transposed: bool = False) -> list[OutputAxis]:
-        """For an input of this shape, batch and channels included."""
+        """The output's spatial axes for an input of this shape, batch and channels included."""
         if len(shape) != len(self.kernel_shape) + 2 or 0 in shape[1:]:
             rule = f"{len(self.kernel_shape) + 2} axes, of which only the first may be empty"
             raise InvalidParameter(f"the input has shape {list(shape)}, and must have {rule}")
@@ -98,7 +98,7 @@ class Windows:
 
 
 def as_pixels(b: Builder, x: View) -> View:
-    """The tensor in a layout that the image kernels read, copied only if it must be."""
+    """Return the tensor channels-last, as the image kernels read it, copying it only if need be."""
     return x if x.pixel_stride else b.copied(x, channels_last(x.rank))
 
 

@@ -1,4 +1,4 @@
-"""Translates a whole model, and lists everything in it that is not supported."""
+"""Translates a parsed ONNX model into the IR, and lists everything in it that is not supported."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _STANDARD = ("", "ai.onnx")
 
 
 class Importer:
-    """Imports on construction. The graph is whole only if `unsupported` is empty."""
+    """Imports a file when constructed. `graph` is complete only if `unsupported` is empty."""
 
     def __init__(self, file: ModelFile) -> None:
         self._file = file
@@ -145,7 +145,7 @@ def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:
 
 
 def _in_order(graph: onnx.GraphProto, made: set[str]) -> Iterator[tuple[int, onnx.NodeProto]]:
-    """The numbered nodes in the file's order, except that each waits for its inputs."""
+    """Yield numbered nodes in topological order, keeping the file's order where it can."""
     waiting: dict[str, list[tuple[int, onnx.NodeProto]]] = defaultdict(list)
     for entry in enumerate(graph.node):
         ready = [entry]

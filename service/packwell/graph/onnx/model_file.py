@@ -1,4 +1,4 @@
-"""Reads an ONNX file and its external data, and says what is wrong with one that is not ONNX."""
+"""Parses an ONNX file and its external data for the importer, and diagnoses other formats."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -53,7 +53,7 @@ class ModelFile:
         raise InvalidParameter(f"{name} is {_diagnosis(bytes(content[:64]))}")
 
     def _parse(self, content: memoryview) -> None:
-        """Leaves the weights where they lie. Copying them in and out would double a load's time."""
+        """Parse all but the initializers' bytes. Copying those would double a load's time."""
         for graph in _merge_without(self.proto, content, _GRAPH):
             self.proto.graph.SetInParent()
             for initializer in _merge_without(self.proto.graph, graph, _INITIALIZER):
@@ -62,7 +62,7 @@ class ModelFile:
                     self.raw_data[tensor.name] = data
 
     def array(self, tensor: onnx.TensorProto, raw_data: memoryview | None = None) -> np.ndarray:
-        """It may lie in the file's own bytes, unaligned."""
+        """Return a tensor's values. They may be an unaligned view of the file's bytes."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raw_data = memoryview(self.external_data(tensor))
         try:
@@ -139,7 +139,7 @@ def _read(path: Path) -> memoryview:
 
 
 def _merge_without(message: Message, content: memoryview, number: int) -> list[memoryview]:
-    """Parses all into `message` but the fields of one number, whose contents it returns."""
+    """Parse all into `message` but the fields of one number, and return their contents."""
     found, position = [], 0
     for field in delimited_fields(content, 0, len(content)):
         if field.number == number:

@@ -1,4 +1,7 @@
-"""Walks protobuf's wire format, for those who must find a model's weights without copying them."""
+"""Walks protobuf's wire format, for the importer and the store.
+
+A protobuf library would copy every weight, and does not say where in the file it lies.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +11,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 class Field(NamedTuple):
-    """Its tag lies at `tag`, and its contents from `start` up to `end`."""
+    """A length-delimited field, with the offsets of its tag and of its contents."""
 
     number: int
     tag: int
@@ -17,7 +20,7 @@ class Field(NamedTuple):
 
 
 def delimited_fields(view: memoryview, position: int, end: int) -> Iterator[Field]:
-    """A message's strings and messages. Stops at anything malformed, for a parser to report."""
+    """Yield a message's length-delimited fields. Stop at malformed data, which a parser reports."""
     while position < end:
         tag = position
         key, position = _varint(view, position, end)

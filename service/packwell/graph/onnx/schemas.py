@@ -1,4 +1,4 @@
-"""Checks one ONNX node against its operator's schema, and against what packwell implements."""
+"""Checks an ONNX node for the importer: against its schema, and what packwell implements."""
 
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -90,7 +90,7 @@ class OperatorSchema:
         }
 
     def attributes(self, node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
-        """Those that have an effect. One error lists all that are not supported."""
+        """Return the attributes that have an effect. One error lists all unsupported ones."""
         found, refusals = {}, []
         for attribute in node.attribute:
             try:

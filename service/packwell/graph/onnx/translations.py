@@ -1,7 +1,7 @@
-"""ONNX's operators, in every opset from 9 on, in terms of the graph's own few operations.
+"""The importer's table of ONNX operators, each in terms of the IR's few operations.
 
-A translation takes the node's inputs, and its attributes as keywords. An operator that is one of
-the graph's operations as it stands has none.
+A translation takes the node's inputs, and its attributes as keywords. Most operators that the IR
+has as they are need only their name listed.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Translator:
         return outputs
 
     def node(self, op: str, x: Value, *others: Value | None, **attributes: Any) -> Value:
-        """Its result has the type of `x`, or the one that the attribute `dtype` names."""
+        """Add a node whose result has the type of `x`, or that of its `dtype` attribute."""
         dtype = np.dtype(attributes.get("dtype", x.dtype))
         return self.several(op, [x, *others], [dtype], **attributes)[0]
 
@@ -53,7 +53,7 @@ def _variadic(name: str) -> Callable[..., Made]:
 
 
 def _listed(op: str, *names: str, **fixed: Any) -> Callable[..., Made]:
-    """For an operator whose inputs after the first were attributes in older opsets."""
+    """Translate an operator whose inputs after the first were attributes in older opsets."""
 
     def translate(t: Translator, x: Value, *inputs: Value | None, **attributes: Any) -> Made:
         older = [_integers(attributes.pop(name, None)) for name in names]
@@ -198,7 +198,7 @@ def _dequantize(
 
 
 def _quantized_conv(t: Translator, *inputs: Value, **attributes: Any) -> Made:
-    """Spelt out, so that simplification has one form to turn into an integer layer."""
+    """Decompose QLinearConv, so that the passes have one form to turn into an integer layer."""
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *rest = inputs
     weights = _dequantize(t, w, w_scale, w_zero, axis=0)
     weights.rank, bias = w.rank, next(iter(rest), None)

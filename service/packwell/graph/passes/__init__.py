@@ -1,4 +1,4 @@
-"""Stage 2: rewrites that hold for every input shape and every CPU."""
+"""The second stage of loading a model: rewrites of the IR that hold for every shape and CPU."""
 
 from packwell.graph.ir import Graph
 from packwell.graph.passes.activation_fusion import fuse_activations
@@ -10,7 +10,7 @@ from packwell.graph.passes.rank_inference import infer_ranks
 
 
 def simplify(graph: Graph, fuse: bool = True) -> None:
-    """Without `fuse`, every node that is left runs by itself."""
+    """Run the passes in order. Without `fuse`, only fold constants and make layers."""
     quantized = fold_constants(graph)
     infer_ranks(graph)
     if fuse:

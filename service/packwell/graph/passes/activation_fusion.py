@@ -1,4 +1,4 @@
-"""Finds hard-swish, SiLU and GELU where an exporter spelt them out in small nodes.
+"""The pass that finds hard-swish, SiLU and GELU where an exporter decomposed them.
 
 Each is a product of x, a gate and some numbers, in any order and grouping. So the product is
 flattened first, and only the gates need patterns.
@@ -39,7 +39,7 @@ class _Matcher:
         return None
 
     def _gates(self, x: Value, gate: Value) -> Iterator[tuple[str, float]]:
-        """The activation that `x * gate` is, and the number that it must be multiplied by."""
+        """Yield each activation that `x * gate` could be, with the coefficient that it needs."""
         if self._input_of(gate, "sigmoid") is x:
             yield "silu", 1
         if self._input_of(gate, "hard_sigmoid", 1 / 6, 0.5) is x:
@@ -59,7 +59,7 @@ class _Matcher:
         return any(_near(number, 0.044715, x) and found == [x] * 3 for number, found in products)
 
     def _scaled(self, value: Value | None, wanted: float) -> list[Value]:
-        """[v] if `value` is v times that number."""
+        """Return [v] if `value` is v times `wanted`, or else []."""
         if value is None:
             return []
         coefficient, factors = self._product(value, 1)
@@ -70,7 +70,7 @@ class _Matcher:
         return node.inputs if node and node.function == function else [None, None]
 
     def _input_of(self, value: Value | None, function: str, *numbers: float) -> Value | None:
-        """v, if `value` is function(v, *numbers)."""
+        """Return v if `value` is function(v, *numbers)."""
         operands = self._operands(value, function)
         for x, *rest in (operands, operands[::-1]) if function == "add" else (operands,):
             if x and all(_near(_number(v, x), n, x) for v, n in zip(rest, numbers, strict=True)):
@@ -78,6 +78,7 @@ class _Matcher:
         return None
 
     def _product(self, value: Value, depth: int) -> tuple[float, list[Value]]:
+        """Flatten `depth` levels of multiplication into a coefficient and the other factors."""
         node = self._producers.get(value)
         if node and node.attributes.get("formula") == _CUBE:
             return 1, node.operands * 3
@@ -104,6 +105,6 @@ def _number(value: Value | None, beside: Value) -> float | None:
 
 
 def _near(number: float | None, wanted: float, x: Value) -> bool:
-    """Exporters write 1/6 or sqrt(2) with as few as five digits, and f16 holds only three."""
+    """Compare loosely: exporters write 1/6 or sqrt(2) with five digits, and f16 holds three."""
     tolerance = 1e-3 if x.dtype.itemsize == 2 else 2e-5
     return number is not None and math.isclose(number, wanted, rel_tol=tolerance)

@@ -1,4 +1,4 @@
-"""Computes what does not depend on the inputs. The results have the same bits on every CPU."""
+"""The pass that computes what does not depend on the inputs, with the same bits on every CPU."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _ALLOWANCE, _GROWTH = 1 << 28, 16
 
 
 def fold_constants(graph: Graph) -> dict[Value, Node]:
-    """Returns the Dequantize node that each dequantized constant came from."""
+    """Fold nodes of constants. Return the Dequantize node of each dequantized constant."""
     given = {value for node in graph.nodes for value in node.operands}
     nbytes = sum(value.data.nbytes for value in given if value.data is not None)
     folder = ConstantFolder(_ALLOWANCE + _GROWTH * nbytes)
@@ -34,7 +34,7 @@ def fold_constants(graph: Graph) -> dict[Value, Node]:
 
 
 def fold_normalization(graph: Graph) -> None:
-    """Turns each BatchNormalization into a scale and a shift, which its neighbours can absorb."""
+    """Turn each BatchNormalization into a scale and a shift, which its neighbours can fuse."""
     for position, node in enumerate(graph.nodes):
         if node.op != "BatchNormalization":
             continue

@@ -1,4 +1,4 @@
-"""Merges neighbouring elementwise nodes into one formula, so that memory is crossed once."""
+"""The pass that fuses neighbouring elementwise nodes into one formula, to cross memory once."""
 
 from packwell.graph.ir import Graph, Node, Value
 from packwell_kernels.runtime.program import MAX_OPERANDS
@@ -25,7 +25,7 @@ def fuse_elementwise(graph: Graph) -> None:
 
 
 def _merge(source: Node, node: Node) -> bool:
-    """Makes `node` compute the output of `source` by itself, if that keeps its meaning."""
+    """Inline `source` into the formula of `node`, if that keeps its meaning."""
     if source.op != "Map" or (source.function == "cast" and source.output.dtype.name != "float32"):
         return False  # a narrowing cast rounds, and only its store does that
     kept = [value for value in node.operands if value is not source.output]

@@ -1,4 +1,4 @@
-"""A layer while it is absorbing its neighbours, and the node that it becomes."""
+"""The state of a layer while `layer_fusion` folds its neighbours into it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,10 @@ _KINDS = {"Conv": "convolution2d", "ConvTranspose": "deconvolution2d", "MatMul":
 
 @dataclass
 class FusedLayer:
-    """Constants are float64 until the end, and hold one number or one for each channel."""
+    """A Conv, ConvTranspose or MatMul with constant weights, and what has been fused into it.
+
+    Constants are float64 until the end, and hold one number or one for each channel.
+    """
 
     original: Node
     origins: dict[Value, Node]  # of dequantized constants
@@ -61,7 +64,7 @@ class FusedLayer:
 
     @property
     def rank(self) -> int:
-        """The least that the output can have."""
+        """The lowest rank that the output can have."""
         return (
             self.original.output.rank or 1
             if not self.window
@@ -69,7 +72,7 @@ class FusedLayer:
         )
 
     def exact(self, constant: Value) -> np.ndarray:
-        """Dequantized anew where it can be, since f32 cannot hold every int32 bias."""
+        """Return a constant in float64, dequantized anew: f32 cannot hold every int32 bias."""
         assert constant.data is not None
         origin = self.origins.get(constant)
         if origin and constant.data.ndim == 1:
@@ -78,7 +81,7 @@ class FusedLayer:
         return constant.data.astype(np.float64)
 
     def by_channel(self, value: Value) -> np.ndarray | None:
-        """The constant, if it varies at most from one of the output's channels to the next."""
+        """Return a constant as a vector, if it varies only along the output's channels."""
         if value.data is None or value.data.ndim > self.rank:
             return None
         shape = (1,) * (self.rank - value.data.ndim) + value.data.shape
@@ -99,7 +102,7 @@ class FusedLayer:
                 self.scale = scale if self.scale is None else self.scale * scale
 
     def _can_scale(self, scale: np.ndarray) -> bool:
-        """f16 has so little range that scaled weights might leave it."""
+        """Whether the weights stay within their type's range when they are scaled."""
         if self.weights.dtype == FLOAT32:
             return True
         peaks = abs(self.weights.astype(FLOAT32)).max((2, 3, 4)).reshape(-1)
@@ -127,7 +130,7 @@ class FusedLayer:
     def quantized_node(
         self, given: QuantizationParameters, made: QuantizationParameters, output: Value
     ) -> Node | None:
-        """The layer on integers, if they can express it."""
+        """Make the layer for the integer kernels, if they can express it."""
         origin = self.origins.get(self.original.operands[1])
         bounds = self._bounds(made)
         if not origin or not bounds or self.scale is not None:
@@ -167,7 +170,7 @@ class FusedLayer:
         return self._layer(output, lambda: weights, whole, quantization=quantization)
 
     def _bounds(self, made: QuantizationParameters) -> tuple[int, int] | None:
-        """The stages as one clamp of the stored output, if that is all that they do."""
+        """Express the stages as one clamp of the stored output, if that is all that they do."""
         low, high = float(np.iinfo(made.dtype).min), float(np.iinfo(made.dtype).max)
         for name, constants in self.stages:
             if name not in ("relu", "clamp") or any(np.size(bound) > 1 for bound in constants):

@@ -1,7 +1,7 @@
-"""Turns convolutions and matrix products with constant weights into layers.
+"""The pass that turns convolutions and matrix products with constant weights into layers.
 
-A layer absorbs what follows it: first scales and shifts, into its weights and bias; then either
-the quantization round it, or activations and a residual sum, into its epilogue.
+A layer fuses what follows it: first scales and shifts, into its weights and bias; then either the
+quantization round it, or activations and a residual sum, into its epilogue.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ _MOST_STAGES = 6
 
 
 def fuse_layers(graph: Graph, origins: dict[Value, Node], fuse: bool) -> None:
-    """`origins` has the Dequantize node that each dequantized constant came from."""
+    """Make the layers. `origins` has the Dequantize node of each dequantized constant."""
     fuser = _Fuser(graph, origins)
     # Backwards, so that of two layers that meet in a sum, the one that runs last takes it.
     for node in reversed(graph.nodes):
@@ -37,7 +37,7 @@ class _Fuser:
         self.replacements: dict[Node, list[Node]] = {}
 
     def replace(self, node: Node, fused: FusedLayer, fuse: bool) -> None:
-        """The layer takes the place of the last node that it absorbs."""
+        """Fuse the chain that follows `node`, and put the layer in place of its last node."""
         chain = [node]
         if fuse:
             self._absorb_padding(fused)
@@ -95,7 +95,7 @@ def _integer_layer(
 
 
 def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
-    """Makes the draft do the work of `node`, which reads its output `x`, if it can."""
+    """Fuse `node`, which reads the layer's output `x`, if it can. Return whether it did."""
     if node.function is None or node.output.dtype != x.dtype or len(fused.stages) >= _MOST_STAGES:
         return False
     others = [value for value in node.operands if value is not x]

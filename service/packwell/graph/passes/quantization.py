@@ -1,4 +1,4 @@
-"""Quantize and Dequantize nodes: their parameters, and what becomes of those outside layers."""
+"""The passes on Quantize and Dequantize nodes that are not part of a layer."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _SELECTIONS = "DepthToSpace Flatten MaxPool Reshape Resize Slice Squeeze Transpo
 
 
 class QuantizationParameters(NamedTuple):
-    """How 8-bit integers stand for real numbers, the same way throughout a tensor."""
+    """One scale and zero point for a whole 8-bit tensor."""
 
     dtype: np.dtype
     scale: float
@@ -22,7 +22,7 @@ class QuantizationParameters(NamedTuple):
 
     @classmethod
     def of(cls, node: Node | None, op: str) -> "QuantizationParameters | None":
-        """The encoding of `node`, if it is an `op` with one that the integer kernels take."""
+        """Read them from `node`, if it is an `op` whose parameters the integer kernels take."""
         if node is None or node.op != op:
             return None
         scale, zero_point = node.constant(1), node.constant(2)
@@ -39,7 +39,7 @@ def are_normal(scales: np.ndarray) -> bool:
 
 
 def skip_requantization(graph: Graph) -> None:
-    """Runs a selection between a Dequantize and the matching Quantize on the integers."""
+    """Run a selection between a Dequantize and the matching Quantize on the integers."""
     producers = graph.producers()
     for position, node in enumerate(graph.nodes):
         encoding = QuantizationParameters.of(node, "Quantize")
@@ -59,7 +59,7 @@ def skip_requantization(graph: Graph) -> None:
 
 
 def decompose_quantization(graph: Graph) -> None:
-    """Turns the nodes that have one scale into formulas, which merge with their neighbours."""
+    """Turn the nodes that have one scale into formulas, which fuse with their neighbours."""
     expressions = {"Quantize": quantization, "Dequantize": dequantization}
     for node in graph.nodes:
         if node.op not in expressions:

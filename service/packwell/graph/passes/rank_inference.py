@@ -8,7 +8,7 @@ _FIXED_RANKS = {"DepthToSpace": 4, "Flatten": 2, "SpaceToDepth": 4}
 
 
 def infer_ranks(graph: Graph) -> None:
-    """Where a rank stays unknown, a fusion is missed and nothing else."""
+    """Set the rank of each value where it is known. An unknown rank only prevents a fusion."""
     for node in graph.nodes:
         for value in node.outputs:
             value.rank = _rank(node)

@@ -1,4 +1,4 @@
-"""Stages 3 and 4: the steps and the memory layout for one set of input shapes, and their run."""
+"""A model's last stages: the steps and the memory layout for a set of shapes, and their run."""
 
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.execution_plan import Plan

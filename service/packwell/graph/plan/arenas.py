@@ -1,4 +1,4 @@
-"""The memory for activations. A run borrows it, so it grows with the runs and not the models."""
+"""The arenas that hold activations. A run borrows one, so memory grows with runs and not models."""
 
 import mmap
 import threading
@@ -21,7 +21,7 @@ class Arena(NamedTuple):
 
 
 class ArenaPool:
-    """The arenas that no run is using. They are freed with the last model."""
+    """Keeps idle arenas for reuse by all models. They are freed with the last model."""
 
     _shared: ClassVar["weakref.WeakValueDictionary[None, ArenaPool]"] = (
         weakref.WeakValueDictionary()
@@ -47,7 +47,7 @@ class ArenaPool:
 
 
 def _new_arena(nbytes: int) -> Arena:
-    """Aligned for huge pages, with which the rows of a large image stay within the TLB."""
+    """Map an arena on huge pages, with which the rows of a large image stay within the TLB."""
     size = round_up(nbytes, _HUGE_PAGE)
     try:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)

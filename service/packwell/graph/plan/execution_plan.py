@@ -1,4 +1,4 @@
-"""A plan: steps bound to places in memory. It is immutable, so any threads may run it at once."""
+"""A model's execution plan: its lowered steps, bound to locations in memory."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -16,7 +16,10 @@ from packwell_kernels.runtime.program import Location, Program, address_of, alig
 
 
 class Plan:
-    """Its slots are the arena, the inputs, the outputs, and then the constants."""
+    """An immutable plan, which any number of threads may run at once.
+
+    Its buffers are the arena, the inputs, the outputs, and then the constants.
+    """
 
     def __init__(self, lowered: Lowered, pool: ThreadPool, budget: Budget) -> None:
         actions, inputs, self._outputs, self.multiply_adds = lowered
@@ -46,7 +49,7 @@ class Plan:
         self.nbytes += max(scratch, default=0) * pool.threads
 
     def run(self, inputs: Sequence[np.ndarray], arenas: ArenaPool) -> list[np.ndarray]:
-        """The inputs must be in C order, with the shapes and types that the plan was made for."""
+        """Run on inputs in C order, of the shapes and types that the plan was made for."""
         outputs = [aligned_empty(view.shape, view.dtype) for view in self._outputs]
         arena = arenas.acquire(self.arena_bytes)
         try:

@@ -8,7 +8,7 @@ from packwell_kernels.runtime.program import round_up
 
 
 def assign_offsets(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """The offset of each buffer and the size of the whole, from their first and last steps.
+    """Return each buffer's offset and the arena's size, from the buffers' first and last steps.
 
     Buffers come in order of first use. Each takes the lowest gap that fits, which is the memory
     most likely to be in cache.

@@ -1,4 +1,4 @@
-"""Follows shapes through the graph. What they determine is folded, and the rest is recorded."""
+"""Lowers a whole graph for given shapes: it folds what they determine, and records the rest."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
@@ -13,7 +13,7 @@ from packwell.graph.lowering.views import View
 
 
 class Lowered(NamedTuple):
-    """Each input and output is the whole of a buffer of its own, in C order."""
+    """A graph's actions. Each input and output is the whole of its own buffer, in C order."""
 
     actions: Sequence[NativeAction | PythonAction]
     inputs: Sequence[View]
@@ -24,7 +24,7 @@ class Lowered(NamedTuple):
 def lower_graph(
     graph: Graph, given: Mapping[Value, View], new_recorder: Callable[[], Recorder]
 ) -> Lowered:
-    """`given` has the inputs and the constants."""
+    """Lower every node. `given` has the views of the inputs and the constants."""
     recorder = new_recorder()
     views = _lower_nodes(graph, given, recorder, {})
     # Once the shapes are known, a second pass lets nodes write straight into concatenations.
@@ -63,7 +63,7 @@ def _lower_nodes(
 
 
 def _concat_destinations(graph: Graph, views: Mapping[Value, View]) -> dict[Value, View]:
-    """For each value that is concatenated, its place in the outermost concatenation."""
+    """Find, for each value that is concatenated, its place in the outermost concatenation."""
     makers = {views[node.output].buffer: node.output for node in reversed(graph.nodes)}
     destinations: dict[Value, View] = {}
     for node in reversed(graph.nodes):

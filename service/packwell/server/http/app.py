@@ -1,4 +1,4 @@
-"""The ASGI app."""
+"""The ASGI app: the routes, the console and the middleware, over one `InferenceService`."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,39 +6,41 @@ from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
 
-import starlette.routing
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.routing import Match
 
 from packwell.errors import InvalidParameter, NotFound
 from packwell.server import console
 from packwell.server.access import Role
 from packwell.server.http import openapi
 from packwell.server.http.middleware import RequestMiddleware
-from packwell.server.http.response import Answer
+from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes import SECTIONS
-from packwell.server.http.routing import Endpoint, Route
-from packwell.server.inference_service import Service
-from packwell.server.metrics.recorder import MetricsRecorder
+from packwell.server.inference_service import InferenceService
 from packwell.server.settings import Settings
 from packwell.wire.documents import brief
 
+# Paths are tried in turn, so those for inference go first.
+_ROUTES = sorted((r for section in SECTIONS for r in section), key=lambda r: r.role is not Role.RUN)
+
 
 def create_app(settings: Settings, *, refuse_changes: str | None = None) -> FastAPI:
-    """One worker, for any ASGI server to run on any thread. Its lifespan opens the store.
+    """Make one worker, for any ASGI server to run on any thread. Its lifespan opens the store.
 
     It installs no signal handler and sets up no logging. With `refuse_changes`, every change is
     answered with 409 and that message.
     """
-    service = Service(settings, MetricsRecorder(), refusal=refuse_changes)
-    return app_for(service, wait_until_ready=True)
+    return app_for(InferenceService(settings, refusal=refuse_changes), embedded=True)
 
 
-def app_for(service: Service, *, wait_until_ready: bool = False) -> FastAPI:
+def app_for(service: InferenceService, *, embedded: bool = False) -> FastAPI:
+    """An `embedded` app opens the service itself. Any other is run by `launch`, under uvicorn."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        if wait_until_ready:  # Hosts such as Ray Serve take a started app for a ready one.
+        if embedded:  # Hosts such as Ray Serve take a started app for a ready one.
             await asyncio.to_thread(service.open)
             await asyncio.to_thread(service.wait_until_ready)
         try:
@@ -47,9 +49,10 @@ def app_for(service: Service, *, wait_until_ready: bool = False) -> FastAPI:
             service.close()
 
     app = _App(title="packwell", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
-    app.router.routes[:0] = _endpoints(service)
+    app.state.sends_views = not embedded
+    app.router.routes[:0] = _ROUTES
     app.router.routes += console.routes()
-    app.add_middleware(RequestMiddleware, metrics=service.metrics)
+    app.add_middleware(RequestMiddleware, service=service)
     app.add_exception_handler(HTTPException, _unrouted)  # type: ignore[arg-type]
     return app
 
@@ -62,23 +65,20 @@ class _App(FastAPI):
 _document = cache(openapi.document)
 
 
-def _endpoints(service: Service) -> list[starlette.routing.Route]:
-    paths: dict[str, dict[str, Route]] = {}
-    # Paths are tried in turn, so those for inference go first.
-    routes = [route for section in SECTIONS for route in section]
-    for route in sorted(routes, key=lambda route: route.role is not Role.RUN):
-        paths.setdefault(route.path, {})[route.method] = route
-    return [
-        starlette.routing.Route(path, Endpoint(service, methods), methods=list(methods))
-        for path, methods in paths.items()
-    ]
-
-
-async def _unrouted(request: Request, refusal: HTTPException) -> Answer:
+async def _unrouted(request: Request, refusal: HTTPException) -> HttpResponse:
     path = request.scope["path"]
     if refusal.status_code == 404:
-        return Answer.of_error(NotFound(f"there is no route {path[:200]!r}; /docs lists them"))
+        return HttpResponse.of_error(
+            NotFound(f"there is no route {path[:200]!r}; /docs lists them")
+        )
     message = f"{brief(request.method)} on {path[:200]!r}: {refusal.detail}"
-    answer = Answer.of_error(InvalidParameter(message), refusal.status_code)
-    answer.headers.update(refusal.headers or {})
-    return answer
+    response = HttpResponse.of_error(InvalidParameter(message), refusal.status_code)
+    response.headers = {
+        name.lower(): v for name, v in (refusal.headers or {}).items()
+    } | response.headers
+    # FastAPI names only the methods of the first route with this path.
+    if methods := {r.method for r in _ROUTES if r.matches(request.scope)[0] is not Match.NONE}:
+        response.headers["allow"] = ", ".join(
+            sorted(methods | ({"HEAD"} if "GET" in methods else set()))
+        )
+    return response

@@ -1,4 +1,4 @@
-"""A request's body: held to its limits as it arrives, then inflated and split."""
+"""An HTTP request's body: held to its limits as it arrives, then inflated and split."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge
-from packwell.server.settings import Settings
+from packwell.server.settings import Settings, flag_for
 from packwell.wire import npy
 from packwell.wire.compression import Inflater
 from packwell.wire.documents import brief
@@ -51,8 +51,7 @@ def refuse_form(headers: Mapping[str, str]) -> None:
 def check_size(size: int, settings: Settings, limit: str, what: str) -> None:
     if size > getattr(settings, limit):
         raise TooLarge(
-            f"{what} is past the limit of {getattr(settings, limit)} bytes "
-            f"(--{limit.replace('_', '-')})"
+            f"{what} is past the limit of {getattr(settings, limit)} bytes ({flag_for(limit)})"
         )
 
 

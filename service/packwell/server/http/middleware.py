@@ -1,81 +1,79 @@
-"""The one middleware: it gives each request an id, counts it and logs it."""
+"""The one middleware, which every HTTP request enters: it gives an id, counts and logs."""
 
 import logging
-import os
-import re
 import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from packwell.errors import InvalidParameter
-from packwell.server.http.response import Answer
+from packwell.server.context import current_request
+from packwell.server.http.request import HttpRequest
+from packwell.server.http.response import HttpResponse
+from packwell.server.inference_service import InferenceService
 from packwell.server.logs import event, log
-from packwell.server.metrics.recorder import MetricsRecorder
 
 CLIENT_LEFT = 499  # As nginx logs it.
 
-_USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
 # Machines ask for these every few seconds.
 _ROUTINE = frozenset({"/v2/health/live", "/v2/health/ready", "/metrics"})
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, metrics: MetricsRecorder) -> None:
+    def __init__(self, app: ASGIApp, service: InferenceService) -> None:
         self._app = app
-        self._tally = metrics
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started = time.perf_counter_ns()
-        headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in scope["headers"]}
-        given = headers.get("x-request-id", "")
-        request_id = given if _USABLE_ID.fullmatch(given) else os.urandom(8).hex()
-        scope["packwell"] = headers, request_id, started
-        status = CLIENT_LEFT
+        request, status = HttpRequest(self._service, scope, receive), CLIENT_LEFT
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", request.id.encode())]
                 # Counted before the client has its answer, so that its next scrape includes it.
-                self._count(scope, status, started)
+                _count(request, status)
             await send(message)
 
         # Routing sees the decoded path, where a name with a slash would pass for another route.
         app = _refuse_slash if b"%2f" in (scope.get("raw_path") or b"").lower() else self._app
+        # FastAPI routes no HEAD. The server drops the body, since its own scope still says HEAD.
+        routed = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
+        previous = current_request.set(request)
         try:
-            await app(scope, receive, send_with_id)
+            await app(routed, receive, send_with_id)
         finally:
-            _log(scope, request_id, status, started)
-
-    def _count(self, scope: Scope, status: int, started: int) -> None:
-        # Labels come from closed sets, never from the caller.
-        method = scope["method"] if scope["method"] in _METHODS else "other"
-        route = scope.get("packwell.route", "other")
-        self._tally.request(method, route, status, time.perf_counter_ns() - started)
+            current_request.reset(previous)
+            _log(request, status)
 
 
 async def _refuse_slash(scope: Scope, receive: Receive, send: Send) -> None:
     refusal = InvalidParameter("the path holds an escaped '/', which no name may contain")
-    await Answer.of_error(refusal).send(send)
+    await HttpResponse.of_error(refusal).send(send)
 
 
-def _log(scope: Scope, request_id: str, status: int, started: int) -> None:
-    level = logging.DEBUG if scope["path"] in _ROUTINE else logging.INFO
+def _count(request: HttpRequest, status: int) -> None:
+    method = request.scope["method"] if request.scope["method"] in _METHODS else "other"
+    elapsed = time.perf_counter_ns() - request.arrived_ns
+    request.service.metrics.request(method, request.route, status, elapsed)
+
+
+def _log(request: HttpRequest, status: int) -> None:
+    level = logging.DEBUG if request.scope["path"] in _ROUTINE else logging.INFO
     if log.isEnabledFor(level):
         # Neither headers nor the query are logged: either may hold a token.
-        event(
-            level,
-            "request",
-            request_id=request_id,
-            method=scope["method"],
-            path=scope["path"][:256],
-            status=status,
-            ms=round((time.perf_counter_ns() - started) / 1e6, 3),
-            client=(scope.get("client") or [None])[0],
-            **scope.get("packwell.outcome", {}),
-        )
+        fields = {
+            "request_id": request.id,
+            "method": request.scope["method"],
+            "path": request.scope["path"][:256],
+            "status": status,
+            "ms": round((time.perf_counter_ns() - request.arrived_ns) / 1e6, 3),
+            "client": request.peer,
+        }
+        if request.error_code:
+            fields["code"] = request.error_code
+        event(level, "request", exc_info=False, **fields)

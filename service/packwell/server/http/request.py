@@ -1,47 +1,43 @@
-"""One request, as a route sees it."""
+"""One HTTP request: its headers, its query and its body as it arrives."""
 
 import asyncio
-import contextlib
+import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from urllib.parse import parse_qsl
 
 from starlette.types import Message, Receive, Scope
 
 from packwell.errors import InvalidParameter
+from packwell.server.context import ClientLeft, RequestContext
 from packwell.server.http.body import Body
-from packwell.server.inference_service import Service
-from packwell.server.scheduling import ClientLeft
-from packwell.wire.documents import AnyDocument, brief, loads
+from packwell.server.inference_service import InferenceService
+from packwell.wire.documents import brief
 
+_USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 # How long a refused request's body is read and thrown away, before its connection is closed.
 _LINGER_SECONDS = 5
 
 
-class Call:
-    body: Body
-    headers: dict[str, str]
-    id: str
-    started: int
-    queued: int
-    picked: int
-    """When the request arrived, joined a queue and left it, by `time.perf_counter_ns`."""
+class HttpRequest(RequestContext):
+    """Made by the middleware, and completed by the route that matches."""
 
-    def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
+    body: Body
+
+    def __init__(self, service: InferenceService, scope: Scope, receive: Receive) -> None:
+        self.headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in scope["headers"]}
+        given = self.headers.get("x-request-id", "")
+        super().__init__(given if _USABLE_ID.fullmatch(given) else None)
         self.service = service
         self.scope = scope
-        self.headers, self.id, self.started = scope["packwell"]
-        self.path: dict[str, str] = scope["path_params"]
+        self.peer: str | None = (scope.get("client") or [None])[0]
+        self.path: dict[str, str] = {}
         self.query: dict[str, str] = {}
+        self.route = "other"  # A metric's label, so it comes from a closed set.
+        self.error_code: str | None = None
+        self.streams_body = False  # The handler reads it, so `disconnected` must not.
         self._receive = receive
         self._unread = True
-
-    @property
-    def name(self) -> str:
-        return self.path["name"]
-
-    @property
-    def version(self) -> int | None:
-        return positive("version", self.path.get("version", self.query.get("version")))
 
     def read_query(self) -> None:
         text = self.scope["query_string"].decode("latin-1")
@@ -49,12 +45,8 @@ class Call:
             if self.query.setdefault(name, value) != value:
                 raise InvalidParameter(f"the query gives {brief(name)} twice")
 
-    def document(self, schema: type[AnyDocument]) -> AnyDocument:
-        """The body, on a route that reads no tensor data."""
-        return loads(self.body.payload().require_document(), schema)
-
     async def chunks(self) -> AsyncIterator[bytes]:
-        """The body, as it arrives."""
+        """Yield the body as it arrives."""
         patience = self.service.settings.body_timeout
         while self._unread:
             try:
@@ -67,8 +59,9 @@ class Call:
                 raise ClientLeft
             yield message.get("body", b"")
 
-    async def left(self) -> None:
-        """Returns when the client has gone."""
+    async def disconnected(self) -> None:
+        if self.streams_body and self._unread:
+            await super().disconnected()
         while (await self._next())["type"] != "http.disconnect":
             pass
 
@@ -81,7 +74,8 @@ class Call:
         return closes and self._unread and "expect" not in self.headers
 
     async def linger(self) -> None:
-        with contextlib.suppress(TimeoutError, ClientLeft, InvalidParameter):
+        """Read and drop the rest of the body, for a few seconds at most."""
+        with suppress(TimeoutError, ClientLeft, InvalidParameter):
             async with asyncio.timeout(_LINGER_SECONDS):
                 async for _ in self.chunks():
                     pass
@@ -90,11 +84,3 @@ class Call:
         message = await self._receive()
         self._unread = message.get("more_body", False)
         return message
-
-
-def positive(name: str, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text)):
-        raise InvalidParameter(f"{name} is {brief(text)}; it must be a positive integer")
-    return int(text)

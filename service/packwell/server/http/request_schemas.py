@@ -1,4 +1,4 @@
-"""The JSON that routes take. The examples, run in the order of the OpenAPI document, all work."""
+"""The JSON that the routes take. The examples all work, in the order of the OpenAPI document."""
 
 from typing import Any, Literal
 
@@ -50,7 +50,7 @@ class RunRequest(SetupRequest):
 
 
 class InferRequest(RunRequest):
-    """The protocol's clients add fields of their own, so unknown ones are passed over."""
+    """A run request that ignores unknown fields, which the protocol's clients add."""
 
     model_config = ConfigDict(extra="ignore")
 

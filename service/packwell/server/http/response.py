@@ -1,4 +1,4 @@
-"""What a route gives back."""
+"""An HTTP response as chunks, so that a tensor is sent from where it was computed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,36 +18,39 @@ _LONGEST_MESSAGE = 1 << 16
 
 
 @dataclass(slots=True)
-class Answer:
-    """A response, and the ASGI app that sends it."""
+class HttpResponse:
+    """A response. It is also an ASGI app that sends itself."""
 
     chunks: Sequence[Chunk] = ()
     headers: dict[str, str] = field(default_factory=dict)
     status: int = 200
 
     @classmethod
-    def of(cls, value: object, status: int = 200) -> "Answer":
+    def of(cls, value: object, status: int = 200) -> "HttpResponse":
         return cls([dumps(value)], {"content-type": "application/json"}, status)
 
     @classmethod
-    def of_error(cls, error: Error, status: int | None = None) -> "Answer":
+    def of_error(cls, error: Error, status: int | None = None) -> "HttpResponse":
         # A message may quote a file name or a header that is not valid Unicode.
         message = str(error).encode(errors="backslashreplace").decode()
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
-        answer = cls.of({"error": message, "code": error.code}, status or status_of(error))
+        response = cls.of({"error": message, "code": error.code}, status or status_of(error))
         if isinstance(error, Overloaded):
-            answer.headers["retry-after"] = "1"
+            response.headers["retry-after"] = "1"
         elif isinstance(error, Unauthorized):
-            answer.headers["www-authenticate"] = "Bearer"
-        return answer
+            response.headers["www-authenticate"] = "Bearer"
+        return response
 
     @property
     def size(self) -> int:
         return sum(map(len, self.chunks))
 
-    def prepare(self, accept_encoding: str, *, keep_views: bool) -> "Answer":
-        """Do the copying and compressing here, so that the event loop only has to write."""
+    def prepare(self, accept_encoding: str, *, keep_views: bool = False) -> "HttpResponse":
+        """Compress the chunks if that is asked for, or else join them. It blocks on a large body.
+
+        `keep_views` says that the ASGI server takes a memoryview as a body, as uvicorn does.
+        """
         if self.status == 200 and self.chunks and (coding := choose_coding(accept_encoding)):
             self.chunks = [compress(self.chunks, coding)]
             self.headers |= {"content-encoding": coding, "vary": "accept-encoding"}

@@ -1,8 +1,9 @@
-"""The JSON that routes give, and how the store's records turn into it."""
+"""The JSON that the routes and the command line give, made from the store's records."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NotRequired
 
+from pydantic import with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.cache import CacheStats
@@ -56,6 +57,7 @@ class OperatorEntry(TypedDict):
     bytes: int
 
 
+@with_config(ser_json_inf_nan="strings")
 class Operator(Registered):
     type: str
     parameters: dict[str, Any]
@@ -108,11 +110,11 @@ def operator(record: Registration) -> Operator:
     }
 
 
-def model(record: Registration, all_versions: Sequence[Registration]) -> Model:
+def model(record: Registration, versions: Sequence[int]) -> Model:
     return {
         **_registered(record),
         "version": record.version,
-        "versions": [other.version for other in all_versions],
+        "versions": list(versions),
         "cache": {
             "name": record.cache,
             "hits": record.hits,
@@ -137,12 +139,6 @@ def cache(name: str, stats: CacheStats) -> Cache:
         "restored": stats.restored,
         "rebuilt": sum(stats.rebuilt.values()),
     }
-
-
-def is_batched(record: Registration) -> bool:
-    """Whether every input and output starts with a free axis, which Triton takes as the batch."""
-    specs = (*record.inputs, *record.outputs)
-    return all(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
 
 
 def _registered(record: Registration) -> Registered:

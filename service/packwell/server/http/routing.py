@@ -1,167 +1,182 @@
-"""Routes as a table, and the steps that every request takes on the way to one.
+"""FastAPI routes with the steps that every request takes: access, limits on the body, and errors.
 
-Bodies may be binary, compressed or unlabelled, so FastAPI's own body parsing cannot serve here.
-A handler is a plain function of a `Call`, run on a thread of its role's queue.
+FastAPI validates a route's parameters, serializes its result and describes it in OpenAPI. A `raw`
+route carries tensors: its handler gets the request and gives the bytes, with no such work between.
 """
 
-import inspect
-import logging
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Annotated, Any, TypeVar, cast
 
-from starlette.types import Receive, Scope, Send
+from fastapi import Depends, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.types import ASGIApp, Scope, Send
 
-from packwell.errors import Error, InvalidParameter, Overloaded
-from packwell.server import access
+from packwell.errors import InvalidParameter
 from packwell.server.access import Role
+from packwell.server.context import ClientLeft, current_request
 from packwell.server.http.body import Body
 from packwell.server.http.middleware import CLIENT_LEFT
-from packwell.server.http.request import Call
-from packwell.server.http.response import Answer
-from packwell.server.inference_service import Service
-from packwell.server.logs import event
-from packwell.server.scheduling import ClientLeft
-from packwell.wire.documents import Document, brief
+from packwell.server.http.request import HttpRequest
+from packwell.server.http.response import HttpResponse
+from packwell.server.inference_service import InferenceService
+from packwell.wire.documents import brief, explain, loads
 
-_LARGE_ANSWER = 1 << 20
+Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-Handler = TypeVar("Handler", bound=Callable[[Call], Any])
+_LARGE_RESPONSE = 1 << 20
 
 
-@dataclass(frozen=True)
-class Route:
-    """A handler gives an `Answer`, or a value to send as JSON. One that is async reads its body."""
+async def _request() -> HttpRequest:
+    return cast(HttpRequest, current_request.get())
 
-    method: str
-    path: str
-    role: Role
-    handler: Callable[[Call], Any]
-    body: type[Document] | None = None
-    answer: object = None
-    """For a handler that gives an `Answer`: the type of its JSON, or its media type."""
-    upload: bool = False
-    """Whether the body is a file, which the handler streams."""
-    statuses: tuple[int, ...] = (200,)
-    query: Mapping[str, str] = field(default_factory=dict)
-    """What the query may hold, with a description of each."""
+
+async def _service() -> InferenceService:
+    return (await _request()).service
+
+
+CurrentRequest = Annotated[HttpRequest, Depends(_request)]
+Service = Annotated[InferenceService, Depends(_service)]
+
+
+class Route(APIRoute):
+    """One method and path, and the `role` that it needs.
+
+    With `raw`, FastAPI describes the route by that function's signature, and does not run it. With
+    `upload`, the handler streams the body itself.
+    """
+
+    def __init__(
+        self,
+        line: str,
+        handler: Callable[..., Any],
+        role: Role,
+        *,
+        raw: Callable[..., Any] | None = None,
+        upload: bool = False,
+        **options: Any,
+    ) -> None:
+        method, path = line.split()
+        options.setdefault("name", handler.__name__)
+        options["name"] += "_at_version" * ("{version}" in path)
+        super().__init__(
+            path,
+            raw or handler,
+            methods=[method],
+            operation_id=options["name"] + "_by_name" * ("{name}" in path),
+            description=handler.__doc__,
+            **options,
+        )
+        self.method, self.role, self.raw, self.upload = method, role, bool(raw), upload
+        self.schema: Any = self.body_field and self.body_field.field_info.annotation
+        self._handler = handler
+        self._query = [parameter.alias for parameter in self.dependant.query_params]
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Any]]:
+        self._fastapi_handler = super().get_route_handler()
+        return self._serve
+
+    async def _serve(self, routed: Request) -> ASGIApp:
+        request = cast(HttpRequest, current_request.get())
+        request.route, request.path = self.path, routed.path_params
+        request.streams_body = self.upload
+        try:
+            response = await self._respond(request, routed.scope)
+        except ClientLeft:
+            response = HttpResponse(status=CLIENT_LEFT)
+        except Exception as error:
+            failure = request.public_error(error)
+            request.error_code, response = failure.code, HttpResponse.of_error(failure)
+        return lambda _scope, _receive, send: _send(response, request, send)
+
+    async def _respond(self, request: HttpRequest, scope: Scope) -> HttpResponse:
+        service, reserved = request.service, 0
+        service.authorize(self.role, request.headers, request.peer)
+        if scope["query_string"]:
+            self._read_query(request)
+        try:
+            if self.schema:
+                request.body = Body(request.headers, service.settings)
+                service.check_room(self.role)
+                async for chunk in request.chunks():
+                    request.body.add(chunk)
+                    service.buffers.reserve(len(chunk))
+                    reserved += len(chunk)
+            if self.raw:
+                return cast(HttpResponse, await self._handler(request))
+            return await self._through_fastapi(request, scope)
+        finally:
+            service.buffers.held -= reserved
+
+    def _read_query(self, request: HttpRequest) -> None:
+        request.read_query()
+        # A mistyped `?version=` on a DELETE must not remove every version.
+        if self.role is Role.CHANGE and (unknown := request.query.keys() - self._query):
+            raise InvalidParameter(
+                f"the query holds {brief(min(unknown))}; "
+                f"this route takes {', '.join(self._query) or 'none'}"
+            )
+
+    async def _through_fastapi(self, request: HttpRequest, scope: Scope) -> HttpResponse:
+        def parse() -> object:
+            return loads(request.body.payload().require_document(), self.schema)
+
+        document = await request.service.submit(self.role, parse) if self.schema else None
+        try:
+            made = await self._fastapi_handler(_ParsedRequest(scope, document))
+        except RequestValidationError as error:
+            problems = [each | {"loc": each["loc"][1:]} for each in error.errors()]
+            raise InvalidParameter(explain(problems)) from None
+        headers = {"content-type": made.media_type} if made.body and made.media_type else {}
+        response = HttpResponse([made.body] if made.body else [], headers, made.status_code)
+        prepare = partial(response.prepare, request.headers.get("accept-encoding", ""))
+        return prepare() if response.size < _LARGE_RESPONSE else await asyncio.to_thread(prepare)
+
+
+class _ParsedRequest(Request):
+    """Gives FastAPI a body that we parsed, since it may have been compressed or unlabelled."""
+
+    def __init__(self, scope: Scope, document: object) -> None:
+        super().__init__({**scope, "headers": [(b"content-type", b"application/json")]})
+        self._document = document
+
+    async def body(self) -> bytes:
+        return b"{}"
+
+    async def json(self) -> object:
+        return self._document
 
 
 class Routes(list[Route]):
-    """The routes under one heading of the OpenAPI document."""
+    """The routes under one heading of the OpenAPI document, whose examples use `example_name`."""
 
     def __init__(self, heading: str, example_name: str = "") -> None:
         super().__init__()
-        self.heading = heading
-        self.example_name = example_name
+        self.heading, self.example_name = heading, example_name
 
-    def add(self, line: str, role: Role, **details: Any) -> Callable[[Handler], Handler]:
-        """Register a handler for a line such as "GET /v2"."""
-        method, path = line.split()
+    def add(self, line: str, role: Role, **options: Any) -> Callable[[Handler], Handler]:
+        """Register a handler for a line such as "GET /v2". Other options are `Route`'s."""
 
         def register(handler: Handler) -> Handler:
-            self.append(Route(method, path, role, handler, **details))
+            self.append(Route(line, handler, role, tags=[self.heading], **options))
             return handler
 
         return register
 
 
-class Endpoint:
-    """The ASGI app of one path, with a route for each of its methods."""
-
-    def __init__(self, service: Service, routes: Mapping[str, Route]) -> None:
-        self._service = service
-        self._routes = routes
-        self._on_loop = {m for m, r in routes.items() if inspect.iscoroutinefunction(r.handler)}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call(self._service, scope, receive)
-        route = self._routes["GET" if scope["method"] == "HEAD" else scope["method"]]
-        scope["packwell.route"] = route.path
-        try:
-            self._admit(route, call)
-            if route.method in self._on_loop:
-                answer = _as_answer(await route.handler(call))
-            else:
-                answer = await self._through_queue(route, call)
-        except ClientLeft:
-            answer = Answer(status=CLIENT_LEFT)
-        except Exception as error:
-            answer = _as_failure(error, call)
-        await self._deliver(answer, call, send)
-
-    async def _deliver(self, answer: Answer, call: Call, send: Send) -> None:
-        size = answer.size
-        if size < _LARGE_ANSWER and not call.must_linger:
-            await answer.send(send)
-            return
-        # The last message waits until the client has read the rest, so slow readers are counted.
-        self._service.held += size
-        try:
-            await answer.send(send, more=True)
-            if call.must_linger:
-                await call.linger()
-            await send({"type": "http.response.body", "body": b""})
-        finally:
-            self._service.held -= size
-
-    def _admit(self, route: Route, call: Call) -> None:
-        peer = (call.scope.get("client") or [None])[0]
-        settings, changes = self._service.settings, route.role is Role.CHANGE
-        if changes and not (settings.token or settings.admin_token):
-            self._service.check_changeable()  # First, or the advice would be to set a token.
-        access.check(route.role, settings, call.headers, peer)
-        if changes:
-            self._service.check_changeable()
-        if call.scope["query_string"]:
-            call.read_query()
-            # A mistyped `?version=` on a DELETE must not remove every version.
-            if changes and (unknown := call.query.keys() - route.query.keys()):
-                raise InvalidParameter(
-                    f"the query holds {brief(min(unknown))}; "
-                    f"this route takes {', '.join(route.query) or 'none'}"
-                )
-
-    async def _through_queue(self, route: Route, call: Call) -> Answer:
-        service, held = self._service, 0
-        queue = service.queues[route.role]
-        try:
-            if route.body:
-                call.body = Body(call.headers, service.settings)
-                queue.check_room()
-                async for chunk in call.chunks():
-                    call.body.add(chunk)
-                    service.check_room_for(len(chunk))
-                    service.held += len(chunk)
-                    held += len(chunk)
-            call.queued = time.perf_counter_ns()
-            return await queue.run(lambda: self._perform(route, call), call.left)
-        finally:
-            service.held -= held
-
-    def _perform(self, route: Route, call: Call) -> Answer:
-        call.picked = time.perf_counter_ns()
-        try:
-            answer = _as_answer(route.handler(call))
-            if route.role is Role.CHANGE:
-                self._service.count_work()
-            accepted = call.headers.get("accept-encoding", "")
-            return answer.prepare(accepted, keep_views=self._service.sends_views)
-        except Exception as error:
-            # Here, and not on the loop: a traceback in a future would keep the operator alive.
-            return _as_failure(error, call)
-
-
-def _as_answer(value: object) -> Answer:
-    return value if isinstance(value, Answer) else Answer.of(value)
-
-
-def _as_failure(error: Exception, call: Call) -> Answer:
-    if isinstance(error, MemoryError):
-        error = Overloaded("the server is out of memory; try again, or send less")
-    elif not isinstance(error, Error):
-        event(logging.ERROR, "request failed", exc_info=True, request_id=call.id)
-        error = Error(f"internal error; the server's log has the cause, under request {call.id}")
-    call.scope["packwell.outcome"] = {"code": error.code}
-    return Answer.of_error(error)
+async def _send(response: HttpResponse, request: HttpRequest, send: Send) -> None:
+    size, buffers = response.size, request.service.buffers
+    if size < _LARGE_RESPONSE and not request.must_linger:
+        await response.send(send)
+        return
+    # The last message waits until the client has read the rest, so slow readers are counted.
+    buffers.held += size
+    try:
+        await response.send(send, more=True)
+        if request.must_linger:
+            await request.linger()
+        await send({"type": "http.response.body", "body": b""})
+    finally:
+        buffers.held -= size

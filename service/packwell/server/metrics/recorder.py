@@ -1,4 +1,4 @@
-"""What the workers count about requests, for /metrics and the protocol's statistics."""
+"""Records requests and inferences in the shared counters, for metrics and statistics."""
 
 import mmap
 import time
@@ -38,7 +38,7 @@ class Phases(NamedTuple):
 
 
 class Series:
-    """A copy of one row."""
+    """A snapshot of one row: a histogram, and for a model its further counts."""
 
     def __init__(self, row: np.ndarray | None = None) -> None:
         cells: list[int] = [0] * COLUMNS if row is None else row.tolist()
@@ -58,7 +58,7 @@ class Report:
 
 
 class MetricsRecorder:
-    """The counts of all workers. Make it before the fork."""
+    """Records the counts of all workers. Make it before the fork."""
 
     def __init__(self, workers: int = 1) -> None:
         self._counters = SharedCounters(shared=workers > 1)
@@ -66,6 +66,10 @@ class MetricsRecorder:
         # The inference requests that each worker holds. Only that worker writes its cells.
         self.running = memoryview(mmap.mmap(-1, 8 * workers)).cast("q")
         self.waiting = memoryview(mmap.mmap(-1, 8 * workers)).cast("q")
+
+    def queue_length(self, worker: int, threads: int, admitted: int) -> None:
+        self.running[worker] = min(admitted, threads)
+        self.waiting[worker] = max(0, admitted - threads)
 
     def request(self, method: str, route: str, status: int, ns: int) -> None:
         with self._counters:
@@ -102,7 +106,7 @@ class MetricsRecorder:
                 self._counters.remove(_key(served))
 
     def report(self, registered: Callable[[], Collection[Versioned]]) -> Report:
-        """All counts. A run that outlasted its operator leaves a row, which goes here."""
+        """Read all counts, and drop the rows of what is no longer `registered`."""
         with self._counters:
             rows = self._counters.read()
         report = Report({}, defaultdict(Series), defaultdict(Series))

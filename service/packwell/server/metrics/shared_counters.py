@@ -1,4 +1,7 @@
-"""Counters in memory that every worker shares, so that any of them can report for all."""
+"""Counters in memory that every worker shares, so that any of them can report for all.
+
+prometheus_client's multiprocess mode needs a folder of files, and cannot remove a series.
+"""
 
 import fcntl
 import mmap
@@ -39,7 +42,7 @@ class SharedCounters:
         self._thread_lock.release()
 
     def row(self, key: str) -> memoryview:
-        """The row to add to, made if it is new. Once the table is full, new keys go uncounted."""
+        """Return the row to add to, made if it is new. In a full table, new keys go uncounted."""
         name = key.encode()
         index = self._hints.get(name)
         if index is None or self._keys[index] != name:

@@ -1,6 +1,6 @@
 """Every route, in the order of the OpenAPI document."""
 
-from packwell.server.http.routes import caches, metrics, models, operators, protocol, repository
+from packwell.server.http.routes import caches, models, monitoring, operators, protocol, repository
 
 SECTIONS = [
     operators.routes,
@@ -8,5 +8,5 @@ SECTIONS = [
     caches.routes,
     protocol.routes,
     repository.routes,
-    metrics.routes,
+    monitoring.routes,
 ]

@@ -1,23 +1,23 @@
-"""/api/v1/caches"""
+"""The routes under /api/v1/caches."""
 
+from typing import Annotated
+
+from fastapi import Query
 from typing_extensions import TypedDict
 
-from packwell.errors import InvalidParameter
 from packwell.server.access import Role
-from packwell.server.http import response_schemas as views
-from packwell.server.http.request import Call, positive
+from packwell.server.http import response_schemas as schemas
+from packwell.server.http.parameters import DIGITS, Name
 from packwell.server.http.request_schemas import CacheDefinition, Finalization
-from packwell.server.http.response import Answer
-from packwell.server.http.routing import Routes
+from packwell.server.http.routing import Routes, Service
 
 routes = Routes("Caches", example_name="staging")
 
 ONE = "/api/v1/caches/{name}"
-_PAGE, _LARGEST_PAGE = 1000, 10000
 
 
 class Caches(TypedDict):
-    caches: list[views.Cache]
+    caches: list[schemas.Cache]
 
 
 class Entry(TypedDict):
@@ -32,41 +32,33 @@ class Entries(TypedDict):
     next: str | None
 
 
-@routes.add(f"PUT {ONE}", Role.CHANGE, body=CacheDefinition)
-def put_cache(call: Call) -> views.Cache:
+@routes.add(f"PUT {ONE}", Role.CHANGE)
+async def put_cache(service: Service, name: Name, definition: CacheDefinition) -> schemas.Cache:
     """Create a cache, or set its size limit."""
-    call.service.store.caches.put(call.name, call.document(CacheDefinition).max_bytes)
-    return describe_cache(call)
+    return schemas.cache(name, await service.put_cache(name, definition.max_bytes))
 
 
 @routes.add("GET /api/v1/caches", Role.READ)
-def list_caches(call: Call) -> Caches:
+async def list_caches(service: Service) -> Caches:
     """All caches, by name."""
-    found = call.service.store.caches.all_stats()
-    return {"caches": [views.cache(name, stats) for name, stats in found.items()]}
+    return {"caches": [schemas.cache(*each) for each in (await service.caches()).items()]}
 
 
 @routes.add(f"GET {ONE}", Role.READ)
-def describe_cache(call: Call) -> views.Cache:
+async def describe_cache(service: Service, name: Name) -> schemas.Cache:
     """A cache's state and counters."""
-    return views.cache(call.name, call.service.store.caches.stats(call.name))
+    return schemas.cache(name, await service.cache(name))
 
 
-@routes.add(
-    f"GET {ONE}/entries",
-    Role.READ,
-    query={
-        "limit": f"Entries on a page: {_PAGE} by default, {_LARGEST_PAGE} at most.",
-        "after": "The `next` of the page before.",
-    },
-)
-def list_entries(call: Call) -> Entries:
+@routes.add(f"GET {ONE}/entries", Role.READ)
+async def list_entries(
+    service: Service,
+    name: Name,
+    limit: Annotated[int, Query(ge=1, le=10000, description="Entries on a page."), DIGITS] = 1000,
+    after: Annotated[str, Query(description="The `next` of the page before.")] = "",
+) -> Entries:
     """A page of a cache's entries by key, with the operators and models that use each."""
-    limit = positive("limit", call.query.get("limit")) or _PAGE
-    if limit > _LARGEST_PAGE:
-        raise InvalidParameter(f"limit is {limit}; it must be at most {_LARGEST_PAGE}")
-    after = call.query.get("after", "")
-    found = call.service.store.caches.entries(call.name, after=after, limit=limit + 1)
+    found = await service.cache_entries(name, after, limit + 1)
     return {
         "entries": [
             {"key": e.key, "bytes": e.bytes, "references": e.references, "users": list(e.users)}
@@ -76,21 +68,19 @@ def list_entries(call: Call) -> Entries:
     }
 
 
-@routes.add(f"POST {ONE}/finalize", Role.CHANGE, body=Finalization)
-def finalize_cache(call: Call) -> views.Cache:
+@routes.add(f"POST {ONE}/finalize", Role.CHANGE)
+async def finalize_cache(service: Service, name: Name, body: Finalization) -> schemas.Cache:
     """Stop the cache from taking new weights (`soft`), or any (`hard`). It cannot be undone."""
-    kind = call.document(Finalization).kind
-    return views.cache(call.name, call.service.store.caches.finalize(call.name, kind))
+    return schemas.cache(name, await service.finalize_cache(name, body.kind))
 
 
 @routes.add(f"POST {ONE}/prune", Role.CHANGE)
-def prune_cache(call: Call) -> views.Cache:
+async def prune_cache(service: Service, name: Name) -> schemas.Cache:
     """Remove the entries that nothing uses."""
-    return views.cache(call.name, call.service.store.caches.prune(call.name))
+    return schemas.cache(name, await service.prune_cache(name))
 
 
-@routes.add(f"DELETE {ONE}", Role.CHANGE, statuses=(204,))
-def delete_cache(call: Call) -> Answer:
+@routes.add(f"DELETE {ONE}", Role.CHANGE, status_code=204)
+async def delete_cache(service: Service, name: Name) -> None:
     """Delete a cache that nothing uses. `default` comes back, open and empty."""
-    call.service.store.caches.delete(call.name)
-    return Answer(status=204)
+    await service.delete_cache(name)

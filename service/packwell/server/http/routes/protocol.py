@@ -1,21 +1,21 @@
-"""The Open Inference Protocol, with Triton's configuration and statistics extensions."""
+"""The routes of the Open Inference Protocol, with Triton's configuration and statistics."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
+from fastapi import Depends, Response
 from typing_extensions import TypedDict
 
 from packwell import __version__
-from packwell.errors import InvalidState
-from packwell.server import inference
 from packwell.server.access import Role
-from packwell.server.http import response_schemas as views
-from packwell.server.http.request import Call
+from packwell.server.http import response_schemas as schemas
+from packwell.server.http.inference_codec import HttpCodec
+from packwell.server.http.parameters import Name, Version, parse_version, run_options
+from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import InferRequest
-from packwell.server.http.response import Answer
-from packwell.server.http.routes.models import choose
-from packwell.server.http.routes.operators import RUN_QUERY
-from packwell.server.http.routing import Handler, Routes
+from packwell.server.http.response import HttpResponse
+from packwell.server.http.routing import Handler, Routes, Service
+from packwell.server.inference import is_batched
 from packwell.server.metrics.recorder import Series
 from packwell.store import Registration
 
@@ -30,6 +30,7 @@ EXTENSIONS = [
 ]
 # The limits on bytes and work bound a batch. This is the protocol's largest value, an int32.
 _ANY_BATCH = (1 << 31) - 1
+_RUN_OPTIONS = ("adjustment", "output_size", "output")
 
 
 class Live(TypedDict):
@@ -54,8 +55,8 @@ class ModelMetadata(TypedDict):
     name: str
     versions: list[str]
     platform: str
-    inputs: list[views.TensorMetadata]
-    outputs: list[views.TensorMetadata]
+    inputs: list[schemas.TensorMetadata]
+    outputs: list[schemas.TensorMetadata]
 
 
 class Statistics(TypedDict):
@@ -74,71 +75,71 @@ def _model_route(line: str, role: Role, **details: Any) -> Callable[[Handler], H
 
 
 @routes.add("GET /v2/health/live", Role.OPEN)
-async def live(call: Call) -> Live:
+async def live() -> Live:
     """Whether the server answers at all."""
     return {"live": True}
 
 
-@routes.add("GET /v2/health/ready", Role.OPEN, answer=Ready, statuses=(200, 503))
-async def ready(call: Call) -> Answer:
+@routes.add("GET /v2/health/ready", Role.OPEN, responses={503: {"model": Ready}})
+async def ready(service: Service, response: Response) -> Ready:
     """Whether what is stored has been restored, and the server is not shutting down."""
-    is_ready = call.service.ready
-    return Answer.of({"ready": is_ready}, 200 if is_ready else 503)
+    response.status_code = 200 if (is_ready := service.ready) else 503
+    return {"ready": is_ready}
 
 
-@routes.add("GET /v2/", Role.READ)
+@routes.add("GET /v2/", Role.READ, include_in_schema=False)
 @routes.add("GET /v2", Role.READ)
-async def server_metadata(call: Call) -> ServerMetadata:
+async def server_metadata() -> ServerMetadata:
     """The server's version and protocol extensions."""
     return {"name": "packwell", "version": __version__, "extensions": EXTENSIONS}
 
 
 # Before /v2/models/{name}, which would take "stats" for a name.
-@_model_route("GET MODEL/stats", Role.READ)
-@routes.add("GET /v2/models/stats", Role.READ)
-def statistics(call: Call) -> Statistics:
+@routes.add("GET /v2/models/stats", Role.READ, name="statistics")
+async def all_statistics(service: Service) -> Statistics:
     """Counts and times since the server started, over all workers."""
-    records = call.service.store.registrations(name=call.path.get("name"))
-    if "version" in call.path:
-        records = [choose(records, call.version)]
-    counted = call.service.report().served
-    return {"model_stats": [_statistics(r, counted[r.name, r.version]) for r in records]}
+    return {"model_stats": [_statistics(*each) for each in await service.statistics()]}
+
+
+@_model_route("GET MODEL/stats", Role.READ)
+async def statistics(service: Service, name: Name, version: Version | None = None) -> Statistics:
+    """The counts and times of one model or operator."""
+    return {"model_stats": [_statistics(*each) for each in await service.statistics(name, version)]}
 
 
 @_model_route("GET MODEL", Role.READ)
-def model_metadata(call: Call) -> ModelMetadata:
+async def model_metadata(
+    service: Service, name: Name, version: Version | None = None
+) -> ModelMetadata:
     """The inputs and outputs of a model or an operator; -1 is a free axis."""
-    versions = call.service.versions(call.name)
-    record = choose(versions, call.version)
+    record, versions = await service.metadata(name, version)
     return {
         "name": record.name,
-        "versions": [str(other.version) for other in versions],
+        "versions": [str(number) for number in versions],
         "platform": _platform(record),
-        "inputs": views.tensors(record.inputs),
-        "outputs": views.tensors(record.outputs),
+        "inputs": schemas.tensors(record.inputs),
+        "outputs": schemas.tensors(record.outputs),
     }
 
 
 @_model_route("GET MODEL/ready", Role.READ)
-def model_ready(call: Call) -> ModelReady:
+async def model_ready(service: Service, name: Name, version: Version | None = None) -> ModelReady:
     """200 if a model or an operator can answer; otherwise an error that says why not."""
-    if not call.service.scanned:
-        raise InvalidState("the server is still reading --models")
-    record = choose(call.service.versions(call.name), call.version)
-    if not record.ready:
-        raise InvalidState(record.failure or f"{record.kind} {record.name!r} is unloaded")
-    return {"name": record.name, "ready": True}
+    await service.check_model_ready(name, version)
+    return {"name": name, "ready": True}
 
 
 @_model_route("GET MODEL/config", Role.READ)
-def model_config(call: Call) -> dict[str, Any]:
+async def model_config(
+    service: Service, name: Name, version: Version | None = None
+) -> dict[str, Any]:
     """The metadata again, as Triton's ModelConfig."""
-    record = choose(call.service.versions(call.name), call.version)
-    batched = views.is_batched(record)
+    record = (await service.metadata(name, version)).registration
+    batched = is_batched(record)
     described = {
         side: [
             {"name": t["name"], "data_type": f"TYPE_{t['datatype']}", "dims": t["shape"][batched:]}
-            for t in views.tensors(specs)
+            for t in schemas.tensors(specs)
         ]
         for side, specs in (("input", record.inputs), ("output", record.outputs))
     }
@@ -152,16 +153,24 @@ def model_config(call: Call) -> dict[str, Any]:
     }
 
 
+def _infer_signature(
+    name: Name,
+    body: InferRequest,
+    _: Annotated[None, Depends(run_options)],
+    version: Version | None = None,
+) -> None: ...
+
+
 @_model_route(
-    "POST MODEL/infer", Role.RUN, body=InferRequest, answer=views.InferResult, query=RUN_QUERY
+    "POST MODEL/infer", Role.RUN, raw=_infer_signature, response_model=schemas.InferResult
 )
-def infer(call: Call) -> Answer:
+async def infer(request: HttpRequest) -> HttpResponse:
     """Run a model or an operator on JSON, on binary tensors, or on a .npy file."""
-    served = call.service.served(call.name, call.version)
+    version = parse_version(request.path.get("version", request.query.get("version")))
     # Clients and proxies of this protocol put their own things in the query.
-    call.query = {name: value for name, value in call.query.items() if name in RUN_QUERY}
-    fields = {"model_name": served.name, "model_version": str(served.version)}
-    return inference.infer(call, served, InferRequest, fields)
+    request.query = {name: value for name, value in request.query.items() if name in _RUN_OPTIONS}
+    codec = HttpCodec(request, InferRequest)
+    return await request.service.infer(request.path["name"], codec, version)
 
 
 def _platform(record: Registration) -> str:

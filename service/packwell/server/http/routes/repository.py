@@ -1,4 +1,4 @@
-"""Triton's model repository extension."""
+"""The routes of Triton's model repository extension."""
 
 import base64
 import json
@@ -6,15 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from fastapi import Response
 from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.server.access import Role
-from packwell.server.http.request import Call
+from packwell.server.http.parameters import Name
 from packwell.server.http.request_schemas import IndexRequest, RepositoryRequest
-from packwell.server.http.response import Answer
-from packwell.server.http.routing import Routes
-from packwell.store import Registration, check_name
+from packwell.server.http.routing import Routes, Service
 from packwell.wire.documents import brief
 
 routes = Routes("Model repository", example_name="upsample")
@@ -33,64 +32,32 @@ class IndexEntry(TypedDict):
     reason: str
 
 
-@routes.add("POST /v2/repository/index", Role.READ, body=IndexRequest)
-def repository_index(call: Call) -> list[IndexEntry]:
+@routes.add("POST /v2/repository/index", Role.READ)
+async def repository_index(service: Service, body: IndexRequest) -> list[IndexEntry]:
     """Every version of every model and operator, with its state."""
-    only_ready = call.document(IndexRequest).ready
-    records = call.service.store.registrations()
-    entries = [_entry(record) for record in records] + [
-        IndexEntry(name=f.name, version=str(f.version), state="UNAVAILABLE", reason=str(f.error))
-        for f in call.service.refused_files()
+    states = {True: "READY", False: "UNAVAILABLE"}
+    return [
+        {"name": name, "version": str(version), "state": states[ready], "reason": reason}
+        for name, version, ready, reason in await service.index()
+        if ready or not body.ready
     ]
-    return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
 
 
-@routes.add("POST /v2/repository/models/{name}/unload", Role.CHANGE, body=RepositoryRequest)
-def unload(call: Call) -> Answer:
+@routes.add("POST /v2/repository/models/{name}/unload", Role.CHANGE, response_class=Response)
+async def unload(service: Service, name: Name, body: RepositoryRequest) -> None:
     """Stop serving a name and free its memory. It stays registered."""
-    call.document(RepositoryRequest)
-    call.service.store.unload(call.name)
-    return Answer()
+    await service.unload(name)
 
 
-@routes.add("POST /v2/repository/models/{name}/load", Role.CHANGE, body=RepositoryRequest)
-def load(call: Call) -> Answer:
+@routes.add("POST /v2/repository/models/{name}/load", Role.CHANGE, response_class=Response)
+async def load(service: Service, name: Name, body: RepositoryRequest) -> None:
     """Serve a name again, reading it anew from `--models`, or from `file:VERSION/model.onnx`."""
-    store, name, folder = call.service.store, call.name, call.service.settings.models
-    check_name(name)
-    files = _files(call.document(RepositoryRequest).parameters or {})
-    if files:
-        _replace_versions(call, files)
-    elif folder:
-        for result in store.sync_models(folder, only=name):
-            if result.error:
-                raise result.error
-    store.load(name)
-    return Answer()
-
-
-def _entry(record: Registration) -> IndexEntry:
-    return {
-        "name": record.name,
-        "version": str(record.version),
-        "state": "READY" if record.ready else "UNAVAILABLE",
-        "reason": record.failure or ("" if record.loaded else "unloaded"),
-    }
-
-
-def _replace_versions(call: Call, files: Mapping[int, bytes]) -> None:
-    store, name = call.service.store, call.name
-    before = [record for record in store.registrations("model") if record.name == name]
-    cache = before[-1].cache if before else "default"
-    for version, content in sorted(files.items()):
-        store.put_model(name, content, cache=cache, version=version)
-    for record in before:
-        if record.version not in files:
-            store.delete(name, kind="model", version=record.version)
+    files = await service.submit(Role.CHANGE, lambda: _files(body.parameters or {}))
+    await service.load(name, files)
 
 
 def _files(parameters: Mapping[str, Any]) -> dict[int, bytes]:
-    """The ONNX files among a load's parameters, by version. Their names never reach the disk."""
+    """Decode a load's ONNX files, by version. Their names never reach the disk."""
     files = {}
     for key, value in parameters.items():
         if key == "config":

@@ -1,24 +1,20 @@
-"""/metrics, for Prometheus."""
+"""Writes the store's and the workers' counters in Prometheus's text format."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
-from typing import TYPE_CHECKING
+from itertools import accumulate, chain
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from packwell import __version__
 from packwell.operators import target_name
-from packwell.server.access import Role
-from packwell.server.http.request import Call
-from packwell.server.http.response import Answer
-from packwell.server.http.routing import Routes
-from packwell.server.inference_service import Service
-from packwell.server.metrics.recorder import BUCKET_SECONDS, Series
+from packwell.server.metrics.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
+from packwell.server.settings import Settings
+from packwell.store import Store
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-routes = Routes("Monitoring")
-
-_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (*map(str, BUCKET_SECONDS), "+Inf")
 
 # Name after `packwell_`: type and help. A counter's samples gain `_total`.
@@ -51,26 +47,16 @@ FAMILIES = {
 Sample = tuple[str, Mapping[str, str], float | Series]
 
 
-@routes.add("GET /metrics", Role.READ, answer=_MEDIA_TYPE)
-def metrics(call: Call) -> Answer:
-    """The counters of all workers, in Prometheus's text format."""
-    from prometheus_client import generate_latest  # Not at start, which it would slow by a tenth.
+def exposition(store: Store, report: Report, metrics: MetricsRecorder, settings: Settings) -> bytes:
+    from prometheus_client import Metric, generate_latest  # At start it would add a tenth.
 
-    return Answer([generate_latest(_Collector(call.service))], {"content-type": _MEDIA_TYPE})
-
-
-class _Collector:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    def collect(self) -> Iterator["Metric"]:
-        from prometheus_client import Metric
-
-        families = {n: Metric(f"packwell_{n}", text, kind) for n, (kind, text) in FAMILIES.items()}
-        for source in (_cache_samples, _request_samples, _server_samples):
-            for name, labels, value in source(self._service):
-                _add(families[name], dict(labels), value)
-        yield from families.values()
+    families = {n: Metric(f"packwell_{n}", text, kind) for n, (kind, text) in FAMILIES.items()}
+    for name, labels, value in chain(
+        _cache_samples(store), _request_samples(report), _server_samples(store, metrics, settings)
+    ):
+        _add(families[name], dict(labels), value)
+    collector: Any = SimpleNamespace(collect=families.values)
+    return generate_latest(collector)
 
 
 def _add(family: "Metric", labels: dict[str, str], value: float | Series) -> None:
@@ -83,8 +69,8 @@ def _add(family: "Metric", labels: dict[str, str], value: float | Series) -> Non
     family.add_sample(f"{family.name}_sum", labels, value.ns / 1e9)
 
 
-def _cache_samples(service: Service) -> Iterator[Sample]:
-    for name, stats in service.store.caches.all_stats().items():
+def _cache_samples(store: Store) -> Iterator[Sample]:
+    for name, stats in store.caches.all_stats().items():
         labels = {"cache": name}
         for counter in ("hits", "misses", "rejected", "restored", "entries", "bytes"):
             yield f"cache_{counter}", labels, getattr(stats, counter)
@@ -97,8 +83,7 @@ def _cache_samples(service: Service) -> Iterator[Sample]:
             yield "cache_max_bytes", labels, stats.max_bytes
 
 
-def _request_samples(service: Service) -> Iterator[Sample]:
-    report = service.report()
+def _request_samples(report: Report) -> Iterator[Sample]:
     for (method, route, status), series in report.requests.items():
         yield "requests", {"method": method, "route": route, "status": status}, series.count
     for (name, version), series in report.served.items():
@@ -113,13 +98,13 @@ def _request_samples(service: Service) -> Iterator[Sample]:
         yield f"{name}_seconds", {}, report.totals[name].ns / 1e9
 
 
-def _server_samples(service: Service) -> Iterator[Sample]:
-    yield "queue_depth", {}, sum(service.metrics.waiting)
-    yield "queue_capacity", {}, service.settings.max_queue * service.settings.workers
-    yield "running", {}, sum(service.metrics.running)
+def _server_samples(store: Store, metrics: MetricsRecorder, settings: Settings) -> Iterator[Sample]:
+    yield "queue_depth", {}, sum(metrics.waiting)
+    yield "queue_capacity", {}, settings.max_queue * settings.workers
+    yield "running", {}, sum(metrics.running)
     states = [
         (record.kind, "ready" if record.ready else "failed" if record.loaded else "unloaded")
-        for record in service.store.registrations()
+        for record in store.registrations()
     ]
     for kind in ("operator", "model"):
         for state in ("ready", "unloaded", "failed"):

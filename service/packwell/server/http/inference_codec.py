@@ -1,0 +1,120 @@
+"""Translates an inference between HTTP and `InferenceService`: JSON, binary, .npy or raw bytes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from packwell.errors import InvalidParameter
+from packwell.operators import TensorSpec
+from packwell.server.http.request import HttpRequest
+from packwell.server.http.request_schemas import InferRequest, RunRequest
+from packwell.server.http.response import HttpResponse
+from packwell.server.inference import (
+    CLASS_BYTES,
+    InferenceRequest,
+    InferenceResponse,
+    OutputOptions,
+    check_text_size,
+    is_batched,
+    listed,
+    title,
+)
+from packwell.store import Registration
+from packwell.wire import npy, tensors
+from packwell.wire.documents import brief, loads
+
+_FLOAT_TEXT_BYTES = 24  # the most that one element takes as JSON
+
+
+class HttpCodec:
+    """Decodes one request's body, and encodes its answer in the form that it asked for."""
+
+    def __init__(self, request: HttpRequest, schema: type[RunRequest]) -> None:
+        self._request, self._schema = request, schema
+        self._id: str | None = None
+        self._is_npy = False
+        self._binary: set[str] = set()
+
+    def decode(self, registration: Registration) -> InferenceRequest:
+        payload, query = self._request.body.payload(), self._request.query
+        max_bytes = self._request.service.settings.max_request_bytes
+        parameters: dict[str, Any] = {}
+        asked: list[tuple[str, Mapping[str, Any]]] = []
+        if payload.form == "document":
+            document = loads(payload.document, self._schema)
+            arrays = tensors.decode(document.inputs, payload.binary, max_bytes)
+            self._id, parameters = document.id, document.parameters or {}
+            asked = [(output.name, output.parameters or {}) for output in document.outputs or ()]
+        elif payload.form == "npy":
+            spec, self._is_npy = _only_input(registration, "a .npy body"), True
+            arrays = {spec.name: npy.decode(payload.binary, max_bytes)}
+        else:
+            spec = _only_input(registration, "a raw body")
+            layout = _raw_layout(spec, registration, len(payload.binary))
+            arrays = {spec.name: tensors.from_bytes(payload.binary, layout)}
+
+        names = [query["output"]] if query.get("output") else [s.name for s in registration.outputs]
+        asked = asked or [(name, {}) for name in names]
+        if self._is_npy and len(asked) != 1:
+            raise InvalidParameter(
+                f"{title(registration)} gives {listed(registration.outputs)}, and a .npy file "
+                "holds one array; choose with ?output=NAME"
+            )
+        binary = _flag(parameters, "binary_data_output", payload.form != "document")
+        self._binary = {name for name, own in asked if _flag(own, "binary_data", binary)}
+        outputs = [OutputOptions.of(name, own) for name, own in asked]
+        return InferenceRequest(arrays, outputs, query | parameters)
+
+    def encode(self, response: InferenceResponse) -> HttpResponse:
+        if self._is_npy:
+            (array,) = response.outputs.values()
+            encoded = HttpResponse(npy.encode(array), {"content-type": npy.MEDIA_TYPE})
+        else:
+            encoded = self._document(response)
+        accepted = self._request.headers.get("accept-encoding", "")
+        return encoded.prepare(accepted, keep_views=self._request.scope["app"].state.sends_views)
+
+    def _document(self, response: InferenceResponse) -> HttpResponse:
+        record, fields, text_bytes = response.registration, {}, 0
+        for name, array in response.outputs.items():
+            if array.dtype.kind == "O":
+                text_bytes += array.size * CLASS_BYTES
+            elif name not in self._binary:
+                width = _FLOAT_TEXT_BYTES if array.dtype.kind == "f" else 2 + 3 * array.itemsize
+                text_bytes += array.size * width
+        check_text_size(record, text_bytes, self._request.service.settings.max_run_bytes)
+        if self._schema is InferRequest:
+            fields = {"model_name": record.name, "model_version": str(record.version)}
+        if self._id is not None:
+            fields["id"] = self._id
+        message = tensors.encode(fields, "outputs", response.outputs, self._binary)
+        return HttpResponse(message.chunks, message.headers)
+
+
+def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:
+    value = parameters.get(name, default)
+    if not isinstance(value, bool):
+        raise InvalidParameter(f"{name} is {brief(value)}; it must be true or false")
+    return value
+
+
+def _only_input(record: Registration, form: str) -> TensorSpec:
+    if len(record.inputs) != 1:
+        raise InvalidParameter(
+            f"{title(record)} takes {listed(record.inputs)}; {form} can only be the one input"
+        )
+    return record.inputs[0]
+
+
+def _raw_layout(spec: TensorSpec, record: Registration, size: int) -> tensors.Layout:
+    shape = list(spec.shape)
+    if shape.count(-1) > 1 and is_batched(record):
+        shape[0] = 1
+    step = math.prod(side for side in shape if side != -1) * spec.dtype.itemsize
+    layout = tensors.Layout(tuple(size // (step or 1) if n == -1 else n for n in shape), spec.dtype)
+    if shape.count(-1) > 1 or layout.nbytes != size:
+        raise InvalidParameter(
+            f"{title(record)}: a raw body of {size} bytes does not settle the shape "
+            f"{list(spec.shape)} of {spec.name!r}; name the shape in a JSON header"
+        )
+    return layout

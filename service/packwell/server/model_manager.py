@@ -1,0 +1,184 @@
+"""One worker's store, below `InferenceService`: it restores models, and finds them by name.
+
+A background thread reads `--models`, restores what is registered, and from then on frees what other
+workers delete. Every method may block.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from packwell.errors import Error, InvalidState, NotFound
+from packwell.operators import ThreadPool, target_name
+from packwell.server.logs import event
+from packwell.server.settings import Settings
+from packwell.store import DEFAULT_CACHE, Registration, Scanned, Served, Store, check_name
+from packwell.store.records import choose_version
+
+# How long an idle worker may keep in memory what another has deleted.
+_REFRESH_SECONDS = 0.5
+
+
+class Description(NamedTuple):
+    """One version of a model or an operator, and the numbers of all its versions."""
+
+    registration: Registration
+    versions: list[int]
+
+    @classmethod
+    def of(cls, versions: list[Registration], version: int | None = None) -> "Description":
+        return cls(choose_version(versions, version), [each.version for each in versions])
+
+
+class IndexEntry(NamedTuple):
+    """A row of the protocol's repository index. `reason` says why it is not ready."""
+
+    name: str
+    version: int
+    ready: bool
+    reason: str
+
+
+class ModelManager:
+    """Opens the store. `tick` is called on the background thread, twice a second."""
+
+    def __init__(self, settings: Settings, pool: ThreadPool, tick: Callable[[], None]) -> None:
+        self.store = Store(
+            settings.store, read_only=settings.read_only, scratch=settings.scratch, pool=pool
+        )
+        self._folder, self._threads, self._tick = settings.models, pool.threads, tick
+        self._failure: Exception | None = None
+        self._refused: list[Scanned] = []
+        self._scanned, self._restored, self._closed = (threading.Event() for _ in range(3))
+        threading.Thread(target=self._maintain, name="packwell-maintenance", daemon=True).start()
+
+    @property
+    def ready(self) -> bool:
+        return self._restored.is_set() and not self._failure
+
+    def wait_until_ready(self) -> None:
+        self._restored.wait()
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._restored.is_set():  # Otherwise the thread still uses it, and exit will close it.
+            self.store.close()
+
+    def served(self, name: str, version: int | None) -> Served:
+        """Find a model or an operator. At start, first wait for `--models` to be read."""
+        if not self._scanned.is_set():
+            self._scanned.wait()
+        if served := self.store.peek(name, version):
+            return served
+        with self._explaining_refusal(name, version):
+            return self.store.get(name, version)
+
+    def served_operator(self, name: str) -> Served:
+        served = self.store.get(name)
+        if served.registration.kind != "operator":
+            raise NotFound(f"{name!r} is a model: call it at /v2/models/{name}/infer")
+        return served
+
+    def describe(self, name: str, version: int | None) -> Description:
+        self._scanned.wait()
+        with self._explaining_refusal(name, None):
+            versions = self.store.registrations(name=name)
+        return Description.of(versions, version)
+
+    def check_ready(self, name: str, version: int | None) -> None:
+        if not self._scanned.is_set():
+            raise InvalidState("the server is still reading --models")
+        record = self.describe(name, version).registration
+        if not record.ready:
+            raise InvalidState(record.failure or f"{record.kind} {record.name!r} is unloaded")
+
+    def index(self) -> list[IndexEntry]:
+        entries = [
+            IndexEntry(r.name, r.version, r.ready, r.failure or ("" if r.loaded else "unloaded"))
+            for r in self.store.registrations()
+        ]
+        return entries + [
+            IndexEntry(file.name, file.version, False, str(file.error))
+            for file in self._refused_files()
+        ]
+
+    def load(self, name: str, files: Mapping[int, bytes]) -> None:
+        """Serve a name: from ONNX `files` by version, or else after looking in `--models`."""
+        check_name(name)
+        if files:
+            self._replace_versions(name, files)
+        elif self._folder:
+            for result in self.store.sync_models(self._folder, only=name):
+                if result.error:
+                    raise result.error
+        self.store.load(name)
+
+    def _replace_versions(self, name: str, files: Mapping[int, bytes]) -> None:
+        before = [record for record in self.store.registrations("model") if record.name == name]
+        cache = before[-1].cache if before else DEFAULT_CACHE
+        for version, content in sorted(files.items()):
+            self.store.put_model(name, content, cache=cache, version=version)
+        for record in before:
+            if record.version not in files:
+                self.store.delete(name, kind="model", version=record.version)
+
+    def _refused_files(self) -> list[Scanned]:
+        """The files of `--models` that failed at start, and that nothing serves in place of."""
+        if not self._refused:
+            return []
+        registered = {(record.name, record.version) for record in self.store.registrations()}
+        return [file for file in self._refused if (file.name, file.version) not in registered]
+
+    @contextmanager
+    def _explaining_refusal(self, name: str, version: int | None) -> Iterator[None]:
+        """Add to a NotFound the reason why that name's file in `--models` was refused."""
+        try:
+            yield
+        except NotFound as error:
+            for file in self._refused_files():
+                if file.name == name and version in (None, file.version):
+                    raise NotFound(
+                        f"{error}; its file in --models was refused at start: {file.error}"
+                    ) from None
+            raise
+
+    def _maintain(self) -> None:
+        try:
+            self._restore()
+        except Exception as error:
+            unforeseen = not isinstance(error, Error)
+            event(logging.ERROR, "cannot become ready", exc_info=unforeseen, error=str(error))
+            self._failure = error
+        self._scanned.set()
+        self._restored.set()
+        while not self._closed.wait(_REFRESH_SECONDS):
+            self._tick()
+            try:
+                self.store.refresh()
+            except Exception:
+                event(logging.ERROR, "cannot refresh", exc_info=True)
+
+    def _restore(self) -> None:
+        if self._folder:
+            results = self.store.sync_models(self._folder)
+            self._refused = [result for result in results if result.error]
+            _log_scan(results)
+        self._scanned.set()
+        # One damaged operator must not take the others out of service, so it is only logged.
+        for failed in self.store.restore_all():
+            event(logging.ERROR, "cannot restore", name=failed.name, error=failed.failure)
+        self._tick()
+        event(logging.INFO, "ready", threads=self._threads, target=target_name())
+
+
+def _log_scan(results: Iterable[Scanned]) -> None:
+    for result in results:
+        fields = {"name": result.name, "version": result.version, "file": str(result.path)}
+        if result.error:
+            event(logging.ERROR, "model failed", error=str(result.error), exc_info=False, **fields)
+        elif result.action != "unchanged":
+            event(logging.INFO, f"model {result.action}", exc_info=False, **fields)
