@@ -5,7 +5,7 @@ from functools import partial
 
 import packwell as pw
 from packwell.operators import find_target
-from packwell_kernels.codegen.builder import Code, Variable
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import F32
 from packwell_kernels.runtime.program import Program, Step
@@ -14,7 +14,7 @@ _SUMS, _ROUNDS = 12, 200_000
 
 
 @generated
-def _spin(code: Code) -> None:
+def _spin(code: FunctionBuilder) -> None:
     memory, lanes = code.arguments[0].pointer(F32), code.target.lanes
     factor, *starts = ((memory + n * lanes).load(lanes) for n in range(_SUMS + 1))
     sums = [Variable(start) for start in starts]

@@ -13,7 +13,7 @@ from benchmarks.timing import print_table
 from tests.support import zoo
 from tests.support.server import Server
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 def imports() -> float:

@@ -6,14 +6,14 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.conv.filters import Filter, Method
+from packwell_kernels.conv.filters import Filter, Method, Problem
 from packwell_kernels.conv.indirect import IndirectGemm
 from packwell_kernels.conv.staging import staging_kernel
 from packwell_kernels.conv.winograd import WinogradGemm
 from packwell_kernels.conv.winograd_transforms import Scheme
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage
-from packwell_kernels.geometry import Image, Pair, Window
+from packwell_kernels.geometry import Image, Window
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
 
@@ -86,22 +86,16 @@ class Dense(Method):
         kernels = dict.fromkeys(k for product in self._products for k in product.kernels(epilogue))
         return [*kernels, staging_kernel(self._target, self._filter.operands(self._target))]
 
-    def steps(
-        self,
-        packed: Array,
-        stages: Sequence[Stage],
-        source: Image,
-        result: Image,
-        padding: Pair,
-        threads: int,
-    ) -> list[Step]:
+    def steps(self, packed: Array, problem: Problem) -> list[Step]:
+        _, source, result, padding, _ = problem
         if self.name == "gemm" and source.size == result.size and padding == (0, 0):
             source, result = _as_one_row(source), _as_one_row(result)
+            problem = problem._replace(source=source, result=result)
         steps = []
         for product, offset in zip(self._products, self._offsets, strict=True):
             y, x = map(self._filter.position_range, product.subconvolution, padding, result.size)
             if result.batch and y.positions and x.positions:
-                steps.append(product.step(packed[offset:], stages, source, result, y, x, threads))
+                steps.append(product.step(packed[offset:], problem, y, x))
         return steps
 
 

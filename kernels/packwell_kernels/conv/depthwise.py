@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple
 
 import numpy as np
 
@@ -12,16 +12,13 @@ from packwell_kernels.codegen.builder import Variable, lanes_within
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.codegen.types import F32, I16, I32
 from packwell_kernels.codegen.values import Value
-from packwell_kernels.conv.filters import Filter, Method, Subconvolution
+from packwell_kernels.conv.filters import Filter, Method, Problem, Subconvolution
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
-from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.runtime.program import Field, Step, round_up
+from packwell_kernels.runtime.program import Field, Step, Word, round_up
 from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import SlidingWindow, Strip
 from packwell_kernels.targets import Target
-
-Word = TypeVar("Word")
 
 _VERSION = 1
 
@@ -145,15 +142,8 @@ class Depthwise(Method):
             }
         )
 
-    def steps(
-        self,
-        packed: Array,
-        stages: Sequence[Stage],
-        source: Image,
-        result: Image,
-        padding: Pair,
-        threads: int,
-    ) -> list[Step]:
+    def steps(self, packed: Array, problem: Problem) -> list[Step]:
+        stages, source, result, padding, threads = problem
         filter_, steps = self._filter, []
         constants = constants_by_channel(stages, filter_.channels)
         constants = constants.reshape(-1, filter_.groups, filter_.group_out).transpose(0, 2, 1)

@@ -135,6 +135,16 @@ def _phases(window: Window, merged: bool) -> list[Phases]:
     return found
 
 
+class Problem(NamedTuple):
+    """One application of a filter: its epilogue, its tensors, and the top and left padding."""
+
+    stages: Sequence[Stage]
+    source: Image
+    result: Image
+    padding: Pair
+    threads: int
+
+
 class Method(Protocol):
     """An algorithm that applies a filter on a target. It owns its packed layout."""
 
@@ -149,15 +159,7 @@ class Method(Protocol):
     def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
         """List every kernel that an input of any size can need."""
 
-    def steps(
-        self,
-        packed: Array,
-        stages: Sequence[Stage],
-        source: Image,
-        result: Image,
-        padding: Pair,
-        threads: int,
-    ) -> list[Step]:
+    def steps(self, packed: Array, problem: Problem) -> list[Step]:
         """Plan steps on (source, result), or on (source, result, residual).
 
         Any result size and leading padding is safe: what lies outside the source is padding.

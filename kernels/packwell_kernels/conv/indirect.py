@@ -7,7 +7,7 @@ import numpy as np
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.blocks import Blocks, partition
 from packwell_kernels.conv.columns import Columns
-from packwell_kernels.conv.filters import Filter, Subconvolution
+from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
 from packwell_kernels.conv.staging import Staging, joins_taps, patch_length
 from packwell_kernels.datatypes import Array
@@ -69,16 +69,8 @@ class IndirectGemm:
             matrix, zero_points = matrix ^ matrix.dtype.type(centre), zero_points - centre
         self.panels.pack(matrix, self._columns.order, bias, zero_points, packed)
 
-    def step(
-        self,
-        packed: Array,
-        stages: Sequence[Stage],
-        source: Image,
-        result: Image,
-        y: PositionRange,
-        x: PositionRange,
-        threads: int,
-    ) -> Step:
+    def step(self, packed: Array, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
+        stages, source, result, _, threads = problem
         filter_ = self._filter
         blocks = self._partition(source, (y.positions, x.positions), threads)
         origins = y.input_origin, x.input_origin

@@ -1,6 +1,6 @@
 """The task of an indirect GEMM: it stages a block, lists its rows, and calls the micro-kernel."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from packwell_kernels.codegen.numba_support import (
     NativeTask,
@@ -20,22 +20,21 @@ from packwell_kernels.gemm.microkernel import (
     GemmArguments,
     Row,
 )
+from packwell_kernels.runtime.program import Word
 
-Table = TypeVar("Table")
 
-
-class Job(NamedTuple, Generic[Table]):
-    blocks: Table
-    staging: Table
-    panels: Table  # Panel records
-    segments: Table
-    taps: Table  # for a staged patch, and then for one read in place
+class Job(NamedTuple, Generic[Word]):
+    blocks: Word
+    staging: Word
+    panels: Word  # Panel records
+    segments: Word
+    taps: Word  # for a staged patch, and then for one read in place
     tap_count: int
     runs_across: int
     steps: int
-    packed: Table
+    packed: Word
     packed_group_bytes: int
-    constants: Table  # [constant, group, column]
+    constants: Word  # [constant, group, column]
     columns: int
     source_image_bytes: int
     source_group_bytes: int

@@ -5,19 +5,19 @@ larger weights, and that a NaN or an infinity spreads over its tile.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.blocks import Blocks, partition
-from packwell_kernels.conv.filters import Filter, Subconvolution
+from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.staging import Staging
 from packwell_kernels.conv.winograd_task import ChannelRange, Job, convolve_block
 from packwell_kernels.conv.winograd_transforms import Scheme, transform_input, transform_output
 from packwell_kernels.datatypes import FLOAT32, Array
-from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
+from packwell_kernels.gemm.epilogue import Epilogue, constants_by_channel
 from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.panels import Panels
@@ -83,16 +83,8 @@ class WinogradGemm:
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
         return [*self._products, *self._transforms(epilogue)]
 
-    def step(
-        self,
-        packed: Array,
-        stages: Sequence[Stage],
-        source: Image,
-        result: Image,
-        y: PositionRange,
-        x: PositionRange,
-        threads: int,
-    ) -> Step:
+    def step(self, packed: Array, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
+        stages, source, result, _, threads = problem
         filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
         epilogue = Epilogue.of(filter_.dtype, stages)
         parts = np.array(list(self._parts(y, x, result)))

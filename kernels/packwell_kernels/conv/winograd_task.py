@@ -1,6 +1,6 @@
 """The task of a Winograd GEMM: transform a block, multiply at each point, transform back."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from packwell_kernels.codegen.numba_support import (
     NativeTask,
@@ -15,21 +15,20 @@ from packwell_kernels.conv.blocks import Blocks, Task, task_at
 from packwell_kernels.conv.staging import stage
 from packwell_kernels.conv.winograd_transforms import OutputArguments, Tiles
 from packwell_kernels.gemm.microkernel import GemmArguments
+from packwell_kernels.runtime.program import Word
 
-Table = TypeVar("Table")
 
-
-class Job(NamedTuple, Generic[Table]):
-    blocks: Table
-    staging: Table
-    panels: Table  # Panel records, and one for the end
-    parts: Table  # Part records, which the blocks count as their panels
-    rows: Table
-    segments: Table
-    packed: Table
-    constants: Table
-    transform_input: Table
-    transform_output: Table
+class Job(NamedTuple, Generic[Word]):
+    blocks: Word
+    staging: Word
+    panels: Word  # Panel records, and one for the end
+    parts: Word  # Part records, which the blocks count as their panels
+    rows: Word
+    segments: Word
+    packed: Word
+    constants: Word
+    transform_input: Word
+    transform_output: Word
     side: int  # the outputs along a tile
     points: int
     inputs: int

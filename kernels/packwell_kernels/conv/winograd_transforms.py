@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -19,8 +19,7 @@ from packwell_kernels.codegen.types import F32
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue
-
-Word = TypeVar("Word")
+from packwell_kernels.runtime.program import Word
 
 
 @dataclass(frozen=True)

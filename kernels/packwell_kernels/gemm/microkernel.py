@@ -6,7 +6,7 @@ stride, a dilation or a border. Its sums stay in registers until the epilogue ha
 
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
@@ -15,10 +15,8 @@ from packwell_kernels.codegen.types import F32, I8, I16, I32, I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.gemm.operands import Operands
-from packwell_kernels.runtime.program import divide_up
+from packwell_kernels.runtime.program import Word, divide_up
 from packwell_kernels.targets import Target
-
-Word = TypeVar("Word")
 
 MOST_ROWS = 8  # each takes a general register, and x86 has no more to spare
 ROUND = 4  # steps of the unrolled loop

@@ -11,7 +11,7 @@ calling thread has to itself. A step holds no tensor's address, so any number of
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,9 @@ ROW_WORDS = LOCATIONS + 2 * MAX_OPERANDS
 # time of a vector multiply-add.
 _SMALLEST_TASK = 20_000
 _TASKS_PER_THREAD = 8  # so that a thread that starts late, or runs slowly, holds nobody up
+
+Word = TypeVar("Word")
+"""A field of a record that Python writes as a `Field`, and native code reads as an integer."""
 
 Field: TypeAlias = int | Array
 """A field of a job: a number, or an array whose address the kernel gets."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,10 @@ from packwell_kernels.codegen.types import F32, F64, I16, I32, U16, Type
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
-from packwell_kernels.runtime.program import Field, Step
+from packwell_kernels.runtime.program import Field, Step, Word
 from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import Reducer, SlidingWindow, Strip
 from packwell_kernels.targets import Target
-
-Word = TypeVar("Word")
 
 Bounds = tuple[float, float]
 UNBOUNDED: Bounds = (-np.inf, np.inf)

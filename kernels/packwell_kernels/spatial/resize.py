@@ -4,7 +4,7 @@ An interpolated row serves every output row that needs it, so enlarging costs li
 stores.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,9 @@ from packwell_kernels.codegen.types import I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.geometry import Image
-from packwell_kernels.runtime.program import Field, Step, round_up, task_count
+from packwell_kernels.runtime.program import Field, Step, Word, round_up, task_count
 from packwell_kernels.spatial.rows import operand, task_rows
 from packwell_kernels.targets import Target
-
-Word = TypeVar("Word")
 
 _FRACTION_BITS = 11
 

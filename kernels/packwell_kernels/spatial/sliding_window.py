@@ -8,7 +8,7 @@ the columns that their windows have in common.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,11 +18,9 @@ from packwell_kernels.codegen.types import I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.geometry import Image, PositionRange, Window
-from packwell_kernels.runtime.program import Field, Step, round_up, task_count
+from packwell_kernels.runtime.program import Field, Step, Word, round_up, task_count
 from packwell_kernels.spatial.rows import OutputRow, operand, task_rows
 from packwell_kernels.targets import Target
-
-Word = TypeVar("Word")
 
 _LISTED_OUTPUTS = 128  # at a time, so that the list stays in L1
 _MOST_JOINED_TAPS = 7  # their weights and the sums fit in 16 registers

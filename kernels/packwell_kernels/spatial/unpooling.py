@@ -4,7 +4,7 @@ Each output pixel reads the one input whose window covers it, so an index is com
 as an address.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
@@ -12,11 +12,9 @@ from packwell_kernels.codegen.types import I32
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.runtime.program import Step, task_count
+from packwell_kernels.runtime.program import Step, Word, task_count
 from packwell_kernels.spatial.rows import operand, task_rows
 from packwell_kernels.targets import Target
-
-Word = TypeVar("Word")
 
 
 class _Job(NamedTuple, Generic[Word]):

@@ -75,8 +75,7 @@ class WeightsCache:
 
     def finalize(self, kind: str) -> None:
         """Refuse new weights from now on ("soft"), or all weights ("hard")."""
-        if kind not in ("soft", "hard"):
-            raise InvalidParameter(f"finalization kind is {kind!r}; it must be 'soft' or 'hard'")
+        check_finalization(kind)
         self._check_writable("finalized")
         with self._index(durable=True) as index:
             if (index.state, kind) == ("hard", "soft"):
@@ -288,6 +287,11 @@ class WeightsCache:
                     index.remove_reference(lease, key)
 
         return partial(outside_transactions, release)
+
+
+def check_finalization(kind: str) -> None:
+    if kind not in ("soft", "hard"):
+        raise InvalidParameter(f"finalization kind is {kind!r}; it must be 'soft' or 'hard'")
 
 
 def check_max_bytes(max_bytes: int | None) -> None:

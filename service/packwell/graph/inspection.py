@@ -1,7 +1,7 @@
 """Reports what ONNX files need and how many weights they would share, for `packwell inspect`."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from os import PathLike
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from packwell.graph.ir import Graph, Node
 from packwell.operators import Source, TensorSpec
+from packwell.progress import Progress, reporting
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,9 @@ class _Contents(NamedTuple):
     constants: dict[str, str]  # digests by name, in order of use
 
 
-def inspect(
-    paths: Sequence[str | PathLike[str]], progress: Callable[[int, int, str], None] | None = None
-) -> Inspection:
+def inspect(paths: Sequence[str | PathLike[str]], progress: Progress | None = None) -> Inspection:
     """Import each file, without packing anything, and compare their layers."""
-    files = []
-    for done, path in enumerate(paths):
-        if progress:
-            progress(done, len(paths), str(path))
-        files.append(_read(path))
-    if progress:
-        progress(len(paths), len(paths), "")
-
+    files = [_read(path) for path in reporting(paths, progress, str)]
     files_with = Counter(layer for file in files for layer in file.layers)
     first = set(files[0].constants.values()) if files else set()
     reports = tuple(

@@ -15,7 +15,7 @@ from packwell.operators.process import seconds_spent
 from packwell.operators.quantization import Quantization
 from packwell.operators.source import Source
 from packwell.operators.windows import windows_of
-from packwell_kernels.conv.filters import Filter
+from packwell_kernels.conv.filters import Filter, Problem
 from packwell_kernels.conv.methods import choose_method
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Stage
@@ -106,7 +106,9 @@ class PackedFilter:
         """
         assert source.channels == self.filter.groups * self.filter.group_in
         assert (result.batch, result.channels) == (source.batch, self.filter.channels)
-        return self._method.steps(self.entry.data, self._stages, source, result, padding, threads)
+        return self._method.steps(
+            self.entry.data, Problem(self._stages, source, result, padding, threads)
+        )
 
 
 def filter_sources(

@@ -1,11 +1,11 @@
 """The store, between the server and the models: names, source weights and caches, on disk."""
 
+from packwell.progress import Progress
 from packwell.store.caches import Caches
 from packwell.store.maintenance import Packed, Problem, pack, verify
 from packwell.store.records import (
     DEFAULT_CACHE,
     EntryUse,
-    Progress,
     Registered,
     Registration,
     Scanned,

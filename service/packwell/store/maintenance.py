@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packwell.cache import CacheStats
-from packwell.errors import Error, InvalidParameter, InvalidState
+from packwell.cache.weights_cache import check_finalization
+from packwell.errors import Error, InvalidState
 from packwell.operators import target_name
+from packwell.progress import Progress, reporting
 from packwell.store.blobs import DamagedSource
 from packwell.store.loaded_models import RegistrationRemoved
-from packwell.store.records import Progress, Registration, Scanned, reporting
+from packwell.store.records import Registration, Scanned
 from packwell.store.store import Store
 
 
@@ -124,8 +126,8 @@ def pack(
     progress: Progress | None = None,
 ) -> Packed:
     """Register a folder's models, and pack all that the store holds for each CPU target."""
-    if finalize not in (None, "soft", "hard"):
-        raise InvalidParameter(f"finalization kind is {finalize!r}; it must be 'soft' or 'hard'")
+    if finalize is not None:
+        check_finalization(finalize)
     names = tuple(dict.fromkeys(map(target_name, targets))) or (target_name(),)
     with Store(path, target=names[0]) as store:
         scanned = [] if models is None else store.sync_models(Path(models), progress=progress)

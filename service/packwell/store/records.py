@@ -1,10 +1,10 @@
 """The store's public records, and its rules for names and versions."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from packwell.errors import Error, InvalidParameter, NotFound
 from packwell.graph import Model
@@ -13,11 +13,6 @@ from packwell.operators import Operator, TensorSpec
 DEFAULT_CACHE = "default"
 MAX_VERSION = 2**63 - 1
 NAME_PATTERN = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}"
-
-Progress = Callable[[int, int, str], None]
-"""Takes the steps done, the steps in all, and what is being worked on."""
-
-_T = TypeVar("_T")
 
 
 class EntryUse(NamedTuple):
@@ -136,15 +131,3 @@ def choose_version(versions: Sequence[Registration], version: int | None) -> Reg
     numbers = ", ".join(str(registration.version) for registration in versions)
     kind, name = versions[0].kind, versions[0].name
     raise NotFound(f"{kind} {name!r} has no version {version}; it has {numbers}")
-
-
-def reporting(
-    items: Sequence[_T], progress: Progress | None, label: Callable[[_T], str]
-) -> Iterator[_T]:
-    """Iterate over `items`, telling `progress` of each."""
-    for done, item in enumerate(items):
-        if progress:
-            progress(done, len(items), label(item))
-        yield item
-    if progress:
-        progress(len(items), len(items), "")

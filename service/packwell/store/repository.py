@@ -9,15 +9,14 @@ from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter, InvalidState, NotFound
 from packwell.graph import inline_external_data
+from packwell.progress import Progress, reporting
 from packwell.store.onnx_bytes import external_files
 from packwell.store.records import (
     DEFAULT_CACHE,
-    Progress,
     Registration,
     Scanned,
     check_name,
     check_version,
-    reporting,
 )
 from packwell.store.registrar import Registrar, file_digest
 

@@ -14,6 +14,7 @@ from packwell.cache.disk import reporting_full_disk
 from packwell.cache.mapping import trim_heap
 from packwell.errors import InvalidState, NotFound
 from packwell.operators import ThreadPool, sources_of
+from packwell.progress import Progress, reporting
 from packwell.store import registry, repository
 from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
@@ -21,14 +22,12 @@ from packwell.store.definitions import Loader
 from packwell.store.directory import StoreDirectory
 from packwell.store.records import (
     DEFAULT_CACHE,
-    Progress,
     Registered,
     Registration,
     Scanned,
     Served,
     check_name,
     check_version,
-    reporting,
 )
 from packwell.store.registrar import Registrar
 

@@ -1,6 +1,6 @@
 """Lowers elementwise operations, reductions, and the normalizations that are built from both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,16 +27,18 @@ def dequantization(x: Any, scale: Any, zero_point: Any, dtype: np.dtype) -> list
     return ["mul", ["sub", x, zero_point], scale]
 
 
-def quantize(b: Builder, x: View, scale: View, zero: View, *, axis: int = 1, dtype: str) -> View:
+def convert(
+    expression: Callable[..., list[Any]],
+    b: Builder,
+    x: View,
+    *given: View,
+    axis: int = 1,
+    dtype: str,
+) -> View:
+    """Lower Quantize or Dequantize, whose further inputs are the scale and the zero point."""
+    scale, zero_point = (along(b, parameter, x, axis) for parameter in given)
     made = np.dtype(dtype)
-    parameters = (along(b, parameter, x, axis) for parameter in (scale, zero))
-    return b.compute(quantization(x, next(parameters), next(parameters), made), made, final=True)
-
-
-def dequantize(b: Builder, x: View, scale: View, zero: View, *, axis: int = 1, dtype: str) -> View:
-    made = np.dtype(dtype)
-    parameters = (along(b, parameter, x, axis) for parameter in (scale, zero))
-    return b.compute(dequantization(x, next(parameters), next(parameters), made), made, final=True)
+    return b.compute(expression(x, scale, zero_point, made), made, final=True)
 
 
 def along(b: Builder, vector: View, x: View, axis: int) -> View:

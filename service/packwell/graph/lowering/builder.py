@@ -13,10 +13,10 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
+from packwell.operators.parameters import SIDE_LIMIT
 from packwell_kernels.elementwise import Formula
 
 MAX_RANK = 16
-LONGEST_SIDE = 2**24 - 1
 FLOAT32 = np.dtype(np.float32)
 INT64 = np.dtype(np.int64)
 
@@ -79,7 +79,7 @@ class Builder(ABC):
 
     def check_sides(self, shape: Sequence[int]) -> None:
         """Limit each axis of a tensor whose axes get index tables, which could outweigh it."""
-        if max(shape, default=0) > LONGEST_SIDE:
+        if max(shape, default=0) >= SIDE_LIMIT:
             raise UnsupportedParameter(f"each size of shape {list(shape)} must be below 2^24")
 
     def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:

@@ -40,7 +40,7 @@ OPERATIONS = {
         partial(filters.filter_with_runtime_weights, transposed=True), types=_FLOATS, folds=False
     ),
     "DepthToSpace": Operation(movement.depth_to_space),
-    "Dequantize": Operation(arithmetic.dequantize),
+    "Dequantize": Operation(partial(arithmetic.convert, arithmetic.dequantization)),
     "Expand": Operation(shapes.expand, planned=[1]),
     "Flatten": Operation(shapes.flatten),
     "Gather": Operation(movement.gather),
@@ -53,7 +53,7 @@ OPERATIONS = {
     "MaxPool": Operation(pooling.max_pool, types=_KERNEL_TYPES, folds=False),
     "MaxUnpool": Operation(pooling.max_unpool, planned=[2], folds=False),
     "Pad": Operation(movement.pad, planned=[1, 2, 3]),
-    "Quantize": Operation(arithmetic.quantize, types=_FLOATS),
+    "Quantize": Operation(partial(arithmetic.convert, arithmetic.quantization), types=_FLOATS),
     "Range": Operation(shapes.range_, planned=[0, 1, 2]),
     "Reduce": Operation(arithmetic.reduce, planned=[1], types=_KERNEL_TYPES),
     "Reshape": Operation(shapes.reshape, planned=[1]),

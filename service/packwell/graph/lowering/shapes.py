@@ -10,10 +10,6 @@ from packwell.graph.lowering.builder import INT64, Builder
 from packwell.graph.lowering.views import View, broadcast_shape, channels_last, checked_axes
 
 
-def identity(b: Builder, x: View) -> View:
-    return x
-
-
 def shape(b: Builder, x: View, *, start: int = 0, end: int | None = None) -> View:
     return View.of(np.array(x.shape[start:end], INT64))
 

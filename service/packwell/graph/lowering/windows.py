@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.lowering.builder import LONGEST_SIDE, Builder
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.views import Shape, View, channels_last
+from packwell.operators.parameters import SIDE_LIMIT
 from packwell.operators.windows import OutputAxis
 from packwell_kernels.datatypes import DATATYPES
 from packwell_kernels.geometry import Image, Window
@@ -39,7 +40,7 @@ class Windows:
             numbers, count = getattr(self, name), rank * (2 if name == "pads" else 1)
             if numbers and (len(numbers) != count or min(numbers) < least):
                 raise InvalidParameter(f"{name} {numbers} must be {count} numbers, {least} or more")
-            if max(numbers, default=0) > LONGEST_SIDE:
+            if max(numbers, default=0) >= SIDE_LIMIT:
                 raise UnsupportedParameter(f"{name} {numbers} must each be below 2^24")
         if len(self.output_shape) not in (0, rank, rank + 2):
             raise InvalidParameter(f"output_shape {self.output_shape} must be {rank} numbers")
@@ -70,7 +71,7 @@ class Windows:
             raise InvalidParameter(
                 f"an input of shape {list(shape)} is too small: the output's size would be {sizes}"
             )
-        if max(*sizes, *shape[2:]) > LONGEST_SIDE:
+        if max(*sizes, *shape[2:]) >= SIDE_LIMIT:
             raise UnsupportedParameter(f"sizes {list(shape[2:])} and {sizes} must be below 2^24")
         return output_axes
 

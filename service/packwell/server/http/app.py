@@ -73,12 +73,8 @@ async def _unrouted(request: Request, refusal: HTTPException) -> HttpResponse:
         )
     message = f"{brief(request.method)} on {path[:200]!r}: {refusal.detail}"
     response = HttpResponse.of_error(InvalidParameter(message), refusal.status_code)
-    response.headers = {
-        name.lower(): v for name, v in (refusal.headers or {}).items()
-    } | response.headers
-    # FastAPI names only the methods of the first route with this path.
-    if methods := {r.method for r in _ROUTES if r.matches(request.scope)[0] is not Match.NONE}:
-        response.headers["allow"] = ", ".join(
-            sorted(methods | ({"HEAD"} if "GET" in methods else set()))
-        )
+    # Starlette names only the methods of the first route with this path.
+    alike = (route for route in _ROUTES if route.matches(request.scope)[0] is not Match.NONE)
+    methods = {method for route in alike for method in route.methods or ()} or {"GET", "HEAD"}
+    response.headers["allow"] = ", ".join(sorted(methods))
     return response

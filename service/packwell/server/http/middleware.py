@@ -41,11 +41,9 @@ class RequestMiddleware:
 
         # Routing sees the decoded path, where a name with a slash would pass for another route.
         app = _refuse_slash if b"%2f" in (scope.get("raw_path") or b"").lower() else self._app
-        # FastAPI routes no HEAD. The server drops the body, since its own scope still says HEAD.
-        routed = {**scope, "method": "GET"} if scope["method"] == "HEAD" else scope
         previous = current_request.set(request)
         try:
-            await app(routed, receive, send_with_id)
+            await app(scope, receive, send_with_id)
         finally:
             current_request.reset(previous)
             _log(request, status)

@@ -29,14 +29,14 @@ def document() -> dict[str, Any]:
         title="packwell",
         version=__version__,
         description=_DESCRIPTION,
-        routes=[route for section in SECTIONS for route in section],
+        routes=[route.build() for section in SECTIONS for route in section],
         tags=[{"name": section.heading} for section in SECTIONS],
     )
     for section in SECTIONS:
         for route in section:
-            if route.include_in_schema:
+            if route.build().include_in_schema:
                 operation = made["paths"][route.path][route.method.lower()]
-                _complete(operation, route, {"name": section.example_name, "version": 1})
+                _complete(operation, route.build(), {"name": section.example_name, "version": 1})
     schemas = made["components"]["schemas"]
     del schemas["HTTPValidationError"], schemas["ValidationError"]  # Errors have one shape here.
     schemas["Failure"] = TypeAdapter(Failure).json_schema()

@@ -1,7 +1,7 @@
 """The JSON that the routes and the command line give, made from the store's records."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NotRequired
+from typing import Any, NotRequired, cast
 
 from pydantic import with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # pydantic refuses typing's own before 
 from packwell.cache import CacheStats
 from packwell.operators import TensorSpec
 from packwell.store import Registration
-from packwell.wire.datatypes import datatype_of
+from packwell.wire.tensors import describe
 
 
 class Failure(TypedDict):
@@ -93,9 +93,7 @@ class Cache(TypedDict):
 
 
 def tensors(specs: Iterable[TensorSpec]) -> list[TensorMetadata]:
-    return [
-        {"name": s.name, "shape": list(s.shape), "datatype": datatype_of(s.dtype)} for s in specs
-    ]
+    return [cast(TensorMetadata, describe(s.name, s.shape, s.dtype)) for s in specs]
 
 
 def operator(record: Registration) -> Operator:
@@ -126,19 +124,7 @@ def model(record: Registration, versions: Sequence[int]) -> Model:
 
 
 def cache(name: str, stats: CacheStats) -> Cache:
-    return {
-        "name": name,
-        "state": stats.state,
-        "hits": stats.hits,
-        "misses": stats.misses,
-        "rejected": stats.rejected,
-        "entries": stats.entries,
-        "bytes": stats.bytes,
-        "bytes_saved": stats.bytes_saved,
-        "max_bytes": stats.max_bytes,
-        "restored": stats.restored,
-        "rebuilt": sum(stats.rebuilt.values()),
-    }
+    return cast(Cache, {"name": name, **vars(stats), "rebuilt": sum(stats.rebuilt.values())})
 
 
 def _registered(record: Registration) -> Registered:

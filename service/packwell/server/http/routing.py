@@ -6,13 +6,14 @@ route carries tensors: its handler gets the request and gives the bytes, with no
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import Depends, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from starlette.types import ASGIApp, Scope, Send
+from starlette import routing
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from packwell.errors import InvalidParameter
 from packwell.server.access import Role
@@ -50,7 +51,8 @@ class Route(APIRoute):
 
     def __init__(
         self,
-        line: str,
+        method: str,
+        path: str,
         handler: Callable[..., Any],
         role: Role,
         *,
@@ -58,7 +60,6 @@ class Route(APIRoute):
         upload: bool = False,
         **options: Any,
     ) -> None:
-        method, path = line.split()
         options.setdefault("name", handler.__name__)
         options["name"] += "_at_version" * ("{version}" in path)
         super().__init__(
@@ -69,27 +70,32 @@ class Route(APIRoute):
             description=handler.__doc__,
             **options,
         )
-        self.method, self.role, self.raw, self.upload = method, role, bool(raw), upload
+        self.role, self.raw, self.upload = role, bool(raw), upload
         self.schema: Any = self.body_field and self.body_field.field_info.annotation
         self._handler = handler
         self._query = [parameter.alias for parameter in self.dependant.query_params]
+        if raw:
+            self.app = self._serve
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Any]]:
-        self._fastapi_handler = super().get_route_handler()
-        return self._serve
+        async def serve_instead(_: Request) -> ASGIApp:
+            return self._serve
 
-    async def _serve(self, routed: Request) -> ASGIApp:
+        self._fastapi_handler = super().get_route_handler()
+        return serve_instead
+
+    async def _serve(self, scope: Scope, _: Receive, send: Send) -> None:
         request = cast(HttpRequest, current_request.get())
-        request.route, request.path = self.path, routed.path_params
+        request.route, request.path = self.path, scope["path_params"]
         request.streams_body = self.upload
         try:
-            response = await self._respond(request, routed.scope)
+            response = await self._respond(request, scope)
         except ClientLeft:
             response = HttpResponse(status=CLIENT_LEFT)
         except Exception as error:
             failure = request.public_error(error)
             request.error_code, response = failure.code, HttpResponse.of_error(failure)
-        return lambda _scope, _receive, send: _send(response, request, send)
+        await _send(response, request, send)
 
     async def _respond(self, request: HttpRequest, scope: Scope) -> HttpResponse:
         service, reserved = request.service, 0
@@ -149,7 +155,18 @@ class _ParsedRequest(Request):
         return self._document
 
 
-class Routes(list[Route]):
+class LazyRoute(routing.Route):
+    """Builds its `Route` at the first request. Building them all would add a tenth to a restart."""
+
+    def __init__(self, line: str, handler: Callable[..., Any], role: Role, **options: Any) -> None:
+        method, path = line.split()
+        super().__init__(path, handler, methods=[method])
+        self.method, self.role = method, role
+        self.build = cache(partial(Route, method, path, handler, role, **options))
+        self.app = lambda scope, receive, send: self.build().app(scope, receive, send)
+
+
+class Routes(list[LazyRoute]):
     """The routes under one heading of the OpenAPI document, whose examples use `example_name`."""
 
     def __init__(self, heading: str, example_name: str = "") -> None:
@@ -160,7 +177,7 @@ class Routes(list[Route]):
         """Register a handler for a line such as "GET /v2". Other options are `Route`'s."""
 
         def register(handler: Handler) -> Handler:
-            self.append(Route(line, handler, role, tags=[self.heading], **options))
+            self.append(LazyRoute(line, handler, role, tags=[self.heading], **options))
             return handler
 
         return register

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Query
 from typing_extensions import TypedDict
 
+from packwell.cache import EntryInfo
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.parameters import DIGITS, Name
@@ -20,15 +21,8 @@ class Caches(TypedDict):
     caches: list[schemas.Cache]
 
 
-class Entry(TypedDict):
-    key: str
-    bytes: int
-    references: int
-    users: list[str]
-
-
 class Entries(TypedDict):
-    entries: list[Entry]
+    entries: list[EntryInfo]
     next: str | None
 
 
@@ -59,13 +53,7 @@ async def list_entries(
 ) -> Entries:
     """A page of a cache's entries by key, with the operators and models that use each."""
     found = await service.cache_entries(name, after, limit + 1)
-    return {
-        "entries": [
-            {"key": e.key, "bytes": e.bytes, "references": e.references, "users": list(e.users)}
-            for e in found[:limit]
-        ],
-        "next": found[limit - 1].key if len(found) > limit else None,
-    }
+    return {"entries": found[:limit], "next": found[limit - 1].key if len(found) > limit else None}
 
 
 @routes.add(f"POST {ONE}/finalize", Role.CHANGE)
