@@ -11,8 +11,11 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = ["cli", "ray_serve", "server", "store", "graph", "operators", "cache"]
-ALLOWED = {part: {*ORDER[place:], "errors", "progress"} for place, part in enumerate(ORDER)} | {
+ALLOWED = {
+    part: {*ORDER[place:], "errors", "locks", "progress"} for place, part in enumerate(ORDER)
+} | {
     "errors": set(),
+    "locks": set(),
     "progress": set(),
     "wire": {"wire", "errors"},
     "client": {"client", "wire", "errors"},

@@ -1,9 +1,10 @@
-"""Keeps the compiler's machine code on disk, so that a restart compiles nothing."""
+"""Keeps compiled code on disk, with checksums, so that a restart compiles nothing.
 
-import atexit
+Code that is missing or damaged is compiled again, and code that cannot be written stays in memory.
+"""
+
 import os
-import shutil
-import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,43 +15,44 @@ from blake3 import blake3
 _PACKAGE = Path(__file__).parents[1]
 _CHECKSUM_BYTES = 32
 
-
-@cache
-def code_folder() -> Path:
-    """The folder for this release's code, named by a hash of the package's sources.
-
-    numba alone would miss a change to a function in another file.
-    """
-    digest = blake3(llvmlite.__version__.encode())
-    for source in sorted(_PACKAGE.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return _root() / digest.hexdigest(8)
+compile_listeners: list[Callable[[bool], None]] = []
+"""Each is called with True when code is found missing, and with False once it is compiled."""
 
 
-def read_code(path: Path) -> bytes | None:
-    """Return what `write_code` stored, or None if it is missing or damaged."""
+def read_code(name: str) -> bytes | None:
+    """Return what `write_code` stored. After None, the caller compiles it and calls that."""
     with suppress(OSError):
-        stored = path.read_bytes()
-        if blake3(code := stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
+        stored = (_folder() / name).read_bytes()
+        if _checksum(name, code := stored[_CHECKSUM_BYTES:]) == stored[:_CHECKSUM_BYTES]:
             return code
+    for listener in compile_listeners:
+        listener(True)
     return None
 
 
-def write_code(path: Path, code: bytes) -> None:
-    """Store `code` if the disk has room. The checksum makes a torn write harmless."""
+def write_code(name: str, code: bytes) -> None:
+    """Store `code` if the disk takes it. The checksum makes a torn write harmless."""
     with suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(blake3(code).digest() + code)
+        _folder().parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        _folder().mkdir(exist_ok=True)
+        (_folder() / name).write_bytes(_checksum(name, code) + code)
+    for listener in compile_listeners:
+        listener(False)
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return blake3(name.encode()).update(code).digest()
 
 
 @cache
-def _root() -> Path:
+def _folder() -> Path:
+    """The folder for this release's code, named by a hash of the package's sources."""
+    digest = blake3(llvmlite.__version__.encode())
+    for source in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(source.read_bytes())
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-        root = Path(os.environ.get("PACKWELL_CODE_CACHE") or user_cache / "packwell").expanduser()
-        root.mkdir(parents=True, exist_ok=True, mode=0o700)
-        tempfile.TemporaryFile(dir=root).close()
-    except (OSError, RuntimeError):  # a read-only home, or a user without one
-        root = Path(tempfile.mkdtemp(prefix="packwell-code-"))
-        atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return root
+        root = Path(os.environ.get("PACKWELL_CODE_CACHE") or f"{user_cache}/packwell").expanduser()
+    except RuntimeError as error:
+        raise FileNotFoundError("this user has no home folder") from error
+    return root / digest.hexdigest(8)

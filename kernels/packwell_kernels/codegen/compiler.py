@@ -4,25 +4,31 @@ A specification holds what shapes the code (types, tiles, the epilogue) and neve
 of kernels stays small and a new input compiles nothing.
 """
 
-import threading
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Concatenate, ParamSpec
 
 import llvmlite.binding as llvm
 from blake3 import blake3
+from numba.core.compiler_lock import global_compiler_lock
 
 from packwell_kernels.codegen.builder import FunctionBuilder
-from packwell_kernels.codegen.code_cache import code_folder, read_code, write_code
+from packwell_kernels.codegen.code_cache import read_code, write_code
 from packwell_kernels.targets import HOST_ARCHITECTURE, Target
 
 Specification = ParamSpec("Specification")
 
 TASK_ARITY = 4  # job, operands, index, scratch: see program.py
 
-_lock = threading.Lock()
+# One lock serves numba and our own use of LLVM. A fork waits for it, to copy LLVM at rest.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 @dataclass
@@ -35,7 +41,7 @@ loaded = Totals()
 """The kernels that this process has compiled or read from the code cache."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Kernel:
     """One generated function. It is compiled when its address is first needed."""
 
@@ -43,30 +49,34 @@ class Kernel:
     arity: int
     target: Target
     specification: tuple[object, ...]
+    _address: int | None = None
 
-    @cached_property
+    @property
     def symbol(self) -> str:
         identity = repr((self.generate.__module__, self.target, self.specification))
         return f"{self.generate.__name__.strip('_')}_{blake3(identity.encode()).hexdigest(12)}"
 
-    @cached_property
+    @property
     def address(self) -> int:
-        assert self.target.runs_here, f"this CPU cannot run {self.target.name} code"
-        with _lock:
-            return _engine().get_function_address(self.symbol) or self._load()
+        """Where the code is. For a target that this CPU lacks it is only cached, and this is 0."""
+        if self._address is None:
+            with global_compiler_lock:
+                if self._address is None:
+                    self._address = self._load()
+        return self._address
 
     def assembly(self) -> str:
         """Return the assembly text. It works for any target, runnable here or not."""
-        with _lock:
+        with global_compiler_lock:
             return str(_machine(self.target).emit_assembly(self._module()))
 
     def _load(self) -> int:
-        started = time.perf_counter()
-        path = code_folder() / f"{self.symbol}.{HOST_ARCHITECTURE}"
-        code = read_code(path)
-        if code is None:
+        started, name = time.perf_counter(), f"{self.symbol}.{self.target.architecture}"
+        if (code := read_code(name)) is None:
             code = _machine(self.target).emit_object(self._module())
-            write_code(path, code)
+            write_code(name, code)
+        if not self.target.runs_here:
+            return 0
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         loaded.kernels += 1

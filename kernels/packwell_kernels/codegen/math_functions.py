@@ -45,10 +45,10 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     # Abramowitz and Stegun 7.1.26, within 1.5e-7. Near zero the series is relatively closer.
     t = 1 / abs(x).multiply_add(0.3275911, 1)
-    tail = _polynomial(t, (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
+    tail = polynomial(t, (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
     series = [2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10, -1 / 42)]
     far = _with_sign(1 - tail * exp(-(x * x)), x)
-    return (abs(x) < 0.25).select(x * _polynomial(x * x, series), far)
+    return (abs(x) < 0.25).select(x * polynomial(x * x, series), far)
 
 
 def hard_sigmoid(x: Value, slope: Operand, offset: Operand) -> Value:
@@ -68,7 +68,7 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
     coarse = 355 / 512  # log(2) in so few bits that its product with the power is exact
     rest = power.multiply_add(coarse - math.log(2), power.multiply_add(-coarse, x))
     taylor = [1 / math.factorial(degree) for degree in range(1, 7)]
-    return rounded.view(I32) - _ROUNDER_BITS, rest * _polynomial(rest, taylor)
+    return rounded.view(I32) - _ROUNDER_BITS, rest * polynomial(rest, taylor)
 
 
 def _power_of_two(power: Value) -> Value:
@@ -79,7 +79,7 @@ def _with_sign(magnitude: Value, x: Value) -> Value:
     return x.emitter.intrinsic(f"llvm.copysign.{x.type.suffix}", x.type, magnitude, x)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluate by Horner's rule. The coefficients start at the lowest degree."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):

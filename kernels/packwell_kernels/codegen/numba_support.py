@@ -1,21 +1,25 @@
 """Decorators and intrinsics for the loops that numba compiles round the generated kernels.
 
-They give raw memory, atomics and calls by address. Compiled functions take only integers, so each
-has one signature: processes that cache two signatures at once can mix up their files.
+They give raw memory, atomics and calls by address. Compiled functions take only integers.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, cached_property
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
 from typing import Any, Protocol, TypeVar, cast
 
 import numba
+from blake3 import blake3
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, serialize, types
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from packwell_kernels.codegen.code_cache import code_folder
+from packwell_kernels.codegen.code_cache import read_code, write_code
 from packwell_kernels.targets import HOST_ARCHITECTURE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,7 +29,6 @@ Record = TypeVar("Record")
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
-_configuring = threading.Lock()
 
 
 def native_helper(function: Function) -> Function:
@@ -35,8 +38,9 @@ def native_helper(function: Function) -> Function:
 
 def native_entry(function: Function) -> Function:
     """Compile `function` for calls from Python, which release the GIL."""
-    with _caching():
-        return cast(Function, numba.njit(**_OPTIONS, nogil=True, cache=True)(function))
+    dispatcher = numba.njit(**_OPTIONS, nogil=True)(function)
+    dispatcher._cache = _CheckedCache(function)
+    return cast(Function, dispatcher)
 
 
 @cache
@@ -51,26 +55,41 @@ class NativeTask:
 
     def __init__(self, function: Callable[[int, int, int, int], None]) -> None:
         self._function = function
+        self._compiled: Any = None
 
-    @cached_property
+    @property
     def address(self) -> int:
-        options = {**_OPTIONS, "no_cfunc_wrapper": False}
-        with _caching():
-            compile_ = numba.cfunc(types.void(*[types.int64] * 4), cache=True, **options)
-            self._compiled = compile_(self._function)
+        with global_compiler_lock if self._compiled is None else nullcontext():
+            if self._compiled is None:
+                options = {**_OPTIONS, "no_cfunc_wrapper": False}
+                task = CFunc(self._function, ((types.int64,) * 4, types.void), {}, options)
+                task._cache = _CheckedCache(self._function)
+                task.compile()
+                self._compiled = task
         return int(self._compiled.address)
 
 
-@contextmanager
-def _caching() -> Iterator[None]:
-    # numba has one setting for the whole process, and other libraries may rely on it.
-    with _configuring:
-        before = numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(code_folder())
-        try:
-            yield
-        finally:
-            numba.config.CACHE_DIR = before
+class _CheckedCache:
+    """Keeps a function in our code cache. numba's own would load a damaged file, and crash."""
+
+    cache_path = None
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        code = read_code(self._name(signature, context))
+        return code and CompileResult._rebuild(context, *pickle.loads(code))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        write_code(self._name(signature, result.target_context), serialize.dumps(result._reduce()))
+
+    def _name(self, signature: Any, context: Any) -> str:
+        arguments = [str(each) for each in getattr(signature, "args", signature)]
+        tools = numba.__version__, sys.implementation.cache_tag, context.codegen().magic_tuple()
+        identity = repr((self._function.__module__, arguments, tools))
+        return f"{self._function.__name__.strip('_')}_{blake3(identity.encode()).hexdigest(12)}"
 
 
 def _primitive(emit: Callable[..., Any]) -> Callable[..., int]:

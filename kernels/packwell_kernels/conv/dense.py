@@ -17,9 +17,6 @@ from packwell_kernels.geometry import Image, Window
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
 
-VERSION = 1
-"""Of the packed layout, which is all that the modules of this package pack."""
-
 
 class _Choice(NamedTuple):
     """A Winograd scheme, and the channel counts at which it is faster than a plain GEMM."""
@@ -67,13 +64,13 @@ class Dense(Method):
                 WinogradGemm(filter_, target, each, scheme) for each in subconvolutions
             ]
             self.name = "winograd"
-            self.layout = f"winograd{VERSION}-{scheme.inputs}-{target.name}"
+            self.layout = f"winograd1-{scheme.inputs}-{target.name}"
         else:
             subconvolutions = filter_.subconvolutions(merged=True)
             self._products = [IndirectGemm(filter_, target, each) for each in subconvolutions]
             pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
             self.name = "gemm" if pointwise else "igemm"
-            self.layout = f"gemm{VERSION}-{target.name}"
+            self.layout = f"gemm1-{target.name}"
         self.tasks = (self._products[0].task,)
         *self._offsets, self.nbytes = 0, *accumulate(each.nbytes for each in self._products)
 

@@ -20,8 +20,6 @@ from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import SlidingWindow, Strip
 from packwell_kernels.targets import Target
 
-_VERSION = 1
-
 
 class _Tables(NamedTuple, Generic[Word]):
     packed: Word  # for each vector of inputs and each multiple: the biases, then each tap's weights
@@ -103,7 +101,7 @@ class Depthwise(Method):
             for subconvolution in self._subconvolutions
         )
         self._offsets = [0, *accumulate(sizes)]
-        self.layout = f"depthwise{_VERSION}-{lanes}"
+        self.layout = f"depthwise1-{lanes}"
         self.nbytes = self._offsets[-1]
 
     def _block_bytes(self, subconvolution: Subconvolution) -> int:

@@ -149,7 +149,7 @@ class Method(Protocol):
     """An algorithm that applies a filter on a target. It owns its packed layout."""
 
     name: str
-    layout: str  # changes whenever the packed bytes would
+    layout: str  # `fingerprints` adds a hash of what `pack` writes
     nbytes: int
     tasks: tuple[NativeTask, ...]  # the loops in numba that call its kernels
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder
-from packwell_kernels.codegen.math_functions import FUNCTIONS, exp
-from packwell_kernels.codegen.types import F32, I32, I64, U8, Type
+from packwell_kernels.codegen.math_functions import FUNCTIONS, clamp, exp, polynomial
+from packwell_kernels.codegen.types import F32, F64, I32, I64, U8, Type
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DATATYPES
 
@@ -97,19 +97,43 @@ def _log(x: Value) -> Value:
     power = (x.view(I32) - 0x3F3504F3) >> 23
     mantissa = (x.view(I32) - (power << 23)).view(F32)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = x.like(2 / 9)
-    for degree in (7, 5, 3, 1):
-        series = series.multiply_add(ratio * ratio, 2 / degree)
+    series = polynomial(ratio * ratio, [2 / degree for degree in range(1, 11, 2)])
     finite = power.to(F32).multiply_add(math.log(2), ratio * series)
     near_zero = (x < 0).select(math.nan, x.like(-math.inf))
     return (x < _SMALLEST_NORMAL).select(near_zero, (x < math.inf).select(finite, x))
 
 
 def _power(x: Value, y: Value) -> Value:
-    magnitude = (y.equals(0) | abs(x).equals(1)).select(1, exp(y * _log(abs(x))))
+    """C's pow, computed in f64 so that a result that f32 can hold, such as 7**1, is exact."""
+    magnitude = _exp_f64(y.to(F64) * _log_f64(abs(x).to(F64))).to(F32)
+    is_one = y.equals(0) | x.equals(1) | (x.equals(-1) & ~y.is_nan())
+    magnitude = is_one.select(1, magnitude)
     whole, even = _round(y).equals(y), _round(y * 0.5).equals(y * 0.5)
-    of_negative = whole.select(even.select(magnitude, -magnitude), math.nan)
-    return (x < 0).select(of_negative, magnitude)
+    signed = (whole & ~even & (x.view(I32) < 0)).select(-magnitude, magnitude)
+    return (~whole & (x < 0) & (x > -math.inf)).select(math.nan, signed)
+
+
+def _log_f64(x: Value) -> Value:
+    """As `_log`, for a value of f32 that is not negative."""
+    power = (x.view(I64) - 0x3FE6A09E667F3BCD) >> 52
+    mantissa = (x.view(I64) - (power << 52)).view(F64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = polynomial(ratio * ratio, [2 / degree for degree in range(1, 19, 2)])
+    finite = power.to(I32).to(F64).multiply_add(math.log(2), ratio * series)
+    return x.equals(0).select(-math.inf, (x < math.inf).select(finite, x))
+
+
+def _exp_f64(x: Value) -> Value:
+    """Within 1e-13, over the range of f32."""
+    x, rounder = clamp(x, -110, 90), 1.5 * 2.0**52
+    rounded = x.multiply_add(1 / math.log(2), rounder)
+    rest = (rounded - rounder).multiply_add(-math.log(2), x)
+    taylor = polynomial(rest, [1 / math.factorial(degree) for degree in range(12)])
+    return taylor * ((rounded.view(I64) + 1023) << 52).view(F64)
+
+
+def _square_root(x: Value) -> Value:
+    return x.emitter.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x)
 
 
 def _log_one_plus(x: Value) -> Value:
@@ -135,7 +159,8 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "min": lambda x, y: _or_nan(x.minimum(y), y),
     "max": lambda x, y: _or_nan(x.maximum(y), y),
     "pow": _power,
-    "sqrt": lambda x: x.emitter.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x),
+    "sqrt": _square_root,
+    "pow_half": lambda x: x.equals(-math.inf).select(math.inf, _square_root(x) + 0),
     "log": _log,
     "log1p": _log_one_plus,
     "softplus": lambda x: x.maximum(0) + _log_one_plus(exp(-abs(x))),

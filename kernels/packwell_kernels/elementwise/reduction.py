@@ -1,7 +1,8 @@
 """The kernel for sums, maxima and minima along one axis, with f32 results.
 
 A long axis is reduced in chunks, whose results another step reduces. That spreads one sum over the
-threads, bounds its rounding error, and gives the same bits for any number of threads.
+threads, bounds its rounding error, and gives the same bits for any number of threads. Sums are
+carried in f64, so that the mean of equal values is that value, and their variance is 0.
 """
 
 import math
@@ -11,7 +12,8 @@ import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.types import F32
+from packwell_kernels.codegen.types import F32, F64
+from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import FLOAT32
 from packwell_kernels.elementwise.formulas import VECTOR_FUNCTIONS, operand_pointers, widen
 from packwell_kernels.elementwise.loop_nest import (
@@ -46,8 +48,12 @@ def reduce_step(
     result: Strided,
     divisor: float,
     threads: int,
+    remainders: int = 0,
 ) -> Step:
-    """Plan a step that reduces each chunk of `axis` by "add", "max" or "min", over `divisor`."""
+    """Plan a step that reduces each chunk of `axis` by "add", "max" or "min", over `divisor`.
+
+    What a sum loses in becoming f32 is stored `remainders` elements after it, unless that is 0.
+    """
     chunk, length = chunk_length(source, axis), source.shape[axis]
     assert result.shape[axis] == divide_up(length, chunk) > 0
     kept = [1 if n == axis else size for n, size in enumerate(source.shape)]
@@ -58,7 +64,14 @@ def reduce_step(
         *(each.tiled(1, 0, 0) for each in outer),
     ]
     nest = LoopNest.over(loops, 4 * math.prod(source.shape) / target.lanes, threads)
-    job: list[Field] = [*nest, np.array([divisor], np.float32), length, chunk, source.strides[axis]]
+    job: list[Field] = [
+        *nest,
+        np.array([divisor], np.float64),
+        remainders,
+        length,
+        chunk,
+        source.strides[axis],
+    ]
     kernel = _reduce(target, function, source.dtype)
     return Step(kernel.address, [*job, columns.size, *columns.strides], nest.tasks)
 
@@ -66,12 +79,25 @@ def reduce_step(
 @generated
 def _reduce(code: FunctionBuilder, function: str, given: np.dtype[Any]) -> None:
     combine, lanes = VECTOR_FUNCTIONS[function], code.target.lanes
-    divisor, length, chunk, stride, columns, result_step, step = job_words(code, 7)
-    divisor = divisor.pointer(F32)[0]
+    divisor, remainders, length, chunk, stride, columns, result_step, step = job_words(code, 8)
+    carried = F64 if function == "add" else F32
     source, result = operand_pointers(code, [given, FLOAT32.numpy])
 
     def identity(count: int) -> Variable:
-        return Variable(code.constant(F32 * count, _IDENTITIES[function]))
+        return Variable(code.constant(carried * count, _IDENTITIES[function]))
+
+    def accumulate(total: Variable, loaded: Value) -> None:
+        total.value = combine(total.value, widen(loaded, given, F32).to(carried))
+
+    def store(offset: Value, total: Value) -> None:
+        if carried == F32:
+            result[offset] = total
+            return
+        total /= divisor.pointer(F64)[0]
+        result[offset] = rounded = total.to(F32)
+        with code.when(remainders.differs(0)):
+            lost = (total - rounded.to(F64)).to(F32)
+            result[offset + remainders] = (abs(rounded) < math.inf).select(lost, 0)
 
     with iterations(code, 4) as (written, read, left, start):
         width, count = (columns - left).minimum(_COLUMNS), (length - start).minimum(chunk)
@@ -83,19 +109,18 @@ def _reduce(code: FunctionBuilder, function: str, given: np.dtype[Any]) -> None:
                         total = identity(group)
                         with code.loop(count) as n:
                             loaded = (source + (read + column + n * stride)).load(group)
-                            total.value = combine(total.value, widen(loaded, given, F32))
-                        result[written + column] = total.value / divisor
+                            accumulate(total, loaded)
+                        store(written + column, total.value)
             with along, code.loop(width) as column:
                 first = source + (read + column * step)
                 whole = stride.equals(1).select(count & -lanes, 0)
                 vector, total = identity(lanes), identity(1)
                 with code.loop(whole, step=lanes) as n:
-                    vector.value = combine(vector.value, widen((first + n).load(lanes), given, F32))
+                    accumulate(vector, (first + n).load(lanes))
                 with code.loop(count, start=whole) as n:
-                    total.value = combine(total.value, widen(first[n * stride], given, F32))
+                    accumulate(total, first[n * stride])
                 folded = vector.value
                 while (half := folded.type.lanes // 2) > 0:
                     low, high = range(half), range(half, 2 * half)
                     folded = combine(folded.shuffle(low), folded.shuffle(high))
-                reduced = combine(total.value, folded) / divisor
-                result[written + column * result_step] = reduced
+                store(written + column * result_step, combine(total.value, folded))

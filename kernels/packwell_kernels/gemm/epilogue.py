@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell_kernels.codegen.math_functions import FUNCTIONS, ROUNDER, clamp
-from packwell_kernels.codegen.types import F32, I32
+from packwell_kernels.codegen.types import F32, F64, I32, I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import Array, DataType
 
@@ -34,12 +34,30 @@ def requantization(
     return [Stage("requantize", (multiplier, *bounds, ROUNDER - zero_point))]
 
 
+def bias_correction(bias: Array) -> Stage:
+    """A stage before requantization, for an exact `bias` that is packed rounded to int32.
+
+    It adds the fraction back, and undoes the wrapping of a sum that the bias takes out of int32.
+    """
+    whole = np.rint(bias)
+    return Stage("correct_bias", (whole.astype(np.float32), (bias - whole).astype(np.float32)))
+
+
+def _correct_bias(x: Value, near_bias: Value, fraction: Value) -> Value:
+    products = x - near_bias.to(I64).to(I32)  # These fit, wherever the sum has wrapped to.
+    return (products.to(F64) + near_bias.to(F64) + fraction.to(F64)).to(F32)
+
+
 def _requantize(x: Value, multiplier: Value, low: Value, high: Value, origin: Value) -> Value:
     scaled = clamp(x.to(F32) * multiplier, low, high)
     return (scaled + ROUNDER).view(I32) - origin.view(I32)
 
 
-_STAGES: dict[str, Callable[..., Value]] = {**FUNCTIONS, "requantize": _requantize}
+_STAGES: dict[str, Callable[..., Value]] = {
+    **FUNCTIONS,
+    "correct_bias": _correct_bias,
+    "requantize": _requantize,
+}
 
 
 def constants_by_channel(stages: Sequence[Stage], channels: int) -> Array:

@@ -15,6 +15,7 @@ from blake3 import blake3
 
 from packwell.cache.disk import locked, opened, reporting_full_disk
 from packwell.cache.mapping import map_file
+from packwell.locks import fork_safe_lock
 
 _CHECKSUM_BYTES = 32
 # Files with other names are somebody else's, and are never removed.
@@ -57,7 +58,7 @@ class Backend(Protocol):
 class MemoryBackend:
     def __init__(self) -> None:
         self._arrays: dict[Variant, np.ndarray] = {}
-        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._locks: dict[str, threading.Lock] = defaultdict(fork_safe_lock)
 
     def lock_key(self, key: str) -> AbstractContextManager[object]:
         return self._locks[key[:2]]

@@ -8,6 +8,8 @@ from os import PathLike
 from typing import NamedTuple
 
 from packwell.graph.ir import Graph, Node
+from packwell.graph.load_meter import LoadMeter
+from packwell.graph.lowering.layer import layer_identity
 from packwell.operators import Source, TensorSpec
 from packwell.progress import Progress, reporting
 
@@ -75,14 +77,18 @@ def _read(path: str | PathLike[str]) -> _Contents:
     from packwell.graph.onnx.model_file import ModelFile
     from packwell.graph.passes import simplify
 
-    file = ModelFile(path)
+    file = ModelFile(path, LoadMeter())
     importer = Importer(file)
     constants = {
         n: Source.of(v.data).digest for n, v in importer.constants.items() if v.data is not None
     }
     if not importer.unsupported:
-        simplify(importer.graph)
-    layers = [_layer(node) for node in importer.graph.nodes if node.op == "Layer"]
+        simplify(importer.graph, file.meter)
+    layers = [
+        (layer_identity(node), _weight_bytes(node))
+        for node in importer.graph.nodes
+        if node.op == "Layer"
+    ]
     report = FileReport(
         str(path),
         importer.opset,
@@ -101,15 +107,6 @@ def _specs(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]
     return tuple(port.spec for port in graph.inputs), tuple(port.spec for port in graph.outputs)
 
 
-def _layer(node: Node) -> tuple[str, int]:
-    """Return a layer's identity, which is equal where cache keys are, and its size."""
-    layer, window = node.attributes, node.attributes["window"]
-    sources: list[Source] = [layer[name] for name in ("weights", "bias") if layer[name]]
-    steps = [[1, 1, *window.get(name, ())][-2:] for name in ("strides", "dilations")]
-    quantization = layer.get("quantization", {})
-    zero_points = [
-        quantization.get("input_zero_point"),
-        *quantization.get("weights_zero_point", ()),
-    ]
-    identity = (layer["kind"], layer["groups"], [s.digest for s in sources], steps, zero_points)
-    return repr(identity), sum(prod(source.shape) * source.dtype.itemsize for source in sources)
+def _weight_bytes(layer: Node) -> int:
+    sources = filter(None, (layer.attributes[name] for name in ("weights", "bias")))
+    return sum(prod(source.shape) * source.dtype.itemsize for source in sources)

@@ -100,6 +100,10 @@ class Graph:
             readers[port.value].append(None)
         return readers
 
+    def constants(self) -> dict[Value, np.ndarray]:
+        """The constants that nodes or outputs read."""
+        return {value: value.data for value in self.consumers() if value.data is not None}
+
     def needed_for(self, results: Sequence[Value]) -> list[Node]:
         """The nodes that `results` depend on, in order."""
         needed, kept = set(results), []

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from os import PathLike
 
 import numpy as np
 
 from packwell.cache import Entry, EntrySource, WeightsCache
 from packwell.cache.mapping import trim_heap
-from packwell.errors import InvalidParameter, InvalidState, TooLarge
+from packwell.errors import Error, InvalidParameter, InvalidState, TooLarge
 from packwell.graph.ir import Graph, Port, Value
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import Layer
@@ -19,12 +18,15 @@ from packwell.graph.lowering.views import MOST_SIZES, View
 from packwell.graph.plan import ArenaPool, Lowered, Plan, lower_graph
 from packwell.graph.serialization import Blueprint
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
+from packwell.operators.budget import Meter
 from packwell.operators.parameters import error_context
 from packwell.operators.plan_cache import PlanCache
 from packwell_kernels.elementwise import copy_kernel, gather_kernel
 
 _KEPT_PLANS = 16
-_NO_LIMIT, _CHECK_AT_LOAD = Budget(), Budget(bytes=1 << 28)
+_TRIAL_SIZES = 64, 224, 3, 1, 512  # of a free axis other than the batch
+_ANY_WORK = Budget(1 << 30)
+_NO_LIMIT, _CHECK_AT_LOAD = Budget(), Budget(1 << 28, 1 << 36)
 
 
 class Model:
@@ -51,9 +53,7 @@ class Model:
         self.inputs = tuple(port.spec for port in self._graph.inputs)
         self.outputs = tuple(port.spec for port in self._graph.outputs)
         self._planning_values = planning_values(self._graph)
-        used = [value for node in self._graph.nodes for value in node.operands]
-        used += [port.value for port in self._graph.outputs]
-        self._constants = {value: View.of(value.data) for value in used if value.data is not None}
+        self._constants = {value: View.of(data) for value, data in self._graph.constants().items()}
         with (WeightsCache() if cache is None else cache).transaction() as entries:
             self.entries = self._load_layers(entries)
             self._check_fixed_shapes()
@@ -78,6 +78,27 @@ class Model:
     def plan(self, inputs: Mapping[str, np.ndarray]) -> Plan:
         """Plan and compile for inputs of these shapes, ahead of their first run."""
         return self._plan(self._checked(inputs), self._output_names(None), _NO_LIMIT)
+
+    def precompile(self) -> bool:
+        """Compile every kernel, by planning a made-up shape. Return whether the model took one.
+
+        For a target that this CPU lacks, the code only goes to the code cache.
+        """
+        ports = self._graph.inputs
+        if any(port.shape is None or port.value in self._planning_values for port in ports):
+            return False
+        self._compile_moves()
+        for size in _TRIAL_SIZES:
+            views = {}
+            for port in ports:
+                shape = [
+                    n if n >= 0 else size if axis else 1 for axis, n in enumerate(port.spec.shape)
+                ]
+                views[port.value] = View.dense(shape, port.value.dtype)
+            with suppress(Error):
+                Plan(self._lower(self._graph, views, _ANY_WORK), self._pool or default_pool())
+                return True
+        return False
 
     def _load_layers(self, cache: EntrySource) -> tuple[Entry, ...]:
         entries = []
@@ -156,14 +177,16 @@ class Model:
                 v: View.of(x.copy()) if v in self._planning_values else View.dense(x.shape, x.dtype)
                 for v, x in ports
             }
-            return Plan(self._lower(graph, views, budget), pool, budget)
+            return Plan(self._lower(graph, views, budget), pool)
 
         plan = self._plans.get(self, key, build)
         budget.check(plan.nbytes, plan.multiply_adds)
         return plan
 
     def _lower(self, graph: Graph, inputs: dict[Value, View], budget: Budget) -> Lowered:
-        recorder = partial(Recorder, budget.bytes, self._target, self._pool or default_pool())
+        def recorder() -> Recorder:
+            return Recorder(Meter(budget), self._target, self._pool or default_pool())
+
         return lower_graph(graph, self._constants | inputs, recorder)
 
 

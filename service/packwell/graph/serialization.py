@@ -10,9 +10,13 @@ import numpy as np
 
 from packwell.errors import InvalidState
 from packwell.graph.ir import Graph, Node, Port, Value
+from packwell.graph.load_meter import LoadMeter
 from packwell.operators import Source, TensorSpec
 
 FORMAT = 1
+IMPORTER = 2
+"""Raise it when a fault of import or of a pass is mended: stores then import their files again."""
+
 _INLINE_BYTES = 1 << 14  # smaller constants stand in the JSON itself
 
 
@@ -28,14 +32,20 @@ class Blueprint:
         self.tensors = tensors
 
     @classmethod
-    def from_onnx(cls, source: str | PathLike[str] | bytes, *, fuse: bool = True) -> "Blueprint":
-        """Import and simplify a path or a file's bytes. Without `fuse`, no nodes are fused."""
+    def from_onnx(
+        cls, source: str | PathLike[str] | bytes, *, fuse: bool = True, limited: bool = True
+    ) -> "Blueprint":
+        """Import and simplify a path or a file's bytes.
+
+        Without `fuse`, no nodes are fused. Without `limited`, the limits on loading are lifted.
+        """
         from packwell.graph.onnx.importer import Importer  # a restart need not import onnx
         from packwell.graph.onnx.model_file import ModelFile
         from packwell.graph.passes import simplify
 
-        graph = Importer(ModelFile(source)).whole_graph()
-        simplify(graph, fuse)
+        meter = LoadMeter(limited)
+        graph = Importer(ModelFile(source, meter)).whole_graph()
+        simplify(graph, meter, fuse)
         return cls.from_graph(graph)
 
     @classmethod

@@ -11,7 +11,7 @@ import numpy as np
 
 from packwell.cache import Entry
 from packwell.errors import UnsupportedParameter
-from packwell.operators.budget import Budget
+from packwell.operators.budget import Budget, Meter
 from packwell.operators.parameters import (
     Parameters,
     axis_length,
@@ -29,8 +29,6 @@ from packwell_kernels.runtime import direct_call
 from packwell_kernels.runtime.program import Location, Program, Step
 
 __all__ = ["Operator", "Outline", "TensorSpec"]
-
-_TABLE_BYTES = 64  # the most that setup takes for each row and column of an output
 
 
 @dataclass(frozen=True)
@@ -187,14 +185,14 @@ class Operator(ABC):
             lengths = tuple(whole_number("an axis of the input", n, 0) for n in items(shape))
             outline = self._outline(lengths, **self._options(options))
             signature, result = self._signature(lengths, outline), outline.result
-            memory = sum(map(nbytes, signature.outputs))
             values = result.batch * result.height * result.width * result.channels
             Budget().check(nbytes(signature.inputs[0]))
-            budget = budget or Budget()
-            budget.check(memory + _TABLE_BYTES * sum(result.size), values * outline.taps)
+            meter = Meter(budget or Budget())
+            meter.charge(sum(map(nbytes, signature.outputs)), values * outline.taps)
+            meter.charge_table(sum(result.size))
             operands = len(signature.inputs) + len(signature.outputs)
             program = self._program(outline, operands, pool.threads)
-            budget.check(memory + pool.threads * program.scratch_bytes)
+            meter.charge(pool.threads * program.scratch_bytes)
         return Plan(signature, outline.path, program, pool, self.entry)
 
     def __call__(

@@ -16,6 +16,7 @@ from packwell.operators.quantization import Quantization
 from packwell.operators.source import Source
 from packwell.operators.windows import windows_of
 from packwell_kernels.conv.filters import Filter, Problem
+from packwell_kernels.conv.fingerprints import layout_name
 from packwell_kernels.conv.methods import choose_method
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Stage
@@ -84,7 +85,10 @@ class PackedFilter:
 
         cache = WeightsCache() if cache is None else cache
         self.entry = cache.acquire(
-            _key(kind, self.filter, sources), method.layout, method.nbytes, pack
+            _key(kind, self.filter, sources),
+            layout_name(method.layout, dtype, target),
+            method.nbytes,
+            pack,
         )
 
     def with_stages(self, stages: Sequence[Stage]) -> "PackedFilter":

@@ -1,10 +1,11 @@
 """Keeps recent plans, so that a shape is planned once. Each model has one, as has each worker."""
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+from packwell.locks import fork_safe_lock
 
 Plan = TypeVar("Plan")
 
@@ -14,7 +15,7 @@ class PlanCache(Generic[Plan]):
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._plans: weakref.WeakKeyDictionary[object, dict[Hashable, Plan]]
         self._plans = weakref.WeakKeyDictionary()
         self._recency: OrderedDict[tuple[weakref.ref[object], Hashable], None] = OrderedDict()
@@ -26,10 +27,11 @@ class PlanCache(Generic[Plan]):
                 return plan
         plan = build()
         with self._lock:
-            self._plans.setdefault(owner, {})[key] = plan
             self._recency[weakref.ref(owner), key] = None
+            self._plans.setdefault(owner, {})[key] = plan
             while len(self._recency) > self._size:
-                (reference, old_key), _ = self._recency.popitem(last=False)
+                reference, old_key = oldest = next(iter(self._recency))
                 if (old_owner := reference()) is not None:
-                    del self._plans[old_owner][old_key]
+                    self._plans.get(old_owner, {}).pop(old_key, None)
+                del self._recency[oldest]
         return plan

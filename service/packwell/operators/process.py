@@ -1,11 +1,11 @@
 """What a process's operators and models share: the CPU target, the default pool and work timers."""
 
 import os
-import threading
 from collections import defaultdict
 from functools import cache
 
 from packwell.errors import InvalidParameter
+from packwell.locks import fork_safe_lock
 from packwell.operators.parameters import whole_number
 from packwell_kernels.codegen import compiler
 from packwell_kernels.runtime import thread_pool
@@ -26,7 +26,7 @@ class ThreadPool(thread_pool.ThreadPool):
 
 
 _shared_pool = cache(ThreadPool)
-_creating = threading.Lock()
+_creating = fork_safe_lock()
 os.register_at_fork(after_in_child=_shared_pool.cache_clear)  # a child inherits no workers
 
 

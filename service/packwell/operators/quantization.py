@@ -8,8 +8,8 @@ import numpy as np
 
 from packwell.errors import UnsupportedParameter
 from packwell.operators.parameters import Parameters, invalid_value, items, number, stored_integer
-from packwell_kernels.datatypes import DataType
-from packwell_kernels.gemm.epilogue import Stage, requantization
+from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.gemm.epilogue import Stage, bias_correction, requantization
 
 Number = TypeVar("Number", int, float)
 
@@ -26,6 +26,8 @@ class Quantization:
     input_zero_point: int = 0
     weights_zero_points: tuple[int, ...] = (0,)
     output_zero_point: int = 0
+    exact_bias: tuple[float, ...] | None = None
+    """In units of the sum, where the packed bias is not exact or could take it out of int32."""
 
     @classmethod
     def read(cls, given: Parameters, dtype: DataType, channels: int) -> "Quantization":
@@ -48,7 +50,15 @@ class Quantization:
                 f"input_scale * weights_scale / output_scale is {multiplier.max():g}: "
                 "it must be finite in f32"
             )
-        return requantization(multiplier.astype(np.float32), self.output_zero_point, low, high)
+        corrections = [bias_correction(np.array(self.exact_bias))] if self.exact_bias else []
+        return corrections + requantization(
+            multiplier.astype(np.float32), self.output_zero_point, low, high
+        )
+
+
+def can_overflow(bias: Array, taps: int) -> bool:
+    """Whether `bias` and so many products of 8-bit values can sum to more than int32 holds."""
+    return bool(np.abs(bias, dtype=np.float64).max() + taps * 255 * 255 >= 2**31)
 
 
 def _scale(name: str, value: object) -> float:

@@ -1,6 +1,7 @@
 """The base classes of the operators that have weights."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from packwell.operators.parameters import (
     pair,
     read_bounds,
 )
-from packwell.operators.quantization import Quantization
+from packwell.operators.quantization import Quantization, can_overflow
 from packwell.operators.source import Source
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.datatypes import Array
@@ -38,11 +39,15 @@ class WeightedOperator(Operator):
         """Finish a constructor: check everything else, and then acquire the packed weights."""
         dtype = self._dtype
         sources = filter_sources(dtype, {"weights": weights, "bias": bias})
-        outputs, _, _, inputs = filter_shape(self.type, sources, groups)
+        outputs, height, width, inputs = filter_shape(self.type, sources, groups)
         self._read_channels(given, (inputs * groups, outputs))
         quantization = Quantization.read(given, dtype, outputs) if dtype.quantized else None
         bounds = read_bounds(given, dtype)
         given.refuse_unknown()
+        if quantization and "bias" in sources:
+            values = sources["bias"].load()
+            if can_overflow(values, height * width * inputs):
+                quantization = replace(quantization, exact_bias=tuple(values.tolist()))
         self._packed = build(
             self.type,
             sources["weights"],

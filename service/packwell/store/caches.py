@@ -2,7 +2,6 @@
 
 import secrets
 import shutil
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,6 +10,7 @@ from packwell.cache import CacheStats, EntryInfo, WeightsCache
 from packwell.cache.disk import locked, sync
 from packwell.cache.weights_cache import check_max_bytes
 from packwell.errors import InvalidState, NotFound
+from packwell.locks import fork_safe_lock
 from packwell.store.directory import StoreDirectory
 from packwell.store.records import DEFAULT_CACHE, check_name
 
@@ -25,7 +25,7 @@ class Caches:
         self._directory = home  # The argument keeps the name that it was released with.
         self._registry = home.registry
         self._open: dict[str, WeightsCache] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         if DEFAULT_CACHE not in self.names():
             with home.write_lock():
                 if DEFAULT_CACHE not in self.names():

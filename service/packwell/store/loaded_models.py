@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from packwell.errors import Error, InvalidState, NotFound
+from packwell.locks import fork_safe_lock
 from packwell.store.records import Registration, Served
 from packwell.store.registry import Registry
 
@@ -24,7 +25,7 @@ class LoadedModels:
         self._registry = registry
         self._published = registry.published
         self._restore = restore
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._restoring: weakref.WeakValueDictionary[int, threading.Lock] = (
             weakref.WeakValueDictionary()
         )
@@ -102,7 +103,7 @@ class LoadedModels:
     def _serve(self, registration: Registration, generation: int) -> Served:
         serial = registration.serial
         with self._lock:
-            restoring = self._restoring.setdefault(serial, threading.Lock())
+            restoring = self._restoring.setdefault(serial, fork_safe_lock())
         with restoring:
             if served := self._served.get(serial):
                 return served

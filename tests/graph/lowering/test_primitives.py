@@ -10,7 +10,8 @@ from packwell.graph.lowering.filters import matrix_product
 from packwell.graph.lowering.pooling import max_unpool
 from packwell.graph.lowering.recorder import NativeAction, Recorder
 from packwell.graph.lowering.views import View
-from packwell.operators import find_target
+from packwell.operators import Budget, find_target
+from packwell.operators.budget import Meter
 from packwell_kernels.elementwise import mapping
 from packwell_kernels.runtime.program import Location, Program
 from packwell_kernels.targets import TARGETS
@@ -24,7 +25,7 @@ class Bench:
 
     def __init__(self, seed, pool):
         self.rng, self.at_end = np.random.default_rng(seed), bool(seed % 2)
-        self.b = Recorder(1 << 30, find_target(), pool)
+        self.b = Recorder(Meter(Budget(1 << 30)), find_target(), pool)
         self.memory = {}
 
     def shape(self, least_rank=0):

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.lowering.builder import FLOAT32, INT64, Builder
+from packwell.graph.lowering.builder import FLOAT32, INT64, Builder, working_type
 from packwell.graph.lowering.views import View, checked_axes
 from packwell_kernels.elementwise import Formula
 
+_BOOL = np.dtype(np.bool_)
 _EXACT_INTEGERS = 2**24  # f32 holds every whole number up to here
 
 
@@ -87,15 +88,21 @@ def arg_extreme(
     axis = x.axis(axis)
     if not x.shape[axis]:
         raise InvalidParameter(f"axis {axis} of shape {list(x.shape)} is empty")
-    positions = along(b, float_indices(x.shape[axis]), x, axis)
-    extreme = b.reduced(function, x, [axis])
+    positions = along(b, float_indices(b, x.shape[axis]), x, axis)
+    if working_type(x) == FLOAT32:
+        extreme = b.reduced(function, x, [axis])
+    else:  # Compare in the constant's own type, and then find the first 1.
+        is_extreme = b.compute(["equal", x, b.reduced(function, x, [axis], x.dtype)], _BOOL)
+        x = b.compute(["where", ["equal", x, x], is_extreme, 1], _BOOL)
+        extreme = View.of(np.ones((), FLOAT32))
     found = position_of(b, x, extreme, positions, [axis], last=bool(select_last_index))
     return _dropping(found, [] if keepdims else [axis])
 
 
-def float_indices(count: int) -> View:
+def float_indices(b: Builder, count: int) -> View:
     if count > _EXACT_INTEGERS:
         raise UnsupportedParameter(f"indices run to {count}, and the limit is {_EXACT_INTEGERS}")
+    b.meter.charge(count * FLOAT32.itemsize)
     return View.of(np.arange(count, dtype=FLOAT32))
 
 
@@ -126,7 +133,7 @@ def batch_normalization(
     b: Builder, x: View, scale: View, bias: View, mean: View, var: View, *, epsilon: float = 1e-5
 ) -> View:
     scale, bias, mean, var = (along(b, each, x, 1) for each in (scale, bias, mean, var))
-    factor = b.compute(["div", scale, ["sqrt", ["add", var, epsilon]]])
+    factor = b.compute(["div", scale, ["sqrt", ["add", var, epsilon]]], working_type(x))
     return b.compute(["affine", ["sub", x, mean], factor, bias], x.dtype, final=True)
 
 
@@ -135,7 +142,7 @@ def instance_normalization(
 ) -> View:
     _need_rank(x, 3)
     mean, inverse = _statistics(b, x, range(2, x.rank), epsilon)
-    factor = b.compute(["mul", inverse, along(b, scale, x, 1)])
+    factor = b.compute(["mul", inverse, along(b, scale, x, 1)], working_type(x))
     return b.compute(["affine", ["sub", x, mean], factor, along(b, bias, x, 1)], x.dtype, True)
 
 
@@ -152,15 +159,17 @@ def layer_normalization(
     standard = ["mul", ["sub", x, mean], inverse]
     shift = bias.broadcast(x.shape) if bias else 0.0
     result = b.compute(["affine", standard, scale.broadcast(x.shape), shift], x.dtype, True)
-    return [result, mean, inverse]
+    statistics = (s if s.dtype == FLOAT32 else b.compute(["cast", s]) for s in (mean, inverse))
+    return [result, *statistics]
 
 
 def _statistics(b: Builder, x: View, axes: Sequence[int], epsilon: float) -> tuple[View, View]:
     """Compute the mean and the inverse standard deviation, in two passes to avoid cancellation."""
-    mean = b.reduced("mean", x, axes)
+    dtype = working_type(x)
+    mean = b.reduced("mean", x, axes, dtype)
     deviation = ["sub", x, mean]
-    variance = b.reduced("mean", b.compute(["mul", deviation, deviation]), axes)
-    return mean, b.compute(["div", 1.0, ["sqrt", ["add", variance, epsilon]]])
+    variance = b.reduced("mean", b.compute(["mul", deviation, deviation], dtype), axes, dtype)
+    return mean, b.compute(["div", 1.0, ["sqrt", ["add", variance, epsilon]]], dtype)
 
 
 def _dropping(x: View, axes: Sequence[int]) -> View:

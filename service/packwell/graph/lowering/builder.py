@@ -5,7 +5,7 @@ into steps. So an operation is written once, and serves both constant folding an
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
+from packwell.operators.budget import Meter
 from packwell.operators.parameters import SIDE_LIMIT
 from packwell_kernels.elementwise import Formula
 
@@ -40,11 +41,43 @@ def _terms(expression: list[Any]) -> Iterator[list[Any]]:
     yield expression
 
 
-class Builder(ABC):
-    """Allocates tensors and applies primitives to them. No tensor may exceed `limit` bytes."""
+def working_type(x: View) -> np.dtype:
+    """The float type for values computed from `x`. Only constants can need more than f32."""
+    is_wide = x.dtype.itemsize > (4 if x.dtype.kind == "f" else 2)
+    return np.dtype(np.float64) if is_wide and x.known else FLOAT32
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+
+class LazyTables(Mapping[int, np.ndarray]):
+    """Index tables by axis. Each is made when it is read, after the whole plan has been charged."""
+
+    def __init__(self, axes: Collection[int], make: Callable[[int], np.ndarray]) -> None:
+        self._axes, self._make = axes, make
+
+    def __getitem__(self, axis: int) -> np.ndarray:
+        return self._make(axis)
+
+    def __contains__(self, axis: object) -> bool:
+        return axis in self._axes
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._axes)
+
+    def __len__(self) -> int:
+        return len(self._axes)
+
+
+def _empty_reduction(function: str, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "f":
+        return np.array({"add": 0, "mean": np.nan, "max": -np.inf, "min": np.inf}[function], dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array({"max": low, "min": high}.get(function, 0), dtype)
+
+
+class Builder(ABC):
+    """Allocates tensors and applies primitives to them. It charges their costs to `meter`."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
 
     @abstractmethod
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
@@ -71,10 +104,11 @@ class Builder(ABC):
         if len(shape) > MAX_RANK:
             raise TooLarge(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
         # An empty tensor counts too, since its other axes still size tables.
-        if (nbytes := prod(size or 1 for size in shape) * dtype.itemsize) > self.limit:
+        if (nbytes := prod(size or 1 for size in shape) * dtype.itemsize) > (
+            limit := self.meter.budget.bytes
+        ):
             raise TooLarge(
-                f"a tensor of shape {list(shape)} takes {nbytes} bytes, "
-                f"and the limit is {self.limit}"
+                f"a tensor of shape {list(shape)} takes {nbytes} bytes, and the limit is {limit}"
             )
 
     def check_sides(self, shape: Sequence[int]) -> None:
@@ -87,7 +121,11 @@ class Builder(ABC):
         return View.dense(shape, dtype, order)
 
     def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
-        """Allocate the node's output, which may be a part of a later concatenation."""
+        """Allocate the node's output, which may be a part of a later concatenation.
+
+        Use it only for the output itself, with its own axes. Equal sizes do not make a transposed
+        or an intermediate tensor the same one.
+        """
         return self.new(shape, dtype, order)
 
     def apply(
@@ -119,8 +157,7 @@ class Builder(ABC):
         result = self.new(shape, dtype, source.order)
         count = prod(source.shape[axis] for axis in axes)
         if not count:
-            empty = {"add": 0, "mean": np.nan, "max": -np.inf, "min": np.inf}[function]
-            self.copy(View.of(np.array(empty, dtype)).broadcast(shape), result)
+            self.copy(View.of(_empty_reduction(function, dtype)).broadcast(shape), result)
         elif function == "mean":
             self.reduce("add", source, axes, result, count)
         else:

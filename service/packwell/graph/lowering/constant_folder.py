@@ -9,32 +9,43 @@ from packwell.graph.lowering.builder import FLOAT32, INT64, Builder
 from packwell.graph.lowering.views import Shape, View
 from packwell_kernels.elementwise import Formula, evaluate
 
+_BLOCK = 1 << 15  # elements computed at once, which bounds a formula's temporaries
+
 
 class ConstantFolder(Builder):
-    """Runs each primitive at once. `limit` bounds the bytes of all that it allocates."""
+    """Runs each primitive at once, in a type that holds its operands exactly."""
 
     def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
         view = super().new(shape, dtype)
-        self.limit -= view.buffer.nbytes
+        self.meter.charge(view.buffer.nbytes)
         view.buffer.data = np.empty(view.buffer.nbytes, np.uint8)
         return view
 
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
-        arrays = [o.array() if isinstance(o, View) else o for o in operands]
-        floats = [
-            t.dtype for t in (*operands, result) if isinstance(t, View) and t.dtype.kind == "f"
-        ]
-        computed = np.result_type(FLOAT32, *floats) if floats else INT64
-        with np.errstate(all="ignore"):
-            values = [np.asarray(array).astype(computed, copy=False) for array in arrays]
-            result.array()[...] = evaluate(formula, values, ARRAY_FUNCTIONS)
+        self.meter.charge_numpy(result.size * len(formula))
+        computed = _computed_type(formula, [o for o in operands if isinstance(o, View)], result)
+        arrays = [o.array() if isinstance(o, View) else np.array(o) for o in operands]
+        access: list[Any] = [["readonly"]] * len(arrays) + [["writeonly"]]
+        blocks = np.nditer(
+            [*arrays, result.array()],
+            ["buffered", "external_loop", "zerosize_ok"],
+            access,
+            buffersize=_BLOCK,
+        )
+        with blocks, np.errstate(all="ignore"):
+            for *given, made in blocks:
+                values = [block.astype(computed, copy=False) for block in given]
+                made[...] = evaluate(formula, values, ARRAY_FUNCTIONS)
 
     def copy(self, source: View, result: View) -> None:
+        self.meter.charge_numpy(result.size)
         result.array()[...] = source.array()
 
     def gather(
         self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
     ) -> None:
+        self.meter.charge_numpy((source.size + result.size) * len(positions))
+        self.meter.charge_table(sum(result.shape[axis] for axis in positions))
         array = source.array()
         for axis in sorted(positions, key=lambda axis: result.shape[axis] > source.shape[axis]):
             if (positions[axis] < 0).any():
@@ -46,14 +57,37 @@ class ConstantFolder(Builder):
     def reduce(
         self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
     ) -> None:
+        self.meter.charge_numpy(source.size)
         combine: Any = ARRAY_FUNCTIONS[function]
         wide = np.float64 if source.dtype.kind == "f" else None
-        reduced = combine.reduce(source.array(), tuple(axes), wide, keepdims=True)
-        result.array()[...] = reduced if divisor == 1 else reduced / divisor
+        with np.errstate(all="ignore"):
+            reduced = combine.reduce(source.array(), tuple(axes), wide, keepdims=True)
+            result.array()[...] = reduced if divisor == 1 else _divide(reduced, divisor)
 
 
-def _divide(x: np.ndarray, y: np.ndarray) -> Any:
-    return x / y if x.dtype.kind == "f" else np.sign(x) * np.sign(y) * (abs(x) // abs(y))
+def _computed_type(formula: Formula, operands: Sequence[View], result: View) -> np.dtype:
+    dtypes = [tensor.dtype for tensor in (*operands, result)]
+    if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
+        is_whole_power = formula[-1][0] == "pow" and result.dtype.kind != "f"
+        return np.result_type(np.float64 if is_whole_power else FLOAT32, *floats)
+    return np.dtype(np.uint64) if any(x.dtype == np.uint64 for x in operands) else INT64
+
+
+def _divide(x: np.ndarray, y: Any) -> Any:
+    """Integers round towards zero."""
+    return x / y if x.dtype.kind == "f" else x // y + ((x % y != 0) & ((x < 0) != (y < 0)))
+
+
+def _power(x: np.ndarray, y: np.ndarray) -> Any:
+    if x.dtype.kind == "f":
+        return np.power(x, y, dtype=np.float64).astype(x.dtype)
+    return np.where(y < 0, (abs(x) == 1) * np.power(x, y & 1), np.power(x, np.maximum(y, 0)))
+
+
+def _clamp(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+    """As in the kernels, a NaN passes through, and a bound that is NaN is no bound."""
+    raised = np.where(low > x, low, x)
+    return np.where(high < raised, high, raised)
 
 
 ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -67,9 +101,10 @@ ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "max": np.maximum,
     "relu": lambda x: np.maximum(x, 0),
-    "clamp": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "clamp": _clamp,
     "affine": lambda x, factor, addend: x * factor + addend,
-    "pow": lambda x, y: np.power(x, y, dtype=np.float64).astype(x.dtype),
+    "pow": _power,
+    "pow_half": lambda x: np.where(x == -np.inf, np.inf, np.sqrt(x) + 0),
     "sqrt": np.sqrt,
     "round": np.rint,
     "floor": np.floor,

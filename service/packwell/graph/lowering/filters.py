@@ -21,7 +21,7 @@ from packwell.graph.lowering.windows import (
 from packwell.operators import PackedFilter, Source
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.elementwise import matmul_step
-from packwell_kernels.runtime.program import Location, Program, address_of
+from packwell_kernels.runtime.program import Location, Program, address_of, round_up
 
 
 def cached_layer(b: Recorder, x: View, residual: View | None = None, *, layer: Layer) -> View:
@@ -37,7 +37,7 @@ def cached_layer(b: Recorder, x: View, residual: View | None = None, *, layer: L
             b, layer.packed, x, residual and residual.broadcast(shape), shape, output_axes
         )
 
-    head, stages = layer.before_residual
+    head, stages = layer.before_residual()
     expression: list[Any] = ["add", _apply(b, head, x, None, shape, output_axes), residual]
     for name, constants in stages:
         columns = (np.reshape(each, (-1, *[1] * len(output_axes))) for each in constants)
@@ -53,19 +53,35 @@ def _apply(
     shape: Shape,
     output_axes: Sequence[OutputAxis],
 ) -> View:
-    if not output_axes:  # fully connected: a 1-D image of the rows
-        rows = prod(shape[:-1])
+    if output_axes:
+        x, y = as_pixels(b, x), new_pixels(b, shape, x.dtype)
+        return _multiply(b, filter_, x, y, residual, output_axes)
 
-        def as_row(tensor: View) -> View:
-            return b.reshaped(tensor, (1, rows, tensor.shape[-1])).transposed((0, 2, 1))
+    # Fully connected: a 1-D image of the rows.
+    rows = prod(shape[:-1])
 
-        row = (1, shape[-1], rows)
-        y = _apply(
-            b, filter_, as_row(x), residual and as_row(residual), row, [OutputAxis(rows, 0, 0)]
-        )
-        return b.reshaped(y.transposed((0, 2, 1)), shape)
+    def as_row(tensor: View) -> View:
+        return b.reshaped(tensor, (1, rows, tensor.shape[-1])).transposed((0, 2, 1))
 
-    x, y = as_pixels(b, x), new_pixels(b, shape, x.dtype)
+    y = b.result(shape, x.dtype)
+    if not (y.reshaped((rows, shape[-1])) and as_row(y).pixel_stride):
+        y = b.new(shape, x.dtype)
+    row = as_pixels(b, as_row(x)), as_row(y), residual and as_row(residual)
+    return b.reshaped(
+        _multiply(b, filter_, *row, [OutputAxis(rows, 0, 0)]).transposed((0, 2, 1)), shape
+    )
+
+
+def _multiply(
+    b: Recorder,
+    filter_: PackedFilter,
+    x: View,
+    y: View,
+    residual: View | None,
+    output_axes: Sequence[OutputAxis],
+) -> View:
+    """Record the filter's steps from `x` into `y`, or into a tensor that takes its place."""
+    shape = y.shape
     tensors = [x, y]
     if residual:
         # The kernels give the residual the result's pixel stride.
@@ -76,9 +92,8 @@ def _apply(
         tensors = [x, y, residual]
     spec = filter_.filter
     taps = spec.windows[0].size * spec.windows[1].size
-    b.multiply_adds += taps * (
-        x.size * spec.group_out if spec.transposed else y.size * spec.group_in
-    )
+    pairs = x.size * spec.group_out if spec.transposed else y.size * spec.group_in
+    b.meter.charge(0, max(taps * pairs, y.size))
     if y.size:
         b.native(
             tensors,
@@ -99,7 +114,10 @@ def filter_with_runtime_weights(
     _check_channels(x, 1, groups * inputs)
     x = as_pixels(b, x)
     y = new_pixels(b, (x.shape[0], groups * outputs, *(out.size for out in output_axes)), x.dtype)
-    b.multiply_adds += w.size * ((x if transposed else y).size // (x if transposed else y).shape[1])
+    pixels = (x if transposed else y).size // (x if transposed else y).shape[1]
+    # Packing pads each group's outputs to a vector, and Winograd's transform takes four times that.
+    packed_bytes = 16 * w.size // outputs * round_up(outputs, b.target.lanes)
+    b.meter.charge(packed_bytes, w.size * pixels)
 
     def run(source: np.ndarray, result: np.ndarray, w: np.ndarray, *bias: np.ndarray) -> None:
         weights = grouped(w, groups, transposed)
@@ -136,7 +154,7 @@ def matrix_product(
     right = right if right.strides[-1] == 1 else b.copied(right)
     left, right = (each.broadcast((*batch, *each.shape[-2:])) for each in (left, right))
     result = b.new((*batch, rows, columns), x.dtype)
-    b.multiply_adds += result.size * depth
+    b.meter.charge(0, result.size * depth)
     b.native([left, right, result], lambda: [matmul_step(b.target, left, right, result, b.threads)])
     return b.reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
 

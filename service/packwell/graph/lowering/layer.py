@@ -1,12 +1,12 @@
 """A model's layer after loading: its packed filter, made by one look-up in the cache."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from packwell.cache import EntrySource
+from packwell.graph.ir import Node
 from packwell.graph.lowering.windows import DATATYPE_OF, Windows
 from packwell.operators import PackedFilter, Quantization, Source
 from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
@@ -47,7 +47,6 @@ class Layer:
             **(_quantization(**quantization) if quantization else {}),
         )
 
-    @cached_property
     def before_residual(self) -> tuple[PackedFilter, list[Stage]]:
         """The filter up to its residual, and the stages left, for a sum that broadcasts."""
         cut = [stage.name for stage in self.stages].index(RESIDUAL)
@@ -60,8 +59,27 @@ def _quantization(
     weights_zero_point: np.ndarray,
     output_min: int,
     output_max: int,
+    exact_bias: Sequence[float] = (),
     **rest: Any,
 ) -> dict[str, Any]:
     scales, zero_points = tuple(weights_scale.tolist()), tuple(weights_zero_point.tolist())
-    quantization = Quantization(weights_scales=scales, weights_zero_points=zero_points, **rest)
+    quantization = Quantization(
+        weights_scales=scales,
+        weights_zero_points=zero_points,
+        exact_bias=tuple(exact_bias) or None,
+        **rest,
+    )
     return {"quantization": quantization, "bounds": (output_min, output_max)}
+
+
+def layer_identity(node: Node) -> str:
+    """A text that is equal for two Layer nodes if they are one entry of a cache."""
+    layer, window = node.attributes, node.attributes["window"]
+    digests = [layer[name].digest for name in ("weights", "bias") if layer[name]]
+    steps = [[1, 1, *window.get(name, ())][-2:] for name in ("strides", "dilations")]
+    quantization = layer.get("quantization", {})
+    zeros = (
+        quantization.get("input_zero_point"),
+        np.asarray(quantization.get("weights_zero_point")).tolist(),
+    )
+    return repr((layer["kind"], layer["groups"], digests, steps, zeros))

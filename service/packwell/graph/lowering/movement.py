@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import Builder
+from packwell.graph.lowering.builder import Builder, LazyTables
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.shapes import scalar
 from packwell.graph.lowering.views import Shape, View, channels_last, checked_axes
@@ -71,7 +71,7 @@ def pad(
     b.check_sides(shape)
     if result.size:
         rule = PAD_MODES[mode]
-        positions = {n: rule(np.arange(shape[n]) - low, x.shape[n]) for n, low in before.items()}
+        positions = LazyTables(before, lambda n: rule(np.arange(shape[n]) - before[n], x.shape[n]))
         b.gather(x, positions, result, scalar(value) if value and value.size else _ZERO)
     return result
 
@@ -89,11 +89,14 @@ def gather(b: Builder, x: View, indices: View, *, axis: int = 0) -> View:
     if indices.known and indices.size == 1:
         return b.reshaped(x.sliced(axis, int(checked(indices.array())[0]), 1), shape)
     result = b.new(_resized(x.shape, axis, indices.size), x.dtype, x.order)
+    b.meter.charge_table(indices.size)
     if indices.known:
         b.check_sides(result.shape)
+        b.meter.charge_numpy(indices.size)
         b.gather(x, {axis: checked(indices.array())}, result, _ZERO)
     else:
         assert isinstance(b, Recorder)
+        b.meter.charge_numpy(result.size)
         b.call([x, indices, result], lambda x, at, out: x.take(checked(at), axis, out))
     return b.reshaped(result, shape)
 
@@ -105,7 +108,8 @@ def tile(b: Builder, x: View, repeats: View) -> View:
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     result = b.result(shape, x.dtype, x.order)
     b.check_sides(shape)
-    positions = {n: np.tile(np.arange(x.shape[n]), c) for n, c in enumerate(counts) if c != 1}
+    tiled = [axis for axis, count in enumerate(counts) if count != 1]
+    positions = LazyTables(tiled, lambda axis: np.tile(np.arange(x.shape[axis]), counts[axis]))
     b.gather(x, positions, result, _ZERO)
     return result
 

@@ -73,7 +73,8 @@ def _pool(
     y = new_pixels(b, (*x.shape[:2], *(out.size for out in output_axes)), x.dtype)
     geometry = (windows.pair, image(x), image(y), leading_padding(output_axes))
     pooling = Pooling(b.target, DATATYPE_OF[x.dtype], *geometry, b.threads)
-    b.multiply_adds += y.size * taps
+    b.meter.charge(0, y.size * taps)
+    b.meter.charge_table(sum(y.shape[2:]))
     b.native([x, y], lambda: [step(pooling)])
     return y
 
@@ -91,6 +92,7 @@ def _indices(
     taps = {}
     for axis, window, out in zip(spatial, windows.axes, output_axes, strict=True):
         b.check_sides([out.size * window.size])
+        b.meter.charge_table(out.size * window.size)
         starts = np.arange(out.size)[:, None] * window.stride - out.before
         at = (starts + np.arange(window.size) * window.dilation).reshape(-1)
         taps[axis] = np.where((at >= 0) & (at < x.shape[axis]), at, -1)
@@ -103,7 +105,7 @@ def _indices(
         pairs = zip(y.shape[2:], windows.kernel_shape, strict=True)
         return b.reshaped(result, (*shape[:2], *(size for pair in pairs for size in pair)))
 
-    places = unfolded(b.reshaped(float_indices(prod(plane)), (1, 1, *plane)), np.inf)
+    places = unfolded(b.reshaped(float_indices(b, prod(plane)), (1, 1, *plane)), np.inf)
     tap_axes = range(3, places.rank, 2)
     maxima = b.reshaped(y, (*y.shape[:2], *(n for size in y.shape[2:] for n in (size, 1))))
     within = b.reshaped(position_of(b, unfolded(x, 0), maxima, places, tap_axes), y.shape)
@@ -111,6 +113,7 @@ def _indices(
     if storage_order and len(plane) == 2:
         row = ["div", within, plane[1]]
         offset = ["add", ["mul", ["sub", within, ["mul", row, plane[1]]], plane[0]], row]
+    b.meter.charge_table(prod(x.shape[:2]))
     planes = np.arange(prod(x.shape[:2]), dtype=INT64).reshape(*x.shape[:2], *[1] * len(plane))
     return b.compute(["add", offset, View.of(planes * prod(plane))], INT64)
 
@@ -144,6 +147,7 @@ def max_unpool(
             index = indices.flat[int(outside)]
             raise InvalidParameter(f"index {index} is outside the output, of shape {list(y.shape)}")
 
+    b.meter.charge(0, x.size + y.size)
     tensors = [b.arranged(x), indices, y, outside]
     b.native(tensors, lambda: [scatter_step(b.target, x.dtype, x.size, y.size)])
     b.call([indices, outside], check)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.graph.lowering.builder import FLOAT32, Builder
+from packwell.graph.lowering.builder import FLOAT32, Builder, LazyTables
 from packwell.graph.lowering.views import Shape, View
+from packwell.operators.budget import Meter
 from packwell_kernels import elementwise
 from packwell_kernels.elementwise import MAX_TABLES, Formula
 from packwell_kernels.runtime.program import Step, divide_up
@@ -41,13 +42,12 @@ class _Upsampling(NamedTuple):
 
 
 class Recorder(Builder):
-    """Turns each primitive into actions, and counts their multiply-adds."""
+    """Turns each primitive into actions, and charges for their work and their tables."""
 
-    def __init__(self, limit: int, target: Target, pool: ThreadPool) -> None:
-        super().__init__(limit)
+    def __init__(self, meter: Meter, target: Target, pool: ThreadPool) -> None:
+        super().__init__(meter)
         self.target, self.pool, self.threads = target, pool, pool.threads
         self.actions: list[NativeAction | PythonAction] = []
-        self.multiply_adds = 0
         self.label = ""  # of the node being lowered
         self._upsamplings: dict[View, _Upsampling] = {}
         self.destination: View | None = None  # where its output should lie, to need no copy later
@@ -76,6 +76,7 @@ class Recorder(Builder):
         return self.new(shape, dtype, order)
 
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
+        self.meter.charge(0, result.size * len(formula))
         given = [_number(operand) if isinstance(operand, View) else operand for operand in operands]
         given, result = self._broadcast_upsampled(given, result)
         self.native(
@@ -107,6 +108,7 @@ class Recorder(Builder):
 
     def copy(self, source: View, result: View) -> None:
         if source != result:
+            self.meter.charge(0, result.size)
             self.native(
                 [source, result],
                 lambda: [elementwise.copy_step(self.target, source, result, self.threads)],
@@ -120,20 +122,22 @@ class Recorder(Builder):
             first, *rest = axes
             shape = (*source.shape[:first], result.shape[first], *source.shape[first + 1 :])
             between = self.new(shape, source.dtype, source.order)
-            self.gather(source, {first: positions[first]}, between, fill)
-            self.gather(between, {axis: positions[axis] for axis in rest}, result, fill)
+            self.gather(source, LazyTables([first], positions.__getitem__), between, fill)
+            self.gather(between, LazyTables(rest, positions.__getitem__), result, fill)
         elif not axes:
             self.copy(source, result)
         else:
+            self.meter.charge(0, result.size)
+            self.meter.charge_table(_table_entries(positions, result))
             arguments = (self.target, source, positions, result, fill, self.threads)
             self.native([source, result], lambda: [elementwise.gather_step(*arguments)])
-            if repeats := _repeats(source, positions):
+            if not isinstance(positions, LazyTables) and (repeats := _repeats(source, positions)):
                 self._upsamplings[result] = _Upsampling(source, repeats, self.actions[-1])
 
     def reduce(
         self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
     ) -> None:
-        self.multiply_adds += source.size
+        self.meter.charge(0, source.size)
         # The reduced axes become one, the last.
         kept = [axis for axis in range(source.rank) if axis not in axes]
         moved = [*kept, *(axis for axis in source.order if axis in axes)]
@@ -144,20 +148,33 @@ class Recorder(Builder):
         result = self.reshaped(result.transposed(moved), (*shape, 1))
         # Other types pass through f32 at any length, so that no length needs a kernel of its own.
         total = result if result.dtype == FLOAT32 else self.new(result.shape, FLOAT32, result.order)
+        is_sum = function == "add"
         while True:
             chunks = divide_up(source.shape[-1], elementwise.chunk_length(source, len(shape)))
             if chunks == 1 and source.dtype == FLOAT32:
                 break
-            partial = self.new((*shape, chunks), FLOAT32, source.order)
-            self._reduce_chunks(function, source, partial, 1)
+            # A sum keeps what rounding lost from each chunk, in a second half.
+            partial = self.new((*shape, chunks * (1 + is_sum)), FLOAT32, source.order)
+            first_half = partial.sliced(len(shape), 0, chunks)
+            self._reduce_chunks(
+                function, source, first_half, 1, is_sum * chunks * partial.strides[-1]
+            )
             source = partial
         self._reduce_chunks(function, source, total, divisor)
         if total is not result:
             self.map([["cast", 0]], [total], result)
 
-    def _reduce_chunks(self, function: str, source: View, result: View, divisor: float) -> None:
+    def _reduce_chunks(
+        self, function: str, source: View, result: View, divisor: float, remainders: int = 0
+    ) -> None:
         arguments = (self.target, function, source, source.rank - 1, result, divisor, self.threads)
-        self.native([source, result], lambda: [elementwise.reduce_step(*arguments)])
+        self.native([source, result], lambda: [elementwise.reduce_step(*arguments, remainders)])
+
+
+def _table_entries(positions: Mapping[int, np.ndarray], result: View) -> int:
+    """The gather kernel has tables for the given axes, and for one more of the others."""
+    others = (size for axis, size in enumerate(result.shape) if axis not in positions)
+    return sum(result.shape[axis] for axis in positions) + max(others, default=0)
 
 
 def _repeats(source: View, positions: Mapping[int, np.ndarray]) -> Shape | None:

@@ -1,13 +1,14 @@
 """Lowers nearest and linear resizing. Sizes and coordinates round in f32, as in ONNX Runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.arithmetic import along
-from packwell.graph.lowering.builder import FLOAT32, INT64, Builder
+from packwell.graph.lowering.builder import FLOAT32, INT64, Builder, working_type
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, checked_axes
 from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
@@ -69,6 +70,7 @@ def resize(
     b.check_sides(shape)
     if 0 in shape[1:]:
         return b.new(shape, x.dtype)
+    b.meter.charge_table(sum(shape[axis] for axis in scalings))
     places = {}
     for axis, scaling in scalings.items():
         at = COORDINATES[coordinate_transformation_mode](
@@ -120,6 +122,8 @@ def _axis_scales(
 def _bilinear(
     b: Recorder, x: View, shape: tuple[int, ...], places: Mapping[int, np.ndarray]
 ) -> View:
+    b.meter.charge_table(sum(shape[2:]))
+    b.meter.charge(0, 4 * prod(shape))
     *_, rows, columns = np.zeros(1), *(places.get(n, np.arange(shape[n])) for n in range(2, x.rank))
     x, y = as_pixels(b, x), new_pixels(b, shape, x.dtype)
     arguments = (b.target, DATATYPE_OF[x.dtype], image(x), image(y), rows, columns, b.threads)
@@ -129,13 +133,13 @@ def _bilinear(
 
 def _linear(b: Builder, x: View, places: Mapping[int, np.ndarray]) -> View:
     """Interpolate along any axes, one at a time."""
-    dtype = x.dtype
+    dtype, working = x.dtype, working_type(x)
     for axis, at in places.items():
         shape = (*x.shape[:axis], len(at), *x.shape[axis + 1 :])
         low, high = (b.new(shape, x.dtype, x.order) for _ in range(2))
         b.gather(x, {axis: np.floor(at).astype(INT64)}, low, _ZERO)
         b.gather(x, {axis: np.ceil(at).astype(INT64)}, high, _ZERO)
-        weights = along(b, View.of((at % 1).astype(FLOAT32)), low, axis)
-        x = b.compute(["affine", ["sub", high, low], weights, low])
+        weights = along(b, View.of((at % 1).astype(working)), low, axis)
+        x = b.compute(["affine", ["sub", high, low], weights, low], working)
     stored: list[Any] = ["cast", x] if dtype.kind == "f" else ["floor", ["add", x, 0.5]]
-    return x if dtype == FLOAT32 else b.compute(stored, dtype)
+    return x if dtype == x.dtype else b.compute(stored, dtype)

@@ -1,6 +1,7 @@
 """Lowers the operations that change how a tensor is indexed, and mostly move nothing."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from math import ceil, isfinite, prod
 
 import numpy as np
@@ -8,6 +9,9 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import INT64, Builder
 from packwell.graph.lowering.views import View, broadcast_shape, channels_last, checked_axes
+from packwell_kernels.runtime.program import divide_up
+
+_BLOCK = 1 << 15  # elements of a range that are computed at once, in 64 bits
 
 
 def shape(b: Builder, x: View, *, start: int = 0, end: int | None = None) -> View:
@@ -95,16 +99,23 @@ def split(
     sizes = split.integers() if split and split.size else even
     if len(sizes) != num_outputs or min(sizes) < 0 or sum(sizes) != length:
         raise InvalidParameter(f"split {sizes} must be {num_outputs} sizes that sum to {length}")
-    return [x.sliced(axis, sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+    return [
+        x.sliced(axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False)
+    ]
 
 
 def range_(b: Builder, start: View, limit: View, delta: View) -> View:
     first, stop, step = (scalar(bound).item() for bound in (start, limit, delta))
     if not step or not isfinite(span := (stop - first) / step):
         raise InvalidParameter(f"the range from {first} to {stop} by {step} has no end")
-    count = max(ceil(span), 0)
-    b.check([count], INT64)
-    return View.of((first + np.arange(count) * step).astype(start.dtype))
+    count = max(ceil(span) if start.dtype.kind == "f" else divide_up(stop - first, step), 0)
+    b.check([count], start.dtype)
+    b.meter.charge(count * start.dtype.itemsize)
+    b.meter.charge_numpy(count)
+    values = np.empty(count, start.dtype)
+    for block in range(0, count, _BLOCK):
+        values[block : block + _BLOCK] = first + np.arange(block, min(count, block + _BLOCK)) * step
+    return View.of(values)
 
 
 def scalar(tensor: View) -> np.ndarray:

@@ -1,22 +1,21 @@
 """Translates a parsed ONNX model into the IR, and lists everything in it that is not supported."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import onnx
-import onnx.inliner
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.ir import Graph, Node, Port, Value
 from packwell.graph.lowering.operations import unsupported_nodes
+from packwell.graph.onnx.functions import FlatNode, flat_nodes, standard_opset
 from packwell.graph.onnx.model_file import ModelFile
 from packwell.graph.onnx.schemas import FIRST_OPSET, element_type, operator_schema
 from packwell.graph.onnx.translations import TRANSLATIONS, Translator
 from packwell.operators.parameters import error_context
 
 _LATEST_OPSET = onnx.defs.onnx_opset_version()
-_STANDARD = ("", "ai.onnx")
 
 
 class Importer:
@@ -29,15 +28,14 @@ class Importer:
         self.unsupported: list[str] = []
         self.constants: dict[str, Value] = {}  # by name, in the order of first use
 
-        model = _without_functions(file.proto)
-        self.opset = max(
-            (o.version for o in model.opset_import if o.domain in _STANDARD), default=0
-        )
-        if not FIRST_OPSET <= self.opset <= _LATEST_OPSET:
-            self.unsupported.append(
-                f"opset {self.opset} is not supported: convert the model to one from "
-                f"{FIRST_OPSET} to {_LATEST_OPSET}, with onnx.version_converter"
-            )
+        model, nodes = file.proto, flat_nodes(file.proto, file.meter)
+        self.opset = standard_opset(model.opset_import)
+        for opset in sorted({node.opset for node in nodes} or {self.opset}):
+            if not FIRST_OPSET <= opset <= _LATEST_OPSET:
+                self.unsupported.append(
+                    f"opset {opset} is not supported: convert the model to one from "
+                    f"{FIRST_OPSET} to {_LATEST_OPSET}, with onnx.version_converter"
+                )
         for tensor in model.graph.initializer:
             self._add_initializer(tensor)
         for sparse in model.graph.sparse_initializer:
@@ -46,9 +44,10 @@ class Importer:
         # An initializer that is also listed as an input is a constant.
         given = [info for info in model.graph.input if info.name not in self._values]
         inputs = [port for info in given if (port := self._input(info))]
-        for number, node in _in_order(model.graph, set(self._values)):
-            self._translate(node, number)
-        outputs = [port for info in model.graph.output if (port := self._output(info))]
+        for node in _in_order(nodes, set(self._values)):
+            self._translate(node)
+        listed = {info.name: info for info in model.graph.output}  # Some list an output twice.
+        outputs = [port for info in listed.values() if (port := self._output(info))]
         self.graph = Graph(inputs, outputs, self._nodes)
         self.unsupported += unsupported_nodes(self.graph)
         self.graph.prune()
@@ -103,38 +102,30 @@ class Importer:
         value = self._values[info.name]
         return Port(info.name, value, _declared_shape(info)) if value else None
 
-    def _translate(self, node: onnx.NodeProto, number: int) -> None:
-        op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-        label = f"{op} node {node.name!r}" if node.name else f"{op} node number {number}"
-        for name in filter(None, node.output):
+    def _translate(self, node: FlatNode) -> None:
+        op, label = node.op, node.label
+        for name in filter(None, node.outputs):
             self._define(name)
-        inputs = [self._values[name] if name else None for name in node.input]
-        for name, value in zip(node.input, inputs, strict=True):
+        inputs = [self._values[name] if name else None for name in node.inputs]
+        for name, value in zip(node.inputs, inputs, strict=True):
             if value and value.data is not None:
                 self.constants.setdefault(name, value)
         with self._collecting(label):
-            opset = min(max(self.opset, FIRST_OPSET), _LATEST_OPSET)
+            opset = min(max(node.opset, FIRST_OPSET), _LATEST_OPSET)
             schema = operator_schema(op, opset)
-            attributes = schema.attributes(node, self._file)
-            if any(name and not value for name, value in zip(node.input, inputs, strict=True)):
+            attributes = schema.attributes(node.attributes, self._file)
+            if any(name and not value for name, value in zip(node.inputs, inputs, strict=True)):
                 return
             schema.check_inputs(inputs)
-            translator = Translator(label, opset, node.output)
+            translator = Translator(label, opset, node.outputs)
             made = TRANSLATIONS[op](translator, *inputs, **attributes)
             outputs = [made] if isinstance(made, Value) else made
-            if extra := [name for name in node.output[len(outputs) :] if name]:
+            if extra := [name for name in node.outputs[len(outputs) :] if name]:
                 raise UnsupportedParameter(
                     f"the outputs {extra}, which training uses, are not supported"
                 )
             self._nodes += translator.nodes
-            self._values.update((n, v) for n, v in zip(node.output, outputs, strict=False) if n)
-
-
-def _without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise InvalidParameter(f"the model's functions cannot be inlined: {error}") from error
+            self._values.update((n, v) for n, v in zip(node.outputs, outputs, strict=False) if n)
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:
@@ -144,18 +135,18 @@ def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:
     return tuple(max(d.dim_value, -1) if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
 
 
-def _in_order(graph: onnx.GraphProto, made: set[str]) -> Iterator[tuple[int, onnx.NodeProto]]:
-    """Yield numbered nodes in topological order, keeping the file's order where it can."""
-    waiting: dict[str, list[tuple[int, onnx.NodeProto]]] = defaultdict(list)
-    for entry in enumerate(graph.node):
-        ready = [entry]
+def _in_order(nodes: Sequence[FlatNode], made: set[str]) -> Iterator[FlatNode]:
+    """Yield the nodes in topological order, keeping the file's order where it can."""
+    waiting: dict[str, list[tuple[FlatNode, Iterator[str]]]] = defaultdict(list)
+    for first in nodes:
+        ready = [(first, iter(first.inputs))]
         while ready:
-            number, node = ready.pop()
-            if missing := next((name for name in node.input if name and name not in made), None):
-                waiting[missing].append((number, node))
+            node, unchecked = ready.pop()
+            if missing := next((name for name in unchecked if name and name not in made), None):
+                waiting[missing].append((node, unchecked))
                 continue
-            yield number, node
-            for name in node.output:
+            yield node
+            for name in node.outputs:
                 made.add(name)
                 ready += waiting.pop(name, [])
     if waiting:

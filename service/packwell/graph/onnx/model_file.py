@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import helper, numpy_helper
 
 from packwell.errors import InvalidParameter, NotFound, TooLarge
+from packwell.graph.load_meter import LoadMeter
 from packwell.graph.onnx.protobuf import delimited_fields
 
 # Where a format's signature lies, the signature, and what to tell the user.
@@ -31,18 +32,22 @@ _OTHER_FORMATS = (
     (0, b"{", "JSON, not an ONNX model"),
 )
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers, from onnx.proto
+_PARSED_AT_ONCE = 1 << 20  # bytes; the parser holds the GIL, which a server's probes need
 _IR_VERSION_TAG = b"\x08"  # the first field of every model that a protobuf library writes
 
 
 class ModelFile:
     """A parsed model, with the folder that its external data must lie in."""
 
-    def __init__(self, source: str | PathLike[str] | bytes) -> None:
+    def __init__(self, source: str | PathLike[str] | bytes, meter: LoadMeter) -> None:
         if isinstance(source, bytes | bytearray | memoryview):
             self.path, content = None, memoryview(bytes(source))
         else:
             self.path = Path(source)
             content = _read(self.path)
+        self.meter = meter
+        meter.grant(len(content))
+        self._external_files: set[Path] = set()
         self.proto = onnx.ModelProto()
         self.raw_data: dict[str, memoryview] = {}  # of initializers, which `proto` lacks
         with suppress(DecodeError, UnicodeDecodeError):
@@ -82,12 +87,16 @@ class ModelFile:
         location = fields.get("location", "")
         place = f"tensor {tensor.name!r} keeps its data in the external file {location!r}"
         try:
-            with self._confined(location, place).open("rb") as file:
+            with (path := self._confined(location, place)).open("rb") as file:
                 size = file.seek(0, 2)
                 offset = int(fields.get("offset", 0))
                 length = int(fields.get("length", size - offset))
                 if not 0 <= offset <= offset + length <= size:
                     raise ValueError(f"it has {size} bytes, not {length} from offset {offset}")
+                if path not in self._external_files:
+                    self._external_files.add(path)
+                    self.meter.grant(size)
+                self.meter.charge(length)  # Many tensors may name the same bytes.
                 file.seek(offset)
                 return file.read(length)
         except (OSError, ValueError) as error:
@@ -107,7 +116,7 @@ class ModelFile:
 
 
 def inlined(path: str | PathLike[str]) -> bytes:
-    file = ModelFile(path)
+    file = ModelFile(path, LoadMeter())
     for tensor in file.proto.graph.initializer:
         if tensor.name in file.raw_data:
             tensor.raw_data = bytes(file.raw_data[tensor.name])
@@ -145,6 +154,9 @@ def _merge_without(message: Message, content: memoryview, number: int) -> list[m
         if field.number == number:
             message.MergeFromString(content[position : field.tag])
             found.append(content[field.start : field.end])
+            position = field.end
+        elif field.end - position > _PARSED_AT_ONCE:
+            message.MergeFromString(content[position : field.end])
             position = field.end
     message.MergeFromString(content[position:])
     return found

@@ -1,6 +1,6 @@
 """Checks an ONNX node for the importer: against its schema, and what packwell implements."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -89,12 +89,14 @@ class OperatorSchema:
             name for name, attribute in schema.attributes.items() if attribute.required
         }
 
-    def attributes(self, node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
+    def attributes(
+        self, given: Mapping[str, onnx.AttributeProto], file: ModelFile
+    ) -> dict[str, Any]:
         """Return the attributes that have an effect. One error lists all unsupported ones."""
         found, refusals = {}, []
-        for attribute in node.attribute:
+        for name, attribute in given.items():
             try:
-                found[attribute.name] = self._value(attribute, file)
+                found[name] = self._value(name, attribute, file)
             except UnsupportedParameter as error:
                 refusals.append(str(error))
         if len(found.get("kernel_shape", ())) > 2 and self.op != "MaxUnpool":
@@ -109,8 +111,7 @@ class OperatorSchema:
             Windows(**{name: found[name] for name in found.keys() & Windows.__dataclass_fields__})
         return {n: v for n, v in found.items() if n not in _WITHOUT_EFFECT and v is not None}
 
-    def _value(self, attribute: onnx.AttributeProto, file: ModelFile) -> Any:
-        name = attribute.name
+    def _value(self, name: str, attribute: onnx.AttributeProto, file: ModelFile) -> Any:
         if name not in self.attribute_types:
             raise UnsupportedParameter(f"the attribute {name} is unknown in opset {self.opset}")
         if attribute.type != int(self.attribute_types[name]) or attribute.ref_attr_name:

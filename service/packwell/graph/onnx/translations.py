@@ -78,7 +78,7 @@ def _clip(
 
 def _power(t: Translator, x: Value, y: Value) -> Made:
     exact: dict[float, list[Any]] = {
-        0.5: ["sqrt", x],
+        0.5: ["pow_half", x],
         2: ["mul", x, x],
         3: ["mul", ["mul", x, x], x],
     }

@@ -1,6 +1,7 @@
 """The second stage of loading a model: rewrites of the IR that hold for every shape and CPU."""
 
 from packwell.graph.ir import Graph
+from packwell.graph.load_meter import LoadMeter
 from packwell.graph.passes.activation_fusion import fuse_activations
 from packwell.graph.passes.constant_folding import fold_constants, fold_normalization
 from packwell.graph.passes.elementwise_fusion import fuse_elementwise
@@ -9,15 +10,16 @@ from packwell.graph.passes.quantization import decompose_quantization, skip_requ
 from packwell.graph.passes.rank_inference import infer_ranks
 
 
-def simplify(graph: Graph, fuse: bool = True) -> None:
+def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True) -> None:
     """Run the passes in order. Without `fuse`, only fold constants and make layers."""
-    quantized = fold_constants(graph)
+    quantized = fold_constants(graph, meter)
     infer_ranks(graph)
     if fuse:
-        fold_normalization(graph)
+        fold_normalization(graph, meter)
         fuse_activations(graph)
         skip_requantization(graph)
-    fuse_layers(graph, quantized, fuse)
+    fuse_layers(graph, quantized, meter, fuse)
     if fuse:
         decompose_quantization(graph)
         fuse_elementwise(graph)
+    meter.charge_weights(sum(data.nbytes for data in graph.constants().values()))

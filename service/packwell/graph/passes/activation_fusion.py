@@ -101,7 +101,10 @@ def _number(value: Value | None, beside: Value) -> float | None:
     """The value of a constant that leaves the shape of `beside` as it is."""
     if value is None or value.data is None or value.data.size != 1:
         return None
-    return float(value.data.item()) if value.data.ndim <= (beside.rank or 0) else None
+    number = float(value.data.item())
+    # Factors such as 1e30 and 1e-30 may cancel in a coefficient, and still overflow on the way.
+    is_modest = number == 0 or 2.0**-8 <= abs(number) <= 2.0**8
+    return number if is_modest and value.data.ndim <= (beside.rank or 0) else None
 
 
 def _near(number: float | None, wanted: float, x: Value) -> bool:

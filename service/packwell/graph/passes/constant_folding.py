@@ -1,29 +1,31 @@
 """The pass that computes what does not depend on the inputs, with the same bits on every CPU."""
 
+from functools import cache
+
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value, pointwise
+from packwell.graph.load_meter import LoadMeter
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.constant_folder import ConstantFolder
 from packwell.graph.lowering.operations import folds, lower
 from packwell.graph.lowering.views import View
+from packwell.graph.passes.magnitudes import is_moderate
 from packwell.operators.parameters import error_context
 
-# Folding may make this many bytes, and so many more for each byte of constants in the file.
-_ALLOWANCE, _GROWTH = 1 << 28, 16
+# Where a mean is so many deviations from 0, x * scale + shift would cancel too many bits.
+_FARTHEST_MEAN = 2.0**16
 
 
-def fold_constants(graph: Graph) -> dict[Value, Node]:
+def fold_constants(graph: Graph, meter: LoadMeter) -> dict[Value, Node]:
     """Fold nodes of constants. Return the Dequantize node of each dequantized constant."""
-    given = {value for node in graph.nodes for value in node.operands}
-    nbytes = sum(value.data.nbytes for value in given if value.data is not None)
-    folder = ConstantFolder(_ALLOWANCE + _GROWTH * nbytes)
+    folder, views = ConstantFolder(meter), cache(lambda value: View.of(value.data))
     origins, remaining = {}, []
     for node in graph.nodes:
         if not folds(node) or any(value.data is None for value in node.operands):
             remaining.append(node)
             continue
-        inputs = [None if v is None or v.data is None else View.of(v.data) for v in node.inputs]
+        inputs = [None if value is None else views(value) for value in node.inputs]
         for value, view in zip(node.outputs, lower(folder, node, inputs), strict=True):
             with error_context(node.label):
                 value.data, value.rank = folder.arranged(view).array(), view.rank
@@ -33,12 +35,13 @@ def fold_constants(graph: Graph) -> dict[Value, Node]:
     return origins
 
 
-def fold_normalization(graph: Graph) -> None:
+def fold_normalization(graph: Graph, meter: LoadMeter) -> None:
     """Turn each BatchNormalization into a scale and a shift, which its neighbours can fuse."""
     for position, node in enumerate(graph.nodes):
         if node.op != "BatchNormalization":
             continue
         x, *parameters = node.operands
+        meter.charge_numpy(8 * sum(v.data.size for v in parameters if v.data is not None))
         arrays = [value.data.astype(np.float64) for value in parameters if value.data is not None]
         if (
             len(arrays) < 4
@@ -50,5 +53,9 @@ def fold_normalization(graph: Graph) -> None:
         gain, bias, mean, variance = (a.reshape(-1, *[1] * (x.rank - 2)) for a in arrays)
         with np.errstate(all="ignore"):
             scale = gain / np.sqrt(variance + np.float32(node.attributes.get("epsilon", 1e-5)))
-            constants = [Value.of(scale, FLOAT32), Value.of(bias - mean * scale, FLOAT32)]
+            shift = bias - mean * scale
+            if not is_moderate(scale, shift) or (abs(mean * scale) > _FARTHEST_MEAN).any():
+                continue
+        meter.charge(8 * scale.size)
+        constants = [Value.of(scale, FLOAT32), Value.of(shift, FLOAT32)]
         graph.nodes[position] = pointwise("affine", [x, *constants], node.output, node.label)

@@ -1,5 +1,6 @@
 """The state of a layer while `layer_fusion` folds its neighbours into it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +11,16 @@ from packwell.errors import InvalidParameter
 from packwell.graph.ir import Node, Value
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.filters import grouped, window_of
+from packwell.graph.passes.magnitudes import cancels, is_moderate
 from packwell.graph.passes.quantization import QuantizationParameters, are_normal
 from packwell.operators import Source
+from packwell.operators.quantization import can_overflow
 from packwell_kernels.gemm.epilogue import Stage
+from packwell_kernels.runtime.program import round_up
 
 _KINDS = {"Conv": "convolution2d", "ConvTranspose": "deconvolution2d", "MatMul": "fully_connected"}
+_PHASE_COST = 100_000
+_NEGLIGIBLE_STEPS = 2.0**-10  # of a quantized output
 
 
 @dataclass
@@ -71,6 +77,23 @@ class FusedLayer:
             else len(self.window["kernel_shape"]) + 2
         )
 
+    @property
+    def packed_bytes(self) -> int:
+        """Roughly, on any CPU: a group's outputs are padded to a vector, unless it is depthwise."""
+        groups, outputs, _, _, inputs = self.weights.shape
+        padded = outputs if inputs == 1 and outputs < groups else round_up(outputs, 16)
+        return int(self.weights.nbytes // outputs * padded)
+
+    @property
+    def work(self) -> int:
+        """What hashing and packing cost, in elements. A dilated deconvolution plans each phase."""
+        phases = 0
+        if self.kind == "deconvolution2d" and max(self.window.get("dilations") or [1]) > 1:
+            phases = math.prod(
+                map(min, self.window["kernel_shape"], self.window.get("strides", ()))
+            )
+        return 4 * int(self.weights.size) + _PHASE_COST * phases
+
     def exact(self, constant: Value) -> np.ndarray:
         """Return a constant in float64, dequantized anew: f32 cannot hold every int32 bias."""
         assert constant.data is not None
@@ -91,22 +114,38 @@ class FusedLayer:
         return self.exact(value).reshape(-1)
 
     def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> None:
+        """Fuse x * scale + shift: into the weights or the last stage, or else as a new stage."""
+        if not self.stages and self._fold_affine(scale, shift):
+            return
         if self.stages and self.stages[-1].name == "affine":
-            factor, addend = self.stages.pop().constants
-            self.stages.append(Stage("affine", (factor * scale, addend * scale + shift)))
-        elif self.stages or not self._can_scale(scale):
-            self.stages.append(Stage("affine", (scale, shift)))
-        else:
-            self.bias = (0 if self.bias is None else self.bias) * scale + shift
-            if (scale != 1).any():
-                self.scale = scale if self.scale is None else self.scale * scale
+            factor, addend = self.stages[-1].constants
+            if combined := _composed(factor, addend, scale, shift):
+                self.stages[-1] = Stage("affine", combined)
+                return
+        self.stages.append(Stage("affine", (scale, shift)))
+
+    def _fold_affine(self, scale: np.ndarray, shift: np.ndarray) -> bool:
+        before = (
+            (1.0 if self.scale is None else self.scale),
+            0.0 if self.bias is None else self.bias,
+        )
+        combined = _composed(*before, scale, shift)
+        if not combined or ((scale != 1).any() and not self._can_scale(combined[0])):
+            return False
+        self.bias = combined[1]
+        if (scale != 1).any():
+            self.scale = combined[0]
+        return True
 
     def _can_scale(self, scale: np.ndarray) -> bool:
-        """Whether the weights stay within their type's range when they are scaled."""
+        """Whether the weights stay well within their type's range when they are scaled."""
+        peaks = np.maximum(self.weights.max((2, 3, 4)), -self.weights.min((2, 3, 4)))
+        peaks = peaks.reshape(-1).astype(np.float64)
+        if not is_moderate(peaks):
+            return False
+        scaled = peaks * abs(scale)
         if self.weights.dtype == FLOAT32:
-            return True
-        peaks = abs(self.weights.astype(FLOAT32)).max((2, 3, 4)).reshape(-1)
-        scaled = peaks * abs(scale if self.scale is None else scale * self.scale)
+            return is_moderate(scaled)
         return bool(scaled.max() < 2.0**15 and scaled.max() >= min(peaks.max(), 2.0**-8))
 
     def node(self, output: Value) -> Node:
@@ -147,8 +186,9 @@ class FusedLayer:
             np.array([scales, units, units / made.scale])
         ):
             return None
-        bias = None if self.bias is None else np.rint(self.bias / units)
-        if bias is not None and not (abs(bias) < 2**31).all():
+        exact = np.zeros(self.channels) if self.bias is None else self.bias / units
+        bias = np.rint(exact)
+        if not (abs(bias) < 2**31).all():
             return None
         # The kernels take weights of the input's type, and the other 8-bit type is 128 away.
         flip = np.uint8(0 if integers.dtype == given.dtype else 0x80)
@@ -166,7 +206,15 @@ class FusedLayer:
             "output_min": bounds[0],
             "output_max": bounds[1],
         }
-        whole = None if bias is None else bias.astype(np.int32)
+        taps = weights.size // self.channels
+        if can_overflow(np.zeros(1), taps):
+            centred = weights.reshape(self.channels, -1).astype(np.int16) - zero_points[:, None]
+            if 255 * abs(centred).sum(1, np.int64).max() >= 2**31 - 128:
+                return None
+        lost_steps = abs(exact - bias) * units / made.scale
+        if lost_steps.max() > _NEGLIGIBLE_STEPS or (bias.any() and can_overflow(bias, taps)):
+            quantization["exact_bias"] = exact.tolist()
+        whole = None if self.bias is None else bias.astype(np.int32)
         return self._layer(output, lambda: weights, whole, quantization=quantization)
 
     def _bounds(self, made: QuantizationParameters) -> tuple[int, int] | None:
@@ -208,3 +256,13 @@ def _arranged(node: Node, weights: np.ndarray) -> np.ndarray:
     if node.op == "MatMul":
         return (weights if node.attributes.get("transpose_b") else weights.T)[None, :, None, None]
     return grouped(weights, node.attributes.get("group", 1), node.op == "ConvTranspose")
+
+
+def _composed(
+    factor: np.ndarray | float, addend: np.ndarray | float, scale: np.ndarray, shift: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """(x * factor + addend) * scale + shift as one scale and shift, if that keeps its results."""
+    if not is_moderate(factor, addend) or cancels(addend * scale, shift):
+        return None
+    combined = factor * scale, addend * scale + shift
+    return combined if is_moderate(*combined) else None

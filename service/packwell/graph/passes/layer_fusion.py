@@ -9,7 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value, pointwise
+from packwell.graph.load_meter import LoadMeter
+from packwell.graph.lowering.layer import layer_identity
 from packwell.graph.passes.fused_layer import FusedLayer
+from packwell.graph.passes.magnitudes import is_moderate, largest
 from packwell.graph.passes.quantization import QuantizationParameters
 from packwell.operators.parameters import error_context
 from packwell_kernels.codegen.math_functions import FUNCTIONS
@@ -18,9 +21,9 @@ from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
 _MOST_STAGES = 6
 
 
-def fuse_layers(graph: Graph, origins: dict[Value, Node], fuse: bool) -> None:
+def fuse_layers(graph: Graph, origins: dict[Value, Node], meter: LoadMeter, fuse: bool) -> None:
     """Make the layers. `origins` has the Dequantize node of each dequantized constant."""
-    fuser = _Fuser(graph, origins)
+    fuser = _Fuser(graph, meter)
     # Backwards, so that of two layers that meet in a sum, the one that runs last takes it.
     for node in reversed(graph.nodes):
         with error_context(node.label):
@@ -31,14 +34,16 @@ def fuse_layers(graph: Graph, origins: dict[Value, Node], fuse: bool) -> None:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, origins: dict[Value, Node]) -> None:
+    def __init__(self, graph: Graph, meter: LoadMeter) -> None:
         self._producers, self._consumers = graph.producers(), graph.consumers()
-        self._origins = origins
+        self._meter = meter
+        self._charged: set[object] = set()
         self.replacements: dict[Node, list[Node]] = {}
 
     def replace(self, node: Node, fused: FusedLayer, fuse: bool) -> None:
         """Fuse the chain that follows `node`, and put the layer in place of its last node."""
         chain = [node]
+        self._meter.charge_numpy(fused.work)
         if fuse:
             self._absorb_padding(fused)
         while (
@@ -46,6 +51,7 @@ class _Fuser:
             and (after := self._follower(chain[-1]))
             and _absorb(fused, after, chain[-1].output)
         ):
+            self._meter.charge_numpy(fused.channels if fused.stages else fused.weights.size)
             chain.append(after)
         quantize = self._follower(chain[-1])
         made = QuantizationParameters.of(quantize, "Quantize")
@@ -56,7 +62,11 @@ class _Fuser:
             nodes = _integer_layer(replace(fused, x=dequantize.operands[0]), given, made, quantize)
             chain += [quantize] if nodes else []
         self.replacements |= {absorbed: [] for absorbed in chain}
-        self.replacements[chain[-1]] = nodes or [fused.node(chain[-1].output)]
+        self.replacements[chain[-1]] = nodes = nodes or [fused.node(chain[-1].output)]
+        if (identity := layer_identity(nodes[0])) not in self._charged:  # Equal layers pack once.
+            self._charged.add(identity)
+            self._meter.charge_weights(fused.packed_bytes)
+        self._meter.charge_weights(4 * fused.channels * (1 + 2 * len(fused.stages)))
 
     def _follower(self, node: Node) -> Node | None:
         """The only reader of the node's output, unless another layer has absorbed it."""
@@ -71,6 +81,8 @@ class _Fuser:
             return
         amounts, value = pad.constant(1), pad.constant(2) if pad.input(2) else np.zeros(1)
         if amounts is None or value is None or value.any() or pad.input(3):
+            return
+        if not np.isfinite(largest(fused.weights)):  # Padding's zeros would make NaNs of them.
             return
         if amounts.size == 2 * fused.rank and amounts.min() >= 0:
             sides = amounts.reshape(2, -1)
@@ -109,7 +121,7 @@ def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
         return False
     if (affine := _as_affine(node.function, present, node.inputs[0] is x)) is not None:
         fused.absorb_affine(*affine)
-    elif node.function in ("min", "max"):
+    elif node.function in ("min", "max") and not np.isnan(present[0]).any():
         bounds = (present[0], np.inf) if node.function == "max" else (-np.inf, present[0])
         fused.stages.append(Stage("clamp", bounds))
     elif node.function in FUNCTIONS and node.inputs[0] is x:
@@ -122,8 +134,8 @@ def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
 def _as_affine(
     function: str, constants: list[np.ndarray], x_first: bool
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The finite scale and shift that a function of x and constants amounts to."""
-    one, zero = np.array(1.0), np.array(0.0)
+    """The scale and shift that a function of x and constants amounts to, if they are moderate."""
+    one, zero = np.array(1.0), np.array(-0.0)  # Adding -0 keeps the sign of a zero.
     match function, constants, x_first:
         case "neg", [], _:
             pair = -one, zero
@@ -133,10 +145,10 @@ def _as_affine(
             pair = (one, -other) if x_first else (-one, other)
         case "mul", [factor], _:
             pair = factor, zero
-        case "div", [divisor], True if (abs(divisor) > 1e-30).all():
+        case "div", [divisor], True if divisor.all() and is_moderate(divisor):
             pair = 1 / divisor, zero
         case "affine", [factor, addend], True:
             pair = factor, addend
         case _:
             return None
-    return pair if all(np.isfinite(part).all() for part in pair) else None
+    return pair if is_moderate(*pair) else None

@@ -1,7 +1,6 @@
 """The arenas that hold activations. A run borrows one, so memory grows with runs and not models."""
 
 import mmap
-import threading
 import weakref
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
@@ -9,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from packwell.errors import TooLarge
+from packwell.locks import fork_safe_lock
 from packwell_kernels.runtime.program import address_of, round_up
 
 _HUGE_PAGE = 2 << 20
@@ -29,7 +29,7 @@ class ArenaPool:
 
     def __init__(self) -> None:
         self._idle: list[Arena] = []
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     @classmethod
     def shared(cls) -> "ArenaPool":

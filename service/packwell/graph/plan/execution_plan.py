@@ -10,7 +10,7 @@ from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.memory_planner import assign_offsets
 from packwell.graph.plan.planner import Lowered
-from packwell.operators import Budget, ThreadPool
+from packwell.operators import ThreadPool
 from packwell.operators.parameters import error_context
 from packwell_kernels.runtime.program import Location, Program, address_of, aligned_empty
 
@@ -21,8 +21,8 @@ class Plan:
     Its buffers are the arena, the inputs, the outputs, and then the constants.
     """
 
-    def __init__(self, lowered: Lowered, pool: ThreadPool, budget: Budget) -> None:
-        actions, inputs, self._outputs, self.multiply_adds = lowered
+    def __init__(self, lowered: Lowered, pool: ThreadPool) -> None:
+        actions, inputs, self._outputs, meter = lowered
         self._pool = pool
         ports = [view.buffer for view in (*inputs, *self._outputs)]
         self._locations = {buffer: Location(slot) for slot, buffer in enumerate(ports, 1)}
@@ -39,14 +39,14 @@ class Plan:
         self._locations |= {buffer: Location(0, offset) for buffer, offset in offsets.items()}
         self._constant_addresses = [address_of(constant) for constant in self._constants]
 
-        self.nbytes = self.arena_bytes + sum(view.buffer.nbytes for view in self._outputs)
-        budget.check(self.nbytes, self.multiply_adds)
+        meter.charge(self.arena_bytes + sum(view.buffer.nbytes for view in self._outputs))
         self.labels: list[str] = []  # the node that each step works for
         self.segments: list[Program | PythonAction] = []
         for _, alike in groupby(actions, type):
             self._add_segments(list(alike))
         scratch = [each.scratch_bytes for each in self.segments if isinstance(each, Program)]
-        self.nbytes += max(scratch, default=0) * pool.threads
+        meter.charge(max(scratch, default=0) * pool.threads)
+        self.nbytes, self.multiply_adds = meter.bytes, meter.multiply_adds
 
     def run(self, inputs: Sequence[np.ndarray], arenas: ArenaPool) -> list[np.ndarray]:
         """Run on inputs in C order, of the shapes and types that the plan was made for."""

@@ -10,6 +10,7 @@ from packwell.graph.lowering.movement import places_in
 from packwell.graph.lowering.operations import folds, lower
 from packwell.graph.lowering.recorder import NativeAction, PythonAction, Recorder
 from packwell.graph.lowering.views import View
+from packwell.operators.budget import Meter
 
 
 class Lowered(NamedTuple):
@@ -18,7 +19,7 @@ class Lowered(NamedTuple):
     actions: Sequence[NativeAction | PythonAction]
     inputs: Sequence[View]
     outputs: Sequence[View]
-    multiply_adds: int
+    meter: Meter
 
 
 def lower_graph(
@@ -43,7 +44,7 @@ def lower_graph(
             view = recorder.copied(view)
         taken.add(view.buffer)
         outputs.append(view)
-    return Lowered(recorder.finish(outputs), inputs, outputs, recorder.multiply_adds)
+    return Lowered(recorder.finish(outputs), inputs, outputs, recorder.meter)
 
 
 def _lower_nodes(
@@ -52,7 +53,7 @@ def _lower_nodes(
     recorder: Recorder,
     destinations: Mapping[Value, View],
 ) -> dict[Value, View]:
-    views, folder = dict(given), ConstantFolder(recorder.limit)
+    views, folder = dict(given), ConstantFolder(recorder.meter)
     for node in graph.nodes:
         known = all(views[value].known for value in node.operands) and folds(node)
         recorder.label, recorder.destination = node.label, destinations.get(node.output)
