@@ -17,6 +17,7 @@ from packwell.errors import (
     StorageFull,
     TooLarge,
     Unauthorized,
+    Unavailable,
     UnsupportedParameter,
 )
 
@@ -60,6 +61,7 @@ __all__ = [
     "ThreadPool",
     "TooLarge",
     "Unauthorized",
+    "Unavailable",
     "Unpooling2D",
     "UnsupportedParameter",
     "WeightsCache",

@@ -49,6 +49,12 @@ class Overloaded(Error):
     code = "overloaded"
 
 
+class Unavailable(Error):
+    """The store's files are gone, or their disk has failed."""
+
+    code = "unavailable"
+
+
 class Unauthorized(Error):
     """The token is missing or unknown."""
 

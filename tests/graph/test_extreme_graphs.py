@@ -159,7 +159,7 @@ class Grower:
 
     def _grow_power(self, x, shape):
         exponent = self.constant((), 0, self.pick(0.5, 1, 2, 3, 4, -1, 1.5))
-        return self.node("Pow", [x, exponent], lambda *t: pointwise(np.power, *t, poles=[0]))
+        return self.node("Pow", [x, exponent], lambda *t: pointwise(np.float_power, *t, poles=[0]))
 
     def _grow_gate(self, x, shape):
         return self.binary("Mul", x, self.unary("Sigmoid", x))

@@ -1,6 +1,8 @@
 """Small operators and models, each with its own right answer."""
 
 import io
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -134,3 +136,19 @@ def source_files(store_path):
 
 def size_of(files):
     return sum(path.stat().st_size for path in files)
+
+
+def in_format_1(store_path):
+    """Take out of a closed store's registry all that later formats have added."""
+    with closing(sqlite3.connect(store_path / "registry.sqlite")) as connection:
+        connection.executescript(
+            """
+            DROP TABLE head_copies; DROP TABLE body_copies; DROP TABLE cache_copies;
+            DROP INDEX tensors_by_digest_copy;
+            ALTER TABLE caches DROP checksum;
+            ALTER TABLE registrations DROP head_checksum;
+            ALTER TABLE registrations DROP body_checksum;
+            UPDATE registrations SET definition = json_remove(definition, '$.importer');
+            PRAGMA user_version = 1
+            """
+        )

@@ -15,8 +15,8 @@ _NO_ROOM_FOR_SQLITE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
     try:
         yield descriptor
     finally:
@@ -38,6 +38,13 @@ def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
 
 
+def allocate(path: Path, nbytes: int) -> None:
+    """Create a file if need be, and give its first `nbytes` blocks on the disk."""
+    # Where the file system cannot, the C library writes zeros. It refuses to with O_APPEND.
+    with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+        os.posix_fallocate(descriptor, 0, nbytes)
+
+
 def sync(path: Path) -> None:
     """Make a file's bytes, or a folder's names, survive a power loss."""
     with opened(path) as descriptor:
@@ -54,6 +61,6 @@ def reporting_full_disk() -> Iterator[None]:
             raise
         raise StorageFull(f"the disk has no room for this write: {error.strerror}") from error
     except sqlite3.OperationalError as error:
-        if error.sqlite_errorcode not in _NO_ROOM_FOR_SQLITE:
+        if getattr(error, "sqlite_errorcode", None) not in _NO_ROOM_FOR_SQLITE:
             raise
         raise StorageFull(f"the disk has no room for this write: {error}") from error

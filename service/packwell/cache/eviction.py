@@ -39,7 +39,7 @@ class Evictor:
         return [entry for entry in self.entries(index) if not (entry.references or entry.users)]
 
     def _candidates(self, index: Index, nbytes: int) -> tuple[list[EntryInfo], int]:
-        """The oldest unused entries that make room for `nbytes`, and the bytes still lacking."""
+        """The least recently used entries that make room, and the bytes still lacking."""
         excess = 0 if index.max_bytes is None else index.total_bytes() + nbytes - index.max_bytes
         candidates = []
         for entry in self._unused(index) if excess > 0 else ():

@@ -64,6 +64,11 @@ class Index:
         )
         self._run("INSERT OR IGNORE INTO variants VALUES (?, ?)", variant)
 
+    def mark_used(self, key: str) -> None:
+        self._run(
+            "UPDATE entries SET age = (SELECT max(age) + 1 FROM entries) WHERE key = ?", (key,)
+        )
+
     def remove(self, key: str) -> None:
         self._run("DELETE FROM entries WHERE key = ?", (key,))
         self._run("DELETE FROM variants WHERE key = ?", (key,))
@@ -88,7 +93,7 @@ class Index:
         )
 
     def entries(self, active: Collection[str], users: Iterable[User]) -> list[EntryInfo]:
-        """List all entries, oldest first, with the references of `active` leases and of `users`."""
+        """List all entries in order of last use, with the references of leases and `users`."""
         references: Counter[str] = Counter()
         names: dict[str, dict[str, None]] = defaultdict(dict)
         for lease, key, count in self._run("SELECT holder, key, count FROM holds"):

@@ -6,7 +6,6 @@ may be held when a transaction on the index begins, but is never taken inside on
 
 import os
 import re
-import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -17,16 +16,25 @@ from typing import Self
 import numpy as np
 
 from packwell.cache.backends import Backend, FileBackend, MemoryBackend, UnusableEntry, Variant
-from packwell.cache.database import Database, outside_transactions, snapshot
+from packwell.cache.database import DamagedDatabase, Database, outside_transactions
 from packwell.cache.disk import reporting_full_disk
 from packwell.cache.eviction import Evictor
 from packwell.cache.index import MIGRATIONS, Index
 from packwell.cache.leases import Leases
 from packwell.cache.records import CacheStats, Damage, Entry, EntryInfo, EntrySource, Pack, User
 from packwell.cache.sessions import Session, pack_in_memory
-from packwell.errors import Error, InvalidParameter, InvalidState, NotFound, StorageFull
+from packwell.cache.snapshot import snapshot
+from packwell.errors import (
+    Error,
+    InvalidParameter,
+    InvalidState,
+    NotFound,
+    StorageFull,
+    Unavailable,
+)
 
-_INDEX_FILE, _LEASE_FOLDER = "ledger.sqlite", "holders"  # Names on disk never change.
+INDEX_FILE, _LEASE_FOLDER = "ledger.sqlite", "holders"  # Names on disk never change.
+_INDEX_UNUSABLE = (StorageFull, DamagedDatabase, Unavailable)
 _KEY = re.compile(r"[0-9a-f]{2,128}")
 _LAYOUT = re.compile(r"[\w.+=-]{1,120}", re.ASCII)
 
@@ -110,7 +118,7 @@ class WeightsCache:
             return index.stats(self._evictor.entries(index))
 
     def entries(self) -> list[EntryInfo]:
-        """List the entries, oldest first."""
+        """List the entries, least recently used first."""
         with self._index() as index:
             return self._evictor.entries(index)
 
@@ -171,6 +179,7 @@ class WeightsCache:
         with self._index() as index:
             if index.state != "hard" and index.contains(key):
                 index.count("hits")
+                index.mark_used(key)
                 return self._add_reference(index, key)
             refusal = self._refusal(index, key, nbytes)
         if refusal:
@@ -224,7 +233,7 @@ class WeightsCache:
             with self._index() as index:
                 index.count("restored")
                 lease, indexed = self._add_reference(index, key), index.contains(key)
-        except StorageFull:  # What is registered must go on serving, counted or not.
+        except _INDEX_UNUSABLE:  # What is registered must go on serving, counted or not.
             lease, indexed = "", True
         return self._load(variant, nbytes, pack, lease, indexed=indexed)
 
@@ -247,7 +256,7 @@ class WeightsCache:
 
     def _rebuild(self, variant: Variant, nbytes: int, pack: Pack) -> np.ndarray:
         data = None
-        with suppress(StorageFull), self._backend.lock_key(variant.key):
+        with suppress(*_INDEX_UNUSABLE), self._backend.lock_key(variant.key):
             reason = None
             try:
                 data = self._backend.load(variant, nbytes)  # Whoever we waited for has rebuilt it.
@@ -266,7 +275,7 @@ class WeightsCache:
         return pack_in_memory(nbytes, pack) if data is None else data
 
     def _discard_added(self, keys: set[str]) -> None:
-        with suppress(StorageFull), self._index() as index:
+        with suppress(*_INDEX_UNUSABLE), self._index() as index:
             self._evictor.remove_unused(index, among=keys)
 
     def _add_reference(self, index: Index, key: str) -> str:
@@ -283,7 +292,7 @@ class WeightsCache:
         def release() -> None:
             # A reference that cannot be ended now, on a full or removed disk, ends with its lease.
             if lease and (owner := cache()) and owner._leases.is_own(lease):
-                with suppress(StorageFull, OSError, sqlite3.Error), owner._index() as index:
+                with suppress(*_INDEX_UNUSABLE, OSError), owner._index() as index:
                     index.remove_reference(lease, key)
 
         return partial(outside_transactions, release)
@@ -307,16 +316,20 @@ def _open(
             raise InvalidParameter("scratch needs the path of the cache that is to be read")
         return Database(None, MIGRATIONS), MemoryBackend(), Leases(None)
     if scratch is None:
-        folder, index, base = path, path / _INDEX_FILE, None
+        folder, index, base = path, path / INDEX_FILE, None
         with reporting_full_disk():
             folder.mkdir(parents=True, exist_ok=True)
-    elif (path / _INDEX_FILE).exists():
+    elif (path / INDEX_FILE).exists():
         folder, base = Path(scratch).absolute(), path / "entries"
-        index = snapshot(path / _INDEX_FILE, folder)
+        index = snapshot(path / INDEX_FILE, folder)
     else:
         raise NotFound(f"{path} holds no cache to open read-only")
     backend = FileBackend(folder / "entries", base)
-    return Database(index, MIGRATIONS), backend, Leases(folder / _LEASE_FOLDER)
+    return (
+        Database(index, MIGRATIONS, name=path / INDEX_FILE),
+        backend,
+        Leases(folder / _LEASE_FOLDER),
+    )
 
 
 def _checked_variant(key: str, layout: str) -> Variant:

@@ -90,7 +90,7 @@ class Caches:
     @contextmanager
     def using(self, name: str) -> Iterator[WeightsCache]:
         """Yield a cache, whose folder no worker will remove during the block."""
-        with locked(self._directory.caches, shared=True):
+        with self._directory.locked(self._directory.caches, shared=True):
             folder = self._folder(name)
             with self._lock:
                 if folder not in self._open:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from packwell.cache import EntrySource
-from packwell.errors import InvalidState
+from packwell.errors import InvalidParameter, InvalidState, UnsupportedParameter
 from packwell.graph import Blueprint, Model
+from packwell.graph.serialization import IMPORTER
 from packwell.operators import Operator, Source, ThreadPool, create
 from packwell.store import onnx_bytes
 from packwell.store.blobs import BlobStore, DamagedSource
@@ -76,6 +77,7 @@ class Loader:
                 [offset, part.digest] for (offset, _), part in zip(pieces, parts[1:], strict=True)
             ],
             "blueprint": blueprint.to_json(),
+            "importer": IMPORTER,
         }
         # Layer weights are not stored a second time in their imported form: they are only read to
         # be packed again, and importing the file gives them back.
@@ -102,7 +104,7 @@ class Loader:
     def _restore_model(self, definition: dict[str, Any], entries: EntrySource) -> Built:
         @cache
         def imported() -> Blueprint:
-            return Blueprint.from_onnx(self.onnx_file(definition))
+            return Blueprint.from_onnx(self.onnx_file(definition), limited=False)
 
         def load(digest: str) -> np.ndarray:
             with suppress(DamagedSource):
@@ -115,6 +117,10 @@ class Loader:
             return Source(shape, dtype, digest, partial(load, digest))
 
         try:
+            if definition.get("importer", 1) < IMPORTER:
+                # If today's importer refuses the file, the graph that was accepted still serves.
+                with suppress(InvalidParameter, UnsupportedParameter):
+                    return self.model(self.onnx_file(definition), imported(), entries)
             blueprint = Blueprint.from_json(definition["blueprint"], tensor)
             model = Model(blueprint, cache=entries, pool=self.pool, target=self.target)
             return Built(model, definition)

@@ -1,14 +1,13 @@
 """A store's directory: its layout, its write lock, and the disk space reserved for deleting."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from packwell.cache.disk import locked, reporting_full_disk, sync
-from packwell.errors import InvalidState, NotFound
+from packwell.cache.disk import allocate, locked, reporting_full_disk, sync
+from packwell.errors import InvalidState, NotFound, Unavailable
 from packwell.store import registry
 from packwell.store.registry import Registry
 
@@ -44,23 +43,27 @@ class StoreDirectory:
         A change that `frees` space may use the reserve on a full disk.
         """
         self.check_writable()
-        with locked(self.sources), reporting_full_disk():
+        with self.locked(self.sources), reporting_full_disk():
             if frees:
                 self._release_reserve_if_full()
             else:
-                self._allocate_reserve(_RESERVE_BYTES)
+                allocate(self._reserve, _RESERVE_BYTES)
             try:
+                if not self.registry.audited:  # Files are deleted on the registry's word.
+                    self.registry.audit()
                 yield
             finally:
-                if not self._reserve.exists():  # Or whatever filled the disk takes this room too.
-                    with suppress(OSError):
-                        self._allocate_reserve(
-                            min(_RESERVE_BYTES, shutil.disk_usage(self.path).free)
-                        )
+                self._refill_reserve()
+
+    def locked(self, folder: Path, *, shared: bool = False) -> AbstractContextManager[None]:
+        if not folder.is_dir():
+            raise Unavailable(f"{folder} was removed while in use; put it back and restart")
+        return locked(folder, shared=shared)
 
     def check_writable(self) -> None:
         if self.scratch:
             raise InvalidState("the store is read-only; change it with `packwell pack`")
+        self.registry.database.check_present()
 
     def seal(self) -> None:
         self.registry.database.seal()
@@ -92,9 +95,12 @@ class StoreDirectory:
             for folder in (self.path, *(folder.parent for folder in new)):
                 sync(folder)
 
-    def _allocate_reserve(self, nbytes: int) -> None:
-        with self._reserve.open("ab") as file:
-            os.posix_fallocate(file.fileno(), 0, nbytes)
+    def _refill_reserve(self) -> None:
+        """Take back as much room as there is, before whatever filled the disk takes it."""
+        with suppress(OSError):
+            held = self._reserve.stat().st_size if self._reserve.exists() else 0
+            if held < _RESERVE_BYTES and (free := shutil.disk_usage(self.path).free):
+                allocate(self._reserve, min(_RESERVE_BYTES, held + free))
 
     def _release_reserve_if_full(self) -> None:
         if shutil.disk_usage(self.path).free < _RESERVE_BYTES:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from packwell.errors import Error, InvalidState, NotFound
+from packwell.errors import Error, InvalidState, NotFound, Unavailable
 from packwell.locks import fork_safe_lock
 from packwell.store.records import Registration, Served
 from packwell.store.registry import Registry
@@ -113,6 +113,8 @@ class LoadedModels:
                 raise InvalidState(reason)
             try:
                 return self.add(self._restore(registration))
+            except Unavailable:
+                raise
             except Exception as error:  # Whatever it is, it must not stop the others.
                 if not self._registry.is_loaded(serial):
                     raise RegistrationRemoved from error

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packwell.cache import CacheStats
-from packwell.cache.weights_cache import check_finalization
+from packwell.cache.weights_cache import INDEX_FILE, check_finalization
 from packwell.errors import Error, InvalidState
 from packwell.operators import target_name
 from packwell.progress import Progress, reporting
 from packwell.store.blobs import DamagedSource
 from packwell.store.loaded_models import RegistrationRemoved
 from packwell.store.records import Registration, Scanned
+from packwell.store.registry import FILE
 from packwell.store.store import Store
 
 
@@ -24,9 +25,9 @@ class Problem:
 
     cache: str
     kind: str
-    """Either "entry" or "source"."""
+    """One of "entry", "source", "record" and "index"."""
     key: str
-    """The entry's key, or the source tensor's digest."""
+    """The entry's key, the source tensor's digest, or the name of the database's file."""
     reason: str
     users: tuple[str, ...]
     repaired: bool
@@ -44,16 +45,36 @@ class Packed:
 def verify(
     store: Store, cache: str | None = None, *, progress: Progress | None = None
 ) -> list[Problem]:
-    """Check every entry and source against its checksum, and rebuild the bad entries.
+    """Check every record, entry and source against its checksum, and mend what can be.
 
-    A damaged source is mended by registering the same operator or model again.
+    A damaged source or a lost record is mended by registering the same operator or model again.
     """
-    problems = []
+    problems = _verify_records(store)
     for name in store.caches.names() if cache is None else [cache]:
         registrations = [each for each in store.registrations() if each.cache == name]
-        problems += _verify_entries(store, name, registrations)
+        try:
+            problems += _verify_entries(store, name, registrations)
+        except InvalidState as error:
+            problems.append(Problem(name, "index", INDEX_FILE, str(error), (), False))
         problems += _verify_sources(store, name, registrations, progress)
     return problems
+
+
+def _verify_records(store: Store) -> list[Problem]:
+    """Report the repairs since the store was opened, and the records that are past repair."""
+
+    def problem(registration: Registration | None, reason: str, repaired: bool) -> Problem:
+        cache, users = (registration.cache, (registration.label,)) if registration else ("", ())
+        return Problem(cache, "record", FILE, reason, users, repaired)
+
+    registry = store.registrar.registry
+    registry.audit()
+    mended = [each for repair in registry.repairs for each in repair or (None,)]
+    registry.repairs.clear()
+    return [
+        *(problem(each, "damaged", not store.read_only) for each in mended),
+        *(problem(each, each.failure, False) for each in registry.registrations() if each.failure),
+    ]
 
 
 def _verify_entries(store: Store, name: str, registrations: list[Registration]) -> list[Problem]:
@@ -91,10 +112,10 @@ def _verify_entries(store: Store, name: str, registrations: list[Registration]) 
 def _rebuild(store: Store, registration: Registration) -> None:
     registrar = store.registrar
     with suppress(RegistrationRemoved):
-        serial = registrar.restore(registration).registration.serial
+        registrar.restore(registration)
         if not store.read_only:
             with registrar.directory.write_lock():
-                registrar.registry.reissue_serial(serial)  # Workers may have the bad file mapped.
+                registrar.registry.reissue_serial(registration)  # The bad file may be mapped.
 
 
 def _verify_sources(

@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, repeat
+from typing import Any
 
 from blake3 import blake3
 
 from packwell.cache import EntrySource
 from packwell.cache.sessions import DRY_RUN
-from packwell.errors import InvalidState, StorageFull
+from packwell.errors import InvalidState, StorageFull, Unavailable
 from packwell.graph import Blueprint, Model
 from packwell.operators import Source
 from packwell.store.caches import Caches
@@ -17,6 +19,7 @@ from packwell.store.definitions import Built, Loader, describe_tensors
 from packwell.store.directory import StoreDirectory
 from packwell.store.loaded_models import LoadedModels, RegistrationRemoved
 from packwell.store.records import Registered, Registration, Served
+from packwell.store.registry_rows import LOST
 
 
 class Registrar:
@@ -41,7 +44,9 @@ class Registrar:
             return self.loader.operator(type, parameters, sources, entries)
 
         def is_identical(old: Registration) -> bool:
-            definition = self.registry.definition(old.serial) or {}
+            definition = self.registry.definition(old.serial)
+            if not definition:
+                return True  # Its record was lost. Mending it must work in any cache state.
             if (old.type, definition["tensors"]) != (type, describe_tensors(sources)):
                 return False
             # Parameters can be spelt in many ways, and only the operator knows their normal form.
@@ -62,15 +67,15 @@ class Registrar:
         digest = file_digest(content)
         if stamp is None and old and old.from_folder:
             stamp = ""  # Matches no file, so the folder has the last word at the next start.
+        # A lost record has no digest. Mending it must work in any cache state.
+        identical = old is not None and old.cache == cache and old.digest in (digest, "")
+
+        def build(entries: EntrySource) -> Built:
+            blueprint = Blueprint.from_onnx(content, limited=not identical)
+            return self.loader.model(content, blueprint, entries)
+
         return self._put(
-            name,
-            version,
-            cache,
-            lambda entries: self.loader.model(content, Blueprint.from_onnx(content), entries),
-            old,
-            identical=old is not None and (old.cache, old.digest) == (cache, digest),
-            digest=digest,
-            stamp=stamp,
+            name, version, cache, build, old, identical=identical, digest=digest, stamp=stamp
         )
 
     def delete(self, registrations: Collection[Registration]) -> None:
@@ -81,11 +86,17 @@ class Registrar:
         self.loader.blobs.remove(self.registry.unused(tensors))
         self.loaded_models.synchronize()
 
-    def restore(self, registration: Registration, target: str | None = None) -> Served:
-        """Build a registration from its stored definition, in any cache state."""
+    def definition(self, registration: Registration) -> dict[str, Any]:
         definition = self.registry.definition(registration.serial)
         if definition is None:
             raise RegistrationRemoved
+        if not definition:
+            raise InvalidState(LOST)
+        return definition
+
+    def restore(self, registration: Registration, target: str | None = None) -> Served:
+        """Build a registration from its stored definition, in any cache state."""
+        definition = self.definition(registration)
         loader = replace(self.loader, target=target) if target else self.loader
         with self.caches.using(registration.cache) as cache:
             built = loader.restore(definition, cache.restoring())
@@ -99,14 +110,20 @@ class Registrar:
 
     def _update_definition(self, old: Registration, built: Built) -> Registration:
         """Record how this release builds a model, so that its new entries are kept."""
-        if self.directory.scratch:
-            return old
-        with suppress(StorageFull), self.directory.write_lock():
-            for current in self.registry.registrations(old.name):
-                if current.serial == old.serial:
+        # A restore is no look-up, so the hits and misses stay those of the registration.
+        hits = chain((entry.hit for entry in old.entries), repeat(True))
+        changes: dict[str, Any] = {
+            "entries": tuple(use._replace(hit=next(hits)) for use in built.uses),
+            "inputs": built.runner.inputs,
+            "outputs": built.runner.outputs,
+        }
+        if not self.directory.scratch:
+            with suppress(StorageFull), self.directory.write_lock():
+                current = self.registry.find(old.name, old.version)
+                if current and current.serial == old.serial:
                     kept = [] if built.sources else self.registry.tensors(old.serial)
-                    return self._commit(replace(current, entries=built.uses), built, old, kept)
-        return old
+                    return self._commit(replace(current, **changes), built, old, kept)
+        return replace(old, **changes)
 
     def _existing(self, name: str, kind: str) -> list[Registration]:
         found = self.registry.registrations(name)
@@ -165,11 +182,15 @@ class Registrar:
         """Write the blobs, then the record. A crash in between leaves only files for `sweep`."""
         digests = {source.digest for source in built.sources}
         replaced = self.registry.tensors(old.serial) if old else []
+        doubtful = {*digests, *replaced}
         try:
             self.loader.blobs.add(built.sources)
             return self.registry.put(registration, built.definition, {*digests, *kept})
+        except Unavailable:
+            doubtful.clear()  # A commit that failed to sync may yet be found after a restart.
+            raise
         finally:
-            self.loader.blobs.remove(self.registry.unused({*digests, *replaced}))
+            self.loader.blobs.remove(self.registry.unused(doubtful))
 
     def sweep(self) -> None:
         """Remove what a crash has left."""

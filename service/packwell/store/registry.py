@@ -1,60 +1,48 @@
 """The store's registry of names in SQLite, and the counter that tells workers of changes."""
 
 import json
+import logging
 import mmap
-import os
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from packwell.cache import User
-from packwell.cache.database import Database, snapshot
-from packwell.cache.disk import reporting_full_disk
+from packwell.cache.database import DamagedDatabase, Database
+from packwell.cache.disk import allocate, locked, reporting_full_disk
+from packwell.cache.snapshot import snapshot
 from packwell.errors import InvalidState, NotFound
-from packwell.operators import TensorSpec
-from packwell.store.records import EntryUse, Registration, check_name, check_version, choose_version
+from packwell.store import registry_repair
+from packwell.store import registry_rows as rows
+from packwell.store.records import Registration, check_name, check_version, choose_version
+from packwell.store.registry_rows import ANY_TENSOR, MIGRATIONS, Body, Cache, Checked, Head, Row
 
 FILE = "registry.sqlite"
 
-# Never edit a script that has been released: append one that converts the format before it.
-MIGRATIONS = (
-    """
-    CREATE TABLE history (generation INTEGER NOT NULL);
-    INSERT INTO history VALUES (0);
-    CREATE TABLE caches (name TEXT PRIMARY KEY, folder TEXT NOT NULL);
-    CREATE TABLE registrations (
-        serial INTEGER PRIMARY KEY,
-        name TEXT NOT NULL,
-        version INTEGER NOT NULL,
-        kind TEXT NOT NULL,
-        cache TEXT NOT NULL REFERENCES caches,
-        loaded INTEGER NOT NULL,
-        stamp TEXT,
-        summary TEXT NOT NULL,
-        definition TEXT NOT NULL,
-        UNIQUE (name, version)
-    );
-    CREATE TABLE entries (
-        serial INTEGER REFERENCES registrations ON DELETE CASCADE ON UPDATE CASCADE,
-        layer INTEGER,
-        key TEXT NOT NULL,
-        bytes INTEGER NOT NULL,
-        hit INTEGER NOT NULL,
-        PRIMARY KEY (serial, layer)
-    ) WITHOUT ROWID;
-    CREATE TABLE tensors (
-        serial INTEGER REFERENCES registrations ON DELETE CASCADE ON UPDATE CASCADE,
-        digest TEXT,
-        PRIMARY KEY (serial, digest)
-    ) WITHOUT ROWID;
-    CREATE INDEX tensors_by_digest ON tensors (digest)
-    """,
-)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _repairing(
+    method: Callable[Concatenate["Registry", _Arguments], _Result],
+) -> Callable[Concatenate["Registry", _Arguments], _Result]:
+    """Mend the registry if `method` finds it damaged, and then call it once more."""
+
+    @wraps(method)
+    def attempt(
+        self: "Registry", /, *arguments: _Arguments.args, **options: _Arguments.kwargs
+    ) -> _Result:
+        try:
+            return method(self, *arguments, **options)
+        except DamagedDatabase as damage:
+            self._repair(damage)
+            return method(self, *arguments, **options)
+
+    return attempt
 
 
 class Registry:
@@ -67,32 +55,45 @@ class Registry:
 
     def __init__(self, folder: Path, scratch: Path | None) -> None:
         path = snapshot(folder / FILE, scratch) if scratch else folder / FILE
-        self.database = Database(path, MIGRATIONS, lambda: _check_no_store_files(folder))
-        with self.database.transaction():
-            memory = bytearray(8) if scratch else _shared_word(folder / "generation")
+        self.database = Database(
+            path, MIGRATIONS, lambda: _check_no_store_files(folder), folder / FILE
+        )
+        memory = bytearray(8) if scratch else _shared_word(folder / "generation")
         self.published = memoryview(memory).cast("q")
+        self.audited = False
+        self.repairs: list[list[Registration]] = []
+        """For each repair that this object has made, the records that it took from one copy."""
         self.publish_generation()
 
+    @_repairing
     def publish_generation(self) -> None:
         """Publish the committed generation, in place of one whose writer died before its commit."""
         with self.database.transaction() as connection:
-            (self.published[0],) = connection.execute("SELECT generation FROM history").fetchone()
+            self.published[0] = self._generation(connection)
 
+    @_repairing
+    def audit(self) -> None:
+        """Check the whole registry, and mend it. A query checks only the records that it reads."""
+        with self.database.transaction(write=False) as connection:
+            self._require(registry_repair.is_sound(connection))
+        self.audited = True
+
+    @_repairing
     def loaded_serials(self) -> tuple[int, set[int]]:
         """Return the generation, and the serials of the registrations that it serves."""
         with self.database.transaction(write=False) as connection:
-            (generation,) = connection.execute("SELECT generation FROM history").fetchone()
-            rows = connection.execute("SELECT serial FROM registrations WHERE loaded")
-            return generation, {serial for (serial,) in rows}
+            serials = connection.execute("SELECT serial FROM registrations WHERE loaded")
+            return self._generation(connection), {serial for (serial,) in serials}
 
+    @_repairing
     def registrations(self, name: str | None = None) -> list[Registration]:
-        columns = "serial, name, version, kind, cache, loaded, stamp, summary"
-        where, values = ("", ()) if name is None else ("WHERE name = ?", (name,))
+        where, values = ("true", ()) if name is None else ("name = ?", (name,))
         with self.database.transaction(write=False) as connection:
-            rows = connection.execute(
-                f"SELECT {columns} FROM registrations {where} ORDER BY name, version", values
-            )
-            return [_registration(connection, *row) for row in rows]
+            heads = self._intact(rows.heads(connection, where, *values))
+            # No checksum tells of a row that has gone.
+            copied = connection.execute(f"SELECT serial FROM head_copies WHERE {where}", values)
+            self._require({serial for (serial,) in copied} == {head.serial for head in heads})
+        return [rows.registration_of(head) for head in sorted(heads, key=lambda head: head[1:3])]
 
     def named(
         self, name: str, kind: str | None = None, version: int | None = None
@@ -110,87 +111,95 @@ class Registry:
 
     def definition(self, serial: int) -> dict[str, Any] | None:
         """Return what it takes to restore a registration, or None if that is gone."""
-        rows = self._select("SELECT definition FROM registrations WHERE serial = ?", serial)
-        return json.loads(rows[0][0]) if rows else None
+        body = self._body(serial)
+        return json.loads(body.definition) if body else None
 
     def is_loaded(self, serial: int) -> bool:
         return bool(self._select("SELECT 1 FROM registrations WHERE serial = ? AND loaded", serial))
 
     def users(self, cache: str) -> list[User]:
-        rows = self._select(
-            "SELECT key, iif(kind = 'model', name || ':' || version, name), loaded "
+        found = self._select(
+            "SELECT key, iif(kind = 'model', name || ':' || version, name), loaded <> 0 "
             "FROM entries JOIN registrations USING (serial) WHERE cache = ? ORDER BY name, version",
             cache,
         )
-        return [User(*row) for row in rows]
+        return [User(*row) for row in found]
 
     def tensors(self, serial: int) -> list[str]:
-        return [
-            row[0] for row in self._select("SELECT digest FROM tensors WHERE serial = ?", serial)
-        ]
+        body = self._body(serial)
+        return [each for each in json.loads(body.tensors) if each != ANY_TENSOR] if body else []
 
     def unused(self, digests: Collection[str]) -> list[str]:
-        """Return those of `digests` that no registration uses."""
-        rows = self._select(
-            "SELECT value FROM json_each(?) "
-            "WHERE NOT EXISTS (SELECT 1 FROM tensors WHERE digest = value)",
+        """Return those of `digests` that no registration uses, by each of two indexes."""
+        used = "EXISTS (SELECT 1 FROM tensors INDEXED BY {} WHERE digest IN (value, ?2))".format
+        found = self._select(
+            "SELECT value FROM json_each(?1) "
+            f"WHERE NOT ({used('tensors_by_digest')} OR {used('tensors_by_digest_copy')})",
             json.dumps(list(digests)),
+            ANY_TENSOR,
         )
-        return [row[0] for row in rows]
+        return [row[0] for row in found]
 
+    @_repairing
     def cache_folders(self) -> dict[str, str]:
-        return dict(self._select("SELECT name, folder FROM caches ORDER BY name"))
+        with self.database.transaction(write=False) as connection:
+            caches = self._intact(rows.caches(connection))
+            self._require(caches == self._intact(rows.copies(connection, Cache)))
+        return dict(caches)
 
+    @_repairing
     def put(
         self, registration: Registration, definition: dict[str, Any], tensors: Collection[str]
     ) -> Registration:
         """Add a registration, or replace the one of that name and version in one step."""
-        new = registration
         with self._change() as (connection, serial):
+            new = replace(registration, serial=serial)
             connection.execute(
                 "DELETE FROM registrations WHERE name = ? AND version = ?", (new.name, new.version)
             )
-            row = (serial, new.name, new.version, new.kind, new.cache, new.loaded, new.stamp)
-            connection.execute(
-                "INSERT INTO registrations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (*row, _summary(new), json.dumps(definition)),
-            )
-            connection.executemany(
-                "INSERT INTO entries VALUES (?, ?, ?, ?, ?)",
-                [(serial, layer, *entry) for layer, entry in enumerate(new.entries)],
-            )
-            connection.executemany(
-                "INSERT INTO tensors VALUES (?, ?)", [(serial, digest) for digest in set(tensors)]
-            )
-        return replace(new, serial=serial)
+            rows.insert(connection, rows.head_of(new), rows.body_of(serial, definition, tensors))
+        return new
 
+    @_repairing
     def update(self, *registrations: Registration) -> None:
         """Store the `loaded` and `stamp` of these registrations."""
         with self._change() as (connection, _):
-            connection.executemany(
-                "UPDATE registrations SET loaded = ?, stamp = ? WHERE serial = ?",
-                [(each.loaded, each.stamp, each.serial) for each in registrations],
-            )
+            for each in registrations:
+                for head in self._intact(rows.heads(connection, "serial = ?", each.serial)):
+                    rows.update(
+                        connection, head._replace(loaded=int(each.loaded), stamp=each.stamp)
+                    )
 
-    def reissue_serial(self, serial: int) -> None:
+    def reissue_serial(self, registration: Registration) -> None:
         """Give a registration a new serial, so that every worker restores it afresh."""
-        with self._change() as (connection, new):
-            connection.execute(
-                "UPDATE registrations SET serial = ? WHERE serial = ?", (new, serial)
-            )
+        current = self.find(registration.name, registration.version)
+        if current and (definition := self.definition(current.serial)):
+            self.put(current, definition, self.tensors(current.serial))
 
+    @_repairing
     def delete(self, serials: Collection[int]) -> None:
         with self._change() as (connection, _):
             connection.executemany(
                 "DELETE FROM registrations WHERE serial = ?", [(serial,) for serial in serials]
             )
 
+    @_repairing
     def set_cache(self, name: str, folder: str | None) -> None:
         with self._change() as (connection, _):
-            connection.execute("DELETE FROM caches WHERE name = ?", (name,))
+            for table in ("caches", "cache_copies"):
+                connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
             if folder:
-                connection.execute("INSERT INTO caches VALUES (?, ?)", (name, folder))
+                rows.insert_cache(connection, Cache(name, folder))
 
+    @_repairing
+    def _body(self, serial: int) -> Body | None:
+        with self.database.transaction(write=False) as connection:
+            found = self._intact(rows.bodies(connection, "serial = ?", serial))
+            copy = connection.execute("SELECT 1 FROM head_copies WHERE serial = ?", (serial,))
+            self._require(len(found) == len(copy.fetchall()))
+        return found[0] if found else None
+
+    @_repairing
     def _select(self, query: str, *values: object) -> list[Any]:
         with self.database.transaction(write=False) as connection:
             return connection.execute(query, values).fetchall()
@@ -198,10 +207,34 @@ class Registry:
     @contextmanager
     def _change(self) -> Iterator[tuple[sqlite3.Connection, int]]:
         with self.database.transaction(durable=True) as connection:
-            connection.execute("UPDATE history SET generation = generation + 1")
-            (generation,) = connection.execute("SELECT generation FROM history").fetchone()
+            generation = self._generation(connection) + 1
+            connection.execute("UPDATE history SET generation = ?", (generation,))
             yield connection, generation
             self.published[0] = generation
+
+    def _generation(self, connection: sqlite3.Connection) -> int:
+        found = [row[0] for row in connection.execute("SELECT generation FROM history")]
+        self._require([type(each) for each in found] == [int])
+        return int(found[0])
+
+    def _intact(self, checked: Checked[Row]) -> list[Row]:
+        found = list(checked)
+        self._require(all(intact for _, intact in found))
+        return [row for row, _ in found]
+
+    def _require(self, is_sound: bool) -> None:
+        if not is_sound:
+            raise DamagedDatabase(f"{self.database.name} is damaged: its records fail their checks")
+
+    def _repair(self, damage: DamagedDatabase) -> None:
+        mended: list[Head] = []
+        self.database.rebuild(
+            lambda damaged, fresh: mended.extend(registry_repair.salvage(damaged, fresh))
+        )
+        self.repairs.append([rows.registration_of(head) for head in mended])
+        logging.getLogger("packwell").warning("%s. It was rebuilt from its sound records", damage)
+        with self.database.transaction() as connection:
+            self.published[0] = self._generation(connection)
 
 
 def _check_no_store_files(folder: Path) -> None:
@@ -215,54 +248,8 @@ def _check_no_store_files(folder: Path) -> None:
 
 
 def _shared_word(path: Path) -> mmap.mmap:
-    with reporting_full_disk(), path.open("a+b") as file:
-        os.posix_fallocate(file.fileno(), 0, 8)  # Writing to a hole on a full disk is a crash.
+    # The lock keeps a C library that allocates by writing zeros from overwriting a generation.
+    with reporting_full_disk(), locked(path.parent):
+        allocate(path, 8)  # Writing to a hole on a full disk is a crash.
+    with path.open("r+b") as file:
         return mmap.mmap(file.fileno(), 8)
-
-
-def _summary(registration: Registration) -> str:
-    def specs(tensors: tuple[TensorSpec, ...]) -> list[object]:
-        return [[spec.name, spec.dtype.name, spec.shape] for spec in tensors]
-
-    return json.dumps(
-        {
-            "type": registration.type,
-            "parameters": registration.parameters,
-            "digest": registration.digest,
-            "inputs": specs(registration.inputs),
-            "outputs": specs(registration.outputs),
-        }
-    )
-
-
-def _registration(
-    connection: sqlite3.Connection,
-    serial: int,
-    name: str,
-    version: int,
-    kind: str,
-    cache: str,
-    loaded: int,
-    stamp: str | None,
-    summary: str,
-) -> Registration:
-    fields = json.loads(summary)
-    for side in ("inputs", "outputs"):
-        fields[side] = tuple(
-            TensorSpec(tensor, np.dtype(dtype), tuple(shape))
-            for tensor, dtype, shape in fields[side]
-        )
-    rows = connection.execute(
-        "SELECT key, bytes, hit FROM entries WHERE serial = ? ORDER BY layer", (serial,)
-    )
-    return Registration(
-        name=name,
-        version=version,
-        kind=kind,
-        cache=cache,
-        entries=tuple(EntryUse(key, nbytes, bool(hit)) for key, nbytes, hit in rows),
-        serial=serial,
-        loaded=bool(loaded),
-        stamp=stamp,
-        **fields,
-    )

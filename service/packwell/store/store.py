@@ -20,6 +20,7 @@ from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
 from packwell.store.definitions import Loader
 from packwell.store.directory import StoreDirectory
+from packwell.store.loaded_models import RegistrationRemoved
 from packwell.store.records import (
     DEFAULT_CACHE,
     Registered,
@@ -104,9 +105,7 @@ class Store:
         """Register an ONNX file. Without `version` it replaces the highest, or becomes 1."""
         check_name(name)
         check_version(version)
-        with (
-            self._directory.write_lock()
-        ):  # Read under the lock: one upload at a time is in memory.
+        with self._directory.write_lock():  # Read under it: one upload at a time is in memory.
             registered = self.registrar.put_model(name, version, _bytes_of(content), cache)
         trim_heap()
         return registered
@@ -121,10 +120,10 @@ class Store:
     def onnx_file(self, name: str, version: int | None = None) -> bytes:
         """Return a model's file, byte for byte as it was registered."""
         registration = self._registry.named(name, "model", version)[-1]
-        definition = self._registry.definition(registration.serial)
-        if definition is None:
+        try:
+            return self.registrar.loader.onnx_file(self.registrar.definition(registration))
+        except RegistrationRemoved:
             return self.onnx_file(name, version)  # It was replaced meanwhile.
-        return self.registrar.loader.onnx_file(definition)
 
     def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
         """Delete one version, or all. Runs that are under way finish."""

@@ -11,6 +11,7 @@ STATUSES: dict[type[errors.Error], int] = {
     errors.TooLarge: 413,
     errors.UnsupportedParameter: 422,
     errors.Overloaded: 503,
+    errors.Unavailable: 503,
     errors.StorageFull: 507,
     errors.Error: 500,
 }

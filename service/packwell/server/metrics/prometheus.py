@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from packwell import __version__
+from packwell.errors import InvalidState, NotFound
 from packwell.operators import target_name
 from packwell.server.metrics.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
 from packwell.server.settings import Settings
@@ -70,7 +71,11 @@ def _add(family: "Metric", labels: dict[str, str], value: float | Series) -> Non
 
 
 def _cache_samples(store: Store) -> Iterator[Sample]:
-    for name, stats in store.caches.all_stats().items():
+    for name in store.caches.names():
+        try:
+            stats = store.caches.stats(name)
+        except (NotFound, InvalidState):  # Deleted meanwhile, or damaged: the others still count.
+            continue
         labels = {"cache": name}
         for counter in ("hits", "misses", "rejected", "restored", "entries", "bytes"):
             yield f"cache_{counter}", labels, getattr(stats, counter)
