@@ -24,7 +24,8 @@ def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = blocks(page, "python")
     assert "assert" in code
-    exec(code, {})
+    for _ in range(2):  # The second run finds what the first has left.
+        exec(code, {})
 
 
 def test_every_operator_has_an_example():

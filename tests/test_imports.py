@@ -17,7 +17,7 @@ ALLOWED = {
     "errors": set(),
     "locks": set(),
     "progress": set(),
-    "wire": {"wire", "errors"},
+    "wire": {"wire", "errors", "locks"},
     "client": {"client", "wire", "errors"},
     "__main__": {"cli"},
     "kernels": {"kernels"},

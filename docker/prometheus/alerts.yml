@@ -52,7 +52,10 @@ groups:
   - name: packwell-serving
     rules:
       - alert: PackwellDown
-        expr: up{job=~".*packwell.*"} == 0
+        # A job of another name is known by what it has exported.
+        expr: |
+          up{job=~".*packwell.*"} == 0
+          or up == 0 and on (job, instance) last_over_time(packwell_build_info[1d])
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -177,3 +177,10 @@ def test_entries_may_be_collected_at_any_moment(cache):
 def test_bad_arguments_are_named(cache, call, message):
     with pytest.raises(pw.InvalidParameter, match=message):
         call(cache)
+
+
+def test_the_least_recently_used_entry_is_evicted():
+    cache, (first, second, third) = pw.WeightsCache(max_bytes=2000), map(Weights, range(3))
+    for weights in (first, second, first, third):
+        weights.acquire(cache).release()
+    assert [entry.key for entry in cache.entries()] == [first.key, third.key]

@@ -208,7 +208,10 @@ class Grower:
             spread = (v.moved(lambda t: t.reshape(-1, *[1] * (len(shape) - 2))) for v in vectors)
             gain, bias, mean, variance = spread
             root = pointwise(lambda v: np.sqrt(v + np.float32(1e-5)), variance)
-            return add(BINARY["Mul"](BINARY["Sub"](x, mean), BINARY["Div"](gain, root)), bias)
+            scaled = BINARY["Mul"](BINARY["Sub"](x, mean), BINARY["Div"](gain, root))
+            # Within one node, a product need not overflow before the sum that follows it.
+            overflowed = np.isinf(scaled.value) & np.isfinite(x.value * gain.value / root.value)
+            return add(scaled._replace(error=np.where(overflowed, np.inf, scaled.error)), bias)
 
         return self.node("BatchNormalization", [x, *parameters, variance], reference)
 

@@ -15,6 +15,16 @@ pytestmark = pytest.mark.image
 
 IMAGE = "packwell-test"
 BAKED = "packwell-test-baked"
+COUNT_COMPILES = """PACKWELL_TARGET={target} python - <<END
+import numpy as np
+from packwell.store import Store
+from packwell_kernels.codegen.code_cache import compile_listeners
+
+compile_listeners.append((calls := []).append)
+with Store("/opt/packwell-store", read_only=True) as store:
+    store.get("net1").runner.run(dict(x=np.ones((2, 128, 5, 7), np.float32)))
+print(len(calls))
+END"""
 TOKEN = {"PACKWELL_ADMIN_TOKEN": "for-this-test"}
 
 
@@ -102,3 +112,4 @@ def test_a_baked_image_starts_read_only_rebuilds_nothing_and_answers(engine, tmp
             assert total(http, "packwell_cache_restored_total") >= 4
             assert total(http, "packwell_cache_rebuilt_total") == 0
             assert Upsampler(1).send(http, "up").status_code == 409
+        assert engine.shell(BAKED, COUNT_COMPILES.format(target=target)) == "0"

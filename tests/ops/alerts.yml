@@ -13,6 +13,8 @@ tests:
       - {series: 'packwell_requests_total{instance="healthy", method="GET", status="503"}', values: 0+60x90}
 
       - {series: 'up{job="packwell", instance="down"}', values: 0x20 1x70}
+      - {series: 'up{job="kubernetes-pods", instance="renamed"}', values: 1x5 0x15 1x70}
+      - {series: 'packwell_build_info{job="kubernetes-pods", instance="renamed"}', values: 1x5 stale}
       - {series: 'packwell_registered{instance="broken", state="failed"}', values: 1x20 0x70}
       - {series: 'packwell_cache_rebuilt_total{instance="rotting", reason="damaged"}', values: 0x10 2x80}
       # Its rebuilds were over before its first scrape.
@@ -30,6 +32,7 @@ tests:
         eval_time: 18m
         exp_samples:
           - {labels: '{alertname="PackwellDown", instance="down"}', value: 1}
+          - {labels: '{alertname="PackwellDown", instance="renamed"}', value: 1}
           - {labels: '{alertname="PackwellRestoreFailed", instance="broken"}', value: 1}
           - {labels: '{alertname="PackwellEntriesDamaged", instance="rotting"}', value: 1}
           - {labels: '{alertname="PackwellEntriesRepacked", instance="foreign"}', value: 1}

@@ -15,7 +15,7 @@ import pytest
 from packwell.store import Store, verify
 from tests.cache.weights import DAMAGE, fingerprint, flip_a_bit, packed_files
 from tests.store.samples import Network, Upsampler, source_files
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, clean_environment, wait_until
 
 
 def default_cache(server):
@@ -183,9 +183,10 @@ def test_kill_9_loses_no_acknowledged_write_and_leaves_nothing_half_done(path, k
 
 
 @pytest.fixture
-def small_disk(tmp_path):
+def small_disk(tmp_path, request):
     """A 6 MB file system in a mount namespace of its own, and the command that enters it."""
-    script = 'mount -t tmpfs -o size=6m tmpfs "$0" && echo mounted && exec cat'
+    kind = getattr(request, "param", "tmpfs")
+    script = f'mount -t {kind} -o size=6m {kind} "$0" && echo mounted && exec cat'
     if not (shutil.which("unshare") and shutil.which("nsenter")):
         pytest.skip("a small file system needs unshare and nsenter")
     with subprocess.Popen(
@@ -234,3 +235,64 @@ def test_a_full_disk_gives_507_and_loses_nothing(path, small_disk):
     with Server(path, command=command) as server:
         for name, sample in [("up", kept["up"]), ("net", kept["net"]), ("new", Upsampler(3))]:
             sample.answered(server.http, name)
+
+
+def test_deleting_works_however_often_the_disk_fills(path, small_disk):
+    disk, enter = small_disk
+    with Server(path, command=[*enter, sys.executable, "-m", "packwell"]) as server:
+        for number in range(30):
+            assert Upsampler(1).send(server.http, f"up{number}").status_code == 201
+        for number in range(30):
+            fill_up(disk)
+            assert server.http.delete(f"/api/v1/operators/up{number}").status_code == 204
+            assert server.http.post("/api/v1/caches/default/prune").status_code == 200
+
+
+@pytest.mark.parametrize("small_disk", ["ramfs"], indirect=True)
+def test_a_file_system_without_fallocate(path, small_disk):
+    with Server(path, command=[*small_disk[1], sys.executable, "-m", "packwell"]) as server:
+        assert Upsampler(1).send(server.http, "up").status_code == 201
+        Upsampler(1).answered(server.http, "up")
+
+
+def test_a_store_removed_under_its_server(path):
+    with Server(path) as server:
+        Upsampler(1).send(server.http, "up")
+        shutil.rmtree(path)
+        for response in (
+            Upsampler(2).send(server.http, "new"),
+            Network(1).send(server.http, "net"),
+            server.http.delete("/api/v1/operators/up"),
+            server.http.get("/api/v1/caches/default"),
+            server.http.get("/api/v1/operators"),
+        ):
+            assert (response.status_code, response.json()["code"]) == (503, "unavailable")
+            assert str(path) in response.json()["error"]
+        assert server.http.get("/v2/health/live").status_code == 200
+
+
+@pytest.mark.parametrize("inner", ["net/1/model.onnx", "linked/net/1/model.onnx", None])
+def test_a_model_folder_as_kserve_gives_it(path, tmp_path, inner):
+    (models := tmp_path / "models").mkdir()
+    if inner:
+        Network(1).save(models / inner)
+    with Server(path, "--models", models) as server:
+        warned = [event["folder"] for event in server.events("no models found")]
+        assert warned == ([] if inner else [str(models)])
+        if inner:
+            Network(1).answered(server.http, "net")
+
+
+def test_the_log_tells_of_compiling_and_a_packed_store_needs_none(path, tmp_path):
+    Network(1).save(tmp_path / "models/net.onnx")
+    environment = {"PACKWELL_CODE_CACHE": str(tmp_path / "code")}
+    command = [sys.executable, "-m", "packwell", "pack", "--store", path]
+    command += ["--models", tmp_path / "models"]
+    subprocess.run(command, env=clean_environment(**environment), check=True)
+    with Server(path, "--threads", 2, env=environment) as server:
+        Network(1).answered(server.http, "net")
+        assert server.events("compiling") == []
+        server.client.create_operator("pool", "max_pooling2d", pool_size=2)
+        server.client.run("pool", Upsampler(1).input())
+        assert server.events("compiling")
+        wait_until(lambda: server.events("compiled"))

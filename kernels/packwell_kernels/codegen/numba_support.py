@@ -30,6 +30,8 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
 
+_compilers: list[Callable[[], object]] = []
+
 
 def native_helper(function: Function) -> Function:
     """Compile `function` for calls from other native functions only."""
@@ -40,6 +42,7 @@ def native_entry(function: Function) -> Function:
     """Compile `function` for calls from Python, which release the GIL."""
     dispatcher = numba.njit(**_OPTIONS, nogil=True)(function)
     dispatcher._cache = _CheckedCache(function)
+    _compilers.append(lambda: compiled(dispatcher))
     return cast(Function, dispatcher)
 
 
@@ -50,12 +53,19 @@ def compiled(function: Function) -> Function:
     return cast(Function, dispatcher.compile((types.int64,) * dispatcher.__code__.co_argcount))
 
 
+def compile_all() -> None:
+    """Compile every entry and task, so that the code cache holds them."""
+    for compile_one in _compilers:
+        compile_one()
+
+
 class NativeTask:
     """A task (see program.py) written in Python for numba."""
 
     def __init__(self, function: Callable[[int, int, int, int], None]) -> None:
         self._function = function
         self._compiled: Any = None
+        _compilers.append(lambda: self.address)
 
     @property
     def address(self) -> int:

@@ -28,9 +28,8 @@ class ThreadPool:
         self._stop_workers = weakref.finalize(self, _stop_workers, self._state)
         self._stop_workers.atexit = False
         if threads > 1:
-            compiled(
-                scheduler.worker_loop
-            )  # here: a daemon must not be inside LLVM when Python exits
+            # Here, since a daemon must not be inside LLVM when Python exits.
+            compiled(scheduler.worker_loop)
         for thread in range(1, threads):
             name = f"packwell-worker-{thread}"
             threading.Thread(None, _work, name, (self._state, thread), daemon=True).start()

@@ -7,13 +7,15 @@ from functools import cache
 from packwell.errors import InvalidParameter
 from packwell.locks import fork_safe_lock
 from packwell.operators.parameters import whole_number
-from packwell_kernels.codegen import compiler
+from packwell_kernels.codegen import code_cache, compiler, numba_support
 from packwell_kernels.runtime import thread_pool
 from packwell_kernels.targets import Target, TargetError, current_target, target_named
 
 _MOST_THREADS = 1024
 
 seconds_spent: defaultdict[str, float] = defaultdict(float)
+compile_listeners = code_cache.compile_listeners
+compile_runtime = numba_support.compile_all
 
 
 class ThreadPool(thread_pool.ThreadPool):

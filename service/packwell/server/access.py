@@ -8,6 +8,11 @@ from enum import Enum, auto
 from packwell.errors import Forbidden, Unauthorized
 from packwell.server.settings import Settings
 
+# A proxy on this host connects by loopback, on behalf of anyone who can reach it.
+_PROXY_HEADERS = frozenset(
+    ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+)
+
 
 class Role(Enum):
     """What a route does. It decides the token that the route needs, and the queue it waits in."""
@@ -38,10 +43,11 @@ def is_loopback(host: str) -> bool:
 def _check_change(settings: Settings, headers: Mapping[str, str], peer: str | None) -> None:
     # Inside another program the app cannot know the address it listens on, so the peer counts too.
     local = is_loopback(settings.host) and (peer is None or is_loopback(peer))
-    if not settings.admin_token and not local:
+    proxied = not _PROXY_HEADERS.isdisjoint(headers)
+    if not settings.admin_token and (proxied or not local):
+        how = "through a proxy" if local else "on an address other than loopback"
         raise Forbidden(
-            "changes are forbidden on an address other than loopback until PACKWELL_ADMIN_TOKEN "
-            "is set on the server"
+            f"changes are forbidden {how} until PACKWELL_ADMIN_TOKEN is set on the server"
         )
     if settings.token or settings.admin_token:
         _require_token(settings, headers)

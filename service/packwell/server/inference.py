@@ -90,7 +90,9 @@ class Executor:
             results = result if isinstance(result, tuple) else (result,)
             made = {spec.name: array for spec, array in zip(record.outputs, results, strict=True)}
         else:
-            made = runner.run(request.inputs, list(wanted), budget=self._budget)
+            made = runner.run(
+                _with_scalars(record, request.inputs), list(wanted), budget=self._budget
+            )
         return InferenceResponse(record, self._classified(record, made, wanted))
 
     def set_up(
@@ -127,7 +129,8 @@ class Executor:
         for name, classes in wanted.items():
             array = made[name]
             if classes:
-                rows = array.shape[:1] if is_batched(record) else ()
+                batched = (spec.name for spec in record.outputs if spec.shape[:1] == (-1,))
+                rows = array.shape[:1] if array.ndim > 1 and name in batched else ()
                 array = array.reshape(*rows, math.prod(array.shape[len(rows) :]))
                 classes = min(classes, array.shape[-1])
                 text_bytes += math.prod(rows) * classes * CLASS_BYTES
@@ -178,6 +181,12 @@ def _check_inputs(
     for spec in required:
         if spec.name not in given:
             raise InvalidParameter(f"{title(record)}: the input {spec.name!r} is missing")
+
+
+def _with_scalars(record: Registration, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Take shape [1] for a scalar, since Triton's clients cannot send rank 0."""
+    scalars = (s.name for s in record.inputs if not s.shape and given[s.name].shape == (1,))
+    return {**given, **{name: given[name].reshape(()) for name in scalars}}
 
 
 def _checked_outputs(record: Registration, asked: Sequence[OutputOptions]) -> dict[str, int]:

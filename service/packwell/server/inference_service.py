@@ -5,6 +5,7 @@ then one coroutine, which waits in the queue of its role and runs on that queue'
 """
 
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from functools import partial, wraps
 from itertools import groupby
 from time import perf_counter_ns
@@ -15,8 +16,10 @@ import numpy as np
 from packwell.cache import CacheStats, EntryInfo
 from packwell.errors import InvalidState
 from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name, work_seconds
+from packwell.operators.process import compile_listeners
 from packwell.server import access
 from packwell.server.access import Role
+from packwell.server.compile_log import CompileLog
 from packwell.server.context import current_request
 from packwell.server.inference import Codec, Executor, is_batched
 from packwell.server.metrics import prometheus
@@ -81,6 +84,7 @@ class InferenceService:
         self.buffers = BufferLimit(max(settings.max_queue_bytes, settings.max_request_bytes))
         self.draining = False
         self._refusal = refusal
+        self._compile_log = CompileLog()
         self._threads = threads = threads_for(settings, worker)
         report = partial(self.metrics.queue_length, worker, threads)
         report(0)
@@ -93,10 +97,11 @@ class InferenceService:
     def open(self) -> None:
         """Open the store, and restore what it holds in the background."""
         target_name()  # A bad PACKWELL_TARGET should stop the start, not each request.
+        compile_listeners.append(self._compile_log)
         settings, pool = self.settings, ThreadPool(self._threads)
         budget = Budget(settings.max_run_bytes, settings.max_multiply_adds)
         self._executor = Executor(pool, budget, settings.max_plans)
-        self._models = ModelManager(settings, pool, self._count_work)
+        self._models = ModelManager(settings, pool, self._tick)
 
     def wait_until_ready(self) -> None:
         self._models.wait_until_ready()
@@ -105,6 +110,8 @@ class InferenceService:
         for queue in self._queues.values():
             queue.close()
         self._models.close()
+        with suppress(ValueError):  # It may be closed twice.
+            compile_listeners.remove(self._compile_log)
 
     @property
     def ready(self) -> bool:
@@ -213,6 +220,10 @@ class InferenceService:
         return self.metrics.report(
             lambda: {(r.name, r.version) for r in self.store.registrations()}
         )
+
+    def _tick(self) -> None:
+        self._count_work()
+        self._compile_log.tick()
 
     def _count_work(self) -> None:
         self.metrics.work(work_seconds())

@@ -2,13 +2,17 @@
 
 import ctypes
 import logging
+import resource
 import signal
 import socket
 import tempfile
+import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
@@ -16,15 +20,14 @@ from packwell import __version__
 from packwell.errors import Error, InvalidParameter
 from packwell.server.access import is_loopback
 from packwell.server.http.app import app_for
+from packwell.server.http.connection import Connection
 from packwell.server.inference_service import InferenceService
 from packwell.server.logs import event
 from packwell.server.metrics.recorder import MetricsRecorder
 from packwell.server.settings import MIB, Settings
 from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
 
-# Longer than the 60 s after which common load balancers drop an idle connection, so that they
-# never send a request down one that this side has just closed.
-_KEEP_ALIVE_SECONDS = 75
+_TICKS_PER_CHECK = 5  # uvicorn ticks ten times a second.
 # glibc's mallopt parameters, by their numbers in malloc.h.
 _ALLOCATOR = {
     -8: 1,  # M_ARENA_MAX: it cannot trim what an upload leaves in a thread's own heap.
@@ -60,19 +63,26 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app_for(service),
             loop="uvloop",
-            http="httptools",
+            http=partial(Connection, settings, _most_connections(settings)),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=settings.idle_timeout,
             timeout_lame_duck=settings.shutdown_delay,
             timeout_graceful_shutdown=settings.drain_timeout,
         )
         super().__init__(config)
         self._service = service
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_CHECK == 0:
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                cast(Connection, connection).check_timeouts(now)
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.draining = True
@@ -92,6 +102,14 @@ def _work(service: InferenceService, listener: socket.socket) -> int:
     server.run([listener])
     event(logging.INFO, "stopped")
     return 0
+
+
+def _most_connections(settings: Settings) -> int:
+    """Raise the limit on open files if need be. Connections may take half of it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, 2 * settings.max_connections))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return min(settings.max_connections, soft // 2)
 
 
 def _tune_allocator() -> None:

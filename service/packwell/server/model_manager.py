@@ -167,6 +167,8 @@ class ModelManager:
             results = self.store.sync_models(self._folder)
             self._refused = [result for result in results if result.error]
             _log_scan(results)
+            if not any(result.path for result in results):
+                event(logging.WARNING, "no models found", folder=str(self._folder))
         self._scanned.set()
         # One damaged operator must not take the others out of service, so it is only logged.
         for failed in self.store.restore_all():

@@ -10,6 +10,8 @@ from packwell.errors import InvalidParameter
 
 MIB = 1 << 20
 GIB = 1 << 30
+LEAST_PROGRESS = 1 << 16
+"""A body or an answer that moves fewer bytes than this within its timeout has stalled."""
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 Value = TypeVar("Value")
@@ -55,7 +57,14 @@ class Settings:
     max_queue: int = _setting(64, "Requests that may wait for a thread.", min=0)
     max_queue_bytes: int = _setting(2 * GIB, "Bodies and unread answers held at once.", min=1)
     max_plans: int = _setting(256, "Operator plans kept for reuse.", min=0)
+    max_connections: int = _setting(10_000, "Open connections. Past it, idle ones go.", min=1)
+
+    # Longer than the 60 s after which common load balancers drop an idle connection, so that they
+    # never send a request down one that this side has just closed.
+    idle_timeout: int = _setting(75, "Seconds for which a connection may be idle.", min=1)
+    header_timeout: int = _setting(10, "Seconds that a request's headers may take.", min=1)
     body_timeout: int = _setting(60, "Seconds for which a request's body may stall.", min=1)
+    send_timeout: int = _setting(30, "Seconds for which an answer may go unread.", min=1)
 
     shutdown_delay: int = _setting(
         0, "Seconds to go on serving, unready, after SIGTERM, for a load balancer's sake.", min=0

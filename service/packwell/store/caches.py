@@ -9,7 +9,7 @@ from functools import partial
 from packwell.cache import CacheStats, EntryInfo, WeightsCache
 from packwell.cache.disk import locked, sync
 from packwell.cache.weights_cache import check_max_bytes
-from packwell.errors import InvalidState, NotFound
+from packwell.errors import InvalidState, NotFound, Unavailable
 from packwell.locks import fork_safe_lock
 from packwell.store.directory import StoreDirectory
 from packwell.store.records import DEFAULT_CACHE, check_name
@@ -146,6 +146,8 @@ class Caches:
             sync(path)
             sync(self._directory.caches)
             self._registry.set_cache(name, path.name)
+        except Unavailable:
+            raise  # A commit that failed to sync may yet be found. If not, `sweep` tidies up.
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)
             raise

@@ -10,7 +10,9 @@ from pathlib import Path
 from packwell.cache import CacheStats
 from packwell.cache.weights_cache import INDEX_FILE, check_finalization
 from packwell.errors import Error, InvalidState
+from packwell.graph import Model
 from packwell.operators import target_name
+from packwell.operators.process import compile_runtime
 from packwell.progress import Progress, reporting
 from packwell.store.blobs import DamagedSource
 from packwell.store.loaded_models import RegistrationRemoved
@@ -146,7 +148,7 @@ def pack(
     targets: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Packed:
-    """Register a folder's models, and pack all that the store holds for each CPU target."""
+    """Register a folder's models, and pack and compile all that the store holds for each target."""
     if finalize is not None:
         check_finalization(finalize)
     names = tuple(dict.fromkeys(map(target_name, targets))) or (target_name(),)
@@ -157,6 +159,7 @@ def pack(
         steps = [(each, target) for target in names for each in store.registrations()]
         for registration, target in reporting(steps, progress, lambda s: f"{s[0].label} {s[1]}"):
             _pack_for(store, registration, target)
+        compile_runtime()
         for name in store.caches.names():
             if finalize:
                 store.caches.finalize(name, finalize)
@@ -170,6 +173,8 @@ def _pack_for(store: Store, registration: Registration, target: str) -> None:
     # Look it up anew: packing for an earlier target may have revised the registration.
     if current := store.registrar.registry.find(registration.name, registration.version):
         try:
-            store.registrar.restore(current, target)
+            runner = store.registrar.restore(current, target).runner
         except Error as error:
             raise InvalidState(f"{current.label!r} cannot be packed: {error}") from error
+        if isinstance(runner, Model):
+            runner.precompile()

@@ -29,7 +29,7 @@ def sync(
     """Register new and changed files, and delete the models whose files are gone."""
     files: dict[tuple[str, int], list[Path]] = defaultdict(list)
     try:
-        for name, version, path in _scan(folder):
+        for name, version, path in _find(folder):
             if only in (None, name):
                 files[name, version].append(path)
     except OSError as error:
@@ -49,6 +49,12 @@ def sync(
             failure = InvalidParameter(f"cannot read the model: {error}")
         results.append(Scanned(name, version, paths[0] if paths else None, action, failure))
     return results
+
+
+def _find(folder: Path) -> list[tuple[str, int, Path]]:
+    """Look one level deeper if need be: KServe's runtime links its storage into the folder."""
+    inner = (found for path in _visible(folder) if path.is_dir() for found in _scan(path))
+    return list(_scan(folder)) or list(inner)
 
 
 def _scan(folder: Path) -> Iterator[tuple[str, int, Path]]:

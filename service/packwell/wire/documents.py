@@ -1,7 +1,10 @@
 """The JSON of requests and answers: strict on the way out, and validated on the way in."""
 
 import codecs
+import gc
+import re
 import reprlib
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,11 +13,17 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from packwell.errors import InvalidParameter, TooLarge
+from packwell.locks import fork_safe_lock
 
 # Parsed, an array takes about 70 bytes and an object 200, though each may be written in three.
 # These caps keep the worst document near the cost of a flat list of floats of the same length.
 MAX_ARRAYS = 1 << 22
 MAX_OBJECTS = 1 << 16
+_MOST = {b"[": MAX_ARRAYS, b"{": MAX_OBJECTS, b":": MAX_OBJECTS}
+
+_LONG_TEXT = 1 << 22
+_parsing_long_text = fork_safe_lock()
+_STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
 
 
 class Document(BaseModel):
@@ -36,13 +45,13 @@ def dumps(value: object) -> bytes:
 
 def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
     """Parse and validate `text`. An empty text counts as an empty object."""
-    if text.count(b"[") > MAX_ARRAYS or text.count(b"{") > MAX_OBJECTS:
+    if any(text.count(mark) > most for mark, most in _MOST.items()):
         raise TooLarge(
-            f"the JSON holds more than {MAX_ARRAYS} arrays or {MAX_OBJECTS} objects; "
+            f"the JSON holds more than {MAX_ARRAYS} arrays, or {MAX_OBJECTS} objects or keys; "
             "send the data flat, or in binary"
         )
     try:
-        value = pydantic_core.from_json(text.removeprefix(codecs.BOM_UTF8) or b"{}")
+        value = _parse(_quote_infinities(text.removeprefix(codecs.BOM_UTF8) or b"{}"))
     except ValueError as error:
         raise InvalidParameter(
             f"the body is not valid JSON in UTF-8: {error}; it starts with {text[:16]!r}"
@@ -55,6 +64,36 @@ def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
         raise InvalidParameter(
             explain(error.errors(include_url=False, include_context=False))
         ) from None
+
+
+def _parse(text: bytes) -> object:
+    if len(text) < _LONG_TEXT:
+        return pydantic_core.from_json(text)
+    # The parser holds the GIL throughout. So long texts take turns, with a pause between them in
+    # which the event loop answers probes, and without the collector, which would triple their time.
+    with _parsing_long_text:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return pydantic_core.from_json(text)
+        finally:
+            if collects:
+                gc.enable()
+            time.sleep(len(text) * 1e-9)
+
+
+def _quote_infinities(text: bytes) -> bytes:
+    """Make strings of bare tokens, so that an infinite float can only be a number too large."""
+    if b"Infinity" not in text or text.count(b"Infinity") == text.count(b'Infinity"'):
+        return text
+    parts = _STRING.split(text, 2 * MAX_OBJECTS)
+    if b'"' in parts[-1]:
+        raise TooLarge(f"beside a bare Infinity, the JSON may hold {2 * MAX_OBJECTS} strings")
+    parts[::2] = (
+        part.replace(b"Infinity", b'"Infinity"').replace(b'-"Infinity"', b'"-Infinity"')
+        for part in parts[::2]
+    )
+    return b"".join(parts)
 
 
 def brief(value: object) -> str:

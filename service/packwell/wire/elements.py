@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+from contextlib import suppress
+from itertools import accumulate, chain, count
 from operator import mul
 from typing import Any
 
@@ -13,14 +14,17 @@ from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief, dumps
 
 _NON_FINITE = frozenset({"NaN", "Infinity", "-Infinity"})
-# Elements written in one go. It bounds the Python floats alive, and how long the GIL is held.
+# Elements handled in one go. It bounds the Python floats alive, and how long the GIL is held.
 _BLOCK = 1 << 15
 
 
 def from_json(data: object, shape: Sequence[int], dtype: np.dtype, place: str) -> np.ndarray:
-    values, kinds = _flatten(data if isinstance(data, list) else [data], shape, place)
+    values = _flatten(data if isinstance(data, list) else [data], shape, place)
     convert = _floats if dtype.kind == "f" else _integers
-    return convert(values, kinds, dtype, place).reshape(shape)
+    array = np.empty(len(values), dtype)
+    for start, block in zip(count(0, _BLOCK), _blocks(values)):
+        array[start : start + _BLOCK] = convert(block, set(map(type, block)), dtype, place)
+    return array.reshape(shape)
 
 
 def to_json(array: np.ndarray) -> Iterator[bytes]:
@@ -32,16 +36,23 @@ def to_json(array: np.ndarray) -> Iterator[bytes]:
     yield b"]"
 
 
-def _flatten(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[Any], set[type]]:
+def _blocks(values: list[Any]) -> Iterator[list[Any]]:
+    return (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
+
+
+def _flatten(values: list[Any], shape: Sequence[int], place: str) -> list[Any]:
     nesting = [len(values)]
-    while list in (kinds := set(map(type, values))):
-        lengths = set(map(len, values)) if len(kinds) == 1 else set()
-        if len(lengths) != 1:
-            raise InvalidParameter(
-                f"{place}: data is ragged at depth {len(nesting)}; nested lists must be of one size"
-            )
-        nesting.append(lengths.pop())
-        values = list(chain.from_iterable(values))
+    while any(list in map(type, block) for block in _blocks(values)):
+        inner: list[Any] = []
+        for block in _blocks(values):
+            if set(map(type, block)) != {list} or set(map(len, block)) != {len(values[0])}:
+                raise InvalidParameter(
+                    f"{place}: data is ragged at depth {len(nesting)}; "
+                    "nested lists must be of one size"
+                )
+            inner += chain.from_iterable(block)
+        nesting.append(len(values[0]))
+        values = inner
     if len(values) != math.prod(shape):
         raise InvalidParameter(
             f"{place}: data has {len(values)} values; shape {list(shape)} needs {math.prod(shape)}"
@@ -51,7 +62,7 @@ def _flatten(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[
         raise InvalidParameter(
             f"{place}: data is nested as {nesting}, which contradicts shape {list(shape)}"
         )
-    return values, kinds
+    return values
 
 
 def _floats(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) -> np.ndarray:
@@ -64,15 +75,15 @@ def _floats(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) ->
                     f"{place}: data holds {brief(value)}; {datatype_of(dtype)} takes numbers, "
                     '"NaN", "Infinity" and "-Infinity"'
                 )
-    try:
-        with np.errstate(over="raise"):
-            return np.array(values, np.float64).astype(dtype, copy=False)
-    except (OverflowError, FloatingPointError):
-        limit = float(np.finfo(dtype).max)
-        value = next(v for v in values if type(v) is not str and limit < abs(v) < math.inf)
-        raise InvalidParameter(
-            f"{place}: data holds {brief(value)}; {datatype_of(dtype)} ends at {limit:g}"
-        ) from None
+    with suppress(OverflowError), np.errstate(over="ignore"):
+        array = np.array(values, np.float64).astype(dtype, copy=False)
+        if all(type(values[at]) is str for at in np.flatnonzero(np.isinf(array))):
+            return array
+    value = max((value for value in values if type(value) is not str and value == value), key=abs)
+    shown = "a number past 1e308" if value in (math.inf, -math.inf) else brief(value)
+    raise InvalidParameter(
+        f"{place}: data holds {shown}; {datatype_of(dtype)} ends at {np.finfo(dtype).max:g}"
+    )
 
 
 def _integers(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) -> np.ndarray:

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.routing import Match
@@ -48,7 +49,12 @@ def app_for(service: InferenceService, *, embedded: bool = False) -> FastAPI:
         finally:
             service.close()
 
-    app = _App(title="packwell", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
+    app = _App(
+        title="packwell", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False
+    )
+    # Relative, so that it works behind a proxy that adds a prefix which the app is not told of.
+    docs = partial(get_swagger_ui_html, openapi_url="./openapi.json", title="packwell")
+    app.add_route("/docs", lambda _: docs(), include_in_schema=False)
     app.state.sends_views = not embedded
     app.router.routes[:0] = _ROUTES
     app.router.routes += console.routes()

@@ -30,20 +30,26 @@ class RequestMiddleware:
             return
         request, status = HttpRequest(self._service, scope, receive), CLIENT_LEFT
 
-        async def send_with_id(message: Message) -> None:
+        async def send_for_request(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request.id.encode())]
+                if request.must_close:
+                    message["headers"].append((b"connection", b"close"))
                 # Counted before the client has its answer, so that its next scrape includes it.
                 _count(request, status)
+            elif not message.get("more_body") and request.must_linger:
+                await send({**message, "more_body": True})
+                await request.linger()
+                message = {"type": "http.response.body", "body": b""}
             await send(message)
 
         # Routing sees the decoded path, where a name with a slash would pass for another route.
         app = _refuse_slash if b"%2f" in (scope.get("raw_path") or b"").lower() else self._app
         previous = current_request.set(request)
         try:
-            await app(scope, receive, send_with_id)
+            await app(scope, receive, send_for_request)
         finally:
             current_request.reset(previous)
             _log(request, status)

@@ -29,6 +29,7 @@ def document() -> dict[str, Any]:
         title="packwell",
         version=__version__,
         description=_DESCRIPTION,
+        servers=[{"url": "."}],  # Relative to the document, so a proxy may add a prefix.
         routes=[route.build() for section in SECTIONS for route in section],
         tags=[{"name": section.heading} for section in SECTIONS],
     )

@@ -2,9 +2,10 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
 
 from starlette.types import Message, Receive, Scope
 
@@ -12,11 +13,13 @@ from packwell.errors import InvalidParameter
 from packwell.server.context import ClientLeft, RequestContext
 from packwell.server.http.body import Body
 from packwell.server.inference_service import InferenceService
+from packwell.server.settings import LEAST_PROGRESS
 from packwell.wire.documents import brief
 
 _USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 # How long a refused request's body is read and thrown away, before its connection is closed.
 _LINGER_SECONDS = 5
+_LINGER_PAUSE_SECONDS = 0.25  # After this, a client that waits for leave to send is not sending.
 
 
 class HttpRequest(RequestContext):
@@ -38,26 +41,39 @@ class HttpRequest(RequestContext):
         self.streams_body = False  # The handler reads it, so `disconnected` must not.
         self._receive = receive
         self._unread = True
+        self._stalled = False
 
-    def read_query(self) -> None:
+    def read_query(self, *, join_repeats: bool) -> None:
+        """With `join_repeats`, `a=4&a=6` is `a=4,6`: HTTP libraries write a pair that way."""
         text = self.scope["query_string"].decode("latin-1")
-        for name, value in parse_qsl(text, keep_blank_values=True):
-            if self.query.setdefault(name, value) != value:
+        for name, values in parse_qs(text, keep_blank_values=True).items():
+            differ = len(set(values)) > 1
+            if differ and not join_repeats:
                 raise InvalidParameter(f"the query gives {brief(name)} twice")
+            self.query[name] = ",".join(values) if differ else values[0]
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """Yield the body as it arrives."""
         patience = self.service.settings.body_timeout
+        received, mark, left = 0, 0, float(patience)
         while self._unread:
+            started = time.monotonic()
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(left):
                     message = await self._next()
             except TimeoutError:
-                self._unread = False
+                self._stalled = True
                 raise InvalidParameter(f"the body stalled for {patience} seconds") from None
             if message["type"] == "http.disconnect":
                 raise ClientLeft
-            yield message.get("body", b"")
+            received += len(chunk := message.get("body", b""))
+            left -= time.monotonic() - started
+            if received - mark >= LEAST_PROGRESS:
+                mark, left = received, patience
+            yield chunk
+        if not received and "upgrade" in self.headers and self._announces_body:
+            # Only inside another program, whose server we cannot mend.
+            raise InvalidParameter("the body was lost to the Upgrade header; send it as HTTP/1.1")
 
     async def disconnected(self) -> None:
         if self.streams_body and self._unread:
@@ -66,19 +82,31 @@ class HttpRequest(RequestContext):
             pass
 
     @property
+    def must_close(self) -> bool:
+        """Whether the rest of the body may never come, so that no request can follow it."""
+        return self._stalled or (self._unread and "expect" in self.headers)
+
+    @property
     def must_linger(self) -> bool:
         """Whether closing now would reset the connection, and so lose the answer on its way."""
-        closes = self.scope["http_version"] == "1.0" or (
-            self.headers.get("connection", "").lower() == "close"
+        closes = (
+            self.must_close
+            or self.scope["http_version"] == "1.0"
+            or self.headers.get("connection", "").lower() == "close"
         )
-        return closes and self._unread and "expect" not in self.headers
+        return closes and self._unread
 
     async def linger(self) -> None:
         """Read and drop the rest of the body, for a few seconds at most."""
-        with suppress(TimeoutError, ClientLeft, InvalidParameter):
+        pause = _LINGER_PAUSE_SECONDS if self.must_close else None
+        with suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
-                async for _ in self.chunks():
-                    pass
+                while self._unread:
+                    await asyncio.wait_for(self._next(), pause)
+
+    @property
+    def _announces_body(self) -> bool:
+        return "transfer-encoding" in self.headers or self.headers.get("content-length", "0") != "0"
 
     async def _next(self) -> Message:
         message = await self._receive()

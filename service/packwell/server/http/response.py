@@ -47,11 +47,13 @@ class HttpResponse:
         return sum(map(len, self.chunks))
 
     def prepare(self, accept_encoding: str, *, keep_views: bool = False) -> "HttpResponse":
-        """Compress the chunks if that is asked for, or else join them. It blocks on a large body.
+        """Compress text if that is asked for, or else join the chunks. It blocks on a large body.
 
         `keep_views` says that the ASGI server takes a memoryview as a body, as uvicorn does.
         """
-        if self.status == 200 and self.chunks and (coding := choose_coding(accept_encoding)):
+        # Tensors in binary barely shrink, and compressing them takes many times their run.
+        is_text = self.headers.get("content-type", "").startswith(("application/json", "text/"))
+        if self.status == 200 and is_text and (coding := choose_coding(accept_encoding)):
             self.chunks = [compress(self.chunks, coding)]
             self.headers |= {"content-encoding": coding, "vary": "accept-encoding"}
         elif not keep_views or self.size < _JOIN_BELOW:

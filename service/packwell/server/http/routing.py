@@ -117,7 +117,7 @@ class Route(APIRoute):
             service.buffers.held -= reserved
 
     def _read_query(self, request: HttpRequest) -> None:
-        request.read_query()
+        request.read_query(join_repeats=self.role is Role.RUN)
         # A mistyped `?version=` on a DELETE must not remove every version.
         if self.role is Role.CHANGE and (unknown := request.query.keys() - self._query):
             raise InvalidParameter(
@@ -185,15 +185,13 @@ class Routes(list[LazyRoute]):
 
 async def _send(response: HttpResponse, request: HttpRequest, send: Send) -> None:
     size, buffers = response.size, request.service.buffers
-    if size < _LARGE_RESPONSE and not request.must_linger:
+    if size < _LARGE_RESPONSE:
         await response.send(send)
         return
     # The last message waits until the client has read the rest, so slow readers are counted.
     buffers.held += size
     try:
         await response.send(send, more=True)
-        if request.must_linger:
-            await request.linger()
         await send({"type": "http.response.body", "body": b""})
     finally:
         buffers.held -= size

@@ -1,0 +1,133 @@
+"""One client's connection under uvicorn, with a bound on what each of its stages may cost.
+
+The app bounds the body of a request that it reads. The rest is here: the wait for a request, its
+headers, and an answer that is not being read.
+"""
+
+import heapq
+import time
+from collections.abc import Collection
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from packwell.errors import Error, InvalidParameter, TooLarge
+from packwell.server.http.response import HttpResponse
+from packwell.server.settings import LEAST_PROGRESS, Settings
+
+_MOST_HEADER_BYTES = 1 << 16
+_MOST_PIPELINED = 1024
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's protocol. The server calls `check_timeouts` on each of them, every so often."""
+
+    def __init__(self, settings: Settings, most_connections: int, **options: Any) -> None:
+        super().__init__(**options)
+        self._settings, self._most_connections = settings, most_connections
+        self._in_headers = False
+        self._header_bytes = 0
+        self.last_request = self._since = self._sending_since = time.monotonic()
+        self._unsent = 0
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        if len(self.connections) > self._most_connections:
+            _drop_longest_waiting(self.connections, self._most_connections // 8 + 1)
+
+    def check_timeouts(self, now: float) -> None:
+        settings, unsent = self._settings, self.transport.get_write_buffer_size()
+        if not (unsent and self._unsent) or abs(unsent - self._unsent) >= LEAST_PROGRESS:
+            self._unsent, self._sending_since = unsent, now
+        if unsent:
+            self._since = now
+            if now - self._sending_since > settings.send_timeout:
+                self.transport.abort()  # Closing would wait for the client to read.
+        elif self._is_answering:
+            self._since = now
+        elif self._in_headers and now - self._since > settings.header_timeout:
+            late = f"the headers took more than {settings.header_timeout} seconds"
+            self._refuse(408, InvalidParameter(f"{late} (--header-timeout)"))
+        elif not self._in_headers and now - self._since > settings.idle_timeout:
+            self.transport.close()
+
+    @property
+    def waits_for_client(self) -> bool:
+        return bool(self._unsent) or not self._is_answering or self.cycle.more_body
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._header_bytes += len(data)
+        try:
+            while data:
+                data = self._feed(data)
+        except httptools.HttpParserError as error:
+            self._refuse(400, InvalidParameter(f"the request is not valid HTTP/1.1: {error}"))
+        if self._header_bytes > _MOST_HEADER_BYTES:
+            self._refuse(431, TooLarge(f"the headers pass {_MOST_HEADER_BYTES} bytes"))
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_headers = True
+        self.last_request = self._since = time.monotonic()
+
+    def on_headers_complete(self) -> None:
+        self._in_headers, self._header_bytes = False, 0
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            raise httptools.HttpParserError("too many requests wait for their answers")
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._since = time.monotonic()
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._unsent = 0
+        super().resume_writing()
+
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _should_upgrade(self) -> bool:
+        """Keep uvicorn from starting a request that `_feed` will parse again."""
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def _feed(self, data: bytes) -> bytes:
+        """Parse `data`, and return what must be parsed next."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if not self._should_upgrade():
+                raise httptools.HttpParserError("CONNECT is not supported") from None
+            # The parser takes the body for another protocol's bytes. We decline every upgrade, so
+            # a new parser gets the request as it would be without that header.
+            version = self.parser.get_http_version().encode()
+            lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+        return b""
+
+    def _refuse(self, status: int, error: Error) -> None:
+        if self._is_answering and (self.pipeline or self.cycle.response_started):
+            self.transport.abort()  # A refusal now would land inside another answer.
+        elif not self.transport.is_closing():
+            body = b"".join(HttpResponse.of_error(error).chunks)
+            self.transport.write(
+                STATUS_LINE[status] + b"content-type: application/json\r\nconnection: close\r\n"
+                b"content-length: %d\r\n\r\n%b" % (len(body), body)
+            )
+            self.transport.close()
+
+
+def _drop_longest_waiting(connections: Collection[Any], count: int) -> None:
+    """Make room for new clients, such as a liveness probe, before the descriptors run out."""
+    waiting = [each for each in connections if each.waits_for_client]
+    for each in heapq.nsmallest(count, waiting, key=lambda each: each.last_request):
+        each.transport.abort()
