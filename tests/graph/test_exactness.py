@@ -15,7 +15,7 @@ LOWEST = np.finfo(np.float32).min
 @pytest.mark.parametrize("size", [8, 64])
 def test_as_many_rows_as_channels(size, target):
     net, first, x, w = Net(), noise(1, 1, size), noise(1, size, 1), noise(1, size)
-    y = net.Concat(first, net.MatMul(net.input(x), w), axis=1)
+    y = net.Concat(net.input(first), net.MatMul(net.input(x), w), axis=1)
     np.testing.assert_allclose(net.run(y, target=target), np.hstack([first, x @ w]), 1e-6)
 
 
@@ -121,4 +121,5 @@ def test_functions_keep_their_defaults_and_their_opset(opset, attributes, expect
 def test_an_output_listed_twice():
     net = Net()
     y = net.Neg(net.input(np.float32([1])))
+    assert [spec.name for spec in pw.Model(net.file(y, y)).outputs] == [y]
     assert pw.Model(net.file(y, y)).run(net.feeds)[y].tolist() == [-1]

@@ -126,7 +126,7 @@ class Grower:
     def grow(self):
         kinds = [name for name in dir(self) if name.startswith("_grow_")]
         kinds += ["_grow_constant_operand"] * 4 + ["_grow_product", "_grow_convolution"] * 2
-        kinds += ["_grow_concat"] * 2
+        kinds += ["_grow_concat"] * 2 + ["_grow_layer_and_followers"] * 5
         while True:
             x = self.pick(*[self.last] * 3, *self.made[-3:])
             try:
@@ -139,12 +139,19 @@ class Grower:
     def _grow_unary(self, x, shape):
         return self.unary(self.pick(*UNARY), x)
 
-    def _grow_constant_operand(self, x, shape):
+    def _grow_constant_operand(self, x, shape, extreme=0.3):
         kept = self.pick(None, 1, len(shape) - 1, int(self.rng.integers(5)))
         sizes = [size or 1 if axis == kept else 1 for axis, size in enumerate(shape)]
         sizes = sizes[self.rng.integers(len(sizes) + 1) :] if self.pick(0, 1) else sizes
-        constant = self.constant(self.pick(sizes, sizes, sizes, [self.size(), *sizes]))
+        constant = self.constant(self.pick(sizes, sizes, sizes, [self.size(), *sizes]), extreme)
         return self.binary(self.pick(*BINARY), *self.pick((x, constant), (constant, x)))
+
+    def _grow_layer_and_followers(self, x, shape):
+        """What the passes fuse, and the planner writes in place."""
+        x = self.pick(self._grow_product, self._grow_convolution)(x, shape)
+        for _ in range(self.rng.integers(3)):
+            x = self._grow_constant_operand(x, self.shape(x), extreme=0.6)
+        return self._grow_concat(x, self.shape(x)) if self.pick(0, 0, 1) else x
 
     def _grow_tensor_operand(self, x, shape):
         other = self.pick(*self.made, next(iter(self.references)))
@@ -262,6 +269,8 @@ class Grower:
         axis = self.axis(x)
         sizes = [self.size() if n == axis else size for n, size in enumerate(shape)]
         other = self.constant(sizes) if all(sizes) and self.pick(0, 1) else self.pick(x, *self.made)
+        if self.pick(0, 0, 1):
+            other = self.input(sizes)
 
         def reference(*parts):
             return Bounded(*(np.concatenate(each, axis) for each in zip(*parts, strict=True)))

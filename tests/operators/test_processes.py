@@ -15,13 +15,26 @@ from tests.graph.models import Net, noise
 
 RUN = """
 import numpy as np, packwell as pw
-print(pw.FullyConnected(np.ones((2, 3), np.float32))(np.ones((1, 3), np.float32)).tolist())
+print(FullyConnected(np.ones((2, 3), np.float32))(np.ones((1, 3), np.float32)).tolist())
 """
 
 
-def run_with_code_in(folder, **options):
+FORK = """
+import os, signal, threading, time, numpy as np
+from packwell import AveragePooling2D, FullyConnected
+x = np.ones((1, 2, 2, 1), np.float32)
+(thread := threading.Thread(target=lambda: AveragePooling2D(2)(x))).start()
+time.sleep(0.5)
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(int(FullyConnected(np.float32([[7]]))(x).sum()))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def run_with_code_in(folder, script=RUN, **options):
     environment = os.environ | {"PACKWELL_CODE_CACHE": str(folder)}
-    return subprocess.check_output([sys.executable, "-c", RUN], env=environment, **options)
+    return subprocess.check_output([sys.executable, "-c", script], env=environment, **options)
 
 
 def test_damaged_code_is_compiled_again(tmp_path):
@@ -40,6 +53,10 @@ def test_code_that_cannot_be_written_stays_in_memory(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
     assert run_with_code_in(tmp_path, preexec_fn=no_room) == b"[[3.0, 3.0]]\n"
+
+
+def test_a_child_runs_though_its_parent_was_compiling(tmp_path):
+    assert run_with_code_in(tmp_path, FORK) == b"28\n"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
