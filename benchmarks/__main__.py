@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-PARTS = "layers", "models", "overheads", "memory", "sharing", "startup", "serving"
+PARTS = "layers", "models", "overheads", "memory", "sharing", "startup", "serving", "costly"
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def padded_sums():
     net = Net()
     x = net.input(np.float32([1]))
     padded = (net.Pad(x, np.int64([n, 16_000_000]), mode="edge") for n in range(20))
-    return net.file(*map(net.ReduceSum, padded))
+    return net.file(net.Sum(*map(net.ReduceSum, padded)))
 
 
 def long_chain(nodes):

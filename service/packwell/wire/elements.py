@@ -1,9 +1,9 @@
 """A tensor's elements as JSON: flat or nested lists in, a flat list out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain, count
+from itertools import accumulate, chain
 from operator import mul
 from typing import Any
 
@@ -15,16 +15,14 @@ from packwell.wire.documents import brief, dumps
 
 _NON_FINITE = frozenset({"NaN", "Infinity", "-Infinity"})
 # Elements handled in one go. It bounds the Python floats alive, and how long the GIL is held.
-_BLOCK = 1 << 15
+_BLOCK, _READ_BLOCK = 1 << 15, 1 << 20
 
 
 def from_json(data: object, shape: Sequence[int], dtype: np.dtype, place: str) -> np.ndarray:
-    values = _flatten(data if isinstance(data, list) else [data], shape, place)
+    values, kinds = _flatten(data if isinstance(data, list) else [data], shape, place)
     convert = _floats if dtype.kind == "f" else _integers
-    array = np.empty(len(values), dtype)
-    for start, block in zip(count(0, _BLOCK), _blocks(values)):
-        array[start : start + _BLOCK] = convert(block, set(map(type, block)), dtype, place)
-    return array.reshape(shape)
+    parts = [convert(block, kinds, dtype, place) for block in _blocks(values)]
+    return (np.concatenate(parts) if parts[1:] else parts[0]).reshape(shape)
 
 
 def to_json(array: np.ndarray) -> Iterator[bytes]:
@@ -36,16 +34,18 @@ def to_json(array: np.ndarray) -> Iterator[bytes]:
     yield b"]"
 
 
-def _blocks(values: list[Any]) -> Iterator[list[Any]]:
-    return (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
+def _blocks(values: list[Any]) -> Iterable[list[Any]]:
+    if len(values) <= _READ_BLOCK:
+        return [values]
+    return (values[start : start + _READ_BLOCK] for start in range(0, len(values), _READ_BLOCK))
 
 
-def _flatten(values: list[Any], shape: Sequence[int], place: str) -> list[Any]:
+def _flatten(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[Any], set[type]]:
     nesting = [len(values)]
-    while any(list in map(type, block) for block in _blocks(values)):
+    while list in (kinds := {kind for each in _blocks(values) for kind in set(map(type, each))}):
         inner: list[Any] = []
         for block in _blocks(values):
-            if set(map(type, block)) != {list} or set(map(len, block)) != {len(values[0])}:
+            if len(kinds) > 1 or set(map(len, block)) != {len(values[0])}:
                 raise InvalidParameter(
                     f"{place}: data is ragged at depth {len(nesting)}; "
                     "nested lists must be of one size"
@@ -62,7 +62,7 @@ def _flatten(values: list[Any], shape: Sequence[int], place: str) -> list[Any]:
         raise InvalidParameter(
             f"{place}: data is nested as {nesting}, which contradicts shape {list(shape)}"
         )
-    return values
+    return values, kinds
 
 
 def _floats(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) -> np.ndarray:
@@ -76,8 +76,8 @@ def _floats(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) ->
                     '"NaN", "Infinity" and "-Infinity"'
                 )
     with suppress(OverflowError), np.errstate(over="ignore"):
-        array = np.array(values, np.float64).astype(dtype, copy=False)
-        if all(type(values[at]) is str for at in np.flatnonzero(np.isinf(array))):
+        array = np.fromiter(values, np.float64, len(values)).astype(dtype, copy=False)
+        if all(type(values[at]) is str for at in np.isinf(array).nonzero()[0].tolist()):
             return array
     value = max((value for value in values if type(value) is not str and value == value), key=abs)
     shown = "a number past 1e308" if value in (math.inf, -math.inf) else brief(value)
