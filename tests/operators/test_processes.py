@@ -15,7 +15,7 @@ from tests.graph.models import Net, noise
 
 RUN = """
 import numpy as np, packwell as pw
-print(FullyConnected(np.ones((2, 3), np.float32))(np.ones((1, 3), np.float32)).tolist())
+print(pw.FullyConnected(np.ones((2, 3), np.float32))(np.ones((1, 3), np.float32)).tolist())
 """
 
 

@@ -5,8 +5,21 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
+from blake3 import blake3
+
 from packwell.cache.backends import Variant
 from packwell.cache.records import REBUILD_REASONS, CacheStats, EntryInfo, User
+
+
+def _checksum(state: str, max_bytes: int | None) -> bytes:
+    return blake3(f"{state} {max_bytes}".encode()).digest(16)
+
+
+def _add_checksum(connection: sqlite3.Connection) -> None:
+    connection.execute("ALTER TABLE settings ADD checksum BLOB")
+    settings = connection.execute("SELECT state, max_bytes FROM settings").fetchone()
+    connection.execute("UPDATE settings SET checksum = ?", [settings and _checksum(*settings)])
+
 
 MIGRATIONS = (
     """
@@ -21,6 +34,7 @@ MIGRATIONS = (
         holder TEXT, key TEXT, count INTEGER NOT NULL, PRIMARY KEY (holder, key)
     ) WITHOUT ROWID
     """,
+    _add_checksum,
 )
 
 
@@ -31,10 +45,14 @@ class Index:
         self._run = connection.execute
         self.state: str
         self.max_bytes: int | None
-        self.state, self.max_bytes = self._run("SELECT state, max_bytes FROM settings").fetchone()
+        settings = self._run("SELECT state, max_bytes, checksum FROM settings").fetchone()
+        if not settings or _checksum(*settings[:2]) != settings[2]:
+            raise sqlite3.DatabaseError("its state and bound fail their checksum")
+        self.state, self.max_bytes = settings[:2]
 
     def configure(self, state: str, max_bytes: int | None) -> None:
-        self._run("UPDATE settings SET state = ?, max_bytes = ?", (state, max_bytes))
+        settings = state, max_bytes, _checksum(state, max_bytes)
+        self._run("UPDATE settings SET state = ?, max_bytes = ?, checksum = ?", settings)
         self.state, self.max_bytes = state, max_bytes
 
     def count(self, *names: str) -> None:
