@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-PARTS = "layers", "models", "overheads", "memory", "sharing", "startup", "serving", "costly"
+PARTS = (
+    "layers",
+    "models",
+    "shapes",
+    "overheads",
+    "memory",
+    "sharing",
+    "startup",
+    "serving",
+    "costly",
+)
 
 
 def main() -> None:

@@ -8,7 +8,8 @@ from packwell.operators import find_target
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import F32
-from packwell_kernels.runtime.program import Program, Step
+from packwell_kernels.runtime.program import Step
+from packwell_kernels.runtime.reshape import program_of
 
 _SUMS, _ROUNDS = 12, 200_000
 
@@ -29,5 +30,5 @@ def prepare(pool: pw.ThreadPool) -> tuple[Callable[[], object], int]:
     """A call that keeps every thread at the limit, and its multiply-adds."""
     target = find_target()
     zeros = [0] * (_SUMS + 1) * target.lanes
-    program = Program([(Step(_spin(target).address, zeros, pool.threads), [])])
+    program = program_of([(Step(_spin(target).address, zeros, pool.threads), [])])
     return partial(pool.run, program, []), pool.threads * _ROUNDS * _SUMS * target.lanes

@@ -111,10 +111,8 @@ class _StepTimer(pw.ThreadPool):
         self.seconds: list[float] = []
 
     def run(self, program: Program, bases: Sequence[int]) -> None:
-        single = Program([])
-        single.scratch_bytes = program.scratch_bytes
         for row in range(len(program.table)):
-            single.table = program.table[row : row + 1]
+            single = program._replace(table=program.table[row : row + 1])
             started = time.perf_counter()
             super().run(single, bases)
             self.seconds.append(time.perf_counter() - started)

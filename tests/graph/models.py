@@ -1,5 +1,7 @@
 """Builds small ONNX models, and runs them on packwell and on ONNX Runtime."""
 
+import itertools
+
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
@@ -14,6 +16,7 @@ class Net:
     def __init__(self, opset=19):
         self.opset = opset
         self.nodes, self.initializers, self.inputs, self.feeds = [], [], [], {}
+        self._numbers = itertools.count()
 
     def input(self, array, name=None, shape=...):
         """Every axis is free, unless `shape` says otherwise."""
@@ -34,13 +37,29 @@ class Net:
     def __getattr__(self, op):
         def add(*inputs, outputs=1, **attributes):
             names = [i if isinstance(i, str) else self.constant(i) for i in inputs]
-            made = [f"t{len(self.nodes)}_{n}" for n in range(outputs)]
-            self.nodes.append(
-                helper.make_node(op, names, made, f"n{len(self.nodes)}", **attributes)
-            )
+            number = next(self._numbers)
+            made = [f"t{number}_{n}" for n in range(outputs)]
+            self.nodes.append(helper.make_node(op, names, made, f"n{number}", **attributes))
             return made[0] if outputs == 1 else made
 
         return add
+
+    def body(self, inputs, build):
+        """A subgraph whose inputs have these types and ranks. `build` takes their names."""
+        outer, self.nodes = self.nodes, []
+        infos = [
+            helper.make_tensor_value_info(
+                f"i{next(self._numbers)}",
+                helper.np_dtype_to_tensor_dtype(np.dtype(t)),
+                [None] * rank,
+            )
+            for t, rank in inputs
+        ]
+        made = [self.Identity(name) for name in build(*(info.name for info in infos))]
+        nodes, self.nodes = self.nodes, outer
+        return helper.make_graph(
+            nodes, "body", infos, map(helper.make_empty_tensor_value_info, made)
+        )
 
     def proto(self, *outputs):
         infos = [helper.make_empty_tensor_value_info(name) for name in outputs]

@@ -1,6 +1,6 @@
 """Random graphs of any rank, with sizes that coincide and extreme constants, against float64.
 
-Each model is loaded once and run at three shapes. The CPU's targets take turns.
+Each model is loaded once, and runs at five shapes without compiling. The CPU's targets take turns.
 """
 
 import math
@@ -11,6 +11,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import packwell as pw
+from packwell_kernels.codegen import compiler
 from packwell_kernels.targets import runnable_targets
 from tests.graph import bounded
 from tests.graph.bounded import Bounded, add, bilinear, pointwise
@@ -18,7 +19,7 @@ from tests.graph.models import Net
 
 SIZES = (1, 2, 3, 8, 8, 16)
 EXTREMES = (0, -0.0, 1e-30, -1e-20, 1e20, -1e30, 3e38, -3.4e38, np.inf, -np.inf, np.nan, 12582912)
-RUNS = 3
+RUNS = 5
 _erf = np.vectorize(math.erf, otypes=[float])
 
 # The function, and the error that its approximation may have.
@@ -57,7 +58,7 @@ class Grower:
     def __init__(self, seed):
         self.rng, self.net, self.references = np.random.default_rng(seed), Net(), {}
         self.sizes = [int(size) for size in self.rng.choice(SIZES, 2)] + [1]
-        self.free = [self.pick(*self.sizes), self.pick(*SIZES), self.pick(*SIZES)]
+        self.free = [self.pick(*self.sizes), *(self.pick(*SIZES) for _ in range(RUNS - 1))]
         self.feeds = [{} for _ in range(RUNS)]
         self.last = self.input([self.size(None) for _ in range(self.rng.integers(6))])
         self.made = []
@@ -342,6 +343,7 @@ def check(seed, pools):
         targets = runnable_targets()
         target = targets[seed // 5 % len(targets)].name
         model, narrow = pw.Model(grower.net.file(*outputs), pool=pools[seed % 2], target=target), []
+        kernels = compiler.loaded.kernels
         for run, feeds in enumerate(grower.feeds):
             for name, actual in model.run(feeds).items():
                 expected = grower.references[name][run]
@@ -351,6 +353,7 @@ def check(seed, pools):
                 assert not wrong.any(), f"seed {seed}, {name} on {target}: {found}"
                 scale = np.where(np.isfinite(expected.value), abs(expected.value), 0)
                 narrow.append(np.mean(expected.error <= 1e-3 * (1 + scale)))
+    assert compiler.loaded.kernels == kernels, f"seed {seed} compiled after load"
     return np.mean(narrow)
 
 

@@ -260,3 +260,17 @@ def test_a_stored_blueprint_still_opens(file):
     assert_agree(model.run(feeds), reference(file, feeds), 1e-4)
     with pytest.raises(pw.InvalidState, match="newer packwell"):
         Blueprint.from_json(json.dumps(json.loads(text) | {"format": 99}), pytest.fail)
+
+
+def test_a_residual_that_broadcasts_and_a_range_of_one_compile_nothing():
+    net = Net()
+    x, other = net.input(noise(2, 3, 4, 4), "x"), net.input(noise(2, 7, 4, 4), "other")
+    y = net.Mul(net.Tanh(net.Add(net.Conv(x, noise(7, 3, 1, 1)), other)), 1.25)
+    steps = net.Range(np.int64(0), net.Squeeze(net.Shape(x, start=3)), np.int64(1))
+    file = net.file(net.Elu(net.Sub(y, net.Cast(steps, to=1))))
+    model = pw.Model(file)
+    before = compiler.loaded.kernels
+    for shape in [(2, 3, 4, 4), (1, 3, 1, 1), (2, 3, 4, 1), (1, 3, 4, 4)]:
+        feeds = net.feeds | {"x": noise(*shape)}
+        assert_agree(model.run(feeds), reference(file, feeds), 1e-4)
+    assert compiler.loaded.kernels == before

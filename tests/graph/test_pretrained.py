@@ -6,6 +6,8 @@ from onnxruntime import quantization
 
 import packwell as pw
 from packwell.graph import Blueprint
+from packwell.operators.process import planned_runs
+from packwell_kernels.codegen import compiler
 from tests.graph.models import assert_agree, reference
 from tests.support import zoo
 
@@ -70,3 +72,17 @@ def test_variants_of_one_backbone_store_it_once():
     first, second = (pw.Model(file, cache=cache) for file in files)
     assert [entry.hit for entry in second.entries] == [True] * 20 + [False]
     assert cache.stats().bytes_saved == sum(entry.nbytes for entry in first.entries[:-1])
+
+
+@pytest.mark.parametrize("name", zoo.STREAMS)
+def test_a_stream_of_shapes_is_planned_once_and_compiles_nothing(name):
+    stream = zoo.STREAMS[name]
+    model = pw.Model(stream.path())
+    kernels, planned = compiler.loaded.kernels, planned_runs["planned"]
+    for shape in stream.shapes(3):
+        feeds = stream.inputs(shape)
+        assert_agree(model.run(feeds), reference(stream.path(), feeds), 2e-3)
+    assert planned_runs["planned"] - planned == 1
+    first = model.plan(feeds).labels
+    assert all(model.plan(stream.inputs(shape)).labels is first for shape in stream.shapes(40))
+    assert compiler.loaded.kernels == kernels

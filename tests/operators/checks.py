@@ -1,7 +1,10 @@
 """Random tensors, and runs against guard pages."""
 
+from contextlib import suppress
+
 import numpy as np
 
+import packwell as pw
 from tests.support.guard import guarded, poisoned, run_with_guarded_scratch
 
 TYPES = {"f32": np.float32, "f16": np.float16, "qs8": np.int8, "qu8": np.uint8}
@@ -25,6 +28,9 @@ def widened(x, pixel_stride, axis=-1):
 def guarded_runs(operator, inputs, pools, **options):
     """The outputs on each pool, and of each plan again with its scratch guarded as well."""
     for number, pool in enumerate(pools):
+        with suppress(pw.Error):  # So that what runs is a plan that was made for another shape.
+            other = np.add(inputs[0].shape, np.array([1, 9, 30, 0])[-inputs[0].ndim :])
+            operator.setup(other, pool=pool, **options)
         plan = operator.setup(inputs[0].shape, pool=pool, **options)
         for through_pool in (True, False):
             at_end = through_pool == bool(number)

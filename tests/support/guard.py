@@ -6,7 +6,15 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from packwell_kernels.runtime.program import KERNEL, LOCATIONS, OPERAND_COUNT, address_of
+from packwell_kernels.runtime.program import (
+    ABSOLUTE,
+    JOB,
+    KERNEL,
+    LOCATIONS,
+    OPERAND_COUNT,
+    TASKS,
+    address_of,
+)
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -41,11 +49,11 @@ class GuardedWeights:
 
 
 def run_with_guarded_scratch(program, arrays):
-    """Run a program's tasks last to first, each step with just the scratch that it asked for."""
-    for step, row in zip(program.steps, program.table, strict=True):
-        places = row[LOCATIONS : LOCATIONS + 2 * row[OPERAND_COUNT]].reshape(-1, 2)
-        operands = np.array([address_of(arrays[slot]) + offset for slot, offset in places])
-        scratch = guarded(np.full(step.scratch_bytes, 0xFF, np.uint8))
-        task = _Task(int(row[KERNEL]))
-        for index in reversed(range(step.tasks)):
-            task(address_of(step.job), address_of(operands), index, address_of(scratch))
+    """Run a program's tasks last to first, with just the scratch that it asked for."""
+    bases = {ABSOLUTE: 0, **dict(enumerate(map(address_of, arrays)))}
+    for row in program.table.tolist():
+        places = np.reshape(row[LOCATIONS : LOCATIONS + 2 * row[OPERAND_COUNT]], (-1, 2))
+        operands = np.array([bases[slot] + offset for slot, offset in places])
+        scratch = guarded(np.full(program.scratch_bytes, 0xFF, np.uint8))
+        for index in reversed(range(row[TASKS])):
+            _Task(row[KERNEL])(row[JOB], address_of(operands), index, address_of(scratch))

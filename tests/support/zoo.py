@@ -3,13 +3,14 @@
 Each function gives the path of an ONNX file, or raises `Unavailable`, which pytest shows as a skip.
 """
 
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import unittest
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +65,14 @@ def _from_rapidocr(name):
 
 def text_detector():
     return _from_rapidocr("ch_PP-OCRv4_det_infer.onnx")
+
+
+def text_recogniser():
+    return _from_rapidocr("ch_PP-OCRv4_rec_infer.onnx")
+
+
+def minilm():
+    return Path(_from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
 def text_direction():
@@ -209,4 +218,45 @@ MODELS = {
         piper_decoder, "/Mul_7_output_0", ((1, 192, 100), (2, 192, 7)), _noise
     ),
     "fsrcnn": Specimen(fsrcnn, "input", ((1, 3, 180, 320), (1, 3, 33, 47)), picture),
+}
+
+
+def _tokens(shape):
+    """Each row has a padded tail of its own length."""
+    rng = np.random.default_rng(shape)
+    mask = np.arange(shape[1]) < rng.integers(shape[1] // 2 + 1, shape[1] + 1, (shape[0], 1))
+    return {
+        "input_ids": rng.integers(1000, 20000, shape) * mask,
+        "attention_mask": mask.astype(np.int64),
+        "token_type_ids": np.zeros(shape, np.int64),
+    }
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A model with the shapes that its real traffic has."""
+
+    path: Callable[[], Path]
+    axes: tuple[Sequence[int], ...]
+    inputs: Callable[[tuple[int, ...]], dict[str, np.ndarray]]
+
+    def shapes(self, count):
+        """Distinct shapes, in a random order."""
+        every = list(itertools.product(*self.axes))
+        return [every[n] for n in np.random.default_rng(0).permutation(len(every))[:count]]
+
+
+_SIDES = range(96, 641, 32)
+
+STREAMS = {
+    "minilm": Stream(minilm, (range(1, 5), range(5, 129)), _tokens),
+    "text-detector": Stream(
+        text_detector, ([1], [3], _SIDES, _SIDES), lambda shape: {"x": _centred_picture(shape)}
+    ),
+    "text-recogniser": Stream(
+        text_recogniser, ([1], [3], [48], range(48, 641)), lambda s: {"x": _centred_picture(s)}
+    ),
+    "piper-decoder": Stream(
+        piper_decoder, ([1], [192], range(20, 301)), lambda s: {"/Mul_7_output_0": _noise(s)}
+    ),
 }

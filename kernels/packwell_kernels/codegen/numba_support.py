@@ -144,6 +144,23 @@ def load_word(builder: Any, address: Any, index: Any) -> Any:
 
 
 @_primitive
+def load_int32(builder: Any, address: Any, index: Any) -> Any:
+    table = builder.inttoptr(address, _INT.as_pointer())
+    return builder.sext(builder.load(builder.gep(table, [index])), _WORD)
+
+
+def _overflows(operation: str) -> Callable[..., int]:
+    def emit(builder: Any, x: Any, y: Any) -> Any:
+        outcome = getattr(builder, f"s{operation}_with_overflow")(x, y)
+        return builder.zext(builder.extract_value(outcome, 1), _WORD)
+
+    return _primitive(emit)
+
+
+sum_overflows, difference_overflows, product_overflows = map(_overflows, ("add", "sub", "mul"))
+
+
+@_primitive
 def store_word(builder: Any, address: Any, index: Any, word: Any) -> None:
     builder.store(word, builder.gep(_at(builder, address), [index]))
 

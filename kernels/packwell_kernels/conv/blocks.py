@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from packwell_kernels.codegen.numba_support import native_helper
 from packwell_kernels.geometry import Pair
-from packwell_kernels.runtime.program import divide_up, task_count
+from packwell_kernels.runtime.program import divide_up, round_up, task_count
+from packwell_kernels.runtime.symbols import (
+    both,
+    maximum,
+    minimum,
+    select,
+)
 
 
 class Blocks(NamedTuple):
@@ -43,7 +49,7 @@ class Task(NamedTuple):
 
 
 # Rows of a tile are 3, 4, 6 or 8, and a block of a multiple of this many has no short tile.
-_ROW_MULTIPLE = 24
+ROW_MULTIPLE = 24
 
 
 def partition(
@@ -52,47 +58,34 @@ def partition(
     groups: int,
     panels: int,
     *,
-    fits: Callable[[Pair], bool],
-    work: float,
+    tallest: Callable[[int], int],
+    widest: int,
+    work: int,
     fewest_positions: int,
     threads: int,
 ) -> Blocks:
-    """Choose the largest even blocks that `fits` accepts, then split them among the threads.
+    """Choose the largest even blocks that suit the caches, then split them among the threads.
 
-    A block below `fewest_positions` would spend too long fetching weights, so from there on the
-    threads divide the panels instead.
+    A block may be one row of `widest` positions, or `tallest(width)` whole rows. One below
+    `fewest_positions` would spend too long fetching weights, so from there on the threads divide
+    the panels instead.
     """
     height, width = size
     positions = height * width
     wanted = task_count(work, images * groups * positions * panels, threads)
-    shares = divide_up(wanted, max(1, images * groups))
-    most = min(positions, max(fewest_positions, divide_up(positions, shares)))
-    if fits((1, min(width, most))) and width <= most:
-        tallest = _largest(lambda rows: fits((rows, width)), most // width)
-        count = divide_up(height, tallest)
-        if count > threads:
-            count = min(height, divide_up(count, threads) * threads)
-        block = divide_up(height, count), width
-    else:
-        widest = _largest(lambda columns: fits((1, columns)), min(width, most))
-        even = divide_up(width, divide_up(width, widest))
-        multiple = _ROW_MULTIPLE if even > 2 * _ROW_MULTIPLE else 1
-        block = 1, min(width, divide_up(even, multiple) * multiple)
+    shares = maximum(1, divide_up(wanted, maximum(1, images * groups)))
+    most = minimum(positions, maximum(fewest_positions, divide_up(positions, shares)))
+    widest = maximum(1, minimum(widest, most))
+
+    count = divide_up(height, maximum(1, minimum(tallest(width), most // width)))
+    count = select(count > threads, minimum(height, round_up(count, threads)), count)
+    even = divide_up(width, divide_up(width, widest))
+    even = select(even > 2 * ROW_MULTIPLE, round_up(even, ROW_MULTIPLE), even)
+    block = select(width <= widest, divide_up(height, count), 1), minimum(width, even)
     blocks = Blocks(images, height, width, *block, groups, panels, 1, wanted > 1)
-    chunks = 1
-    if 0 < blocks.tasks < wanted // 2 + 1 and wanted > 1:
-        # Each chunk stages its block again, so there are no more than it takes to even out.
-        chunks = min(panels, threads if blocks.tasks % threads else 1)
-    return blocks._replace(chunks=chunks)
-
-
-def _largest(accepts: Callable[[int], bool], most: int) -> int:
-    """The largest number up to `most` that is accepted, and 1 if none is."""
-    low = 1
-    while low < most:
-        trial = (low + most + 1) // 2
-        low, most = (trial, most) if accepts(trial) else (low, trial - 1)
-    return low
+    # Each chunk stages its block again, so there are no more than it takes to even out.
+    too_few = both(blocks.tasks % threads > 0, blocks.tasks <= wanted // 2) if threads > 1 else 0
+    return blocks._replace(chunks=select(too_few, min(panels, threads), 1))
 
 
 @native_helper

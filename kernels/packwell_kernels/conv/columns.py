@@ -62,7 +62,7 @@ class Columns:
     def segments(self, panels: Panels, result: Image) -> tuple[Array, Array]:
         """The Segment records, and for each panel: its first, their count, and if all are whole."""
         phase_y, phase_x = self._phases()
-        across = phase_x * result.pixel_stride + self.channel
+        across = phase_x * int(result.pixel_stride) + self.channel
         size, segments = self.stores
         columns = np.arange(self._count if self._tight else len(self))
         used = columns[columns % self._lanes < size * segments]

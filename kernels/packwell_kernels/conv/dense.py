@@ -15,6 +15,10 @@ from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage
 from packwell_kernels.geometry import Image, Window
 from packwell_kernels.runtime.program import Step
+from packwell_kernels.runtime.symbols import (
+    both,
+    maximum,
+)
 from packwell_kernels.targets import Target
 
 
@@ -91,8 +95,9 @@ class Dense(Method):
         steps = []
         for product, offset in zip(self._products, self._offsets, strict=True):
             y, x = map(self._filter.position_range, product.subconvolution, padding, result.size)
-            if result.batch and y.positions and x.positions:
-                steps.append(product.step(packed[offset:], problem, y, x))
+            reaches = both(y.positions > 0, x.positions > 0)
+            y, x = (each._replace(positions=maximum(each.positions, 1)) for each in (y, x))
+            steps.append(product.step(packed[offset:], problem, y, x).only_if(reaches))
         return steps
 
 

@@ -9,13 +9,18 @@ from packwell_kernels.conv.blocks import Blocks, partition
 from packwell_kernels.conv.columns import Columns
 from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
-from packwell_kernels.conv.staging import Staging, joins_taps, patch_length
+from packwell_kernels.conv.staging import Staging, joins_taps, most_positions, patch_length
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.operands import middle
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
-from packwell_kernels.runtime.program import Step, divide_up, round_up
+from packwell_kernels.runtime.program import Field, Step, divide_up, round_up
+from packwell_kernels.runtime.symbols import (
+    maximum,
+    minimum,
+    select,
+)
 from packwell_kernels.targets import Target
 
 _PATCH_BYTES = 160 * 1024  # a third of a small L2, which also holds a panel and the next
@@ -77,13 +82,16 @@ class IndirectGemm:
         staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
         epilogue = Epilogue.of(filter_.dtype, stages)
         segments, segment_ranges = self._columns.segments(self.panels, result)
-        single_row = self._pointwise and y.positions == x.positions == 1
+        kernels = [k.address for k in self.panels.kernels(epilogue, self._columns.stores)]
+        if self._pointwise:
+            for_one_row = self.panels.kernels(epilogue, self._columns.stores, single_row=True)
+            kernels = [
+                select(y.positions * x.positions == 1, special.address, usual)
+                for special, usual in zip(for_one_row, kernels, strict=True)
+            ]
         panel_records = np.column_stack(
             [
-                [
-                    k.address
-                    for k in self.panels.kernels(epilogue, self._columns.stores, single_row)
-                ],
+                np.array(kernels, object),
                 self.panels.offsets[:-1],
                 np.diff(self.panels.offsets),
                 self.panels.first_columns[:-1],
@@ -91,8 +99,8 @@ class IndirectGemm:
                 self._columns.boxes(self.panels, (y, x), result),
             ]
         )
-        job = Job(
-            blocks=np.array(blocks, np.int64),
+        job = Job[Field](
+            blocks=blocks,
             staging=staging.table,
             panels=panel_records,
             segments=segments,
@@ -119,7 +127,7 @@ class IndirectGemm:
             patch_bytes=round_up(staging.nbytes),
         )
         scratch = job.patch_bytes + rows_bytes(blocks.block_height * blocks.block_width)
-        return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
+        return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
 
     def _prefetched_results(
         self, blocks: Blocks, result: Image, y: PositionRange, x: PositionRange
@@ -127,31 +135,33 @@ class IndirectGemm:
         """The bytes of output to prefetch. With few weights, stores are what waits for memory."""
         if self.nbytes > _RESIDENT_BYTES:
             return 0
-        if blocks.block_width < blocks.width:
-            elements = blocks.block_width * x.output_step * result.pixel_stride
-        else:
-            elements = blocks.block_height * y.output_step * result.row_pitch
+        elements = select(
+            blocks.block_width < blocks.width,
+            blocks.block_width * x.output_step * result.pixel_stride,
+            blocks.block_height * y.output_step * result.row_pitch,
+        )
         return elements * self._filter.dtype.size
 
     def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:
         images, groups = source.batch, self._filter.groups
-        pixel_bytes = self._filter.group_in * self._operands.staged.size
+        pixels = _PATCH_BYTES // (self._filter.group_in * self._operands.staged.size)
+        down, across = self._windows
 
-        def fits(block: Pair) -> bool:
-            if block[0] > 1 and 2 * source.height <= self._windows[0].size:
-                return False  # row by row, each skips the many taps that miss so flat an image
-            height, width = map(patch_length, self._windows, block)
-            positions = block[0] * block[1]
-            small = height * width * pixel_bytes <= _PATCH_BYTES and positions <= _MOST_POSITIONS
-            return small or positions <= _FEWEST_POSITIONS // 2
+        def longest(along: Window, other: Window, breadth: int) -> int:
+            within = most_positions(along, pixels // maximum(1, patch_length(other, breadth)))
+            small = minimum(within, _MOST_POSITIONS // breadth)
+            return maximum(small, _FEWEST_POSITIONS // 2 // breadth)
 
+        # Row by row, each block skips the many taps that miss so flat an image.
+        is_flat = down.size > 1 and 2 * source.height <= down.size
         vectors = images * size[0] * size[1] * groups * len(self._columns) // self._target.lanes
         return partition(
             images,
             size,
             groups,
             len(self.panels),
-            fits=fits,
+            tallest=lambda width: select(is_flat, 1, longest(down, across, width)),
+            widest=longest(across, down, 1),
             work=vectors * (self._depth + 4),
             fewest_positions=_FEWEST_POSITIONS,
             threads=threads,

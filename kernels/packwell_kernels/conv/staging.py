@@ -7,18 +7,23 @@ taps use it. An f32 patch that lies inside the image is read in place instead.
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.numba_support import call, fill, native_helper, read_record
 from packwell_kernels.codegen.types import F32, Type
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.conv.filters import Filter
-from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.datatypes import DataType
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.geometry import Image, Pair, Window
-from packwell_kernels.runtime.program import round_up
+from packwell_kernels.runtime.program import odd_lines
+from packwell_kernels.runtime.symbols import (
+    both,
+    either,
+    maximum,
+    minimum,
+    select,
+)
 from packwell_kernels.targets import Target
 
 
@@ -36,7 +41,7 @@ class Axis(NamedTuple):
 
     @property
     def tap_bytes(self) -> int:
-        return self.patch_pitch * (1 if self.apart else self.dilation)
+        return self.patch_pitch * select(self.apart, 1, self.dilation)
 
 
 class Patch(NamedTuple):
@@ -68,18 +73,17 @@ class Staging:
         operands, size = filter_.operands(target), filter_.dtype.size
         height, width = map(patch_length, windows, block)
         pixel_bytes = filter_.group_in * operands.staged.size
-        # Odd multiples of a cache line keep the rows of a patch out of one another's cache sets.
-        row_bytes = round_up(width * pixel_bytes) | 64
+        row_bytes = odd_lines(width * pixel_bytes)
         self.nbytes = height * row_bytes + 64  # a run's last step may read a little further
         pitches = (source.row_pitch * size, row_bytes), (source.pixel_stride * size, pixel_bytes)
         self.y, self.x = map(_axis, source.size, pitches, origins, windows, block)
         shift = operands.input_shift(filter_.input_zero_point)
         dense = source.pixel_stride == filter_.group_in
-        in_place = filter_.dtype.stored == F32 and (dense or not joins_taps(windows[1]))
+        in_place = both(filter_.dtype.stored == F32, either(dense, not joins_taps(windows[1])))
         kernel = staging_kernel(target, operands).address
         padding = (filter_.input_zero_point + shift) & 0xFF
         patch = Patch(kernel, filter_.group_in, shift, padding, dense, in_place)
-        self.table: Array = np.array([*self.y, *self.x, *patch], np.int64)
+        self.table = [*self.y, *self.x, *patch]
 
 
 def joins_taps(across: Window) -> bool:
@@ -88,7 +92,14 @@ def joins_taps(across: Window) -> bool:
 
 
 def patch_length(window: Window, positions: int) -> int:
-    return min((positions - 1) * window.stride + window.extent, positions * window.size)
+    return minimum((positions - 1) * window.stride + window.extent, positions * window.size)
+
+
+def most_positions(window: Window, length: int) -> int:
+    """The most positions whose `patch_length` is within `length`."""
+    if not window.size:
+        return 1 << 24
+    return maximum((length - window.extent) // window.stride + 1, length // window.size)
 
 
 def _axis(size: int, pitches: Pair, origin: int, window: Window, positions: int) -> Axis:

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.conv.blocks import Blocks, partition
+from packwell_kernels.conv.blocks import ROW_MULTIPLE, Blocks, partition
 from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.staging import Staging
 from packwell_kernels.conv.winograd_task import ChannelRange, Job, convolve_block
@@ -22,7 +22,7 @@ from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
-from packwell_kernels.runtime.program import Field, Step, divide_up, round_up
+from packwell_kernels.runtime.program import Field, Step, divide_up, odd_lines, round_up
 from packwell_kernels.targets import Target
 
 _MATRIX_BYTES = 320 * 1024  # of a block's inputs and sums, to stay in L2
@@ -49,6 +49,8 @@ class WinogradGemm:
             self.subconvolution[0].width * self.subconvolution[1].width * filter_.channels
         )
         self._columns = round_up(self._outputs, target.lanes)
+        tile_bytes = 4 * self._points * (filter_.group_in + self._columns)
+        self._most_tiles = max(_FEWEST_TILES, _MATRIX_BYTES // tile_bytes)
         self._panels = Panels(
             target, Operands(filter_.dtype), self._points, self._columns, 1, filter_.group_in
         )
@@ -87,23 +89,23 @@ class WinogradGemm:
         stages, source, result, _, threads = problem
         filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
         epilogue = Epilogue.of(filter_.dtype, stages)
-        parts = np.array(list(self._parts(y, x, result)))
+        parts = list(self._parts(y, x, result))
         blocks = self._partition(result.batch, (y.positions, x.positions), len(parts), threads)
         window, origins = Window(scheme.inputs, scheme.outputs), (y.input_origin, x.input_origin)
         staging = Staging(self._target, filter_, source, (window, window), origins, blocks.block)
-        tiles = np.arange(blocks.block_height * blocks.block_width + MOST_ROWS)
-        # Odd multiples of a cache line keep the matrices out of one another's cache sets.
+        rows = blocks.block_height * blocks.block_width + MOST_ROWS
+        tiles = np.arange(self._most_tiles + ROW_MULTIPLE + MOST_ROWS)
         input_bytes, sums_bytes = (
-            round_up(4 * len(tiles) * count) | 64 for count in (filter_.group_in, self._columns)
+            odd_lines(4 * rows * count) for count in (filter_.group_in, self._columns)
         )
         kernels, offsets = [*(kernel.address for kernel in self._products), 0], self._panels.offsets
         vectors = np.arange(self._target.panel_vectors[-1]) * self._target.lanes
         transforms = [kernel.address for kernel in self._transforms(epilogue)]
         job = Job[Field](
-            blocks=np.array(blocks, np.int64),
+            blocks=blocks,
             staging=staging.table,
             panels=np.column_stack([kernels, offsets, self._panels.first_columns]),
-            parts=parts,
+            parts=[word for part in parts for word in part],
             rows=np.column_stack([tiles * 4 * filter_.group_in, tiles * self._columns, 0 * tiles]),
             segments=np.column_stack([vectors, 0 * vectors + self._target.lanes, vectors, vectors]),
             packed=packed,
@@ -126,7 +128,7 @@ class WinogradGemm:
             has_residual=epilogue.has_residual,
         )
         scratch = job.patch_bytes + self._points * (input_bytes + sums_bytes)
-        return Step(self.task.address, job, blocks.tasks, scratch, shared=bool(blocks.shared))
+        return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
 
     def _parts(self, y: PositionRange, x: PositionRange, result: Image) -> Iterator[ChannelRange]:
         channels, panel_starts = self._filter.channels, self._panels.first_columns
@@ -149,14 +151,14 @@ class WinogradGemm:
     def _partition(self, images: int, positions: Pair, parts: int, threads: int) -> Blocks:
         height, width = (divide_up(side, self._scheme.outputs) for side in positions)
         inputs = self._filter.group_in
-        most = max(_FEWEST_TILES, _MATRIX_BYTES // (4 * self._points * (inputs + self._columns)))
-        vectors = images * height * width * self._points * self._columns / self._target.lanes
+        vectors = images * height * width * self._points * (self._columns // self._target.lanes)
         return partition(
             images,
             (height, width),
             1,
             parts,
-            fits=lambda block: block[0] * block[1] <= most,
+            tallest=lambda width: self._most_tiles // width,
+            widest=self._most_tiles,
             work=vectors * (inputs + 8),
             fewest_positions=_FEWEST_TILES,
             threads=threads,

@@ -2,7 +2,13 @@
 
 from packwell_kernels.elementwise.copying import copy_kernel, copy_step
 from packwell_kernels.elementwise.formulas import Formula, computed_type, evaluate
-from packwell_kernels.elementwise.gather import MAX_TABLES, gather_kernel, gather_step, scatter_step
+from packwell_kernels.elementwise.gather import (
+    MAX_TABLES,
+    Positions,
+    gather_kernel,
+    gather_step,
+    scatter_step,
+)
 from packwell_kernels.elementwise.loop_nest import Strided
 from packwell_kernels.elementwise.mapping import map_step
 from packwell_kernels.elementwise.matmul import matmul_step
@@ -11,6 +17,7 @@ from packwell_kernels.elementwise.reduction import chunk_length, reduce_step
 __all__ = [
     "MAX_TABLES",
     "Formula",
+    "Positions",
     "Strided",
     "chunk_length",
     "computed_type",

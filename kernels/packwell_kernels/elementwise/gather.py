@@ -1,6 +1,6 @@
 """Kernels that move elements by index tables: padding, gathers, nearest resize, unpooling."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.types import I64
-from packwell_kernels.datatypes import Array
 from packwell_kernels.elementwise.formulas import as_bits, operand_pointers
 from packwell_kernels.elementwise.loop_nest import (
     Axis,
@@ -17,52 +16,66 @@ from packwell_kernels.elementwise.loop_nest import (
     Strided,
     iterations,
     job_words,
+    speed_rank,
     widths,
 )
-from packwell_kernels.runtime.program import Field, Step
+from packwell_kernels.runtime.program import Field, Step, Table
+from packwell_kernels.runtime.symbols import (
+    both,
+    clip,
+    hint,
+    holds,
+    is_one,
+    maximum,
+    minimum,
+    select,
+)
 from packwell_kernels.targets import Target
 
 _NOWHERE = -(1 << 55)  # an offset that stays far below zero when others are added to it
 _ITERATION_ELEMENTS = 4096  # elements
 MAX_TABLES = 3
+_OFFSET = np.dtype(np.int64)
+
+Positions = Callable[[Any], Any]
+"""Gives the source position of an index, as the `element` of a table does."""
 
 
 def gather_step(
     target: Target,
     source: Strided,
-    positions: Mapping[int, Array],
+    positions: Mapping[int, Positions],
     result: Strided,
-    fill: Array,
+    fill: float,
     threads: int,
 ) -> Step:
-    """Plan a step whose element `n` along each given axis comes from `positions[axis][n]`.
+    """Plan a step whose element `n` along each given axis comes from `positions[axis](n)`.
 
     There are 1 to MAX_TABLES such axes. Where a position is -1, the result is `fill`.
     """
     axes = sorted(
-        (n for n, size in enumerate(result.shape) if size != 1 or n in positions),
-        key=lambda n: abs(result.strides[n]),
+        (n for n, size in enumerate(result.shape) if not is_one(size) or n in positions),
+        key=lambda n: speed_rank(result.strides[n]),
     )
     run = 1  # elements that are adjacent in both tensors
     while axes and axes[0] not in positions:
-        if (
-            run > _ITERATION_ELEMENTS
-            or not source.strides[axes[0]] == result.strides[axes[0]] == run
-        ):
+        adjacent = both(source.strides[axes[0]] == run, result.strides[axes[0]] == run)
+        if hint(run) > _ITERATION_ELEMENTS or not holds(adjacent):
             break
         run *= result.shape[axes.pop(0)]
 
-    def offsets(axis: int) -> Array:
-        table = positions[axis] if axis in positions else np.arange(result.shape[axis])
-        assert len(table) == result.shape[axis]
-        assert not table.size or table.max() < source.shape[axis]
-        return np.where(table < 0, _NOWHERE, table.astype(np.int64) * source.strides[axis])
+    def offsets(axis: int) -> Table:
+        def offset(index: int) -> int:
+            position = minimum(positions.get(axis, lambda n: n)(index), source.shape[axis] - 1)
+            return select(position < 0, _NOWHERE, position * source.strides[axis])
+
+        return Table(result.shape[axis], _OFFSET, offset)
 
     inner, *outer = axes
     looked_up = [axis for axis in outer if axis in positions]
-    tables = [offsets(axis) for axis in (inner, *looked_up)]
+    tables: list[Field] = [offsets(axis) for axis in (inner, *looked_up)]
     tables += [np.zeros(1, np.int64)] * (MAX_TABLES - len(looked_up))
-    width = max(1, _ITERATION_ELEMENTS // max(run, 1))
+    width = maximum(1, _ITERATION_ELEMENTS // maximum(run, 1))
 
     def loop(axis: int) -> Axis:
         """An axis, with strides for the result, the source, and the index into each table."""
@@ -72,13 +85,13 @@ def gather_step(
         stride = 0 if any(moved) else source.strides[axis]
         return Axis(result.shape[axis], (result.strides[axis], stride, *moved))
 
-    work = 8 * prod(result.shape) / min(max(run, 1), target.lanes)
+    work = 8 * prod(result.shape) // clip(run, 1, target.lanes)
     nest = LoopNest.over([loop(inner).tiled(width), *map(loop, outer)], work, threads)
     job: list[Field] = [
         *nest,
-        np.array(fill, result.dtype),
+        Table(1, result.dtype, lambda _: fill),
         run,
-        len(tables[0]),
+        result.shape[inner],
         width,
         result.strides[inner],
     ]

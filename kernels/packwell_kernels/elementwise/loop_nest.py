@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -10,8 +11,14 @@ import numpy as np
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.types import I64
 from packwell_kernels.codegen.values import Value
-from packwell_kernels.datatypes import Array
 from packwell_kernels.runtime.program import divide_up, task_count
+from packwell_kernels.runtime.symbols import (
+    both,
+    hint,
+    holds,
+    is_one,
+    is_static,
+)
 
 
 class Strided(Protocol):
@@ -43,29 +50,40 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[
     """Coalesce the axes of tensors that are visited together, the last tensor's fastest first."""
     axes = [Axis(*axis) for axis in zip(shape, zip(*strides, strict=True), strict=True)]
     merged: list[Axis] = []
-    for axis in sorted(axes, key=lambda axis: abs(axis.strides[-1])):
-        if axis.size == 1:
+    for axis in sorted(axes, key=lambda axis: speed_rank(axis.strides[-1])):
+        if is_one(axis.size):
             continue
-        if merged and axis.strides == tuple(merged[-1].size * s for s in merged[-1].strides):
+        if merged and _follows(axis, merged[-1]):
             merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
         else:
             merged.append(axis)
     return merged
 
 
+def _follows(outer: Axis, inner: Axis) -> bool:
+    pairs = zip(outer.strides, inner.strides, strict=True)
+    return holds(reduce(both, (stride == inner.size * step for stride, step in pairs)))
+
+
+def speed_rank(stride: int) -> tuple[int, bool]:
+    """Orders axes, the fastest first. Any order is right, so the hints decide."""
+    return abs(hint(stride)), not is_static(stride)
+
+
 class LoopNest(NamedTuple):
     """Nested loops whose iterations are divided among tasks. It starts a kernel's job."""
 
-    table: Array  # a row for each axis, fastest first
+    table: Sequence[int]  # a row for each axis, fastest first
     axes: int
     iterations: int
     tasks: int
 
     @classmethod
-    def over(cls, axes: Sequence[Axis], work: float, threads: int) -> "LoopNest":
-        table = np.array([(size, *strides) for size, strides in axes if size != 1], np.int64)
+    def over(cls, axes: Sequence[Axis], work: int, threads: int) -> "LoopNest":
+        rows = [(size, *strides) for size, strides in axes if not is_one(size)]
+        table = [word for row in rows for word in row]
         iterations = prod(axis.size for axis in axes)
-        return cls(table, len(table), iterations, task_count(work, iterations, threads))
+        return cls(table, len(rows), iterations, task_count(work, iterations, threads))
 
 
 def job_words(code: FunctionBuilder, count: int) -> list[Value]:

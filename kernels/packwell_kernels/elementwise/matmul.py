@@ -18,6 +18,7 @@ from packwell_kernels.elementwise.loop_nest import (
     widths,
 )
 from packwell_kernels.runtime.program import Field, Step
+from packwell_kernels.runtime.symbols import either
 from packwell_kernels.targets import Target
 
 _ROWS, _VECTORS = 6, 2  # a tile that fits 16 registers
@@ -29,11 +30,11 @@ def matmul_step(
     """Plan a step. All three share their leading axes; `right` and `result` have dense rows."""
     *batch, rows, columns = result.shape
     depth = left.shape[-1]
-    assert columns <= 1 or not depth or right.strides[-1] == result.strides[-1] == 1
+    assert either(right.strides[-1] == 1, columns <= 1)
     loops = [Axis(rows, (0, 0, 0, 1)).tiled(_ROWS)]
     for axis, size in enumerate(batch):
         loops.append(Axis(size, (left.strides[axis], right.strides[axis], result.strides[axis], 0)))
-    nest = LoopNest.over(loops, prod(result.shape) * depth / target.lanes, threads)
+    nest = LoopNest.over(loops, prod(result.shape) * depth // target.lanes, threads)
     job: list[Field] = [
         *nest,
         rows,

@@ -25,7 +25,10 @@ from packwell_kernels.elementwise.loop_nest import (
     merged_axes,
     widths,
 )
-from packwell_kernels.runtime.program import Field, Step, divide_up
+from packwell_kernels.runtime.program import Field, Step
+from packwell_kernels.runtime.symbols import (
+    select,
+)
 from packwell_kernels.targets import Target
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
@@ -35,9 +38,8 @@ _COLUMNS = 256  # results of one iteration
 
 def chunk_length(source: Strided, axis: int) -> int:
     """How much of the axis one result should cover. Strided chunks are revisited within L1."""
-    if source.strides[axis] == 1:
-        return 8192
-    return 128 if source.shape[axis] > 512 else 512  # a short axis is not worth a second step
+    strided = select(source.shape[axis] > 512, 128, 512)  # A short axis is not worth a second step.
+    return select(source.strides[axis] == 1, 8192, strided)
 
 
 def reduce_step(
@@ -46,16 +48,16 @@ def reduce_step(
     source: Strided,
     axis: int,
     result: Strided,
-    divisor: float,
+    chunk: int,
     threads: int,
+    divisor: int,
     remainders: int = 0,
 ) -> Step:
-    """Plan a step that reduces each chunk of `axis` by "add", "max" or "min", over `divisor`.
+    """Plan a step that reduces each `chunk` of `axis` by "add", "max" or "min", over `divisor`.
 
     What a sum loses in becoming f32 is stored `remainders` elements after it, unless that is 0.
     """
-    chunk, length = chunk_length(source, axis), source.shape[axis]
-    assert result.shape[axis] == divide_up(length, chunk) > 0
+    length = source.shape[axis]
     kept = [1 if n == axis else size for n, size in enumerate(source.shape)]
     columns, *outer = merged_axes(kept, [result.strides, source.strides]) or [Axis(1, (1, 1))]
     loops = [
@@ -63,10 +65,10 @@ def reduce_step(
         Axis(result.shape[axis], (result.strides[axis], source.strides[axis] * chunk, 0, chunk)),
         *(each.tiled(1, 0, 0) for each in outer),
     ]
-    nest = LoopNest.over(loops, 4 * math.prod(source.shape) / target.lanes, threads)
+    nest = LoopNest.over(loops, 4 * math.prod(source.shape) // target.lanes, threads)
     job: list[Field] = [
         *nest,
-        np.array([divisor], np.float64),
+        divisor,
         remainders,
         length,
         chunk,
@@ -93,7 +95,7 @@ def _reduce(code: FunctionBuilder, function: str, given: np.dtype[Any]) -> None:
         if carried == F32:
             result[offset] = total
             return
-        total /= divisor.pointer(F64)[0]
+        total /= divisor.to(F64)
         result[offset] = rounded = total.to(F32)
         with code.when(remainders.differs(0)):
             lost = (total - rounded.to(F64)).to(F32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from math import prod
 from typing import Any, NamedTuple
 
@@ -19,9 +20,18 @@ from packwell_kernels.elementwise.loop_nest import (
     merged_axes,
 )
 from packwell_kernels.runtime.program import Field, divide_up
+from packwell_kernels.runtime.symbols import (
+    clip,
+    either,
+    is_static,
+    maximum,
+    minimum,
+    select,
+)
 
 TILE = 2048  # elements, so that the tiles of a few tensors stay in L1
 _LINE = 16  # f32 elements in a cache line, which a tile should use whole
+_FARTHEST = 1 << 60
 
 
 class Tile(NamedTuple):
@@ -40,34 +50,70 @@ def tiled_job(
 ) -> tuple[list[Field], int]:
     """Return a job and its task count. Columns follow the last tensor's fastest long axis."""
     axes = merged_axes(tensors[-1].shape, [tensor.strides for tensor in tensors])
-    axes += [Axis(1, (0,) * len(tensors)) for _ in range(2)]
-    columns = _first_long(axes, lanes)
-    others = [axis for axis in axes if axis is not columns]
-    scattered = [n for n, stride in enumerate(columns.strides) if abs(stride) > 1]
-    if scattered:
-        # Rows run where that tensor is dense, so that its cache lines are fetched once.
-        rows = min(others, key=lambda axis: (axis.size == 1, abs(axis.strides[scattered[0]])))
-        most = TILE // max(min(rows.size, _LINE), 1)
-    else:
-        rows, most = _first_long(others, _LINE), TILE
-    width = max(lanes, min(columns.size, most // _LINE * _LINE))
+    spare = Axis(1, (0,) * len(tensors))
+    columns, is_column = _first_long(axes, lanes, spare)
+    others = [
+        axis._replace(size=select(taken, 1, axis.size))
+        for axis, taken in zip(axes, is_column, strict=True)
+    ]
+    scattered = [abs(stride) > 1 for stride in columns.strides]
+    # Rows run where the first scattered tensor is dense, so that its cache lines are fetched once.
+    by_length = _first_long(others, _LINE, spare)[1]
+    by_stride = _densest(others, scattered)
+    is_scattered = reduce(either, scattered)
+    is_row = [select(is_scattered, *flags) for flags in zip(by_stride, by_length, strict=True)]
+    rows = _chosen(others, is_row, spare)
+    most = select(is_scattered, TILE // clip(rows.size, 1, _LINE), TILE)
+    width = maximum(lanes, minimum(columns.size, most // _LINE * _LINE))
     height = TILE // width
 
-    def pieces(axis: Axis) -> Axis:
-        if axis is columns:
-            return axis.tiled(width, width, 0)
-        return axis.tiled(height, 0, height) if axis is rows else axis.tiled(1, 0, 0)
+    def pieces(axis: Axis, column: int, row: int) -> Axis:
+        length = select(column, width, select(row, height, 1))
+        return axis.tiled(
+            length, select(column, width, 0), select(column, 0, select(row, height, 0))
+        )
 
     vectors = divide_up(prod(tensors[-1].shape), lanes)
-    work = vectors * (terms + 4 * len(tensors) + 2 * lanes * len(scattered))
-    nest = LoopNest.over([pieces(axis) for axis in axes], work, threads)
+    work = vectors * (terms + 4 * len(tensors) + 2 * lanes * sum(scattered))
+    nest = LoopNest.over(list(map(pieces, axes, is_column, is_row)), work, threads)
     sizes = (columns.size, width, rows.size, height)
-    return [*nest, *sizes, *columns.strides, *rows.strides], nest.tasks
+    tasks = select(vectors, nest.tasks, 0)
+    return [*nest, *sizes, *columns.strides, *rows.strides], tasks
 
 
-def _first_long(axes: Sequence[Axis], length: int) -> Axis:
-    """The fastest axis that is at least so long, or else the longest."""
-    return max(axes, key=lambda axis: min(axis.size, length))
+def _first_long(axes: Sequence[Axis], length: int, spare: Axis) -> tuple[Axis, list[int]]:
+    """The fastest axis that is at least so long, or else the longest, and a flag for each axis."""
+    flags = _first_highest([minimum(axis.size, length) for axis in axes], length)
+    return _chosen(axes, flags, spare), flags
+
+
+def _densest(axes: Sequence[Axis], scattered: Sequence[int]) -> list[int]:
+    """Flag the axis along which the first scattered tensor has its least stride."""
+
+    def score(axis: Axis) -> int:
+        stride = 0
+        for is_scattered, own in zip(scattered[::-1], axis.strides[::-1], strict=True):
+            stride = select(is_scattered, own, stride)
+        return select(axis.size == 1, 0, _FARTHEST - abs(stride))
+
+    return _first_highest([score(axis) for axis in axes], _FARTHEST)
+
+
+def _first_highest(scores: Sequence[int], ceiling: int) -> list[int]:
+    """Flag the first of the highest scores, unless it is 1 or less."""
+    best, where = 1, -1
+    for position, score in enumerate(scores):
+        if not (is_static(best) and best == ceiling):
+            where = select(score > best, position, where)
+            best = score if is_static(score) and score == ceiling else maximum(best, score)
+    return [where == position for position in range(len(scores))]
+
+
+def _chosen(axes: Sequence[Axis], flags: Sequence[int], chosen: Axis) -> Axis:
+    for axis, flag in zip(axes, flags, strict=True):
+        strides = map(partial(select, flag), axis.strides, chosen.strides)
+        chosen = Axis(select(flag, axis.size, chosen.size), tuple(strides))
+    return chosen
 
 
 def words_after_tiling(code: FunctionBuilder, tensors: int, count: int) -> list[Value]:

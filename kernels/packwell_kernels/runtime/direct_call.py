@@ -20,7 +20,7 @@ from packwell_kernels.codegen.numba_support import (
     stack_words,
     store_word,
 )
-from packwell_kernels.runtime import scheduler
+from packwell_kernels.runtime import reshape, scheduler
 from packwell_kernels.runtime.program import Program, address_of
 from packwell_kernels.runtime.thread_pool import ThreadPool
 
@@ -88,9 +88,10 @@ class DirectCall:
 
 
 def prepare() -> None:
-    """Compile the scheduler and this fast path, so that the first run does not wait for them."""
+    """Compile the runtime and this fast path, so that the first run does not wait for them."""
     compiled(scheduler.run)
     compiled(_run)
+    reshape.prepare()
 
 
 @native_helper

@@ -7,15 +7,20 @@ Every task is a C function of four 64-bit integers:
 `job` is the address of the step's record, `operands` that of its tensors' addresses (inputs,
 then outputs), `index` counts the step's tasks, and `scratch` is 64-byte-aligned memory that the
 calling thread has to itself. A step holds no tensor's address, so any number of runs can share it.
+Any number in a step may be a symbol: `reshape` turns steps into a program for one shape.
 """
 
+import ctypes
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from packwell_kernels.datatypes import Array
+from packwell_kernels.runtime.symbols import Op, apply, is_static, maximum, minimum, select
 
 MAX_OPERANDS = 8
 CACHE_LINE = 64
@@ -32,81 +37,112 @@ _TASKS_PER_THREAD = 8  # so that a thread that starts late, or runs slowly, hold
 Word = TypeVar("Word")
 """A field of a record that Python writes as a `Field`, and native code reads as an integer."""
 
-Field: TypeAlias = int | Array
-"""A field of a job: a number, or an array whose address the kernel gets."""
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """An array whose length or contents depend on the shape. It is filled natively for each one.
+
+    `element` gives the value at an index, which is a symbol: it must not branch on it.
+    """
+
+    length: int
+    dtype: np.dtype[Any]
+    element: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, values: Sequence[Any], dtype: np.dtype[Any]) -> "Table":
+        """A few values, any of which may be a symbol."""
+
+        def element(index: int) -> Any:
+            return reduce(
+                lambda rest, n: select(index == n, values[n], rest), range(len(values)), 0
+            )
+
+        return cls(len(values), dtype, element)
 
 
-class Step:
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Reads a constant array, for the `element` of a table."""
+
+    values: Array
+
+    def __call__(self, index: Any) -> Any:
+        if isinstance(index, np.ndarray):
+            return self.values[index]
+        index.trace.arrays.append(values := np.ascontiguousarray(self.values, np.int64))
+        return apply(Op.LOAD, address_of(values), index)
+
+
+@dataclass(eq=False)
+class Block:
+    """A part of the arena, which is in use from step `first` to step `last`."""
+
+    nbytes: int
+    first: int
+    last: int
+
+
+Field: TypeAlias = int | Array | Table | Sequence["Field"]
+"""A field of a job: a number, or an array, table or record whose address the kernel gets."""
+
+
+class Step(NamedTuple):
     """A kernel's independent tasks and their job. Unless `shared`, they run on the caller."""
 
-    __slots__ = ("_tables", "job", "kernel", "scratch_bytes", "shared", "tasks")
+    kernel: int
+    job: Sequence[Field]
+    tasks: int
+    scratch_bytes: int = 0
+    shared: int = True
 
-    def __init__(
-        self,
-        kernel: int,
-        job: Sequence[Field],
-        tasks: int,
-        scratch_bytes: int = 0,
-        *,
-        shared: bool = True,
-    ) -> None:
-        self.kernel = kernel
-        fields = [np.ascontiguousarray(f) if isinstance(f, np.ndarray) else f for f in job]
-        self.job = np.array([_word(field) for field in fields], np.int64)
-        self.tasks = tasks
-        self.shared = shared and 1 < tasks < 1 << 31  # the scheduler counts them in 32 bits
-        self.scratch_bytes = scratch_bytes
-        self._tables = [field for field in fields if isinstance(field, np.ndarray)]
+    def only_if(self, condition: int) -> "Step":
+        return self._replace(tasks=select(condition, self.tasks, 0))
+
+
+ARENA, ABSOLUTE = 0, -1
+"""The slot that blocks lie in, and the one whose address is always 0."""
 
 
 class Location(NamedTuple):
-    """A tensor's address in a run: the index of one of the run's buffers, and a byte offset."""
+    """A tensor's address in a run: a byte offset in a block, a table, or the buffer of a slot."""
 
-    slot: int
+    base: int | Block | Table
     offset: int = 0
 
 
-class Program:
-    """A table of steps and their operands' locations, which one native call runs in order."""
+class Program(NamedTuple):
+    """A row for each step, for one native call to run in order. `memory` is all that they name."""
 
-    def __init__(self, steps: Iterable[tuple[Step, Sequence[Location]]]) -> None:
-        bound = [(step, places) for step, places in steps if step.tasks]
-        self.steps = [step for step, _ in bound]
-        self.scratch_bytes = round_up(max((s.scratch_bytes for s in self.steps), default=0))
-        self.table = np.zeros((len(bound), ROW_WORDS), np.int64)
-        for row, (step, places) in zip(self.table, bound, strict=True):
-            row[:LOCATIONS] = (
-                step.kernel,
-                address_of(step.job),
-                step.tasks,
-                step.shared,
-                len(places),
-            )
-            row[LOCATIONS : LOCATIONS + 2 * len(places)] = np.ravel(places)
+    table: Array
+    scratch_bytes: int
+    memory: object
 
 
-def task_count(work: float, most: int, threads: int) -> int:
+def task_count(work: int, most: int, threads: int) -> int:
     """Choose how many tasks, at most `most`, to split `work` vector multiply-adds into."""
     if threads == 1:
-        return min(1, most)
-    count = min(int(work // _SMALLEST_TASK), threads * _TASKS_PER_THREAD)
-    return min(most, max(1, count // threads * threads or count))
+        return minimum(1, most)
+    count = minimum(work // _SMALLEST_TASK, threads * _TASKS_PER_THREAD)
+    return minimum(most, maximum(1, select(count < threads, count, count // threads * threads)))
 
 
 def address_of(array: Array) -> int:
-    return int(array.ctypes.data)
-
-
-def _word(field: Field) -> int:
-    return address_of(field) if isinstance(field, np.ndarray) else field
+    """Read the first field after the object header, as in NumPy's ABI: `ctypes.data` is slow."""
+    return ctypes.c_ssize_t.from_address(id(array) + object.__basicsize__).value
 
 
 def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + (size - 1)) // size if is_static(size) and size > 0 else -(-count // size)
 
 
 def round_up(count: int, multiple: int = CACHE_LINE) -> int:
     return divide_up(count, multiple) * multiple
+
+
+def odd_lines(nbytes: int) -> int:
+    """Round up to an odd number of cache lines, so that rows fall in different cache sets."""
+    return (nbytes + CACHE_LINE - 1) // (2 * CACHE_LINE) * (2 * CACHE_LINE) + CACHE_LINE
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:

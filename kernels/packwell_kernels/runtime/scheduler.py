@@ -23,6 +23,7 @@ from packwell_kernels.codegen.numba_support import (
     store_word,
 )
 from packwell_kernels.runtime.program import (
+    ABSOLUTE,
     CACHE_LINE,
     JOB,
     KERNEL,
@@ -142,13 +143,13 @@ def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> i
     job_slot = 0
     for step in range(table, table + steps * ROW_WORDS * 8, ROW_WORDS * 8):
         for operand in range(load_word(step, OPERAND_COUNT)):
-            place = LOCATIONS + 2 * operand
-            store_word(
-                operands,
-                operand,
-                load_word(bases, load_word(step, place)) + load_word(step, place + 1),
-            )
-        shared = threads > 1 and load_word(step, SHARED) != 0
+            slot = load_word(step, LOCATIONS + 2 * operand)
+            base = 0 if slot == ABSOLUTE else load_word(bases, slot)
+            store_word(operands, operand, base + load_word(step, LOCATIONS + 2 * operand + 1))
+        # A job slot counts tasks in 32 bits.
+        shared = (
+            threads > 1 and load_word(step, SHARED) != 0 and 1 < load_word(step, TASKS) < _END // 2
+        )
         if shared and not job_slot:
             job_slot = _claim_job_slot(state, operands, scratch, scratch_bytes)
         if shared and job_slot:

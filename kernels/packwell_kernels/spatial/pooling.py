@@ -12,7 +12,12 @@ from packwell_kernels.codegen.types import F32, F64, I16, I32, U16, Type
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
-from packwell_kernels.runtime.program import Field, Step, Word
+from packwell_kernels.runtime.program import Field, Step, Table, Word
+from packwell_kernels.runtime.symbols import (
+    clip,
+    is_static,
+    select,
+)
 from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import Reducer, SlidingWindow, Strip
 from packwell_kernels.targets import Target
@@ -167,10 +172,10 @@ class Pooling:
         return self._step(_Maximum(self.dtype), lanes, self.dtype.limits[0], tables)
 
     def average(
-        self, counts: Sequence[Array], bounds: Bounds = UNBOUNDED, zero_point: int = 0
+        self, counts: Sequence[Table], bounds: Bounds = UNBOUNDED, zero_point: int = 0
     ) -> Step:
-        """Plan a mean. Its divisor is the product of `counts` by row and by column."""
-        down, across = (each.astype(np.int32) for each in counts)
+        """Plan a mean. Its divisor is the product of the int32 `counts` by row and by column."""
+        down, across = counts
         tables = _Tables[Field](self._numbers(bounds, zero_point), down, across)
         return self._step(_Average(self.dtype), self.target.lanes, zero_point, tables)
 
@@ -183,17 +188,26 @@ class Pooling:
             return np.array([*np.clip(bounds, *self.dtype.limits), zero_point], np.float32)
 
     def _step(self, reducer: Reducer, lanes: int, padding: float, extra: Sequence[Field]) -> Step:
-        lanes = lanes_within(self.source.channels, lanes)
         sizes = zip(self.result.size, self.padding, strict=True)
         ranges = [PositionRange(outputs, -before, 0) for outputs, before in sizes]
-        window = SlidingWindow(self.target, reducer, self.windows, lanes)
-        return window.step(self.source, self.result, ranges, padding, extra, self.threads)
+        channels = self.source.channels
+        # The widest vector that the channels fill. If their count is free, so is the kernel.
+        widths = [1 << n for n in range(lanes.bit_length())]
+        narrowest, *wider = (
+            SlidingWindow(self.target, reducer, self.windows, width)
+            for width in ([lanes_within(channels, lanes)] if is_static(channels) else widths)
+        )
+        step = narrowest.step(self.source, self.result, ranges, padding, extra, self.threads)
+        for window in wider:
+            kernel = select(channels >= window.lanes, window.kernel.address, step.kernel)
+            step = step._replace(kernel=kernel)
+        return step
 
 
-def taps_within(window: Window, outputs: int, before: int, start: int, stop: int) -> Array:
-    """For each output, how many taps fall on the inputs from `start` up to `stop`."""
-    firsts = np.arange(outputs) * window.stride - before
+def taps_within(window: Window, output: int, before: int, start: int, stop: int) -> int:
+    """How many of an output's taps fall on the inputs from `start` up to `stop`."""
+    first = output * window.stride - before
     low, high = (
-        np.clip(-((firsts - edge) // window.dilation), 0, window.size) for edge in (start, stop)
+        clip(-((first - edge) // window.dilation), 0, window.size) for edge in (start, stop)
     )
-    return np.asarray(high - low)
+    return high - low

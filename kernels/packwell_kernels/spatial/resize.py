@@ -4,7 +4,8 @@ An interpolated row serves every output row that needs it, so enlarging costs li
 stores.
 """
 
-from typing import Generic, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,25 @@ from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import I64
 from packwell_kernels.codegen.values import Pointer, Value
-from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.datatypes import DataType
 from packwell_kernels.geometry import Image
-from packwell_kernels.runtime.program import Field, Step, Word, round_up, task_count
+from packwell_kernels.runtime.program import Field, Step, Table, Word, round_up, task_count
+from packwell_kernels.runtime.symbols import (
+    ceil,
+    clip,
+    floor,
+    is_static,
+    select,
+    to_integer,
+)
 from packwell_kernels.spatial.rows import operand, task_rows
 from packwell_kernels.targets import Target
 
 _FRACTION_BITS = 11
+_OFFSET = np.dtype(np.int64)
+
+Coordinates = Callable[[Any], Any]
+"""Gives the source coordinate of an output's index, as the `element` of a table does."""
 
 
 class _Job(NamedTuple, Generic[Word]):
@@ -43,8 +56,8 @@ def bilinear(
     dtype: DataType,
     source: Image,
     result: Image,
-    rows: Array,
-    columns: Array,
+    rows: Coordinates,
+    columns: Coordinates,
     threads: int,
 ) -> Step:
     """Plan a step on (source, result), from the source coordinate of each output row and column.
@@ -52,31 +65,39 @@ def bilinear(
     Coordinates are clamped to the image. An NCHW tensor is a batch of one-channel images.
     """
     lines, line = result.batch * result.height, result.width * result.channels
-    tasks = task_count(6 * lines * line / target.lanes, lines, threads)
-    job = _Job[Field](
-        *result,
-        source.image_pitch,
-        *_samples(dtype, rows, source.height, source.row_pitch),
-        *_samples(dtype, columns, source.width, source.pixel_stride),
-        round_up(4 * line),
-        tasks,
-    )
-    kernel = resize(target, dtype, result.channels == 1)
-    return Step(kernel.address, job, tasks, 2 * round_up(4 * line))
+    tasks = task_count(6 * lines * line // target.lanes, lines, threads)
+    job: list[Field] = [*result, source.image_pitch]
+    job += _samples(dtype, rows, result.height, source.height, source.row_pitch)
+    job += _samples(dtype, columns, result.width, source.width, source.pixel_stride)
+    job += round_up(4 * line), tasks
+    if is_static(result.channels):
+        kernel = resize(target, dtype, result.channels == 1).address
+    else:
+        kernel = select(
+            result.channels == 1, *(resize(target, dtype, p).address for p in (True, False))
+        )
+    return Step(kernel, job, tasks, 2 * round_up(4 * line))
 
 
-def _samples(dtype: DataType, places: Array, size: int, pitch: int) -> tuple[Array, Array, Array]:
-    places = np.clip(places, 0, size - 1)
-    before, after = np.floor(places), np.ceil(places)
-    # Two halves of one pixel are that pixel, whereas a weight of 0 would make an infinity NaN.
-    weights = np.where(before == after, 0.5, places - before)
-    if dtype.quantized:
-        weights = np.rint(weights * (1 << _FRACTION_BITS))
-    return (
-        before.astype(np.int64) * pitch,
-        after.astype(np.int64) * pitch,
-        weights.astype(dtype.bias),
-    )
+def _samples(
+    dtype: DataType, coordinates: Coordinates, outputs: int, size: int, pitch: int
+) -> list[Table]:
+    def place(output: int) -> Any:
+        return clip(coordinates(output), 0, size - 1)
+
+    def weight(output: int) -> Any:
+        # Two halves of one pixel are that pixel, whereas a weight of 0 would make an infinity NaN.
+        fraction = place(output) - floor(place(output))
+        fraction = select(fraction == 0, 0.5, fraction)
+        if not dtype.quantized:
+            return fraction
+        return to_integer(fraction * (1 << _FRACTION_BITS) + 2.0**52 - 2.0**52)  # Ties to even.
+
+    return [
+        Table(outputs, _OFFSET, lambda output: to_integer(floor(place(output))) * pitch),
+        Table(outputs, _OFFSET, lambda output: to_integer(ceil(place(output))) * pitch),
+        Table(outputs, dtype.bias, weight),
+    ]
 
 
 def _blend(first: Value, second: Value, weight: Value) -> Value:

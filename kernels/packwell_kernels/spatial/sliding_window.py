@@ -10,15 +10,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Generic, NamedTuple, Protocol
 
-import numpy as np
-
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.types import I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.geometry import Image, PositionRange, Window
-from packwell_kernels.runtime.program import Field, Step, Word, round_up, task_count
+from packwell_kernels.runtime.program import Field, Step, Table, Word, round_up, task_count
+from packwell_kernels.runtime.symbols import (
+    both,
+    maximum,
+    minimum,
+)
 from packwell_kernels.spatial.rows import OutputRow, operand, task_rows
 from packwell_kernels.targets import Target
 
@@ -186,16 +189,16 @@ class SlidingWindow:
         (y, x), (down, across), dtype = ranges, self.windows, self.reducer.dtype
         run = TapGroup.of(across)
         rows, runs_across = result.batch * y.positions, across.size // run.taps
-        vectors = rows * x.positions * result.channels / self.lanes
+        vectors = rows * x.positions * result.channels // self.lanes
         tasks = task_count(vectors * (down.size * across.size + 8), rows, threads)
-        pitch = round_up(run.columns(min(_LISTED_OUTPUTS, x.positions)), 4)
+        pitch = round_up(run.columns(minimum(_LISTED_OUTPUTS, x.positions)), 4)
         job = Job[Field](
             result.batch,
             y.positions,
             x.positions,
             tasks,
             source.channels,
-            np.full(source.channels, padding_value, dtype.numpy),
+            Table(source.channels, dtype.numpy, lambda _: padding_value),
             *source.size,
             source.pixel_stride * dtype.size,
             y.input_origin,
@@ -212,4 +215,6 @@ class SlidingWindow:
             x.output_step * result.pixel_stride,
             pitch,
         )
-        return Step(self.kernel.address, [*job, *extra], tasks, 8 * pitch * down.size * runs_across)
+        scratch = 8 * maximum(pitch, 0) * down.size * runs_across
+        step = Step(self.kernel.address, [*job, *extra], tasks, scratch)
+        return step.only_if(both(y.positions > 0, x.positions > 0))

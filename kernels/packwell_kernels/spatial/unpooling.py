@@ -46,7 +46,7 @@ def unpooling(
 ) -> Step:
     """Plan a step on (source, dense indices, result). The result must lie within the windows."""
     rows = result.batch * result.height
-    tasks = task_count(8 * rows * result.width * result.channels / target.lanes, rows, threads)
+    tasks = task_count(8 * rows * result.width * result.channels // target.lanes, rows, threads)
     job = _Job(*result, *source.size, source.pixel_stride, *pool, *padding, zero, tasks)
     return Step(unpool(target, dtype).address, job, tasks)
 

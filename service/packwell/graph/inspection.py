@@ -86,7 +86,7 @@ def _read(path: str | PathLike[str]) -> _Contents:
         simplify(importer.graph, file.meter)
     layers = [
         (layer_identity(node), _weight_bytes(node))
-        for node in importer.graph.nodes
+        for node in importer.graph.all_nodes()
         if node.op == "Layer"
     ]
     report = FileReport(

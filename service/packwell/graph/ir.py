@@ -1,7 +1,7 @@
 """The intermediate representation, which import produces, the passes rewrite and lowering reads."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,11 @@ class Node:
         name, *arguments = self.attributes["formula"][0]
         return name if arguments == list(range(len(self.inputs))) else None
 
+    @property
+    def bodies(self) -> dict[str, "Graph"]:
+        """The subgraphs of an If, a Loop or a Scan."""
+        return {name: each for name, each in self.attributes.items() if isinstance(each, Graph)}
+
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
@@ -86,6 +91,13 @@ class Graph:
     inputs: list[Port]
     outputs: list[Port]
     nodes: list[Node]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes, each followed by those of its bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}

@@ -51,13 +51,7 @@ class Blueprint:
     @classmethod
     def from_graph(cls, graph: Graph) -> "Blueprint":
         writer = _Writer()
-        document = {
-            "format": FORMAT,
-            "inputs": [writer.port(port) for port in graph.inputs],
-            "nodes": [writer.node(node) for node in graph.nodes],
-            "outputs": [writer.port(port) for port in graph.outputs],
-            "values": writer.values,
-        }
+        document = {"format": FORMAT, **writer.graph(graph), "values": writer.values}
         document["tensors"] = {d: [s.dtype.name, s.shape] for d, s in writer.tensors.items()}
         return cls(document, writer.tensors)
 
@@ -98,29 +92,35 @@ class Blueprint:
             Value(np.dtype(entry["dtype"])) if len(entry) == 1 else Value.of(self._read(entry))
             for entry in self._document["values"]
         ]
+        return self._graph(self._document, values)
 
+    def _graph(self, document: Mapping[str, Any], values: list[Value]) -> Graph:
         nodes = [
             Node(
                 entry["op"],
                 [None if number is None else values[number] for number in entry["inputs"]],
                 [values[number] for number in entry["outputs"]],
-                self._read(entry["attributes"]),
+                self._read(entry["attributes"])
+                | {
+                    name: self._graph(body, values)
+                    for name, body in entry.get("bodies", {}).items()
+                },
                 entry["label"],
             )
-            for entry in self._document["nodes"]
+            for entry in document["nodes"]
         ]
-        inputs, outputs = (self._ports(side, values) for side in ("inputs", "outputs"))
+        inputs, outputs = (self._ports(document[side], values) for side in ("inputs", "outputs"))
         return Graph(inputs, outputs, nodes)
 
-    def _ports(self, side: str, values: list[Value]) -> list[Port]:
+    def _ports(self, entries: list[dict[str, Any]], values: list[Value]) -> list[Port]:
         return [
             Port(e["name"], values[e["value"]], None if e["shape"] is None else tuple(e["shape"]))
-            for e in self._document[side]
+            for e in entries
         ]
 
     def _specs(self, side: str) -> tuple[TensorSpec, ...]:
         values = [Value(np.dtype(entry["dtype"])) for entry in self._document["values"]]
-        return tuple(port.spec for port in self._ports(side, values))
+        return tuple(port.spec for port in self._ports(self._document[side], values))
 
     def _read(self, item: Any) -> Any:
         match item:
@@ -144,17 +144,27 @@ class _Writer:
         self.tensors: dict[str, Source] = {}
         self._numbers: dict[Value, int] = {}
 
+    def graph(self, graph: Graph) -> dict[str, Any]:
+        return {
+            "inputs": [self.port(port) for port in graph.inputs],
+            "nodes": [self.node(node) for node in graph.nodes],
+            "outputs": [self.port(port) for port in graph.outputs],
+        }
+
     def port(self, port: Port) -> dict[str, Any]:
         return {"name": port.name, "value": self._number(port.value), "shape": port.shape}
 
     def node(self, node: Node) -> dict[str, Any]:
+        bodies = {name: self.graph(body) for name, body in node.bodies.items()}
         return {
             "op": node.op,
             "label": node.label,
             "inputs": [None if value is None else self._number(value) for value in node.inputs],
             "outputs": [self._number(value) for value in node.outputs],
-            "attributes": self._write(node.attributes),
-        }
+            "attributes": self._write(
+                {k: v for k, v in node.attributes.items() if k not in bodies}
+            ),
+        } | ({"bodies": bodies} if bodies else {})
 
     def _number(self, value: Value) -> int:
         if value not in self._numbers:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -22,11 +22,15 @@ from packwell.operators.parameters import (
     whole_number,
 )
 from packwell.operators.plan import Plan, Shape, Signature, TensorSpec, nbytes
-from packwell.operators.process import ThreadPool, default_pool, find_target
+from packwell.operators.process import ThreadPool, default_pool, find_target, planned_runs
+from packwell.operators.variants import Variants
+from packwell.operators.windows import OutputAxis
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image
 from packwell_kernels.runtime import direct_call
-from packwell_kernels.runtime.program import Location, Program, Step
+from packwell_kernels.runtime.program import Location, Step
+from packwell_kernels.runtime.reshape import BoundStep, Frame, Reshaper, Template
+from packwell_kernels.runtime.symbols import Trace
 
 __all__ = ["Operator", "Outline", "TensorSpec"]
 
@@ -39,11 +43,11 @@ class Outline:
     result: Image
     path: str
     taps: int  # multiply-adds for each output value
-    steps: Callable[[int], Sequence[Step]]  # for so many threads
+    axes: Sequence[OutputAxis] = ()  # if it has windows
 
 
 class Operator(ABC):
-    """An immutable operator. A subclass reads its parameters, and implements `_outline`."""
+    """An immutable operator. A subclass reads its parameters, and has `_outline` and `_steps`."""
 
     type: ClassVar[str]
     weighted: ClassVar[bool] = False
@@ -66,6 +70,7 @@ class Operator(ABC):
             yield parameters
             parameters.refuse_unknown()
         direct_call.prepare()
+        self._variants: Variants[None] = Variants()
         self._parameters = MappingProxyType(parameters.accepted)
         self._frozen = True
 
@@ -156,9 +161,32 @@ class Operator(ABC):
         sparse = outline.result.pixel_stride > outline.result.channels
         return Signature(type(self).__name__, inputs, outputs, sparse, self._check_values)
 
-    def _program(self, outline: Outline, operands: int, threads: int) -> Program:
+    @abstractmethod
+    def _steps(self, outline: Outline, threads: int) -> Sequence[Step]:
+        """Plan the steps, once for all shapes: the outline's sizes are symbols."""
+
+    def _bound_steps(self, outline: Outline, operands: int, threads: int) -> Iterable[BoundStep]:
         places = [Location(slot) for slot in range(operands)]
-        return Program((step, places) for step in outline.steps(threads))
+        return ((step, places) for step in self._steps(outline, threads))
+
+    def _reshape(self, outline: Outline, operands: int, threads: int) -> Frame:
+        source, result = outline.source, outline.result
+
+        def plan(trace: Trace) -> tuple[Reshaper, None]:
+            planned_runs["planned"] += 1
+            sizes: list[Any] = trace.inputs
+            images = map(
+                Image._make, ([*sizes[:3], *source[3:]], [sizes[0], *sizes[3:5], *result[3:]])
+            )
+            axes = [OutputAxis(*sizes[n : n + 3]) for n in range(5, len(sizes), 3)]
+            symbolic = replace(outline, source=next(images), result=next(images), axes=axes)
+            (template := Template(trace)).add_program(
+                self._bound_steps(symbolic, operands, threads)
+            )
+            return Reshaper(template), None
+
+        sizes = [*source[:3], *result.size, *(n for axis in outline.axes for n in axis)]
+        return self._variants.reshape((threads, source[3:]), sizes, plan)[1]
 
     def _options(self, given: Mapping[str, object]) -> dict[str, Any]:
         options = Parameters(given)
@@ -189,10 +217,10 @@ class Operator(ABC):
             Budget().check(nbytes(signature.inputs[0]))
             meter = Meter(budget or Budget())
             meter.charge(sum(map(nbytes, signature.outputs)), values * outline.taps)
-            meter.charge_table(sum(result.size))
             operands = len(signature.inputs) + len(signature.outputs)
-            program = self._program(outline, operands, pool.threads)
-            meter.charge(pool.threads * program.scratch_bytes)
+            frame = self._reshape(outline, operands, pool.threads)
+            meter.charge(frame.table_bytes + pool.threads * frame.scratch_bytes)
+            (program,), _ = frame.programs()
         return Plan(signature, outline.path, program, pool, self.entry)
 
     def __call__(

@@ -1,8 +1,14 @@
 """The limits on one run, and the meter that operators and models alike charge against them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from packwell.errors import TooLarge
+from packwell_kernels.runtime.symbols import (
+    hint,
+    maximum,
+)
 
 _TABLE_ENTRY_BYTES = 32  # an index table's entry, with the temporaries that make it
 _NUMPY_ELEMENT_COST = 64  # the multiply-adds that a kernel does while NumPy handles one element
@@ -14,6 +20,8 @@ class Budget:
 
     bytes: int = 1 << 46
     multiply_adds: int = 1 << 62
+    loop_iterations: int = 1_000_000
+    """The turns of all of a run's Loop and Scan nodes together."""
 
     def check(self, nbytes: int, multiply_adds: int = 0) -> None:
         if nbytes > self.bytes:
@@ -28,16 +36,28 @@ class Budget:
 
 
 class Meter:
-    """The running cost of one plan. Charge it before taking the memory, or doing the work."""
+    """The running cost of a plan or a run. Charge it before taking the memory, or doing the work.
+
+    While a plan is traced the costs are symbols, which each run then checks at its own shape.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.bytes = self.multiply_adds = 0
+        self.bytes = self.multiply_adds = self.largest_tensor = 0
 
     def charge(self, nbytes: int = 0, multiply_adds: int = 0) -> None:
         self.bytes += nbytes
         self.multiply_adds += multiply_adds
-        self.budget.check(self.bytes, self.multiply_adds)
+        self.budget.check(hint(self.bytes), hint(self.multiply_adds))
+
+    def check_tensor(self, shape: Sequence[int], itemsize: int) -> None:
+        """Limit a tensor that may take no memory, such as a broadcast or an empty one."""
+        nbytes = prod(size or 1 for size in shape) * itemsize
+        self.largest_tensor = maximum(self.largest_tensor, nbytes)
+        if hint(nbytes) > (limit := self.budget.bytes):
+            raise TooLarge(
+                f"a tensor of shape {list(shape)} takes {nbytes} bytes, and the limit is {limit}"
+            )
 
     def charge_table(self, entries: int) -> None:
         """Charge for a table with an entry for each index of an axis."""

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from packwell.cache import EntrySource
@@ -43,8 +42,7 @@ class FullyConnected(WeightedOperator):
             raise invalid_value("the input shape", shape, "of one axis or more")
         source = self._source((math.prod(shape[:-1]), 1, 1, shape[-1]))
         result = self._result(source, (1, 1))
-        steps = partial(self._packed.steps, source, result, (0, 0))
-        return Outline(source, result, self._packed.method, source.channels, steps)
+        return Outline(source, result, self._packed.method, source.channels)
 
     def _signature(self, shape: Shape, outline: Outline) -> Signature:
         flat = super()._signature(shape, outline)

@@ -78,6 +78,8 @@ def number(name: str, value: object) -> float:
 
 
 def whole_number(name: str, value: object, lowest: float, highest: float = math.inf) -> int:
+    if type(value) is int and lowest <= value <= min(highest, 2**53):
+        return value  # Each new shape comes this way several times.
     parsed = number(name, value)
     if not parsed.is_integer() or not lowest <= parsed <= highest:
         limits = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"

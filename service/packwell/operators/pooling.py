@@ -1,6 +1,7 @@
 """The max, average and argmax pooling operators. They accept `cache`, and do not use it."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,19 +54,17 @@ class _Pooling(Operator):
         source, windows = self._source(shape), self._windows
         axes = sliding_output(source.size, windows, self._padding, self._ceil_mode)
         result = self._result(source, (axis.size for axis in axes))
+        for name, window, axis, length in zip(AXES, windows, axes, source.size, strict=True):
+            if (output := axis.empty_window(length, window)) is not None:
+                raise _only_padding(name, output)
+        return Outline(source, result, "pooling", windows[0].size * windows[1].size, axes)
 
-        def steps(threads: int) -> list[Step]:
-            for axis, window, output, length in zip(AXES, windows, axes, source.size, strict=True):
-                taps = output.tap_counts(length, window)
-                if not taps.all():
-                    raise _only_padding(axis, int(taps.argmin()))
-            where = source, result, leading_padding(axes), threads
-            return [self._step(Pooling(self._target, self._dtype, windows, *where), axes)]
-
-        return Outline(source, result, "pooling", windows[0].size * windows[1].size, steps)
+    def _steps(self, outline: Outline, threads: int) -> list[Step]:
+        where = outline.source, outline.result, leading_padding(outline.axes), threads
+        return [self._step(Pooling(self._target, self._dtype, self._windows, *where), outline.axes)]
 
     @abstractmethod
-    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step: ...
+    def _step(self, pooling: Pooling, axes: Sequence[OutputAxis]) -> Step: ...
 
 
 def _only_padding(axis: str, output: int) -> InvalidParameter:
@@ -106,7 +105,7 @@ class MaxPooling2D(_ReducingPooling):
 
     type = "max_pooling2d"
 
-    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step:
+    def _step(self, pooling: Pooling, axes: Sequence[OutputAxis]) -> Step:
         return pooling.maximum(self._bounds)
 
 
@@ -124,7 +123,7 @@ class AveragePooling2D(_ReducingPooling):
         if self._dtype.quantized:
             self._zero_point = given.require("input_zero_point", stored_integer(self._dtype), 0)
 
-    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step:
+    def _step(self, pooling: Pooling, axes: Sequence[OutputAxis]) -> Step:
         counts = [
             axis.tap_counts(length, window, self._counts_padding)
             for axis, length, window in zip(axes, pooling.source.size, self._windows, strict=True)
@@ -153,5 +152,5 @@ class ArgmaxPooling2D(_Pooling):
     def _output_specs(self, result: Image) -> tuple[TensorSpec, ...]:
         return *super()._output_specs(result), index_spec(result)
 
-    def _step(self, pooling: Pooling, axes: list[OutputAxis]) -> Step:
+    def _step(self, pooling: Pooling, axes: Sequence[OutputAxis]) -> Step:
         return pooling.argmax()

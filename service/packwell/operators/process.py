@@ -1,7 +1,7 @@
 """What a process's operators and models share: the CPU target, the default pool and work timers."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 
 from packwell.errors import InvalidParameter
@@ -14,6 +14,8 @@ from packwell_kernels.targets import Target, TargetError, current_target, target
 _MOST_THREADS = 1024
 
 seconds_spent: defaultdict[str, float] = defaultdict(float)
+planned_runs = Counter[str]()
+"""The runs and setups that had to plan in Python, under "planned"."""
 compile_listeners = code_cache.compile_listeners
 compile_runtime = numba_support.compile_all
 

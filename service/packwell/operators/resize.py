@@ -1,25 +1,27 @@
 """The bilinear resize operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import MappingProxyType
 from typing import Any
-
-import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.operators.base import Operator, Outline
 from packwell.operators.parameters import one_of, pair
 from packwell.operators.plan import Shape
-from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image, Pair
-from packwell_kernels.runtime.program import Location, Program, Step
+from packwell_kernels.runtime.program import Location, Step
+from packwell_kernels.runtime.reshape import BoundStep
+from packwell_kernels.runtime.symbols import (
+    maximum,
+)
 from packwell_kernels.spatial.resize import bilinear
 
 # The source coordinate of each output, from the lengths of the input and the output.
-_MODES: dict[str, Callable[[Array, int, int], Array]] = {
-    "half_pixel": lambda o, inputs, outputs: (o + 0.5) * inputs / outputs - 0.5,
-    "align_corners": lambda o, inputs, outputs: o * (inputs - 1) / max(1, outputs - 1),
-    "tensorflow_legacy": lambda o, inputs, outputs: o * inputs / outputs,
+_MODES: dict[str, Callable[[int, int, int], float]] = {
+    "half_pixel": lambda inputs, outputs, o: (o + 0.5) * inputs / outputs - 0.5,
+    "align_corners": lambda inputs, outputs, o: o * (inputs - 1) / maximum(1, outputs - 1),
+    "tensorflow_legacy": lambda inputs, outputs, o: o * inputs / outputs,
 }
 
 
@@ -52,32 +54,27 @@ class ResizeBilinear2D(Operator):
         if output_size is None:
             raise InvalidParameter("output_size is missing: give it at creation or at setup")
         source = self._source(shape, self._layout.upper())
-        result = self._result(source, output_size)
+        return Outline(source, self._result(source, output_size), self._layout, 4)
 
-        def steps(threads: int) -> list[Step]:
-            rows, columns = (
-                _MODES[self._mode](np.arange(outputs), inputs, outputs)
-                for inputs, outputs in zip(source.size, result.size, strict=True)
-            )
-            images = source, result
-            if self._layout == "nchw":
-                batch = 1 if self._leaves_planes(source, result) else source.batch
-                images = _planes(source, batch), _planes(result, batch)
-            return [bilinear(self._target, self._dtype, *images, rows, columns, threads)]
-
-        return Outline(source, result, self._layout, 4, steps)
+    def _steps(self, outline: Outline, threads: int) -> list[Step]:
+        images = source, result = outline.source, outline.result
+        rows, columns = map(partial, [_MODES[self._mode]] * 2, source.size, result.size)
+        if self._layout == "nchw":
+            batch = 1 if self._leaves_planes(source, result) else source.batch
+            images = _planes(source, batch), _planes(result, batch)
+        return [bilinear(self._target, self._dtype, *images, rows, columns, threads)]
 
     def _leaves_planes(self, *images: Image) -> bool:
         return self._layout == "nchw" and any(i.pixel_stride > i.channels for i in images)
 
-    def _program(self, outline: Outline, operands: int, threads: int) -> Program:
+    def _bound_steps(self, outline: Outline, operands: int, threads: int) -> Iterable[BoundStep]:
         images = outline.source, outline.result
         if not self._leaves_planes(*images):
-            return super()._program(outline, operands, threads)
+            return super()._bound_steps(outline, operands, threads)
         # Unused planes lie between the images of the batch, so each gets the step to itself.
-        (step,) = outline.steps(threads)
+        (step,) = self._steps(outline, threads)
         sizes = [image.image_pitch * self._dtype.size for image in images]
-        return Program(
+        return (
             (step, [Location(slot, item * size) for slot, size in enumerate(sizes)])
             for item in range(outline.source.batch)
         )

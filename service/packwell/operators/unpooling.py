@@ -55,12 +55,11 @@ class Unpooling2D(Operator):
         source, size = self._source(shape), self._size
         axes = cropped_output((source.height * size[0], source.width * size[1]), self._padding)
         result = self._result(source, (axis.size for axis in axes))
+        return Outline(source, result, "unpooling", 1, axes)
 
-        def steps(threads: int) -> list[Step]:
-            geometry = source, result, size, leading_padding(axes)
-            return [unpooling(self._target, self._dtype, *geometry, self._zero, threads)]
-
-        return Outline(source, result, "unpooling", 1, steps)
+    def _steps(self, outline: Outline, threads: int) -> list[Step]:
+        geometry = outline.source, outline.result, self._size, leading_padding(outline.axes)
+        return [unpooling(self._target, self._dtype, *geometry, self._zero, threads)]
 
 
 def _check_indices(size: Pair, _: Array, index: Array) -> None:

@@ -22,6 +22,7 @@ from packwell.operators.source import Source
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image
+from packwell_kernels.runtime.program import Step
 
 
 class WeightedOperator(Operator):
@@ -61,6 +62,10 @@ class WeightedOperator(Operator):
         )
         self.entry = self._packed.entry
 
+    def _steps(self, outline: Outline, threads: int) -> list[Step]:
+        padding = leading_padding(outline.axes)
+        return self._packed.steps(outline.source, outline.result, padding, threads)
+
 
 class FilterOperator(WeightedOperator):
     """A convolution or a deconvolution."""
@@ -94,5 +99,4 @@ class FilterOperator(WeightedOperator):
 
     def _outline_of(self, source: Image, axes: list[OutputAxis], path: str, taps: int) -> Outline:
         result = self._result(source, (axis.size for axis in axes))
-        steps = partial(self._packed.steps, source, result, leading_padding(axes))
-        return Outline(source, result, path, taps * self._packed.filter.group_in, steps)
+        return Outline(source, result, path, taps * self._packed.filter.group_in, axes)

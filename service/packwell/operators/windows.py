@@ -1,13 +1,19 @@
 """How windows and padding set the size of an output, for operators and for models' nodes alike."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.operators.parameters import Padding, Sides, axis_length
-from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Pair, Window
-from packwell_kernels.runtime.program import divide_up
+from packwell_kernels.runtime.program import Table, divide_up
+from packwell_kernels.runtime.symbols import (
+    both,
+    maximum,
+)
 from packwell_kernels.spatial.pooling import taps_within
 
 Windows = tuple[Window, Window]
@@ -31,7 +37,7 @@ class OutputAxis(NamedTuple):
         before, after = pads
         room = length + before + after - window.extent
         size = (divide_up(room, window.stride) if ceil else room // window.stride) + 1
-        return cls(size - (ceil and (size - 1) * window.stride >= before + length), before, after)
+        return cls(size - both(ceil, (size - 1) * window.stride >= before + length), before, after)
 
     @classmethod
     def same(cls, length: int, window: Window, odd_last: bool = True) -> "OutputAxis":
@@ -42,13 +48,24 @@ class OutputAxis(NamedTuple):
     @classmethod
     def split(cls, size: int, padding: int, odd_last: bool = True) -> "OutputAxis":
         """With `padding` divided between the two sides."""
-        before = max(0, padding + (not odd_last)) // 2
-        return cls(size, before, max(0, padding) - before)
+        before = maximum(0, padding + (not odd_last)) // 2
+        return cls(size, before, maximum(0, padding) - before)
 
-    def tap_counts(self, length: int, window: Window, with_padding: bool = False) -> Array:
+    def tap_counts(self, length: int, window: Window, with_padding: bool = False) -> Table:
         """For each output, the taps that fall on the input, or on its padding too."""
-        edges = (-self.before, length + self.after) if with_padding else (0, length)
-        return taps_within(window, self.size, self.before, *edges)
+        start, stop = (-self.before, length + self.after) if with_padding else (0, length)
+        count = partial(taps_within, window, before=self.before, start=start, stop=stop)
+        return Table(self.size, np.dtype(np.int32), count)
+
+    def empty_window(self, length: int, window: Window, with_padding: bool = False) -> int | None:
+        """The first output that has no tap to count, if there is one."""
+        count = self.tap_counts(length, window, with_padding).element
+        # Unless a window can step over the whole input, only those at the ends can miss it.
+        if length >= window.dilation and count(0) and count(self.size - 1):
+            return None
+        static = OutputAxis(*map(int, self)).tap_counts(int(length), window, with_padding)
+        counts = static.element(np.arange(static.length))
+        return None if counts.all() else int(counts.argmin())
 
 
 def windows_of(size: Pair, stride: Pair, dilation: Pair = (1, 1)) -> Windows:
@@ -95,5 +112,5 @@ def cropped_output(lengths: Pair, padding: Sides) -> list[OutputAxis]:
 
 def leading_padding(axes: Sequence[OutputAxis]) -> Pair:
     """The padding at the top and on the left. A single axis is the width."""
-    *_, top, left = 0, *(axis.before for axis in axes)
+    *_, top, left = 0, 0, *(axis.before for axis in axes)
     return top, left

@@ -16,7 +16,7 @@ import numpy as np
 from packwell.cache import CacheStats, EntryInfo
 from packwell.errors import InvalidState
 from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name, work_seconds
-from packwell.operators.process import compile_listeners
+from packwell.operators.process import compile_listeners, planned_runs
 from packwell.server import access
 from packwell.server.access import Role
 from packwell.server.compile_log import CompileLog
@@ -99,7 +99,9 @@ class InferenceService:
         target_name()  # A bad PACKWELL_TARGET should stop the start, not each request.
         compile_listeners.append(self._compile_log)
         settings, pool = self.settings, ThreadPool(self._threads)
-        budget = Budget(settings.max_run_bytes, settings.max_multiply_adds)
+        budget = Budget(
+            settings.max_run_bytes, settings.max_multiply_adds, settings.max_loop_iterations
+        )
         self._executor = Executor(pool, budget, settings.max_plans)
         self._models = ModelManager(settings, pool, self._tick)
 
@@ -226,7 +228,7 @@ class InferenceService:
         self._compile_log.tick()
 
     def _count_work(self) -> None:
-        self.metrics.work(work_seconds())
+        self.metrics.work({**work_seconds(), **planned_runs})
 
     # The repository. `kind` is "operator" or "model".
 

@@ -54,6 +54,7 @@ class Settings:
     max_model_bytes: int = _setting(2 * GIB, "A model upload, after decompression.", min=1)
     max_run_bytes: int = _setting(GIB, "The outputs and scratch space of a request.", min=1)
     max_multiply_adds: int = _setting(10**13, "The multiply-adds of a request.", min=1)
+    max_loop_iterations: int = _setting(10**6, "The turns of all loops in a request.", min=1)
     max_queue: int = _setting(64, "Requests that may wait for a thread.", min=0)
     max_queue_bytes: int = _setting(2 * GIB, "Bodies and unread answers held at once.", min=1)
     max_plans: int = _setting(256, "Operator plans kept for reuse.", min=0)

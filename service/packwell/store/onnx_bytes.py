@@ -10,13 +10,14 @@ from packwell.graph.onnx.protobuf import delimited_fields
 
 # Smaller tensors stay in the skeleton: a file of their own would cost more than sharing saves.
 _MIN_PIECE_BYTES = 4096
+_DEEPEST = 100  # messages within one another. The parser refuses more.
 
 # Field numbers from onnx.proto, for the ways down from a model to the values of a tensor.
 _FIELDS = {
     "model": {7: "graph"},
     "graph": {1: "node", 5: "tensor"},
     "node": {5: "attribute"},
-    "attribute": {5: "tensor"},
+    "attribute": {5: "tensor", 6: "graph"},
     "tensor": {**dict.fromkeys((4, 5, 7, 9, 10, 11), "values"), 13: "external"},
     "external": {1: "key", 2: "value"},
 }
@@ -57,10 +58,12 @@ def external_files(content: bytes) -> list[str]:
     return sorted(locations)
 
 
-def _leaves(view: memoryview, message: str, start: int, end: int) -> Iterator[tuple[str, int, int]]:
-    for field in delimited_fields(view, start, end):
+def _leaves(
+    view: memoryview, message: str, start: int, end: int, depth: int = 0
+) -> Iterator[tuple[str, int, int]]:
+    for field in delimited_fields(view, start, end) if depth < _DEEPEST else ():
         kind = _FIELDS[message].get(field.number)
         if kind in _FIELDS:
-            yield from _leaves(view, kind, field.start, field.end)
+            yield from _leaves(view, kind, field.start, field.end, depth + 1)
         elif kind:
             yield kind, field.start, field.end

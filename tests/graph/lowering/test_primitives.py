@@ -13,7 +13,8 @@ from packwell.graph.lowering.views import View
 from packwell.operators import Budget, find_target
 from packwell.operators.budget import Meter
 from packwell_kernels.elementwise import mapping
-from packwell_kernels.runtime.program import Location, Program
+from packwell_kernels.runtime.program import Location, Lookup
+from packwell_kernels.runtime.reshape import program_of
 from packwell_kernels.targets import TARGETS
 from tests.support.guard import guarded, poisoned, run_with_guarded_scratch
 
@@ -63,7 +64,7 @@ class Bench:
             if isinstance(action, NativeAction):
                 arrays = [self.array(view) for view in action.tensors]
                 places = [Location(slot) for slot in range(len(arrays))]
-                program = Program((step, places) for step in action.steps())
+                program = program_of((step, places) for step in action.steps())
                 run_with_guarded_scratch(program, arrays)
         actual = self.array(result)
         tolerance = max(tolerance, 1e-3) if tolerance and result.dtype == "f2" else tolerance
@@ -135,7 +136,7 @@ def test_lookup(benches, dtype):
                 values = np.pad(values, border, constant_values=5).take(positions[axis], axis)
         alike = bench.b.new(values.shape, x.dtype, x.order)
         result = alike if bench.at_end else bench.room(values.shape, dtype)
-        bench.b.gather(x, positions, result, np.array(5))
+        bench.b.gather(x, {axis: Lookup(at) for axis, at in positions.items()}, result, 5)
         bench.check(result, values)
 
 

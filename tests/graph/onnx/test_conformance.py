@@ -20,7 +20,11 @@ EXCLUSIONS = {
     "cropping resizes": ("tf_crop_and_resize", "tf_crop_and_resize"),
     "training": ("training", "training_mode"),
     "blocked quantization": ("quantizelinear_blocked", "block_size"),
-    "sequences and optionals": ("identity_(sequence|opt)", "only tensors"),
+    "sequences and optionals": (
+        "identity_(sequence|opt)|_(if|loop).*_(seq|opt)",
+        "only tensors|operator is not",
+    ),
+    "opsets before 9": ("test_scan_sum$", "opset 8"),
     "types that numpy lacks, and strings": (
         "(?i)bfloat16|float[468]|e[45]m[23]|e8m0|int[24]|string",
         "element type",

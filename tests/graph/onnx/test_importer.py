@@ -27,12 +27,13 @@ def test_every_refusal_is_listed_at_once():
     y = net.Resize(net.Hardmax(x), "", [1.0, 1, 2, 2], mode="cubic", antialias=1)
     y = net.Relu(net.MaxPool(y, kernel_shape=[2, 2, 2]), leak=0.5)
     wide = net.Sqrt(net.Cast(x, to=onnx.TensorProto.DOUBLE))
-    shaped = net.Reshape(x, net.Cast(net.Sigmoid(net.input(noise(4))), to=onnx.TensorProto.INT64))
+    inner = net.body([], lambda: [net.Hardmax(x, axis=1)])
+    branched = net.If(net.input(True), then_branch=inner, else_branch=net.body([], lambda: [x]))
     volume = net.Conv(net.input(noise(1, 1, 3, 3, 3)), noise(1, 1, 2, 2, 2))
     with pytest.raises(pw.UnsupportedParameter) as refusal:
-        pw.Model(net.file(y, wide, shaped, volume))
+        pw.Model(net.file(y, wide, branched, volume))
     parts = ["Hardmax node 'n0'", "'cubic'", "antialias 1", "[2, 2, 2]", "attribute leak"]
-    for part in [*parts, "float64", "Sigmoid node 'n6': a shape depends", "3-D"]:
+    for part in [*parts, "float64", "Hardmax node 'n6'", "3-D"]:
         assert part in str(refusal.value)
 
 

@@ -10,7 +10,8 @@ from packwell_kernels.codegen.math_functions import FUNCTIONS
 from packwell_kernels.datatypes import FLOAT32
 from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
 from packwell_kernels.geometry import Image
-from packwell_kernels.runtime.program import Location, Program
+from packwell_kernels.runtime.program import Location
+from packwell_kernels.runtime.reshape import program_of
 from tests.operators.checks import assert_matches, random_tensor
 from tests.support import reference
 from tests.support.guard import GuardedWeights, guarded, poisoned, run_with_guarded_scratch
@@ -42,7 +43,7 @@ def apply(kind, weights, stages, x, shape, *residual, padding=0, **geometry):
     arrays = [guarded(array) for array in (x, poisoned(shape, np.float32), *residual)]
     places = [Location(slot) for slot in range(len(arrays))]
     steps = packed.steps(*images, (padding, padding), threads=2)
-    run_with_guarded_scratch(Program((step, places) for step in steps), arrays)
+    run_with_guarded_scratch(program_of((step, places) for step in steps), arrays)
     return arrays[1]
 
 

@@ -8,7 +8,8 @@ import pytest
 import packwell as pw
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import I64
-from packwell_kernels.runtime.program import Location, Program, Step, address_of
+from packwell_kernels.runtime.program import Location, Step, address_of
+from packwell_kernels.runtime.reshape import program_of
 from packwell_kernels.runtime.thread_pool import cpu_quota
 from packwell_kernels.targets import current_target
 from tests.support.server import wait_until
@@ -29,7 +30,7 @@ def workers():
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_each_task_runs_once_and_steps_keep_their_order(threads):
     step = Step(add_mirrored(current_target()).address, [996], 997)
-    program = Program((step, [Location(n % 2), Location(1 - n % 2)]) for n in range(60))
+    program = program_of((step, [Location(n % 2), Location(1 - n % 2)]) for n in range(60))
     expected = np.arange(2 * 997).reshape(2, 997)
     start, pool = expected.copy(), pw.ThreadPool(threads)
     for n in range(60):

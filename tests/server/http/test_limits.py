@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import packwell as pw
+from tests.graph.models import Net
 from tests.server import samples
 from tests.server.samples import INPUT, OUTPUT, assert_refused, tensor
 from tests.support.server import PATIENCE, Server
@@ -150,3 +151,24 @@ def test_a_message_never_repeats_a_vast_value(capped):
     assert (response.status_code, len(response.content) < MIB / 10) == (400, True)
     request = json.dumps({"inputs": [tensor("input", INPUT, shape=vast, datatype=[vast])]})
     assert_refused(capped.http.post(RUN, content=request), 400)
+
+
+def test_loops_end_at_the_limits_and_new_shapes_are_not_planned(tmp_path):
+    with Server(tmp_path, "--max-loop-iterations", 500, "--max-run-bytes", 8 * MIB) as server:
+        for grows, reason in ((False, "500 iterations"), (True, "bytes")):
+            net = Net()
+
+            def turn(number, go, x, net=net, grows=grows):
+                return [go, net.Concat(x, x, axis=0) if grows else net.Neg(x)]
+
+            body = net.body([("i8", 0), ("?", 0), ("f4", 4)], turn)
+            server.client.push_model("m", net.file(net.Loop("", "", net.input(INPUT), body=body)))
+            with pytest.raises(pw.TooLarge, match=reason):
+                server.client.infer("m", INPUT)
+        server.client.push_model("scaler", samples.scaler(2))
+        samples.create_upsampler(server.client, "up")
+        before = server.metric("packwell_planned_runs_total")
+        for size in range(2, 30):
+            server.client.infer("scaler", np.ones((2, 3, size + 1, size), np.float32))
+            server.client.run("up", np.ones((1, size, 3, 1), np.float32))
+        assert server.metric("packwell_planned_runs_total") == before + 2

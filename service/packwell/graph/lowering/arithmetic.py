@@ -9,6 +9,10 @@ from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.lowering.builder import FLOAT32, INT64, Builder, working_type
 from packwell.graph.lowering.views import View, checked_axes
 from packwell_kernels.elementwise import Formula
+from packwell_kernels.runtime.program import Table
+from packwell_kernels.runtime.symbols import (
+    is_one,
+)
 
 _BOOL = np.dtype(np.bool_)
 _EXACT_INTEGERS = 2**24  # f32 holds every whole number up to here
@@ -44,10 +48,10 @@ def convert(
 
 def along(b: Builder, vector: View, x: View, axis: int) -> View:
     """Reshape one value, or one for each index of an axis of `x`, to broadcast to `x`."""
-    if vector.size == 1:
+    if is_one(vector.size) or (vector.rank != 1 and vector.size == 1):
         return b.reshaped(vector, ())
     axis = x.axis(axis)
-    if vector.shape != (x.shape[axis],):
+    if vector.shape != (x.shape[axis],) and vector.size != 1:
         raise InvalidParameter(
             f"a parameter of shape {list(vector.shape)} must hold one value, "
             f"or one for each index of axis {axis} of shape {list(x.shape)}"
@@ -64,7 +68,7 @@ def reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> View:
-    listed = checked_axes(axes.integers(), x.rank) if axes else []
+    listed = checked_axes(axes.values(), x.rank) if axes else []
     if not listed and noop_with_empty_axes:
         return x
     listed = listed or list(range(x.rank))
@@ -102,8 +106,7 @@ def arg_extreme(
 def float_indices(b: Builder, count: int) -> View:
     if count > _EXACT_INTEGERS:
         raise UnsupportedParameter(f"indices run to {count}, and the limit is {_EXACT_INTEGERS}")
-    b.meter.charge(count * FLOAT32.itemsize)
-    return View.of(np.arange(count, dtype=FLOAT32))
+    return b.tabulated(Table(count, FLOAT32, lambda index: index))
 
 
 def position_of(

@@ -5,7 +5,7 @@ into steps. So an operation is written once, and serves both constant folding an
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -15,7 +15,12 @@ from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import SIDE_LIMIT
-from packwell_kernels.elementwise import Formula
+from packwell_kernels.elementwise import Formula, Positions
+from packwell_kernels.runtime.program import Table
+from packwell_kernels.runtime.symbols import (
+    hint,
+    is_one,
+)
 
 MAX_RANK = 16
 FLOAT32 = np.dtype(np.float32)
@@ -47,23 +52,9 @@ def working_type(x: View) -> np.dtype:
     return np.dtype(np.float64) if is_wide and x.known else FLOAT32
 
 
-class LazyTables(Mapping[int, np.ndarray]):
-    """Index tables by axis. Each is made when it is read, after the whole plan has been charged."""
-
-    def __init__(self, axes: Collection[int], make: Callable[[int], np.ndarray]) -> None:
-        self._axes, self._make = axes, make
-
-    def __getitem__(self, axis: int) -> np.ndarray:
-        return self._make(axis)
-
-    def __contains__(self, axis: object) -> bool:
-        return axis in self._axes
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._axes)
-
-    def __len__(self) -> int:
-        return len(self._axes)
+def _spans(tensor: View, shape: Shape) -> bool:
+    """Whether it needs no broadcast. It only guides a layout, so the hints decide."""
+    return [(hint(n), is_one(n)) for n in tensor.shape] == [(hint(n), is_one(n)) for n in shape]
 
 
 def _empty_reduction(function: str, dtype: np.dtype) -> np.ndarray:
@@ -88,32 +79,31 @@ class Builder(ABC):
 
     @abstractmethod
     def gather(
-        self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
+        self, source: View, positions: Mapping[int, Positions], result: View, fill: float
     ) -> None:
         """Take the elements at these positions along each axis, and `fill` for a -1."""
 
     @abstractmethod
     def reduce(
-        self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
+        self, function: str, source: View, axes: Sequence[int], result: View, divisor: int = 1
     ) -> None:
         """Reduce with "add", "max" or "min". The result keeps the axes, which are not empty."""
 
+    def tabulated(self, table: Table) -> View:
+        """A vector whose elements follow from their indices."""
+        self.check([table.length], table.dtype)
+        return View.of_table(table)
+
     def check(self, shape: Sequence[int], dtype: np.dtype) -> None:
-        if min(shape, default=0) < 0:
+        if any(size < 0 for size in shape):
             raise InvalidParameter(f"shape {list(shape)} has a negative size")
         if len(shape) > MAX_RANK:
             raise TooLarge(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
-        # An empty tensor counts too, since its other axes still size tables.
-        if (nbytes := prod(size or 1 for size in shape) * dtype.itemsize) > (
-            limit := self.meter.budget.bytes
-        ):
-            raise TooLarge(
-                f"a tensor of shape {list(shape)} takes {nbytes} bytes, and the limit is {limit}"
-            )
+        self.meter.check_tensor(shape, dtype.itemsize)
 
     def check_sides(self, shape: Sequence[int]) -> None:
         """Limit each axis of a tensor whose axes get index tables, which could outweigh it."""
-        if max(shape, default=0) >= SIDE_LIMIT:
+        if any(size >= SIDE_LIMIT for size in shape):
             raise UnsupportedParameter(f"each size of shape {list(shape)} must be below 2^24")
 
     def new(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
@@ -138,8 +128,9 @@ class Builder(ABC):
         tensors = [operand for operand in operands if isinstance(operand, View)]
         shape = broadcast_shape(*(tensor.shape for tensor in tensors))
         spread = [o.broadcast(shape) if isinstance(o, View) else o for o in operands]
-        largest = max(tensors, key=lambda t: (t.shape == shape, not t.known, not t.is_dense()))
-        order = largest.order if largest.shape == shape else None
+        whole = [tensor for tensor in tensors if _spans(tensor, shape)]
+        largest = max(whole, key=lambda t: (t.buffer.is_computed, not t.is_dense()), default=None)
+        order = largest.order if largest else None
         result = (self.result if final else self.new)(shape, dtype, order)
         self.map(formula, spread, result)
         return result

@@ -1,4 +1,4 @@
-"""The builder that computes with NumPy: for constant folding, and for a plan's shape arithmetic."""
+"""The builder that computes with NumPy: for constant folding, and for what no kernel computes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 
 from packwell.graph.lowering.builder import FLOAT32, INT64, Builder
 from packwell.graph.lowering.views import Shape, View
-from packwell_kernels.elementwise import Formula, evaluate
+from packwell_kernels.elementwise import Formula, Positions, evaluate
+from packwell_kernels.runtime.program import Table
 
 _BLOCK = 1 << 15  # elements computed at once, which bounds a formula's temporaries
 
@@ -21,9 +22,17 @@ class ConstantFolder(Builder):
         view.buffer.data = np.empty(view.buffer.nbytes, np.uint8)
         return view
 
+    def tabulated(self, table: Table) -> View:
+        self.meter.charge_numpy(table.length)
+        values = (view := self.new([table.length], table.dtype)).array()
+        for start in range(0, table.length, _BLOCK):
+            indices = np.arange(start, min(table.length, start + _BLOCK))
+            values[start : start + _BLOCK] = table.element(indices)
+        return view
+
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
         self.meter.charge_numpy(result.size * len(formula))
-        computed = _computed_type(formula, [o for o in operands if isinstance(o, View)], result)
+        computed = exact_type(formula, [o for o in operands if isinstance(o, View)], result.dtype)
         arrays = [o.array() if isinstance(o, View) else np.array(o) for o in operands]
         access: list[Any] = [["readonly"]] * len(arrays) + [["writeonly"]]
         blocks = np.nditer(
@@ -42,20 +51,22 @@ class ConstantFolder(Builder):
         result.array()[...] = source.array()
 
     def gather(
-        self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
+        self, source: View, positions: Mapping[int, Positions], result: View, fill: float
     ) -> None:
         self.meter.charge_numpy((source.size + result.size) * len(positions))
         self.meter.charge_table(sum(result.shape[axis] for axis in positions))
         array = source.array()
         for axis in sorted(positions, key=lambda axis: result.shape[axis] > source.shape[axis]):
-            if (positions[axis] < 0).any():
-                border = np.full((*array.shape[:axis], 1, *array.shape[axis + 1 :]), fill)
-                array = np.concatenate([array, border], axis, dtype=array.dtype, casting="unsafe")
-            array = array.take(positions[axis], axis)
+            if ((at := positions[axis](np.arange(result.shape[axis]))) < 0).any():
+                border = np.full(
+                    (*array.shape[:axis], 1, *array.shape[axis + 1 :]), fill, array.dtype
+                )
+                array = np.concatenate([array, border], axis)
+            array = array.take(at, axis)
         result.array()[...] = array
 
     def reduce(
-        self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
+        self, function: str, source: View, axes: Sequence[int], result: View, divisor: int = 1
     ) -> None:
         self.meter.charge_numpy(source.size)
         combine: Any = ARRAY_FUNCTIONS[function]
@@ -65,10 +76,11 @@ class ConstantFolder(Builder):
             result.array()[...] = reduced if divisor == 1 else _divide(reduced, divisor)
 
 
-def _computed_type(formula: Formula, operands: Sequence[View], result: View) -> np.dtype:
-    dtypes = [tensor.dtype for tensor in (*operands, result)]
+def exact_type(formula: Formula, operands: Sequence[View], result: np.dtype) -> np.dtype:
+    """The type that a formula folds in."""
+    dtypes = [*(tensor.dtype for tensor in operands), result]
     if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
-        is_whole_power = formula[-1][0] == "pow" and result.dtype.kind != "f"
+        is_whole_power = formula[-1][0] == "pow" and result.kind != "f"
         return np.result_type(np.float64 if is_whole_power else FLOAT32, *floats)
     return np.dtype(np.uint64) if any(x.dtype == np.uint64 for x in operands) else INT64
 

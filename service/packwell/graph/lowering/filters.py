@@ -11,7 +11,7 @@ from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import Layer
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.views import Shape, View, broadcast_shape, channels_last
+from packwell.graph.lowering.views import Buffer, Shape, View, broadcast_shape, channels_last
 from packwell.graph.lowering.windows import (
     Windows,
     as_pixels,
@@ -21,7 +21,13 @@ from packwell.graph.lowering.windows import (
 from packwell.operators import PackedFilter, Source
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.elementwise import matmul_step
-from packwell_kernels.runtime.program import Location, Program, address_of, round_up
+from packwell_kernels.geometry import Image
+from packwell_kernels.runtime.program import Location, address_of, round_up
+from packwell_kernels.runtime.reshape import program_of
+from packwell_kernels.runtime.symbols import (
+    holds,
+    maximum,
+)
 
 
 def cached_layer(b: Recorder, x: View, residual: View | None = None, *, layer: Layer) -> View:
@@ -37,12 +43,18 @@ def cached_layer(b: Recorder, x: View, residual: View | None = None, *, layer: L
             b, layer.packed, x, residual and residual.broadcast(shape), shape, output_axes
         )
 
-    head, stages = layer.before_residual()
-    expression: list[Any] = ["add", _apply(b, head, x, None, shape, output_axes), residual]
-    for name, constants in stages:
-        columns = (np.reshape(each, (-1, *[1] * len(output_axes))) for each in constants)
-        expression = [name, expression, *map(View.of, columns)]
-    return b.compute(expression, x.dtype)
+    head, _ = layer.before_residual()
+    return add_residual(b, layer, _apply(b, head, x, None, shape, output_axes), residual)
+
+
+def add_residual(b: Recorder, layer: Layer, y: View, residual: View) -> View:
+    """Finish a layer's epilogue as a map, for a residual that broadcasts the layer's own output."""
+    expression: list[Any] = ["add", y, residual]
+    for name, constants in layer.before_residual()[1]:
+        spread = [1] * len(layer.windows.kernel_shape if layer.windows else ())
+        columns = (np.reshape(each, (-1, *spread)) for each in constants)
+        expression = [name, expression, *map(View.of_constant, columns)]
+    return b.compute(expression, y.dtype)
 
 
 def _apply(
@@ -93,7 +105,7 @@ def _multiply(
     spec = filter_.filter
     taps = spec.windows[0].size * spec.windows[1].size
     pairs = x.size * spec.group_out if spec.transposed else y.size * spec.group_in
-    b.meter.charge(0, max(taps * pairs, y.size))
+    b.meter.charge(0, maximum(taps * pairs, y.size))
     if y.size:
         b.native(
             tensors,
@@ -106,6 +118,7 @@ def filter_with_runtime_weights(
     b: Recorder, x: View, w: View, bias: View | None = None, *, transposed: bool, **attributes: Any
 ) -> View:
     """Lower a filter whose weights arrive with the run. They are packed for that run alone."""
+    w = w._replace(shape=tuple(map(int, w.shape)))
     groups, window = attributes.get("group", 1), window_of(w.shape, attributes)
     _, outputs, *_, inputs = grouped(
         np.broadcast_to(np.empty((), bool), w.shape), groups, transposed
@@ -119,24 +132,32 @@ def filter_with_runtime_weights(
     packed_bytes = 16 * w.size // outputs * round_up(outputs, b.target.lanes)
     b.meter.charge(packed_bytes, w.size * pixels)
 
+    target, pool = b.target, b.pool
+
     def run(source: np.ndarray, result: np.ndarray, w: np.ndarray, *bias: np.ndarray) -> None:
         weights = grouped(w, groups, transposed)
         layer = Layer(
             UNCACHED,
-            b.target,
+            target,
             kind="deconvolution2d" if transposed else "convolution2d",
             weights=Source.of(weights.reshape(-1, *weights.shape[2:])),
             bias=Source.of(bias[0].astype(FLOAT32)) if bias else None,
             groups=groups,
             window=window,
         )
-        steps = layer.packed.steps(image(x), image(y), leading_padding(output_axes), b.threads)
-        program = Program((step, [Location(0), Location(1)]) for step in steps)
-        b.pool.run(program, [address_of(source), address_of(result)])
+        padding = leading_padding(Windows(**window).output_axes(source.shape, transposed))
+        steps = layer.packed.steps(_image_of(source), _image_of(result), padding, pool.threads)
+        program = program_of((step, [Location(0), Location(1)]) for step in steps)
+        pool.run(program, [address_of(source), address_of(result)])
 
     if y.size:
         b.call([x, y, w, *filter(None, [bias])], run)
     return y
+
+
+def _image_of(array: np.ndarray) -> Image:
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return image(View(Buffer(0), array.dtype, array.shape, strides))
 
 
 def matrix_product(
@@ -151,7 +172,7 @@ def matrix_product(
     if depth != right.shape[-2]:
         raise InvalidParameter(f"shapes {list(left.shape)} and {list(right.shape)} do not multiply")
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
-    right = right if right.strides[-1] == 1 else b.copied(right)
+    right = right if holds(right.strides[-1] == 1) else b.copied(right)
     left, right = (each.broadcast((*batch, *each.shape[-2:])) for each in (left, right))
     result = b.new((*batch, rows, columns), x.dtype)
     b.meter.charge(0, result.size * depth)

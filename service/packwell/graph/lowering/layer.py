@@ -9,6 +9,7 @@ from packwell.cache import EntrySource
 from packwell.graph.ir import Node
 from packwell.graph.lowering.windows import DATATYPE_OF, Windows
 from packwell.operators import PackedFilter, Quantization, Source
+from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
 from packwell_kernels.targets import Target
 
@@ -46,6 +47,12 @@ class Layer:
             stages=self.stages,
             **(_quantization(**quantization) if quantization else {}),
         )
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Those that any input can need, a residual that broadcasts included."""
+        has_residual = RESIDUAL in (stage.name for stage in self.stages)
+        return [*self.packed.kernels, *(self.before_residual()[0].kernels if has_residual else ())]
 
     def before_residual(self) -> tuple[PackedFilter, list[Stage]]:
         """The filter up to its residual, and the stages left, for a sum that broadcasts."""

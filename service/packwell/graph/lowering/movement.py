@@ -1,35 +1,45 @@
 """Lowers the operations that move elements without changing them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import Builder, LazyTables
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.shapes import scalar
 from packwell.graph.lowering.views import Shape, View, channels_last, checked_axes
-
-_ZERO = np.array(0)
+from packwell_kernels.runtime.program import Lookup
+from packwell_kernels.runtime.symbols import (
+    clip,
+    is_one,
+    is_static,
+    maximum,
+    minimum,
+    select,
+)
 
 # For each of Pad's modes, the element that stands at a position outside an axis of some size.
-PAD_MODES: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
-    "constant": lambda at, size: np.where((at >= 0) & (at < size), at, -1),
-    "edge": lambda at, size: at.clip(0, size - 1),
+PAD_MODES: dict[str, Callable[[int, int], int]] = {
+    "constant": lambda at, size: select(at < size, maximum(at, -1), -1),
+    "edge": lambda at, size: clip(at, 0, size - 1),
     "wrap": lambda at, size: at % size,
-    "reflect": lambda at, size: size - 1 - abs(at % max(2 * size - 2, 1) - (size - 1)),
+    "reflect": lambda at, size: size - 1 - abs(at % maximum(2 * size - 2, 1) - (size - 1)),
 }
 
 
 def concat(b: Builder, *parts: View, axis: int) -> View:
     first = parts[0]
     axis = first.axis(axis)
-    if len({(p.rank, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
+    others = [(p.rank, p.shape[:axis], p.shape[axis + 1 :]) for p in parts]
+    if any(each != others[0] for each in others):
         shapes = ", ".join(str(list(part.shape)) for part in parts)
         raise InvalidParameter(f"shapes {shapes} must agree on every axis but {axis}")
     shape = _resized(first.shape, axis, sum(part.shape[axis] for part in parts))
     unusual = [part.order for part in parts if not part.is_dense()]
-    images = first.rank in (3, 4) and any(p.pixel_stride for p in parts if not p.known)
+    images = first.rank in (3, 4) and any(p.pixel_stride for p in parts if p.buffer.is_computed)
     order = channels_last(first.rank) if images and axis == 1 else next(iter(unusual), None)
     result = b.result(shape, first.dtype, order)
     for part, place in zip(parts, places_in(result, parts, axis), strict=True):
@@ -38,9 +48,8 @@ def concat(b: Builder, *parts: View, axis: int) -> View:
 
 
 def places_in(whole: View, parts: Sequence[View], axis: int) -> list[View]:
-    ends = np.cumsum([part.shape[axis] for part in parts]).tolist()
-    starts = [0, *ends[:-1]]
-    return [whole.sliced(axis, a, z - a) for a, z in zip(starts, ends, strict=True)]
+    sizes = [part.shape[axis] for part in parts]
+    return list(map(partial(whole.sliced, axis), accumulate(sizes, initial=0), sizes))
 
 
 def pad(
@@ -52,8 +61,8 @@ def pad(
     *,
     mode: str = "constant",
 ) -> View:
-    along = checked_axes(axes.integers() if axes else range(x.rank), x.rank)
-    amounts = pads.integers()
+    along = checked_axes(axes.values() if axes else range(x.rank), x.rank)
+    amounts = pads.values()
     if len(amounts) != 2 * len(along):
         raise InvalidParameter(
             f"pads {amounts} must give two numbers for each of {len(along)} axes"
@@ -62,17 +71,20 @@ def pad(
     for axis, low, high in zip(along, amounts, amounts[len(along) :], strict=False):
         shape[axis] += low + high
         if mode != "constant":  # the other modes repeat only what cropping leaves
-            x = x.sliced(axis, max(-low, 0), x.shape[axis] + min(low, 0) + min(high, 0))
-            if x.shape[axis] < min(shape[axis], 1):
+            x = x.sliced(axis, maximum(-low, 0), x.shape[axis] + minimum(low, 0) + minimum(high, 0))
+            if x.shape[axis] < minimum(shape[axis], 1):
                 raise InvalidParameter(f"mode {mode!r} cannot pad axis {axis}, which is empty")
-        if low or high:
-            before[axis] = low if mode == "constant" else max(low, 0)
+        if not is_static(low, high) or low or high:
+            before[axis] = low if mode == "constant" else maximum(low, 0)
     result = b.result(shape, x.dtype, x.order)
     b.check_sides(shape)
     if result.size:
-        rule = PAD_MODES[mode]
-        positions = LazyTables(before, lambda n: rule(np.arange(shape[n]) - before[n], x.shape[n]))
-        b.gather(x, positions, result, scalar(value) if value and value.size else _ZERO)
+
+        def position(axis: int, index: int) -> int:
+            return PAD_MODES[mode](index - before[axis], x.shape[axis])
+
+        positions = {axis: partial(position, axis) for axis in before}
+        b.gather(x, positions, result, scalar(value) if value and value.size else 0)
     return result
 
 
@@ -80,37 +92,47 @@ def gather(b: Builder, x: View, indices: View, *, axis: int = 0) -> View:
     axis = x.axis(axis)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
-    def checked(given: np.ndarray) -> np.ndarray:
-        size = x.shape[axis]
-        if (outside := given[(given < -size) | (given >= size)]).size:
-            raise InvalidParameter(f"index {outside[0]} is outside axis {axis}, of size {size}")
-        return np.where(given < 0, given + size, given).reshape(-1)
-
-    if indices.known and indices.size == 1:
-        return b.reshaped(x.sliced(axis, int(checked(indices.array())[0]), 1), shape)
+    size = x.shape[axis]
+    if indices.determined and indices.size == 1:
+        _check_indices(axis, size, index := scalar(indices))
+        return b.reshaped(x.sliced(axis, index + select(index < 0, size, 0), 1), shape)
     result = b.new(_resized(x.shape, axis, indices.size), x.dtype, x.order)
     b.meter.charge_table(indices.size)
-    if indices.known:
-        b.check_sides(result.shape)
-        b.meter.charge_numpy(indices.size)
-        b.gather(x, {axis: checked(indices.array())}, result, _ZERO)
-    else:
+    if not indices.known:
         assert isinstance(b, Recorder)
         b.meter.charge_numpy(result.size)
-        b.call([x, indices, result], lambda x, at, out: x.take(checked(at), axis, out))
+        b.call([x, indices, result], partial(_take, axis))
+    elif indices.size:
+        b.check_sides(result.shape)
+        b.meter.charge_numpy(indices.size)
+        given = Lookup(indices.array().reshape(-1))
+        _check_indices(axis, size, int(given.values.min()), int(given.values.max()))
+        b.gather(x, {axis: lambda index: given(index) % size}, result, 0)
     return b.reshaped(result, shape)
 
 
+def _take(axis: int, x: np.ndarray, indices: np.ndarray, result: np.ndarray) -> None:
+    if indices.size:
+        _check_indices(axis, x.shape[axis], indices.min(), indices.max())
+        x.take(indices.reshape(-1), axis, result, mode="wrap")
+
+
+def _check_indices(axis: int, size: int, *indices: int) -> None:
+    for index in indices:
+        if not -size <= index < size:
+            raise InvalidParameter(f"index {index} is outside axis {axis}, of size {size}")
+
+
 def tile(b: Builder, x: View, repeats: View) -> View:
-    counts = repeats.integers()
+    counts = repeats.values()
     if len(counts) != x.rank:
         raise InvalidParameter(f"repeats {counts} must give a number for each of {x.rank} axes")
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     result = b.result(shape, x.dtype, x.order)
     b.check_sides(shape)
-    tiled = [axis for axis, count in enumerate(counts) if count != 1]
-    positions = LazyTables(tiled, lambda axis: np.tile(np.arange(x.shape[axis]), counts[axis]))
-    b.gather(x, positions, result, _ZERO)
+    tiled = [axis for axis, count in enumerate(counts) if not is_one(count)]
+    if result.size:
+        b.gather(x, {n: partial(_wrapped, x.shape[n]) for n in tiled}, result, 0)
     return result
 
 
@@ -148,6 +170,10 @@ def _blocks(b: Builder, deep: View, wide: View, size: int, mode: str) -> tuple[V
         deep = b.reshaped(deep, (batch, channels, size, size, height, width))
         deep = deep.transposed((0, 1, 4, 2, 5, 3))
     return deep, b.reshaped(wide, deep.shape)
+
+
+def _wrapped(size: int, index: int) -> int:
+    return index % size
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -3,7 +3,7 @@
 Their names and attributes are stored in blueprints, so they may be added to but never changed.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +16,7 @@ from packwell.operators.parameters import error_context
 
 _FLOATS = ("float32", "float16")
 _KERNEL_TYPES = (*_FLOATS, "int8", "uint8")
+_COUNTS = ("int32", "int64")  # NumPy reduces them, which is how lengths come from masks
 _INTEGER_FUNCTIONS = {"cast", "neg", "abs", "add", "sub", "mul", "div", "min", "max", "relu"}
 _INTEGER_FUNCTIONS |= {"clamp", "prelu", "equal", "less", "where"}
 
@@ -70,6 +71,11 @@ OPERATIONS = {
 }
 
 
+CONTROL_FLOW = ("If", "Loop", "Scan")
+BETWEEN_REGIONS = (*CONTROL_FLOW, "Compress", "NonMaxSuppression", "NonZero", "TopK")
+"""The operations that are never lowered. Python runs them, on the results of a region."""
+
+
 def lower(builder: Builder, node: Node, inputs: Sequence[View | None]) -> Sequence[View]:
     with error_context(node.label):
         made = OPERATIONS[node.op].lower(builder, *inputs, **node.attributes)
@@ -80,36 +86,45 @@ def folds(node: Node) -> bool:
     """Whether numpy can compute the node, given the values of its inputs."""
     if node.op == "Map":
         return all(name in ARRAY_FUNCTIONS for name, *_ in node.attributes["formula"])
-    return OPERATIONS[node.op].folds
+    return node.op not in BETWEEN_REGIONS and OPERATIONS[node.op].folds
 
 
-def planning_values(graph: Graph) -> set[Value]:
-    """The values that a plan depends on: shapes, axes, scales, and what they are computed from."""
-    needed: set[Value] = set()
+def planned_inputs(node: Node) -> list[Value]:
+    """The inputs whose values the node's plan depends on: shapes, axes and scales."""
+    positions = () if node.op in BETWEEN_REGIONS else OPERATIONS[node.op].planned
+    return list(filter(None, map(node.input, positions)))
+
+
+def planning_values(graph: Graph, also: Iterable[Value] = ()) -> set[Value]:
+    """The planned inputs of all nodes, and `also`, with what they are computed from."""
+    needed = set(also)
     for node in reversed(graph.nodes):
-        needed.update(filter(None, map(node.input, OPERATIONS[node.op].planned)))
+        needed.update(planned_inputs(node))
         if node.op != "Shape" and needed.intersection(node.outputs):
             needed.update(node.operands)
     return needed
 
 
 def unsupported_nodes(graph: Graph) -> list[str]:
-    """Explain each node that is well formed, but can be neither folded nor run."""
+    """Explain each node that is well formed, but has no kernel and is no shape arithmetic."""
     needed = planning_values(graph)
     known = needed.intersection(port.value for port in graph.inputs)
     reasons = []
     for node in graph.nodes:
         foldable = folds(node) and all(v in known or v.data is not None for v in node.operands)
+        counts = node.op in ("Reduce", "ArgExtreme") and node.operands[0].dtype.name in _COUNTS
         if foldable or node.op == "Shape":
             known.update(node.outputs)
-        elif needed.intersection(node.outputs) and not folds(node):
-            reasons.append(f"{node.label}: a shape depends on its values, which is not supported")
-        elif refused := _refused_type(node):
+        elif (refused := type_without_kernel(node)) and not (
+            counts or (folds(node) and needed.intersection(node.outputs))
+        ):
             reasons.append(f"{node.label}: the element type {refused} is not supported")
     return list(dict.fromkeys(reasons))
 
 
-def _refused_type(node: Node) -> str | None:
+def type_without_kernel(node: Node) -> str | None:
+    if node.op in BETWEEN_REGIONS:
+        return None
     first = node.operands[0].dtype
     allowed = OPERATIONS[node.op].types
     if node.op == "Resize" and node.attributes.get("mode") == "linear":

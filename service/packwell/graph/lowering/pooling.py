@@ -1,6 +1,8 @@
 """Lowers pooling in 1-D and 2-D, and its inverse."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
 from math import prod
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.lowering.arithmetic import float_indices, position_of
 from packwell.graph.lowering.builder import INT64
+from packwell.graph.lowering.movement import PAD_MODES
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, channels_last
 from packwell.graph.lowering.windows import (
@@ -20,7 +23,8 @@ from packwell.graph.lowering.windows import (
 )
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.elementwise import scatter_step
-from packwell_kernels.runtime.program import Step
+from packwell_kernels.geometry import Window
+from packwell_kernels.runtime.program import Step, Table
 from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling
 
 
@@ -30,12 +34,9 @@ def max_pool(
     windows = Windows(**attributes)
     output_axes = windows.output_axes(x.shape)
 
-    def step(pooling: Pooling) -> Step:
-        _tap_counts(x, windows, output_axes)
-        return pooling.maximum()
-
+    _check_windows(x, windows, output_axes)
     x = as_pixels(b, x)
-    y = _pool(b, x, windows, output_axes, step)
+    y = _pool(b, x, windows, output_axes, Pooling.maximum)
     return [y, _indices(b, x, y, windows, output_axes, storage_order)] if indices else [y]
 
 
@@ -43,22 +44,19 @@ def average_pool(b: Recorder, x: View, *, count_include_pad: int = 0, **attribut
     windows = Windows(**attributes)
     output_axes = windows.output_axes(x.shape)
 
-    def step(pooling: Pooling) -> Step:
-        return pooling.average(_tap_counts(x, windows, output_axes, bool(count_include_pad)))
+    with_padding = bool(count_include_pad)
+    _check_windows(x, windows, output_axes, with_padding)
+    outputs, lengths = [OutputAxis(1, 0, 0), *output_axes][-2:], image(x := as_pixels(b, x)).size
+    counts = list(map(OutputAxis.tap_counts, outputs, lengths, windows.pair, [with_padding] * 2))
+    return _pool(b, x, windows, output_axes, lambda pooling: pooling.average(counts))
 
-    return _pool(b, as_pixels(b, x), windows, output_axes, step)
 
-
-def _tap_counts(
+def _check_windows(
     x: View, windows: Windows, output_axes: Sequence[OutputAxis], with_padding: bool = False
-) -> list[np.ndarray]:
-    """For each output row, and for each column, the taps that fall on the input."""
-    counts = [np.ones(1)] * (2 - len(output_axes))
+) -> None:
     for window, out, size in zip(windows.axes, output_axes, x.shape[2:], strict=True):
-        counts.append(out.tap_counts(size, window, with_padding))
-        if not counts[-1].all():
+        if out.empty_window(size, window, with_padding) is not None:
             raise InvalidParameter(f"on shape {list(x.shape)}, a window lies wholly in the padding")
-    return counts
 
 
 def _pool(
@@ -74,7 +72,6 @@ def _pool(
     geometry = (windows.pair, image(x), image(y), leading_padding(output_axes))
     pooling = Pooling(b.target, DATATYPE_OF[x.dtype], *geometry, b.threads)
     b.meter.charge(0, y.size * taps)
-    b.meter.charge_table(sum(y.shape[2:]))
     b.native([x, y], lambda: [step(pooling)])
     return y
 
@@ -89,19 +86,22 @@ def _indices(
 ) -> View:
     """Compute MaxPool's indices: where in the whole of `x` each maximum first occurs."""
     plane, spatial = x.shape[2:], range(2, x.rank)
-    taps = {}
-    for axis, window, out in zip(spatial, windows.axes, output_axes, strict=True):
-        b.check_sides([out.size * window.size])
-        b.meter.charge_table(out.size * window.size)
-        starts = np.arange(out.size)[:, None] * window.stride - out.before
-        at = (starts + np.arange(window.size) * window.dilation).reshape(-1)
-        taps[axis] = np.where((at >= 0) & (at < x.shape[axis]), at, -1)
+    lengths = [out.size * size for out, size in zip(output_axes, windows.kernel_shape, strict=True)]
+    b.check_sides(lengths)
+
+    def tap(length: int, window: Window, out: OutputAxis, index: int) -> int:
+        at = index // window.size * window.stride + index % window.size * window.dilation
+        return PAD_MODES["constant"](at - out.before, length)
+
+    taps = dict(
+        zip(spatial, map(partial, repeat(tap), plane, windows.axes, output_axes), strict=True)
+    )
 
     def unfolded(tensor: View, fill: float) -> View:
         """Gather the windows, as [batch, channel] and then [output, tap] for each spatial axis."""
-        shape = (*tensor.shape[:2], *map(len, taps.values()))
+        shape = (*tensor.shape[:2], *lengths)
         result = b.new(shape, tensor.dtype, channels_last(x.rank))
-        b.gather(tensor, taps, result, np.array(fill))
+        b.gather(tensor, taps, result, fill)
         pairs = zip(y.shape[2:], windows.kernel_shape, strict=True)
         return b.reshaped(result, (*shape[:2], *(size for pair in pairs for size in pair)))
 
@@ -111,11 +111,11 @@ def _indices(
     within = b.reshaped(position_of(b, unfolded(x, 0), maxima, places, tap_axes), y.shape)
     offset: Any = within
     if storage_order and len(plane) == 2:
-        row = ["div", within, plane[1]]
-        offset = ["add", ["mul", ["sub", within, ["mul", row, plane[1]]], plane[0]], row]
-    b.meter.charge_table(prod(x.shape[:2]))
-    planes = np.arange(prod(x.shape[:2]), dtype=INT64).reshape(*x.shape[:2], *[1] * len(plane))
-    return b.compute(["add", offset, View.of(planes * prod(plane))], INT64)
+        height, width = (View.of_symbols([side], (), INT64) for side in plane)
+        row = ["div", within, width]
+        offset = ["add", ["mul", ["sub", within, ["mul", row, width]], height], row]
+    planes = b.tabulated(Table(prod(x.shape[:2]), INT64, lambda index: index * prod(plane)))
+    return b.compute(["add", offset, b.reshaped(planes, (*x.shape[:2], *[1] * len(plane)))], INT64)
 
 
 def max_unpool(
@@ -139,16 +139,17 @@ def max_unpool(
         (x.shape[2 + n] - 1) * strides[n] + kernel_shape[n] - sum(pads[n::rank])
         for n in range(rank)
     ]
-    y = b.new(output_shape.integers() if output_shape else (*x.shape[:2], *sizes), x.dtype)
+    y = b.new(output_shape.values() if output_shape else (*x.shape[:2], *sizes), x.dtype)
     indices, outside = b.arranged(indices), b.new((), INT64)
-
-    def check(indices: np.ndarray, outside: np.ndarray) -> None:
-        if outside >= 0:
-            index = indices.flat[int(outside)]
-            raise InvalidParameter(f"index {index} is outside the output, of shape {list(y.shape)}")
 
     b.meter.charge(0, x.size + y.size)
     tensors = [b.arranged(x), indices, y, outside]
     b.native(tensors, lambda: [scatter_step(b.target, x.dtype, x.size, y.size)])
-    b.call([indices, outside], check)
+    b.call([indices, y, outside], _check_scattered)
     return y
+
+
+def _check_scattered(indices: np.ndarray, y: np.ndarray, outside: np.ndarray) -> None:
+    if outside >= 0:
+        index = indices.flat[int(outside)]
+        raise InvalidParameter(f"index {index} is outside the output, of shape {list(y.shape)}")

@@ -7,12 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.graph.lowering.builder import FLOAT32, Builder, LazyTables
-from packwell.graph.lowering.views import Shape, View
+from packwell.graph.lowering.builder import FLOAT32, Builder
+from packwell.graph.lowering.views import Buffer, Shape, View
 from packwell.operators.budget import Meter
 from packwell_kernels import elementwise
-from packwell_kernels.elementwise import MAX_TABLES, Formula
+from packwell_kernels.elementwise import MAX_TABLES, Formula, Positions, reduce_step
 from packwell_kernels.runtime.program import Step, divide_up
+from packwell_kernels.runtime.symbols import (
+    either,
+    hint,
+    is_static,
+    select,
+)
 from packwell_kernels.runtime.thread_pool import ThreadPool
 from packwell_kernels.targets import Target
 
@@ -34,22 +40,23 @@ class PythonAction(NamedTuple):
 
 
 class _Upsampling(NamedTuple):
-    """A tensor that is `source` with each element repeated, and the action that makes it."""
+    """A `result` that is `source` with each element repeated, and the action that makes it."""
 
     source: View
     repeats: Shape
+    result: View
     action: NativeAction | PythonAction
 
 
 class Recorder(Builder):
-    """Turns each primitive into actions, and charges for their work and their tables."""
+    """Turns each primitive into actions, and charges for their work."""
 
     def __init__(self, meter: Meter, target: Target, pool: ThreadPool) -> None:
         super().__init__(meter)
         self.target, self.pool, self.threads = target, pool, pool.threads
         self.actions: list[NativeAction | PythonAction] = []
         self.label = ""  # of the node being lowered
-        self._upsamplings: dict[View, _Upsampling] = {}
+        self._upsamplings: dict[Buffer, _Upsampling] = {}
         self.destination: View | None = None  # where its output should lie, to need no copy later
 
     def native(self, tensors: Sequence[View], steps: Callable[[], Iterable[Step]]) -> None:
@@ -62,7 +69,7 @@ class Recorder(Builder):
         """Return the actions that are needed, and forget them: a cycle would delay an unload."""
         uses = Counter(view.buffer for action in self.actions for view in action.tensors)
         uses.update(view.buffer for view in outputs)
-        unread = {id(e.action) for view, e in self._upsamplings.items() if uses[view.buffer] == 1}
+        unread = {id(e.action) for buffer, e in self._upsamplings.items() if uses[buffer] == 1}
         actions = [action for action in self.actions if id(action) not in unread]
         self.actions, self._upsamplings = [], {}
         return actions
@@ -88,7 +95,7 @@ class Recorder(Builder):
         self, operands: list[View | float], result: View
     ) -> tuple[list[View | float], View]:
         """Read an upsampled operand from its source instead, as a broadcast over split axes."""
-        found = [self._upsamplings.get(o) if isinstance(o, View) else None for o in operands]
+        found = [self._upsampling_of(o) if isinstance(o, View) else None for o in operands]
         repeats = next((each.repeats for each in found if each), ())
         if not repeats or repeats[result.order[-1]] > 1:
             return operands, result
@@ -106,6 +113,10 @@ class Recorder(Builder):
         pairs = zip(operands, found, strict=True)
         return [split(o, each) if isinstance(o, View) else o for o, each in pairs], split(result)
 
+    def _upsampling_of(self, view: View) -> _Upsampling | None:
+        found = self._upsamplings.get(view.buffer)
+        return found if found and found.result == view else None
+
     def copy(self, source: View, result: View) -> None:
         if source != result:
             self.meter.charge(0, result.size)
@@ -115,82 +126,63 @@ class Recorder(Builder):
             )
 
     def gather(
-        self, source: View, positions: Mapping[int, np.ndarray], result: View, fill: np.ndarray
+        self, source: View, positions: Mapping[int, Positions], result: View, fill: float
     ) -> None:
-        axes = sorted(positions, key=lambda axis: result.shape[axis] > source.shape[axis])
+        axes = sorted(positions, key=lambda n: hint(result.shape[n]) > hint(source.shape[n]))
         if len(axes) > MAX_TABLES:
             first, *rest = axes
             shape = (*source.shape[:first], result.shape[first], *source.shape[first + 1 :])
             between = self.new(shape, source.dtype, source.order)
-            self.gather(source, LazyTables([first], positions.__getitem__), between, fill)
-            self.gather(between, LazyTables(rest, positions.__getitem__), result, fill)
+            self.gather(source, {first: positions[first]}, between, fill)
+            self.gather(between, {axis: positions[axis] for axis in rest}, result, fill)
         elif not axes:
             self.copy(source, result)
         else:
             self.meter.charge(0, result.size)
-            self.meter.charge_table(_table_entries(positions, result))
             arguments = (self.target, source, positions, result, fill, self.threads)
             self.native([source, result], lambda: [elementwise.gather_step(*arguments)])
-            if not isinstance(positions, LazyTables) and (repeats := _repeats(source, positions)):
-                self._upsamplings[result] = _Upsampling(source, repeats, self.actions[-1])
+
+    def mark_upsampled(self, source: View, repeats: Shape, result: View) -> None:
+        """Note that the last action only repeated each element, so that a map can do without it."""
+        self._upsamplings[result.buffer] = _Upsampling(source, repeats, result, self.actions[-1])
 
     def reduce(
-        self, function: str, source: View, axes: Sequence[int], result: View, divisor: float = 1
+        self, function: str, source: View, axes: Sequence[int], result: View, divisor: int = 1
     ) -> None:
         self.meter.charge(0, source.size)
         # The reduced axes become one, the last.
         kept = [axis for axis in range(source.rank) if axis not in axes]
         moved = [*kept, *(axis for axis in source.order if axis in axes)]
-        shape = tuple(source.shape[axis] for axis in kept)
-        source = self.reshaped(
-            source.transposed(moved), (*shape, prod(source.shape[n] for n in axes))
-        )
+        shape, last = tuple(source.shape[axis] for axis in kept), len(kept)
+        length = prod(source.shape[n] for n in axes)
+        source = self.reshaped(source.transposed(moved), (*shape, length))
         result = self.reshaped(result.transposed(moved), (*shape, 1))
-        # Other types pass through f32 at any length, so that no length needs a kernel of its own.
         total = result if result.dtype == FLOAT32 else self.new(result.shape, FLOAT32, result.order)
-        is_sum = function == "add"
-        while True:
-            chunks = divide_up(source.shape[-1], elementwise.chunk_length(source, len(shape)))
-            if chunks == 1 and source.dtype == FLOAT32:
-                break
-            # A sum keeps what rounding lost from each chunk, in a second half.
-            partial = self.new((*shape, chunks * (1 + is_sum)), FLOAT32, source.order)
-            first_half = partial.sliced(len(shape), 0, chunks)
-            self._reduce_chunks(
-                function, source, first_half, 1, is_sum * chunks * partial.strides[-1]
-            )
-            source = partial
-        self._reduce_chunks(function, source, total, divisor)
+
+        def add_step(when: int, given: View, made: View, chunk: int, *more: int) -> None:
+            arguments = self.target, function, given, last, made, chunk, self.threads
+            if not is_static(when) or when:
+                self.native([given, made], lambda: [reduce_step(*arguments, *more).only_if(when)])
+
+        # Other types pass through f32 at any length, so that no length needs a kernel of its own.
+        chunk = elementwise.chunk_length(source, last)
+        twice = either(source.dtype != FLOAT32, length > chunk)
+        add_step(1 - twice, source, total, chunk, divisor)
+        # A sum keeps what rounding lost from each chunk, in a second half.
+        chunks, is_sum = divide_up(length, chunk), function == "add"
+        partial = self.new((*shape, chunks * (1 + is_sum)), FLOAT32, source.order)
+        partial.buffer.nbytes = select(twice, partial.buffer.nbytes, 0)
+        remainders = is_sum * chunks * partial.strides[-1]
+        add_step(twice, source, partial.sliced(last, 0, chunks), chunk, 1, remainders)
+        add_step(twice, partial, total, partial.shape[-1], divisor)
         if total is not result:
             self.map([["cast", 0]], [total], result)
-
-    def _reduce_chunks(
-        self, function: str, source: View, result: View, divisor: float, remainders: int = 0
-    ) -> None:
-        arguments = (self.target, function, source, source.rank - 1, result, divisor, self.threads)
-        self.native([source, result], lambda: [elementwise.reduce_step(*arguments, remainders)])
-
-
-def _table_entries(positions: Mapping[int, np.ndarray], result: View) -> int:
-    """The gather kernel has tables for the given axes, and for one more of the others."""
-    others = (size for axis, size in enumerate(result.shape) if axis not in positions)
-    return sum(result.shape[axis] for axis in positions) + max(others, default=0)
-
-
-def _repeats(source: View, positions: Mapping[int, np.ndarray]) -> Shape | None:
-    """How often the positions repeat each element along each axis, if that is all that they do."""
-    repeats = [1] * source.rank
-    for axis, table in positions.items():
-        repeats[axis] = len(table) // max(source.shape[axis], 1)
-        if not np.array_equal(table, np.arange(source.shape[axis]).repeat(repeats[axis])):
-            return None
-    return tuple(repeats) if source.size and all(repeats) else None
 
 
 def _number(operand: View) -> View | float:
     """Turn a constant of one element into a number, which the kernel keeps in a register."""
     data = operand.buffer.data
-    if data is None or data.nbytes != operand.dtype.itemsize:
+    if data is None or not operand.buffer.is_number:
         return operand
     number: float = data.view(operand.dtype).item()
     return number

@@ -2,33 +2,44 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from math import ceil, isfinite, prod
-
-import numpy as np
+from math import prod
+from typing import Any
 
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import INT64, Builder
 from packwell.graph.lowering.views import View, broadcast_shape, channels_last, checked_axes
-from packwell_kernels.runtime.program import divide_up
+from packwell_kernels.runtime.program import Table, divide_up
+from packwell_kernels.runtime.symbols import (
+    ceil,
+    clip,
+    hint,
+    holds,
+    is_finite,
+    is_static,
+    maximum,
+    select,
+    to_integer,
+)
 
-_BLOCK = 1 << 15  # elements of a range that are computed at once, in 64 bits
+_LONGEST_STEP = 1 << 48  # longer than any axis, and far from overflowing
 
 
 def shape(b: Builder, x: View, *, start: int = 0, end: int | None = None) -> View:
-    return View.of(np.array(x.shape[start:end], INT64))
+    sizes = x.shape[start:end]
+    return View.of_symbols(sizes, (len(sizes),), INT64)
 
 
 def reshape(b: Builder, x: View, shape: View, *, allowzero: int = 0) -> View:
-    asked = shape.integers()
+    asked = shape.values()
     sizes = [
-        x.shape[axis] if size == 0 and not allowzero and axis < x.rank else size
+        x.shape[axis] if not allowzero and axis < x.rank and size == 0 else size
         for axis, size in enumerate(asked)
     ]
     if sizes.count(-1) == 1 and 0 not in sizes:
-        sizes[sizes.index(-1)] = x.size // abs(prod(sizes))
-    if min(sizes, default=0) < 0 or prod(sizes) != x.size:
+        sizes[sizes.index(-1)] = x.size // -prod(sizes)
+    if any(size < 0 for size in sizes) or prod(sizes) != x.size:
         raise InvalidParameter(f"a tensor of shape {list(x.shape)} cannot take the shape {asked}")
-    if len(sizes) == 4 and x.rank and x.strides[-1] != 1 and not x.reshaped(tuple(sizes)):
+    if len(sizes) == 4 and x.rank and hint(x.strides[-1]) != 1 and not x.reshaped(tuple(sizes)):
         # A channel shuffle must copy, but it can leave the channels last.
         result = b.result(sizes, x.dtype, channels_last(4))
         if alias := result.reshaped(x.shape):
@@ -43,16 +54,16 @@ def flatten(b: Builder, x: View, *, axis: int = 1) -> View:
 
 
 def squeeze(b: Builder, x: View, axes: View | None = None) -> View:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = checked_axes(axes.integers(), x.rank) if axes and axes.size else ones
-    if not set(dropped) <= set(ones):
+    ones = (axis for axis, size in enumerate(x.shape) if size == 1)
+    dropped = checked_axes(axes.values(), x.rank) if axes and axes.size else list(ones)
+    if any(x.shape[axis] != 1 for axis in dropped):
         raise InvalidParameter(f"axes {dropped} of shape {list(x.shape)} must all have size 1")
     return x.transposed([axis for axis in range(x.rank) if axis not in dropped])
 
 
 def unsqueeze(b: Builder, x: View, axes: View) -> View:
     b.check([1] * (x.rank + axes.size), x.dtype)
-    for axis in sorted(checked_axes(axes.integers(), x.rank + axes.size)):
+    for axis in sorted(checked_axes(axes.values(), x.rank + axes.size)):
         x = x.unsqueezed(axis)
     return x
 
@@ -64,7 +75,7 @@ def transpose(b: Builder, x: View, *, perm: Sequence[int] | None = None) -> View
 
 
 def expand(b: Builder, x: View, shape: View) -> View:
-    sizes = broadcast_shape(x.shape, tuple(shape.integers()))
+    sizes = broadcast_shape(x.shape, tuple(shape.values()))
     b.check(sizes, x.dtype)
     return x.broadcast(sizes)
 
@@ -77,17 +88,28 @@ def slice_(
     axes: View | None = None,
     steps: View | None = None,
 ) -> View:
-    along = checked_axes(axes.integers() if axes else range(starts.size), x.rank)
-    strides = steps.integers() if steps else [1] * starts.size
+    along = checked_axes(axes.values() if axes else range(starts.size), x.rank)
+    strides = [int(step) for step in steps.values()] if steps else [1] * starts.size
     if not starts.size == ends.size == len(along) == len(strides) or 0 in strides:
         raise InvalidParameter("starts, ends, axes and steps must be as many, and no step 0")
-    for axis, start, end, step in zip(
-        along, starts.integers(), ends.integers(), strides, strict=True
-    ):
+    for axis, start, end, step in zip(along, starts.values(), ends.values(), strides, strict=True):
+        length, back = x.shape[axis], step < 0
         # Unlike Python, ONNX moves a start before the tensor onto its first element.
-        taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        x = x.sliced(axis, max(taken.start, 0), len(taken), step)
+        first, stop = (
+            _position(start, length, 0, length - back),
+            _position(end, length, -back, length - back),
+        )
+        step = clip(step, -_LONGEST_STEP, _LONGEST_STEP)
+        count = maximum(divide_up(first - stop if back else stop - first, abs(step)), 0)
+        x = x.sliced(axis, maximum(first, 0), count, step)
     return x
+
+
+def _position(index: int, length: int, low: int, high: int) -> int:
+    """Clamp an index that may count from the end. The extremes of int64 are common here."""
+    if is_static(index) and length and (index == 0 or index >= _LONGEST_STEP):
+        return index and high  # The same symbol as the length, if the whole axis is taken.
+    return clip(index + select(index < 0, length, 0), low, high)
 
 
 def split(
@@ -95,9 +117,9 @@ def split(
 ) -> list[View]:
     axis = x.axis(axis)
     length, part = x.shape[axis], -(-x.shape[axis] // num_outputs)
-    even = [min(part, max(length - n * part, 0)) for n in range(num_outputs)]
-    sizes = split.integers() if split and split.size else even
-    if len(sizes) != num_outputs or min(sizes) < 0 or sum(sizes) != length:
+    even = [clip(length - n * part, 0, part) for n in range(num_outputs)]
+    sizes = split.values() if split and split.size else even
+    if len(sizes) != num_outputs or any(size < 0 for size in sizes) or sum(sizes) != length:
         raise InvalidParameter(f"split {sizes} must be {num_outputs} sizes that sum to {length}")
     return [
         x.sliced(axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False)
@@ -105,20 +127,16 @@ def split(
 
 
 def range_(b: Builder, start: View, limit: View, delta: View) -> View:
-    first, stop, step = (scalar(bound).item() for bound in (start, limit, delta))
-    if not step or not isfinite(span := (stop - first) / step):
+    first, stop, step = map(scalar, (start, limit, delta))
+    is_float = start.dtype.kind == "f"
+    if not step or (is_float and not is_finite(span := (stop - first) / step)):
         raise InvalidParameter(f"the range from {first} to {stop} by {step} has no end")
-    count = max(ceil(span) if start.dtype.kind == "f" else divide_up(stop - first, step), 0)
-    b.check([count], start.dtype)
-    b.meter.charge(count * start.dtype.itemsize)
-    b.meter.charge_numpy(count)
-    values = np.empty(count, start.dtype)
-    for block in range(0, count, _BLOCK):
-        values[block : block + _BLOCK] = first + np.arange(block, min(count, block + _BLOCK)) * step
-    return View.of(values)
+    count = to_integer(ceil(clip(span, 0, 2.0**62))) if is_float else divide_up(stop - first, step)
+    count = count if holds(count > 0) else maximum(count, 0)
+    return b.tabulated(Table(count, start.dtype, lambda index: first + index * step))
 
 
-def scalar(tensor: View) -> np.ndarray:
+def scalar(tensor: View) -> Any:
     if tensor.size != 1:
         raise InvalidParameter(f"a tensor of shape {list(tensor.shape)} must hold one value")
-    return tensor.array().reshape(())
+    return tensor.values()[0]

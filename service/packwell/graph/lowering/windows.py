@@ -67,11 +67,11 @@ class Windows:
         measure = self._transposed_axis if transposed else self._sliding_axis
         output_axes = [measure(axis, size) for axis, size in enumerate(shape[2:])]
         sizes = [out.size for out in output_axes]
-        if min(sizes) < 1:
+        if any(size < 1 for size in sizes):
             raise InvalidParameter(
                 f"an input of shape {list(shape)} is too small: the output's size would be {sizes}"
             )
-        if max(*sizes, *shape[2:]) >= SIDE_LIMIT:
+        if any(size >= SIDE_LIMIT for size in (*sizes, *shape[2:])):
             raise UnsupportedParameter(f"sizes {list(shape[2:])} and {sizes} must be below 2^24")
         return output_axes
 

@@ -1,10 +1,11 @@
-"""Expands a model's local functions for the importer, once the budget allows their size.
+"""Expands local functions for the importer, within the budget, and gives all tensors unique names.
 
 `onnx.inliner` has no limit, drops default attributes, and refuses a function of another opset.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
+from types import MappingProxyType
 from typing import NamedTuple
 
 import onnx
@@ -14,6 +15,8 @@ from packwell.graph.load_meter import LoadMeter
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _DEEPEST = 100  # nested calls
+_DEEPEST_BODY = 24
+_NAME_BYTES = 256
 _FIELDS_PER_NODE = 16  # so many inputs, outputs and attributes count as one more node
 
 _Key = tuple[str, str, str]
@@ -29,6 +32,33 @@ class FlatNode(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     attributes: _Attributes
+    bodies: Mapping[str, "FlatGraph"] = MappingProxyType({})
+    captured: Sequence[str] = ()  # the outer tensors that its bodies read
+
+
+class FlatGraph(NamedTuple):
+    """The body of an If, a Loop or a Scan."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[tuple[str, onnx.ValueInfoProto]]
+    initializers: Mapping[str, onnx.TensorProto]
+    nodes: Sequence[FlatNode]
+
+    @property
+    def captured(self) -> list[str]:
+        own = {"", *self.inputs, *self.initializers, *(n for e in self.nodes for n in e.outputs)}
+        read = [name for node in self.nodes for name in (*node.inputs, *node.captured)]
+        return [name for name in (*read, *(name for name, _ in self.outputs)) if name not in own]
+
+
+class _Scope(NamedTuple):
+    """Where a node stands: its opset, its tensors' unique names, and its call's attributes."""
+
+    opset: int
+    rename: Callable[[str], str]
+    attributes: _Attributes
+    place: str = ""
+    depth: int = 0  # the bodies round it
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0) -> int:
@@ -37,15 +67,11 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0)
 
 def flat_nodes(model: onnx.ModelProto, meter: LoadMeter) -> list[FlatNode]:
     """The graph's nodes, with each call of a local function replaced by its body."""
-    expander, opset = _Expander(model, meter), standard_opset(model.opset_import)
-    nodes: list[FlatNode] = []
-    calls = (key for node in model.graph.node if (key := _key(node)) in expander.functions)
+    expander = _Expander(model, meter)
+    calls = (key for n in _with_bodies(model.graph.node) if (key := _key(n)) in expander.functions)
     meter.check_expansion(sum(expander.measure(key, ())[0] for key in calls))
-    for number, node in enumerate(model.graph.node):
-        attributes = {attribute.name: attribute for attribute in node.attribute}
-        names = list(node.input), list(node.output)
-        nodes += expander.expand(node, f"number {number}", opset, *names, attributes)
-    return nodes
+    scope = _Scope(standard_opset(model.opset_import), lambda name: name, {})
+    return list(expander.expand(model.graph.node, scope))
 
 
 class _Expander:
@@ -62,7 +88,7 @@ class _Expander:
         if key not in self._measures and len(callers) < _DEEPEST:
             function, depth = self.functions[key], 1
             size = _weight(function.input, function.output, function.attribute_proto)
-            for node in function.node:
+            for node in _with_bodies(function.node):
                 size += _weight(node.input, node.output, node.attribute)
                 if _key(node) in self.functions:
                     inner_size, inner_depth = self.measure(_key(node), (*callers, key))
@@ -72,39 +98,62 @@ class _Expander:
             raise TooLarge(f"the model's functions nest deeper than the limit of {_DEEPEST}")
         return self._measures[key]
 
-    def expand(
-        self,
-        node: onnx.NodeProto,
-        position: str,
-        opset: int,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-        attributes: _Attributes,
-    ) -> Iterator[FlatNode]:
-        op = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        label = f"{op} node {node.name!r}" if node.name else f"{op} node {position}"
-        if (function := self.functions.get(_key(node))) is None:
-            yield FlatNode(op, label, opset, inputs, outputs, attributes)
-            return
-        if len(inputs) > len(function.input) or len(outputs) > len(function.output):
-            raise InvalidParameter(f"{label} has more inputs or outputs than its function")
-        self._meter.charge(function.ByteSize())
-        opset, scope = standard_opset(function.opset_import, opset), next(self._scopes)
-        given = {default.name: default for default in function.attribute_proto} | dict(attributes)
-        names = dict.fromkeys(["", *function.input], "") | dict(
-            zip(function.input, inputs, strict=False)
-        )
-        for formal, actual in zip(function.output, outputs, strict=False):
-            if actual and names.setdefault(formal, actual) != actual:  # an input, or listed twice
-                yield FlatNode("Identity", label, opset, [names[formal]], [actual], {})
-        for number, inner in enumerate(function.node):
-            renamed = (
-                [names.get(name, f"{name} in call {scope}") for name in side]
-                for side in (inner.input, inner.output)
+    def expand(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> Iterator[FlatNode]:
+        for number, node in enumerate(nodes):
+            standard = node.domain in STANDARD_DOMAINS
+            op = node.op_type if standard else f"{node.domain}.{node.op_type}"
+            label = (
+                f"{op} node {node.name!r}"
+                if node.name
+                else f"{op} node number {number}{scope.place}"
             )
-            position = f"number {number} of function {function.name!r}"
-            bound = self._bound(inner, given)
-            yield from self.expand(inner, position, opset, next(renamed), next(renamed), bound)
+            inputs, outputs = ([*map(scope.rename, side)] for side in (node.input, node.output))
+            attributes = self._bound(node, scope.attributes)
+            flat = FlatNode(op, label, scope.opset, inputs, outputs, attributes)
+            if function := self.functions.get(_key(node)):
+                yield from self._call(flat, function, scope)
+                continue
+            graphs = (each for each in node.attribute if each.HasField("g"))
+            bodies = {each.name: self._body(each.g, scope, each.name) for each in graphs}
+            captured = dict.fromkeys(name for body in bodies.values() for name in body.captured)
+            self._meter.charge(_NAME_BYTES * len(captured))
+            yield flat._replace(bodies=bodies, captured=list(captured)) if bodies else flat
+
+    def _call(
+        self, node: FlatNode, function: onnx.FunctionProto, outer: _Scope
+    ) -> Iterator[FlatNode]:
+        if len(node.inputs) > len(function.input) or len(node.outputs) > len(function.output):
+            raise InvalidParameter(f"{node.label} has more inputs or outputs than its function")
+        self._meter.charge(function.ByteSize())
+        opset, call = standard_opset(function.opset_import, node.opset), next(self._scopes)
+        given = {each.name: each for each in function.attribute_proto} | dict(node.attributes)
+        names = dict.fromkeys(["", *function.input], "")
+        names.update(zip(function.input, node.inputs, strict=False))
+        for formal, actual in zip(function.output, node.outputs, strict=False):
+            if actual and names.setdefault(formal, actual) != actual:  # an input, or listed twice
+                yield FlatNode("Identity", node.label, opset, [names[formal]], [actual], {})
+
+        def rename(name: str) -> str:
+            return names.get(name, f"{name} in call {call}")
+
+        place = f" of function {function.name!r}"
+        yield from self.expand(function.node, _Scope(opset, rename, given, place, outer.depth))
+
+    def _body(self, graph: onnx.GraphProto, outer: _Scope, attribute: str) -> FlatGraph:
+        if outer.depth >= _DEEPEST_BODY:
+            raise TooLarge(f"branches and loops nest deeper than the limit of {_DEEPEST_BODY}")
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(name for node in graph.node for name in node.output if name)
+        body = next(self._scopes)
+
+        def rename(name: str) -> str:
+            return f"{name} in body {body}" if name in own else outer.rename(name)
+
+        scope = outer._replace(rename=rename, place=f" of {attribute}", depth=outer.depth + 1)
+        initializers = {rename(tensor.name): tensor for tensor in graph.initializer}
+        inputs = [name for info in graph.input if (name := rename(info.name)) not in initializers]
+        outputs = [(rename(info.name), info) for info in graph.output]
+        return FlatGraph(inputs, outputs, initializers, list(self.expand(graph.node, scope)))
 
     def _bound(self, node: onnx.NodeProto, given: _Attributes) -> _Attributes:
         """A node's attributes, with those that refer to its function's replaced or left out."""
@@ -116,6 +165,13 @@ class _Expander:
                 bound[attribute.name] = value = given[attribute.ref_attr_name]
                 self._meter.charge(value.ByteSize())
         return bound
+
+
+def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _with_bodies(attribute.g.node)
 
 
 def _key(node: onnx.NodeProto) -> _Key:

@@ -1,6 +1,6 @@
 """Parses an ONNX file and its external data for the importer, and diagnoses other formats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -133,9 +133,15 @@ def inlined(path: str | PathLike[str]) -> bytes:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+        for attribute in (each for node in nodes for each in node.attribute):
+            yield from [attribute.t] * attribute.HasField("t")
+            yield from attribute.g.initializer
+            yield from within(attribute.g.node)
+
     yield from model.graph.initializer
     for body in (model.graph, *model.functions):
-        yield from (a.t for node in body.node for a in node.attribute if a.HasField("t"))
+        yield from within(body.node)
 
 
 def _read(path: Path) -> memoryview:

@@ -83,6 +83,7 @@ class OperatorSchema:
         self.op, self.opset = op, opset
         self.inputs = [(formal.name, formal.type_str, formal.types) for formal in schema.inputs]
         self.optional = [formal.option == _OPTIONAL for formal in schema.inputs]
+        self.homogeneous = [formal.is_homogeneous for formal in schema.inputs]
         self.counts = range(schema.min_input, schema.max_input + 1)
         self.attribute_types: dict[str, Any] = {n: a.type for n, a in schema.attributes.items()}
         self.required = {
@@ -148,7 +149,9 @@ class OperatorSchema:
                     raise InvalidParameter(f"the input {name} is missing")
             elif _SPELLINGS[value.dtype] not in allowed:
                 raise InvalidParameter(f"the input {name} cannot be {value.dtype}")
-            elif bound.setdefault(variable, value.dtype) != value.dtype:
+            elif (
+                self.homogeneous[formal] and bound.setdefault(variable, value.dtype) != value.dtype
+            ):
                 raise InvalidParameter(
                     f"the input {name} is {value.dtype}, and another is {bound[variable]}"
                 )

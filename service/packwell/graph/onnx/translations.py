@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.ir import Node, Value
+from packwell.graph.ir import Graph, Node, Port, Value
 from packwell.graph.lowering.builder import FLOAT32, INT64, flattened
 from packwell.graph.lowering.windows import Windows
 
 Made = Value | Sequence[Value]
+Body = Callable[[Sequence[np.dtype]], Graph]
+"""Imports a subgraph, given the types of its inputs."""
 
 
 class Translator:
@@ -24,6 +26,7 @@ class Translator:
     def __init__(self, label: str, opset: int, outputs: Sequence[str]) -> None:
         self.label, self.opset, self.outputs = label, opset, outputs
         self.nodes: list[Node] = []
+        self.captured: list[Value] = []  # the outer values that the node's bodies read
 
     def several(
         self, op: str, inputs: Sequence[Value | None], dtypes: Sequence[np.dtype], **attributes: Any
@@ -208,14 +211,65 @@ def _quantized_conv(t: Translator, *inputs: Value, **attributes: Any) -> Made:
     return _quantize(t, y, y_scale, y_zero)
 
 
+def _control_flow(
+    t: Translator, op: str, inputs: Sequence[Value | None], made: Sequence[Port], **attributes: Any
+) -> Made:
+    if len(t.outputs) > len(made):
+        raise InvalidParameter(f"it has {len(t.outputs)} outputs, and its body gives {len(made)}")
+    dtypes = [port.value.dtype for port in made]
+    return t.several(op, [*inputs, *t.captured], dtypes, captured=len(t.captured), **attributes)
+
+
+def _check_types(made: Sequence[Port], wanted: Sequence[np.dtype], what: str) -> None:
+    if (found := [port.value.dtype for port in made]) != list(wanted):
+        given, rule = ([dtype.name for dtype in each] for each in (found, wanted))
+        raise InvalidParameter(f"{what} have the types {given}, and must have {rule}")
+
+
+def _if(t: Translator, condition: Value, *, then_branch: Body, else_branch: Body) -> Made:
+    first, second = then_branch([]), else_branch([])
+    _check_types(second.outputs, [p.value.dtype for p in first.outputs], "else_branch's outputs")
+    return _control_flow(t, "If", [condition], first.outputs, then_branch=first, else_branch=second)
+
+
+def _loop(t: Translator, *inputs: Value, body: Body) -> Made:
+    carried = [_BOOL, *(value.dtype for value in inputs[2:])]
+    graph = body([INT64, *carried])
+    _check_types(graph.outputs[: len(carried)], carried, "its body's first outputs")
+    return _control_flow(t, "Loop", inputs, graph.outputs[1:], body=graph)
+
+
+def _scan(t: Translator, *inputs: Value, body: Body, num_scan_inputs: int, **lists: Any) -> Made:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise InvalidParameter(f"num_scan_inputs is {num_scan_inputs}, of {len(inputs)} inputs")
+    dtypes, carried = [value.dtype for value in inputs], len(inputs) - num_scan_inputs
+    graph = body(dtypes)
+    _check_types(graph.outputs[:carried], dtypes[:carried], "its body's first outputs")
+    for name, numbers in lists.items():
+        count = num_scan_inputs if "input" in name else len(graph.outputs) - carried
+        if len(numbers) != count:
+            raise InvalidParameter(f"{name} {numbers} must be {count} numbers")
+    lists["num_scan_inputs"] = num_scan_inputs
+    return _control_flow(t, "Scan", inputs, graph.outputs, body=graph, **lists)
+
+
+def _top_k(t: Translator, x: Value, count: Value | None = None, **attributes: Any) -> Made:
+    count = count or _integers([attributes.pop("k")])
+    return t.several("TopK", [x, count], [x.dtype, INT64], **attributes)
+
+
+def _indices(op: str) -> Callable[..., Made]:
+    return lambda t, *inputs, **attributes: t.several(op, inputs, [INT64], **attributes)
+
+
 def _direct(op: str, **fixed: Any) -> Callable[..., Made]:
     return lambda t, *inputs, **attributes: t.node(op, *inputs, **attributes, **fixed)
 
 
 _BOOL = np.dtype(np.bool_)
 _FUNCTIONS = "Abs Add Ceil Div Erf Exp Floor Log Mul Neg Relu Round Sigmoid Softplus Sqrt Sub Tanh"
-_OPERATIONS = """AveragePool BatchNormalization Concat DepthToSpace Expand Flatten Gather
-    InstanceNormalization MatMul MaxUnpool Range Reshape SpaceToDepth Tile Transpose"""
+_OPERATIONS = """AveragePool BatchNormalization Compress Concat DepthToSpace Expand Flatten
+    Gather InstanceNormalization MatMul MaxUnpool Range Reshape SpaceToDepth Tile Transpose"""
 
 TRANSLATIONS: dict[str, Callable[..., Made]] = {
     **{op: _function(op.lower()) for op in _FUNCTIONS.split()},
@@ -240,14 +294,18 @@ TRANSLATIONS: dict[str, Callable[..., Made]] = {
     "HardSigmoid": lambda t, x, alpha=0.2, beta=0.5: t.compute(["hard_sigmoid", x, alpha, beta]),
     "HardSwish": _function("hard_swish"),
     "Identity": lambda t, x: x,
+    "If": _if,
     "LayerNormalization": _layer_normalization,
     "LeakyRelu": lambda t, x, alpha=0.01: t.compute(["prelu", x, alpha]),
     "Less": _function("less", _BOOL),
     "LogSoftmax": partial(_softmax, log=1),
+    "Loop": _loop,
     "Max": _variadic("max"),
     "MaxPool": _max_pool,
     "Min": _variadic("min"),
     "Mish": lambda t, x: t.compute(["mul", x, ["tanh", ["softplus", x]]]),
+    "NonMaxSuppression": _indices("NonMaxSuppression"),
+    "NonZero": _indices("NonZero"),
     "PRelu": _function("prelu"),
     "Pad": _pad,
     "Pow": _power,
@@ -259,12 +317,14 @@ TRANSLATIONS: dict[str, Callable[..., Made]] = {
     "ReduceMin": _listed("Reduce", "axes", function="min"),
     "ReduceSum": _listed("Reduce", "axes", function="add"),
     "Resize": _resize,
+    "Scan": _scan,
     "Shape": _shape,
     "Slice": _listed("Slice", "starts", "ends", "axes"),
     "Softmax": _softmax,
     "Split": _split,
     "Squeeze": _listed("Squeeze", "axes"),
     "Sum": _variadic("add"),
+    "TopK": _top_k,
     "Unsqueeze": _listed("Unsqueeze", "axes"),
     "Upsample": _resize,
     "Where": lambda t, condition, x, y: t.compute(["where", condition, x, y], x.dtype),

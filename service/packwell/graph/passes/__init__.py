@@ -3,7 +3,11 @@
 from packwell.graph.ir import Graph
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.passes.activation_fusion import fuse_activations
-from packwell.graph.passes.constant_folding import fold_constants, fold_normalization
+from packwell.graph.passes.constant_folding import (
+    fold_constants,
+    fold_normalization,
+    inline_captured_constants,
+)
 from packwell.graph.passes.elementwise_fusion import fuse_elementwise
 from packwell.graph.passes.layer_fusion import fuse_layers
 from packwell.graph.passes.quantization import decompose_quantization, skip_requantization
@@ -14,6 +18,10 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True) -> None:
     """Run the passes in order. Without `fuse`, only fold constants and make layers."""
     quantized = fold_constants(graph, meter)
     infer_ranks(graph)
+    for node in graph.nodes:
+        inline_captured_constants(node)
+        for body in node.bodies.values():
+            simplify(body, meter, fuse)
     if fuse:
         fold_normalization(graph, meter)
         fuse_activations(graph)

@@ -35,6 +35,19 @@ def fold_constants(graph: Graph, meter: LoadMeter) -> dict[Value, Node]:
     return origins
 
 
+def inline_captured_constants(node: Node) -> None:
+    """Tell a node's bodies what is now known of the outer values that they read."""
+    if not (count := node.bodies and node.attributes["captured"]):
+        return
+    outer = node.operands[-count:]
+    for body in node.bodies.values():
+        for port, value in zip(body.inputs[-count:], outer, strict=True):
+            port.value.data, port.value.rank = value.data, value.rank
+        body.inputs[-count:] = [port for port in body.inputs[-count:] if port.value.data is None]
+    node.inputs[-count:] = kept = [value for value in outer if value.data is None]
+    node.attributes["captured"] = len(kept)
+
+
 def fold_normalization(graph: Graph, meter: LoadMeter) -> None:
     """Turn each BatchNormalization into a scale and a shift, which its neighbours can fuse."""
     for position, node in enumerate(graph.nodes):

@@ -1,7 +1,8 @@
-"""A model's last stages: the steps and the memory layout for a set of shapes, and their run."""
+"""A model's last stages: its regions, their symbolic plans, and their run at any shape."""
 
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.execution_plan import Plan
-from packwell.graph.plan.planner import Lowered, lower_graph
+from packwell.graph.plan.run_state import RunState
+from packwell.graph.plan.runner import GraphRunner
 
-__all__ = ["ArenaPool", "Lowered", "Plan", "lower_graph"]
+__all__ = ["ArenaPool", "GraphRunner", "Plan", "RunState"]

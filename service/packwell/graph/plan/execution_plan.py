@@ -1,91 +1,183 @@
-"""A model's execution plan: its lowered steps, bound to locations in memory."""
+"""A region's plan: a `Variant` for all shapes that its guards admit, and a `Plan` for one."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from packwell.graph.lowering.recorder import NativeAction, PythonAction
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.plan.arenas import ArenaPool
-from packwell.graph.plan.memory_planner import assign_offsets
 from packwell.graph.plan.planner import Lowered
 from packwell.operators import ThreadPool
 from packwell.operators.parameters import error_context
-from packwell_kernels.runtime.program import Location, Program, address_of, aligned_empty
+from packwell_kernels.runtime.program import (
+    ABSOLUTE,
+    ARENA,
+    Block,
+    Location,
+    Program,
+    Table,
+    address_of,
+    aligned_empty,
+)
+from packwell_kernels.runtime.reshape import Frame, Reshaper, Template
+from packwell_kernels.runtime.symbols import Trace, is_static
+
+# A run's buffers are the arena, the inputs and the outputs. Calls find the tables after them.
+_TABLES = -1
+
+_Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides, in bytes
+
+
+class _Operand(NamedTuple):
+    """A tensor of a call. Its offset, shape and strides are among a frame's results."""
+
+    memory: int | np.ndarray  # one of the run's buffers, or a constant
+    block: int | None
+    dtype: np.dtype
+    rank: int
+
+
+class _Call(NamedTuple):
+    label: str
+    function: Callable[..., None]
+    operands: Sequence[_Operand]
+
+
+class Variant:
+    """The lowered steps of a region, bound to locations. It keeps no symbol."""
+
+    def __init__(self, trace: Trace, lowered: Lowered) -> None:
+        actions, _, outputs, meter = lowered
+        self.outputs = [(view.dtype, view.rank) for view in outputs]
+        self.labels: list[str] = []  # the node that each step works for
+        self.segments: list[_Call | None] = []  # None stands for the next program
+        binder = _Binder(trace, lowered)
+        nbytes = meter.bytes + sum(view.buffer.nbytes for view in outputs)
+        results = [nbytes, meter.multiply_adds, meter.largest_tensor]
+        results += [size for view in outputs for size in view.shape]
+        for kind, alike in groupby(actions, type):
+            if kind is NativeAction:
+                self._add_program(binder, cast(Iterator[NativeAction], alike))
+                continue
+            for label, tensors, function in cast(Iterator[PythonAction], alike):
+                operands = [binder.operand(view, results) for view in tensors]
+                self.segments.append(_Call(label, function, operands))
+        self.reshaper = Reshaper(binder.template, results)
+
+    def _add_program(self, binder: "_Binder", actions: Iterator[NativeAction]) -> None:
+        steps = []
+        for label, tensors, plan_steps in actions:
+            places = list(map(binder.location, tensors))
+            with error_context(label):
+                made = [s for s in plan_steps() if not is_static(s.tasks) or s.tasks]
+            steps += [(step, places) for step in made]
+            self.labels += [label] * len(made)
+        if steps:
+            binder.template.add_program(steps)
+            self.segments.append(None)
+
+
+class _Binder:
+    """Says where each buffer lies: in a slot of its own, a block of the arena, or a table."""
+
+    def __init__(self, trace: Trace, lowered: Lowered) -> None:
+        ports = (*lowered.inputs, *lowered.outputs)
+        self._slots = {view.buffer: slot for slot, view in enumerate(ports, ARENA + 1)}
+        self._blocks: dict[Buffer, Block] = {}
+        for time, action in enumerate(lowered.actions):
+            for buffer in (view.buffer for view in action.tensors):
+                if buffer.is_computed and buffer not in self._slots:
+                    self._blocks.setdefault(buffer, Block(buffer.nbytes, time, time)).last = time
+        self.template = Template(trace, list(self._blocks.values()))
+
+    def location(self, view: View) -> Location:
+        buffer, offset = view.buffer, view.offset * view.dtype.itemsize
+        if buffer in self._slots:
+            return Location(self._slots[buffer], offset)
+        if buffer.data is not None:
+            self.template.arrays.append(buffer.data)
+            return Location(ABSOLUTE, address_of(buffer.data) + offset)
+        return Location(buffer.table or self._blocks[buffer], offset)
+
+    def operand(self, view: View, results: list[int]) -> _Operand:
+        """Describe a tensor of a call, and add its sizes to `results`."""
+        memory: int | np.ndarray
+        (base, offset), block, width = self.location(view), None, view.dtype.itemsize
+        if isinstance(base, Block):
+            memory, block = ARENA, self.template.blocks[base]
+        elif isinstance(base, Table):
+            memory, offset = _TABLES, offset + self.template.table_offset(base)
+        elif base == ABSOLUTE and view.buffer.data is not None:
+            memory, offset = view.buffer.data, view.offset * width
+        else:
+            memory = base
+        results += [offset, *view.shape, *(stride * width for stride in view.strides)]
+        return _Operand(memory, block, view.dtype, view.rank)
+
+
+class Cost(NamedTuple):
+    """What a run at one shape needs. It is known before any of that memory is taken."""
+
+    nbytes: int
+    multiply_adds: int
+    largest_tensor: int
+
+    @classmethod
+    def of(cls, frame: Frame, threads: int) -> "Cost":
+        nbytes, multiply_adds, largest = frame.results[:3]
+        nbytes += frame.arena_bytes + frame.table_bytes + threads * frame.scratch_bytes
+        return cls(nbytes, multiply_adds, largest)
 
 
 class Plan:
-    """An immutable plan, which any number of threads may run at once.
+    """A variant at one shape. It is immutable, so any number of threads may run it at once."""
 
-    Its buffers are the arena, the inputs, the outputs, and then the constants.
-    """
+    def __init__(self, variant: Variant, frame: Frame, pool: ThreadPool) -> None:
+        self._pool, self.labels, self.arena_bytes = pool, variant.labels, frame.arena_bytes
+        self.cost = Cost.of(frame, pool.threads)
+        self.nbytes, self.multiply_adds, _ = self.cost
+        programs, self._tables = frame.programs()
+        sizes, remaining = iter(frame.results[len(self.cost) :]), iter(programs)
+        self._outputs = [(tuple(islice(sizes, rank)), dtype) for dtype, rank in variant.outputs]
 
-    def __init__(self, lowered: Lowered, pool: ThreadPool) -> None:
-        actions, inputs, self._outputs, meter = lowered
-        self._pool = pool
-        ports = [view.buffer for view in (*inputs, *self._outputs)]
-        self._locations = {buffer: Location(slot) for slot, buffer in enumerate(ports, 1)}
-        self._constants: list[np.ndarray] = []
-        lifetimes: dict[Buffer, tuple[int, int]] = {}
-        for time, action in enumerate(actions):
-            for buffer in (view.buffer for view in action.tensors):
-                if buffer.data is not None and buffer not in self._locations:
-                    self._constants.append(buffer.data)
-                    self._locations[buffer] = Location(len(ports) + len(self._constants))
-                elif buffer not in self._locations:
-                    lifetimes[buffer] = lifetimes.get(buffer, (time,))[0], time
-        offsets, self.arena_bytes = assign_offsets(lifetimes)
-        self._locations |= {buffer: Location(0, offset) for buffer, offset in offsets.items()}
-        self._constant_addresses = [address_of(constant) for constant in self._constants]
+        def layout(operand: _Operand) -> _Layout:
+            offset = next(sizes)
+            if operand.block is not None:
+                offset += frame.block_offsets.item(operand.block)
+            return offset, tuple(islice(sizes, operand.rank)), tuple(islice(sizes, operand.rank))
 
-        meter.charge(self.arena_bytes + sum(view.buffer.nbytes for view in self._outputs))
-        self.labels: list[str] = []  # the node that each step works for
-        self.segments: list[Program | PythonAction] = []
-        for _, alike in groupby(actions, type):
-            self._add_segments(list(alike))
-        scratch = [each.scratch_bytes for each in self.segments if isinstance(each, Program)]
-        meter.charge(max(scratch, default=0) * pool.threads)
-        self.nbytes, self.multiply_adds = meter.bytes, meter.multiply_adds
+        self.segments: list[Program | tuple[_Call, list[_Layout]]] = [
+            (call, list(map(layout, call.operands))) if call else next(remaining)
+            for call in variant.segments
+        ]
 
     def run(self, inputs: Sequence[np.ndarray], arenas: ArenaPool) -> list[np.ndarray]:
         """Run on inputs in C order, of the shapes and types that the plan was made for."""
-        outputs = [aligned_empty(view.shape, view.dtype) for view in self._outputs]
+        outputs = [aligned_empty(shape, dtype) for shape, dtype in self._outputs]
         arena = arenas.acquire(self.arena_bytes)
         try:
             ports = (*inputs, *outputs)
-            addresses = [arena.address, *map(address_of, ports), *self._constant_addresses]
+            addresses = [arena.address, *map(address_of, ports)]
             for segment in self.segments:
                 if isinstance(segment, Program):
                     self._pool.run(segment, addresses)
                 else:
-                    self._call(segment, [arena.memory, *ports, *self._constants])
+                    _call(*segment, [arena.memory, *ports, self._tables])
         finally:
             arenas.release(arena)
         return outputs
 
-    def _add_segments(self, actions: Sequence[NativeAction | PythonAction]) -> None:
-        steps = []
-        for action in actions:
-            if isinstance(action, PythonAction):
-                self.segments.append(action)
-                continue
-            places = [self._location(view) for view in action.tensors]
-            with error_context(action.label):
-                made = [(step, places) for step in action.steps() if step.tasks]
-            steps += made
-            self.labels += [action.label] * len(made)
-        if steps:
-            self.segments.append(Program(steps))
 
-    def _location(self, view: View) -> Location:
-        slot, offset = self._locations[view.buffer]
-        return Location(slot, offset + view.offset * view.dtype.itemsize)
-
-    def _call(self, call: PythonAction, slots: Sequence[np.ndarray]) -> None:
-        arrays = []
-        for view in call.tensors:
-            slot, offset = self._locations[view.buffer]
-            arrays.append(view.array(slots[slot].reshape(-1).view(np.uint8)[offset:]))
-        with error_context(call.label):
-            call.function(*arrays)
+def _call(call: _Call, layouts: Sequence[_Layout], buffers: Sequence[np.ndarray | None]) -> None:
+    arrays = []
+    for operand, (offset, shape, strides) in zip(call.operands, layouts, strict=True):
+        memory = buffers[operand.memory] if isinstance(operand.memory, int) else operand.memory
+        if 0 in shape:
+            arrays.append(np.empty(shape, operand.dtype))
+        else:
+            arrays.append(np.ndarray(shape, operand.dtype, memory, offset, strides))
+    with error_context(call.label):
+        call.function(*arrays)

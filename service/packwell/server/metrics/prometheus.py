@@ -41,6 +41,7 @@ FAMILIES = {
     "running": ("gauge", "Inference requests on a thread."),
     "pack_seconds": ("counter", "Time spent packing weights."),
     "compile_seconds": ("counter", "Time spent compiling kernels."),
+    "planned_runs": ("counter", "Runs and setups that had to plan in Python."),
     "registered": ("gauge", "Operators and model versions, by state."),
     "build_info": ("gauge", "1, with the release and the CPU target."),
 }
@@ -101,6 +102,7 @@ def _request_samples(report: Report) -> Iterator[Sample]:
         yield f"{name}_seconds", {}, report.totals[name]
     for name in ("pack", "compile"):
         yield f"{name}_seconds", {}, report.totals[name].ns / 1e9
+    yield "planned_runs", {}, round(report.totals["planned"].ns / 1e9)
 
 
 def _server_samples(store: Store, metrics: MetricsRecorder, settings: Settings) -> Iterator[Sample]:

@@ -54,7 +54,7 @@ class Series:
 class Report:
     requests: dict[tuple[str, ...], Series]  # by method, route and status
     served: defaultdict[Versioned, Series]
-    totals: defaultdict[str, Series]  # "queue", "compute", "pack" and "compile"
+    totals: defaultdict[str, Series]  # "queue", "compute", "pack", "compile" and "planned"
 
 
 class MetricsRecorder:

@@ -1,0 +1,114 @@
+"""A region: nodes whose sizes all follow from its inputs' shapes and from a few of their values."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import TooLarge
+from packwell.graph.ir import Graph, Port
+from packwell.graph.lowering.operations import planning_values, type_without_kernel
+from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.views import MOST_SIZES, View
+from packwell.graph.plan.execution_plan import Cost, Plan, Variant
+from packwell.graph.plan.planner import Lowered, lower_graph
+from packwell.graph.plan.run_state import RunState
+from packwell.operators import Budget, ThreadPool
+from packwell.operators.budget import Meter
+from packwell.operators.variants import Variants
+from packwell_kernels.runtime.reshape import Reshaper
+from packwell_kernels.runtime.symbols import Trace
+from packwell_kernels.targets import Target
+
+_CHECK_AT_LOAD = Budget(1 << 28, 1 << 36)
+_NEVER_SYMBOLS = ("float16", "uint64")  # A register cannot hold them as they are.
+
+
+class Region:
+    """Plans once for symbolic sizes, and sizes that plan natively for each new shape."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self._target = graph, target
+        without_kernel = (node.output for node in graph.nodes if type_without_kernel(node))
+        self.folded = planning_values(graph, without_kernel)
+        self._by_value = [port.value in self.folded for port in graph.inputs]
+        self._variants: Variants[Variant] = Variants()
+        self._last: tuple[Hashable, Plan] | None = None
+
+    def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
+        return self.plan(arrays, state).run(arrays, state.arenas)
+
+    def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> Plan:
+        """Return the plan for these inputs, and charge the run for it."""
+        key: list[Hashable] = [state.pool]
+        for port, array, by_value in zip(self.graph.inputs, arrays, self._by_value, strict=True):
+            if by_value and array.size > MOST_SIZES:
+                rule = f"shapes depend on its values, so the limit is {MOST_SIZES}"
+                raise TooLarge(f"{port.name} has {array.size} elements: {rule}")
+            key += array.shape, by_value and array.tobytes()
+        if (last := self._last) and last[0] == tuple(key):
+            _charge(last[1].cost, state)
+            return last[1]
+        plan = self._reshape(arrays, state)
+        self._last = tuple(key), plan
+        return plan
+
+    def check_fixed_shapes(self, pool: ThreadPool) -> None:
+        """Raise if the region takes only one set of shapes, and could not run on them."""
+        shapes = [port.shape for port in self.graph.inputs]
+        if not any(self._by_value) and all(s is not None and -1 not in s for s in shapes):
+            views = [View.dense(p.shape or (), p.value.dtype) for p in self.graph.inputs]
+            with suppress(TooLarge):  # That is for a run's own budget to say.
+                self._lower(views, _CHECK_AT_LOAD, pool)
+
+    def _reshape(self, arrays: Sequence[np.ndarray], state: RunState) -> Plan:
+        key: list[Hashable] = [state.pool]
+        numbers: list[Any] = []
+        inputs = list(zip(self.graph.inputs, arrays, self._by_value, strict=True))
+        for _, array, by_value in inputs:
+            if not by_value:
+                key.append(array.ndim)
+                numbers += array.shape
+            elif array.dtype.name in _NEVER_SYMBOLS:
+                key.append((array.shape, array.tobytes()))
+            else:
+                key.append(array.shape)
+                numbers += array.ravel().astype(float if array.dtype.kind == "f" else int).tolist()
+
+        def plan(trace: Trace) -> tuple[Reshaper, Variant]:
+            state.planned, symbols = True, iter(trace.inputs)
+            views = [_input_view(*each, symbols) for each in inputs]
+            variant = Variant(trace, self._lower(views, state.budget, state.pool))
+            return variant.reshaper, variant
+
+        variant, frame = self._variants.reshape(tuple(key), numbers, plan)
+        _charge(Cost.of(frame, state.pool.threads), state)
+        return Plan(variant, frame, state.pool)
+
+    def _lower(self, inputs: Sequence[View], budget: Budget, pool: ThreadPool) -> Lowered:
+        views = {value: View.of_constant(data) for value, data in self.graph.constants().items()}
+        views.update(zip((port.value for port in self.graph.inputs), inputs, strict=True))
+        return lower_graph(
+            self.graph, views, self.folded, lambda: Recorder(Meter(budget), self._target, pool)
+        )
+
+
+def _input_view(port: Port, array: np.ndarray, by_value: bool, symbols: Any) -> View:
+    """The next `symbols` stand for an input's sizes, or if a plan depends on them, its values."""
+    if not by_value:
+        declared = port.shape or [-1] * array.ndim
+        shape = [
+            symbol if size < 0 else size for size, symbol in zip(declared, symbols, strict=False)
+        ]
+        return View.dense(shape, array.dtype)
+    if array.dtype.name in _NEVER_SYMBOLS:
+        return View.of(array.copy())
+    view = View.dense(array.shape, array.dtype)
+    view.buffer.symbols = np.array([next(symbols) for _ in range(array.size)], object)
+    return view
+
+
+def _charge(cost: Cost, state: RunState) -> None:
+    state.budget.check(cost.largest_tensor)
+    state.charge(cost.nbytes, cost.multiply_adds)

@@ -1,0 +1,107 @@
+"""Runs a graph's stages in turn, and passes arrays between them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.lowering.constant_folder import ConstantFolder
+from packwell.graph.lowering.operations import lower
+from packwell.graph.lowering.views import View
+from packwell.graph.plan.control_flow import CONTROL_FLOW, Body
+from packwell.graph.plan.partition import stages
+from packwell.graph.plan.region import Region
+from packwell.graph.plan.run_state import RunState
+from packwell.graph.plan.selection import SELECTIONS
+from packwell.operators.parameters import error_context
+from packwell_kernels.targets import Target
+
+
+class _Stage(NamedTuple):
+    run: Callable[..., Sequence[np.ndarray]]
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+    last_uses: list[Value]  # of values that stages made
+
+
+class GraphRunner:
+    """A graph, or the body of a branch or a loop. Any number of threads may run it at once."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._inputs = [port.value for port in graph.inputs]
+        self._outputs = [port.value for port in graph.outputs]
+        self.regions: list[Region] = []  # with those of its bodies
+        self._target, self._own_regions = target, list[Region]()
+        self._stages = [self._stage(each) for each in stages(graph)]
+        read = (*self._outputs, *(value for stage in self._stages for value in stage.inputs))
+        self._constants = {v: v and v.data for v in read if v is None or v.data is not None}
+        last = {v: stage for stage in self._stages for v in (*stage.inputs, *stage.outputs) if v}
+        for value in last.keys() - {*self._inputs, *self._outputs, *self._constants}:
+            last[value].last_uses.append(value)
+        self._fresh = {port.value for region in self._own_regions for port in region.graph.outputs}
+
+    @property
+    def only_region(self) -> Region | None:
+        """The region that is the whole graph, as it is for most models."""
+        return self._own_regions[0] if len(self._stages) == len(self._own_regions) == 1 else None
+
+    def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
+        """Run on arrays in C order. An output may be an input or a constant itself."""
+        values: dict[Value | None, Any] = dict(self._constants)
+        values.update(zip(self._inputs, arrays, strict=True))
+        held = state.bytes
+        for run, inputs, outputs, last_uses in self._stages:
+            made = run([values[value] for value in inputs], state)
+            for value, array in zip(outputs, made, strict=True):
+                values[value] = array
+                held += array.nbytes
+            del made
+            for value in last_uses:
+                held -= values.pop(value).nbytes
+            state.bytes = held
+        return [values[value] for value in self._outputs]
+
+    def run_for_caller(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
+        """As `run`, but each output is an array of its own."""
+        results, fresh = self.run(arrays, state), set(self._fresh)
+        for position, value in enumerate(self._outputs):
+            if value not in fresh:
+                state.charge(results[position].nbytes)
+                results[position] = results[position].copy()
+            fresh.discard(value)
+        return results
+
+    def _stage(self, stage: Graph | Node) -> _Stage:
+        if isinstance(stage, Graph):
+            self.regions.append(region := Region(stage, self._target))
+            self._own_regions.append(region)
+            inputs, outputs = ([p.value for p in side] for side in (stage.inputs, stage.outputs))
+            return _Stage(region.run, inputs, outputs, [])
+        if function := (CONTROL_FLOW | SELECTIONS).get(stage.op):
+            attributes = stage.attributes | {n: self._body(g) for n, g in stage.bodies.items()}
+            run = partial(_call, stage.label, partial(function, **attributes))
+            return _Stage(run, stage.inputs, stage.outputs, [])
+        return _Stage(partial(_fold, stage), stage.inputs, stage.outputs, [])
+
+    def _body(self, graph: Graph) -> Body:
+        runner = GraphRunner(graph, self._target)
+        self.regions += runner.regions
+        return Body(runner.run, graph.outputs)
+
+
+def _call(
+    label: str,
+    function: Callable[..., Sequence[np.ndarray]],
+    arrays: Sequence[object],
+    state: RunState,
+) -> list[np.ndarray]:
+    with error_context(label):
+        return [np.asarray(array, order="C") for array in function(state, *arrays)]
+
+
+def _fold(node: Node, arrays: Sequence[np.ndarray | None], state: RunState) -> list[np.ndarray]:
+    """Compute with NumPy a node whose types no kernel takes."""
+    folder, views = ConstantFolder(state), [None if x is None else View.of(x) for x in arrays]
+    return [folder.arranged(view).array() for view in lower(folder, node, views)]

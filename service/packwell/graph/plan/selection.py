@@ -1,0 +1,114 @@
+"""The operations whose output sizes come from their data, in NumPy. Each charges first."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.graph.lowering.views import checked_axis
+from packwell.graph.plan.control_flow import Arrays, one_value
+from packwell.operators.budget import Meter
+
+_INDEX_BYTES = 8
+_KEPT_BOX_BYTES = 256  # as Python's objects, and then in the output
+_PYTHON_STEP = 10_000  # the elements that NumPy handles while Python makes a few calls
+
+
+def _non_zero(meter: Meter, x: np.ndarray) -> Arrays:
+    meter.charge_numpy(x.size)
+    meter.charge(2 * _INDEX_BYTES * max(x.ndim, 1) * int(np.count_nonzero(x)))
+    return [np.array(np.nonzero(np.atleast_1d(x)), np.int64)]
+
+
+def _compress(
+    meter: Meter, x: np.ndarray, condition: np.ndarray, axis: int | None = None
+) -> Arrays:
+    if condition.ndim != 1:
+        raise InvalidParameter(f"the condition has shape {list(condition.shape)}, and must be 1-D")
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, checked_axis(axis, x.ndim))
+    condition = condition[: x.shape[axis]]
+    kept = int(np.count_nonzero(condition))
+    meter.charge_numpy(x.size + condition.size)
+    meter.charge(kept * (_INDEX_BYTES + x.nbytes // max(x.shape[axis], 1)))
+    return [x.compress(condition, axis)]
+
+
+def _top_k(
+    meter: Meter, x: np.ndarray, k: np.ndarray, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Arrays:
+    """Sorted whether that is asked for or not. Among equals the lowest index comes first."""
+    axis, count = checked_axis(axis, x.ndim), one_value(k, "K")
+    if not 0 <= count <= x.shape[axis]:
+        raise InvalidParameter(f"K is {count}, and axis {axis} has {x.shape[axis]} elements")
+    meter.charge_numpy(x.size * x.shape[axis].bit_length())
+    meter.charge(2 * (x.nbytes + _INDEX_BYTES * x.size))
+    rows = np.moveaxis(x, axis, -1)
+    if largest:  # Sorting the reversed rows keeps NaN the largest, and needs no negation.
+        order = (rows.shape[-1] - 1) - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1][
+            ..., :count
+        ]
+    else:
+        order = np.argsort(rows, kind="stable")[..., :count]
+    return [np.moveaxis(each, -1, axis) for each in (np.take_along_axis(rows, order, -1), order)]
+
+
+def _non_max_suppression(
+    meter: Meter,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    most: np.ndarray | None = None,
+    overlap: np.ndarray | None = None,
+    least_score: np.ndarray | None = None,
+    center_point_box: int = 0,
+) -> Arrays:
+    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise InvalidParameter(
+            f"boxes {list(boxes.shape)} and scores {list(scores.shape)} must be "
+            "[batch, box, 4] and [batch, class, box]"
+        )
+    count = 0 if most is None else one_value(most, "max_output_boxes_per_class")
+    limit = 0.0 if overlap is None else one_value(overlap, "iou_threshold")
+    if not 0 <= limit <= 1:
+        raise InvalidParameter(f"iou_threshold is {limit}, and must be from 0 to 1")
+    floor = None if least_score is None else one_value(least_score, "score_threshold")
+    meter.charge(4 * boxes.nbytes + scores.size)
+    meter.charge_numpy(scores.size)
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if center_point_box:
+        first, second = first - second / 2, first + second / 2
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    passes = np.ones(scores.shape, bool) if floor is None else scores > floor
+    selected: list[tuple[int, int, int]] = []
+    for image, kind in zip(*np.nonzero(passes.any(2) & (count > 0)), strict=True):
+        candidates = np.flatnonzero(passes[image, kind])
+        order = candidates[np.argsort(-scores[image, kind, candidates], kind="stable")]
+        kept = _suppress(meter, low[image, order], high[image, order], count, limit)
+        selected += [(image, kind, order[place]) for place in kept]
+    return [np.array(selected, np.int64).reshape(-1, 3)]
+
+
+def _suppress(
+    meter: Meter, low: np.ndarray, high: np.ndarray, most: int, limit: float
+) -> list[int]:
+    """Take each box in turn, unless it overlaps one that was taken by more than `limit`."""
+    (top, left), (bottom, right) = low.T.copy(), high.T.copy()
+    areas, remaining, kept = (bottom - top) * (right - left), np.arange(len(low)), list[int]()
+    while remaining.size and len(kept) < most:
+        meter.charge(_KEPT_BOX_BYTES)
+        meter.charge_numpy(_PYTHON_STEP + 8 * remaining.size)
+        box, rest = remaining[0], remaining[1:]
+        kept.append(box)
+        height = np.minimum(bottom[rest], bottom[box]) - np.maximum(top[rest], top[box])
+        width = np.minimum(right[rest], right[box]) - np.maximum(left[rest], left[box])
+        shared = np.maximum(height, 0) * np.maximum(width, 0)
+        with np.errstate(all="ignore"):
+            remaining = rest[~(shared / (areas[rest] + areas[box] - shared) > limit)]
+    return kept
+
+
+SELECTIONS: dict[str, Callable[..., Arrays]] = {
+    "Compress": _compress,
+    "NonMaxSuppression": _non_max_suppression,
+    "NonZero": _non_zero,
+    "TopK": _top_k,
+}
