@@ -264,6 +264,24 @@ def test_computed_sizes_are_planned_once():
     assert planned_runs["planned"] - before <= 3
 
 
+@pytest.mark.parametrize("route", ["floats", "a range", "float64"])
+def test_a_size_from_a_small_input_is_not_planned_for_each_value(route):
+    net = Net()
+    x = net.input(np.ones(4, np.float32), "x", [4])
+    if route == "float64":  # The rows that it passes through are more than a plan could depend on.
+        wide = net.Cast(net.Softplus(net.Expand(x, np.int64([2000, 4]))), to=TensorProto.DOUBLE)
+        x = net.Cast(net.Floor(wide), to=TensorProto.FLOAT)
+    size = net.Cast(net.ReduceMax(x, keepdims=0), to=TensorProto.INT64)
+    if route == "a range":
+        size = net.ReduceSum(net.Range(np.int64(0), size, np.int64(1)), keepdims=0)
+    file = net.file(net.Range(np.int64(0), size, np.int64(1)))
+    model, before = pw.Model(file), planned_runs["planned"]
+    for largest in range(3, 20):
+        (y,) = model.run({"x": np.float32([0, largest + 0.5, 1, 2])}).values()
+        assert len(y) == (sum(range(largest)) if route == "a range" else largest)
+    assert planned_runs["planned"] - before == 1
+
+
 @pytest.mark.parametrize("count", [0, 3, 100])
 def test_non_max_suppression_of_many_boxes(count):
     net, rng = Net(), np.random.default_rng(count)

@@ -37,22 +37,30 @@ MOST_SYMBOLS = 64
 _MOVES = """Concat Expand Flatten Gather Reshape Slice Split Squeeze Tile Transpose Unsqueeze"""
 
 
+def has_symbolic_form(node: Node) -> bool:
+    """Whether `fold_symbols` can usually compute it, so that its values need no guards."""
+    if {each.dtype.name for each in (*node.operands, *node.outputs)} & {"float16", "uint64"}:
+        return False
+    if node.op == "Map":
+        return all(name in _FUNCTIONS for name, *_ in node.attributes["formula"])
+    if node.op == "Reduce":
+        return node.attributes["function"] in _FUNCTIONS and node.output.dtype == np.int64
+    return node.op in _MOVES.split()
+
+
 def fold_symbols(
     folder: ConstantFolder, node: Node, inputs: Sequence[View | None]
 ) -> Sequence[View] | None:
     """Compute a node whose inputs are all determined. Return None if symbols cannot express it."""
     given = [view for view in inputs if view]
-    dtypes = {each.dtype.name for each in (*node.operands, *node.outputs)}
-    if any(view.size > MOST_SYMBOLS for view in given) or dtypes & {"float16", "uint64"}:
+    if not has_symbolic_form(node) or any(view.size > MOST_SYMBOLS for view in given):
         return None
     if node.op == "Map":
         return _map(node.attributes["formula"], given, node.output.dtype)
     moved = len(given) if node.op == "Concat" else 1
     if not all(view.known for view in given[moved:]):
         return None
-    if node.op == "Reduce":
-        return _reduce(node, given)
-    return _move(folder, node, inputs, moved) if node.op in _MOVES.split() else None
+    return _reduce(node, given) if node.op == "Reduce" else _move(folder, node, inputs, moved)
 
 
 def _move(
@@ -72,10 +80,10 @@ def _move(
 
 
 def _reduce(node: Node, given: Sequence[View]) -> list[View] | None:
-    x, function = given[0], _FUNCTIONS.get(node.attributes["function"])
+    x, function = given[0], _FUNCTIONS[node.attributes["function"]]
     axes = given[1].values() if given[1:] else []
     is_whole = axes in ([0], [-1]) or not (axes or node.attributes.get("noop_with_empty_axes"))
-    if not (function and is_whole and x.rank == 1 and x.size and x.dtype == np.int64):
+    if not (is_whole and x.rank == 1 and x.size):
         return None
     total = _as_type(reduce(function, x.values()), x.dtype)
     shape = (1,) * node.attributes.get("keepdims", 1)
@@ -87,7 +95,7 @@ def _map(formula: Formula, operands: Sequence[View], dtype: np.dtype) -> list[Vi
         shape = tuple(np.broadcast_shapes(*(view.shape for view in operands)))
     except ValueError:
         return None
-    if prod(shape) > MOST_SYMBOLS or any(name not in _FUNCTIONS for name, *_ in formula):
+    if prod(shape) > MOST_SYMBOLS:
         return None
     computed = exact_type(formula, operands, dtype)
     rounded = single if computed == FLOAT32 else to_float if computed.kind == "f" else _unchanged

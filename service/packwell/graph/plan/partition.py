@@ -12,7 +12,7 @@ from packwell.graph.lowering.operations import (
     planning_values,
     type_without_kernel,
 )
-from packwell.graph.lowering.shape_folder import MOST_SYMBOLS
+from packwell.graph.lowering.shape_folder import MOST_SYMBOLS, has_symbolic_form
 
 # Their output has at least as many elements as each input that it is made of.
 _NEVER_SHRINK = ("Concat", "Flatten", "Map", "Reshape", "Squeeze", "Unsqueeze")
@@ -65,7 +65,7 @@ def _groups(graph: Graph) -> Iterator[list[Node] | Node]:
 
     for node in graph.nodes:
         own = _origin(node, [origin(value) for value in node.operands])
-        is_folded = own is _Origin.SHAPE or (own > _Origin.DATA and node.output in needed)
+        is_folded = own is _Origin.SHAPE or (own is _Origin.DERIVED and node.output in needed)
         in_python = node.op in BETWEEN_REGIONS or (type_without_kernel(node) and not is_folded)
         if in_python or _Origin.DATA in map(origin, planned_inputs(node)):
             yield from [region] * bool(region)
@@ -86,7 +86,9 @@ def _origin(node: Node, operands: list[_Origin]) -> _Origin:
     if least is _Origin.INPUT and node.op not in _NEVER_SHRINK:
         return _Origin.DATA
     has_fixed_size = all(value.data is not None for value in planned_inputs(node))
-    return least if has_fixed_size else min(least, _Origin.DERIVED)
+    origin = least if has_fixed_size else min(least, _Origin.DERIVED)
+    # Folding what symbols cannot express would take a plan for each value.
+    return origin if origin is _Origin.SHAPE or has_symbolic_form(node) else _Origin.DATA
 
 
 def _is_small(port: Port) -> bool:
