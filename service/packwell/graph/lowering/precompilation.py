@@ -48,19 +48,18 @@ def precompile(nodes: Iterable[Node], target: Target, pool: ThreadPool) -> None:
 
 def _kind(node: Node) -> str:
     """Nodes of one kind need the same kernels."""
-    attributes = node.attributes
+    attributes: Any = node.attributes
     if node.op == "Layer":
         stages = attributes["layer"].stages if node.input(1) else ()
-        attributes = {name: [np.size(each) for each in constants] for name, constants in stages}
+        attributes = [(name, [np.size(each) for each in constants]) for name, constants in stages]
     return repr((node.op, attributes, [v and (v.dtype, _is_number(v)) for v in node.inputs]))
 
 
 def _compile(b: Recorder, node: Node, free: Any) -> None:
     if node.op != "Layer":
-        ignored = ("axes", "noop_with_empty_axes")
-        node = replace(
-            node, attributes={k: v for k, v in node.attributes.items() if k not in ignored}
-        )
+        # The examples have their own axes.
+        kept = {name: each for name, each in node.attributes.items() if not name.endswith("axes")}
+        node = replace(node, attributes=kept)
         for inputs in _examples(node, free):
             with suppress(Error):  # Then no input can run it, and the run will say why.
                 lower(b, node, inputs)
@@ -80,11 +79,8 @@ def _examples(node: Node, free: int) -> Iterator[Sequence[View | None]]:
         windows = Windows(**{name: node.attributes[name] for name in names})
         yield [_example(x, (1, free, *(window.extent for window in windows.axes)))]
     elif node.op == "MaxUnpool":
-        shape = (
-            1,
-            1,
-            *(1 + sum(node.attributes.get("pads", ())),) * len(node.attributes["kernel_shape"]),
-        )
+        side = 1 + sum(node.attributes.get("pads", ()))
+        shape = (1, 1, *[side] * len(node.attributes["kernel_shape"]))
         yield [_example(x, shape), _example(others[0], shape)]
     elif node.op == "Resize":
         for scales in ([1, 1, 2, 2], [2, 2, 1, 1]):
