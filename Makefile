@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint soak image-test cluster-test arm-test bench clean
+.PHONY: serve test lint model-test soak image-test cluster-test arm-test bench clean
 
 serve: $(VENV)/.has-service
 	$(BIN)/packwell serve $(ARGS)
@@ -15,6 +15,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+model-test: $(VENV)/.has-test $(VENV)/.has-export
+	$(BIN)/pytest -m large $(ARGS)
 
 soak: $(VENV)/.has-test $(VENV)/.has-soak
 	$(BIN)/pytest -m soak $(ARGS)
@@ -28,7 +31,7 @@ cluster-test: $(VENV)/.has-test $(VENV)/.has-ray $(VENV)/.has-cluster
 arm-test: $(VENV)/.has-test
 	PYTHON=$(BIN)/python tests/arm.sh $(ARGS)
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(VENV)/.has-export
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m benchmarks $(ARGS)
 

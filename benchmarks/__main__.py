@@ -6,6 +6,7 @@ import sys
 PARTS = (
     "layers",
     "models",
+    "published",
     "shapes",
     "overheads",
     "memory",

@@ -69,6 +69,8 @@ DATATYPES = {
     )
 }
 FLOAT32 = DATATYPES["f32"]
+INT32 = DataType("i32", np.dtype(np.int32), I32, I32)
+"""Only ever a result: the sums of an integer layer, as they are."""
 
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of f32 and f16
 

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 
 import packwell as pw
 from packwell.graph import Blueprint
+from packwell_kernels.codegen import compiler
 
 
 class Net:
@@ -65,6 +66,7 @@ class Net:
         infos = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "net", self.inputs, infos, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(name, 1) for name in {n.domain for n in self.nodes} - {""}]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def file(self, *outputs):
@@ -82,6 +84,17 @@ class Net:
         for fuse in (True, False):
             model = pw.Model(Blueprint.from_onnx(file, fuse=fuse), **options)
             assert_agree(model.run(self.feeds), expected, tolerance)
+
+    def check_cached(self, *outputs, layers, rare=0, **options):
+        """Compares with ONNX Runtime, after checking what a load leaves to do."""
+        file, cache = self.file(*outputs), pw.WeightsCache()
+        first, second = (pw.Model(file, cache=cache) for _ in range(2))
+        assert (len(first.entries), len(first.rare_path)) == (layers, rare)
+        assert [entry.hit for entry in second.entries] == [True] * layers
+        kernels = compiler.loaded.kernels
+        first.run(self.feeds)
+        assert compiler.loaded.kernels == kernels
+        self.check(*outputs, **options)
 
     def ops(self, *outputs):
         """The operations that are left after simplification."""
@@ -111,3 +124,10 @@ def assert_agree(actual, expected, tolerance):
 
 def noise(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def integers(dtype, *shape, seed=0, halved=False):
+    """Any values of the type. Without VNNI, ONNX Runtime saturates unless weights are halved."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = np.random.default_rng([seed, *shape]).integers(low, high, shape, dtype, endpoint=True)
+    return values // 2 if halved else values

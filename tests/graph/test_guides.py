@@ -44,6 +44,8 @@ def test_the_example_of_the_reference(tmp_path, monkeypatch):
 
 def test_the_reference_lists_every_operator():
     page = (ROOT / "docs/models.md").read_text()
-    rows = re.findall(r"\| (.*) \|\n", page[page.index("| Layers |") : page.index("All of ONNX")])
+    rows = re.findall(
+        r"\| (.*) \|\n", page[page.index("| Layers |") : page.index("Any other standard")]
+    )
     listed = [name for row in rows for name in row.split(" | ")[1].split(", ")]
-    assert sorted(listed) == sorted(TRANSLATIONS)
+    assert sorted(listed) == sorted(op.removeprefix("com.microsoft.") for op in TRANSLATIONS)

@@ -38,7 +38,7 @@ def cached(name, make):
     return path
 
 
-def _from_hub(repository, name):
+def from_hub(repository, name):
     from huggingface_hub import hf_hub_download
 
     try:
@@ -47,20 +47,26 @@ def _from_hub(repository, name):
         raise Unavailable(f"cannot download {name} from {repository}: {error}") from error
 
 
-def _from_rapidocr(name):
+def from_wheel(package, version, member):
+    """A model that its makers ship inside a Python package."""
+
     def download(path):
         command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
         command += ["--ignore-requires-python"]  # only its models are read
-        command += ["--dest", str(path.parent), "rapidocr-onnxruntime==1.4.4"]
+        command += ["--dest", str(path.parent), f"{package}=={version}"]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            raise Unavailable(f"cannot download rapidocr-onnxruntime: {done.stderr}")
+            raise Unavailable(f"cannot download {package}: {done.stderr}")
 
     def extract(path):
-        wheel = cached("rapidocr_onnxruntime-1.4.4-py3-none-any.whl", download)
-        path.write_bytes(zipfile.ZipFile(wheel).read(f"rapidocr_onnxruntime/models/{name}"))
+        wheel = cached(f"{package}-{version}-py3-none-any.whl", download)
+        path.write_bytes(zipfile.ZipFile(wheel).read(f"{package}/{member}"))
 
-    return cached(name, extract)
+    return cached(Path(member).name, extract)
+
+
+def _from_rapidocr(name):
+    return from_wheel("rapidocr_onnxruntime", "1.4.4", f"models/{name}")
 
 
 def text_detector():
@@ -72,7 +78,7 @@ def text_recogniser():
 
 
 def minilm():
-    return Path(_from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
 def text_direction():
@@ -81,7 +87,7 @@ def text_direction():
 
 def piper_voice():
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    return Path(_from_hub("rhasspy/piper-voices", name))
+    return Path(from_hub("rhasspy/piper-voices", name))
 
 
 def piper_decoder():
@@ -103,7 +109,7 @@ def resnet(depth):
 
 
 def resnet_weights(depth):
-    return load_file(_from_hub(f"timm/resnet{depth}.a1_in1k", "model.safetensors"))
+    return load_file(from_hub(f"timm/resnet{depth}.a1_in1k", "model.safetensors"))
 
 
 def resnet_variant(depth, seed, classes=100):
@@ -178,17 +184,17 @@ def picture(shape):
     return np.ascontiguousarray(pages)
 
 
-def _centred_picture(shape):
+def centred_picture(shape):
     return picture(shape) * 2 - 1
 
 
 def _both_ways_up(shape):
     """Text over its own upside-down image, so that a classifier of direction is not certain."""
-    page = _centred_picture(shape)
-    return (page + page[..., ::-1, ::-1]) / 2 + _noise(shape) / 20
+    page = centred_picture(shape)
+    return (page + page[..., ::-1, ::-1]) / 2 + noise(shape) / 20
 
 
-def _noise(shape):
+def noise(shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
@@ -206,22 +212,22 @@ class Specimen:
 _PHOTOS = ((1, 3, 224, 224), (2, 3, 97, 130))
 
 MODELS = {
-    "resnet18": Specimen(lambda: resnet(18), "input", _PHOTOS, _centred_picture),
-    "resnet50": Specimen(lambda: resnet(50), "input", _PHOTOS, _centred_picture),
+    "resnet18": Specimen(lambda: resnet(18), "input", _PHOTOS, centred_picture),
+    "resnet50": Specimen(lambda: resnet(50), "input", _PHOTOS, centred_picture),
     "text-detector": Specimen(
-        text_detector, "x", ((1, 3, 640, 640), (2, 3, 96, 224)), _centred_picture
+        text_detector, "x", ((1, 3, 640, 640), (2, 3, 96, 224)), centred_picture
     ),
     "text-direction": Specimen(
         text_direction, "x", ((1, 3, 48, 192), (3, 3, 48, 100)), _both_ways_up
     ),
     "piper-decoder": Specimen(
-        piper_decoder, "/Mul_7_output_0", ((1, 192, 100), (2, 192, 7)), _noise
+        piper_decoder, "/Mul_7_output_0", ((1, 192, 100), (2, 192, 7)), noise
     ),
     "fsrcnn": Specimen(fsrcnn, "input", ((1, 3, 180, 320), (1, 3, 33, 47)), picture),
 }
 
 
-def _tokens(shape):
+def tokens(shape):
     """Each row has a padded tail of its own length."""
     rng = np.random.default_rng(shape)
     mask = np.arange(shape[1]) < rng.integers(shape[1] // 2 + 1, shape[1] + 1, (shape[0], 1))
@@ -249,14 +255,14 @@ class Stream:
 _SIDES = range(96, 641, 32)
 
 STREAMS = {
-    "minilm": Stream(minilm, (range(1, 5), range(5, 129)), _tokens),
+    "minilm": Stream(minilm, (range(1, 5), range(5, 129)), tokens),
     "text-detector": Stream(
-        text_detector, ([1], [3], _SIDES, _SIDES), lambda shape: {"x": _centred_picture(shape)}
+        text_detector, ([1], [3], _SIDES, _SIDES), lambda shape: {"x": centred_picture(shape)}
     ),
     "text-recogniser": Stream(
-        text_recogniser, ([1], [3], [48], range(48, 641)), lambda s: {"x": _centred_picture(s)}
+        text_recogniser, ([1], [3], [48], range(48, 641)), lambda s: {"x": centred_picture(s)}
     ),
     "piper-decoder": Stream(
-        piper_decoder, ([1], [192], range(20, 301)), lambda s: {"/Mul_7_output_0": _noise(s)}
+        piper_decoder, ([1], [192], range(20, 301)), lambda s: {"/Mul_7_output_0": noise(s)}
     ),
 }

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from packwell_kernels.codegen.types import I64
-from packwell_kernels.codegen.values import Emitter, Value
+from packwell_kernels.codegen.types import I64, Type
+from packwell_kernels.codegen.values import Emitter, Pointer, Value
 
 Record = TypeVar("Record")
 
@@ -40,6 +40,10 @@ class FunctionBuilder(Emitter):
         words = address.pointer(I64)
         names: tuple[str, ...] = fields._fields  # type: ignore[attr-defined]
         return fields(*(words[position] for position in range(len(names))))
+
+    def operand(self, position: int, element: Type) -> Pointer:
+        """Load the address of a task's operand."""
+        return self.arguments[1].pointer(I64)[position].pointer(element)
 
     def compiler_barrier(self) -> None:
         """Keep later loads below this point. LLVM may hoist them, and then spill them."""

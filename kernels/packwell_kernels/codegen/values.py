@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -258,6 +258,13 @@ class Value:
         second = self if other is None else other
         raw = self.emitter.builder.shuffle_vector(self.raw, second.raw, order.raw)
         return Value(self.emitter, self.type * len(lanes), raw)
+
+    def reduced(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all lanes into a scalar, half with half."""
+        if not (half := self.type.lanes // 2):
+            return self
+        low, high = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
+        return combine(low, high).reduced(combine)
 
     def pointer(self, element: Type) -> Pointer:
         """Reinterpret this integer as an address."""

@@ -16,7 +16,6 @@ from packwell_kernels.conv.filters import Filter, Method, Problem, Subconvolutio
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.runtime.program import Field, Step, Word, round_up
-from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import SlidingWindow, Strip
 from packwell_kernels.targets import Target
 
@@ -64,9 +63,10 @@ class _WeightedSum:
                     sums[output].value = x.multiply_add(weights[tap], sums[output].value)
         channels = strip.job.channels
         first = tables.constants.pointer(F32) + multiple * channels + strip.channel
-        constants = self.epilogue.load_constants(first, channels * tables.multiplier, lanes)
-        result = operand(strip.code, 1, dtype.stored)
-        residual = operand(strip.code, 1 + self.epilogue.has_residual, dtype.stored)
+        pitch, made = channels * tables.multiplier, self.epilogue.result.stored
+        constants = self.epilogue.load_constants(first, pitch, lanes, strip.code.arguments[1])
+        result = strip.code.operand(1, made)
+        residual = strip.code.operand(1 + self.epilogue.has_residual, made)
         for output, total in enumerate(sums):
             pixel = strip.result_offset(output)
             if self.multiplies:

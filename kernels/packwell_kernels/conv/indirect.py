@@ -114,7 +114,7 @@ class IndirectGemm:
             columns=len(self._columns),
             source_image_bytes=source.image_pitch * filter_.dtype.size,
             source_group_bytes=filter_.group_in * filter_.dtype.size,
-            result_size=filter_.dtype.size,
+            result_size=epilogue.result.size,
             result_group=filter_.group_out,
             row_pitch=result.row_pitch,
             image_pitch=result.image_pitch,
@@ -122,7 +122,8 @@ class IndirectGemm:
             origin_across=x.output_origin * result.pixel_stride,
             step_down=y.output_step * result.row_pitch,
             step_across=x.output_step * result.pixel_stride,
-            prefetched_results=self._prefetched_results(blocks, result, y, x),
+            prefetched_results=self._prefetched_results(blocks, result, y, x)
+            * epilogue.result.size,
             has_residual=epilogue.has_residual,
             patch_bytes=round_up(staging.nbytes),
         )
@@ -132,15 +133,14 @@ class IndirectGemm:
     def _prefetched_results(
         self, blocks: Blocks, result: Image, y: PositionRange, x: PositionRange
     ) -> int:
-        """The bytes of output to prefetch. With few weights, stores are what waits for memory."""
+        """The outputs to prefetch. With few weights, stores are what waits for memory."""
         if self.nbytes > _RESIDENT_BYTES:
             return 0
-        elements = select(
+        return select(
             blocks.block_width < blocks.width,
             blocks.block_width * x.output_step * result.pixel_stride,
             blocks.block_height * y.output_step * result.row_pitch,
         )
-        return elements * self._filter.dtype.size
 
     def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:
         images, groups = source.batch, self._filter.groups

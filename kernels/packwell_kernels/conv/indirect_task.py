@@ -180,6 +180,7 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             residual=load_word(operands, 1 + job.has_residual) + result,
             row_pitch=job.row_pitch,
             image_pitch=job.image_pitch,
+            operands=operands,
         )
         write_record(product, arguments)
         call(panel.kernel, product)

@@ -165,7 +165,7 @@ def transform_output(code: FunctionBuilder, scheme: Scheme, lanes: int, epilogue
             table.pointer(F32) + channel
             for table in (finish.scales, finish.biases, finish.constants)
         )
-        constants = epilogue.load_constants(constant, finish.constants_pitch, lanes)
+        constants = epilogue.load_constants(constant, finish.constants_pitch, lanes, code.index(0))
         with code.loop(scheme.outputs) as y, code.when((finish.top + top + y).within(finish.rows)):
             sums = [(halfway + (y * scheme.inputs + x) * lanes).load(lanes) for x in side]
             line = tiles.image + (top + y) * tiles.row_bytes + stored.size * channel

@@ -1,4 +1,4 @@
-"""Kernels that move elements by index tables: padding, gathers, nearest resize, unpooling."""
+"""The kernel that moves elements to positions that follow from the shape: pads, tiles, resizes."""
 
 from collections.abc import Callable, Mapping
 from math import prod
@@ -102,15 +102,6 @@ def gather_kernel(target: Target, dtype: np.dtype[Any]) -> Kernel:
     return _gather(target, as_bits(dtype))
 
 
-def scatter_step(target: Target, dtype: np.dtype[Any], count: int, size: int) -> Step:
-    """Plan a step on `count` values, their int64 positions, a result of `size`, and an int64.
-
-    It zeroes the result and puts each value in its place; the last one wins. The int64 becomes the
-    number of a value whose position lies outside the result, or -1 if there is none.
-    """
-    return Step(_scatter(target, as_bits(dtype)).address, [count, size], 1)
-
-
 @generated
 def _gather(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
     fill, run, columns, width, step, *addresses = job_words(code, 6 + MAX_TABLES)
@@ -129,19 +120,3 @@ def _gather(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
                         output[n] = filler.splat(lanes)
                     with present, code.vectors(length, lanes) as n:
                         output[n] = (source + (offset + n)).load(lanes)
-
-
-@generated
-def _scatter(code: FunctionBuilder, bits: np.dtype[Any]) -> None:
-    count, size = (code.arguments[0].pointer(I64)[word] for word in range(2))
-    whole = np.dtype(np.int64)
-    values, positions, result, outside = operand_pointers(code, [bits, whole, bits, whole])
-    for lanes in widths(code, size, [code.target.lanes, 1]):
-        with code.vectors(size, lanes) as n:
-            result[n] = code.constant(result.element * lanes, 0)
-    outside[0] = code.index(-1)
-    with code.loop(count) as n, code.either(positions[n].within(size)) as (inside, beyond):
-        with inside:
-            result[positions[n]] = values[n]
-        with beyond:
-            outside[0] = n

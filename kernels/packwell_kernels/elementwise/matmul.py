@@ -1,4 +1,4 @@
-"""The kernel for batched products of two activations, neither of which is packed."""
+"""The kernel for batched products of two activations, floats or int32, neither being packed."""
 
 from math import prod
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.types import F32
+from packwell_kernels.codegen.types import F32, I32
 from packwell_kernels.elementwise.formulas import narrow, operand_pointers, widen
 from packwell_kernels.elementwise.loop_nest import (
     Axis,
@@ -51,7 +51,7 @@ def matmul_step(
 def _matmul(code: FunctionBuilder, dtype: np.dtype[Any]) -> None:
     rows, columns, depth, left_pitch, left_step, right_pitch, result_pitch = job_words(code, 7)
     left, right, result = operand_pointers(code, [dtype] * 3)
-    vector = code.target.lanes
+    vector, computed = code.target.lanes, F32 if dtype.kind == "f" else I32
 
     with iterations(code, 4) as (left_offset, right_offset, written, top):
         # The last tile repeats the last row.
@@ -59,11 +59,12 @@ def _matmul(code: FunctionBuilder, dtype: np.dtype[Any]) -> None:
         starts = [left + (left_offset + row * left_pitch) for row in tile]
         for lanes in widths(code, columns, [_VECTORS * vector, vector, 1]):
             with code.vectors(columns, lanes) as column:
-                sums = [Variable(code.constant(F32 * lanes, 0)) for _ in tile]
+                sums = [Variable(code.constant(computed * lanes, 0)) for _ in tile]
                 with code.loop(depth) as n:
                     line = (right + (right_offset + column + n * right_pitch)).load(lanes)
+                    line = widen(line, dtype, computed)
                     for start, total in zip(starts, sums, strict=True):
-                        factor = widen(start[n * left_step], dtype, F32)
-                        total.value = widen(line, dtype, F32).multiply_add(factor, total.value)
+                        factor = widen(start[n * left_step], dtype, computed)
+                        total.value = line.multiply_add(factor, total.value)
                 for row, total in zip(tile, sums, strict=True):
                     result[written + column + row * result_pitch] = narrow(total.value, dtype)

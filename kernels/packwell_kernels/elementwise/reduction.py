@@ -1,4 +1,4 @@
-"""The kernel for sums, maxima and minima along one axis, with f32 results.
+"""The kernel for sums, products, maxima and minima along one axis, with f32 results.
 
 A long axis is reduced in chunks, whose results another step reduces. That spreads one sum over the
 threads, bounds its rounding error, and gives the same bits for any number of threads. Sums are
@@ -31,7 +31,7 @@ from packwell_kernels.runtime.symbols import (
 )
 from packwell_kernels.targets import Target
 
-_IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
+_IDENTITIES = {"add": 0.0, "mul": 1.0, "max": -math.inf, "min": math.inf}
 _CHAINS = 4  # independent vectors, which hide an addition's latency
 _COLUMNS = 256  # results of one iteration
 
@@ -53,7 +53,7 @@ def reduce_step(
     divisor: int,
     remainders: int = 0,
 ) -> Step:
-    """Plan a step that reduces each `chunk` of `axis` by "add", "max" or "min", over `divisor`.
+    """Plan a step that reduces each `chunk` by "add", "mul", "max" or "min", over `divisor`.
 
     What a sum loses in becoming f32 is stored `remainders` elements after it, unless that is 0.
     """
@@ -82,7 +82,7 @@ def reduce_step(
 def _reduce(code: FunctionBuilder, function: str, given: np.dtype[Any]) -> None:
     combine, lanes = VECTOR_FUNCTIONS[function], code.target.lanes
     divisor, remainders, length, chunk, stride, columns, result_step, step = job_words(code, 8)
-    carried = F64 if function == "add" else F32
+    carried = F64 if function in ("add", "mul") else F32
     source, result = operand_pointers(code, [given, FLOAT32.numpy])
 
     def identity(count: int) -> Variable:
@@ -121,8 +121,5 @@ def _reduce(code: FunctionBuilder, function: str, given: np.dtype[Any]) -> None:
                     accumulate(vector, (first + n).load(lanes))
                 with code.loop(count, start=whole) as n:
                     accumulate(total, first[n * stride])
-                folded = vector.value
-                while (half := folded.type.lanes // 2) > 0:
-                    low, high = range(half), range(half, 2 * half)
-                    folded = combine(folded.shuffle(low), folded.shuffle(high))
+                folded = vector.value.reduced(combine)
                 store(written + column * result_step, combine(total.value, folded))

@@ -9,10 +9,17 @@ import numpy as np
 from packwell_kernels.codegen.math_functions import FUNCTIONS, ROUNDER, clamp
 from packwell_kernels.codegen.types import F32, F64, I32, I64
 from packwell_kernels.codegen.values import Pointer, Value
-from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.datatypes import FLOAT32, INT32, Array, DataType
 
 RESIDUAL = "residual"
 """Adds a second input, which has the shape and the pixel stride of the output."""
+
+INPUT_ZERO_POINT, INPUT_SCALE = "input_zero_point", "input_scale"
+"""For an integer layer whose input's zero point and scale are only known during the run.
+
+The first leaves exact int32 sums, and the second makes them f32. Each reads one more operand, in
+that order, after any residual.
+"""
 
 
 class Stage(NamedTuple):
@@ -43,6 +50,11 @@ def bias_correction(bias: Array) -> Stage:
     return Stage("correct_bias", (whole.astype(np.float32), (bias - whole).astype(np.float32)))
 
 
+def zero_point_correction(weight_sums: Array) -> Stage:
+    """The stage that subtracts the input's zero point times each channel's sum of weights."""
+    return Stage(INPUT_ZERO_POINT, (weight_sums.astype(np.int32).view(np.float32),))  # as bits
+
+
 def _correct_bias(x: Value, near_bias: Value, fraction: Value) -> Value:
     products = x - near_bias.to(I64).to(I32)  # These fit, wherever the sum has wrapped to.
     return (products.to(F64) + near_bias.to(F64) + fraction.to(F64)).to(F32)
@@ -57,6 +69,8 @@ _STAGES: dict[str, Callable[..., Value]] = {
     **FUNCTIONS,
     "correct_bias": _correct_bias,
     "requantize": _requantize,
+    INPUT_ZERO_POINT: lambda x, excess: x - excess,
+    INPUT_SCALE: lambda x, scale: x.to(F32) * scale,
 }
 
 
@@ -74,7 +88,7 @@ def constants_by_channel(stages: Sequence[Stage], channels: int) -> Array:
 class Epilogue:
     """The stages' names without their constants, as part of a kernel's specification."""
 
-    dtype: DataType
+    dtype: DataType  # of the layer's input
     stages: tuple[tuple[str, int], ...] = ()  # a name, and how many constants it takes
 
     @classmethod
@@ -83,22 +97,45 @@ class Epilogue:
 
     @property
     def has_residual(self) -> bool:
-        return any(name == RESIDUAL for name, _ in self.stages)
+        return self._has(RESIDUAL)
 
-    def load_constants(self, first: Pointer, pitch: Value, lanes: int) -> list[Value]:
-        """Load one vector from each row of a table of constants."""
-        rows = sum(count for _, count in self.stages)
-        return [(first + pitch * row).load(lanes) for row in range(rows)]
+    @property
+    def result(self) -> DataType:
+        if self._has(INPUT_ZERO_POINT):
+            return FLOAT32 if self._has(INPUT_SCALE) else INT32
+        return self.dtype
+
+    def _has(self, stage: str) -> bool:
+        return any(name == stage for name, _ in self.stages)
+
+    def load_constants(
+        self, first: Pointer, pitch: Value, lanes: int, operands: Value
+    ) -> list[Value]:
+        """Load one vector from each row of a table of constants.
+
+        `operands` is the address of the step's operands, which some stages multiply theirs by.
+        """
+        names = [name for name, count in self.stages for _ in range(count)]
+        rows = [(first + pitch * row).load(lanes) for row in range(len(names))]
+        given = operands.pointer(I64) + (2 + self.has_residual)
+        for row, name in enumerate(names):
+            if name == INPUT_ZERO_POINT:
+                rows[row] = rows[row].view(I32) * self.dtype.load(
+                    given[0].pointer(self.dtype.stored)
+                )
+            elif name == INPUT_SCALE:
+                rows[row] *= given[1].pointer(F32)[0]
+        return rows
 
     def apply(self, x: Value, constants: Sequence[Value], residual: Callable[[], Value]) -> Value:
-        """Emit the stages on the sum `x`, and return it in the stored type.
+        """Emit the stages on the sum `x`, and return it in the result's stored type.
 
         `residual` loads the second input, and is called only if a stage adds it.
         """
         remaining = iter(constants)
         for name, count in self.stages:
             if name == RESIDUAL:
-                x += self.dtype.widen(residual())
+                x += self.result.widen(residual())
             else:
                 x = _STAGES[name](x, *(next(remaining) for _ in range(count)))
-        return self.dtype.narrow(x)
+        return self.result.narrow(x)

@@ -44,6 +44,7 @@ class GemmArguments(NamedTuple, Generic[Word]):
     residual: Word
     row_pitch: Word  # of the result, as are the offsets in rows and segments
     image_pitch: Word
+    operands: Word  # of the step, for the epilogue
 
 
 class Row(NamedTuple, Generic[Word]):
@@ -238,10 +239,10 @@ class _Tile:
 
     def _constants(self, job: GemmArguments[Value], column: Value | int) -> list[Value]:
         first = job.constants.pointer(F32) + column
-        return self.epilogue.load_constants(first, job.constants_pitch, self.lanes)
+        return self.epilogue.load_constants(first, job.constants_pitch, self.lanes, job.operands)
 
     def _store_vectors(self) -> None:
-        job, stored, (lanes, count) = self.job, self.epilogue.dtype.stored, self.variant.stores
+        job, stored, (lanes, count) = self.job, self.epilogue.result.stored, self.variant.stores
         offsets = [
             [self._segment(job, vector * count + part).result for part in range(count)]
             for vector in range(self.variant.vectors)
@@ -263,7 +264,7 @@ class _Tile:
 
     def _store_segments(self, height: Value) -> None:
         """Store rows that cross the result's edge, or columns that lie apart, with masks."""
-        code, job, stored = self.code, self.job, self.epilogue.dtype.stored
+        code, job, stored = self.code, self.job, self.epilogue.result.stored
         spilled = code.stack(self.operands.dtype.computed, self.height * self.width + self.lanes)
         for position, total in enumerate(total for sums in self.sums for total in sums):
             (spilled + position * self.lanes).store(total.value)

@@ -80,8 +80,6 @@ def _replay(registers: int, code: int, count: int) -> bool:
             x = int(x == y)
         elif op == Op.SELECT:
             x = y if x else load_word(registers, load_int32(instruction, 4))
-        elif op == Op.LOAD:
-            x = load_word(x, y)
         else:
             x = _float_result(op, x, y)
         store_word(registers, load_int32(instruction, 1), x)

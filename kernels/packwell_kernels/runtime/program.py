@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from packwell_kernels.datatypes import Array
-from packwell_kernels.runtime.symbols import Op, apply, is_static, maximum, minimum, select
+from packwell_kernels.runtime.symbols import is_static, maximum, minimum, select
 
 MAX_OPERANDS = 8
 CACHE_LINE = 64
@@ -28,6 +28,7 @@ CACHE_LINE = 64
 # A row of a program's table: these fields, then a slot and an offset for each operand.
 KERNEL, JOB, TASKS, SHARED, OPERAND_COUNT, LOCATIONS = range(6)
 ROW_WORDS = LOCATIONS + 2 * MAX_OPERANDS
+LOOP = 0  # in place of a kernel: see `loop_step`
 
 # A task must outweigh the microsecond that it takes to hand it to another core. The unit is the
 # time of a vector multiply-add.
@@ -61,19 +62,6 @@ class Table:
         return cls(len(values), dtype, element)
 
 
-@dataclass(frozen=True, eq=False)
-class Lookup:
-    """Reads a constant array, for the `element` of a table."""
-
-    values: Array
-
-    def __call__(self, index: Any) -> Any:
-        if isinstance(index, np.ndarray):
-            return self.values[index]
-        index.trace.arrays.append(values := np.ascontiguousarray(self.values, np.int64))
-        return apply(Op.LOAD, address_of(values), index)
-
-
 @dataclass(eq=False)
 class Block:
     """A part of the arena, which is in use from step `first` to step `last`."""
@@ -98,6 +86,15 @@ class Step(NamedTuple):
 
     def only_if(self, condition: int) -> "Step":
         return self._replace(tasks=select(condition, self.tasks, 0))
+
+
+def loop_step(turns: int, advances: Sequence[Sequence[int]]) -> Step:
+    """Make a step that repeats the steps after it, of which `advances` has one for each.
+
+    An advance gives the bytes by which each of that step's operands moves from turn to turn.
+    """
+    rows = ([*each, *[0] * (MAX_OPERANDS - len(each))] for each in advances)
+    return Step(LOOP, [len(advances), *(word for row in rows for word in row)], turns)
 
 
 ARENA, ABSOLUTE = 0, -1

@@ -110,7 +110,7 @@ class Reshaper:
 
     def __init__(self, template: Template, results: Sequence[int] = ()) -> None:
         trace, words = template.trace, template.words
-        self.programs, self._arrays = template.programs, (template.arrays, trace.arrays)
+        self.programs, self._arrays = template.programs, template.arrays
         relative = [(n, word) for n, word in enumerate(words) if type(word) is _Word]
         self.relative = np.array([n for n, _ in relative], np.int32)
         self.bases = np.array([word.base for _, word in relative], np.int32)

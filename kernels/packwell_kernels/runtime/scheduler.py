@@ -28,6 +28,8 @@ from packwell_kernels.runtime.program import (
     JOB,
     KERNEL,
     LOCATIONS,
+    LOOP,
+    MAX_OPERANDS,
     OPERAND_COUNT,
     ROW_WORDS,
     SHARED,
@@ -42,6 +44,8 @@ STATE_BYTES = _FIRST_JOB_SLOT + _JOB_SLOTS * _JOB_SLOT_BYTES
 # Byte offsets in a job slot. _UNCLAIMED holds the first free task, and above it their end.
 _TAKEN, _UNCLAIMED, _STEP, _OPERANDS, _SCRATCH, _SCRATCH_BYTES, _FINISHED = 0, 8, 16, 24, 32, 40, 64
 _END = 1 << 32
+
+_ROW_BYTES = 8 * ROW_WORDS
 
 # A few hundred microseconds: it bridges the steps of a model, and an idle pool still sleeps.
 _SPINS = 8192
@@ -129,34 +133,56 @@ def _claim_job_slot(state: int, operands: int, scratch: int, scratch_bytes: int)
     return 0
 
 
+@native_helper
+def _locate_operands(step: int, bases: int, operands: int) -> None:
+    for operand in range(load_word(step, OPERAND_COUNT)):
+        slot = load_word(step, LOCATIONS + 2 * operand)
+        base = 0 if slot == ABSOLUTE else load_word(bases, slot)
+        store_word(operands, operand, base + load_word(step, LOCATIONS + 2 * operand + 1))
+
+
+@native_helper
+def _run_step(state: int, job_slot: int, step: int, operands: int, scratch: int, size: int) -> int:
+    """Run a step's tasks. Return the run's job slot, which its first shared step claims."""
+    tasks = load_word(step, TASKS)
+    # A job slot counts tasks in 32 bits.
+    shared = load_word(state + _THREADS, 0) > 1 and load_word(step, SHARED) != 0
+    shared = shared and 1 < tasks < _END // 2
+    if shared and not job_slot:
+        job_slot = _claim_job_slot(state, operands, scratch, size)
+    if shared and job_slot:
+        _run_in_parallel(state, job_slot, step)
+    else:
+        for index in range(tasks):
+            call(load_word(step, KERNEL), load_word(step, JOB), operands, index, scratch)
+    return job_slot
+
+
 @native_entry
 def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> int:
     """Run a program's table on the buffers whose addresses are at `bases`."""
-    threads = load_word(state + _THREADS, 0)
-    memory = _allocate(threads * scratch_bytes + CACHE_LINE)
+    memory = _allocate(load_word(state + _THREADS, 0) * scratch_bytes + CACHE_LINE)
     if not memory:
         return NO_MEMORY
     scratch = (memory + CACHE_LINE - 1) & -CACHE_LINE
     mode = float_mode()
     set_float_mode(mode | FLUSH_DENORMALS)
     operands = stack_words()
-    job_slot = 0
-    for step in range(table, table + steps * ROW_WORDS * 8, ROW_WORDS * 8):
-        for operand in range(load_word(step, OPERAND_COUNT)):
-            slot = load_word(step, LOCATIONS + 2 * operand)
-            base = 0 if slot == ABSOLUTE else load_word(bases, slot)
-            store_word(operands, operand, base + load_word(step, LOCATIONS + 2 * operand + 1))
-        # A job slot counts tasks in 32 bits.
-        shared = (
-            threads > 1 and load_word(step, SHARED) != 0 and 1 < load_word(step, TASKS) < _END // 2
-        )
-        if shared and not job_slot:
-            job_slot = _claim_job_slot(state, operands, scratch, scratch_bytes)
-        if shared and job_slot:
-            _run_in_parallel(state, job_slot, step)
-        else:
-            for index in range(load_word(step, TASKS)):
-                call(load_word(step, KERNEL), load_word(step, JOB), operands, index, scratch)
+    job_slot, first = 0, table
+    while first < table + steps * _ROW_BYTES:
+        turns, length, advances = 1, 1, 0
+        if load_word(first, KERNEL) == LOOP:
+            turns, job = load_word(first, TASKS), load_word(first, JOB)
+            first, length, advances = first + _ROW_BYTES, load_word(job, 0), job + 8
+        for turn in range(turns):
+            for number in range(length):
+                step = first + number * _ROW_BYTES
+                _locate_operands(step, bases, operands)
+                for operand in range(load_word(step, OPERAND_COUNT) if turn else 0):
+                    moved = turn * load_word(advances, number * MAX_OPERANDS + operand)
+                    store_word(operands, operand, load_word(operands, operand) + moved)
+                job_slot = _run_step(state, job_slot, step, operands, scratch, scratch_bytes)
+        first += length * _ROW_BYTES
     if job_slot:
         atomic_swap(job_slot + _TAKEN, 0)
     set_float_mode(mode)

@@ -41,19 +41,18 @@ class Op(IntEnum):
     LESS = 8
     EQUAL = 9
     SELECT = 10
-    LOAD = 11
-    FLOAT_ADD = 12
-    FLOAT_SUBTRACT = 13
-    FLOAT_MULTIPLY = 14
-    FLOAT_DIVIDE = 15
-    FLOAT_LESS = 16
-    FLOAT_EQUAL = 17
-    TO_FLOAT = 18
-    TO_INTEGER = 19
-    FLOOR = 20
-    SQUARE_ROOT = 21
-    ROUND_TO_F32 = 22
-    F32_BITS = 23
+    FLOAT_ADD = 11
+    FLOAT_SUBTRACT = 12
+    FLOAT_MULTIPLY = 13
+    FLOAT_DIVIDE = 14
+    FLOAT_LESS = 15
+    FLOAT_EQUAL = 16
+    TO_FLOAT = 17
+    TO_INTEGER = 18
+    FLOOR = 19
+    SQUARE_ROOT = 20
+    ROUND_TO_F32 = 21
+    F32_BITS = 22
 
 
 def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,7 +75,6 @@ _MEANINGS: dict[Op, Callable[..., Any]] = {
     Op.LESS: lambda x, y: int(x < y),
     Op.EQUAL: lambda x, y: int(bits(x) == bits(y)),
     Op.SELECT: lambda condition, x, y: x if condition else y,
-    Op.LOAD: lambda address, index: 0,  # Only tables load, and nothing branches on their elements.
     Op.FLOAT_ADD: operator.add,
     Op.FLOAT_SUBTRACT: operator.sub,
     Op.FLOAT_MULTIPLY: operator.mul,
@@ -194,7 +192,6 @@ class Trace:
     def __init__(self, hints: Iterable[Any] = ()) -> None:
         self.symbols: list[Symbol] = []
         self.varying: list[Symbol] = []  # Those that depend on `index` are kept apart.
-        self.arrays: list[np.ndarray] = []  # that its instructions load from
         self._known: dict[object, Any] = {}
         self._random = random.Random()  # Not seeded: no file can then be made to collide.
         self.inputs = [self._new(hint, Op.INPUT, ()) for hint in hints]

@@ -18,7 +18,6 @@ from packwell_kernels.runtime.symbols import (
     is_static,
     select,
 )
-from packwell_kernels.spatial.rows import operand
 from packwell_kernels.spatial.sliding_window import Reducer, SlidingWindow, Strip
 from packwell_kernels.targets import Target
 
@@ -41,7 +40,7 @@ def _numbers(strip: Strip) -> list[Value]:
 
 
 def _store(strip: Strip, output: int, value: Value) -> None:
-    result = operand(strip.code, 1, value.type * 1)
+    result = strip.code.operand(1, value.type * 1)
     (result + strip.result_offset(output) + strip.channel).store(value)
 
 
@@ -149,7 +148,7 @@ class _Argmax(_Pool):
         first_pixel = (strip.line.image * job.height + strip.line.y) * job.width + strip.x
         for output, (best, where) in enumerate(bests):
             _store(strip, output, dtype.narrow(best.value))
-            indices = operand(code, 2, I32) + (first_pixel + output) * job.channels
+            indices = code.operand(2, I32) + (first_pixel + output) * job.channels
             (indices + strip.channel).store(where.value)
 
 

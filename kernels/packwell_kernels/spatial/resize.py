@@ -24,7 +24,7 @@ from packwell_kernels.runtime.symbols import (
     select,
     to_integer,
 )
-from packwell_kernels.spatial.rows import operand, task_rows
+from packwell_kernels.spatial.rows import task_rows
 from packwell_kernels.targets import Target
 
 _FRACTION_BITS = 11
@@ -119,12 +119,12 @@ def resize(code: FunctionBuilder, dtype: DataType, planar: bool) -> None:
                 upper.value, lower.value = lower.value, upper.value
         for buffer, row, needed in zip(buffers, held, wanted, strict=True):
             with code.when(row.value.differs(needed)):
-                source = operand(code, 0, dtype.stored) + needed
+                source = code.operand(0, dtype.stored) + needed
                 stretch = _stretch_plane if planar else _stretch_pixels
                 stretch(code, job, dtype, source, buffer.value.pointer(dtype.computed))
                 row.value = needed
         first_pixel = (line.image * job.height + line.y) * job.width
-        result = operand(code, 1, dtype.stored) + first_pixel * job.result_pixel_stride
+        result = code.operand(1, dtype.stored) + first_pixel * job.result_pixel_stride
         stretched = [buffer.value.pointer(dtype.computed) for buffer in buffers]
         weight = job.row_weights.pointer(dtype.computed)[line.y]
         _blend_rows(code, job, dtype, stretched, weight, result)

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from packwell_kernels.codegen.builder import FunctionBuilder
-from packwell_kernels.codegen.types import I64, Type
-from packwell_kernels.codegen.values import Pointer, Value
+from packwell_kernels.codegen.values import Value
 
 
 class OutputRow(NamedTuple):
@@ -20,8 +19,3 @@ def task_rows(code: FunctionBuilder, job: Any) -> Iterator[OutputRow]:
     index, rows = code.arguments[2], job.images * job.height
     with code.loop(rows * (index + 1) // job.tasks, start=rows * index // job.tasks) as row:
         yield OutputRow(row // job.height, row % job.height)
-
-
-def operand(code: FunctionBuilder, position: int, element: Type) -> Pointer:
-    """Load the address of a task's operand."""
-    return code.arguments[1].pointer(I64)[position].pointer(element)

@@ -22,7 +22,7 @@ from packwell_kernels.runtime.symbols import (
     maximum,
     minimum,
 )
-from packwell_kernels.spatial.rows import OutputRow, operand, task_rows
+from packwell_kernels.spatial.rows import OutputRow, task_rows
 from packwell_kernels.targets import Target
 
 _LISTED_OUTPUTS = 128  # at a time, so that the list stays in L1
@@ -148,7 +148,7 @@ def _list_pixels(
     job = code.record(Job[Value], code.arguments[0])
     spacing = code.index(1) if run.taps > 1 else job.stride_across
     row_bytes = job.source_width * job.source_pixel_bytes
-    image = operand(code, 0, I64).address + line.image * job.source_height * row_bytes
+    image = code.operand(0, I64).address + line.image * job.source_height * row_bytes
     top, left = job.top + line.y * job.stride_down, job.left + x * job.stride_across
     with code.loop(job.taps_down) as down, code.loop(job.runs_across) as across:
         y = top + down * job.dilation_down

@@ -13,7 +13,7 @@ from packwell_kernels.codegen.values import Value
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step, Word, task_count
-from packwell_kernels.spatial.rows import operand, task_rows
+from packwell_kernels.spatial.rows import task_rows
 from packwell_kernels.targets import Target
 
 
@@ -68,10 +68,10 @@ def unpool(code: FunctionBuilder, dtype: DataType) -> None:
         with code.loop(job.width) as x:
             source_x, left, right = _place(x, job.width, job.left, job.pool_width)
             pixel = (line.image * job.source_height + source_y) * job.source_width + source_x
-            source = operand(code, 0, dtype.stored) + pixel * job.source_pixel_stride
-            indices = operand(code, 1, I32) + pixel * job.channels
+            source = code.operand(0, dtype.stored) + pixel * job.source_pixel_stride
+            indices = code.operand(1, I32) + pixel * job.channels
             pixel = (line.image * job.height + line.y) * job.width + x
-            result = operand(code, 2, dtype.stored) + pixel * job.result_pixel_stride
+            result = code.operand(2, dtype.stored) + pixel * job.result_pixel_stride
 
             def pick(channel: Value, lanes: int) -> None:
                 index = (indices + channel).load(lanes)

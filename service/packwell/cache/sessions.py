@@ -3,7 +3,7 @@
 A session wraps one way to acquire an entry: a look-up, a restore, or no cache at all.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -49,6 +49,17 @@ def pack_in_memory(nbytes: int, pack: Pack) -> np.ndarray:
     data = map_zeros(nbytes)
     pack(data)
     return freeze(data)
+
+
+def borrowing(entries: Iterable[Entry]) -> Session:
+    """A session that lends these entries' bytes, and packs any others privately."""
+    held = {entry.key: entry.data for entry in entries}
+
+    def acquire(key: str, layout: str, nbytes: int, pack: Pack) -> Entry:
+        data = held[key] if key in held else pack_in_memory(nbytes, pack)
+        return Entry(key, key in held, data, lambda: None)
+
+    return Session(acquire)
 
 
 UNCACHED = Session(lambda key, _, n, pack: Entry(key, False, pack_in_memory(n, pack), lambda: None))

@@ -22,7 +22,7 @@ from packwell.cli.options import (
 @click.argument("files", nargs=-1, required=True, type=FILE)
 @json_option
 def inspect(files: tuple[Path, ...], as_json: bool) -> None:
-    """Show what models need, what is unsupported, and what they would share.
+    """Show what models need, what is unsupported or slow, and what they would share.
 
     The exit status is 1 if any of them cannot be served.
     """
@@ -81,6 +81,7 @@ def _show_file(report: dict[str, Any], *, compared: bool) -> None:
         lines += [(side, f"{t['name']} {t['datatype']} {t['shape']}") for t in report[f"{side}s"]]
     lines.append(("operators", ", ".join(f"{n} {op}" for op, n in report["operators"].items())))
     lines += [("unsupported", problem) for problem in report["unsupported"]]
+    lines += [("rare path", label) for label in report["rare_path"]]
     lines.append(("weights", f"{output.size(report['bytes'])} in {report['layers']} layers"))
     if compared:
         lines.append(("shared", output.size(report["bytes_shared"])))

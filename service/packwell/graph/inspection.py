@@ -10,6 +10,7 @@ from typing import NamedTuple
 from packwell.graph.ir import Graph, Node
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.lowering.layer import layer_identity
+from packwell.graph.plan import rare_nodes
 from packwell.operators import Source, TensorSpec
 from packwell.progress import Progress, reporting
 
@@ -31,6 +32,7 @@ class FileReport:
     bytes: int
     bytes_shared: int  # in layers that another of the files has too
     first_difference: str | None  # the first constant that the first file does not have
+    rare_path: tuple[str, ...] = ()  # the nodes that NumPy would compute
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ def _read(path: str | PathLike[str]) -> _Contents:
         sum(size for _, size in layers),
         0,
         None,
+        () if importer.unsupported else tuple(rare_nodes(importer.graph)),
     )
     return _Contents(report, dict(layers), constants)
 

@@ -18,11 +18,17 @@ class Value:
     dtype: np.dtype
     rank: int | None = None
     data: np.ndarray | None = None
+    element: np.dtype | None = None
+    """While a sequence is imported, the type of its tensors. Its own `dtype` is object."""
 
     @classmethod
     def of(cls, data: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
         array = np.asarray(data, dtype)
         return cls(array.dtype, array.ndim, array)
+
+    def blank(self) -> "Value":
+        """A new value of the same type, of which nothing else is known."""
+        return Value(self.dtype, element=self.element)
 
 
 @dataclass(eq=False)

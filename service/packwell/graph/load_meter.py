@@ -21,15 +21,16 @@ class LoadMeter(Meter):
         self._most_nodes, self._most_elements = (
             (_NODES, _ELEMENTS) if limited else (_UNLIMITED,) * 2
         )
-        self._weights = self._elements = 0
+        self._weights = self._elements = self._nodes = 0
 
     def grant(self, file_bytes: int) -> None:
         """Raise the limits for a file that has been read."""
         self.budget = Budget(self.budget.bytes + _BYTES_PER_BYTE * file_bytes)
         self._most_elements += _ELEMENTS_PER_BYTE * file_bytes
 
-    def check_expansion(self, nodes: int) -> None:
-        _check(nodes, self._most_nodes, "its functions expand to {} nodes")
+    def charge_expansion(self, nodes: int) -> None:
+        self._nodes += nodes
+        _check(self._nodes, self._most_nodes, "its functions expand to {} nodes")
 
     def charge(self, nbytes: int = 0, multiply_adds: int = 0) -> None:
         self.bytes += nbytes

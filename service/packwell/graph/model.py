@@ -7,11 +7,12 @@ import numpy as np
 
 from packwell.cache import Entry, EntrySource, WeightsCache
 from packwell.cache.mapping import trim_heap
+from packwell.cache.sessions import borrowing
 from packwell.errors import InvalidParameter, InvalidState
 from packwell.graph.ir import Graph, Port
 from packwell.graph.lowering.layer import Layer
 from packwell.graph.lowering.precompilation import precompile
-from packwell.graph.plan import ArenaPool, GraphRunner, Plan, RunState
+from packwell.graph.plan import ArenaPool, GraphRunner, Plan, RunState, rare_nodes
 from packwell.graph.serialization import Blueprint
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
 from packwell.operators.parameters import error_context
@@ -20,6 +21,7 @@ from packwell.operators.process import planned_runs
 from packwell_kernels.runtime import direct_call
 
 _KEPT_RUNNERS = 16  # for requests that name only some of the outputs
+_KEPT_OVERRIDES = 4  # for requests that name inputs with defaults
 _NO_LIMIT = Budget()
 
 
@@ -41,9 +43,11 @@ class Model:
         self._target, self._pool = find_target(target), pool
         self._arenas = ArenaPool.shared()
         self._partial_runners: PlanCache[GraphRunner] = PlanCache(_KEPT_RUNNERS)
-        self._graph = (
-            source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
-        ).graph()
+        self._overrides: PlanCache[Model] = PlanCache(_KEPT_OVERRIDES)
+        blueprint = source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
+        self._graph, self.defaults = blueprint.graph(), blueprint.defaults
+        self._onnx_file = blueprint.onnx_file
+        del blueprint  # and with it the file's bytes, once the layers are packed
         self.inputs = tuple(port.spec for port in self._graph.inputs)
         self.outputs = tuple(port.spec for port in self._graph.outputs)
         self._names = tuple(port.name for port in self._graph.outputs)
@@ -65,6 +69,8 @@ class Model:
         budget: Budget | None = None,
     ) -> dict[str, np.ndarray]:
         """Compute the named outputs, or all. Tensors are in the model's own layout."""
+        if self.defaults and (model := self._overridden_by(inputs)) is not self:
+            return model.run(inputs, outputs, budget=budget)
         arrays, names = self._checked(inputs), self._output_names(outputs)
         runner, state = self._runner_for(names), self._new_run(budget or _NO_LIMIT)
         try:
@@ -78,6 +84,8 @@ class Model:
 
         A model whose sizes or branches depend on its data has no one plan, and is run instead.
         """
+        if self.defaults and (model := self._overridden_by(inputs)) is not self:
+            return model.plan(inputs)
         if not (region := self._runner.only_region):
             self.run(inputs)
             return None
@@ -86,11 +94,18 @@ class Model:
         )
         return region.plan([arrays[p.value] for p in region.graph.inputs], self._new_run(_NO_LIMIT))
 
+    @property
+    def rare_path(self) -> tuple[str, ...]:
+        """The nodes that NumPy computes, for want of a kernel."""
+        return tuple(rare_nodes(self._graph))
+
     def precompile(self) -> None:
         """Compile every kernel, as loading does unless this CPU lacks the target."""
         direct_call.prepare()
         regions = self._runner.regions
-        nodes = (n for each in regions for n in each.graph.nodes if n.output not in each.folded)
+        nodes = (
+            n for each in regions for n in each.graph.all_nodes() if n.output not in each.folded
+        )
         precompile(nodes, self._target, self._pool or default_pool())
 
     def _load_layers(self, cache: EntrySource) -> tuple[Entry, ...]:
@@ -102,6 +117,19 @@ class Model:
                 node.attributes = {"layer": layer}
                 entries.append(layer.packed.entry)
         return tuple(entries)
+
+    def _overridden_by(self, inputs: Mapping[str, np.ndarray]) -> "Model":
+        """The model in which the defaults that `inputs` name are inputs. It makes no look-up."""
+
+        def build() -> Model:
+            if self._onnx_file is None:
+                raise InvalidState(f"the input {names[0]!r} needs the model's ONNX file")
+            cache = borrowing(self.entries)
+            blueprint = Blueprint.from_onnx(self._onnx_file(), overridden=names)
+            return Model(blueprint, cache=cache, pool=self._pool, target=self._target.name)
+
+        names = tuple(spec.name for spec in self.defaults if spec.name in inputs)
+        return self._overrides.get(self, names, build) if names else self
 
     def _checked(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         names = [port.name for port in self._graph.inputs]

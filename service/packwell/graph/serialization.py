@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -14,8 +14,8 @@ from packwell.graph.load_meter import LoadMeter
 from packwell.operators import Source, TensorSpec
 
 FORMAT = 1
-IMPORTER = 2
-"""Raise it when a fault of import or of a pass is mended: stores then import their files again."""
+IMPORTER = 3
+"""Raise it when import or a pass is mended or improved: stores then import their files again."""
 
 _INLINE_BYTES = 1 << 14  # smaller constants stand in the JSON itself
 
@@ -30,28 +30,39 @@ class Blueprint:
     def __init__(self, document: dict[str, Any], tensors: Mapping[str, Source]) -> None:
         self._document = document
         self.tensors = tensors
+        self.onnx_file: Callable[[], str | PathLike[str] | bytes] | None = None
+        """Gives the file again, if it has inputs with defaults that a request may override."""
 
     @classmethod
     def from_onnx(
-        cls, source: str | PathLike[str] | bytes, *, fuse: bool = True, limited: bool = True
+        cls,
+        source: str | PathLike[str] | bytes,
+        *,
+        fuse: bool = True,
+        limited: bool = True,
+        overridden: Collection[str] = (),
     ) -> "Blueprint":
         """Import and simplify a path or a file's bytes.
 
         Without `fuse`, no nodes are fused. Without `limited`, the limits on loading are lifted.
+        The initializers that are `overridden` become inputs.
         """
         from packwell.graph.onnx.importer import Importer  # a restart need not import onnx
         from packwell.graph.onnx.model_file import ModelFile
         from packwell.graph.passes import simplify
 
         meter = LoadMeter(limited)
-        graph = Importer(ModelFile(source, meter)).whole_graph()
-        simplify(graph, meter, fuse)
-        return cls.from_graph(graph)
+        importer = Importer(file := ModelFile(source, meter), overridden)
+        simplify(graph := importer.whole_graph(), meter, fuse)
+        blueprint = cls.from_graph(graph, importer.defaults)
+        blueprint.onnx_file = file.source_again() if importer.defaults else None
+        return blueprint
 
     @classmethod
-    def from_graph(cls, graph: Graph) -> "Blueprint":
+    def from_graph(cls, graph: Graph, defaults: Sequence[Port] = ()) -> "Blueprint":
         writer = _Writer()
         document = {"format": FORMAT, **writer.graph(graph), "values": writer.values}
+        document["defaults"] = [writer.port(port) for port in defaults]
         document["tensors"] = {d: [s.dtype.name, s.shape] for d, s in writer.tensors.items()}
         return cls(document, writer.tensors)
 
@@ -85,6 +96,11 @@ class Blueprint:
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._specs("outputs")
+
+    @property
+    def defaults(self) -> tuple[TensorSpec, ...]:
+        """The inputs that have a value of their own, and so are not among `inputs`."""
+        return self._specs("defaults") if self._document.get("defaults") else ()
 
     def graph(self) -> Graph:
         """Make a new graph, whose layers have `Source`s for weights."""

@@ -21,7 +21,7 @@ class Budget:
     bytes: int = 1 << 46
     multiply_adds: int = 1 << 62
     loop_iterations: int = 1_000_000
-    """The turns of all of a run's Loop and Scan nodes together."""
+    """The turns of all of a run's Loop, Scan and recurrent nodes together."""
 
     def check(self, nbytes: int, multiply_adds: int = 0) -> None:
         if nbytes > self.bytes:
@@ -43,7 +43,7 @@ class Meter:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.bytes = self.multiply_adds = self.largest_tensor = 0
+        self.bytes = self.multiply_adds = self.largest_tensor = self.turns = 0
 
     def charge(self, nbytes: int = 0, multiply_adds: int = 0) -> None:
         self.bytes += nbytes
@@ -58,6 +58,12 @@ class Meter:
             raise TooLarge(
                 f"a tensor of shape {list(shape)} takes {nbytes} bytes, and the limit is {limit}"
             )
+
+    def charge_turns(self, turns: int) -> None:
+        """Count turns of a Loop, a Scan or a recurrent layer."""
+        self.turns += turns
+        if hint(self.turns) > (limit := self.budget.loop_iterations):
+            raise TooLarge(f"its loops pass the limit of {limit:,} iterations")
 
     def charge_table(self, entries: int) -> None:
         """Charge for a table with an entry for each index of an axis."""

@@ -19,7 +19,7 @@ from packwell_kernels.conv.filters import Filter, Problem
 from packwell_kernels.conv.fingerprints import layout_name
 from packwell_kernels.conv.methods import choose_method
 from packwell_kernels.datatypes import Array, DataType
-from packwell_kernels.gemm.epilogue import Stage
+from packwell_kernels.gemm.epilogue import Epilogue, Stage
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
@@ -34,7 +34,8 @@ class PackedFilter:
     """A filter of an operator or of a model's layer. Creating one is exactly one look-up.
 
     `kind` is "convolution2d", "deconvolution2d" or "fully_connected". The output goes through
-    `stages`, which quantized types cannot have, and is then clamped to `bounds`.
+    `stages`, and is then clamped to `bounds`. An 8-bit filter has either a `quantization`, or
+    `weights_zero_points` and stages that take the input's parameters from the run.
     """
 
     def __init__(
@@ -52,11 +53,12 @@ class PackedFilter:
         quantization: Quantization | None = None,
         stages: Sequence[Stage] = (),
         bounds: tuple[float, float] | None = None,
+        weights_zero_points: tuple[int, ...] = (0,),
     ) -> None:
-        assert dtype.quantized == (quantization is not None) and not (quantization and stages)
+        assert bool(quantization) == (dtype.quantized and not stages)
         sources = filter_sources(dtype, {"weights": weights, "bias": bias})
         outputs, height, width, inputs = filter_shape(kind, sources, groups)
-        zero_points = quantization.weights_zero_points if quantization else (0,)
+        zero_points = quantization.weights_zero_points if quantization else weights_zero_points
         self.filter = Filter(
             dtype,
             kind == "deconvolution2d",
@@ -99,6 +101,7 @@ class PackedFilter:
 
     def _compile(self, stages: Sequence[Stage]) -> None:
         self._stages, self.kernels = stages, self._method.kernels(stages)
+        self.result = Epilogue.of(self.filter.dtype, stages).result.numpy
         if self._target.runs_here:
             # Asking for an address compiles the code: now, so that no setup has to.
             _ = [k.address for k in self.kernels], [task.address for task in self._method.tasks]

@@ -82,7 +82,8 @@ class Executor:
 
     def run(self, served: Served, request: InferenceRequest) -> InferenceResponse:
         record, runner = served.registration, served.runner
-        _check_inputs(record, request.inputs, record.inputs)
+        defaults = () if isinstance(runner, Operator) else runner.defaults
+        _check_inputs(record, request.inputs, record.inputs, defaults)
         wanted = _checked_outputs(record, request.outputs)
         if isinstance(runner, Operator):
             arrays = [request.inputs[spec.name] for spec in record.inputs]
@@ -91,7 +92,9 @@ class Executor:
             made = {spec.name: array for spec, array in zip(record.outputs, results, strict=True)}
         else:
             made = runner.run(
-                _with_scalars(record, request.inputs), list(wanted), budget=self._budget
+                _with_scalars((*record.inputs, *defaults), request.inputs),
+                list(wanted),
+                budget=self._budget,
             )
         return InferenceResponse(record, self._classified(record, made, wanted))
 
@@ -164,10 +167,13 @@ def check_text_size(record: Registration, nbytes: int, limit: int) -> None:
 
 
 def _check_inputs(
-    record: Registration, given: Mapping[str, np.ndarray | Layout], required: Sequence[TensorSpec]
+    record: Registration,
+    given: Mapping[str, np.ndarray | Layout],
+    required: Sequence[TensorSpec],
+    defaults: Sequence[TensorSpec] = (),
 ) -> None:
     """Check names and element types. The operator or model checks the shapes."""
-    dtypes = {spec.name: spec.dtype for spec in record.inputs}
+    dtypes = {spec.name: spec.dtype for spec in (*record.inputs, *defaults)}
     for name, tensor in given.items():
         if name not in dtypes:
             raise InvalidParameter(
@@ -183,9 +189,11 @@ def _check_inputs(
             raise InvalidParameter(f"{title(record)}: the input {spec.name!r} is missing")
 
 
-def _with_scalars(record: Registration, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _with_scalars(
+    specs: Sequence[TensorSpec], given: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     """Take shape [1] for a scalar, since Triton's clients cannot send rank 0."""
-    scalars = (s.name for s in record.inputs if not s.shape and given[s.name].shape == (1,))
+    scalars = (s.name for s in specs if not s.shape and np.shape(given.get(s.name, 0)) == (1,))
     return {**given, **{name: given[name].reshape(()) for name in scalars}}
 
 

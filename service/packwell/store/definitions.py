@@ -65,13 +65,12 @@ class Loader:
         return Built(operator, definition, list(sources.values()))
 
     def model(self, content: bytes, blueprint: Blueprint, entries: EntrySource) -> Built:
-        model = Model(blueprint, cache=entries, pool=self.pool, target=self.target)
         skeleton, pieces = onnx_bytes.split(content)
         parts = [
             Source.of(np.frombuffer(part, np.uint8))
             for part in (skeleton, *(piece for _, piece in pieces))
         ]
-        definition = {
+        definition: dict[str, Any] = {
             "skeleton": parts[0].digest,
             "pieces": [
                 [offset, part.digest] for (offset, _), part in zip(pieces, parts[1:], strict=True)
@@ -79,6 +78,8 @@ class Loader:
             "blueprint": blueprint.to_json(),
             "importer": IMPORTER,
         }
+        model = self._model(blueprint, definition, entries)
+        definition["parameters"] = {"rare_path": labels} if (labels := [*model.rare_path]) else {}
         # Layer weights are not stored a second time in their imported form: they are only read to
         # be packed again, and importing the file gives them back.
         constants = [blueprint.tensors[digest] for digest in blueprint.constants]
@@ -101,6 +102,13 @@ class Loader:
             ((offset, self.blobs.load(digest).data) for offset, digest in definition["pieces"]),
         )
 
+    def _model(
+        self, blueprint: Blueprint, definition: dict[str, Any], entries: EntrySource
+    ) -> Model:
+        parts = {name: definition[name] for name in ("skeleton", "pieces")}
+        blueprint.onnx_file = partial(self.onnx_file, parts)
+        return Model(blueprint, cache=entries, pool=self.pool, target=self.target)
+
     def _restore_model(self, definition: dict[str, Any], entries: EntrySource) -> Built:
         @cache
         def imported() -> Blueprint:
@@ -122,8 +130,7 @@ class Loader:
                 with suppress(InvalidParameter, UnsupportedParameter):
                     return self.model(self.onnx_file(definition), imported(), entries)
             blueprint = Blueprint.from_json(definition["blueprint"], tensor)
-            model = Model(blueprint, cache=entries, pool=self.pool, target=self.target)
-            return Built(model, definition)
+            return Built(self._model(blueprint, definition, entries), definition)
         except _Outdated:
             return self.model(self.onnx_file(definition), imported(), entries)
         finally:

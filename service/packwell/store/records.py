@@ -32,6 +32,7 @@ class Registration:
     kind: str
     type: str
     parameters: Mapping[str, object]
+    """An operator's own. A model has `rare_path`, if some of its nodes take that."""
     cache: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -116,6 +116,7 @@ class Registrar:
             "entries": tuple(use._replace(hit=next(hits)) for use in built.uses),
             "inputs": built.runner.inputs,
             "outputs": built.runner.outputs,
+            "parameters": built.definition.get("parameters", {}),
         }
         if not self.directory.scratch:
             with suppress(StorageFull), self.directory.write_lock():

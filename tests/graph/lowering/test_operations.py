@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import packwell as pw
-from packwell.graph.lowering.resize import COORDINATES, ROUNDINGS
+from packwell.graph.lowering.resampling import COORDINATES, ROUNDINGS
 from tests.graph.models import Net, assert_agree, noise, reference
 
 
@@ -15,12 +15,19 @@ from tests.graph.models import Net, assert_agree, noise, reference
 def test_resize(coordinates):
     net = Net(11 if coordinates == "tf_half_pixel_for_nn" else 19)
     x, empty, outputs = net.input(noise(2, 3, 7, 10)), np.float32([]), []
-    modes = [{"mode": "linear"}, *({"nearest_mode": rounding} for rounding in ROUNDINGS)]
+    region = np.float32([0, 0, 0.23, 0.1, 1, 1, 0.83, 1.3]) if "crop" in coordinates else empty
+    modes = [
+        {"mode": "linear"},
+        {"mode": "cubic"},
+        *({"nearest_mode": rounding} for rounding in ROUNDINGS),
+    ]
     scales = [([1, 1, 2.0, 3.0],), ([1, 1, 0.5, 0.7],), ([1, 1, 1.0, 1.7],)]
     sizes = [(empty, [2, 3, *size]) for size in [(1, 1), (20, 3), (7, 25), (13, 19), (3, 4)]]
+    if region.size:  # ONNX Runtime does not crop an axis whose size stays.
+        scales, sizes = scales[:2], sizes[3:]
     for mode, size in product(modes, scales + sizes):
         outputs.append(
-            net.Resize(x, empty, *size, coordinate_transformation_mode=coordinates, **mode)
+            net.Resize(x, region, *size, coordinate_transformation_mode=coordinates, **mode)
         )
     net.check(*outputs)
 

@@ -2,18 +2,22 @@
 
 import math
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 
-from packwell.graph.lowering.filters import matrix_product
+from packwell.graph.lowering.builder import IndexCheck
+from packwell.graph.lowering.indexing import gather
 from packwell.graph.lowering.pooling import max_unpool
+from packwell.graph.lowering.products import matrix_product
+from packwell.graph.lowering.quantization import dynamic_quantization
 from packwell.graph.lowering.recorder import NativeAction, Recorder
 from packwell.graph.lowering.views import View
 from packwell.operators import Budget, find_target
 from packwell.operators.budget import Meter
 from packwell_kernels.elementwise import mapping
-from packwell_kernels.runtime.program import Location, Lookup
+from packwell_kernels.runtime.program import Location
 from packwell_kernels.runtime.reshape import program_of
 from packwell_kernels.targets import TARGETS
 from tests.support.guard import guarded, poisoned, run_with_guarded_scratch
@@ -28,6 +32,7 @@ class Bench:
         self.rng, self.at_end = np.random.default_rng(seed), bool(seed % 2)
         self.b = Recorder(Meter(Budget(1 << 30)), find_target(), pool)
         self.memory = {}
+        self.array(self.b.status)[:] = 0
 
     def shape(self, least_rank=0):
         while True:
@@ -124,29 +129,80 @@ def test_reduce(benches, function, dtype):
         bench.check(result, getattr(values, function)(tuple(axes), keepdims=True), 1e-5)
 
 
+def _scrambled(first, step, size, index):
+    return (first + index * step) % (size + 1) - 1
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
-def test_lookup(benches, dtype):
+def test_gather_by_position(benches, dtype):
     for bench in benches:
         x, values = bench.tensor(bench.shape(1), dtype)
         positions = {}
         for axis, size in enumerate(x.shape):
             if bench.rng.random() < 0.6:
-                positions[axis] = bench.rng.integers(-1, size, bench.rng.integers(1, size + 3))
+                first, step, count = bench.rng.integers(1, size + 3, 3).tolist()
+                positions[axis] = partial(_scrambled, first, step, size)
+                at = positions[axis](np.arange(count))
                 border = [(0, int(n == axis)) for n in range(x.rank)]
-                values = np.pad(values, border, constant_values=5).take(positions[axis], axis)
+                values = np.pad(values, border, constant_values=5).take(at, axis)
         alike = bench.b.new(values.shape, x.dtype, x.order)
         result = alike if bench.at_end else bench.room(values.shape, dtype)
-        bench.b.gather(x, {axis: Lookup(at) for axis, at in positions.items()}, result, 5)
+        bench.b.gather(x, positions, result, 5)
         bench.check(result, values)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("dtype", ["f4", "f2", "i4"])
 def test_product(benches, dtype):
     for bench in benches:
         rows, depth, columns = bench.rng.choice(SIZES, 3).tolist()
         x, left = bench.tensor((2, 1, rows, depth), dtype)
         y, right = bench.tensor((3, depth, columns), dtype)
         bench.check(matrix_product(bench.b, x, y), left @ right, 5e-4)
+
+
+@pytest.mark.parametrize(("dtype", "index"), [("u1", "i4"), ("f4", "i8")])
+def test_take(benches, dtype, index):
+    for bench in benches:
+        x, values = bench.tensor(bench.shape(1), dtype)
+        axis = int(bench.rng.integers(x.rank))
+        shape = [bench.rng.choice([size, 1]) for size in x.shape]
+        shape[axis] = 5
+        at = bench.rng.integers(-x.shape[axis], x.shape[axis], shape)
+        expected = np.take_along_axis(values, at, axis)
+        indices, _ = bench.tensor(at.shape, index, at)
+        alike = bench.b.new(expected.shape, x.dtype, x.order)
+        result = alike if bench.at_end else bench.room(expected.shape, dtype)
+        bench.b.take(x, indices.broadcast(result.shape), result, IndexCheck(axis))
+        bench.check(result, expected)
+        assert not bench.array(bench.b.status).any()
+
+
+@pytest.mark.parametrize("index", [3, -4, 2**40, -(2**63)])
+def test_a_bad_index_is_reported_and_never_followed(target, pools, index):
+    bench = Bench(0, pools[0])
+    (x, values), (indices, _) = bench.tensor((3, 20), "f4"), bench.tensor((2,), "i8", [1, index])
+    bench.check(gather(bench.b, x, indices), [values[1], np.full(20, np.nan)])
+    assert bench.array(bench.b.status).tolist() == [1, index, 3]
+
+
+def test_dynamic_quantization(benches):
+    for bench in benches:
+        x, values = bench.tensor(bench.shape(), "f4")
+        values, low, high = np.float32(values), min(values.min(), 0), max(values.max(), 0)
+        scale = (np.float32(high) - np.float32(low)) / np.float32(255)
+        zero_point = np.rint(np.float32(-low) / scale)
+        made, *parameters = dynamic_quantization(bench.b, x)
+        bench.check(made, (np.rint(values / scale) + zero_point).clip(0, 255))
+        assert [bench.array(each) for each in parameters] == [scale, zero_point]
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_of_large_arguments(target, pools, name):
+    bench = Bench(0, pools[0])
+    spread = bench.rng.standard_normal(5000) * 10.0 ** bench.rng.uniform(-6, 8, 5000)
+    x, values = bench.tensor((5003,), "f4", [*spread, 0, np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        bench.check(bench.b.compute([name, x]), getattr(np, name)(values), 2e-7)
 
 
 def test_scatter(benches):
@@ -171,6 +227,7 @@ EDGES = [0, 0.5, 1, 1.5, 2, 2.5, 3, 1e-4, 0.999, 17.25, 2**23 + 1, 1e30, np.inf,
         ("floor", np.floor),
         ("ceil", np.ceil),
         ("log", np.log),
+        ("expm1", np.expm1),
         ("log1p", np.log1p),
         ("softplus", lambda x: np.logaddexp(x, 0)),
         ("pow", np.power),

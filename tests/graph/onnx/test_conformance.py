@@ -1,41 +1,44 @@
-"""ONNX's own cases for every supported operator. An excluded case must be refused."""
+"""All of ONNX's node conformance cases: each passes, is refused at load, or is itself wrong."""
 
 import re
 import warnings
-from collections import defaultdict
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import packwell as pw
-from packwell.graph.onnx.translations import TRANSLATIONS
+from tests.graph.models import reference
+from tests.test_docs import ROOT
+
+_PARTS = 12
 
 # Each reason, the cases that it excludes, and what their refusal must say.
-EXCLUSIONS = {
-    "3-D windows": ("test_(maxpool|averagepool|convtranspose)_3d", "1-D and 2-D"),
-    "cubic resizing": ("resize.*cubic", "mode 'cubic'"),
-    "antialiased resizing": ("resize.*antialias", "antialias 1"),
-    "cropping resizes": ("tf_crop_and_resize", "tf_crop_and_resize"),
-    "training": ("training", "training_mode"),
-    "blocked quantization": ("quantizelinear_blocked", "block_size"),
-    "sequences and optionals": (
-        "identity_(sequence|opt)|_(if|loop).*_(seq|opt)",
-        "only tensors|operator is not",
-    ),
-    "opsets before 9": ("test_scan_sum$", "opset 8"),
-    "types that numpy lacks, and strings": (
-        "(?i)bfloat16|float[468]|e[45]m[23]|e8m0|int[24]|string",
+REFUSED = {
+    "types that NumPy lacks, and strings": (
+        "(?i)bfloat16|bf16|float(4|6(?!4)|8)|e[45]m[23]|e8m0|int[24]|string|strnorm|regex",
         "element type",
     ),
-    "arithmetic that f32 and int64 cannot hold": (
-        "(add|sub|mul|div|max|min|equal|less|greater|pow.*)_(uint64|float64)|pow_types_int"
-        "|logsoftmax_(tied_maxima|.*float64)",
-        "element type",
+    "training": ("training|adagrad|adam|momentum", "training"),
+    "sequences as inputs or outputs, and optionals": (
+        "identity_(sequence|opt)|_(if|loop).*_(seq|opt)|test_optional|sequence_(map|insert)|to_seq",
+        "only tensors|Optional",
     ),
-    "reductions of booleans": ("reduce_m.*_bool", "element type bool"),
+    "classical machine learning, and decoding": (
+        "ai_onnx_ml|tfidf|image_decoder|dequantizepacked",
+        "operator is not supported",
+    ),
+    "previews": ("flexattention(?!.*expanded)", "operator is not supported"),
+    "a scatter's mean": ("scatter.*mean", "reduction 'mean'"),
+    "old opsets": ("test_scan_sum$|test_not_[234]d$", "opset"),
 }
+# Their expected values are no result of their own graphs. A test below shows that for each.
+RANDOM = "test_bernoulli"
+IMPRECISE_EXPANSION = "test_logsoftmax_small_log_probability.*expanded(_ver18)?$"
+OVERHANG_COUNTED = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+WRONG = f"{RANDOM}|{IMPRECISE_EXPANSION}|{OVERHANG_COUNTED}"
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +47,17 @@ def cases():
         warnings.simplefilter("ignore")
         from onnx.backend.test.case.node import collect_testcases
 
-        collected = collect_testcases(None)
-    by_operator = defaultdict(list)
-    for case in collected:
-        if len(case.model.graph.node) == 1:
-            by_operator[case.model.graph.node[0].op_type].append(case)
-    return by_operator
+        return collect_testcases(None)
+
+
+def _named(cases, pattern):
+    found = [case for case in cases if re.search(pattern, case.name)]
+    assert found
+    return found
+
+
+def _refusals(case):
+    return [says for names, says in REFUSED.values() if re.search(names, case.name)]
 
 
 def _array(tensor):
@@ -57,16 +65,22 @@ def _array(tensor):
     return numpy_helper.to_array(tensor) if is_proto else np.asarray(tensor)
 
 
-def _check(case, constants):
-    """Runs the case with the inputs from position `constants` on as initializers."""
+def _data(case):
     inputs, outputs = ([_array(tensor) for tensor in side] for side in case.data_sets[0])
-    model = onnx.ModelProto()
+    return dict(zip((info.name for info in case.model.graph.input), inputs, strict=True)), outputs
+
+
+def _run(case, constants=None):
+    """Runs the case with the inputs from position `constants` on as initializers."""
+    model, (feeds, _) = onnx.ModelProto(), _data(case)
     model.CopyFrom(case.model)
-    feeds = dict(zip((info.name for info in model.graph.input), inputs, strict=True))
-    for name in list(feeds)[constants:]:
+    for name in [] if constants is None else list(feeds)[constants:]:
         model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
-    results = pw.Model(model.SerializeToString()).run(feeds)
-    for got, want in zip(results.values(), outputs, strict=True):
+    return list(pw.Model(model.SerializeToString()).run(feeds).values())
+
+
+def _assert_close(case, results, expected):
+    for got, want in zip(results, expected, strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), case.name
         if want.dtype.kind == "f":
             np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name)
@@ -74,21 +88,52 @@ def _check(case, constants):
             np.testing.assert_array_equal(got, want, case.name)
 
 
-@pytest.mark.parametrize("operator", sorted(TRANSLATIONS))
-def test_operator(cases, operator):
-    passed = 0
-    for case in cases[operator]:
-        refusals = [says for names, says in EXCLUSIONS.values() if re.search(names, case.name)]
-        if refusals:
+@pytest.mark.parametrize("part", range(_PARTS))
+def test_cases(cases, part):
+    for case in cases[len(cases) * part // _PARTS : len(cases) * (part + 1) // _PARTS]:
+        if refusals := _refusals(case):
             with pytest.raises(pw.UnsupportedParameter, match="|".join(refusals)):
                 pw.Model(case.model.SerializeToString())
                 pytest.fail(f"{case.name} is excluded, but was not refused")
-            continue
-        # Everything at run time, then the usual form with constant weights, then all folded.
-        for constants in {len(case.model.graph.input), 1, 0}:
-            try:
-                _check(case, constants)
-            except pw.Error as error:
-                pytest.fail(f"{case.name}: {error}")
-        passed += 1
-    assert passed
+        elif not re.search(WRONG, case.name):
+            # Everything at run time, then the usual form with constant weights, then all folded.
+            for constants in (None, 1, 0) if len(case.model.graph.node) == 1 else (None,):
+                try:
+                    _assert_close(case, _run(case, constants), _data(case)[1])
+                except pw.Error as error:
+                    pytest.fail(f"{case.name}: {error}")
+
+
+def test_the_manual_gives_the_counts(cases):
+    refused, wrong = sum(map(bool, map(_refusals, cases))), len(_named(cases, WRONG))
+    passed, page = len(cases) - refused - wrong, (ROOT / "docs/models.md").read_text()
+    assert passed >= 1700
+    assert f"Of ONNX's {len(cases):,} node conformance cases, {passed:,} pass" in page
+    assert f"{refused} are refused at load, and {wrong} are" in page
+
+
+def test_random_cases_expect_one_draw(cases):
+    for case in _named(cases, RANDOM):
+        (got,), ((chances,), (want,)) = _run(case), ([*_data(case)[0].values()], _data(case)[1])
+        assert ((chances > 0) & (chances < 1)).all()
+        assert (got.dtype, got.shape) == (want.dtype, want.shape) and np.isin(got, (0, 1)).all()
+
+
+def test_expansions_of_log_softmax_cannot_give_what_is_expected(cases):
+    for case in _named(cases, IMPRECISE_EXPANSION):
+        feeds, (want,) = _data(case)
+        (own,) = ReferenceEvaluator(case.model).run(None, feeds)
+        assert not np.allclose(own, want, case.rtol, case.atol)
+        np.testing.assert_allclose(_run(case)[0], own, case.rtol, 1e-4)
+
+
+def test_one_case_counts_what_overhangs_as_padding(cases):
+    """It has no pad pixels for count_include_pad to count. ONNX Runtime and PyTorch agree."""
+    (case,) = _named(cases, OVERHANG_COUNTED)
+    (twin,) = _named(cases, OVERHANG_COUNTED.replace("pad_is_1", "pad_is_0"))
+    feeds, (want,) = _data(case)
+    assert not {"pads", "auto_pad"} & {each.name for each in case.model.graph.node[0].attribute}
+    (unpadded,) = ReferenceEvaluator(twin.model).run(None, feeds)
+    assert not np.allclose(unpadded, want, case.rtol, case.atol)
+    for expected in (unpadded, *reference(case.model.SerializeToString(), feeds).values()):
+        np.testing.assert_allclose(_run(case)[0], expected, atol=1e-6)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from onnx import helper
+from onnx import TensorProto, helper
 
 import packwell as pw
 from packwell.graph import Blueprint, inline_external_data
@@ -21,20 +21,30 @@ def convolution(opset=19):
     return net, net.Conv(net.input(noise(1, 3, 6, 6)), noise(8, 3, 3, 3), noise(8))
 
 
-def test_every_refusal_is_listed_at_once():
+def test_a_refusal_names_each_operator_once_with_a_count_an_example_and_advice():
     net = Net()
-    x = net.input(noise(1, 3, 6, 6))
-    y = net.Resize(net.Hardmax(x), "", [1.0, 1, 2, 2], mode="cubic", antialias=1)
-    y = net.Relu(net.MaxPool(y, kernel_shape=[2, 2, 2]), leak=0.5)
-    wide = net.Sqrt(net.Cast(x, to=onnx.TensorProto.DOUBLE))
-    inner = net.body([], lambda: [net.Hardmax(x, axis=1)])
+    x = y = net.input(noise(1, 3, 6, 6))
+    for _ in range(40):
+        y = net.Unheard(y)
+    y = net.Relu(net.MaxPool(y, kernel_shape=[2] * 4), leak=0.5)
+    inner = net.body([], lambda: [net.Unheard(x)])
     branched = net.If(net.input(True), then_branch=inner, else_branch=net.body([], lambda: [x]))
-    volume = net.Conv(net.input(noise(1, 1, 3, 3, 3)), noise(1, 1, 2, 2, 2))
+    narrow = [net.Cast(x, to=kind) for kind in (TensorProto.BFLOAT16, TensorProto.INT4)]
     with pytest.raises(pw.UnsupportedParameter) as refusal:
-        pw.Model(net.file(y, wide, branched, volume))
-    parts = ["Hardmax node 'n0'", "'cubic'", "antialias 1", "[2, 2, 2]", "attribute leak"]
-    for part in [*parts, "float64", "Hardmax node 'n6'", "3-D"]:
-        assert part in str(refusal.value)
+        pw.Model(net.file(y, branched, *narrow, net.MatMulNBits(x, domain="com.microsoft")))
+    _, unheard, pool, relu, cast, vendor = str(refusal.value).split("\n- ")
+    assert unheard.startswith("Unheard node 'n0' and 40 more like it (41 in all): the operator")
+    assert "4-D" in pool and "attribute leak" in relu and "Export the model without it" in relu
+    assert "2 in all" in cast and "BFLOAT16" in cast and "INT4" in cast and "Convert" in cast
+    assert (
+        vendor.startswith("com.microsoft.MatMulNBits") and "before ONNX Runtime's tools" in vendor
+    )
+
+
+def test_upsample_of_opset_7():
+    net = Net(7)
+    y = net.Upsample(net.input(np.float32([[[[1, 2]]]])), scales=[1.0, 1.0, 1.0, 2.0])
+    assert net.run(y).tolist() == [[[[1, 1, 2, 2]]]]
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_a_layer_shares_its_entry_with_the_equal_operator():
 
 def test_inspection_finds_what_is_shared_and_the_first_difference(tmp_path):
     net = Net()
-    files = [backbone(1), backbone(2), backbone(1, 5), net.file(net.Hardmax(net.input(noise(2))))]
+    files = [backbone(1), backbone(2), backbone(1, 5), net.file(net.Unheard(net.input(noise(2))))]
     paths = [tmp_path / f"{n}.onnx" for n in range(4)]
     for path, content in zip(paths, files, strict=True):
         path.write_bytes(content)
@@ -179,4 +179,4 @@ def test_inspection_finds_what_is_shared_and_the_first_difference(tmp_path):
     assert [file.bytes_shared for file in report.files] == [body + head, body, head, 0]
     assert [file.first_difference for file in report.files] == [None, "c5", "c1", None]
     assert report.files[0].operators["Conv"] == 1
-    assert "Hardmax" in report.files[3].unsupported[0]
+    assert "Unheard" in report.files[3].unsupported[0]

@@ -9,6 +9,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 import packwell as pw
+from tests.graph import test_defaults as defaults
+from tests.graph.models import Net
 from tests.server import samples
 from tests.server.samples import IMAGE, assert_refused, scaler
 
@@ -254,3 +256,19 @@ def test_a_form_or_an_unlabelled_coding_is_named(server, model):
 def test_the_client_names_a_parameter_that_cannot_be_sent(server, name):
     with pytest.raises(pw.InvalidParameter, match="float16"):
         server.client.create_operator(name, "max_pooling2d", pool_size=2, dtype=np.float16)
+
+
+def test_a_request_overrides_a_default_even_after_a_reload(server, name):
+    (file, factor, y), x = defaults.scaler(), np.float32([1, 2])
+    assert [spec["name"] for spec in server.client.push_model(name, file)["inputs"]] == ["x"]
+    for action in ("unload", "load"):
+        server.http.post(f"/v2/repository/models/{name}/{action}").raise_for_status()
+    assert server.client.infer(name, {"x": x, factor: np.float32([3])})[y].tolist() == [3, 6]
+    assert server.client.infer(name, {"x": x})[y].tolist() == [10, 20]
+
+
+def test_the_description_names_the_rare_path(server, name, model):
+    assert server.http.get(f"/api/v1/models/{model}").json()["rare_path"] == []
+    net = Net()
+    server.client.push_model(name, net.file(net.Atan(net.input(IMAGE))))
+    assert server.http.get(f"/api/v1/models/{name}").json()["rare_path"] == ["Atan node 'n0'"]

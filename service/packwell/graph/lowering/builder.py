@@ -1,13 +1,14 @@
 """The few primitives that every operation is lowered to.
 
-`ConstantFolder` runs them at once, on tensors whose values are known, and `Recorder` turns them
-into steps. So an operation is written once, and serves both constant folding and the run.
+`ConstantFolder` runs them at once in NumPy, `Recorder` turns them into kernel steps, and `RarePath`
+into NumPy calls. So an operation is written once, and serves constant folding and both paths.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,25 @@ from packwell_kernels.runtime.symbols import (
 
 MAX_RANK = 16
 FLOAT32 = np.dtype(np.float32)
-INT64 = np.dtype(np.int64)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+BOOL = np.dtype(np.bool_)
+_TEMPORARY_BYTES = 32  # for each element that a NumPy function reads or writes
+
+
+class IndexCheck(NamedTuple):
+    """The axis that indices select from, and what to say of one that lies outside it."""
+
+    axis: int
+    from_end: bool = True  # negative indices count from there
+    complaint: str = "index {index} is outside axis {axis}, of size {size}"
+
+    def error(self, index: int, size: int) -> InvalidParameter:
+        return InvalidParameter(self.complaint.format(index=index, axis=self.axis, size=size))
+
+    def verify(self, indices: np.ndarray, size: int) -> None:
+        for index in (indices.min(), indices.max()) if indices.size else ():
+            if not -size * self.from_end <= int(index) < size:
+                raise self.error(index, size)
 
 
 def flattened(expression: list[Any]) -> tuple[list[list[Any]], list[Any]]:
@@ -47,9 +66,15 @@ def _terms(expression: list[Any]) -> Iterator[list[Any]]:
 
 
 def working_type(x: View) -> np.dtype:
-    """The float type for values computed from `x`. Only constants can need more than f32."""
+    """The float type for values computed from `x`. Only NumPy computes in more than f32."""
     is_wide = x.dtype.itemsize > (4 if x.dtype.kind == "f" else 2)
-    return np.dtype(np.float64) if is_wide and x.known else FLOAT32
+    return np.dtype(np.float64) if is_wide else FLOAT32
+
+
+def _store(function: Callable[..., Any], *arrays: np.ndarray) -> None:
+    with np.errstate(all="ignore"):
+        if arrays[-1].size:
+            arrays[-1][...] = function(*arrays[:-1])
 
 
 def _spans(tensor: View, shape: Shape) -> bool:
@@ -59,9 +84,11 @@ def _spans(tensor: View, shape: Shape) -> bool:
 
 def _empty_reduction(function: str, dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "f":
-        return np.array({"add": 0, "mean": np.nan, "max": -np.inf, "min": np.inf}[function], dtype)
+        return np.array(
+            {"add": 0, "mul": 1, "mean": np.nan, "max": -np.inf, "min": np.inf}[function], dtype
+        )
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.array({"max": low, "min": high}.get(function, 0), dtype)
+    return np.array({"max": low, "min": high, "mul": 1}.get(function, 0), dtype)
 
 
 class Builder(ABC):
@@ -69,6 +96,10 @@ class Builder(ABC):
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
+
+    @abstractmethod
+    def call(self, tensors: Sequence[View], function: Callable[..., None]) -> None:
+        """Call a function on these tensors as arrays. It must hold no symbol."""
 
     @abstractmethod
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
@@ -87,7 +118,37 @@ class Builder(ABC):
     def reduce(
         self, function: str, source: View, axes: Sequence[int], result: View, divisor: int = 1
     ) -> None:
-        """Reduce with "add", "max" or "min". The result keeps the axes, which are not empty."""
+        """Reduce by "add", "mul", "max" or "min". The result keeps the axes; none is empty."""
+
+    @abstractmethod
+    def take(self, source: View, indices: View, result: View, along: IndexCheck) -> None:
+        """Take elements along an axis. Off that axis, all three tensors have one shape."""
+
+    @abstractmethod
+    def put(
+        self, result: View, indices: View, values: View, along: IndexCheck, reduction: str = "none"
+    ) -> None:
+        """The reverse of `take`. Only NumPy can combine the values with what is there."""
+
+    @abstractmethod
+    def matmul(self, left: View, right: View, result: View) -> None:
+        """Multiply matrices. All three have the same leading axes."""
+
+    def numpy(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[View],
+        shape: Sequence[int],
+        dtype: np.dtype,
+        work: int = 0,
+    ) -> View:
+        """Compute a tensor of a known shape with NumPy. `work` counts elements beyond its own."""
+        result = self.new(shape, dtype)
+        elements = result.size + sum(each.size for each in inputs)
+        self.meter.charge(_TEMPORARY_BYTES * elements)
+        self.meter.charge_numpy(elements + work)
+        self.call([*inputs, result], partial(_store, function))
+        return result
 
     def tabulated(self, table: Table) -> View:
         """A vector whose elements follow from their indices."""

@@ -29,6 +29,7 @@ class Layer:
         window: Mapping[str, Any],
         stages: Sequence[Sequence[Any]] = (),
         quantization: Mapping[str, Any] | None = None,
+        weights_zero_points: Sequence[int] = (0,),
     ) -> None:
         self.kind = kind
         self.windows = Windows(**window) if window else None
@@ -45,6 +46,7 @@ class Layer:
             dilation=(rows.dilation, columns.dilation),
             groups=groups,
             stages=self.stages,
+            weights_zero_points=tuple(weights_zero_points),
             **(_quantization(**quantization) if quantization else {}),
         )
 
@@ -88,5 +90,6 @@ def layer_identity(node: Node) -> str:
     zeros = (
         quantization.get("input_zero_point"),
         np.asarray(quantization.get("weights_zero_point")).tolist(),
+        layer.get("weights_zero_points"),
     )
     return repr((layer["kind"], layer["groups"], digests, steps, zeros))

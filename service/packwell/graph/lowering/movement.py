@@ -8,10 +8,8 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import Builder
-from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.shapes import scalar
-from packwell.graph.lowering.views import Shape, View, channels_last, checked_axes
-from packwell_kernels.runtime.program import Lookup
+from packwell.graph.lowering.views import View, channels_last, checked_axes, resized
 from packwell_kernels.runtime.symbols import (
     clip,
     is_one,
@@ -37,7 +35,7 @@ def concat(b: Builder, *parts: View, axis: int) -> View:
     if any(each != others[0] for each in others):
         shapes = ", ".join(str(list(part.shape)) for part in parts)
         raise InvalidParameter(f"shapes {shapes} must agree on every axis but {axis}")
-    shape = _resized(first.shape, axis, sum(part.shape[axis] for part in parts))
+    shape = resized(first.shape, axis, sum(part.shape[axis] for part in parts))
     unusual = [part.order for part in parts if not part.is_dense()]
     images = first.rank in (3, 4) and any(p.pixel_stride for p in parts if p.buffer.is_computed)
     order = channels_last(first.rank) if images and axis == 1 else next(iter(unusual), None)
@@ -86,41 +84,6 @@ def pad(
         positions = {axis: partial(position, axis) for axis in before}
         b.gather(x, positions, result, scalar(value) if value and value.size else 0)
     return result
-
-
-def gather(b: Builder, x: View, indices: View, *, axis: int = 0) -> View:
-    axis = x.axis(axis)
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-
-    size = x.shape[axis]
-    if indices.determined and indices.size == 1:
-        _check_indices(axis, size, index := scalar(indices))
-        return b.reshaped(x.sliced(axis, index + select(index < 0, size, 0), 1), shape)
-    result = b.new(_resized(x.shape, axis, indices.size), x.dtype, x.order)
-    b.meter.charge_table(indices.size)
-    if not indices.known:
-        assert isinstance(b, Recorder)
-        b.meter.charge_numpy(result.size)
-        b.call([x, indices, result], partial(_take, axis))
-    elif indices.size:
-        b.check_sides(result.shape)
-        b.meter.charge_numpy(indices.size)
-        given = Lookup(indices.array().reshape(-1))
-        _check_indices(axis, size, int(given.values.min()), int(given.values.max()))
-        b.gather(x, {axis: lambda index: given(index) % size}, result, 0)
-    return b.reshaped(result, shape)
-
-
-def _take(axis: int, x: np.ndarray, indices: np.ndarray, result: np.ndarray) -> None:
-    if indices.size:
-        _check_indices(axis, x.shape[axis], indices.min(), indices.max())
-        x.take(indices.reshape(-1), axis, result, mode="wrap")
-
-
-def _check_indices(axis: int, size: int, *indices: int) -> None:
-    for index in indices:
-        if not -size <= index < size:
-            raise InvalidParameter(f"index {index} is outside axis {axis}, of size {size}")
 
 
 def tile(b: Builder, x: View, repeats: View) -> View:
@@ -176,5 +139,5 @@ def _wrapped(size: int, index: int) -> int:
     return index % size
 
 
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def bit_cast(b: Builder, x: View, *, dtype: str) -> View:
+    return x._replace(dtype=np.dtype(dtype))

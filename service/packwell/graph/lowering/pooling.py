@@ -1,54 +1,60 @@
-"""Lowers pooling in 1-D and 2-D, and its inverse."""
+"""Lowers pooling, and its inverse."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import repeat
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.lowering.arithmetic import float_indices, position_of
-from packwell.graph.lowering.builder import INT64
-from packwell.graph.lowering.movement import PAD_MODES
+from packwell.graph.lowering.arithmetic import along, float_indices, position_of
+from packwell.graph.lowering.builder import INT32, INT64, Builder, IndexCheck
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.views import View, channels_last
-from packwell.graph.lowering.windows import (
-    DATATYPE_OF,
-    Windows,
-    as_pixels,
-    image,
-    new_pixels,
-)
+from packwell.graph.lowering.unfolding import batch_as_depth, depth_as_batch, unfolded
+from packwell.graph.lowering.views import View
+from packwell.graph.lowering.windows import DATATYPE_OF, Windows, as_pixels, image, new_pixels
 from packwell.operators.windows import OutputAxis, leading_padding
-from packwell_kernels.elementwise import scatter_step
 from packwell_kernels.geometry import Window
 from packwell_kernels.runtime.program import Step, Table
 from packwell_kernels.spatial.pooling import LARGEST_WINDOW, Pooling
 
+_OUTSIDE = IndexCheck(0, False, "index {index} is outside the output, of {size} elements")
+
 
 def max_pool(
-    b: Recorder, x: View, *, indices: bool, storage_order: int = 0, **attributes: Any
+    b: Builder, x: View, *, indices: bool, storage_order: int = 0, **attributes: Any
 ) -> list[View]:
     windows = Windows(**attributes)
     output_axes = windows.output_axes(x.shape)
-
     _check_windows(x, windows, output_axes)
-    x = as_pixels(b, x)
-    y = _pool(b, x, windows, output_axes, Pooling.maximum)
+    if isinstance(b, Recorder):
+        y = _pool(b, x := as_pixels(b, x), windows.axes, output_axes, lambda p, _: p.maximum())
+    else:
+        y = _reduced_taps(b, "max", unfolded(b, x, windows.axes, output_axes, -np.inf))
     return [y, _indices(b, x, y, windows, output_axes, storage_order)] if indices else [y]
 
 
-def average_pool(b: Recorder, x: View, *, count_include_pad: int = 0, **attributes: Any) -> View:
+def average_pool(
+    b: Builder, x: View, *, count_include_pad: int = 0, divides: int = 1, **attributes: Any
+) -> View:
+    """Lower AveragePool. Unless it `divides`, it gives each window's sum."""
     windows = Windows(**attributes)
-    output_axes = windows.output_axes(x.shape)
-
-    with_padding = bool(count_include_pad)
+    output_axes, with_padding = windows.output_axes(x.shape), bool(count_include_pad)
     _check_windows(x, windows, output_axes, with_padding)
-    outputs, lengths = [OutputAxis(1, 0, 0), *output_axes][-2:], image(x := as_pixels(b, x)).size
-    counts = list(map(OutputAxis.tap_counts, outputs, lengths, windows.pair, [with_padding] * 2))
-    return _pool(b, x, windows, output_axes, lambda pooling: pooling.average(counts))
+
+    def counts(length: int, window: Window, out: OutputAxis) -> Table:
+        ones = Table(out.size, INT32, lambda _: 1)
+        return out.tap_counts(length, window, with_padding) if divides else ones
+
+    def average(pooling: Pooling, outputs: Sequence[OutputAxis]) -> Step:
+        return pooling.average(list(map(counts, pooling.source.size, pooling.windows, outputs)))
+
+    if isinstance(b, Recorder):
+        return _pool(b, as_pixels(b, x), windows.axes, output_axes, average)
+    y = _reduced_taps(b, "add", unfolded(b, x, windows.axes, output_axes, 0))
+    for axis, table in enumerate(map(counts, x.shape[2:], windows.axes, output_axes), 2):
+        y = b.compute(["div", y, along(b, b.tabulated(table), y, axis)], x.dtype)
+    return y
 
 
 def _check_windows(
@@ -62,22 +68,35 @@ def _check_windows(
 def _pool(
     b: Recorder,
     x: View,
-    windows: Windows,
-    output_axes: Sequence[OutputAxis],
-    step: Callable[[Pooling], Step],
+    windows: Sequence[Window],
+    outputs: Sequence[OutputAxis],
+    step: Callable[[Pooling, Sequence[OutputAxis]], Step],
 ) -> View:
-    if (taps := prod(windows.kernel_shape)) > LARGEST_WINDOW:
+    if len(windows) == 3:  # Maxima and means are separable: each plane first, and then the depth.
+        (batch, channels, depth), (down, *plane) = x.shape[:3], outputs
+        y = _pool(b, as_pixels(b, depth_as_batch(b, x)), windows[1:], plane, step)
+        pixels = OutputAxis(prod(y.shape[2:]), 0, 0)
+        y = b.reshaped(batch_as_depth(b, y, batch, depth), (batch, channels, depth, pixels.size))
+        y = _pool(b, as_pixels(b, y), [windows[0], Window(1)], [down, pixels], step)
+        return b.reshaped(y, (batch, channels, *(out.size for out in outputs)))
+    if (taps := prod(window.size for window in windows)) > LARGEST_WINDOW:
         raise UnsupportedParameter(f"a window has {taps} pixels, and the limit is {LARGEST_WINDOW}")
-    y = new_pixels(b, (*x.shape[:2], *(out.size for out in output_axes)), x.dtype)
-    geometry = (windows.pair, image(x), image(y), leading_padding(output_axes))
+    y = new_pixels(b, (*x.shape[:2], *(out.size for out in outputs)), x.dtype)
+    *_, rows, columns = Window(1), *windows
+    geometry = ((rows, columns), image(x), image(y), leading_padding(outputs))
     pooling = Pooling(b.target, DATATYPE_OF[x.dtype], *geometry, b.threads)
     b.meter.charge(0, y.size * taps)
-    b.native([x, y], lambda: [step(pooling)])
+    b.native([x, y], lambda: [step(pooling, [OutputAxis(1, 0, 0), *outputs][-2:])])
     return y
 
 
+def _reduced_taps(b: Builder, function: str, x: View) -> View:
+    y = b.reduced(function, x, range(3, x.rank, 2), x.dtype)
+    return y.transposed([0, 1, *range(2, x.rank, 2)])
+
+
 def _indices(
-    b: Recorder,
+    b: Builder,
     x: View,
     y: View,
     windows: Windows,
@@ -85,41 +104,27 @@ def _indices(
     storage_order: int,
 ) -> View:
     """Compute MaxPool's indices: where in the whole of `x` each maximum first occurs."""
-    plane, spatial = x.shape[2:], range(2, x.rank)
-    lengths = [out.size * size for out, size in zip(output_axes, windows.kernel_shape, strict=True)]
-    b.check_sides(lengths)
-
-    def tap(length: int, window: Window, out: OutputAxis, index: int) -> int:
-        at = index // window.size * window.stride + index % window.size * window.dilation
-        return PAD_MODES["constant"](at - out.before, length)
-
-    taps = dict(
-        zip(spatial, map(partial, repeat(tap), plane, windows.axes, output_axes), strict=True)
-    )
-
-    def unfolded(tensor: View, fill: float) -> View:
-        """Gather the windows, as [batch, channel] and then [output, tap] for each spatial axis."""
-        shape = (*tensor.shape[:2], *lengths)
-        result = b.new(shape, tensor.dtype, channels_last(x.rank))
-        b.gather(tensor, taps, result, fill)
-        pairs = zip(y.shape[2:], windows.kernel_shape, strict=True)
-        return b.reshaped(result, (*shape[:2], *(size for pair in pairs for size in pair)))
-
-    places = unfolded(b.reshaped(float_indices(b, prod(plane)), (1, 1, *plane)), np.inf)
-    tap_axes = range(3, places.rank, 2)
+    plane = x.shape[2:]
+    numbered = b.reshaped(float_indices(b, prod(plane)), (1, 1, *plane))
+    taps = unfolded(b, x, windows.axes, output_axes, 0)
+    places = unfolded(b, numbered, windows.axes, output_axes, np.inf)
     maxima = b.reshaped(y, (*y.shape[:2], *(n for size in y.shape[2:] for n in (size, 1))))
-    within = b.reshaped(position_of(b, unfolded(x, 0), maxima, places, tap_axes), y.shape)
-    offset: Any = within
-    if storage_order and len(plane) == 2:
-        height, width = (View.of_symbols([side], (), INT64) for side in plane)
-        row = ["div", within, width]
-        offset = ["add", ["mul", ["sub", within, ["mul", row, width]], height], row]
+    offset: Any = b.reshaped(position_of(b, taps, maxima, places, range(3, taps.rank, 2)), y.shape)
+    if storage_order:  # The first axis is then the fastest.
+        rest, offset = offset, 0
+        for length in reversed(plane):
+            size = View.of_symbols([length], (), INT64)
+            above = ["div", rest, size]
+            rest, offset = (
+                above,
+                ["add", ["mul", offset, size], ["sub", rest, ["mul", above, size]]],
+            )
     planes = b.tabulated(Table(prod(x.shape[:2]), INT64, lambda index: index * prod(plane)))
     return b.compute(["add", offset, b.reshaped(planes, (*x.shape[:2], *[1] * len(plane)))], INT64)
 
 
 def max_unpool(
-    b: Recorder,
+    b: Builder,
     x: View,
     indices: View,
     output_shape: View | None = None,
@@ -140,16 +145,7 @@ def max_unpool(
         for n in range(rank)
     ]
     y = b.new(output_shape.values() if output_shape else (*x.shape[:2], *sizes), x.dtype)
-    indices, outside = b.arranged(indices), b.new((), INT64)
-
-    b.meter.charge(0, x.size + y.size)
-    tensors = [b.arranged(x), indices, y, outside]
-    b.native(tensors, lambda: [scatter_step(b.target, x.dtype, x.size, y.size)])
-    b.call([indices, y, outside], _check_scattered)
+    b.copy(View.of(np.zeros((), x.dtype)).broadcast(y.shape), y)
+    flat, places, values = (b.reshaped(each, [each.size]) for each in (y, indices, x))
+    b.put(flat, places, values, _OUTSIDE)
     return y
-
-
-def _check_scattered(indices: np.ndarray, y: np.ndarray, outside: np.ndarray) -> None:
-    if outside >= 0:
-        index = indices.flat[int(outside)]
-        raise InvalidParameter(f"index {index} is outside the output, of shape {list(y.shape)}")

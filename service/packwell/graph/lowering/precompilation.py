@@ -6,6 +6,7 @@ No kernel's code depends on a size, so one input does for all shapes.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,22 @@ from packwell_kernels.runtime.symbols import Trace
 from packwell_kernels.runtime.thread_pool import ThreadPool
 from packwell_kernels.targets import Target
 
-_GATHERS = ("Gather", "Pad", "Resize", "Tile")
-_ONLY_MOVE = """Concat Conv ConvTranspose DepthToSpace Expand Flatten Gather Pad Range Reshape Shape
-    Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"""
+_GATHERS = ("AveragePool", "Col2Im", "MaxPool", "Pad", "PadMask", "Resize", "Tile")
+_NO_EXAMPLE = """Col2Im Concat Conv ConvInteger ConvTranspose DFT DepthToSpace Expand Flatten Frames
+    If MelWeightMatrix MergeHeads MoveAxis Pad PadMask Random Range RepeatHeads Reshape Scan Shape
+    Slice SpaceToDepth Split SplitHeads Squeeze Tile Transpose Unsqueeze"""
+_SHAPES: dict[str, Sequence[Shape]] = {
+    "Einsum": [(1, 1)] * 2,
+    "GatherElements": [(1,)] * 2,
+    "GatherND": [(1,)] * 2,
+    "GridSample": [(1,) * 3] * 2,
+    "GroupNormalization": [(1, 1), (1,), (1,)],
+    "MatMulInteger": [(1, 1)] * 4,
+    "ScatterElements": [(1,)] * 3,
+    "ScatterND": [(1,), (1,), ()],
+}
+# The examples have their own axes.
+_REPLACED = {"axis": 0, "batch_dims": 0, "block_size": 0, "num_groups": 1, "offset_group": 1}
 
 
 def precompile(nodes: Iterable[Node], target: Target, pool: ThreadPool) -> None:
@@ -34,16 +48,24 @@ def precompile(nodes: Iterable[Node], target: Target, pool: ThreadPool) -> None:
     seen, kernels = set(), {copy_kernel(target, FLOAT32)}
     for node in nodes:
         kernels |= {copy_kernel(target, value.dtype) for value in (*node.operands, *node.outputs)}
-        if node.op in _GATHERS:
-            kernels |= {gather_kernel(target, node.output.dtype), gather_kernel(target, FLOAT32)}
+        if _gathers(node):
+            kernels |= {
+                gather_kernel(target, t) for t in (FLOAT32, *(v.dtype for v in node.operands))
+            }
         if node.op == "Layer":
             kernels.update(node.attributes["layer"].kernels)
-        if node.op not in _ONLY_MOVE.split() and (kind := _kind(node)) not in seen:
+        if node.op not in _NO_EXAMPLE.split() and (kind := _kind(node)) not in seen:
             seen.add(kind)
             with Trace([1]) as trace:
                 _compile(Recorder(Meter(Budget()), target, pool), node, trace.inputs[0])
     for kernel in kernels:
         _ = kernel.address
+
+
+def _gathers(node: Node) -> bool:
+    windows = node.attributes["layer"].windows if node.op == "Layer" else None
+    is_deep = windows and len(windows.kernel_shape) == 3
+    return bool(node.op in _GATHERS or is_deep or node.attributes.get("block_size"))
 
 
 def _kind(node: Node) -> str:
@@ -57,15 +79,16 @@ def _kind(node: Node) -> str:
 
 def _compile(b: Recorder, node: Node, free: Any) -> None:
     if node.op != "Layer":
-        # The examples have their own axes.
-        kept = {name: each for name, each in node.attributes.items() if not name.endswith("axes")}
-        node = replace(node, attributes=kept)
-        for inputs in _examples(node, free):
-            with suppress(Error):  # Then no input can run it, and the run will say why.
+        kept = (each for each in node.attributes.items() if not each[0].endswith("axes"))
+        node = replace(node, attributes={name: _REPLACED.get(name, each) for name, each in kept})
+        if node.op == "Einsum":
+            node.attributes["equation"] = "ab,bc->c"
+        with suppress(Error):  # Then no input can run it, and the run will say why.
+            for inputs in _examples(node, free):
                 lower(b, node, inputs)
     elif node.input(1):
-        layer, given = node.attributes["layer"], [_example(value, ()) for value in node.operands]
-        add_residual(b, layer, *given)
+        layer, given = node.attributes["layer"], _example(node.operands[1], ())
+        add_residual(b, layer, View.dense((), node.output.dtype), given)
     for action in b.finish():
         if isinstance(action, NativeAction):
             action.steps()
@@ -74,10 +97,21 @@ def _compile(b: Recorder, node: Node, free: Any) -> None:
 def _examples(node: Node, free: int) -> Iterator[Sequence[View | None]]:
     """Inputs that between them need every kernel. `free` stands for any number of channels."""
     x, *others = node.operands
-    if node.op in ("AveragePool", "MaxPool"):
+    if node.op in _SHAPES:
+        inputs = [x, x] if node.op == "Einsum" else node.inputs
+        yield _examples_of(inputs, _SHAPES[node.op])
+    elif node.op == "KeyMask":
+        heads = [View.dense((1,) * 4, FLOAT32)] * 2
+        yield from ([View.dense(shape, x.dtype), *heads] for shape in [(1,), (1, 1)])
+    elif node.op == "Gather":
+        yield [_example(x, (2,)), View.dense((2,), others[0].dtype)]
+    elif node.op in ("AveragePool", "DeformableTaps", "MaxPool"):
         names = node.attributes.keys() & Windows.__dataclass_fields__
         windows = Windows(**{name: node.attributes[name] for name in names})
-        yield [_example(x, (1, free, *(window.extent for window in windows.axes)))]
+        shape = (1, free, *(window.extent for window in windows.axes))
+        sizes = [out.size for out in windows.output_axes(shape)] if others else []
+        offsets = (1, prod(windows.kernel_shape) * len(sizes), *sizes)
+        yield _examples_of(node.inputs, [shape, offsets, ()])
     elif node.op == "MaxUnpool":
         side = 1 + sum(node.attributes.get("pads", ()))
         shape = (1, 1, *[side] * len(node.attributes["kernel_shape"]))
@@ -91,9 +125,13 @@ def _examples(node: Node, free: int) -> Iterator[Sequence[View | None]]:
         yield [_example(x, (1,) * MAX_RANK), *rest]
 
 
+def _examples_of(values: Sequence[Value | None], shapes: Sequence[Shape]) -> list[View | None]:
+    return [_example(v, shape) if v else None for v, shape in zip(values, shapes, strict=False)]
+
+
 def _example(value: Value, shape: Shape) -> View:
     if value.data is not None and _is_number(value):
-        return View.of_constant(value.data)
+        return View.of_constant(value.data.reshape([1] * len(shape)))
     return View.dense(shape, value.dtype)
 
 

@@ -7,11 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.graph.lowering.builder import FLOAT32, Builder
+from packwell.graph.lowering.builder import FLOAT32, INT64, Builder, IndexCheck
 from packwell.graph.lowering.views import Buffer, Shape, View
 from packwell.operators.budget import Meter
 from packwell_kernels import elementwise
-from packwell_kernels.elementwise import MAX_TABLES, Formula, Positions, reduce_step
+from packwell_kernels.elementwise import (
+    MAX_TABLES,
+    STATUS_WORDS,
+    Formula,
+    IndexedAxis,
+    Positions,
+    reduce_step,
+)
 from packwell_kernels.runtime.program import Step, divide_up
 from packwell_kernels.runtime.symbols import (
     either,
@@ -39,13 +46,29 @@ class PythonAction(NamedTuple):
     function: Callable[..., None]
 
 
+class LoopAction(NamedTuple):
+    """Native actions that repeat. `advances` has the bytes that each one's tensors move a turn."""
+
+    label: str
+    turns: int
+    actions: Sequence[NativeAction]
+    advances: Sequence[Sequence[int]]
+
+    @property
+    def tensors(self) -> list[View]:
+        return [view for action in self.actions for view in action.tensors]
+
+
+Action = NativeAction | PythonAction | LoopAction
+
+
 class _Upsampling(NamedTuple):
     """A `result` that is `source` with each element repeated, and the action that makes it."""
 
     source: View
     repeats: Shape
     result: View
-    action: NativeAction | PythonAction
+    action: Action
 
 
 class Recorder(Builder):
@@ -54,10 +77,12 @@ class Recorder(Builder):
     def __init__(self, meter: Meter, target: Target, pool: ThreadPool) -> None:
         super().__init__(meter)
         self.target, self.pool, self.threads = target, pool, pool.threads
-        self.actions: list[NativeAction | PythonAction] = []
+        self.actions: list[Action] = []
         self.label = ""  # of the node being lowered
         self._upsamplings: dict[Buffer, _Upsampling] = {}
         self.destination: View | None = None  # where its output should lie, to need no copy later
+        self.status = View.dense([STATUS_WORDS], INT64)  # where kernels report a bad index
+        self.checks: list[tuple[str, IndexCheck]] = []  # with their nodes' labels
 
     def native(self, tensors: Sequence[View], steps: Callable[[], Iterable[Step]]) -> None:
         self.actions.append(NativeAction(self.label, tensors, steps))
@@ -65,7 +90,7 @@ class Recorder(Builder):
     def call(self, tensors: Sequence[View], function: Callable[..., None]) -> None:
         self.actions.append(PythonAction(self.label, tensors, function))
 
-    def finish(self, outputs: Sequence[View] = ()) -> list[NativeAction | PythonAction]:
+    def finish(self, outputs: Sequence[View] = ()) -> list[Action]:
         """Return the actions that are needed, and forget them: a cycle would delay an unload."""
         uses = Counter(view.buffer for action in self.actions for view in action.tensors)
         uses.update(view.buffer for view in outputs)
@@ -141,6 +166,34 @@ class Recorder(Builder):
             self.meter.charge(0, result.size)
             arguments = (self.target, source, positions, result, fill, self.threads)
             self.native([source, result], lambda: [elementwise.gather_step(*arguments)])
+
+    def take(self, source: View, indices: View, result: View, along: IndexCheck) -> None:
+        self._index(source, indices, result, along, puts=False)
+
+    def put(
+        self, result: View, indices: View, values: View, along: IndexCheck, reduction: str = "none"
+    ) -> None:
+        assert reduction == "none"
+        self._index(result, indices, values, along, puts=True)
+
+    def _index(self, x: View, indices: View, values: View, along: IndexCheck, puts: bool) -> None:
+        self.meter.charge(0, 4 * values.size)
+        self.checks.append((self.label, along))
+        size, stride = x.shape[along.axis], x.strides[along.axis]
+        axis = IndexedAxis(size, stride, -size * along.from_end, len(self.checks))
+        tensors = [x.sliced(along.axis, 0, 1).broadcast(values.shape), indices, values]
+        self.native(
+            [*tensors, self.status],
+            lambda: [elementwise.indexing_step(self.target, tensors, axis, puts, self.threads)],
+        )
+
+    def matmul(self, left: View, right: View, result: View) -> None:
+        self.meter.charge(0, result.size * left.shape[-1])
+        tensors = [left, right, result]
+        self.native(
+            tensors,
+            lambda: [elementwise.matmul_step(self.target, left, right, result, self.threads)],
+        )
 
     def mark_upsampled(self, source: View, repeats: Shape, result: View) -> None:
         """Note that the last action only repeated each element, so that a map can do without it."""

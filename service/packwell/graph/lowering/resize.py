@@ -1,17 +1,27 @@
-"""Lowers nearest and linear resizing. Sizes and coordinates round in f32, as in ONNX Runtime."""
+"""Lowers resizing. Sizes and coordinates round in f32, as in ONNX Runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.arithmetic import along
-from packwell.graph.lowering.builder import Builder, working_type
+from packwell.graph.lowering.builder import BOOL, Builder, working_type
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.views import Shape, View, checked_axes
+from packwell.graph.lowering.resampling import (
+    COORDINATES,
+    POLICIES,
+    ROUNDINGS,
+    AxisScale,
+    Filter,
+    Transformation,
+    corners,
+    cropped,
+)
+from packwell.graph.lowering.views import Shape, View, checked_axes, resized
 from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
 from packwell_kernels.elementwise import MAX_TABLES
 from packwell_kernels.runtime.program import Table
@@ -36,46 +46,7 @@ from packwell_kernels.runtime.symbols import (
 )
 from packwell_kernels.spatial.resize import Coordinates, bilinear
 
-_TIE = 1e-6  # so near to a half, a coordinate is taken to be one that f32 has missed
 _EXACT_REPEATS = 1 << 20  # outputs along an axis, below which no rounding moves a repeated pixel
-
-
-class AxisScale(NamedTuple):
-    """An axis resized from `given` elements to `made`. The f32 scale need not be their ratio."""
-
-    given: int
-    made: int
-    scale: float
-
-
-def _half_pixel(at: int, axis: AxisScale) -> Any:
-    return single(single(single(at + 0.5) / axis.scale) - 0.5)
-
-
-def _symmetric(at: int, axis: AxisScale) -> Any:
-    rest = single(1 - single(axis.made / single(axis.scale * axis.given)))
-    return single(single(axis.given / 2 * rest) + ((at + 0.5) / axis.scale - 0.5))
-
-
-def _corners(at: int, axis: AxisScale) -> Any:
-    return single(single(at * (axis.given - 1)) / maximum(axis.made - 1, 1))
-
-
-COORDINATES: dict[str, Callable[[int, AxisScale], Any]] = {
-    "half_pixel": _half_pixel,
-    "half_pixel_symmetric": _symmetric,
-    "pytorch_half_pixel": lambda at, axis: _half_pixel(at, axis) * (axis.made > 1),
-    "align_corners": _corners,
-    "asymmetric": lambda at, axis: single(at / axis.scale),
-    "tf_half_pixel_for_nn": lambda at, axis: single(single(at + 0.5) / axis.scale),
-}
-ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda at: ceil(at - 0.5 - _TIE),
-    "round_prefer_ceil": lambda at: floor(at + 0.5 + _TIE),
-    "floor": floor,
-    "ceil": ceil,
-}
-POLICIES = {"not_larger": minimum, "not_smaller": maximum}
 
 
 def resize(
@@ -83,32 +54,58 @@ def resize(
     x: View,
     scales: View | None = None,
     sizes: View | None = None,
+    roi: View | None = None,
     *,
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
     nearest_mode: str = "round_prefer_floor",
     keep_aspect_ratio_policy: str = "stretch",
     axes: Sequence[int] | None = None,
+    extrapolation_value: float = 0.0,
+    **filter_: Any,
 ) -> View:
-    scalings = _axis_scales(x, scales, sizes, axes, keep_aspect_ratio_policy)
+    scalings = _axis_scales(x, scales, sizes, roi, axes, keep_aspect_ratio_policy)
     shape = tuple(scalings[n].made if n in scalings else size for n, size in enumerate(x.shape))
     b.check(shape, x.dtype)
     b.check_sides(shape)
     if 0 in shape[1:]:
         return b.new(shape, x.dtype)
+    coordinate = COORDINATES[coordinate_transformation_mode]
+    if mode == "nearest":
+        y = _nearest(b, x, shape, scalings, coordinate, nearest_mode)
+    elif mode == "cubic" or filter_.get("antialias"):
+        y = _by_axis(b, x, scalings, partial(_filtered, b, coordinate, Filter(mode, **filter_)))
+    elif isinstance(b, Recorder) and x.rank in (3, 4) and scalings.keys() <= {2, 3}:
+        y = _bilinear(
+            b, x, shape, {n: partial(_inside, coordinate, s) for n, s in scalings.items()}
+        )
+    else:
+        y = _by_axis(b, x, scalings, partial(_interpolated, b, coordinate))
+    for axis, scaling in scalings.items() if coordinate is cropped else ():
+        flags = b.tabulated(Table(scaling.made, BOOL, partial(_is_inside, scaling)))
+        value = View.of(np.array(extrapolation_value).astype(x.dtype))
+        y = b.compute(["where", along(b, flags, y, axis), y, value], x.dtype)
+    return y
 
-    def place(scaling: AxisScale, index: int) -> Any:
-        at = COORDINATES[coordinate_transformation_mode](index, scaling)
-        return clip(at, 0, scaling.given - 1)
 
-    if mode == "linear":
-        places = {axis: partial(place, scaling) for axis, scaling in scalings.items()}
-        if isinstance(b, Recorder) and x.rank in (3, 4) and places.keys() <= {2, 3}:
-            return _bilinear(b, x, shape, places)
-        return _linear(b, x, shape, places)
+def _inside(coordinate: Transformation, scaling: AxisScale, index: int) -> Any:
+    return clip(coordinate(index, scaling), 0, scaling.given - 1)
 
+
+def _is_inside(scaling: AxisScale, index: int) -> Any:
+    return cropped(index, scaling) == _inside(cropped, scaling, index)
+
+
+def _nearest(
+    b: Builder,
+    x: View,
+    shape: Shape,
+    scalings: Mapping[int, AxisScale],
+    coordinate: Transformation,
+    nearest_mode: str,
+) -> View:
     def nearest(scaling: AxisScale, index: Any) -> Any:
-        at = place(scaling, index)
+        at = _inside(coordinate, scaling, index)
         if nearest_mode == "opset_10":  # It has no attribute for the rounding.
             return to_integer(select(scaling.scale < 1, ceil(at), floor(at)))
         return to_integer(ROUNDINGS[nearest_mode](at))
@@ -116,7 +113,7 @@ def resize(
     def repeats(scaling: AxisScale) -> int:
         """How often each element is repeated, if that is all that happens along an axis."""
         count = hint(scaling.made) // max(hint(scaling.given), 1)
-        if coordinate_transformation_mode == "align_corners" or not 1 < count <= 64:
+        if coordinate in (corners, cropped) or not 1 < count <= 64:
             return 0
         sample = nearest(AxisScale(3, 3 * count, float(count)), np.arange(3 * count))
         is_whole = both(scaling.made == count * scaling.given, scaling.scale == count)
@@ -135,7 +132,12 @@ def resize(
 
 
 def _axis_scales(
-    x: View, scales: View | None, sizes: View | None, axes: Sequence[int] | None, policy: str
+    x: View,
+    scales: View | None,
+    sizes: View | None,
+    roi: View | None,
+    axes: Sequence[int] | None,
+    policy: str,
 ) -> dict[int, AxisScale]:
     """Return the scale of each axis that changes."""
     listed = checked_axes(range(x.rank) if axes is None else axes, x.rank)
@@ -154,14 +156,19 @@ def _axis_scales(
             made = [floor(single(single(factors[0] * single(n)) + 0.5)) for n in given]
     if not all(is_finite(n) and is_finite(k) and k > 0 for n, k in zip(made, factors, strict=True)):
         raise InvalidParameter(f"sizes {given} cannot be resized by {numbers}")
+    bounds = roi.values() if roi and roi.size else [0.0] * len(listed) + [1.0] * len(listed)
+    if len(bounds) != 2 * len(listed) or not all(map(is_finite, bounds)):
+        raise InvalidParameter(f"roi must give a start and an end for each of {len(listed)} axes")
     found = {}
-    for axis, size, wanted, factor in zip(listed, given, made, factors, strict=True):
+    for axis, size, wanted, factor, start, end in zip(
+        listed, given, made, factors, bounds, bounds[len(listed) :], strict=False
+    ):
         if is_static(factor) and factor == int(factor) and size * int(factor) < 1 << 24:
             wanted = size * int(factor) if present[0] is scales else wanted  # Exact in f32.
         if isinstance(hint(wanted), float):
             wanted = to_integer(minimum(wanted, 2.0**62))
-        if either(factor != 1, wanted != size):
-            found[axis] = AxisScale(size, wanted, factor)
+        if either(either(factor != 1, wanted != size), either(start != 0, end != 1)):
+            found[axis] = AxisScale(size, wanted, factor, start, end)
     return found
 
 
@@ -178,20 +185,62 @@ def _bilinear(b: Recorder, x: View, shape: Shape, places: Mapping[int, Coordinat
     return y
 
 
-def _linear(b: Builder, x: View, resized: Shape, places: Mapping[int, Coordinates]) -> View:
-    """Interpolate along any axes, one at a time."""
-
-    def interpolate(x: View, axis: int, place: Coordinates) -> View:
-        shape = (*x.shape[:axis], resized[axis], *x.shape[axis + 1 :])
-        low, high = (b.new(shape, x.dtype, x.order) for _ in range(2))
-        b.gather(x, {axis: lambda index: to_integer(floor(place(index)))}, low, 0)
-        b.gather(x, {axis: lambda index: to_integer(ceil(place(index)))}, high, 0)
-        weights = Table(shape[axis], working, lambda index: place(index) - floor(place(index)))
-        spread = along(b, b.tabulated(weights), low, axis)
-        return b.compute(["affine", ["sub", high, low], spread, low], working)
-
+def _by_axis(
+    b: Builder,
+    x: View,
+    scalings: Mapping[int, AxisScale],
+    resample: Callable[[View, int, AxisScale, np.dtype], View],
+) -> View:
+    """Resample one axis at a time in floats, and round once at the end."""
     dtype, working = x.dtype, working_type(x)
-    for axis, place in places.items():
-        x = interpolate(x, axis, place)
-    stored: list[Any] = ["cast", x] if dtype.kind == "f" else ["floor", ["add", x, 0.5]]
-    return x if dtype == x.dtype else b.compute(stored, dtype)
+    for axis, scaling in scalings.items():
+        x = resample(x, axis, scaling, working)
+    if dtype == x.dtype or dtype.kind == "f":
+        return x if dtype == x.dtype else b.compute(["cast", x], dtype)
+    limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return b.compute(["clamp", ["floor", ["add", x, 0.5]], *map(float, limits)], dtype)
+
+
+def _interpolated(
+    b: Builder, coordinate: Transformation, x: View, axis: int, scaling: AxisScale, dtype: np.dtype
+) -> View:
+    place = partial(_inside, coordinate, scaling)
+    low, high = (b.new(resized(x.shape, axis, scaling.made), x.dtype, x.order) for _ in range(2))
+    b.gather(x, {axis: lambda index: to_integer(floor(place(index)))}, low, 0)
+    b.gather(x, {axis: lambda index: to_integer(ceil(place(index)))}, high, 0)
+    weights = Table(scaling.made, dtype, lambda index: place(index) - floor(place(index)))
+    spread = along(b, b.tabulated(weights), low, axis)
+    return b.compute(["affine", ["sub", high, low], spread, low], dtype)
+
+
+def _filtered(
+    b: Builder,
+    coordinate: Transformation,
+    filter_: Filter,
+    x: View,
+    axis: int,
+    scaling: AxisScale,
+    dtype: np.dtype,
+) -> View:
+    """Gather each output's taps, as [tap, output], and take their weighted mean."""
+    narrowing = minimum(scaling.scale, 1.0) if filter_.antialias else 1.0
+    reach = to_integer(minimum(ceil(filter_.support / narrowing), 2.0**32))
+    made, last = maximum(scaling.made, 1), scaling.given - 1
+
+    def tap(index: int) -> Any:
+        return floor(coordinate(index % made, scaling)) + (index // made + 1 - reach)
+
+    def weight(index: int) -> Any:
+        at = tap(index)
+        value = filter_.weight(abs(at - coordinate(index % made, scaling)) * narrowing)
+        return value * (at == clip(at, 0, last)) if filter_.exclude_outside else value
+
+    b.check_sides([count := 2 * reach * scaling.made])
+    taps = b.new(resized(x.shape, axis, count), x.dtype, x.order)
+    b.gather(x, {axis: lambda index: to_integer(clip(tap(index), 0, last))}, taps, 0)
+    split, ones = (2 * reach, scaling.made), [1] * (x.rank - axis - 1)
+    weights = b.reshaped(b.tabulated(Table(count, dtype, weight)), (*split, *ones))
+    weights = b.compute(["div", weights, b.reduced("add", weights, [0], dtype)], dtype)
+    taps = b.reshaped(taps, (*x.shape[:axis], *split, *x.shape[axis + 1 :]))
+    total = b.reduced("add", b.compute(["mul", taps, weights], dtype), [axis], dtype)
+    return b.reshaped(total, resized(x.shape, axis, scaling.made))

@@ -74,6 +74,10 @@ def transpose(b: Builder, x: View, *, perm: Sequence[int] | None = None) -> View
     return x.transposed(range(x.rank)[::-1] if perm is None else perm)
 
 
+def move_axis(b: Builder, x: View, *, source: int, destination: int) -> View:
+    return x.moved(x.axis(source), x.axis(destination))
+
+
 def expand(b: Builder, x: View, shape: View) -> View:
     sizes = broadcast_shape(x.shape, tuple(shape.values()))
     b.check(sizes, x.dtype)

@@ -170,6 +170,10 @@ class View(NamedTuple):
         shape = tuple(self.shape[axis] for axis in axes)
         return self._replace(shape=shape, strides=tuple(self.strides[axis] for axis in axes))
 
+    def moved(self, axis: int, place: int) -> "View":
+        others = [n for n in range(self.rank) if n != axis]
+        return self.transposed([*others[:place], axis, *others[place:]])
+
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> "View":
         shape, strides = list(self.shape), list(self.strides)
         offset = self.offset + start * strides[axis]
@@ -221,6 +225,10 @@ def dense_strides(shape: Sequence[int], order: Shape | None = None) -> Shape:
     return tuple(strides)
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
@@ -236,6 +244,12 @@ def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
     if len(set(positions)) < len(positions):
         raise InvalidParameter(f"axes {list(axes)} name an axis twice")
     return positions
+
+
+def one_value(array: np.ndarray, what: str) -> Any:
+    if array.size != 1:
+        raise InvalidParameter(f"{what} has shape {list(array.shape)}, and must be one value")
+    return array.item()
 
 
 def _is_same(size: int, other: int) -> bool:

@@ -1,8 +1,10 @@
 """ONNX's window attributes, and the image layouts that the convolution and pooling kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.lowering.builder import Builder
@@ -31,10 +33,8 @@ class Windows:
 
     def __post_init__(self) -> None:
         rank = len(self.kernel_shape)
-        if rank not in (1, 2):
-            raise UnsupportedParameter(
-                f"the window is {rank}-D, and only 1-D and 2-D are supported"
-            )
+        if not 1 <= rank <= 3:
+            raise UnsupportedParameter(f"the window is {rank}-D, and must have 1 to 3 axes")
         rules = {"kernel_shape": 1, "strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
         for name, least in rules.items():
             numbers, count = getattr(self, name), rank * (2 if name == "pads" else 1)
@@ -112,3 +112,36 @@ def image(x: View) -> Image:
     assert x.pixel_stride
     *_, height, width = 1, *x.shape[2:]
     return Image(x.shape[0], height, width, x.shape[1], x.pixel_stride)
+
+
+def window_of(shape: Shape, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of `Windows`, from a node's attributes and the shape of its weights."""
+    window = {"kernel_shape": list(shape[2:]), **attributes}
+    window.pop("group", None)
+    if window["kernel_shape"] != list(shape[2:]):
+        given = window["kernel_shape"]
+        raise InvalidParameter(f"kernel_shape {given} contradicts the weights' shape {list(shape)}")
+    Windows(**window)
+    return window
+
+
+def check_groups(shape: Shape, groups: int) -> None:
+    if groups < 1 or 0 in shape or shape[0] % groups:
+        raise InvalidParameter(f"weights of shape {list(shape)} do not divide into {groups} groups")
+
+
+def grouped(weights: np.ndarray, groups: int, transposed: bool) -> np.ndarray:
+    """View ONNX's weights as [group, output, height, width, input]. A depth joins the inputs."""
+    check_groups(weights.shape, groups)
+    *_, depth, height, width = 1, 1, *weights.shape[2:]
+    split = weights.reshape(groups, -1, weights.shape[1], depth, height, width)
+    moved = np.moveaxis(split, (3, 1 if transposed else 2), (-2, -1))
+    return moved.reshape(*moved.shape[:4], -1)
+
+
+def check_channels(x: View, axis: int, channels: int) -> None:
+    if not x.rank or x.shape[axis] != channels:
+        shape = list(x.shape)
+        raise InvalidParameter(
+            f"the input has shape {shape}, but the weights take {channels} channels"
+        )

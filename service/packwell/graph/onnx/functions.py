@@ -1,4 +1,4 @@
-"""Expands local functions for the importer, within the budget, and gives all tensors unique names.
+"""Expands functions for the importer, within the budget, and gives all tensors unique names.
 
 `onnx.inliner` has no limit, drops default attributes, and refuses a function of another opset.
 """
@@ -6,11 +6,11 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
-from packwell.errors import InvalidParameter, TooLarge
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.load_meter import LoadMeter
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -65,21 +65,53 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0)
     return max((o.version for o in imports if o.domain in STANDARD_DOMAINS), default=default)
 
 
-def flat_nodes(model: onnx.ModelProto, meter: LoadMeter) -> list[FlatNode]:
-    """The graph's nodes, with each call of a local function replaced by its body."""
-    expander = _Expander(model, meter)
-    calls = (key for n in _with_bodies(model.graph.node) if (key := _key(n)) in expander.functions)
-    meter.check_expansion(sum(expander.measure(key, ())[0] for key in calls))
-    scope = _Scope(standard_opset(model.opset_import), lambda name: name, {})
-    return list(expander.expand(model.graph.node, scope))
+class Expander:
+    """Replaces each call of a function by its body."""
 
-
-class _Expander:
     def __init__(self, model: onnx.ModelProto, meter: LoadMeter) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._meter = meter
+        self._model, self._meter = model, meter
         self._measures: dict[_Key, tuple[int, int]] = {}
         self._scopes = count()
+
+    def flat_nodes(self) -> list[FlatNode]:
+        """The graph's nodes, with the model's own functions expanded."""
+        nodes = self._model.graph.node
+        calls = (key for node in _with_bodies(nodes) if (key := _key(node)) in self.functions)
+        self._meter.charge_expansion(sum(self.measure(key, ())[0] for key in calls))
+        scope = _Scope(standard_opset(self._model.opset_import), lambda name: name, {})
+        return list(self.expand(nodes, scope))
+
+    def standard_function(
+        self, node: FlatNode, schema: Any, types: Sequence[onnx.TypeProto]
+    ) -> list[FlatNode]:
+        """The nodes by which ONNX defines an operator, for inputs of these types."""
+        versions = (
+            schema.function_opset_versions or schema.context_dependent_function_opset_versions
+        )
+        version = max((each for each in versions if each <= node.opset), default=min(versions))
+        if schema.has_function:
+            content = schema.get_function_with_opset_version(version)
+        else:
+            call = onnx.helper.make_node(node.op, node.inputs, node.outputs)
+            call.attribute.extend(node.attributes.values())
+            for attribute, name in zip(call.attribute, node.attributes, strict=True):
+                attribute.name = name
+            given = [each.SerializeToString() for each in types]
+            try:
+                content = schema.get_context_dependent_function_with_opset_version(
+                    version, call.SerializeToString(), given
+                )
+            except (ValueError, RuntimeError, onnx.shape_inference.InferenceError) as error:
+                raise UnsupportedParameter(f"ONNX cannot expand it: {error}") from error
+        function = onnx.FunctionProto.FromString(content)
+        if not function.node:
+            raise UnsupportedParameter("ONNX cannot expand it for these inputs and attributes")
+        defaults = (each.default_value for each in schema.attributes.values())
+        function.attribute_proto.extend(each for each in defaults if each.type)
+        self._meter.charge_expansion(sum(1 for _ in _with_bodies(function.node)))
+        inner = self._call(node, function, _Scope(node.opset, str, {}))
+        return [each._replace(label=node.label) for each in inner]
 
     def measure(self, key: _Key, callers: tuple[_Key, ...]) -> tuple[int, int]:
         """The nodes that one call expands to, calls included, and how deeply they nest."""

@@ -1,59 +1,76 @@
 """Translates a parsed ONNX model into the IR, and lists everything in it that is not supported."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from typing import Any
 
-import numpy as np
 import onnx
+from onnx import helper
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.ir import Graph, Node, Port, Value
-from packwell.graph.lowering.operations import unsupported_nodes
-from packwell.graph.onnx.functions import FlatGraph, FlatNode, flat_nodes, standard_opset
+from packwell.graph.onnx.functions import Expander, FlatGraph, FlatNode, standard_opset
 from packwell.graph.onnx.model_file import ModelFile
+from packwell.graph.onnx.refusals import Refusals
 from packwell.graph.onnx.schemas import FIRST_OPSET, element_type, operator_schema
-from packwell.graph.onnx.translations import TRANSLATIONS, Translator
+from packwell.graph.onnx.translations import TRANSLATIONS
+from packwell.graph.onnx.translator import Translator
+from packwell.graph.onnx.vendor_schemas import DOMAIN, vendor_schema
 from packwell.operators.parameters import error_context
 
 _LATEST_OPSET = onnx.defs.onnx_opset_version()
+_FIRST_WITH_DEFAULTS = 4  # Before this IR version, every initializer had to be listed as an input.
 
 
 class Importer:
-    """Imports a file when constructed. `graph` is complete only if `unsupported` is empty."""
+    """Imports a file when constructed. `graph` is complete only if `unsupported` is empty.
 
-    def __init__(self, file: ModelFile) -> None:
-        self._file = file
+    An initializer that is also an input is among `defaults`: a constant, unless it is `overridden`.
+    """
+
+    def __init__(self, file: ModelFile, overridden: Collection[str] = ()) -> None:
+        self._file, model = file, file.proto
         self._values: dict[str, Value | None] = {}  # None: made by something unsupported
         self._nodes: list[Node] = []
-        self.unsupported: list[str] = []
+        self._refusals = Refusals()
+        self._expander = Expander(model, file.meter)
+        self._declared = {info.name: info for info in (*model.graph.value_info, *model.graph.input)}
         self.constants: dict[str, Value] = {}  # by name, in the order of first use
 
-        model, nodes = file.proto, flat_nodes(file.proto, file.meter)
+        nodes = self._expander.flat_nodes()
         self.opset = standard_opset(model.opset_import)
         for opset in sorted({node.opset for node in nodes} or {self.opset}):
             if not FIRST_OPSET <= opset <= _LATEST_OPSET:
-                self.unsupported.append(
-                    f"opset {opset} is not supported: convert the model to one from "
-                    f"{FIRST_OPSET} to {_LATEST_OPSET}, with onnx.version_converter"
-                )
+                reason = f"opset {opset} is not supported, only {FIRST_OPSET} to {_LATEST_OPSET}"
+                self._refusals.add("opset", "the model", reason)
         for tensor in model.graph.initializer:
-            self._add_initializer(tensor.name, tensor)
+            if tensor.name not in overridden:
+                self._add_initializer(tensor.name, tensor)
         for sparse in model.graph.sparse_initializer:
-            self._values[sparse.values.name] = None
-            self.unsupported.append(f"initializer {sparse.values.name!r}: it must not be sparse")
-        # An initializer that is also listed as an input is a constant.
+            self._values[name := sparse.values.name] = None
+            self._refusals.add("initializer", f"initializer {name!r}", "it must not be sparse")
+        self.defaults = [
+            Port(info.name, Value(value.dtype), _declared_shape(info))
+            for info in model.graph.input
+            if model.ir_version >= _FIRST_WITH_DEFAULTS and (value := self._values.get(info.name))
+        ]
         given = [info for info in model.graph.input if info.name not in self._values]
         inputs = [port for info in given if (port := self._input(info))]
         for node in _in_order(nodes, set(self._values)):
             self._translate(node)
         listed = {info.name: info for info in model.graph.output}  # Some list an output twice.
         outputs = [port for info in listed.values() if (port := self._output(info, info.name))]
-        self.graph = Graph(inputs, outputs, self._nodes)
-        self.unsupported += unsupported_nodes(self.graph)
+        for port in outputs:
+            if port.value.element:
+                self._refusals.add("output", f"output {port.name!r}", "only tensors are supported")
+        self.graph = Graph(
+            inputs, [port for port in outputs if not port.value.element], self._nodes
+        )
         self.graph.prune()
+        self.unsupported = self._refusals.lines()
 
     def whole_graph(self) -> Graph:
         if self.unsupported:
@@ -64,15 +81,15 @@ class Importer:
         return self.graph
 
     @contextmanager
-    def _collecting(self, label: str) -> Iterator[None]:
-        try:
-            with error_context(label):
+    def _collecting(self, subject: str, label: str) -> Iterator[None]:
+        with error_context(label):
+            try:
                 yield
-        except UnsupportedParameter as error:
-            self.unsupported.append(str(error))
-        except InvalidParameter:
-            if not self.unsupported:  # which may be the cause, and is the better message
-                raise
+            except UnsupportedParameter as error:
+                self._refusals.add(subject, label, str(error))
+            except InvalidParameter:
+                if not self._refusals:  # which may be the cause, and is the better message
+                    raise
 
     def _define(self, name: str) -> None:
         if not isinstance(name, str):  # protobuf gives bytes for what it cannot decode
@@ -83,14 +100,14 @@ class Importer:
 
     def _add_initializer(self, name: str, tensor: onnx.TensorProto) -> None:
         self._define(name)
-        with self._collecting(f"initializer {tensor.name!r}"):
+        with self._collecting("initializer", f"initializer {tensor.name!r}"):
             element_type(tensor.data_type)
             array = self._file.array(tensor, self._file.raw_data.get(name))
             self._values[name] = Value.of(array)
 
     def _input(self, info: onnx.ValueInfoProto) -> Port | None:
         self._define(info.name)
-        with self._collecting(f"input {info.name!r}"):
+        with self._collecting("input", f"input {info.name!r}"):
             if not info.type.HasField("tensor_type"):
                 raise UnsupportedParameter("only tensors are supported")
             shape = _declared_shape(info)
@@ -106,47 +123,69 @@ class Importer:
         return Port(info.name, value, _declared_shape(info)) if value else None
 
     def _translate(self, node: FlatNode) -> None:
-        op, label = node.op, node.label
         for name in filter(None, node.outputs):
             self._define(name)
         inputs = [self._values[name] if name else None for name in node.inputs]
         for name, value in zip(node.inputs, inputs, strict=True):
             if value and value.data is not None:
                 self.constants.setdefault(name, value)
-        with self._collecting(label):
-            opset = min(max(node.opset, FIRST_OPSET), _LATEST_OPSET)
-            schema = operator_schema(op, opset)
+        parts: list[FlatNode] = []
+        with self._collecting(node.op, node.label):
+            op, opset = _known_name(node), min(max(node.opset, FIRST_OPSET), _LATEST_OPSET)
+            is_vendors = op.startswith(DOMAIN) and op in TRANSLATIONS
+            schema = vendor_schema(op) if is_vendors else operator_schema(op, opset)
+            if op not in TRANSLATIONS and not schema.is_function:
+                raise UnsupportedParameter("the operator is not supported")
             attributes = schema.attributes(node.attributes, self._file)
             if any(name and not self._values[name] for name in (*node.inputs, *node.captured)):
                 return
+            while is_vendors and inputs and inputs[-1] is None:
+                inputs.pop()
             schema.check_inputs(inputs)
-            translator = Translator(label, opset, node.outputs)
-            outer = {
-                name: v for name in node.captured if (v := self._values[name]) and v.data is None
-            }
-            translator.captured = list(outer.values())
-            attributes |= {n: partial(self._body, b, outer) for n, b in node.bodies.items()}
-            if any(isinstance(each, onnx.GraphProto) for each in attributes.values()):
-                raise UnsupportedParameter("a body must not be passed as a function's attribute")
-            made = TRANSLATIONS[op](translator, *inputs, **attributes)
-            outputs = [made] if isinstance(made, Value) else made
-            if extra := [name for name in node.outputs[len(outputs) :] if name]:
-                raise UnsupportedParameter(
-                    f"the outputs {extra}, which training uses, are not supported"
+            if op in TRANSLATIONS:
+                self._apply(node._replace(op=op, opset=opset), inputs, attributes)
+            else:
+                types = list(map(self._type, node.inputs))
+                parts = self._expander.standard_function(
+                    node, operator_schema(op, opset).schema, types
                 )
-            self._nodes += translator.nodes
-            self._values.update((n, v) for n, v in zip(node.outputs, outputs, strict=False) if n)
+        for name in filter(None, node.outputs) if parts else ():
+            del self._values[name]
+        for part in _in_order(parts, set(node.inputs)):
+            self._translate(part)
 
-    def _body(
-        self, flat: FlatGraph, outer: Mapping[str, Value], dtypes: Sequence[np.dtype]
-    ) -> Graph:
-        """Import a body whose own inputs have these types. The `outer` values follow them."""
-        if len(flat.inputs) != len(dtypes):
-            raise InvalidParameter(
-                f"its body has {len(flat.inputs)} inputs, and gets {len(dtypes)}"
-            )
-        types = [*zip(flat.inputs, dtypes, strict=True), *((n, v.dtype) for n, v in outer.items())]
-        inputs = [Port(name, Value(dtype), None) for name, dtype in types]
+    def _apply(
+        self, node: FlatNode, inputs: Sequence[Value | None], attributes: dict[str, Any]
+    ) -> None:
+        outer = {name: v for name in node.captured if (v := self._values[name]) and v.data is None}
+        translator = Translator(
+            TRANSLATIONS, node.label, node.opset, node.outputs, [*outer.values()]
+        )
+        attributes |= {name: partial(self._body, body, outer) for name, body in node.bodies.items()}
+        if any(isinstance(each, onnx.GraphProto) for each in attributes.values()):
+            raise UnsupportedParameter("a body must not be passed as a function's attribute")
+        made = TRANSLATIONS[node.op](translator, *inputs, **attributes)
+        outputs = [made] if isinstance(made, Value) else made
+        if any(node.outputs[len(outputs) :]):
+            raise UnsupportedParameter("the outputs that training uses are not supported")
+        self._nodes += translator.nodes
+        self._values.update((n, v) for n, v in zip(node.outputs, outputs, strict=False) if n)
+
+    def _type(self, name: str) -> onnx.TypeProto:
+        """A tensor's type, with what the file says of its shape."""
+        if not (value := self._values.get(name)):
+            return onnx.TypeProto()
+        shape = _declared_shape(self._declared[name]) if name in self._declared else None
+        shape = shape if value.data is None else value.data.shape
+        sizes = None if shape is None else [None if size < 0 else size for size in shape]
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), sizes)
+
+    def _body(self, flat: FlatGraph, outer: Mapping[str, Value], given: Sequence[Value]) -> Graph:
+        """Import a body whose own inputs are typed like `given`. The `outer` values follow them."""
+        if len(flat.inputs) != len(given):
+            raise InvalidParameter(f"its body has {len(flat.inputs)} inputs, and gets {len(given)}")
+        named = [*zip(flat.inputs, given, strict=True), *outer.items()]
+        inputs = [Port(name, value.blank(), None) for name, value in named]
         self._values.update((port.name, port.value) for port in inputs)
         around, self._nodes = self._nodes, []
         try:
@@ -161,9 +200,14 @@ class Importer:
             self._values.update(outer)
         if len(body.outputs) < len(outputs):
             raise InvalidParameter("its body needs what is not supported")
-        self.unsupported += unsupported_nodes(body)
         body.prune()
         return body
+
+
+def _known_name(node: FlatNode) -> str:
+    """ONNX Runtime's optimizer writes two operators of its own into the standard domain."""
+    is_early = node.op == "LayerNormalization" and node.opset < 17
+    return f"{DOMAIN * (is_early or node.op == 'SimplifiedLayerNormalization')}{node.op}"
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:

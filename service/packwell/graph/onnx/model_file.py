@@ -1,16 +1,18 @@
 """Parses an ONNX file and its external data for the importer, and diagnoses other formats."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import onnx
+from blake3 import blake3
 from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import helper, numpy_helper
 
-from packwell.errors import InvalidParameter, NotFound, TooLarge
+from packwell.errors import InvalidParameter, InvalidState, NotFound, TooLarge
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.onnx.protobuf import delimited_fields
 
@@ -45,7 +47,7 @@ class ModelFile:
         else:
             self.path = Path(source)
             content = _read(self.path)
-        self.meter = meter
+        self.meter, self._content = meter, content
         meter.grant(len(content))
         self._external_files: set[Path] = set()
         self.proto = onnx.ModelProto()
@@ -56,6 +58,12 @@ class ModelFile:
                 return
         name = self.path.name if self.path else "the model"
         raise InvalidParameter(f"{name} is {_diagnosis(bytes(content[:64]))}")
+
+    def source_again(self) -> Callable[[], Path | bytes]:
+        """A function that gives this same model later. It holds on to bytes, but not to a file."""
+        if self.path is None:
+            return partial(bytes, self._content)
+        return partial(_unchanged, self.path.absolute(), blake3(self._content).digest())
 
     def _parse(self, content: memoryview) -> None:
         """Parse all but the initializers' bytes. Copying those would double a load's time."""
@@ -151,6 +159,12 @@ def _read(path: Path) -> memoryview:
         raise NotFound(f"there is no model file {path}") from error
     except OSError as error:
         raise InvalidParameter(f"cannot read {path}: {error.strerror}") from error
+
+
+def _unchanged(path: Path, digest: bytes) -> Path:
+    if blake3(_read(path)).digest() != digest:
+        raise InvalidState(f"{path} has changed since the model was loaded: load it again")
+    return path
 
 
 def _merge_without(message: Message, content: memoryview, number: int) -> list[memoryview]:

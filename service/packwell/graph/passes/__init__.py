@@ -3,6 +3,7 @@
 from packwell.graph.ir import Graph
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.passes.activation_fusion import fuse_activations
+from packwell.graph.passes.common_subexpressions import merge_common_subexpressions
 from packwell.graph.passes.constant_folding import (
     fold_constants,
     fold_normalization,
@@ -28,6 +29,7 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True) -> None:
         skip_requantization(graph)
     fuse_layers(graph, quantized, meter, fuse)
     if fuse:
+        merge_common_subexpressions(graph)
         decompose_quantization(graph)
         fuse_elementwise(graph)
     meter.charge_weights(sum(data.nbytes for data in graph.constants().values()))

@@ -1,6 +1,7 @@
 """The pass that fuses neighbouring elementwise nodes into one formula, to cross memory once."""
 
 from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.lowering.operations import lacks_kernel
 from packwell_kernels.runtime.program import MAX_OPERANDS
 
 _MOST_TERMS = 32
@@ -39,7 +40,7 @@ def _merge(source: Node, node: Node) -> bool:
     )
     if tensors >= MAX_OPERANDS or len(first) + len(second) > _MOST_TERMS:
         return False
-    if not all(map(_computes_in_f32, groups)):
+    if not all(map(_computes_in_f32, groups)) or lacks_kernel(source) or lacks_kernel(node):
         return False
 
     places = {value: position for position, value in enumerate(inputs)}

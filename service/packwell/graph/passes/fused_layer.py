@@ -10,7 +10,7 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Node, Value
 from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.filters import grouped, window_of
+from packwell.graph.lowering.windows import grouped, window_of
 from packwell.graph.passes.magnitudes import cancels, is_moderate
 from packwell.graph.passes.quantization import QuantizationParameters, are_normal
 from packwell.operators import Source
@@ -45,12 +45,14 @@ class FusedLayer:
         weights, bias = node.constant(1), node.input(2)
         if node.op not in _KINDS or weights is None or (bias and bias.data is None):
             return None
+        if weights.dtype.name not in ("float16", "float32"):
+            return None
         if node.op == "MatMul":
             if weights.ndim != 2 or not weights.size or node.attributes.get("transpose_a"):
                 return None
-            return cls(node, origins, node.operands[0], _arranged(node, weights), {})
+            return cls(node, origins, node.operands[0], arranged(node, weights), {})
         window = window_of(weights.shape, node.attributes)
-        fused = cls(node, origins, node.operands[0], _arranged(node, weights), window)
+        fused = cls(node, origins, node.operands[0], arranged(node, weights), window)
         if bias:
             fused.bias = fused.exact(bias)
             if fused.bias.shape != (fused.channels,):
@@ -62,7 +64,7 @@ class FusedLayer:
 
     @property
     def kind(self) -> str:
-        return _KINDS[self.original.op]
+        return _KINDS[self.original.op.removesuffix("Integer")]
 
     @property
     def channels(self) -> int:
@@ -163,8 +165,12 @@ class FusedLayer:
 
         with np.errstate(over="ignore"):
             bias = None if self.bias is None else self._spread(self.bias).astype(FLOAT32)
-            stages = [[name, *(np.array(c, FLOAT32) for c in rest)] for name, rest in self.stages]
-        return self._layer(output, scaled, bias, stages=stages)
+        return self.layer(output, scaled, bias, stages=self.listed_stages)
+
+    @property
+    def listed_stages(self) -> list[list[Any]]:
+        with np.errstate(over="ignore"):
+            return [[name, *(np.array(c, FLOAT32) for c in rest)] for name, rest in self.stages]
 
     def quantized_node(
         self, given: QuantizationParameters, made: QuantizationParameters, output: Value
@@ -192,7 +198,7 @@ class FusedLayer:
             return None
         # The kernels take weights of the input's type, and the other 8-bit type is 128 away.
         flip = np.uint8(0 if integers.dtype == given.dtype else 0x80)
-        weights = (_arranged(self.original, integers).view(np.uint8) ^ flip).view(given.dtype)
+        weights = (arranged(self.original, integers).view(np.uint8) ^ flip).view(given.dtype)
         zero_points = np.resize(
             (zero_points.view(np.uint8) ^ flip).view(given.dtype), self.channels
         )
@@ -215,7 +221,7 @@ class FusedLayer:
         if lost_steps.max() > _NEGLIGIBLE_STEPS or (bias.any() and can_overflow(bias, taps)):
             quantization["exact_bias"] = exact.tolist()
         whole = None if self.bias is None else bias.astype(np.int32)
-        return self._layer(output, lambda: weights, whole, quantization=quantization)
+        return self.layer(output, lambda: weights, whole, quantization=quantization)
 
     def _bounds(self, made: QuantizationParameters) -> tuple[int, int] | None:
         """Express the stages as one clamp of the stored output, if that is all that they do."""
@@ -231,7 +237,7 @@ class FusedLayer:
     def _spread(self, constant: np.ndarray) -> np.ndarray:
         return np.broadcast_to(constant, self.channels)
 
-    def _layer(
+    def layer(
         self, output: Value, make: Callable[[], np.ndarray], bias: np.ndarray | None, **rest: Any
     ) -> Node:
         groups, _, *tail = self.weights.shape
@@ -252,8 +258,8 @@ class FusedLayer:
         return Node("Layer", list(inputs), [output], attributes | rest, self.original.label)
 
 
-def _arranged(node: Node, weights: np.ndarray) -> np.ndarray:
-    if node.op == "MatMul":
+def arranged(node: Node, weights: np.ndarray) -> np.ndarray:
+    if node.op.startswith("MatMul"):
         return (weights if node.attributes.get("transpose_b") else weights.T)[None, :, None, None]
     return grouped(weights, node.attributes.get("group", 1), node.op == "ConvTranspose")
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
+from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import layer_identity
 from packwell.graph.passes.fused_layer import FusedLayer
+from packwell.graph.passes.integer_layer import IntegerLayer
 from packwell.graph.passes.magnitudes import is_moderate, largest
 from packwell.graph.passes.quantization import QuantizationParameters
 from packwell.operators.parameters import error_context
@@ -27,7 +29,7 @@ def fuse_layers(graph: Graph, origins: dict[Value, Node], meter: LoadMeter, fuse
     # Backwards, so that of two layers that meet in a sum, the one that runs last takes it.
     for node in reversed(graph.nodes):
         with error_context(node.label):
-            if fused := FusedLayer.of(node, origins):
+            if fused := FusedLayer.of(node, origins) or IntegerLayer.of(node, origins):
                 fuser.replace(node, fused, fuse)
     graph.nodes = [new for node in graph.nodes for new in fuser.replacements.get(node, [node])]
     graph.prune()
@@ -44,7 +46,10 @@ class _Fuser:
         """Fuse the chain that follows `node`, and put the layer in place of its last node."""
         chain = [node]
         self._meter.charge_numpy(fused.work)
-        if fuse:
+        if fuse and isinstance(fused, IntegerLayer):
+            chain += self._dequantization(node, fused)
+            fuse = len(chain) > 1
+        elif fuse:
             self._absorb_padding(fused)
         while (
             fuse
@@ -58,8 +63,10 @@ class _Fuser:
         dequantize = self._producers.get(fused.x)
         given = QuantizationParameters.of(dequantize, "Dequantize")
         nodes = None
-        if quantize and made and dequantize and given:
-            nodes = _integer_layer(replace(fused, x=dequantize.operands[0]), given, made, quantize)
+        if quantize and made and dequantize and given and not isinstance(fused, IntegerLayer):
+            nodes = _quantized_layer(
+                replace(fused, x=dequantize.operands[0]), given, made, quantize
+            )
             chain += [quantize] if nodes else []
         self.replacements |= {absorbed: [] for absorbed in chain}
         self.replacements[chain[-1]] = nodes = nodes or [fused.node(chain[-1].output)]
@@ -67,6 +74,16 @@ class _Fuser:
             self._charged.add(identity)
             self._meter.charge_weights(fused.packed_bytes)
         self._meter.charge_weights(4 * fused.channels * (1 + 2 * len(fused.stages)))
+
+    def _dequantization(self, node: Node, fused: IntegerLayer) -> list[Node]:
+        """Fuse the cast and the scaling that follow an integer layer, and return those nodes."""
+        cast = self._follower(node)
+        if not cast or cast.function != "cast" or cast.output.dtype != FLOAT32:
+            return []
+        if not (scaling := self._follower(cast)) or scaling.function != "mul":
+            return []
+        (factor,) = (value for value in scaling.operands if value is not cast.output)
+        return [cast, scaling] if fused.absorb_scale(factor, self._producers) else []
 
     def _follower(self, node: Node) -> Node | None:
         """The only reader of the node's output, unless another layer has absorbed it."""
@@ -92,7 +109,7 @@ class _Fuser:
                 fused.x = pad.operands[0]
 
 
-def _integer_layer(
+def _quantized_layer(
     fused: FusedLayer, given: QuantizationParameters, made: QuantizationParameters, last: Node
 ) -> list[Node] | None:
     # The kernels write the type that they read. The other 8-bit type is 128 away.

@@ -1,9 +1,13 @@
-"""The pass that finds each value's rank, which the fusion passes need to judge a broadcast."""
+"""The pass that finds each value's rank, which the fusion passes need to judge a broadcast.
+
+Knowing more here would fuse more into released models' layers, and so change their cache keys.
+"""
 
 from packwell.graph.ir import Graph, Node
 
-_KEEP_RANK = """AveragePool BatchNormalization Concat Dequantize GlobalPool InstanceNormalization
-    LayerNormalization MaxPool MaxUnpool Pad Quantize Resize Slice Softmax Split Tile Transpose"""
+_KEEP_RANK = """AveragePool BatchNormalization Concat Dequantize DynamicQuantize GlobalPool
+    GridSample GroupNormalization InstanceNormalization LayerNormalization MaxPool MaxUnpool
+    MoveAxis Pad Quantize RMSNormalization Resize Slice Softmax Split Tile Transpose"""
 _FIXED_RANKS = {"DepthToSpace": 4, "Flatten": 2, "SpaceToDepth": 4}
 
 
@@ -11,7 +15,8 @@ def infer_ranks(graph: Graph) -> None:
     """Set the rank of each value where it is known. An unknown rank only prevents a fusion."""
     for node in graph.nodes:
         for value in node.outputs:
-            value.rank = _rank(node)
+            is_parameter = node.op == "DynamicQuantize" and value is not node.output
+            value.rank = 0 if is_parameter else _rank(node)
     for port in graph.outputs:
         if port.shape is None and port.value.rank is not None:
             port.shape = (-1,) * port.value.rank
@@ -22,7 +27,7 @@ def _rank(node: Node) -> int | None:
     known = [rank for rank in ranks if rank is not None]
     listed = node.constant(1)
     match node.op:
-        case "Conv" | "ConvTranspose":
+        case "Conv" | "ConvInteger" | "ConvTranspose":
             return ranks[1]
         case "Map" | "MatMul" if known == ranks and (node.op == "Map" or min(known) > 1):
             return max(known)

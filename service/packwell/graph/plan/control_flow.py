@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Port
-from packwell.graph.lowering.views import checked_axis
+from packwell.graph.lowering.views import checked_axis, one_value
 from packwell.graph.plan.run_state import RunState
 
 _ARRAY_BYTES = 256  # what NumPy takes for an array beside its elements
@@ -87,7 +87,7 @@ class _Turns:
     def take(self, inputs: Arrays) -> list[np.ndarray]:
         """Run one turn, and return what it carries to the next."""
         state = self._state
-        state.count_iteration()
+        state.charge_turns(1)
         made = self._body.run(inputs, state)
         for collected, array in zip(self._collected, made[self._carried :], strict=True):
             if collected and array.shape != collected[0].shape:
@@ -111,12 +111,6 @@ class _Turns:
                 array = np.empty([0, *(max(n, 0) for n in port.shape or ())], port.value.dtype)
             results.append(np.moveaxis(array, 0, checked_axis(axis, array.ndim)))
         return results
-
-
-def one_value(array: np.ndarray, what: str) -> Any:
-    if array.size != 1:
-        raise InvalidParameter(f"{what} has shape {list(array.shape)}, and must be one value")
-    return array.item()
 
 
 CONTROL_FLOW: dict[str, Callable[..., Arrays]] = {"If": _if, "Loop": _loop, "Scan": _scan}

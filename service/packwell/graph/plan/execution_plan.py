@@ -1,12 +1,12 @@
 """A region's plan: a `Variant` for all shapes that its guards admit, and a `Plan` for one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from packwell.graph.lowering.recorder import NativeAction, PythonAction
+from packwell.graph.lowering.recorder import LoopAction, NativeAction, PythonAction
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.planner import Lowered
@@ -21,8 +21,9 @@ from packwell_kernels.runtime.program import (
     Table,
     address_of,
     aligned_empty,
+    loop_step,
 )
-from packwell_kernels.runtime.reshape import Frame, Reshaper, Template
+from packwell_kernels.runtime.reshape import BoundStep, Frame, Reshaper, Template
 from packwell_kernels.runtime.symbols import Trace, is_static
 
 # A run's buffers are the arena, the inputs and the outputs. Calls find the tables after them.
@@ -50,31 +51,40 @@ class Variant:
     """The lowered steps of a region, bound to locations. It keeps no symbol."""
 
     def __init__(self, trace: Trace, lowered: Lowered) -> None:
-        actions, _, outputs, meter = lowered
+        actions, _, outputs, meter, self.checks = lowered
         self.outputs = [(view.dtype, view.rank) for view in outputs]
         self.labels: list[str] = []  # the node that each step works for
         self.segments: list[_Call | None] = []  # None stands for the next program
         binder = _Binder(trace, lowered)
         nbytes = meter.bytes + sum(view.buffer.nbytes for view in outputs)
-        results = [nbytes, meter.multiply_adds, meter.largest_tensor]
+        results = [nbytes, meter.multiply_adds, meter.largest_tensor, meter.turns]
         results += [size for view in outputs for size in view.shape]
-        for kind, alike in groupby(actions, type):
-            if kind is NativeAction:
-                self._add_program(binder, cast(Iterator[NativeAction], alike))
+        for in_python, alike in groupby(actions, lambda each: isinstance(each, PythonAction)):
+            if not in_python:
+                self._add_program(binder, cast(Iterator[NativeAction | LoopAction], alike))
                 continue
             for label, tensors, function in cast(Iterator[PythonAction], alike):
                 operands = [binder.operand(view, results) for view in tensors]
                 self.segments.append(_Call(label, function, operands))
         self.reshaper = Reshaper(binder.template, results)
 
-    def _add_program(self, binder: "_Binder", actions: Iterator[NativeAction]) -> None:
-        steps = []
-        for label, tensors, plan_steps in actions:
-            places = list(map(binder.location, tensors))
-            with error_context(label):
-                made = [s for s in plan_steps() if not is_static(s.tasks) or s.tasks]
-            steps += [(step, places) for step in made]
-            self.labels += [label] * len(made)
+    def _add_program(self, binder: "_Binder", actions: Iterator[NativeAction | LoopAction]) -> None:
+        def bound(action: NativeAction) -> list[BoundStep]:
+            places = list(map(binder.location, action.tensors))
+            with error_context(action.label):
+                made = [s for s in action.steps() if not is_static(s.tasks) or s.tasks]
+            self.labels += [action.label] * len(made)
+            return [(step, places) for step in made]
+
+        steps: list[BoundStep] = []
+        for action in actions:
+            if isinstance(action, NativeAction):
+                steps += bound(action)
+                continue
+            self.labels.append(action.label)
+            body = list(map(bound, action.actions))
+            advances = [each for own, each in zip(body, action.advances, strict=True) for _ in own]
+            steps += [(loop_step(action.turns, advances), []), *chain.from_iterable(body)]
         if steps:
             binder.template.add_program(steps)
             self.segments.append(None)
@@ -124,12 +134,13 @@ class Cost(NamedTuple):
     nbytes: int
     multiply_adds: int
     largest_tensor: int
+    turns: int
 
     @classmethod
     def of(cls, frame: Frame, threads: int) -> "Cost":
-        nbytes, multiply_adds, largest = frame.results[:3]
+        nbytes, multiply_adds, largest, turns = frame.results[:4]
         nbytes += frame.arena_bytes + frame.table_bytes + threads * frame.scratch_bytes
-        return cls(nbytes, multiply_adds, largest)
+        return cls(nbytes, multiply_adds, largest, turns)
 
 
 class Plan:
@@ -138,7 +149,8 @@ class Plan:
     def __init__(self, variant: Variant, frame: Frame, pool: ThreadPool) -> None:
         self._pool, self.labels, self.arena_bytes = pool, variant.labels, frame.arena_bytes
         self.cost = Cost.of(frame, pool.threads)
-        self.nbytes, self.multiply_adds, _ = self.cost
+        self.nbytes, self.multiply_adds, *_ = self.cost
+        self._checks = variant.checks
         programs, self._tables = frame.programs()
         sizes, remaining = iter(frame.results[len(self.cost) :]), iter(programs)
         self._outputs = [(tuple(islice(sizes, rank)), dtype) for dtype, rank in variant.outputs]
@@ -157,6 +169,8 @@ class Plan:
     def run(self, inputs: Sequence[np.ndarray], arenas: ArenaPool) -> list[np.ndarray]:
         """Run on inputs in C order, of the shapes and types that the plan was made for."""
         outputs = [aligned_empty(shape, dtype) for shape, dtype in self._outputs]
+        if self._checks:
+            outputs[-1].fill(0)
         arena = arenas.acquire(self.arena_bytes)
         try:
             ports = (*inputs, *outputs)
@@ -164,11 +178,16 @@ class Plan:
             for segment in self.segments:
                 if isinstance(segment, Program):
                     self._pool.run(segment, addresses)
+                    if self._checks and outputs[-1].item(0):
+                        number, index, size = outputs[-1].tolist()
+                        label, check = self._checks[number - 1]
+                        with error_context(label):
+                            raise check.error(index, size)
                 else:
                     _call(*segment, [arena.memory, *ports, self._tables])
         finally:
             arenas.release(arena)
-        return outputs
+        return outputs[:-1] if self._checks else outputs
 
 
 def _call(call: _Call, layouts: Sequence[_Layout], buffers: Sequence[np.ndarray | None]) -> None:

@@ -6,16 +6,16 @@ from math import prod
 
 from packwell.graph.ir import Graph, Node, Port, Value
 from packwell.graph.lowering.operations import (
-    BETWEEN_REGIONS,
+    OPERATIONS,
     folds,
+    lacks_kernel,
     planned_inputs,
-    planning_values,
-    type_without_kernel,
 )
 from packwell.graph.lowering.shape_folder import MOST_SYMBOLS, has_symbolic_form
 
 # Their output has at least as many elements as each input that it is made of.
 _NEVER_SHRINK = ("Concat", "Flatten", "Map", "Reshape", "Squeeze", "Unsqueeze")
+_MOST_FLAGS = 4  # conditions on inputs' values in a region, each of which doubles its variants
 
 
 class _Origin(IntEnum):
@@ -53,30 +53,91 @@ def stages(graph: Graph) -> list[Graph | Node]:
     return found[::-1]
 
 
-def _groups(graph: Graph) -> Iterator[list[Node] | Node]:
-    needed, region = planning_values(graph), list[Node]()
-    inside: dict[Value, _Origin] = {}
-    small = {port.value for port in graph.inputs if _is_small(port)}
+def rare_nodes(graph: Graph) -> list[str]:
+    """The labels of the nodes that take the rare path. Arithmetic on sizes is planned instead."""
+    origins, labels = _Origins(graph), []
+    for node in graph.nodes:
+        origins.admit(node)
+        is_planned = all(origins.of(value) >= _Origin.DERIVED for value in node.outputs)
+        labels += [node.label] * (
+            lacks_kernel(node) and not (is_planned and has_symbolic_form(node))
+        )
+        labels += [label for body in node.bodies.values() for label in rare_nodes(body)]
+    return list(dict.fromkeys(labels))
 
-    def origin(value: Value) -> _Origin:
+
+def _groups(graph: Graph) -> Iterator[list[Node] | Node]:
+    origins, region = _Origins(graph), list[Node]()
+    for node in graph.nodes:
+        if not origins.admit(node):
+            yield from [region] * bool(region)
+            origins.start_region()
+            region = []
+            if node.op not in OPERATIONS or not origins.admit(node):
+                yield node
+                continue
+        region.append(node)
+    yield from [region] * bool(region)
+
+
+class _Origins:
+    """The origin of each value, as nodes join a region."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._small = {port.value for port in graph.inputs if _is_small(port)}
+        self._inside: dict[Value, _Origin] = {}
+        self._flags = 0
+
+    def of(self, value: Value) -> _Origin:
         if value.data is not None:
             return _Origin.SHAPE
-        return inside.get(value, _Origin.DERIVED if value in small else _Origin.INPUT)
+        return self._inside.get(value, _Origin.DERIVED if value in self._small else _Origin.INPUT)
 
-    for node in graph.nodes:
-        own = _origin(node, [origin(value) for value in node.operands])
-        is_folded = own is _Origin.SHAPE or (own is _Origin.DERIVED and node.output in needed)
-        in_python = node.op in BETWEEN_REGIONS or (type_without_kernel(node) and not is_folded)
-        if in_python or _Origin.DATA in map(origin, planned_inputs(node)):
-            yield from [region] * bool(region)
-            small.update(value for value, kind in inside.items() if kind is _Origin.SHAPE)
-            region, inside = [], {}
-        if in_python:
-            yield node
+    def start_region(self) -> None:
+        self._small.update(value for value, kind in self._inside.items() if kind is _Origin.SHAPE)
+        self._inside, self._flags = {}, 0
+
+    def admit(self, node: Node) -> bool:
+        """Add the node to the region, if its plan needs nothing that only the run can tell."""
+        if _Origin.DATA in map(self.of, planned_inputs(node)):
+            return False
+        if node.op in OPERATIONS:
+            made = [_origin(node, list(map(self.of, node.operands)))] * len(node.outputs)
+        elif (found := self._through_bodies(node)) is None:
+            return False
         else:
-            region.append(node)
-            inside |= dict.fromkeys(node.outputs, _origin(node, list(map(origin, node.operands))))
-    yield from [region] * bool(region)
+            made = found
+        self._inside.update(zip(node.outputs, made, strict=True))
+        return True
+
+    def _through_bodies(self, node: Node) -> list[_Origin] | None:
+        """An If can be a guard, and a Scan a native loop, if their bodies need no other region."""
+        given = list(map(self.of, node.operands))
+        if node.op == "If":
+            self._flags += given[0] is _Origin.DERIVED
+            fits = given.pop(0) >= _Origin.DERIVED and self._flags <= _MOST_FLAGS
+        else:
+            own = len(given) - node.attributes.get("captured", 0)
+            given[:own] = [_Origin.DATA] * own
+            fits = node.op == "Scan" and not any(
+                map(_needs_python, node.bodies["body"].all_nodes())
+            )
+        if not fits or any(value.dtype.kind == "O" for value in (*node.operands, *node.outputs)):
+            return None
+        made = [_Origin.SHAPE if node.op == "If" else _Origin.DATA] * len(node.outputs)
+        for body in node.bodies.values():
+            self._inside.update(zip((port.value for port in body.inputs), given, strict=True))
+            if not all(map(self.admit, body.nodes)):
+                return None
+            made = [
+                min(least, self.of(p.value)) for least, p in zip(made, body.outputs, strict=True)
+            ]
+        return made
+
+
+def _needs_python(node: Node) -> bool:
+    """Whether it cannot be part of a native loop. Such convolutions pack weights in each run."""
+    return lacks_kernel(node) or node.op in ("Conv", "ConvTranspose", "Scan")
 
 
 def _origin(node: Node, operands: list[_Origin]) -> _Origin:

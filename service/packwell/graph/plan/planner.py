@@ -2,81 +2,111 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from packwell.graph.ir import Graph, Value
+from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.lowering.builder import IndexCheck
 from packwell.graph.lowering.constant_folder import ConstantFolder
 from packwell.graph.lowering.movement import places_in
 from packwell.graph.lowering.operations import folds, lower
-from packwell.graph.lowering.recorder import NativeAction, PythonAction, Recorder
+from packwell.graph.lowering.recorder import Action, Recorder
+from packwell.graph.lowering.scan import native_scan
 from packwell.graph.lowering.shape_folder import fold_symbols
+from packwell.graph.lowering.shapes import scalar
 from packwell.graph.lowering.views import View
 from packwell.operators.budget import Meter
+from packwell.operators.parameters import error_context
 from packwell_kernels.runtime.symbols import (
     holds,
 )
 
 
 class Lowered(NamedTuple):
-    """A graph's actions. Each input and output is the whole of its own buffer, in C order."""
+    """A graph's actions. Each input and output is the whole of its own buffer, in C order.
 
-    actions: Sequence[NativeAction | PythonAction]
+    If there are `checks`, the last output is the status in which they report.
+    """
+
+    actions: Sequence[Action]
     inputs: Sequence[View]
     outputs: Sequence[View]
     meter: Meter
+    checks: Sequence[tuple[str, IndexCheck]]
 
 
 def lower_graph(
     graph: Graph,
-    given: Mapping[Value, View],
+    inputs: Sequence[View],
     folded: Collection[Value],
     new_recorder: Callable[[], Recorder],
 ) -> Lowered:
-    """Lower every node. `given` has the views of the inputs and the constants.
+    """Lower every node.
 
     The values in `folded` must not wait for the run, even if that takes guards on what they read.
     """
-    recorder = new_recorder()
-    views = _lower_nodes(graph, given, folded, recorder, {})
+    lowering = _Lowering(new_recorder(), folded, {})
+    made = lowering.graph(graph, inputs)
     # Once the shapes are known, a second pass lets nodes write straight into concatenations.
-    if destinations := _concat_destinations(graph, views):
-        recorder.finish()
-        recorder = new_recorder()
-        views = _lower_nodes(graph, given, folded, recorder, destinations)
+    if destinations := _concat_destinations(graph, lowering.views):
+        lowering.recorder.finish()
+        lowering = _Lowering(new_recorder(), folded, destinations)
+        made = lowering.graph(graph, inputs)
 
-    inputs, outputs = [given[port.value] for port in graph.inputs], []
-    taken = {view.buffer for view in inputs}
-    for port in graph.outputs:
-        view = views[port.value]
+    recorder, outputs, taken = lowering.recorder, [], {view.buffer for view in inputs}
+    for port, view in zip(graph.outputs, made, strict=True):
         whole = view.is_dense() and holds(view.size * view.dtype.itemsize == view.buffer.nbytes)
         if not whole or not view.buffer.is_computed or view.buffer in taken:
             recorder.label = port.name
             view = recorder.copied(view)
         taken.add(view.buffer)
         outputs.append(view)
-    return Lowered(recorder.finish(outputs), inputs, outputs, recorder.meter)
+    outputs += [recorder.status] * bool(recorder.checks)
+    return Lowered(recorder.finish(outputs), inputs, outputs, recorder.meter, recorder.checks)
 
 
-def _lower_nodes(
-    graph: Graph,
-    given: Mapping[Value, View],
-    folded: Collection[Value],
-    recorder: Recorder,
-    destinations: Mapping[Value, View],
-) -> dict[Value, View]:
-    views, folder = dict(given), ConstantFolder(recorder.meter)
-    for node in graph.nodes:
-        recorder.label, recorder.destination = node.label, destinations.get(node.output)
-        inputs, made = [None if value is None else views[value] for value in node.inputs], None
+class _Lowering:
+    """One pass over a region's nodes. `views` gains each value that they make."""
+
+    def __init__(
+        self, recorder: Recorder, folded: Collection[Value], destinations: Mapping[Value, View]
+    ) -> None:
+        self.recorder, self._folded, self._destinations = recorder, folded, destinations
+        self._folder = ConstantFolder(recorder.meter)
+        self.views: dict[Value, View] = {}
+
+    def graph(self, graph: Graph, inputs: Sequence[View]) -> list[View]:
+        views = self.views
+        views.update((value, View.of_constant(data)) for value, data in graph.constants().items())
+        views.update(zip((port.value for port in graph.inputs), inputs, strict=True))
+        for node in graph.nodes:
+            self.recorder.label = node.label
+            self.recorder.destination = self._destinations.get(node.output)
+            made = self._control_flow(node) if node.bodies else self._operation(node)
+            views.update(zip(node.outputs, map(_as_tensor, made), strict=True))
+        return [views[port.value] for port in graph.outputs]
+
+    def _operation(self, node: Node) -> Sequence[View]:
+        views = self.views
+        inputs = [None if value is None else views[value] for value in node.inputs]
         if folds(node) and all(views[value].determined for value in node.operands):
             is_known = all(views[value].known for value in node.operands)
-            made = None if is_known else fold_symbols(folder, node, inputs)
-            if made is None and (is_known or any(value in folded for value in node.outputs)):
-                made = lower(folder, node, [view and view.specialized() for view in inputs])
-        made = lower(recorder, node, inputs) if made is None else made
-        views.update(zip(node.outputs, map(_as_tensor, made), strict=True))
-    return views
+            if not is_known and (made := fold_symbols(self._folder, node, inputs)) is not None:
+                return made
+            if is_known or any(value in self._folded for value in node.outputs):
+                return lower(self._folder, node, [view and view.specialized() for view in inputs])
+        return lower(self.recorder, node, inputs)
+
+    def _control_flow(self, node: Node) -> Sequence[View]:
+        given = [self.views[value] for value in node.operands]
+        with error_context(node.label):
+            if node.op == "If":
+                branch = "then_branch" if scalar(given[0]) else "else_branch"
+                return self.graph(node.bodies[branch], given[1:])
+            attributes = node.attributes.copy()
+            body = partial(self.graph, attributes.pop("body"))
+            return native_scan(self.recorder, *given, body=body, **attributes)
 
 
 def _as_tensor(view: View) -> View:

@@ -8,7 +8,7 @@ import numpy as np
 
 from packwell.errors import TooLarge
 from packwell.graph.ir import Graph, Port
-from packwell.graph.lowering.operations import planning_values, type_without_kernel
+from packwell.graph.lowering.operations import planning_values
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import MOST_SIZES, View
 from packwell.graph.plan.execution_plan import Cost, Plan, Variant
@@ -30,8 +30,7 @@ class Region:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self._target = graph, target
-        without_kernel = (node.output for node in graph.nodes if type_without_kernel(node))
-        self.folded = planning_values(graph, without_kernel)
+        self.folded = planning_values(graph)
         self._by_value = [port.value in self.folded for port in graph.inputs]
         self._variants: Variants[Variant] = Variants()
         self._last: tuple[Hashable, Plan] | None = None
@@ -87,10 +86,8 @@ class Region:
         return Plan(variant, frame, state.pool)
 
     def _lower(self, inputs: Sequence[View], budget: Budget, pool: ThreadPool) -> Lowered:
-        views = {value: View.of_constant(data) for value, data in self.graph.constants().items()}
-        views.update(zip((port.value for port in self.graph.inputs), inputs, strict=True))
         return lower_graph(
-            self.graph, views, self.folded, lambda: Recorder(Meter(budget), self._target, pool)
+            self.graph, inputs, self.folded, lambda: Recorder(Meter(budget), self._target, pool)
         )
 
 
@@ -112,3 +109,5 @@ def _input_view(port: Port, array: np.ndarray, by_value: bool, symbols: Any) -> 
 def _charge(cost: Cost, state: RunState) -> None:
     state.budget.check(cost.largest_tensor)
     state.charge(cost.nbytes, cost.multiply_adds)
+    if cost.turns:
+        state.charge_turns(cost.turns)

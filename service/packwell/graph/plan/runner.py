@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering.constant_folder import ConstantFolder
-from packwell.graph.lowering.operations import lower
-from packwell.graph.lowering.views import View
 from packwell.graph.plan.control_flow import CONTROL_FLOW, Body
 from packwell.graph.plan.partition import stages
 from packwell.graph.plan.region import Region
+from packwell.graph.plan.regions_of_interest import REGIONS_OF_INTEREST
 from packwell.graph.plan.run_state import RunState
 from packwell.graph.plan.selection import SELECTIONS
+from packwell.graph.plan.sequences import SEQUENCES, TensorSequence
 from packwell.operators.parameters import error_context
 from packwell_kernels.targets import Target
+
+_BETWEEN_REGIONS = CONTROL_FLOW | SELECTIONS | REGIONS_OF_INTEREST | SEQUENCES
 
 
 class _Stage(NamedTuple):
@@ -33,19 +34,17 @@ class GraphRunner:
         self._inputs = [port.value for port in graph.inputs]
         self._outputs = [port.value for port in graph.outputs]
         self.regions: list[Region] = []  # with those of its bodies
-        self._target, self._own_regions = target, list[Region]()
-        self._stages = [self._stage(each) for each in stages(graph)]
+        self._target, parts = target, stages(graph)
+        self._stages = list(map(self._stage, parts))
         read = (*self._outputs, *(value for stage in self._stages for value in stage.inputs))
         self._constants = {v: v and v.data for v in read if v is None or v.data is not None}
         last = {v: stage for stage in self._stages for v in (*stage.inputs, *stage.outputs) if v}
         for value in last.keys() - {*self._inputs, *self._outputs, *self._constants}:
             last[value].last_uses.append(value)
-        self._fresh = {port.value for region in self._own_regions for port in region.graph.outputs}
-
-    @property
-    def only_region(self) -> Region | None:
+        own = [part for part in parts if isinstance(part, Graph)]
+        self._fresh = {port.value for part in own for port in part.outputs}
+        self.only_region = self.regions[0] if len(parts) == len(own) == 1 else None
         """The region that is the whole graph, as it is for most models."""
-        return self._own_regions[0] if len(self._stages) == len(self._own_regions) == 1 else None
 
     def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
         """Run on arrays in C order. An output may be an input or a constant itself."""
@@ -76,14 +75,11 @@ class GraphRunner:
     def _stage(self, stage: Graph | Node) -> _Stage:
         if isinstance(stage, Graph):
             self.regions.append(region := Region(stage, self._target))
-            self._own_regions.append(region)
             inputs, outputs = ([p.value for p in side] for side in (stage.inputs, stage.outputs))
             return _Stage(region.run, inputs, outputs, [])
-        if function := (CONTROL_FLOW | SELECTIONS).get(stage.op):
-            attributes = stage.attributes | {n: self._body(g) for n, g in stage.bodies.items()}
-            run = partial(_call, stage.label, partial(function, **attributes))
-            return _Stage(run, stage.inputs, stage.outputs, [])
-        return _Stage(partial(_fold, stage), stage.inputs, stage.outputs, [])
+        bodies = {name: self._body(graph) for name, graph in stage.bodies.items()}
+        function = partial(_BETWEEN_REGIONS[stage.op], **stage.attributes | bodies)
+        return _Stage(partial(_call, stage.label, function), stage.inputs, stage.outputs, [])
 
     def _body(self, graph: Graph) -> Body:
         runner = GraphRunner(graph, self._target)
@@ -96,12 +92,7 @@ def _call(
     function: Callable[..., Sequence[np.ndarray]],
     arrays: Sequence[object],
     state: RunState,
-) -> list[np.ndarray]:
+) -> list[Any]:
     with error_context(label):
-        return [np.asarray(array, order="C") for array in function(state, *arrays)]
-
-
-def _fold(node: Node, arrays: Sequence[np.ndarray | None], state: RunState) -> list[np.ndarray]:
-    """Compute with NumPy a node whose types no kernel takes."""
-    folder, views = ConstantFolder(state), [None if x is None else View.of(x) for x in arrays]
-    return [folder.arranged(view).array() for view in lower(folder, node, views)]
+        made = function(state, *arrays)
+    return [x if isinstance(x, TensorSequence) else np.asarray(x, order="C") for x in made]

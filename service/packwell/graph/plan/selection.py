@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.views import checked_axis
-from packwell.graph.plan.control_flow import Arrays, one_value
+from packwell.graph.lowering.views import checked_axis, one_value
+from packwell.graph.plan.control_flow import Arrays
 from packwell.operators.budget import Meter
 
 _INDEX_BYTES = 8
@@ -50,6 +50,15 @@ def _top_k(
     else:
         order = np.argsort(rows, kind="stable")[..., :count]
     return [np.moveaxis(each, -1, axis) for each in (np.take_along_axis(rows, order, -1), order)]
+
+
+def _unique(meter: Meter, x: np.ndarray, axis: int | None = None, sorted: int = 1) -> Arrays:
+    meter.charge_numpy(8 * x.size * x.size.bit_length())
+    meter.charge(4 * x.nbytes + 6 * _INDEX_BYTES * max(x.size, *x.shape, 1))
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, checked_axis(axis, x.ndim))
+    values, firsts, inverse, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(firsts)) if sorted else firsts.argsort()
+    return [values.take(order, axis), firsts[order], order.argsort()[inverse], counts[order]]
 
 
 def _non_max_suppression(
@@ -111,4 +120,5 @@ SELECTIONS: dict[str, Callable[..., Arrays]] = {
     "NonMaxSuppression": _non_max_suppression,
     "NonZero": _non_zero,
     "TopK": _top_k,
+    "Unique": _unique,
 }

@@ -76,6 +76,7 @@ class Model(Registered):
     version: int
     versions: list[int]
     cache: ModelEntries
+    rare_path: list[str]
 
 
 class Cache(TypedDict):
@@ -113,6 +114,7 @@ def model(record: Registration, versions: Sequence[int]) -> Model:
         **_registered(record),
         "version": record.version,
         "versions": list(versions),
+        "rare_path": cast(list[str], record.parameters.get("rare_path", [])),
         "cache": {
             "name": record.cache,
             "hits": record.hits,

@@ -1,0 +1,67 @@
+"""Lowers how attention's operators lay out their heads and masks, which depends on ranks."""
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.graph.lowering.builder import BOOL, INT64, Builder
+from packwell.graph.lowering.views import View, resized
+from packwell_kernels.runtime.program import Table
+from packwell_kernels.runtime.symbols import holds, select
+
+
+def split_heads(b: Builder, x: View, *, heads: int) -> View:
+    """View [batch, token, heads * depth] as [batch, head, token, depth], unless it is that."""
+    if x.rank == 4:
+        return x
+    if x.rank != 3 or heads < 1 or x.shape[2] % heads:
+        raise InvalidParameter(f"shape {list(x.shape)} does not divide into {heads} heads")
+    return b.reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)).transposed((0, 2, 1, 3))
+
+
+def merge_heads(b: Builder, x: View, like: View) -> View:
+    if like.rank == 4:
+        return x
+    batch, heads, tokens, depth = x.shape
+    return b.reshaped(x.transposed((0, 2, 1, 3)), (batch, tokens, heads * depth))
+
+
+def repeat_heads(b: Builder, x: View, like: View) -> View:
+    """Give each head of `like` the head of `x` that its group shares."""
+    (batch, own, *rest), heads = x.shape, like.shape[1]
+    if holds(own == heads):
+        return x
+    if not own or heads % own:
+        raise InvalidParameter(f"{heads} heads of queries cannot share {own} of keys and values")
+    repeated = x.unsqueezed(2).broadcast((batch, own, heads // own, *rest))
+    return b.reshaped(repeated, (batch, heads, *rest))
+
+
+def pad_mask(b: Builder, mask: View, keys: View) -> View:
+    """Mask the keys that lie beyond the mask's own end."""
+    if not mask.rank or (length := mask.shape[-1]) >= keys.shape[2]:
+        return mask
+    padded = b.new(resized(mask.shape, mask.rank - 1, keys.shape[2]), mask.dtype)
+    positions = {mask.rank - 1: lambda index: select(index < length, index, -1)}
+    b.gather(mask, positions, padded, 0 if mask.dtype == BOOL else -np.inf)
+    return padded
+
+
+def key_mask(b: Builder, mask: View, q: View, k: View, *, dtype: str) -> View:
+    """Turn any of the forms of ONNX Runtime's masks into truth values for each query and key."""
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    if mask.rank == 4 and mask.shape[2] >= keys <= mask.shape[3] and keys >= queries:
+        mask = mask.sliced(2, keys - queries, queries).sliced(3, 0, keys)
+    elif mask.rank in (2, 3):
+        mask = mask.unsqueezed(1) if mask.rank == 3 else mask.unsqueezed(1).unsqueezed(1)
+    elif mask.rank == 1 and (mask.size == batch or mask.size == 2 * batch):
+        ends = b.reshaped(mask.sliced(0, 0, batch), (batch, 1, 1, 1))
+        starts = View.of(np.zeros((), mask.dtype))
+        if mask.size != batch:
+            starts = b.reshaped(mask.sliced(0, batch, batch), ends.shape)
+        at = b.tabulated(Table(keys, INT64, lambda index: index))
+        return b.compute(["where", ["less", at, starts], 0, ["less", at, ends]], BOOL)
+    else:
+        raise InvalidParameter(
+            f"a mask of shape {list(mask.shape)} does not fit a batch of {batch}"
+        )
+    return b.compute(["less", 0, mask], BOOL)

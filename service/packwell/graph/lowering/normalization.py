@@ -1,0 +1,110 @@
+"""Lowers Softmax and the normalizations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.graph.lowering.arithmetic import along, need_rank
+from packwell.graph.lowering.builder import FLOAT32, Builder, working_type
+from packwell.graph.lowering.views import View
+
+
+def softmax(
+    b: Builder, x: View, *, axis: int, flatten: int = 0, log: int = 0, masked_zero: int = 0
+) -> View:
+    """Lower Softmax. With `flatten`, as before opset 13, it spans `axis` and all later axes.
+
+    With `masked_zero`, a row of nothing but -inf gives zeros instead of NaNs.
+    """
+    axes, dtype = range(x.axis(axis), x.rank) if flatten else [x.axis(axis)], working_type(x)
+    peak: Any = b.reduced("max", x, axes, dtype)
+    shifted = ["sub", x, ["max", peak, float(np.finfo(dtype).min)] if masked_zero else peak]
+    powers = b.compute(["exp", shifted], dtype)
+    total = b.reduced("add", powers, axes, dtype)
+    if not log:
+        return b.compute(
+            ["div", powers, ["max", total, 1.0] if masked_zero else total], x.dtype, True
+        )
+    # The maximum adds exactly 1. Summed without it, a probability near 1 keeps its logarithm.
+    others = b.compute(["where", ["less", powers, 1.0], powers, 0.0], dtype)
+    rest = b.reduced("add", others, axes, dtype)
+    ties = ["sub", ["round", ["sub", total, rest]], 1.0]
+    logarithm = b.compute(["log1p", ["add", rest, ties]], dtype)
+    return b.compute(["sub", shifted, logarithm], x.dtype, True)
+
+
+def batch_normalization(
+    b: Builder, x: View, scale: View, bias: View, mean: View, var: View, *, epsilon: float = 1e-5
+) -> View:
+    scale, bias, mean, var = (along(b, each, x, 1) for each in (scale, bias, mean, var))
+    factor = b.compute(["div", scale, ["sqrt", ["add", var, epsilon]]], working_type(x))
+    return b.compute(["affine", ["sub", x, mean], factor, bias], x.dtype, final=True)
+
+
+def instance_normalization(
+    b: Builder, x: View, scale: View, bias: View, *, epsilon: float = 1e-5
+) -> View:
+    need_rank(x, 3)
+    mean, inverse = _statistics(b, x, range(2, x.rank), epsilon)
+    factor = b.compute(["mul", inverse, along(b, scale, x, 1)], working_type(x))
+    return b.compute(["affine", ["sub", x, mean], factor, along(b, bias, x, 1)], x.dtype, True)
+
+
+def layer_normalization(
+    b: Builder,
+    x: View,
+    scale: View,
+    bias: View | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+) -> list[View]:
+    mean, inverse = _statistics(b, x, range(x.axis(axis), x.rank), epsilon)
+    standard = ["mul", ["sub", x, mean], inverse]
+    shift = bias.broadcast(x.shape) if bias else 0.0
+    result = b.compute(["affine", standard, scale.broadcast(x.shape), shift], x.dtype, True)
+    statistics = (s if s.dtype == FLOAT32 else b.compute(["cast", s]) for s in (mean, inverse))
+    return [result, *statistics]
+
+
+def group_normalization(
+    b: Builder, x: View, scale: View, bias: View, *, num_groups: int, epsilon: float = 1e-5
+) -> View:
+    """Lower GroupNormalization. Before opset 21, its parameters were by group."""
+    need_rank(x, 2)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise InvalidParameter(f"{x.shape[1]} channels do not divide into {num_groups} groups")
+    groups = b.reshaped(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    mean, inverse = _statistics(b, groups, range(2, groups.rank), epsilon)
+
+    def spread(vector: View) -> View:
+        if vector.shape not in ((num_groups,), x.shape[1:2]):
+            raise InvalidParameter(
+                f"a parameter of shape {list(vector.shape)} must be [{x.shape[1]}]"
+            )
+        return b.reshaped(vector, (num_groups, vector.size // num_groups, *[1] * (x.rank - 2)))
+
+    standard = ["mul", ["sub", groups, mean], inverse]
+    return b.reshaped(
+        b.compute(["affine", standard, spread(scale), spread(bias)], x.dtype), x.shape
+    )
+
+
+def rms_normalization(
+    b: Builder, x: View, scale: View, *, axis: int = -1, epsilon: float = 1e-5
+) -> View:
+    dtype = working_type(x)
+    squares = b.reduced("mean", b.compute(["mul", x, x], dtype), range(x.axis(axis), x.rank), dtype)
+    inverse = b.compute(["div", 1.0, ["sqrt", ["add", squares, epsilon]]], dtype)
+    return b.compute(["mul", ["mul", x, inverse], scale.broadcast(x.shape)], scale.dtype, True)
+
+
+def _statistics(b: Builder, x: View, axes: Sequence[int], epsilon: float) -> tuple[View, View]:
+    """Compute the mean and the inverse standard deviation, in two passes to avoid cancellation."""
+    dtype = working_type(x)
+    mean = b.reduced("mean", x, axes, dtype)
+    deviation = ["sub", x, mean]
+    variance = b.reduced("mean", b.compute(["mul", deviation, deviation], dtype), axes, dtype)
+    return mean, b.compute(["div", 1.0, ["sqrt", ["add", variance, epsilon]]], dtype)

@@ -1,0 +1,95 @@
+"""The arithmetic primitives in NumPy, in a type that holds their operands exactly."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from packwell.graph.lowering.array_functions import ARRAY_FUNCTIONS, divide, exact_type
+from packwell.graph.lowering.builder import Builder, IndexCheck
+from packwell.graph.lowering.views import View
+from packwell_kernels.elementwise import Formula, evaluate
+
+BLOCK = 1 << 15  # elements computed at once, which bounds a formula's temporaries
+
+
+class NumpyBuilder(Builder):
+    """Makes each primitive a `call`. Its subclasses say when that runs."""
+
+    def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
+        self.meter.charge_numpy(result.size * len(formula))
+        computed = exact_type(formula, [o for o in operands if isinstance(o, View)], result.dtype)
+        tensors = [o if isinstance(o, View) else View.of(np.array(o)) for o in operands]
+        self.call([*tensors, result], partial(_map, formula, computed))
+
+    def reduce(
+        self, function: str, source: View, axes: Sequence[int], result: View, divisor: int = 1
+    ) -> None:
+        self.meter.charge_numpy(source.size)
+        self.meter.charge(8 * result.size)
+        count = View.of_symbols([divisor], (), np.dtype(np.int64))
+        self.call([source, count, result], partial(_reduce, function, tuple(axes)))
+
+    def take(self, source: View, indices: View, result: View, along: IndexCheck) -> None:
+        self.meter.charge_numpy(result.size * result.rank)
+        self.meter.charge(result.buffer.nbytes)
+        self.call([source, indices, result], partial(_take, along))
+
+    def put(
+        self, result: View, indices: View, values: View, along: IndexCheck, reduction: str = "none"
+    ) -> None:
+        self.meter.charge_numpy(values.size * values.rank)
+        self.call([result, indices, values], partial(_put, along, reduction))
+
+    def matmul(self, left: View, right: View, result: View) -> None:
+        self.meter.charge_numpy(prod(result.shape) * left.shape[-1] // 8)
+        self.call([left, right, result], _matmul)
+
+
+def _map(formula: Formula, computed: np.dtype, *arrays: np.ndarray) -> None:
+    access: list[Any] = [["readonly"]] * (len(arrays) - 1) + [["writeonly"]]
+    flags: Any = ["buffered", "external_loop", "zerosize_ok"]
+    with np.nditer(arrays, flags, access, buffersize=BLOCK) as blocks, np.errstate(all="ignore"):
+        for *given, made in blocks:
+            values = [block.astype(computed, copy=False) for block in given]
+            made[...] = evaluate(formula, values, ARRAY_FUNCTIONS)
+
+
+def _reduce(
+    function: str, axes: tuple[int, ...], x: np.ndarray, divisor: np.ndarray, result: np.ndarray
+) -> None:
+    combine: Any = ARRAY_FUNCTIONS[function]
+    with np.errstate(all="ignore"):
+        reduced = combine.reduce(
+            x, axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True
+        )
+        result[...] = reduced if divisor == 1 else divide(reduced, divisor.item())
+
+
+def _places(along: IndexCheck, tensor: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+    along.verify(indices, tensor.shape[along.axis])
+    places: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
+    places[along.axis] = indices
+    return tuple(places)
+
+
+def _take(along: IndexCheck, source: np.ndarray, indices: np.ndarray, result: np.ndarray) -> None:
+    result[...] = source[_places(along, source, indices)]
+
+
+def _put(
+    along: IndexCheck, reduction: str, result: np.ndarray, indices: np.ndarray, values: np.ndarray
+) -> None:
+    if reduction == "none":
+        result[_places(along, result, indices)] = values
+    else:
+        combine: Any = ARRAY_FUNCTIONS[reduction]
+        with np.errstate(all="ignore"):
+            combine.at(result, _places(along, result, indices), values)
+
+
+def _matmul(left: np.ndarray, right: np.ndarray, result: np.ndarray) -> None:
+    with np.errstate(all="ignore"):  # einsum has loops of its own, and starts no BLAS threads
+        np.einsum("...ik,...kj->...ij", left, right, out=result)

@@ -1,0 +1,129 @@
+"""Lowers the products of two activations: MatMul, MatMulInteger and Einsum."""
+
+import re
+from collections.abc import Collection, Sequence
+from math import prod
+
+from packwell.errors import InvalidParameter
+from packwell.graph.lowering.builder import INT32, Builder
+from packwell.graph.lowering.views import View, broadcast_shape
+from packwell_kernels.runtime.symbols import holds
+
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+_Labels = list[str | int]  # of a tensor's axes. Those of an ellipsis count back from -1.
+
+
+def matrix_product(
+    b: Builder, x: View, y: View, *, transpose_a: int = 0, transpose_b: int = 0
+) -> View:
+    """Lower a product of two activations, by NumPy's rules for vectors and batches."""
+    if not x.rank or not y.rank:
+        raise InvalidParameter("a matrix product cannot take a scalar")
+    left = x.unsqueezed(0) if x.rank == 1 else _swapped(x, transpose_a)
+    right = y.unsqueezed(1) if y.rank == 1 else _swapped(y, transpose_b)
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    if depth != right.shape[-2]:
+        raise InvalidParameter(f"shapes {list(left.shape)} and {list(right.shape)} do not multiply")
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+    right = right if holds(right.strides[-1] == 1) else b.copied(right)
+    left, right = (each.broadcast((*batch, *each.shape[-2:])) for each in (left, right))
+    result = b.new((*batch, rows, columns), x.dtype)
+    b.matmul(left, right, result)
+    return b.reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
+
+
+def _swapped(x: View, wanted: int) -> View:
+    return x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2)) if wanted else x
+
+
+def integer_product(
+    b: Builder, x: View, y: View, x_zero: View | None = None, y_zero: View | None = None
+) -> View:
+    by_row = x_zero.unsqueezed(1) if x_zero and x_zero.rank == 1 and x.rank > 1 else x_zero
+    return matrix_product(b, centred(b, x, by_row), centred(b, y, y_zero))
+
+
+def centred(b: Builder, x: View, zero_point: View | None) -> View:
+    """8-bit values less their zero point, as int32."""
+    return b.compute(["sub", x, zero_point.broadcast(x.shape) if zero_point else 0], INT32)
+
+
+def parse_equation(equation: str, count: int) -> tuple[list[str], str]:
+    """The terms of an Einsum's `count` inputs, and of its output."""
+    given, arrow, output = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    if not arrow:
+        once = sorted(each for each in set(given) if each.isalpha() and given.count(each) == 1)
+        output = "..." * ("..." in given) + "".join(once)
+    letters = output.replace("...", "")
+    is_valid = all(map(_TERM.fullmatch, [*terms, output])) and set(letters) <= set(given)
+    if not is_valid or len(terms) != count or len(set(letters)) < len(letters):
+        raise InvalidParameter(f"{equation!r} is no equation for {count} inputs")
+    return terms, output
+
+
+def einsum(b: Builder, *operands: View, equation: str) -> View:
+    """Multiply from left to right, and sum over each label once nothing later needs it."""
+    terms, output = parse_equation(equation, len(operands))
+    tensors = [_diagonal(x, _labels(term, x.rank)) for x, term in zip(operands, terms, strict=True)]
+    spread = max(sum(isinstance(label, int) for label in labels) for _, labels in tensors)
+    wanted = _labels(output, len(output.replace("...", "")) + spread * ("..." in output))
+    (x, labels), *rest = tensors
+    for position, (y, others) in enumerate(rest, 1):
+        later = {*wanted, *(label for _, each in rest[position:] for label in each)}
+        x, labels = _summed(b, x, labels, {*later, *others})
+        x, labels = _contracted(b, x, labels, *_summed(b, y, others, {*later, *labels}), later)
+    x, labels = _summed(b, x, labels, wanted)
+    return x.transposed([labels.index(label) for label in wanted])
+
+
+def _labels(term: str, rank: int) -> _Labels:
+    before, ellipsis, after = term.partition("...")
+    if (spread := rank - len(before + after)) < 0 or (spread and not ellipsis):
+        raise InvalidParameter(f"the term {term!r} does not fit a tensor of rank {rank}")
+    return [*before, *range(-spread, 0), *after]
+
+
+def _diagonal(x: View, labels: _Labels) -> tuple[View, _Labels]:
+    """Make one axis of those that have the same label."""
+    sizes, strides = dict(zip(labels, x.shape, strict=True)), dict.fromkeys(labels, 0)
+    for label, size, stride in zip(labels, x.shape, x.strides, strict=True):
+        if size != sizes[label]:
+            raise InvalidParameter(f"the axes {label!r} of shape {list(x.shape)} must be equal")
+        strides[label] += stride
+    return x._replace(shape=(*sizes.values(),), strides=(*strides.values(),)), list(sizes)
+
+
+def _summed(
+    b: Builder, x: View, labels: _Labels, kept: Collection[str | int]
+) -> tuple[View, _Labels]:
+    axes = [axis for axis, label in enumerate(labels) if label in kept]
+    if len(axes) < x.rank:
+        x = b.reduced("add", x, [n for n in range(x.rank) if n not in axes], x.dtype)
+    return x.transposed(axes), [labels[axis] for axis in axes]
+
+
+def _contracted(
+    b: Builder, x: View, first: _Labels, y: View, second: _Labels, kept: Collection[str | int]
+) -> tuple[View, _Labels]:
+    batch = [label for label in first if label in second and label in kept]
+    depth = [label for label in first if label in second and label not in kept]
+    rows, columns = [n for n in first if n not in second], [n for n in second if n not in first]
+    sizes: dict[str | int, int] = {}
+    for label, size in zip([*first, *second], [*x.shape, *y.shape], strict=True):
+        (sizes[label],) = broadcast_shape((sizes.get(label, 1),), (size,))
+
+    def matrices(tensor: View, own: _Labels, *groups: Sequence[str | int]) -> View:
+        order = [*batch, *groups[0], *groups[1]]
+        whole = tensor.transposed(list(map(own.index, order))).broadcast(
+            (*map(sizes.__getitem__, order),)
+        )
+        sides = (prod(sizes[label] for label in group) for group in groups)
+        return b.reshaped(whole, (*whole.shape[: len(batch)], *sides))
+
+    product = matrix_product(
+        b, matrices(x, first, rows, depth), matrices(y, second, depth, columns)
+    )
+    labels = [*batch, *rows, *columns]
+    return b.reshaped(product, [sizes[label] for label in labels]), labels

@@ -1,0 +1,119 @@
+"""Lowers the convolutions that are no layers: their weights arrive with the run, or are float64."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from packwell.cache.sessions import UNCACHED
+from packwell.errors import InvalidParameter
+from packwell.graph.lowering.arithmetic import along
+from packwell.graph.lowering.builder import FLOAT32, Builder
+from packwell.graph.lowering.layer import Layer
+from packwell.graph.lowering.products import centred, matrix_product
+from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.unfolding import unfolded
+from packwell.graph.lowering.views import Buffer, View
+from packwell.graph.lowering.windows import (
+    Windows,
+    as_pixels,
+    check_channels,
+    check_groups,
+    grouped,
+    image,
+    new_pixels,
+    window_of,
+)
+from packwell.operators import Source
+from packwell.operators.windows import OutputAxis, leading_padding
+from packwell_kernels.geometry import Image
+from packwell_kernels.runtime.program import Location, address_of, round_up
+from packwell_kernels.runtime.reshape import program_of
+
+
+def convolution(
+    b: Builder, x: View, w: View, bias: View | None = None, *, transposed: bool, **attributes: Any
+) -> View:
+    w = w._replace(shape=tuple(map(int, w.shape)))
+    groups, window = attributes.get("group", 1), window_of(w.shape, attributes)
+    check_groups(w.shape, groups)
+    w = b.reshaped(w, (groups, w.shape[0] // groups, *w.shape[1:]))
+    w = w.transposed((0, 2, 1, *range(3, w.rank))) if transposed else w
+    output_axes = Windows(**window).output_axes(x.shape, transposed)
+    check_channels(x, 1, groups * w.shape[2])
+    if bias and bias.shape != (channels := (groups * w.shape[1],)):
+        raise InvalidParameter(f"the bias has shape {list(bias.shape)}, and must be {[*channels]}")
+    if isinstance(b, Recorder) and x.dtype.kind == "f" and len(output_axes) < 3:
+        return _packed_each_run(b, x, w, bias, window, output_axes, transposed)
+    y = _by_unfolding(b, x, w, Windows(**window), output_axes, transposed)
+    return b.compute(["add", y, along(b, bias, y, 1)], y.dtype) if bias else y
+
+
+def integer_convolution(
+    b: Builder,
+    x: View,
+    w: View,
+    x_zero: View | None = None,
+    w_zero: View | None = None,
+    **attributes: Any,
+) -> View:
+    x, w = centred(b, x, x_zero), centred(b, w, w_zero and along(b, w_zero, w, 0))
+    return convolution(b, x, w, transposed=False, **attributes)
+
+
+def _by_unfolding(
+    b: Builder, x: View, w: View, windows: Windows, outputs: Sequence[OutputAxis], transposed: bool
+) -> View:
+    """Multiply `w`, as [group, output, input, taps...], by a matrix of the input's windows."""
+    (groups, channels), sizes, depth = w.shape[:2], [out.size for out in outputs], prod(w.shape[2:])
+    taps = unfolded(b, x, windows.axes, outputs, 0, transposed)
+    taps = taps.transposed([0, 1, *range(3, taps.rank, 2), *range(2, taps.rank, 2)])
+    columns = b.reshaped(taps, (x.shape[0], groups, depth, prod(sizes)))
+    product = matrix_product(b, b.reshaped(w, (groups, channels, depth)), columns)
+    return b.reshaped(product, (x.shape[0], groups * channels, *sizes))
+
+
+def _packed_each_run(
+    b: Recorder,
+    x: View,
+    w: View,
+    bias: View | None,
+    window: Mapping[str, Any],
+    output_axes: Sequence[OutputAxis],
+    transposed: bool,
+) -> View:
+    groups, outputs = w.shape[:2]
+    x = as_pixels(b, x)
+    y = new_pixels(b, (x.shape[0], groups * outputs, *(out.size for out in output_axes)), x.dtype)
+    pixels = (x if transposed else y).size // (x if transposed else y).shape[1]
+    # Packing pads each group's outputs to a vector, and Winograd's transform takes four times that.
+    packed_bytes = 16 * w.size // outputs * round_up(outputs, b.target.lanes)
+    b.meter.charge(packed_bytes, w.size * pixels)
+
+    target, pool = b.target, b.pool
+
+    def run(source: np.ndarray, result: np.ndarray, w: np.ndarray, *bias: np.ndarray) -> None:
+        weights = grouped(w.reshape(-1, *w.shape[2:]), groups, transposed=False)
+        layer = Layer(
+            UNCACHED,
+            target,
+            kind="deconvolution2d" if transposed else "convolution2d",
+            weights=Source.of(weights.reshape(-1, *weights.shape[2:])),
+            bias=Source.of(bias[0].astype(FLOAT32)) if bias else None,
+            groups=groups,
+            window=window,
+        )
+        padding = leading_padding(Windows(**window).output_axes(source.shape, transposed))
+        steps = layer.packed.steps(_image_of(source), _image_of(result), padding, pool.threads)
+        program = program_of((step, [Location(0), Location(1)]) for step in steps)
+        pool.run(program, [address_of(source), address_of(result)])
+
+    if y.size:
+        b.call([x, y, w, *filter(None, [bias])], run)
+    return y
+
+
+def _image_of(array: np.ndarray) -> Image:
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return image(View(Buffer(0), array.dtype, array.shape, strides))

@@ -1,0 +1,67 @@
+"""Pooling, resizing and sampling."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.graph.ir import Value
+from packwell.graph.lowering.builder import FLOAT32, INT64
+from packwell.graph.onnx.translator import Made, Table, Translator, direct
+
+
+def _max_pool(t: Translator, x: Value, **attributes: Any) -> Made:
+    wanted = len(t.outputs) > 1 and bool(t.outputs[1])
+    return t.several("MaxPool", [x], [x.dtype, INT64][: 1 + wanted], indices=wanted, **attributes)
+
+
+def p_norm(t: Translator, x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    if p < 1:
+        raise InvalidParameter(f"p is {p}, and must be 1 or more")
+    powers = t.Pow(t.Abs(t.Cast(x, to=np.result_type(x.dtype, FLOAT32))), float(p))
+    return t.Cast(t.Pow(total(powers), 1 / p), to=x.dtype)
+
+
+def _lp_pool(t: Translator, x: Value, *, p: int = 2, **window: Any) -> Made:
+    return p_norm(t, x, p, partial(t.node, "AveragePool", **window, count_include_pad=1, divides=0))
+
+
+def _resize(t: Translator, x: Value, *inputs: Value | None, **attributes: Any) -> Made:
+    if t.opset < 11:
+        attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "opset_10"}
+        scales = inputs[0] if inputs else Value.of(attributes.pop("scales"), FLOAT32)
+        return t.node("Resize", x, scales, **attributes)
+    roi, scales, sizes, *_ = *inputs, None, None, None
+    crops = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return t.node("Resize", x, scales, sizes, roi if crops else None, **attributes)
+
+
+def _grid_sample(
+    t: Translator, x: Value, grid: Value, *, mode: str = "linear", **given: Any
+) -> Made:
+    return t.node("GridSample", x, grid, mode=mode.removeprefix("bi"), **given)
+
+
+def _roi_align(t: Translator, *inputs: Value, **attributes: Any) -> Made:
+    default = "output_half_pixel" if t.opset < 16 else "half_pixel"
+    attributes.setdefault("coordinate_transformation_mode", default)
+    return t.node("RoiAlign", *inputs, **attributes)
+
+
+TRANSLATIONS: Table = {
+    "AveragePool": direct("AveragePool"),
+    "GlobalAveragePool": direct("GlobalPool", function="mean"),
+    "GlobalLpPool": lambda t, x, p=2: p_norm(
+        t, x, p, partial(t.node, "GlobalPool", function="add")
+    ),
+    "GlobalMaxPool": direct("GlobalPool", function="max"),
+    "GridSample": _grid_sample,
+    "LpPool": _lp_pool,
+    "MaxPool": _max_pool,
+    "MaxUnpool": direct("MaxUnpool"),
+    "Resize": _resize,
+    "RoiAlign": _roi_align,
+    "Upsample": _resize,
+}

@@ -1,0 +1,72 @@
+"""RoiAlign, in NumPy. Its work depends on its boxes, so it runs between regions."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from packwell.errors import InvalidParameter
+from packwell.graph.lowering.builder import IndexCheck
+from packwell.graph.plan.control_flow import Arrays
+from packwell.operators.budget import Meter
+
+_PYTHON_STEP = 30_000  # the elements that NumPy handles while Python works on one box
+
+
+def _roi_align(
+    meter: Meter,
+    x: np.ndarray,
+    boxes: np.ndarray,
+    images: np.ndarray,
+    *,
+    coordinate_transformation_mode: str,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Arrays:
+    bins = output_height, output_width
+    if (
+        x.ndim != 4
+        or images.ndim != 1
+        or boxes.shape != (len(images), 4)
+        or min(*bins, *x.shape[1:]) < 1
+    ):
+        shapes = ", ".join(str(list(each.shape)) for each in (x, boxes, images))
+        raise InvalidParameter(f"shapes {shapes} must be NCHW, [box, 4] and [box], for {bins} bins")
+    IndexCheck(0, from_end=False).verify(images, len(x))
+    centred = coordinate_transformation_mode == "half_pixel"
+    corners = boxes[:, [1, 0, 3, 2]].astype(np.float64) * spatial_scale - 0.5 * centred
+    if not np.isfinite(corners).all():
+        raise InvalidParameter("a box is not finite")
+    meter.charge(x.nbytes + len(boxes) * x.shape[1] * math.prod(bins) * x.itemsize)
+    pixels, held = np.ascontiguousarray(x.transpose(0, 2, 3, 1)), meter.bytes
+    result = np.zeros((len(boxes), *bins, x.shape[1]), x.dtype)
+    for made, image, box in zip(result, images, corners, strict=True):
+        sides = box[2:] - box[:2] if centred else np.maximum(box[2:] - box[:2], 1)
+        counts = [max(sampling_ratio, 0) or math.ceil(each) for each in sides / bins]
+        if min(counts) < 1:
+            continue
+        elements, meter.bytes = 4 * made.size * math.prod(counts), held
+        meter.charge(2 * x.itemsize * elements)
+        meter.charge_numpy(_PYTHON_STEP + elements)
+        (rows, down), (columns, across) = map(_taps, box[:2], sides, bins, counts, x.shape[2:])
+        weights = (down[..., None, None] * across)[..., None].astype(x.dtype)
+        parts = pixels[image, rows[..., None, None], columns] * weights
+        made[...] = parts.max((1, 3)) if mode == "max" else parts.sum((1, 3)) / math.prod(counts)
+    return [result.transpose(0, 3, 1, 2)]
+
+
+def _taps(
+    start: float, side: float, bins: int, count: int, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis, the pixels that each bin reads and their weights: two for each sample."""
+    places = start + (np.arange(bins * count).reshape(bins, count) + 0.5) * side / (bins * count)
+    inside, places = (places >= -1) & (places <= length), places.clip(0, length - 1)
+    low = places.astype(np.int64)
+    weights = np.hstack([(1 - (places - low)) * inside, (places - low) * inside])
+    return np.hstack([low, np.minimum(low + 1, length - 1)]), weights
+
+
+REGIONS_OF_INTEREST: dict[str, Callable[..., Arrays]] = {"RoiAlign": _roi_align}

@@ -1,0 +1,70 @@
+"""Whole files, as they are published or exported, agree with ONNX Runtime."""
+
+import onnx
+import pytest
+
+import packwell as pw
+from packwell.graph import Blueprint
+from packwell_kernels.codegen import compiler
+from tests.graph.models import reference
+from tests.support import published
+
+large = pytest.mark.large
+_QUICK = ("silero", "aecmos", "minilm-int8")
+
+
+def loaded_twice(path):
+    """Every product with weights is a cache entry, which a second copy hits."""
+    cache, graph = pw.WeightsCache(), Blueprint.from_onnx(path).graph()
+    products = (n for n in graph.all_nodes() if n.op.startswith(("Conv", "MatMul", "Einsum")))
+    assert not [n.label for n in products if n.constant(1) is not None and n.constant(1).ndim == 2]
+    first = pw.Model(path, cache=cache)
+    before = cache.stats()
+    pw.Model(path, cache=cache)
+    assert cache.stats().hits - before.hits == before.hits + before.misses == len(first.entries) > 0
+    return first
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n.startswith(_QUICK) else large) for n in published.FILES]
+)
+def test_published(name):
+    file = published.FILES[name]
+    model, kernels = loaded_twice(file.path()), compiler.loaded.kernels
+    for feeds in map(file.feeds, (0, 1)):
+        expected = reference(file.path(), feeds).values()
+        assert published.disagreement(name, model.run(feeds).values(), expected) < 1
+    assert compiler.loaded.kernels == kernels
+
+
+def test_a_branch_on_a_small_input_stays_one_native_call():
+    file = published.FILES["silero-8k"]
+    assert len(pw.Model(file.path()).plan(file.feeds()).segments) == 1
+
+
+@large
+def test_kokoro_agrees_on_both_sides_of_its_chaotic_phases():
+    """It takes the angles of bins that are rounding noise, so each side gets the same ones here."""
+    file, spectrum = published.FILES["kokoro"], "/decoder/decoder/generator/STFT_output_0"
+    model, feeds = onnx.load(file.path()), file.feeds(1)
+    (stft,) = (node for node in model.graph.node if node.op_type == "STFT")
+    given = onnx.helper.make_tensor_value_info(spectrum, onnx.TensorProto.FLOAT, None)
+    model.graph.output.append(given)
+    expected = reference(model.SerializeToString(), feeds)
+    stft.output[0] = model.graph.output[1].name = "computed"
+    model.graph.input.append(given)
+    made = pw.Model(model.SerializeToString()).run(feeds | {spectrum: expected[spectrum]})
+    assert published.relative_error(made["waveform"], expected["waveform"]) < 1e-3
+    # The sines before it have arguments in the thousands, where f32 has a spacing of 5e-4.
+    assert published.relative_error(made["computed"], expected[spectrum]) < 1e-2
+
+
+@large
+@pytest.mark.parametrize("name", published.EXPORTS)
+def test_exports(name):
+    path, limit = published.exported(name), 0.2 if name.endswith("quantized") else 1e-3
+    model, kernels = loaded_twice(path), compiler.loaded.kernels
+    for feeds in published.saved_inputs(name):
+        pairs = zip(model.run(feeds).values(), reference(path, feeds).values(), strict=True)
+        assert max(published.relative_error(*pair) for pair in pairs) < limit
+    assert compiler.loaded.kernels == kernels
