@@ -7,6 +7,7 @@ PARTS = (
     "layers",
     "models",
     "published",
+    "transformers",
     "shapes",
     "overheads",
     "memory",

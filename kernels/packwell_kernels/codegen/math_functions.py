@@ -27,6 +27,34 @@ def exp(x: Value) -> Value:
     return (fraction + 1) * _power_of_two(half) * _power_of_two(power - half)
 
 
+def decay(x: Value) -> Value:
+    """exp(x) for an x that is not positive, in fewer instructions. It is 0 below -87.7."""
+    return _two_to_the(x.maximum(-88.03), 1 / math.log(2))
+
+
+def _two_to_the(x: Value, factor: float = 1) -> Value:
+    """2 ** (x * factor), within 2e-7. The power must not round to less than -127, which gives 0."""
+    rounded = x.multiply_add(factor, ROUNDER + 127)
+    rest = x.multiply_add(factor, (ROUNDER + 127) - rounded)
+    minimax = (1, 0.693146978, 0.24022242, 0.0555073376, 0.00967151657, 0.00132647369)
+    return polynomial(rest, minimax) * (rounded.view(I32) << 23).view(F32)
+
+
+def gelu(x: Value) -> Value:
+    """Within 2e-7. The polynomial is a minimax fit to log2 of the normal distribution's tail."""
+    size = abs(x).minimum(13.51)  # There the tail is 2 ** -127.
+    fit = (
+        -1,
+        -1.15112768,
+        -0.459001827,
+        -0.0531052165,
+        0.0078856759,
+        -7.11012591e-4,
+        2.65734659e-5,
+    )
+    return (-size).multiply_add(_two_to_the(polynomial(size, fit)), x.maximum(0))
+
+
 def sigmoid(x: Value) -> Value:
     return 1 / _one_plus_exp(-x)
 
@@ -98,7 +126,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "hard_swish": lambda x: x * hard_sigmoid(x, 1 / 6, 0.5),
     "sigmoid": sigmoid,
     "silu": silu,
-    "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
+    "gelu": gelu,
     "gelu_tanh": lambda x: x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)),
     "tanh": tanh,
     "exp": exp,

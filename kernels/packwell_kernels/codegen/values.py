@@ -317,7 +317,29 @@ class Pointer:
             vector = vector.with_lane(lane, self[offset])
         return vector
 
+    def gather_lanes(self, offsets: Value) -> Value:
+        """Load an element for each lane of 64-bit offsets, by a gather if the CPU has one."""
+        code, loaded = self.emitter, self.element * offsets.type.lanes
+        addresses = offsets * self.element.size + self.address
+        raw = code.builder.inttoptr(addresses.raw, ir.VectorType(ir.PointerType(), loaded.lanes))
+        rest = (
+            code.constant(I32, 1),
+            code.constant(BOOL * loaded.lanes, 1),
+            code.constant(loaded, 0),
+        )
+        name = f"llvm.masked.gather.{loaded.suffix}.v{loaded.lanes}p0"
+        return code.intrinsic(name, loaded, replace(self, raw=raw), *rest)
+
     def prefetch(self) -> None:
         """Ask for this cache line in L2. Any address is safe."""
         read, second_level, data = (self.emitter.constant(I32, flag) for flag in (0, 2, 1))
         self.emitter.effect("llvm.prefetch.p0", self, read, second_level, data)
+
+
+def transposed(square: Sequence[Value]) -> Sequence[Value]:
+    """Transpose as many vectors as each has lanes, by interleaving the halves log2(lanes) times."""
+    side, half = len(square), len(square) // 2
+    zips = [[n + side * k for n in range(s, s + half) for k in (0, 1)] for s in (0, half)]
+    for _ in range(half.bit_length()):
+        square = [square[n].shuffle(order, square[n + half]) for n in range(half) for order in zips]
+    return square

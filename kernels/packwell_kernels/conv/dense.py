@@ -88,7 +88,7 @@ class Dense(Method):
         return [*kernels, staging_kernel(self._target, self._filter.operands(self._target))]
 
     def steps(self, packed: Array, problem: Problem) -> list[Step]:
-        _, source, result, padding, _ = problem
+        _, source, result, padding, _, _ = problem
         if self.name == "gemm" and source.size == result.size and padding == (0, 0):
             source, result = _as_one_row(source), _as_one_row(result)
             problem = problem._replace(source=source, result=result)

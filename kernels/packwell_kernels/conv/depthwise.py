@@ -141,7 +141,7 @@ class Depthwise(Method):
         )
 
     def steps(self, packed: Array, problem: Problem) -> list[Step]:
-        stages, source, result, padding, threads = problem
+        stages, source, result, padding, threads, _ = problem
         filter_, steps = self._filter, []
         constants = constants_by_channel(stages, filter_.channels)
         constants = constants.reshape(-1, filter_.groups, filter_.group_out).transpose(0, 2, 1)

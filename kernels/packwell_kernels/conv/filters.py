@@ -143,6 +143,8 @@ class Problem(NamedTuple):
     result: Image
     padding: Pair
     threads: int
+    is_listed: bool = False
+    """A last operand lists the rows to compute. Only for a fully connected layer of f32."""
 
 
 class Method(Protocol):

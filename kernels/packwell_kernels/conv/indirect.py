@@ -75,7 +75,7 @@ class IndirectGemm:
         self.panels.pack(matrix, self._columns.order, bias, zero_points, packed)
 
     def step(self, packed: Array, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
-        stages, source, result, _, threads = problem
+        stages, source, result, _, threads, _ = problem
         filter_ = self._filter
         blocks = self._partition(source, (y.positions, x.positions), threads)
         origins = y.input_origin, x.input_origin
@@ -125,6 +125,7 @@ class IndirectGemm:
             prefetched_results=self._prefetched_results(blocks, result, y, x)
             * epilogue.result.size,
             has_residual=epilogue.has_residual,
+            is_listed=problem.is_listed,
             patch_bytes=round_up(staging.nbytes),
         )
         scratch = job.patch_bytes + rows_bytes(blocks.block_height * blocks.block_width)

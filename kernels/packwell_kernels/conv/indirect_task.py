@@ -47,6 +47,7 @@ class Job(NamedTuple, Generic[Word]):
     step_down: int
     step_across: int
     has_residual: int
+    is_listed: int  # the operand after the residual is a list of rows, which the blocks divide
     patch_bytes: int
     prefetched_results: int  # the bytes of a block, or 0 to prefetch the next panel instead
 
@@ -119,9 +120,25 @@ def _list_rows(
         Box(whole.bottom, some.bottom, some.left, some.right),
     ):
         table = _list_box(job, task, box, down, across, table)
-    last = read_record(Row, table - ROW_BYTES)
+    _repeat_last_row(table)
+
+
+@native_helper
+def _list_chosen(job: Job[int], numbers: int, block: Box, across: int, table: int) -> None:
+    """Write the rows that a list has at a block's positions."""
+    for position in range(block.left, block.right):
+        row = load_word(numbers, position)
+        x = row * job.step_across
+        write_record(table, Row((row - block.left) * across, x, x))
+        table += ROW_BYTES
+    _repeat_last_row(table)
+
+
+@native_helper
+def _repeat_last_row(end: int) -> None:
+    last = read_record(Row, end - ROW_BYTES)
     for extra in range(MOST_ROWS):
-        write_record(table + extra * ROW_BYTES, last)
+        write_record(end + extra * ROW_BYTES, last)
 
 
 @NativeTask
@@ -144,6 +161,12 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
     block = Box(task.top, task.top + task.height, task.left, task.left + task.width)
     rows, product = scratch + job.patch_bytes, stack_words()
     listed = Box(0, 0, 0, 0), Box(0, 0, 0, 0)
+    if job.is_listed:
+        words = load_word(operands, 2 + job.has_residual)
+        block = _clip(block, Box(0, 1, 0, load_word(words, blocks.width)))
+        if _area(block):
+            _list_chosen(job, words + 8 * (blocks.width + 1), block, across, rows)
+        listed = block, block
     for number in range(task.first_panel, task.end_panel):
         record = job.panels + number * _PANEL_BYTES
         panel = read_record(Panel, record)

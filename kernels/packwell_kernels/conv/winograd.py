@@ -86,7 +86,7 @@ class WinogradGemm:
         return [*self._products, *self._transforms(epilogue)]
 
     def step(self, packed: Array, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
-        stages, source, result, _, threads = problem
+        stages, source, result, _, threads, _ = problem
         filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
         epilogue = Epilogue.of(filter_.dtype, stages)
         parts = list(self._parts(y, x, result))

@@ -12,7 +12,7 @@ import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
-from packwell_kernels.codegen.values import Value
+from packwell_kernels.codegen.values import Value, transposed
 from packwell_kernels.elementwise.formulas import as_bits
 from packwell_kernels.elementwise.loop_nest import Strided
 from packwell_kernels.elementwise.tiles import Tile, move, tiled_job, tiles
@@ -97,14 +97,7 @@ def _deinterleave(
 def _transpose(
     side: int, code: FunctionBuilder, source: Tile, result: Tile, width: Value, height: Value
 ) -> None:
-    half = side // 2
-    zips = [[n + side * k for n in range(s, s + half) for k in (0, 1)] for s in (0, half)]
     with code.vectors(height, side) as row, code.vectors(width, side) as column:
         block = [source.at(row, column + n).load(side) for n in range(side)]
-        # Interleaving the two halves log2(side) times transposes a square.
-        for _ in range(half.bit_length()):
-            block = [
-                block[n].shuffle(order, block[n + half]) for n in range(half) for order in zips
-            ]
-        for n, line in enumerate(block):
+        for n, line in enumerate(transposed(block)):
             result.at(row + n)[column] = line

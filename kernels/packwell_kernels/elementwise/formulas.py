@@ -33,6 +33,21 @@ def evaluate(
     return values[-1]
 
 
+def split_operands(
+    operands: Sequence[T | float],
+) -> tuple[list[T], list[float], tuple[np.dtype[Any] | None, ...]]:
+    """The tensors, the numbers, and for a kernel's specification each one's type or None."""
+    tensors: list[Any] = [o for o in operands if not isinstance(o, int | float)]
+    numbers = [o for o in operands if isinstance(o, int | float)]
+    return tensors, numbers, tuple(getattr(o, "dtype", None) for o in operands)
+
+
+def in_order(dtypes: Sequence[object], tensors: Iterable[T], numbers: Iterable[T]) -> list[T]:
+    """Undo `split_operands`."""
+    remaining = iter(tensors), iter(numbers)
+    return [next(remaining[dtype is None]) for dtype in dtypes]
+
+
 def computed_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
     """The type that a formula is computed in: f32 if any tensor holds floats, or else int64."""
     return np.dtype(np.float32 if any(dtype.kind == "f" for dtype in dtypes) else np.int64)

@@ -9,6 +9,7 @@ import numpy as np
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import I64
+from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.elementwise.formulas import as_bits, operand_pointers
 from packwell_kernels.elementwise.loop_nest import (
     Axis,
@@ -83,5 +84,11 @@ def _index(code: FunctionBuilder, bits: np.dtype[Any], index: np.dtype[Any], put
                         position = (given < 0).select(given + size, given)
                         places = indexed + (own + position * stride + n), values + (other + n)
                         places[not puts].store(places[puts].load(lanes))
-                    with outside, code.when(status[0].equals(0)):
-                        status[0], status[1], status[2] = check, given, size
+                    with outside:
+                        report(code, status, check, given, size)
+
+
+def report(code: FunctionBuilder, status: Pointer, check: Value, index: Value, size: Value) -> None:
+    """Emit the report of a bad index, unless the run has one already."""
+    with code.when(status[0].equals(0)):
+        status[0], status[1], status[2] = check, index, size

@@ -1,7 +1,7 @@
 """The outer loops of every strided kernel. They are a table, so no shape compiles anything."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from math import prod
 from typing import Any, NamedTuple, Protocol
@@ -95,18 +95,26 @@ def job_words(code: FunctionBuilder, count: int) -> list[Value]:
 @contextmanager
 def iterations(code: FunctionBuilder, offsets: int) -> Iterator[list[Value]]:
     """Loop over this task's iterations of the nest, yielding the offsets of each."""
-    job, _, task, _ = code.arguments
-    table, axes, count, tasks = (job.pointer(I64)[word] for word in range(len(LoopNest._fields)))
-    with code.loop(count * (task + 1) // tasks, start=count * task // tasks) as iteration:
-        rest = Variable(iteration)
-        sums = [Variable(code.index(0)) for _ in range(offsets)]
-        with code.loop(axes) as axis:
-            row = table.pointer(I64) + axis * (offsets + 1)
-            size = row[0]
-            position, rest.value = rest.value % size, rest.value // size
-            for column, total in enumerate(sums, 1):
-                total.value += position * row[column]
-        yield [total.value for total in sums]
+    with task_share(code, code.record(LoopNest, code.arguments[0]).iterations) as iteration:
+        yield offsets_at(code, iteration, offsets)
+
+
+def task_share(code: FunctionBuilder, count: Any) -> AbstractContextManager[Value]:
+    """Loop over this task's share of `count` items."""
+    task, tasks = code.arguments[2], code.record(LoopNest, code.arguments[0]).tasks
+    return code.loop(count * (task + 1) // tasks, start=count * task // tasks)
+
+
+def offsets_at(code: FunctionBuilder, iteration: Value, offsets: int) -> list[Value]:
+    table, axes = (code.arguments[0].pointer(I64)[word] for word in range(2))
+    rest, sums = Variable(iteration), [Variable(code.index(0)) for _ in range(offsets)]
+    with code.loop(axes) as axis:
+        row = table.pointer(I64) + axis * (offsets + 1)
+        size = row[0]
+        position, rest.value = rest.value % size, rest.value // size
+        for column, total in enumerate(sums, 1):
+            total.value += position * row[column]
+    return [total.value for total in sums]
 
 
 def widths(code: FunctionBuilder, count: Value, choices: Sequence[int]) -> Iterator[int]:

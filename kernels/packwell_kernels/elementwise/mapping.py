@@ -17,7 +17,9 @@ from packwell_kernels.elementwise.formulas import (
     Formula,
     computed_type,
     evaluate,
+    in_order,
     narrow,
+    split_operands,
     stored_type,
     widen,
 )
@@ -44,9 +46,7 @@ def map_step(
     threads: int,
 ) -> Step:
     """Plan a step on the operands that are tensors, each in the result's shape, and the result."""
-    tensors = [*(o for o in operands if not isinstance(o, int | float)), result]
-    numbers = [o for o in operands if isinstance(o, int | float)]
-    dtypes = tuple(None if isinstance(o, int | float) else o.dtype for o in (*operands, result))
+    tensors, numbers, dtypes = split_operands([*operands, result])
     computed = computed_type([*(tensor.dtype for tensor in tensors), *map(np.result_type, numbers)])
     kernel = _map(target, tuple(map(tuple, formula)), dtypes, computed)
     with np.errstate(over="ignore"):
@@ -86,8 +86,7 @@ def _map(
                     widen((start + (column & -source.step)).load(lanes), dtype, lane_type)
                     for start, source, dtype in zip(starts, sources, tensors, strict=False)
                 )
-                scalars = iter(numbers)
-                operands = [next(scalars if dtype is None else loaded) for dtype in dtypes[:-1]]
+                operands = in_order(dtypes[:-1], loaded, numbers)
                 output[column] = narrow(evaluate(formula, operands, VECTOR_FUNCTIONS), tensors[-1])
 
         with code.when(~direct):

@@ -22,7 +22,7 @@ import numpy as np
 from packwell_kernels.datatypes import Array
 from packwell_kernels.runtime.symbols import is_static, maximum, minimum, select
 
-MAX_OPERANDS = 8
+MAX_OPERANDS = 12
 CACHE_LINE = 64
 
 # A row of a program's table: these fields, then a slot and an offset for each operand.

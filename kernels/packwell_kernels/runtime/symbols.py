@@ -15,7 +15,7 @@ import math
 import operator
 import random
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from enum import IntEnum
 from typing import Any, Self, TypeVar
 
@@ -211,7 +211,7 @@ class Trace:
             self._known[key] = self._new(1, Op.GUARD, (condition,))
 
     def apply(self, op: Op, operands: tuple[Any, ...]) -> Any:
-        key = (op, *map(_identity, operands))
+        key = (op, *map(identity, operands))
         if (made := self._known.get(key)) is None:
             made = self._known[key] = self._simplified(op, operands)
         return made
@@ -344,7 +344,8 @@ def _is_float(number: Any) -> bool:
     return type(number.hint if type(number) is Symbol else number) is float
 
 
-def _identity(number: Any) -> object:
+def identity(number: Any) -> Hashable:
+    """A key that is equal for numbers that are the same at every shape. It adds no guard."""
     kind = type(number)
     return number.fingerprint if kind is Symbol else number if kind is int else repr(number)
 

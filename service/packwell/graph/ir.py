@@ -122,12 +122,12 @@ class Graph:
         """The constants that nodes or outputs read."""
         return {value: value.data for value in self.consumers() if value.data is not None}
 
-    def needed_for(self, results: Sequence[Value]) -> list[Node]:
-        """The nodes that `results` depend on, in order."""
+    def needed_for(self, results: Sequence[Value], but: str = "") -> list[Node]:
+        """The nodes that `results` depend on, in order, other than through the operation `but`."""
         needed, kept = set(results), []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
-                needed.update(node.operands)
+                needed.update(node.operands if node.op != but else ())
                 kept.append(node)
         return kept[::-1]
 

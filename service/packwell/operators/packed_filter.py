@@ -106,7 +106,9 @@ class PackedFilter:
             # Asking for an address compiles the code: now, so that no setup has to.
             _ = [k.address for k in self.kernels], [task.address for task in self._method.tasks]
 
-    def steps(self, source: Image, result: Image, padding: Pair, threads: int) -> list[Step]:
+    def steps(
+        self, source: Image, result: Image, padding: Pair, threads: int, is_listed: bool = False
+    ) -> list[Step]:
         """Plan steps on (source, result), and then the residual if a stage adds one.
 
         `padding` is the top and left padding. Any value is safe, as is any size of result.
@@ -114,7 +116,7 @@ class PackedFilter:
         assert source.channels == self.filter.groups * self.filter.group_in
         assert (result.batch, result.channels) == (source.batch, self.filter.channels)
         return self._method.steps(
-            self.entry.data, Problem(self._stages, source, result, padding, threads)
+            self.entry.data, Problem(self._stages, source, result, padding, threads, is_listed)
         )
 
 

@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 import pytest
 
+from packwell.graph.lowering.actions import NativeAction
 from packwell.graph.lowering.builder import IndexCheck
 from packwell.graph.lowering.indexing import gather
 from packwell.graph.lowering.pooling import max_unpool
 from packwell.graph.lowering.products import matrix_product
 from packwell.graph.lowering.quantization import dynamic_quantization
-from packwell.graph.lowering.recorder import NativeAction, Recorder
+from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View
 from packwell.operators import Budget, find_target
 from packwell.operators.budget import Meter

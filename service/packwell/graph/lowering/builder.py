@@ -16,7 +16,7 @@ from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import SIDE_LIMIT
-from packwell_kernels.elementwise import Formula, Positions
+from packwell_kernels.elementwise import Formula, Positions, evaluate
 from packwell_kernels.runtime.program import Table
 from packwell_kernels.runtime.symbols import (
     hint,
@@ -51,17 +51,40 @@ def flattened(expression: list[Any]) -> tuple[list[list[Any]], list[Any]]:
     name, *parts = expression
     if not any(isinstance(part, list) for part in parts):
         return [[name, *range(len(parts))]], parts  # as they stand, so that patterns can match
-    terms = list({id(term): term for term in _terms(expression)}.values())
+    terms = list(_terms(expression, set()))
     parts = [part for _, *arguments in terms for part in arguments]
     leaves = list({id(part): part for part in parts if not isinstance(part, list)}.values())
     places = {id(part): place for place, part in enumerate([*leaves, *terms])}
     return [[name, *(places[id(part)] for part in rest)] for name, *rest in terms], leaves
 
 
-def _terms(expression: list[Any]) -> Iterator[list[Any]]:
+def with_first(
+    formula: Formula, operands: Sequence[Any], first: Any
+) -> tuple[list[list[Any]], list[Any]]:
+    """The formula with `first` moved to the front of its operands, and the others."""
+    position = next(n for n, each in enumerate(operands) if each is first)
+    places = [*range(1, position + 1), 0, *range(position + 1, len(operands) + len(formula))]
+    moved = [[name, *(places[n] for n in arguments)] for name, *arguments in formula]
+    return moved, [*operands[:position], *operands[position + 1 :]]
+
+
+class _Symbolic(dict[str, Callable[..., Any]]):
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments: [name, *arguments]
+
+
+def expression_of(
+    formula: Formula, operands: Sequence[Any], **functions: Callable[..., Any]
+) -> Any:
+    """The reverse of `flattened`. The given `functions` replace the terms of those names."""
+    return evaluate(formula, operands, _Symbolic(functions))
+
+
+def _terms(expression: list[Any], seen: set[int]) -> Iterator[list[Any]]:
+    seen.add(id(expression))
     for part in expression:
-        if isinstance(part, list):
-            yield from _terms(part)
+        if isinstance(part, list) and id(part) not in seen:
+            yield from _terms(part, seen)
     yield expression
 
 

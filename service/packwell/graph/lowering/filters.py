@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
+from packwell.graph.lowering.actions import Access, NativeAction
+from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import Layer
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.unfolding import batch_as_depth, depth_as_batch, unfolded
@@ -15,6 +17,7 @@ from packwell.graph.lowering.windows import as_pixels, check_channels, image, ne
 from packwell.operators import PackedFilter
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.geometry import Window
+from packwell_kernels.runtime.program import Step
 from packwell_kernels.runtime.symbols import is_static, maximum
 
 
@@ -114,11 +117,16 @@ class _Application:
             y = b.new(shape, y.dtype)
         row = as_pixels(b, as_row(x)), as_row(y), residual and as_row(residual)
         return b.reshaped(
-            self._multiply(*row, [OutputAxis(rows, 0, 0)]).transposed((0, 2, 1)), shape
+            self._multiply(*row, [OutputAxis(rows, 0, 0)], True).transposed((0, 2, 1)), shape
         )
 
     def _multiply(
-        self, x: View, y: View, residual: View | None, outputs: Sequence[OutputAxis]
+        self,
+        x: View,
+        y: View,
+        residual: View | None,
+        outputs: Sequence[OutputAxis],
+        by_row: bool = False,
     ) -> View:
         """Record the filter's steps from `x` into `y`, or into a tensor that takes its place."""
         b, filter_, shape = self._b, self._filter, y.shape
@@ -132,9 +140,21 @@ class _Application:
         taps = spec.windows[0].size * spec.windows[1].size
         pairs = x.size * spec.group_out if spec.transposed else y.size * spec.group_in
         b.meter.charge(0, maximum(taps * pairs, y.size))
+        tensors, padding = (
+            [x, y, *filter(None, [residual]), *self._parameters],
+            leading_padding(outputs),
+        )
+
+        def action(*rows: View) -> NativeAction:
+            def steps() -> list[Step]:
+                return filter_.steps(image(x), image(y), padding, b.threads, bool(rows))
+
+            return NativeAction(label, [*tensors, *rows], steps, access)
+
+        label, access = b.label, Access([y])
+        if by_row:
+            listable = x.dtype == FLOAT32 and filter_.method == "gemm"
+            access = Access([y], [x, *filter(None, [residual])], [2], action if listable else None)
         if y.size:
-            b.native(
-                [x, y, *filter(None, [residual]), *self._parameters],
-                lambda: filter_.steps(image(x), image(y), leading_padding(outputs), b.threads),
-            )
+            b.actions.append(action())
         return y

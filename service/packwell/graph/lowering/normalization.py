@@ -1,6 +1,6 @@
 """Lowers Softmax and the normalizations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,7 @@ def softmax(
     With `masked_zero`, a row of nothing but -inf gives zeros instead of NaNs.
     """
     axes, dtype = range(x.axis(axis), x.rank) if flatten else [x.axis(axis)], working_type(x)
-    peak: Any = b.reduced("max", x, axes, dtype)
-    shifted = ["sub", x, ["max", peak, float(np.finfo(dtype).min)] if masked_zero else peak]
-    powers = b.compute(["exp", shifted], dtype)
-    total = b.reduced("add", powers, axes, dtype)
+    shifted, powers, total = _exponentials(b, x, axes, bool(masked_zero))
     if not log:
         return b.compute(
             ["div", powers, ["max", total, 1.0] if masked_zero else total], x.dtype, True
@@ -95,13 +92,41 @@ def group_normalization(
 def rms_normalization(
     b: Builder, x: View, scale: View, *, axis: int = -1, epsilon: float = 1e-5
 ) -> View:
-    dtype = working_type(x)
-    squares = b.reduced("mean", b.compute(["mul", x, x], dtype), range(x.axis(axis), x.rank), dtype)
-    inverse = b.compute(["div", 1.0, ["sqrt", ["add", squares, epsilon]]], dtype)
-    return b.compute(["mul", ["mul", x, inverse], scale.broadcast(x.shape)], scale.dtype, True)
+    unit = _unit_rms(b, x, range(x.axis(axis), x.rank), epsilon)
+    return b.compute(["mul", unit, scale.broadcast(x.shape)], scale.dtype, True)
 
 
-def _statistics(b: Builder, x: View, axes: Sequence[int], epsilon: float) -> tuple[View, View]:
+def _exponentials(
+    b: Builder, x: View, axes: Sequence[int], finite_peak: bool = False
+) -> tuple[list[Any], View, View]:
+    """`x` less its maximum, the exponentials of that, and their sum."""
+    peak = b.reduced("max", x, axes, dtype := working_type(x))
+    shifted = ["sub", x, ["max", peak, float(np.finfo(dtype).min)] if finite_peak else peak]
+    powers = b.compute(["exp", shifted], dtype)
+    return shifted, powers, b.reduced("add", powers, axes, dtype)
+
+
+def _unit_rms(b: Builder, x: View, axes: Sequence[int], epsilon: View | float) -> list[Any]:
+    squares = b.reduced("mean", b.compute(["mul", x, x], dtype := working_type(x)), axes, dtype)
+    return ["mul", x, b.compute(["div", 1.0, ["sqrt", ["add", squares, epsilon]]], dtype)]
+
+
+def _standardized(b: Builder, x: View, axes: Sequence[int], epsilon: View) -> list[Any]:
+    mean, inverse = _statistics(b, x, axes, epsilon)
+    return ["mul", ["sub", x, mean], inverse]
+
+
+IN_PASSES: dict[str, Callable[..., list[Any]]] = {
+    "softmax": lambda b, x, axes: ["div", *_exponentials(b, x, axes)[1:]],
+    "standardize": _standardized,
+    "unit_rms": _unit_rms,
+}
+"""The row kernel's functions as expressions, after reductions over any axes."""
+
+
+def _statistics(
+    b: Builder, x: View, axes: Sequence[int], epsilon: View | float
+) -> tuple[View, View]:
     """Compute the mean and the inverse standard deviation, in two passes to avoid cancellation."""
     dtype = working_type(x)
     mean = b.reduced("mean", x, axes, dtype)

@@ -12,6 +12,7 @@ from typing import Any
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering import (
     arithmetic,
+    attention,
     filters,
     heads,
     indexing,
@@ -21,6 +22,7 @@ from packwell.graph.lowering import (
     products,
     quantization,
     resize,
+    row_map,
     runtime_filters,
     sampling,
     shapes,
@@ -47,10 +49,15 @@ _INTEGER_FUNCTIONS |= {"clamp", "prelu", "equal", "less", "where"}
 @dataclass(frozen=True)
 class Operation:
     lower: Callable[..., View | Sequence[View]]
-    planned: Collection[int] = ()  # the inputs whose values a plan depends on
+    planned: Collection[int] | Callable[[Mapping[str, Any]], Collection[int]] = ()
+    """The inputs whose values a plan depends on, by attributes if need be."""
     types: _Types | Callable[[Mapping[str, Any]], _Types] = None
     """Those of the first input that kernels compute, by attributes if need be. None is all."""
     folds: bool = True  # NumPy gives it the same bits on every CPU
+
+
+def _attention_shapes(attributes: Mapping[str, Any]) -> list[int]:
+    return [3 + each["operands"][0] for each in attributes["stages"] if each["kind"] == "reshape"]
 
 
 def _scatter_types(attributes: Mapping[str, Any]) -> _Types:
@@ -71,6 +78,7 @@ _rare = partial(Operation, types=_NONE, folds=False)
 OPERATIONS = {
     "Accumulate": _rare(cumulative.accumulate),
     "ArgExtreme": Operation(arithmetic.arg_extreme, types=(*_SMALL, "int16", "uint16")),
+    "Attention": Operation(attention.attention, planned=_attention_shapes, folds=False),
     "AveragePool": Operation(pooling.average_pool, types=_FLOATS, folds=False),
     "BatchNormalization": Operation(normalization.batch_normalization, types=_FLOATS),
     "BitCast": Operation(movement.bit_cast),
@@ -118,6 +126,7 @@ OPERATIONS = {
     "RepeatHeads": Operation(heads.repeat_heads),
     "Reshape": Operation(shapes.reshape, planned=[1]),
     "Resize": Operation(resize.resize, planned=[1, 2, 3], types=_resize_types),
+    "RowMap": Operation(row_map.row_map, folds=False),
     "ScatterElements": Operation(indexing.scatter_elements, types=_scatter_types),
     "ScatterND": Operation(indexing.scatter_nd, types=_scatter_types),
     "Shape": Operation(shapes.shape),
@@ -151,6 +160,7 @@ def folds(node: Node) -> bool:
 def planned_inputs(node: Node) -> list[Value]:
     """The inputs whose values the node's plan depends on: shapes, axes, scales and conditions."""
     positions = OPERATIONS[node.op].planned if node.op in OPERATIONS else [0] * (node.op == "If")
+    positions = positions(node.attributes) if callable(positions) else positions
     return list(filter(None, map(node.input, positions)))
 
 

@@ -13,14 +13,16 @@ import numpy as np
 
 from packwell.errors import Error
 from packwell.graph.ir import Node, Value
+from packwell.graph.lowering.actions import NativeAction
 from packwell.graph.lowering.builder import FLOAT32, MAX_RANK
 from packwell.graph.lowering.filters import add_residual
 from packwell.graph.lowering.operations import lower, planned_inputs
-from packwell.graph.lowering.recorder import NativeAction, Recorder
+from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View
 from packwell.graph.lowering.windows import Windows
 from packwell.operators.budget import Budget, Meter
 from packwell_kernels.elementwise import copy_kernel, gather_kernel
+from packwell_kernels.rows.selection import selection_kernel
 from packwell_kernels.runtime.symbols import Trace
 from packwell_kernels.runtime.thread_pool import ThreadPool
 from packwell_kernels.targets import Target
@@ -39,6 +41,7 @@ _SHAPES: dict[str, Sequence[Shape]] = {
     "ScatterElements": [(1,)] * 3,
     "ScatterND": [(1,), (1,), ()],
 }
+_LONG_ROW = 64
 # The examples have their own axes.
 _REPLACED = {"axis": 0, "batch_dims": 0, "block_size": 0, "num_groups": 1, "offset_group": 1}
 
@@ -52,6 +55,8 @@ def precompile(nodes: Iterable[Node], target: Target, pool: ThreadPool) -> None:
             kernels |= {
                 gather_kernel(target, t) for t in (FLOAT32, *(v.dtype for v in node.operands))
             }
+        if node.op == "Attention":
+            kernels.add(selection_kernel(target))
         if node.op == "Layer":
             kernels.update(node.attributes["layer"].kernels)
         if node.op not in _NO_EXAMPLE.split() and (kind := _kind(node)) not in seen:
@@ -74,6 +79,8 @@ def _kind(node: Node) -> str:
     if node.op == "Layer":
         stages = attributes["layer"].stages if node.input(1) else ()
         attributes = [(name, [np.size(each) for each in constants]) for name, constants in stages]
+    elif "tables" in attributes:
+        attributes = attributes | {"tables": [position for position, _ in attributes["tables"]]}
     return repr((node.op, attributes, [v and (v.dtype, _is_number(v)) for v in node.inputs]))
 
 
@@ -81,6 +88,8 @@ def _compile(b: Recorder, node: Node, free: Any) -> None:
     if node.op != "Layer":
         kept = (each for each in node.attributes.items() if not each[0].endswith("axes"))
         node = replace(node, attributes={name: _REPLACED.get(name, each) for name, each in kept})
+        if node.op in ("Attention", "RowMap"):
+            node.attributes["axis"] = -1
         if node.op == "Einsum":
             node.attributes["equation"] = "ab,bc->c"
         with suppress(Error):  # Then no input can run it, and the run will say why.
@@ -89,9 +98,10 @@ def _compile(b: Recorder, node: Node, free: Any) -> None:
     elif node.input(1):
         layer, given = node.attributes["layer"], _example(node.operands[1], ())
         add_residual(b, layer, View.dense((), node.output.dtype), given)
-    for action in b.finish():
+    for action in b.actions:
         if isinstance(action, NativeAction):
             action.steps()
+    b.finish()
 
 
 def _examples(node: Node, free: int) -> Iterator[Sequence[View | None]]:
@@ -100,6 +110,24 @@ def _examples(node: Node, free: int) -> Iterator[Sequence[View | None]]:
     if node.op in _SHAPES:
         inputs = [x, x] if node.op == "Einsum" else node.inputs
         yield _examples_of(inputs, _SHAPES[node.op])
+    elif node.op == "RowMap":  # long rows for the kernel, and short ones for the passes
+        tables = [position for position, _ in node.attributes.get("tables", ())]
+        for length in (_LONG_ROW, 2):
+            shapes = [
+                (2, length) if n in tables else (length,)
+                for n in range(len(node.inputs) - len(tables))
+            ]
+            yield _examples_of(node.inputs, shapes) + [
+                View.dense((2,), v.dtype) for v in node.operands[len(shapes) :]
+            ]
+    elif node.op == "Attention":  # the kernel, and with no keys the passes
+        planned = planned_inputs(node)
+        for keys in (2, 0):
+            shapes = [(1, 1), (1, keys), (keys, 1)]
+            level = View.of(np.array([1, keys]))
+            yield _examples_of(node.inputs, shapes) + [
+                level if v in planned else _example(v, (1,)) for v in node.operands[3:]
+            ]
     elif node.op == "KeyMask":
         heads = [View.dense((1,) * 4, FLOAT32)] * 2
         yield from ([View.dense(shape, x.dtype), *heads] for shape in [(1,), (1, 1)])

@@ -1,12 +1,20 @@
 """The builder that records a run's kernel steps, for the planner."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from packwell.graph.lowering.actions import (
+    Access,
+    Action,
+    NativeAction,
+    PythonAction,
+    conditional_inputs,
+    without_unread,
+)
 from packwell.graph.lowering.builder import FLOAT32, INT64, Builder, IndexCheck
 from packwell.graph.lowering.views import Buffer, Shape, View
 from packwell.operators.budget import Meter
@@ -21,8 +29,10 @@ from packwell_kernels.elementwise import (
 )
 from packwell_kernels.runtime.program import Step, divide_up
 from packwell_kernels.runtime.symbols import (
+    both,
     either,
     hint,
+    holds,
     is_static,
     select,
 )
@@ -30,45 +40,12 @@ from packwell_kernels.runtime.thread_pool import ThreadPool
 from packwell_kernels.targets import Target
 
 
-class NativeAction(NamedTuple):
-    """Kernel steps on these tensors. They are planned only once the run is within its budget."""
-
-    label: str
-    tensors: Sequence[View]
-    steps: Callable[[], Iterable[Step]]
-
-
-class PythonAction(NamedTuple):
-    """A function that runs between two native calls, and gets these tensors as arrays."""
-
-    label: str
-    tensors: Sequence[View]
-    function: Callable[..., None]
-
-
-class LoopAction(NamedTuple):
-    """Native actions that repeat. `advances` has the bytes that each one's tensors move a turn."""
-
-    label: str
-    turns: int
-    actions: Sequence[NativeAction]
-    advances: Sequence[Sequence[int]]
-
-    @property
-    def tensors(self) -> list[View]:
-        return [view for action in self.actions for view in action.tensors]
-
-
-Action = NativeAction | PythonAction | LoopAction
-
-
 class _Upsampling(NamedTuple):
-    """A `result` that is `source` with each element repeated, and the action that makes it."""
+    """A `result` that is `source` with each element repeated."""
 
     source: View
     repeats: Shape
     result: View
-    action: Action
 
 
 class Recorder(Builder):
@@ -81,22 +58,25 @@ class Recorder(Builder):
         self.label = ""  # of the node being lowered
         self._upsamplings: dict[Buffer, _Upsampling] = {}
         self.destination: View | None = None  # where its output should lie, to need no copy later
+        self._copies: dict[Buffer, View] = {}
+        self.surveys: dict[Hashable, tuple[View, ...]] = {}  # of masks, which layers often share
         self.status = View.dense([STATUS_WORDS], INT64)  # where kernels report a bad index
         self.checks: list[tuple[str, IndexCheck]] = []  # with their nodes' labels
 
-    def native(self, tensors: Sequence[View], steps: Callable[[], Iterable[Step]]) -> None:
-        self.actions.append(NativeAction(self.label, tensors, steps))
+    def native(
+        self,
+        tensors: Sequence[View],
+        steps: Callable[[], Iterable[Step]],
+        access: Access | None = None,
+    ) -> None:
+        self.actions.append(NativeAction(self.label, tensors, steps, access))
 
     def call(self, tensors: Sequence[View], function: Callable[..., None]) -> None:
         self.actions.append(PythonAction(self.label, tensors, function))
 
     def finish(self, outputs: Sequence[View] = ()) -> list[Action]:
         """Return the actions that are needed, and forget them: a cycle would delay an unload."""
-        uses = Counter(view.buffer for action in self.actions for view in action.tensors)
-        uses.update(view.buffer for view in outputs)
-        unread = {id(e.action) for buffer, e in self._upsamplings.items() if uses[buffer] == 1}
-        actions = [action for action in self.actions if id(action) not in unread]
-        self.actions, self._upsamplings = [], {}
+        actions, self.actions = without_unread(self.actions, outputs), []
         return actions
 
     def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
@@ -109,11 +89,13 @@ class Recorder(Builder):
 
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
         self.meter.charge(0, result.size * len(formula))
-        given = [_number(operand) if isinstance(operand, View) else operand for operand in operands]
+        given = list(map(as_number, operands))
         given, result = self._broadcast_upsampled(given, result)
+        tensors = [operand for operand in given if isinstance(operand, View)]
         self.native(
-            [*(operand for operand in given if isinstance(operand, View)), result],
+            [*tensors, result],
             lambda: [elementwise.map_step(self.target, formula, given, result, self.threads)],
+            Access([result], tensors, None, None, *conditional_inputs(formula, given)),
         )
 
     def _broadcast_upsampled(
@@ -148,7 +130,24 @@ class Recorder(Builder):
             self.native(
                 [source, result],
                 lambda: [elementwise.copy_step(self.target, source, result, self.threads)],
+                Access([result], [source]),
             )
+
+    def reshaped(self, source: View, shape: Sequence[int]) -> View:
+        result = super().reshaped(source, shape)
+        if result.buffer is not source.buffer:
+            self._copies[result.buffer] = source
+        return result
+
+    def before_reshaping(self, x: View) -> View:
+        """If `x` only transposes the copy that a Reshape made, give the same of the original."""
+        if x.buffer not in self._copies or x.rank != (source := self._copies[x.buffer]).rank:
+            return x
+        ordered = x.transposed(order := x.order)
+        facts = (x.offset == 0, *(a == b for a, b in zip(ordered.shape, source.shape, strict=True)))
+        if not (holds(functools.reduce(both, facts)) and ordered.is_dense()):
+            return x
+        return source.transposed([order.index(axis) for axis in range(x.rank)])
 
     def gather(
         self, source: View, positions: Mapping[int, Positions], result: View, fill: float
@@ -165,7 +164,9 @@ class Recorder(Builder):
         else:
             self.meter.charge(0, result.size)
             arguments = (self.target, source, positions, result, fill, self.threads)
-            self.native([source, result], lambda: [elementwise.gather_step(*arguments)])
+            self.native(
+                [source, result], lambda: [elementwise.gather_step(*arguments)], Access([result])
+            )
 
     def take(self, source: View, indices: View, result: View, along: IndexCheck) -> None:
         self._index(source, indices, result, along, puts=False)
@@ -176,11 +177,15 @@ class Recorder(Builder):
         assert reduction == "none"
         self._index(result, indices, values, along, puts=True)
 
+    def indexed_axis(self, label: str, x: View, along: IndexCheck) -> IndexedAxis:
+        """Describe an axis to a kernel that checks indices, and note how to word its report."""
+        self.checks.append((label, along))
+        size, stride = x.shape[along.axis], x.strides[along.axis]
+        return IndexedAxis(size, stride, -size * along.from_end, len(self.checks))
+
     def _index(self, x: View, indices: View, values: View, along: IndexCheck, puts: bool) -> None:
         self.meter.charge(0, 4 * values.size)
-        self.checks.append((self.label, along))
-        size, stride = x.shape[along.axis], x.strides[along.axis]
-        axis = IndexedAxis(size, stride, -size * along.from_end, len(self.checks))
+        axis = self.indexed_axis(self.label, x, along)
         tensors = [x.sliced(along.axis, 0, 1).broadcast(values.shape), indices, values]
         self.native(
             [*tensors, self.status],
@@ -196,8 +201,8 @@ class Recorder(Builder):
         )
 
     def mark_upsampled(self, source: View, repeats: Shape, result: View) -> None:
-        """Note that the last action only repeated each element, so that a map can do without it."""
-        self._upsamplings[result.buffer] = _Upsampling(source, repeats, result, self.actions[-1])
+        """Note that `result` only repeats each element, so that a map can do without it."""
+        self._upsamplings[result.buffer] = _Upsampling(source, repeats, result)
 
     def reduce(
         self, function: str, source: View, axes: Sequence[int], result: View, divisor: int = 1
@@ -232,10 +237,9 @@ class Recorder(Builder):
             self.map([["cast", 0]], [total], result)
 
 
-def _number(operand: View) -> View | float:
+def as_number(operand: View | float) -> View | float:
     """Turn a constant of one element into a number, which the kernel keeps in a register."""
-    data = operand.buffer.data
-    if data is None or not operand.buffer.is_number:
-        return operand
-    number: float = data.view(operand.dtype).item()
-    return number
+    if isinstance(operand, View) and operand.buffer.is_number:
+        number: float = np.asarray(operand.buffer.data).view(operand.dtype).item()
+        return number
+    return operand

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.recorder import LoopAction, NativeAction, Recorder
+from packwell.graph.lowering.actions import LoopAction, NativeAction
+from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Buffer, View
 
 _TURN_COST = 2000  # the multiply-adds that a turn's steps take to start
@@ -30,7 +31,8 @@ def native_scan(
         raise InvalidParameter(f"the scanned inputs have the lengths {lengths}, which must agree")
     b.meter.charge_turns(turns)
     states = [b.copied(x) for x in inputs[: end - num_scan_inputs]]
-    slices, first, work = _Slices(), len(b.actions), b.meter.multiply_adds
+    slices, work, outer = _Slices(), b.meter.multiply_adds, (b.actions, b.surveys)
+    b.actions, b.surveys = [], {}
 
     made = body(
         [*states, *map(slices.of, sequences, scan_input_directions or zeros), *inputs[end:]]
@@ -44,7 +46,9 @@ def native_scan(
     _carry(b, carried, states)
 
     b.meter.charge(0, turns * (b.meter.multiply_adds - work + _TURN_COST))
-    b.actions[first:] = [slices.loop(label, turns, b.actions[first:])]
+    loop = slices.loop(label, turns, b.actions)
+    b.actions, b.surveys = outer
+    b.actions.append(loop)
     axes = zip(stacks, scan_output_axes or zeros, strict=False)
     return [*states, *(stack.moved(0, stack.axis(axis)) for stack, axis in axes)]
 

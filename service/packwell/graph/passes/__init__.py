@@ -3,6 +3,7 @@
 from packwell.graph.ir import Graph
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.passes.activation_fusion import fuse_activations
+from packwell.graph.passes.attention_fusion import fuse_attention
 from packwell.graph.passes.common_subexpressions import merge_common_subexpressions
 from packwell.graph.passes.constant_folding import (
     fold_constants,
@@ -11,8 +12,10 @@ from packwell.graph.passes.constant_folding import (
 )
 from packwell.graph.passes.elementwise_fusion import fuse_elementwise
 from packwell.graph.passes.layer_fusion import fuse_layers
+from packwell.graph.passes.padding import delay_layers, guard_masked_sums
 from packwell.graph.passes.quantization import decompose_quantization, skip_requantization
 from packwell.graph.passes.rank_inference import infer_ranks
+from packwell.graph.passes.row_fusion import fuse_lookups, make_row_maps
 
 
 def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True) -> None:
@@ -31,5 +34,11 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True) -> None:
     if fuse:
         merge_common_subexpressions(graph)
         decompose_quantization(graph)
+        fuse_attention(graph)
+        make_row_maps(graph)
+        if any(node.op == "Attention" for node in graph.nodes):
+            guard_masked_sums(graph)
+            delay_layers(graph)
         fuse_elementwise(graph)
+        fuse_lookups(graph)
     meter.charge_weights(sum(data.nbytes for data in graph.constants().values()))

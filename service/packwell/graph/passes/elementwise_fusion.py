@@ -2,9 +2,10 @@
 
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.operations import lacks_kernel
-from packwell_kernels.runtime.program import MAX_OPERANDS
 
 _MOST_TERMS = 32
+_MOST_TENSORS = 7  # Their tiles stay in L1, and a step has operands to spare for its reductions.
+_FORMULAS = ("Map", "RowMap")
 
 
 def fuse_elementwise(graph: Graph) -> None:
@@ -12,7 +13,7 @@ def fuse_elementwise(graph: Graph) -> None:
     readers = {value: set(nodes) for value, nodes in graph.consumers().items()}
     merged: set[Node] = set()
     for node in reversed(graph.nodes):
-        candidates = node.operands if node.op == "Map" and node not in merged else []
+        candidates = node.operands if node.op in _FORMULAS and node not in merged else []
         while candidates:
             value = candidates.pop()
             source = producers.get(value)
@@ -27,7 +28,9 @@ def fuse_elementwise(graph: Graph) -> None:
 
 def _merge(source: Node, node: Node) -> bool:
     """Inline `source` into the formula of `node`, if that keeps its meaning."""
-    if source.op != "Map" or (source.function == "cast" and source.output.dtype.name != "float32"):
+    if source.op not in _FORMULAS or source.op == node.op == "RowMap":
+        return False
+    if source.function == "cast" and source.output.dtype.name != "float32":
         return False  # a narrowing cast rounds, and only its store does that
     kept = [value for value in node.operands if value is not source.output]
     inputs = list(dict.fromkeys([*source.operands, *kept]))
@@ -38,7 +41,7 @@ def _merge(source: Node, node: Node) -> bool:
         [*node.operands, node.output],
         [*inputs, node.output],
     )
-    if tensors >= MAX_OPERANDS or len(first) + len(second) > _MOST_TERMS:
+    if tensors > _MOST_TENSORS or len(first) + len(second) > _MOST_TERMS:
         return False
     if not all(map(_computes_in_f32, groups)) or lacks_kernel(source) or lacks_kernel(node):
         return False
@@ -51,6 +54,8 @@ def _merge(source: Node, node: Node) -> bool:
         moved = [*(places[value] for value in part.operands), *range(start, start + len(terms))]
         formula += [[name, *(moved[n] for n in arguments)] for name, *arguments in terms]
     node.inputs, node.attributes["formula"] = list(inputs), formula
+    if source.op == "RowMap":
+        node.op, node.attributes = source.op, source.attributes | node.attributes
     return True
 
 

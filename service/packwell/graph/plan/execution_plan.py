@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from packwell.graph.lowering.recorder import LoopAction, NativeAction, PythonAction
+from packwell.graph.lowering.actions import LoopAction, NativeAction, PythonAction
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.planner import Lowered

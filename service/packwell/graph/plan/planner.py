@@ -7,16 +7,18 @@ from itertools import groupby
 from typing import NamedTuple
 
 from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.lowering.actions import Action
 from packwell.graph.lowering.builder import IndexCheck
 from packwell.graph.lowering.constant_folder import ConstantFolder
 from packwell.graph.lowering.movement import places_in
 from packwell.graph.lowering.operations import folds, lower
-from packwell.graph.lowering.recorder import Action, Recorder
+from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.scan import native_scan
 from packwell.graph.lowering.shape_folder import fold_symbols
 from packwell.graph.lowering.shapes import scalar
 from packwell.graph.lowering.views import View
-from packwell.operators.budget import Meter
+from packwell.graph.plan.row_skipping import skip_rows
+from packwell.operators.budget import Budget, Meter
 from packwell.operators.parameters import error_context
 from packwell_kernels.runtime.symbols import (
     holds,
@@ -63,7 +65,10 @@ def lower_graph(
         taken.add(view.buffer)
         outputs.append(view)
     outputs += [recorder.status] * bool(recorder.checks)
-    return Lowered(recorder.finish(outputs), inputs, outputs, recorder.meter, recorder.checks)
+    actions = recorder.finish(outputs)
+    if any(node.op == "Attention" for node in graph.nodes):
+        actions = skip_rows(recorder, actions, outputs)
+    return Lowered(actions, inputs, outputs, recorder.meter, recorder.checks)
 
 
 class _Lowering:
@@ -80,11 +85,18 @@ class _Lowering:
         views = self.views
         views.update((value, View.of_constant(data)) for value, data in graph.constants().items())
         views.update(zip((port.value for port in graph.inputs), inputs, strict=True))
+        computed = set(graph.needed_for([port.value for port in graph.outputs], but="Shape"))
+        recorder = self.recorder
+        unread = Recorder(Meter(Budget()), recorder.target, recorder.pool)
         for node in graph.nodes:
+            # Of some nodes only the shape is wanted, as of scores that an Attention never stores.
+            self.recorder = recorder if node in computed else unread
             self.recorder.label = node.label
             self.recorder.destination = self._destinations.get(node.output)
             made = self._control_flow(node) if node.bodies else self._operation(node)
             views.update(zip(node.outputs, map(_as_tensor, made), strict=True))
+        unread.finish()
+        self.recorder = recorder
         return [views[port.value] for port in graph.outputs]
 
     def _operation(self, node: Node) -> Sequence[View]:
