@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import click
 import numpy as np
@@ -19,19 +20,24 @@ from packwell_kernels.runtime.program import aligned_empty
 _NUMPY = {"f32": np.float32, "f16": np.float16, "qs8": np.int8, "qu8": np.int8}
 _FLOAT_PEERS = "XNNPACK", "ONNX Runtime", "OpenVINO"
 _INTEGER_PEER = "XNNPACK qs8"
+_RUNS = 5  # A ratio is their median.
 
 
 @dataclass(frozen=True)
 class Result:
     layer: Layer
-    seconds: dict[str, float]
+    runs: Sequence[dict[str, float]]  # each contender's seconds
     limit: float  # multiply-adds a second
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {name: median(run[name] for run in self.runs) for name in self.runs[0]}
 
     def ratio(self, dtype: str) -> float:
         """A type that no peer has for this layer, as f16 on x86, races their f32."""
         raced = dtype == "qs8" and _INTEGER_PEER in self.seconds
         peers = [_INTEGER_PEER] if raced else self.seconds.keys() & _FLOAT_PEERS
-        return min(self.seconds[peer] for peer in peers) / self.seconds[dtype]
+        return median(min(run[peer] for peer in peers) / run[dtype] for run in self.runs)
 
 
 def operator_for(
@@ -86,9 +92,10 @@ def measure(layer: Layer, dtypes: Sequence[str], pool: pw.ThreadPool, rounds: in
         contenders["XNNPACK"] = xnnpack.prepare(layer, np.float32, threads)
         if "qs8" in dtypes:
             contenders[_INTEGER_PEER] = xnnpack.prepare(layer, np.int8, threads)
-    seconds = race(contenders, rounds, 0.02)
-    seconds["OpenVINO"] = min(seconds["OpenVINO"], seconds.pop("OpenVINO NHWC"))
-    return Result(layer, seconds, multiply_adds / seconds.pop("limit"))
+    runs = [race(contenders, rounds, 0.01) for _ in range(_RUNS)]
+    for seconds in runs:
+        seconds["OpenVINO"] = min(seconds["OpenVINO"], seconds.pop("OpenVINO NHWC"))
+    return Result(layer, runs, multiply_adds / median(seconds.pop("limit") for seconds in runs))
 
 
 def _cells(result: Result) -> dict[str, str]:
@@ -123,7 +130,7 @@ def report(title: str, results: Sequence[Result]) -> None:
 @click.command()
 @click.argument("only", nargs=-1)
 @click.option("--threads", type=int, multiple=True, default=(1, 2))
-@click.option("--rounds", default=7)
+@click.option("--rounds", default=3)
 @click.option("--chart", "chart_path", type=click.Path(path_type=Path), help="A picture to write.")
 def main(only: Sequence[str], threads: Sequence[int], rounds: int, chart_path: Path | None) -> None:
     """Time every layer, or ONLY these sets and layers."""

@@ -113,6 +113,8 @@ SETS = {
         _up("dcgan-0", (1, 1, 100), 1024, 4),
         _up("dcgan-1", (4, 4, 1024), 512, 4, 2, 1),
         _up("mask-head", (160, 160, 24), 1, 2, 2),
+        _depthwise("convnext-28", (28, 28, 192), 7, 1, 3),
+        _depthwise("efficientnet-56s2", (56, 56, 144), 5, 2, 2),
         _dense("resnext", (28, 28, 256), 256, 3, 1, 1, groups=32),
         _dense("to-grey", (128, 128, 32), 1, 5, 1, 2),
         _dense("patches", (224, 224, 3), 192, 16, 16),

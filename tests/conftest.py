@@ -44,3 +44,18 @@ def target(request, monkeypatch):
 @pytest.fixture(scope="session")
 def pools():
     return pw.ThreadPool(1), pw.ThreadPool(2)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Targets of one width differ only in their 8-bit products, so one of them tests the rest."""
+    first = {row.lanes: row.name for row in reversed(runnable_targets()) if row.name != "generic"}
+    repeats = {row.name for row in runnable_targets()} - {*first.values(), "generic"}
+
+    def is_repeat(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        name = given.get("target") if "target" in item.fixturenames else None
+        is_8_bits = given.get("dtype") in ("qs8", "qu8") or "integer" in item.path.name
+        return isinstance(name, str) and name in repeats and not is_8_bits
+
+    config.hook.pytest_deselected(items=[item for item in items if is_repeat(item)])
+    items[:] = [item for item in items if not is_repeat(item)]

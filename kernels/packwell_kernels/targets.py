@@ -1,7 +1,9 @@
 """The table of CPU targets, which holds everything that differs between instruction sets."""
 
 import ctypes
+import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -40,6 +42,17 @@ class Target:
     dot: DotProduct
     converts_f16: bool = True
     masked_stores: bool = False  # AVX2 has them, but they take 18 cycles on AMD cores
+    slow_f16_loads: bool = False  # converting takes a multiplier's turn, as on Intel's AVX-512
+    deepest_wide_panel: float = math.inf  # Deeper ones are two vectors wide, for two to fit in L2.
+    extends: str = ""  # another target, whose layouts and kernels this one shares
+
+    @property
+    def base(self) -> "Target":
+        return TARGETS[self.extends] if self.extends else self
+
+    @property
+    def has_amx(self) -> bool:
+        return "amx-int8" in self.features
 
     @property
     def runs_here(self) -> bool:
@@ -49,6 +62,8 @@ class Target:
 HOST_ARCHITECTURE: str = llvm.get_process_triple().split("-")[0]
 
 _AT_HWCAP = 16
+_L2_CACHE_SIZE = 191  # glibc's number for it in sysconf
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 _ARM_CAPABILITIES = {"neon": 1, "dotprod": 20}
 
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -62,16 +77,22 @@ _AVX512BW = Target(
     panel_vectors=range(3, 5),
     dot=DotProduct(2, True, "llvm.x86.avx512.pmaddw.d.512"),
     masked_stores=True,
+    slow_f16_loads=True,
+    deepest_wide_panel=4095,
+)
+_AVX512 = replace(
+    _AVX512BW,
+    name="avx512",
+    features=(*_AVX512BW.features, "avx512vnni"),
+    dot=DotProduct(4, False, "llvm.x86.avx512.vpdpbusd.512", accumulates=True),
 )
 
 # Fastest first: detection takes the first row that this CPU can run.
 _ROWS = (
     replace(
-        _AVX512BW,
-        name="avx512",
-        features=(*_AVX512BW.features, "avx512vnni"),
-        dot=DotProduct(4, False, "llvm.x86.avx512.vpdpbusd.512", accumulates=True),
+        _AVX512, name="amx", features=(*_AVX512.features, "amx-tile", "amx-int8"), extends="avx512"
     ),
+    _AVX512,
     _AVX512BW,
     Target(
         name="avx2",
@@ -138,4 +159,18 @@ def _host_features() -> frozenset[str]:
         # LLVM reads /proc/cpuinfo there, which an emulator may pass on from its own host.
         capabilities = ctypes.CDLL(None).getauxval(_AT_HWCAP)
         return frozenset(name for name, bit in _ARM_CAPABILITIES.items() if capabilities >> bit & 1)
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    # Linux gives a process the tile registers only if it asks, and may say no.
+    if "amx-tile" in features and ctypes.CDLL(None).syscall(
+        _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA
+    ):
+        features.remove("amx-tile")
+    return frozenset(features)
+
+
+@cache
+def l2_bytes() -> int:
+    """One core's L2 cache, which sizes blocks of work. It is taken to be 512 KiB to 2 MiB."""
+    with suppress(OSError, ValueError):
+        return min(max(os.sysconf(_L2_CACHE_SIZE), 512 << 10), 2 << 20)
+    return 512 << 10

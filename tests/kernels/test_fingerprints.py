@@ -15,8 +15,11 @@ from packwell_kernels.targets import TARGETS
 def test_every_layout_is_as_released(target):
     """When a packer changes on purpose, expect its new name here. Stores will pack again."""
     for dtype in DATATYPES.values():
-        for layout in {choose_method(each, target).layout for each in fingerprints._probes(dtype)}:
-            assert fingerprints.layout_name(layout, dtype, target) == layout, dtype.name
+        for layout in {
+            choose_method(each, target).layout for each in fingerprints._probes(dtype, target)
+        }:
+            is_later = layout.startswith(("dots1", "groups1", "gemm1n"))
+            assert (fingerprints.layout_name(layout, dtype, target) != layout) == is_later
 
 
 def test_a_changed_packer_does_not_use_old_entries(tmp_path, monkeypatch):

@@ -13,9 +13,12 @@ from packwell_kernels.spatial.sliding_window import SlidingWindow
 from packwell_kernels.targets import HOST_ARCHITECTURE, TARGETS
 
 VECTORS = {"avx512": "zmm", "avx512bw": "zmm", "avx2": "ymm", "neon": r"(\.4s|\.8h|\.16b|\bq\d)"}
+VECTORS["amx"] = "zmm"
 VECTORS["generic"] = {"x86_64": "xmm", "aarch64": VECTORS["neon"]}[HOST_ARCHITECTURE]
 FLOAT_PRODUCTS = {"avx512": "vfmadd", "avx512bw": "vfmadd", "avx2": "vfmadd", "neon": "fmla"}
+FLOAT_PRODUCTS["amx"] = "vfmadd"
 INTEGER_PRODUCTS = {
+    "amx": "tdpbusd",
     "avx512": "vpdpbusd",
     "avx512bw": "vpmaddwd",
     "avx2": "vpmaddwd",
@@ -42,9 +45,8 @@ def kernels(name, dtype, shape, **parameters):
 def test_dense_filters(name, dtype):
     product, *others = map(assembly, kernels(name, dtype, (64, 3, 3, 16)))
     products = INTEGER_PRODUCTS if DATATYPES[dtype].quantized else FLOAT_PRODUCTS
-    assert (
-        len(re.findall(f"{products.get(name, '(mul|mla|madd)')}.*{VECTORS[name]}", product)) >= 12
-    )
+    instruction = products.get(name, "(mul|mla|madd)")
+    assert len(re.findall(f"{instruction}.*({VECTORS[name]}|tmm)", product)) >= 12
     assert all(re.search(VECTORS[name], other) for other in others)
 
 

@@ -188,3 +188,24 @@ def test_a_stride_far_above_the_kernel_packs_no_more_than_the_kernel():
     assert operator.entry.nbytes < 1024
     y = operator(np.float32([1, 2]).reshape(1, 1, 2, 1)).ravel()
     assert (len(y), y[0], y[-1], set(y[1:-1])) == (10**6 + 1, 8, 9, {7})
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs", "kernel"),
+    [(1, 32, 1, 5), (1, 24, 2, 3), (1, 12, 1, 9), (8, 2, 2, 3), (12, 4, 4, 2), (4, 8, 8, 3)],
+)
+def test_filters_with_few_outputs_in_a_group(target, dtype, pools, groups, inputs, outputs, kernel):
+    for stride, dilation in [((1, 1), (1, 1)), ((2, 2), (1, 2))]:
+        shapes = (2, 19, 23), (1, 11, 140)
+        geometry = (kernel, kernel), stride, dilation, (1, 2, 0, 3), groups, (0, 0)
+        pitches = groups * inputs + 3, groups * outputs + 1
+        Problem(False, shapes, inputs, outputs, *geometry, *pitches, clamp=(40, 200)).check(
+            dtype, pools
+        )
+
+
+@every_type
+def test_a_very_deep_filter(target, dtype, pools):
+    geometry = (2, 2), (1, 1), (1, 1), (1, 0, 0, 1), 1, (0, 0)
+    Problem(False, ((1, 7, 7),), 1031, 70, *geometry).check(dtype, pools)

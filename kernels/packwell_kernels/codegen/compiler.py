@@ -103,15 +103,18 @@ def generated(
     generate: Callable[Concatenate[FunctionBuilder, Specification], None],
     *,
     arity: int = TASK_ARITY,
+    extended: bool = False,
 ) -> Callable[Concatenate[Target, Specification], Kernel]:
     """Turn `generate(code, *specification)` into `f(target, *specification) -> Kernel`.
 
     The specification is positional and hashable, and its `repr` must identify it, since that names
-    the cached code.
+    the cached code. Unless it uses an `extended` target's own instructions, it is its base's.
     """
 
     @cache
     def kernel(target: Target, /, *specification: object) -> Kernel:
+        if target.extends and not extended:
+            return kernel(target.base, *specification)
         return Kernel(generate, arity, target, specification)
 
     return kernel  # type: ignore[return-value]

@@ -41,10 +41,10 @@ class Emitter:
         lanes = [(type_ * 1).llvm(convert(number)) for number in each]
         return Value(self, type_, lanes[0] if type_.lanes == 1 else type_.llvm(lanes))
 
-    def stack(self, element: Type, count: int) -> Pointer:
+    def stack(self, element: Type, count: int, alignment: int | None = None) -> Pointer:
         """Allocate `count` elements in the function's frame."""
         room = self._frame.alloca(ir.ArrayType(element.llvm, count))
-        room.type = ir.PointerType()
+        room.type, room.align = ir.PointerType(), alignment
         return Pointer(self, element, room)
 
     def intrinsic(self, name: str, result: Type, *arguments: Value | Pointer) -> Value:

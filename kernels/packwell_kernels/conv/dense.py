@@ -14,12 +14,15 @@ from packwell_kernels.conv.winograd_transforms import Scheme
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage
 from packwell_kernels.geometry import Image, Window
+from packwell_kernels.runtime.interleaving import interleaved, run_shares
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.runtime.symbols import (
     both,
     maximum,
 )
 from packwell_kernels.targets import Target
+
+_INTERLEAVED_BYTES = 128 * 1024
 
 
 class _Choice(NamedTuple):
@@ -68,15 +71,25 @@ class Dense(Method):
                 WinogradGemm(filter_, target, each, scheme) for each in subconvolutions
             ]
             self.name = "winograd"
-            self.layout = f"winograd1-{scheme.inputs}-{target.name}"
+            self.layout = f"winograd1-{scheme.inputs}-{target.base.name}"
         else:
             subconvolutions = filter_.subconvolutions(merged=True)
-            self._products = [IndirectGemm(filter_, target, each) for each in subconvolutions]
+            self._products = products = [
+                IndirectGemm(filter_, target, each) for each in subconvolutions
+            ]
             pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
             self.name = "gemm" if pointwise else "igemm"
-            self.layout = f"gemm1-{target.name}"
-        self.tasks = (self._products[0].task,)
+            self.layout = (
+                f"gemm1{'n' * any(each.is_narrow for each in products)}-{target.base.name}"
+            )
         *self._offsets, self.nbytes = 0, *accumulate(each.nbytes for each in self._products)
+        # Phases that take turns read and write a band while it is in the cache, with their weights.
+        # A first pass that writes the gaps must come before them.
+        has_gaps = not subconvolutions[0][0].window.size
+        self._interleaves = (
+            len(subconvolutions) > 1 and not has_gaps and self.nbytes <= _INTERLEAVED_BYTES
+        )
+        self.tasks = (self._products[0].task, *[run_shares] * self._interleaves)
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         for product, offset in zip(self._products, self._offsets, strict=True):
@@ -98,7 +111,7 @@ class Dense(Method):
             reaches = both(y.positions > 0, x.positions > 0)
             y, x = (each._replace(positions=maximum(each.positions, 1)) for each in (y, x))
             steps.append(product.step(packed[offset:], problem, y, x).only_if(reaches))
-        return steps
+        return [interleaved(steps)] if self._interleaves else steps
 
 
 def _as_one_row(image: Image) -> Image:

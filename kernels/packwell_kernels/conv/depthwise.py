@@ -32,6 +32,7 @@ class _WeightedSum:
     epilogue: Epilogue
     multiplies: bool  # an input channel has several outputs, so a vector's results lie apart
     strips: ClassVar[tuple[int, ...]] = 8, 4, 2, 1  # eight sums keep two multipliers busy
+    sums_channels: ClassVar[bool] = False
 
     @property
     def dtype(self) -> DataType:

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 from blake3 import blake3
 
+from packwell_kernels.codegen.types import F32
 from packwell_kernels.conv.filters import Filter
 from packwell_kernels.conv.methods import choose_method
 from packwell_kernels.datatypes import Array, DataType
@@ -42,7 +43,7 @@ def layout_name(layout: str, dtype: DataType, target: Target) -> str:
 
 def fingerprint(layout: str, dtype: DataType, target: Target) -> str:
     digest = blake3(f"{layout} {dtype.name}".encode())
-    methods = ((probe, choose_method(probe, target)) for probe in _probes(dtype))
+    methods = ((probe, choose_method(probe, target)) for probe in _probes(dtype, target))
     alike = [(probe, method) for probe, method in methods if method.layout == layout]
     assert alike, f"no probe has the layout {layout}"
     for probe, method in alike:
@@ -52,7 +53,7 @@ def fingerprint(layout: str, dtype: DataType, target: Target) -> str:
     return digest.hexdigest(4)
 
 
-def _probes(dtype: DataType) -> Iterator[Filter]:
+def _probes(dtype: DataType, target: Target) -> Iterator[Filter]:
     """Small filters that between them take every method, and each branch of its packer."""
     shapes = [
         # transposed, groups, inputs, outputs, window
@@ -68,6 +69,11 @@ def _probes(dtype: DataType) -> Iterator[Filter]:
         *((False, groups, 1, 1, Window(3)) for groups in (3, 5, 9, 17)),  # depthwise
         *((True, groups, 1, 2, Window(3, 2)) for groups in (3, 5, 9, 17)),
     ]
+    if not dtype.quantized:
+        shapes += [(False, 1, inputs, 1, Window(3)) for inputs in (12, 24, 32)]  # few outputs
+        shapes += [(False, 16, 2, 2, Window(3))]  # small groups
+    if dtype.stored == F32 and target.deepest_wide_panel < 4096:
+        shapes += [(False, 1, 4096, 33, Window(1))]  # narrow panels
     for number, (transposed, groups, inputs, outputs, window) in enumerate(shapes):
         zero_points = (3, (number % 2 * 5,)) if dtype.quantized else (0, (0,))
         yield Filter(dtype, transposed, groups, inputs, outputs, (window, window), *zero_points)

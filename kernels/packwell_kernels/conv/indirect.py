@@ -1,31 +1,38 @@
 """Packs and plans one subconvolution as an indirect GEMM. `indirect_task` runs it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.codegen.types import F32
 from packwell_kernels.conv.blocks import Blocks, partition
 from packwell_kernels.conv.columns import Columns
 from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
 from packwell_kernels.conv.staging import Staging, joins_taps, most_positions, patch_length
 from packwell_kernels.datatypes import Array
+from packwell_kernels.gemm import amx, widening
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.operands import middle
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
 from packwell_kernels.runtime.program import Field, Step, divide_up, round_up
 from packwell_kernels.runtime.symbols import (
+    both,
+    is_static,
     maximum,
     minimum,
     select,
 )
-from packwell_kernels.targets import Target
+from packwell_kernels.targets import Target, l2_bytes
 
-_PATCH_BYTES = 160 * 1024  # a third of a small L2, which also holds a panel and the next
-_MOST_POSITIONS = 512  # their rows and their results stay in the cache from panel to panel
+_PATCH_BYTES = l2_bytes() * 5 // 16  # It also holds a panel and the next.
+_MOST_POSITIONS = max(512, l2_bytes() // 2048)  # Their rows and results stay there too.
 _FEWEST_POSITIONS = 96
+_ROWS_PER_FETCH = 8  # Fewer rows take as long as so many, since they wait for the weights.
+_GATHERED_BYTES = 512 * 1024  # of a block's rows for the matrix unit, whose CPUs have 2 MiB of L2
 _RESIDENT_BYTES = 128 * 1024  # weights that stay in L2 from block to block
 
 
@@ -44,18 +51,43 @@ class IndirectGemm:
         self._run = filter_.group_in * (across.size if joins_taps(across) else 1)
         self._depth = runs * divide_up(self._run, self._operands.depth)
         self._columns = Columns(filter_, subconvolution, target.lanes, self._depth)
+        is_deep = filter_.dtype.stored == F32 and self._depth > target.deepest_wide_panel
+        self.is_narrow = is_deep and len(self._columns) > 2 * target.lanes
         self.panels = Panels(
-            target, self._operands, filter_.groups, len(self._columns), runs, self._run
+            target,
+            self._operands,
+            filter_.groups,
+            len(self._columns),
+            runs,
+            self._run,
+            self.is_narrow,
         )
         self.nbytes = self.panels.nbytes
 
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
-        choices = (False, True) if self._pointwise else (False,)
-        return [
-            k
-            for single_row in choices
-            for k in self.panels.kernels(epilogue, self._columns.stores, single_row)
+        panels, stores = self.panels, self._columns.stores
+        kernels = [
+            *panels.kernels(epilogue, stores),
+            *panels.kernels(epilogue, stores, self._pointwise),
         ]
+        if panels.widened_bytes:
+            kernels += [*panels.kernels(epilogue, stores, widened=True), self._widen]
+        return kernels + [amx.gather_rows(self._target)] * panels.on_amx
+
+    @property
+    def _widen(self) -> Kernel:
+        return widening.widen_panel(self._target, self._filter.dtype)
+
+    def _addresses(self, epilogue: Epilogue, is_one_row: int, widens: int) -> list[int]:
+        """Each panel's micro-kernel. Only a choice that some shape makes is compiled."""
+        kernels = [k.address for k in self.panels.kernels(epilogue, self._columns.stores)]
+        for name, condition in {"single_row": is_one_row, "widened": widens}.items():
+            if not is_static(condition) or condition:
+                special = self.panels.kernels(epilogue, self._columns.stores, **{name: True})
+                kernels = list(
+                    map(partial(select, condition), (k.address for k in special), kernels)
+                )
+        return kernels
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         filter_, phases = self._filter, self.subconvolution[0].width * self.subconvolution[1].width
@@ -82,23 +114,29 @@ class IndirectGemm:
         staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
         epilogue = Epilogue.of(filter_.dtype, stages)
         segments, segment_ranges = self._columns.segments(self.panels, result)
-        kernels = [k.address for k in self.panels.kernels(epilogue, self._columns.stores)]
-        if self._pointwise:
-            for_one_row = self.panels.kernels(epilogue, self._columns.stores, single_row=True)
-            kernels = [
-                select(y.positions * x.positions == 1, special.address, usual)
-                for special, usual in zip(for_one_row, kernels, strict=True)
-            ]
+        positions = blocks.block_height * blocks.block_width
+        is_one_row = both(self._pointwise, y.positions * x.positions == 1)
+        widens = both(self.panels.widened_bytes > 0, positions >= widening.FEWEST_ROWS)
+        kernels = self._addresses(epilogue, is_one_row, widens)
+        gathers = amx.gather_rows(self._target).address if self.panels.on_amx else 0
         panel_records = np.column_stack(
             [
                 np.array(kernels, object),
                 self.panels.offsets[:-1],
                 np.diff(self.panels.offsets),
                 self.panels.first_columns[:-1],
+                self.panels.widths,
                 segment_ranges,
                 self._columns.boxes(self.panels, (y, x), result),
             ]
         )
+        shrinks = self._windows == (Window(1),) * 2 and filter_.dtype.stored == F32
+        shrinks = shrinks and filter_.group_in > len(self._columns)
+        elements = (
+            positions * source.pixel_stride if shrinks else _block_outputs(blocks, result, y, x)
+        )
+        # With few weights, it is the larger of the input and the output that waits for memory.
+        prefetched = elements * epilogue.result.size * (self.nbytes <= _RESIDENT_BYTES)
         job = Job[Field](
             blocks=blocks,
             staging=staging.table,
@@ -122,40 +160,41 @@ class IndirectGemm:
             origin_across=x.output_origin * result.pixel_stride,
             step_down=y.output_step * result.row_pitch,
             step_across=x.output_step * result.pixel_stride,
-            prefetched_results=self._prefetched_results(blocks, result, y, x)
-            * epilogue.result.size,
+            prefetched_bytes=prefetched,
+            prefetches_source=shrinks,
             has_residual=epilogue.has_residual,
             is_listed=problem.is_listed,
             patch_bytes=round_up(staging.nbytes),
+            rows_bytes=round_up(rows_bytes(positions)),
+            gather_rows=select(is_one_row, 0, gathers),
+            widen_panel=select(widens, self._widen.address, 0) if self.panels.widened_bytes else 0,
         )
-        scratch = job.patch_bytes + rows_bytes(blocks.block_height * blocks.block_width)
+        workspace = (
+            amx.workspace_bytes(positions, self._depth) if gathers else self.panels.widened_bytes
+        )
+        scratch = job.patch_bytes + job.rows_bytes + workspace
         return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
-
-    def _prefetched_results(
-        self, blocks: Blocks, result: Image, y: PositionRange, x: PositionRange
-    ) -> int:
-        """The outputs to prefetch. With few weights, stores are what waits for memory."""
-        if self.nbytes > _RESIDENT_BYTES:
-            return 0
-        return select(
-            blocks.block_width < blocks.width,
-            blocks.block_width * x.output_step * result.pixel_stride,
-            blocks.block_height * y.output_step * result.row_pitch,
-        )
 
     def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:
         images, groups = source.batch, self._filter.groups
         pixels = _PATCH_BYTES // (self._filter.group_in * self._operands.staged.size)
         down, across = self._windows
+        most = (
+            min(_MOST_POSITIONS, _GATHERED_BYTES // (4 * self._depth))
+            if self.panels.on_amx
+            else _MOST_POSITIONS
+        )
 
         def longest(along: Window, other: Window, breadth: int) -> int:
             within = most_positions(along, pixels // maximum(1, patch_length(other, breadth)))
-            small = minimum(within, _MOST_POSITIONS // breadth)
+            small = minimum(within, most // breadth)
             return maximum(small, _FEWEST_POSITIONS // 2 // breadth)
 
         # Row by row, each block skips the many taps that miss so flat an image.
-        is_flat = down.size > 1 and 2 * source.height <= down.size
-        vectors = images * size[0] * size[1] * groups * len(self._columns) // self._target.lanes
+        skips_taps = down.size > 1 and not self.panels.on_amx
+        is_flat = skips_taps and 2 * source.height <= down.size
+        rows = maximum(images * size[0] * size[1], _ROWS_PER_FETCH)
+        vectors = rows * groups * len(self._columns) // self._target.lanes
         return partition(
             images,
             size,
@@ -163,7 +202,7 @@ class IndirectGemm:
             len(self.panels),
             tallest=lambda width: select(is_flat, 1, longest(down, across, width)),
             widest=longest(across, down, 1),
-            work=vectors * (self._depth + 4),
+            work=vectors * (self._depth // (4 if self.panels.on_amx else 1) + 4),
             fewest_positions=_FEWEST_POSITIONS,
             threads=threads,
         )
@@ -180,3 +219,11 @@ class IndirectGemm:
         table = table.reshape(-1, filter_.groups, filter_.group_out)[..., self._columns.channel]
         # A segment loads a whole vector, wherever it starts.
         return np.append(table, np.zeros(self._target.lanes, np.float32))
+
+
+def _block_outputs(blocks: Blocks, result: Image, y: PositionRange, x: PositionRange) -> int:
+    return select(
+        blocks.block_width < blocks.width,
+        blocks.block_width * x.output_step * result.pixel_stride,
+        blocks.block_height * y.output_step * result.row_pitch,
+    )

@@ -9,6 +9,7 @@ from packwell_kernels.codegen.numba_support import (
     native_helper,
     read_record,
     stack_words,
+    store_word,
     write_record,
 )
 from packwell_kernels.conv.blocks import Blocks, Task, task_at
@@ -49,7 +50,11 @@ class Job(NamedTuple, Generic[Word]):
     has_residual: int
     is_listed: int  # the operand after the residual is a list of rows, which the blocks divide
     patch_bytes: int
-    prefetched_results: int  # the bytes of a block, or 0 to prefetch the next panel instead
+    rows_bytes: int
+    gather_rows: int  # the kernel that prepares the rows, if they need one
+    widen_panel: int  # and the panels
+    prefetched_bytes: int  # of the next block, or 0 to prefetch the next panel instead
+    prefetches_source: int  # and not its results
 
 
 class Box(NamedTuple):
@@ -68,11 +73,13 @@ class Panel(NamedTuple):
     offset: int
     nbytes: int
     first_column: int
+    columns: int
     first_segment: int
     segment_count: int
     whole_vectors: int
 
 
+_PANEL_WORD = GemmArguments._fields.index("panel")
 _BOX_BYTES = 8 * len(Box._fields)
 _BOXES_OFFSET = 8 * len(Panel._fields)
 _PANEL_BYTES = _BOXES_OFFSET + 2 * _BOX_BYTES
@@ -153,10 +160,14 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
     )
     taps = job.taps if source == scratch else job.taps + 8 * job.tap_count
     first_row, end_row = live_taps(job.staging, task.top, task.height)
+    if job.gather_rows:
+        first_row, end_row = 0, job.tap_count // job.runs_across
     result = (task.image * job.image_pitch + task.group * job.result_group) * job.result_size
     corner = job.origin_down + task.top * job.step_down + task.left * job.step_across
-    next_results = (
-        load_word(operands, 1) + result + corner * job.result_size + job.prefetched_results
+    own = (
+        source
+        if job.prefetches_source
+        else load_word(operands, 1) + result + corner * job.result_size
     )
     block = Box(task.top, task.top + task.height, task.left, task.left + task.width)
     rows, product = scratch + job.patch_bytes, stack_words()
@@ -175,14 +186,15 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         whole = _clip(read_record(Box, record + _BOXES_OFFSET + _BOX_BYTES), some)
         if not _area(some):
             continue
-        if (some, whole) != listed:
+        is_new = (some, whole) != listed
+        if is_new:
             _list_rows(job, task, some, whole, down, across, rows)
             listed = some, whole
         weights = job.packed + task.group * job.packed_group_bytes + panel.offset
         ahead, ahead_bytes = weights + panel.nbytes, panel.nbytes
-        if job.prefetched_results:
-            ahead_bytes = job.prefetched_results // blocks.panels
-            ahead = next_results + number * ahead_bytes
+        if job.prefetched_bytes:
+            ahead_bytes = job.prefetched_bytes // blocks.panels
+            ahead = own + job.prefetched_bytes + number * ahead_bytes
         arguments = GemmArguments(
             source=source,
             taps=taps,
@@ -203,7 +215,13 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             residual=load_word(operands, 1 + job.has_residual) + result,
             row_pitch=job.row_pitch,
             image_pitch=job.image_pitch,
+            workspace=rows + job.rows_bytes,
             operands=operands,
         )
         write_record(product, arguments)
+        if job.gather_rows and is_new:
+            call(job.gather_rows, product)
+        if job.widen_panel:
+            call(job.widen_panel, product, panel.columns, job.tap_count)
+            store_word(product, _PANEL_WORD, arguments.workspace)
         call(panel.kernel, product)

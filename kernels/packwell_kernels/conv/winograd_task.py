@@ -109,6 +109,7 @@ def _multiply(job: Job[int], tiles: int, first: int, end: int, inputs: int, sums
                 residual=0,
                 row_pitch=0,
                 image_pitch=0,
+                workspace=0,
                 operands=0,
             )
             write_record(product, arguments)

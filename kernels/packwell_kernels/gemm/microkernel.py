@@ -44,6 +44,7 @@ class GemmArguments(NamedTuple, Generic[Word]):
     residual: Word
     row_pitch: Word  # of the result, as are the offsets in rows and segments
     image_pitch: Word
+    workspace: Word  # where `amx` gathers the rows, or `widening` puts the panel
     operands: Word  # of the step, for the epilogue
 
 
@@ -96,7 +97,7 @@ def multiply_panel(
     code: FunctionBuilder, operands: Operands, variant: KernelVariant, epilogue: Epilogue
 ) -> None:
     if variant.single_row:
-        tile = _Tile(code, operands, variant, epilogue, code.index(0), 1)
+        tile = RegisterTile(code, operands, variant, epilogue, code.index(0), 1)
         tile.multiply_single_row()
         tile.store()
         return
@@ -113,13 +114,13 @@ def multiply_panel(
     pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
     for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
         with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
-            tile = _Tile(code, operands, variant, epilogue, row.value, height)
+            tile = RegisterTile(code, operands, variant, epilogue, row.value, height)
             tile.multiply(unroll, ahead, pace)
             tile.store()
             row.value += height
 
 
-class _Tile:
+class RegisterTile:
     """Emits the code for one register tile: `height` rows by a panel's columns."""
 
     def __init__(

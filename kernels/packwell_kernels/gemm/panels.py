@@ -7,7 +7,9 @@ import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.codegen.numba_support import fill, load_word, move, native_entry, read_record
-from packwell_kernels.datatypes import Array
+from packwell_kernels.codegen.types import U16
+from packwell_kernels.datatypes import FLOAT32, Array
+from packwell_kernels.gemm import amx, widening
 from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.gemm.microkernel import ROUND, KernelVariant, Stores, multiply_panel
 from packwell_kernels.gemm.operands import Operands
@@ -22,11 +24,20 @@ class Panels:
     """
 
     def __init__(
-        self, target: Target, operands: Operands, groups: int, columns: int, runs: int, run: int
+        self,
+        target: Target,
+        operands: Operands,
+        groups: int,
+        columns: int,
+        runs: int,
+        run: int,
+        narrow: bool = False,
     ) -> None:
         self.target, self.operands, self.groups, self.runs = target, operands, groups, runs
         self.steps = divide_up(run, operands.depth)
-        self.vectors = _even_split(columns // target.lanes, target.panel_vectors)
+        self.vectors = _even_split(
+            columns // target.lanes, range(2, 3) if narrow else target.panel_vectors
+        )
         self.widths = [vectors * target.lanes for vectors in self.vectors]
         self.first_columns = [0, *accumulate(self.widths)]
         self._header_rows = 1 + operands.offset_weights
@@ -39,16 +50,32 @@ class Panels:
     def __len__(self) -> int:
         return len(self.widths)
 
-    def kernels(self, epilogue: Epilogue, stores: Stores, single_row: bool = False) -> list[Kernel]:
+    @property
+    def on_amx(self) -> bool:
+        """Whether products of several rows run on the matrix unit."""
+        return bool(
+            self.target.has_amx and self.operands.dot and self.runs * self.steps in amx.DEPTHS
+        )
+
+    @property
+    def widened_bytes(self) -> int:
+        """Those of the widest panel as f32, or 0 if it is never widened."""
+        size = 4 * self.widths[-1] * (1 + self.runs * self.steps)
+        is_half = self.operands.dtype.stored == U16 and self.target.slow_f16_loads
+        return size if is_half and size <= widening.LARGEST_BYTES else 0
+
+    def kernels(
+        self, epilogue: Epilogue, stores: Stores, single_row: bool = False, widened: bool = False
+    ) -> list[Kernel]:
         """The micro-kernel of each panel."""
+        operands = Operands(FLOAT32) if widened else self.operands
+        multiply = amx.multiply_tiles if self.on_amx and not single_row else multiply_panel
         unrolled = single_row or not self.operands.dot
         variant = KernelVariant(
             0, stores, self.runs == 1, unrolled and self.steps % ROUND == 0, single_row
         )
         kernels = {
-            vectors: multiply_panel(
-                self.target, self.operands, variant._replace(vectors=vectors), epilogue
-            )
+            vectors: multiply(self.target, operands, variant._replace(vectors=vectors), epilogue)
             for vectors in set(self.vectors)
         }
         return [kernels[vectors] for vectors in self.vectors]

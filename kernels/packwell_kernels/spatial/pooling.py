@@ -49,6 +49,7 @@ class _Pool:
     dtype: DataType
     # With so little arithmetic, reading memory nearly in order gains more than sharing columns.
     strips: ClassVar[tuple[int, ...]] = 2, 1
+    sums_channels: ClassVar[bool] = False
 
 
 class _Maximum(_Pool):

@@ -116,6 +116,7 @@ class Reducer(Protocol):
     """The arithmetic of a window, such as a maximum. It is part of the kernel's specification."""
 
     strips: ClassVar[tuple[int, ...]]  # the outputs that it computes at once, down to 1
+    sums_channels: ClassVar[bool]  # It is then called for the first vector, and reads them all.
 
     @property
     def dtype(self) -> DataType: ...
@@ -136,7 +137,9 @@ def _slide(code: FunctionBuilder, reducer: Reducer, run: TapGroup, lanes: int) -
                 table = code.arguments[3].pointer(I64) + (x.value - first) * run.stride
                 row = job.result_origin + line.image * job.result_image + line.y * job.result_down
                 where = line, x.value, outputs, table, row + x.value * job.result_across
-                with code.vectors(job.channels, lanes) as channel:
+                with code.vectors(
+                    code.index(lanes) if reducer.sums_channels else job.channels, lanes
+                ) as channel:
                     reducer.reduce(Strip(code, job, run, *where, channel, lanes))
                 x.value += outputs
 
@@ -184,13 +187,17 @@ class SlidingWindow:
         padding_value: float,
         extra: Sequence[Field],
         threads: int,
+        work: int = 1,
     ) -> Step:
-        """Plan a step on (source, result). `extra` is the reducer's own record."""
+        """Plan a step on (source, result). `extra` is the reducer's own record.
+
+        `work` is its instructions for each tap of a vector.
+        """
         (y, x), (down, across), dtype = ranges, self.windows, self.reducer.dtype
         run = TapGroup.of(across)
         rows, runs_across = result.batch * y.positions, across.size // run.taps
-        vectors = rows * x.positions * result.channels // self.lanes
-        tasks = task_count(vectors * (down.size * across.size + 8), rows, threads)
+        vectors = rows * x.positions * maximum(source.channels, result.channels) // self.lanes
+        tasks = task_count(vectors * (down.size * across.size * work + 8), rows, threads)
         pitch = round_up(run.columns(minimum(_LISTED_OUTPUTS, x.positions)), 4)
         job = Job[Field](
             result.batch,

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import cache
 
 from packwell.errors import InvalidParameter
@@ -9,7 +10,7 @@ from packwell.locks import fork_safe_lock
 from packwell.operators.parameters import whole_number
 from packwell_kernels.codegen import code_cache, compiler, numba_support
 from packwell_kernels.runtime import thread_pool
-from packwell_kernels.targets import Target, TargetError, current_target, target_named
+from packwell_kernels.targets import TARGETS, Target, TargetError, current_target, target_named
 
 _MOST_THREADS = 1024
 
@@ -54,3 +55,8 @@ def target_name(name: str | None = None) -> str:
 def work_seconds() -> dict[str, float]:
     """The time that this process has spent packing weights and compiling kernels."""
     return {"pack": seconds_spent["pack"], "compile": compiler.loaded.seconds}
+
+
+def with_extensions(names: Sequence[str]) -> list[str]:
+    """These targets, and those that a CPU which runs one of them may prefer to it."""
+    return [name for name, row in TARGETS.items() if name in names or row.extends in names]

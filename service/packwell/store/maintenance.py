@@ -12,7 +12,7 @@ from packwell.cache.weights_cache import INDEX_FILE, check_finalization
 from packwell.errors import Error, InvalidState
 from packwell.graph import Model
 from packwell.operators import target_name
-from packwell.operators.process import compile_runtime
+from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
 from packwell.store.blobs import DamagedSource
 from packwell.store.loaded_models import RegistrationRemoved
@@ -156,7 +156,9 @@ def pack(
         scanned = [] if models is None else store.sync_models(Path(models), progress=progress)
         if failures := [(each.path, each.error) for each in scanned if each.error]:
             raise type(failures[0][1])("\n".join(f"{file}: {error}" for file, error in failures))
-        steps = [(each, target) for target in names for each in store.registrations()]
+        steps = [
+            (each, target) for target in with_extensions(names) for each in store.registrations()
+        ]
         for registration, target in reporting(steps, progress, lambda s: f"{s[0].label} {s[1]}"):
             _pack_for(store, registration, target)
         compile_runtime()

@@ -183,9 +183,7 @@ def _record(b: Recorder, tensors: Sequence[View], modifier: Modifier, empty_rows
             is_listed = queries is not result
             return [attention_step(b.target, tensors, modifier, empty_rows, is_listed, b.threads)]
 
-        return NativeAction(
-            label, [*tensors, queries, *filter(None, survey), *masks], steps, access
-        )
+        return NativeAction(label, [*tensors, queries, *filter(None, survey), *masks], steps)
 
     if flags:  # by batch entry and key, whatever the head and the depth
         ones = [1] * (k.rank - 3)
@@ -194,7 +192,7 @@ def _record(b: Recorder, tensors: Sequence[View], modifier: Modifier, empty_rows
         )
     access = Access([result], [q], [0, result.rank - 2], action, [k, v] * bool(flags), flags)
     b.meter.charge(0, (q.size + result.size + q.size // q.shape[-1] * 16) * k.shape[-2])
-    b.actions.append(action(result))
+    b.actions.append(action(result)._replace(access=access))
 
 
 def _surveyed(b: Recorder, modifier: Modifier, masks: Sequence[View]) -> Sequence[View]:

@@ -149,12 +149,12 @@ class _Application:
             def steps() -> list[Step]:
                 return filter_.steps(image(x), image(y), padding, b.threads, bool(rows))
 
-            return NativeAction(label, [*tensors, *rows], steps, access)
+            return NativeAction(label, [*tensors, *rows], steps)
 
         label, access = b.label, Access([y])
         if by_row:
             listable = x.dtype == FLOAT32 and filter_.method == "gemm"
             access = Access([y], [x, *filter(None, [residual])], [2], action if listable else None)
         if y.size:
-            b.actions.append(action())
+            b.actions.append(action()._replace(access=access))
         return y

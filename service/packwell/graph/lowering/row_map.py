@@ -115,14 +115,14 @@ def _record(
             is_listed = last is not status
             return [row_map_step(b.target, formula, given, lookups, result, is_listed, b.threads)]
 
-        return NativeAction(label, [*tensors, result, *indices, last], steps, access)
+        return NativeAction(label, [*tensors, result, *indices, last], steps)
 
     # With tables, every index is checked, whether or not its row is needed.
     chosen = conditional_inputs(formula, given)
     status = b.status if lookups else result
     access = None if lookups else Access([result], tensors, range(result.rank - 1), action, *chosen)
     b.meter.charge(0, result.size * (len(formula) + 4))
-    b.actions.append(action(status))
+    b.actions.append(action(status)._replace(access=access))
 
 
 def _in_passes(b: Recorder, name: str, axis: int, flatten: int, given: Any, *epsilon: View) -> Any:

@@ -137,6 +137,8 @@ def _periodic(view: View, count: int) -> _Demand | None:
         for n in range(view.rank)
         if not is_one(view.shape[n]) and hint(view.strides[n]) >= hint(pitch)
     ]
+    # A slice of the last token has a computed length, which is one for every sequence but an empty.
+    outer[1:] = [n for n in outer[1:] if hint(view.shape[n]) != 1 or not holds(view.shape[n] == 1)]
     period = view.strides[outer[0]] // pitch if outer else count
     if (
         len(outer) > 1
