@@ -17,14 +17,16 @@ ALLOWED = {
     "errors": set(),
     "locks": set(),
     "progress": set(),
+    "shared_table": {"locks"},
     "wire": {"wire", "errors", "locks"},
     "client": {"client", "wire", "errors"},
     "__main__": {"cli"},
     "kernels": {"kernels"},
 }
 ALLOWED["cli"] |= {"client", "wire"}
-ALLOWED["server"] |= {"wire"}
-ALLOWED["graph"] |= {"kernels"}
+ALLOWED["server"] |= {"wire", "shared_table"}
+ALLOWED["store"] |= {"wire", "shared_table"}
+ALLOWED["graph"] |= {"kernels", "wire"}
 ALLOWED["operators"] |= {"kernels"}
 
 

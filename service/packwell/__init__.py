@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from packwell.errors import (
+    AlreadyExists,
     Error,
     Forbidden,
     InvalidParameter,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AlreadyExists",
     "ArgmaxPooling2D",
     "AveragePooling2D",
     "Budget",

@@ -1,24 +1,27 @@
 """`pw.Client`: the HTTP API on NumPy arrays. It imports only `wire`, so it loads quickly."""
 
-import io
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
 import httpx
 import numpy as np
 from pydantic import ConfigDict
 
-from packwell.errors import Error, InvalidParameter
-from packwell.wire import tensors
+from packwell.errors import AlreadyExists, Error, InvalidParameter, MissingParts, NotFound
+from packwell.wire import adapter_files, onnx_parts, tensors
 from packwell.wire.documents import Document, dumps, loads
 from packwell.wire.statuses import error_of
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 _UPLOAD_PIECE = 1 << 20
+_SENT_WHOLE_BYTES = 1 << 16  # For less, asking what the server lacks saves nothing.
+_CREATE_ONLY = {True: {"if-none-match": "*"}, False: {}}
+_RAY_ROUTING = "serve_multiplexed_model_id"
 
 Json = dict[str, Any]
 
@@ -103,7 +106,7 @@ class Client:
     ) -> Any:
         """Run an operator. Return its output array, or a tuple where it has several."""
         arrays = {"input": input} if index is None else {"input": input, "index": index}
-        outputs = self._infer(f"{_path('operators', name)}/run", arrays, options)
+        outputs = self._infer(name, f"{_path('operators', name)}/run", arrays, options)
         return outputs["output"] if len(outputs) == 1 else tuple(outputs.values())
 
     def operator(self, name: str) -> Json:
@@ -123,19 +126,57 @@ class Client:
         model: bytes | str | PathLike[str],
         *,
         cache: str | None = None,
-        version: int | None = None,
+        version: int | Literal["next"] | None = None,
         progress: Callable[[int], object] | None = None,
+        create_only: bool = False,
     ) -> Json:
-        """Upload an ONNX file that holds all its weights. `progress` gets each piece's size."""
-        with _open(model) as file:
+        """Upload an ONNX file that holds all its weights: only the parts that the server lacks.
+
+        `progress` gets the size of each piece that is sent. The answer's `bytes_sent` is the sum.
+        """
+        content, sent = _contents(model), 0
+
+        def put(pieces: Sequence[bytes | memoryview], media_type: str) -> Json:
+            nonlocal sent
+            sent += (size := sum(map(len, pieces)))
+            headers = {"content-length": str(size), "content-type": media_type}
             response = self._send(
                 "PUT",
                 _path("models", name),
                 params=_given(cache=cache, version=version),
-                headers={"content-length": str(file.seek(0, io.SEEK_END))},
-                content=_pieces(file, progress),
+                headers=headers | _CREATE_ONLY[create_only],
+                content=_in_turn(pieces, progress),
             )
-        return _json(response)
+            return _json(response) | {"bytes_sent": sent}
+
+        if create_only:
+            self._check_absent(name, version)
+        with suppress(MissingParts):  # They were deleted meanwhile, or are damaged.
+            if len(content) > _SENT_WHOLE_BYTES and (pieces := self._lacking(content)):
+                return put(pieces, onnx_parts.MEDIA_TYPE)
+        return put([content], "application/octet-stream")
+
+    def push_adapter(
+        self,
+        name: str,
+        folder: str | PathLike[str],
+        *,
+        base: str | None = None,
+        base_version: int | None = None,
+        version: int | Literal["next"] | None = None,
+        cache: str | None = None,
+        create_only: bool = False,
+    ) -> Json:
+        """Serve a LoRA adapter as PEFT saved it, on a model that the server has."""
+        files = zip(adapter_files.FILES, adapter_files.read_adapter(Path(folder)), strict=True)
+        response = self._send(
+            "PUT",
+            _path("models", name),
+            params=_given(base=base, base_version=base_version, cache=cache, version=version),
+            headers=_CREATE_ONLY[create_only],
+            files={file: (file, content) for file, content in files},
+        )
+        return _json(response) | {"bytes_sent": int(response.request.headers["content-length"])}
 
     def infer(
         self,
@@ -151,7 +192,7 @@ class Client:
         if not isinstance(inputs, Mapping):
             # Not from the metadata: for a model named "stats", that path is another route's.
             inputs = {self._call("GET", f"{path}/config")["input"][0]["name"]: inputs}
-        return self._infer(f"{path}/infer", inputs, options, outputs)
+        return self._infer(name, f"{path}/infer", inputs, options, outputs)
 
     def model(self, name: str, version: int | None = None) -> Json:
         return _json(self._send("GET", _path("models", name), params=_given(version=version)))
@@ -196,8 +237,43 @@ class Client:
     def delete_cache(self, name: str) -> None:
         self._send("DELETE", _path("caches", name))
 
+    def _check_absent(self, name: str, version: int | str | None) -> None:
+        """An older server would ignore If-None-Match."""
+        with suppress(NotFound):
+            if not isinstance(version, str):
+                found = self.model(name, version)["version"]
+                raise AlreadyExists(
+                    f"model '{name}:{found}' exists, and the request was only to create"
+                )
+
+    def _lacking(self, content: memoryview) -> list[bytes | memoryview]:
+        """The body of an upload in parts, or nothing if the file may as well go whole."""
+        parts = onnx_parts.split(content)
+        digests = list(map(onnx_parts.digest_of, parts))
+        try:
+            missing = set(
+                self._call("POST", "/api/v1/parts/missing", {"parts": digests})["missing"]
+            )
+        except (
+            Error
+        ):  # An older server has no such route, and the upload will meet any other cause.
+            return []
+        sent = {
+            digest: part.data
+            for digest, part in zip(digests, parts, strict=True)
+            if digest in missing
+        }
+        manifest = dumps({"parts": digests, "sent": {d: len(part) for d, part in sent.items()}})
+        body: list[bytes | memoryview] = [
+            len(manifest).to_bytes(8, "little"),
+            manifest,
+            *sent.values(),
+        ]
+        return body if sum(map(len, body)) < len(content) else []
+
     def _infer(
         self,
+        name: str,
         path: str,
         arrays: Mapping[str, np.ndarray],
         options: Mapping[str, object],
@@ -205,9 +281,9 @@ class Client:
     ) -> dict[str, np.ndarray]:
         fields = {
             "parameters": {**options, "binary_data_output": True},
-            "outputs": [{"name": name} for name in outputs],
+            "outputs": [{"name": output} for output in outputs],
         }
-        response = self._send_tensors("POST", path, fields, arrays)
+        response = self._send_tensors("POST", path, fields, arrays, {_RAY_ROUTING: quote(name)})
         body = response.content
         split = int(response.headers.get(tensors.JSON_LENGTH_HEADER, len(body)))
         found = loads(body[:split], _Result).outputs
@@ -215,11 +291,21 @@ class Client:
         return tensors.decode(found, memoryview(bytearray(memoryview(body)[split:])), sys.maxsize)
 
     def _send_tensors(
-        self, method: str, path: str, fields: Mapping[str, object], arrays: Mapping[str, np.ndarray]
+        self,
+        method: str,
+        path: str,
+        fields: Mapping[str, object],
+        arrays: Mapping[str, np.ndarray],
+        headers: Mapping[str, str] | None = None,
     ) -> httpx.Response:
         arrays = {name: np.asarray(array) for name, array in arrays.items()}
         message = tensors.encode(fields, "inputs", arrays, binary=arrays)
-        return self._send(method, path, headers=message.headers, content=b"".join(message.chunks))
+        return self._send(
+            method,
+            path,
+            headers={**message.headers, **(headers or {})},
+            content=b"".join(message.chunks),
+        )
 
     def _call(self, method: str, path: str, body: object = None) -> Json:
         return _json(self._send(method, path, content=None if body is None else dumps(body)))
@@ -256,13 +342,18 @@ def _given(**values: object) -> Json:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _open(model: bytes | str | PathLike[str]) -> BinaryIO:
-    return Path(model).open("rb") if isinstance(model, str | PathLike) else io.BytesIO(model)
+def _contents(model: bytes | str | PathLike[str]) -> memoryview:
+    if not isinstance(model, str | PathLike):
+        return memoryview(model)
+    path = Path(model)
+    return (np.memmap(path, mode="r") if path.stat().st_size else np.fromfile(path, np.uint8)).data
 
 
-def _pieces(file: BinaryIO, progress: Callable[[int], object] | None) -> Iterator[bytes]:
-    file.seek(0)
-    while piece := file.read(_UPLOAD_PIECE):
-        yield piece
-        if progress:
-            progress(len(piece))
+def _in_turn(
+    pieces: Sequence[bytes | memoryview], progress: Callable[[int], object] | None
+) -> Iterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), _UPLOAD_PIECE):
+            yield (chunk := bytes(piece[start : start + _UPLOAD_PIECE]))
+            if progress:
+                progress(len(chunk))

@@ -25,6 +25,18 @@ class InvalidState(Error):
     code = "invalid_state"
 
 
+class AlreadyExists(InvalidState):
+    """A request asked to create and never replace, and the name or version is taken."""
+
+    code = "already_exists"
+
+
+class MissingParts(InvalidState):
+    """An upload left out parts of its file that the server does not have."""
+
+    code = "missing_parts"
+
+
 class NotFound(Error):
     """No operator, model, version or cache has that name."""
 

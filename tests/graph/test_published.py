@@ -1,5 +1,6 @@
 """Whole files, as they are published or exported, agree with ONNX Runtime."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -10,6 +11,7 @@ from tests.graph.models import reference
 from tests.support import published
 
 large = pytest.mark.large
+_MERGED = "reranker-modules", "reranker.legacy.eager.optimized"
 _QUICK = ("silero", "aecmos", "minilm-int8")
 
 
@@ -21,7 +23,8 @@ def loaded_twice(path):
     first = pw.Model(path, cache=cache)
     before = cache.stats()
     pw.Model(path, cache=cache)
-    assert cache.stats().hits - before.hits == before.hits + before.misses == len(first.entries) > 0
+    look_ups = len(first.entries) + len(first.tables)
+    assert cache.stats().hits - before.hits == before.hits + before.misses == look_ups > 0
     return first
 
 
@@ -68,3 +71,36 @@ def test_exports(name):
         pairs = zip(model.run(feeds).values(), reference(path, feeds).values(), strict=True)
         assert max(published.relative_error(*pair) for pair in pairs) < limit
     assert compiler.loaded.kernels == kernels
+
+
+@large
+@pytest.mark.parametrize(
+    ("adapter", "name"),
+    [
+        (adapter, name)
+        for adapter, (source, _) in published.ADAPTERS.items()
+        for name in published.EXPORTS
+        if name.startswith(f"{source}.") and (adapter, name) != _MERGED
+    ],
+)
+def test_adapters_agree_with_peft(adapter, name):
+    folder, blueprint = published.adapter(adapter), Blueprint.from_onnx(published.exported(name))
+    cache, feeds = pw.WeightsCache(), published.saved_inputs(name)[1]
+    base, expected = pw.Model(blueprint, cache=cache), np.load(folder / "expected.npz")
+    model = pw.Model(blueprint, cache=cache, adapter=folder)
+    errors = {
+        kind: published.relative_error(next(iter(each.run(feeds).values())), expected[kind])
+        for kind, each in {"plain": base, "adapted": model}.items()
+    }
+    print(errors, model.absent_modules[:2])
+    effect = published.relative_error(expected["plain"], expected["adapted"])
+    # Two runs' rounding to 8 bits is independent, so one may well be twice as far off.
+    assert errors["adapted"] < (2 * errors["plain"] if name.endswith("quantized") else 1e-3)
+    assert errors["adapted"] < effect / 2
+    assert sum(not entry.hit for entry in model.entries) <= 3
+
+
+@large
+def test_an_adapter_is_refused_where_an_optimizer_has_merged_its_modules():
+    with pytest.raises(pw.UnsupportedParameter, match="before any optimizer"):
+        pw.Model(published.exported(_MERGED[1]), adapter=published.adapter(_MERGED[0]))

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 import packwell as pw
-from packwell.operators import PackedFilter
+from packwell.operators.filter_kernels import FilterKernels
 from packwell.operators.process import planned_runs
 from tests.graph.models import Net, assert_agree, noise, reference
 
@@ -73,10 +73,10 @@ def requests():
 @pytest.mark.parametrize("name", HEADS_AND_LISTED)
 def test_outputs_do_not_change(name, pools, monkeypatch):
     (net, *made), (head, count), listed = encoder(), HEADS_AND_LISTED[name], []
-    file, steps = net.file(*head(net, *made)), PackedFilter.steps
+    file, steps = net.file(*head(net, *made)), FilterKernels.steps
     model = pw.Model(file, pool=pools[len(name) % 2])
     monkeypatch.setattr(
-        PackedFilter, "steps", lambda *given: listed.append(given[-1]) or steps(*given)
+        FilterKernels, "steps", lambda *given: listed.append(given[-2]) or steps(*given)
     )
     model.plan(next(requests()))
     assert (len(listed), sum(listed)) == (6 * LAYERS, count)

@@ -49,15 +49,20 @@ def output_of(response):
     return np.array(output["data"], np.float64).reshape(output["shape"])
 
 
-def assert_refused(response, status, *words):
+def assert_refused(response, status, *words, code=None):
     """The answer has the error shape, and its message holds these words."""
     codes = {400: "invalid_parameter", 401: "unauthorized", 403: "forbidden", 404: "not_found"}
-    codes |= {405: "invalid_parameter", 409: "invalid_state", 413: "too_large"}
+    codes |= {
+        405: "invalid_parameter",
+        409: "invalid_state",
+        412: "already_exists",
+        413: "too_large",
+    }
     codes |= {422: "unsupported_parameter", 503: "overloaded", 507: "storage_full"}
     assert response.status_code == status, response.text
     assert response.headers["content-type"] == "application/json"
     body = response.json()
-    assert body == {"error": body["error"], "code": codes[status]}
+    assert body == {"error": body["error"], "code": code or codes[status]}
     assert len(body["error"]) < 1000
     for word in words:
         assert word in body["error"]

@@ -20,10 +20,15 @@ import pytest
 
 import packwell as pw
 from packwell.store import Store, verify
-from tests.store.samples import Network, Upsampler, in_format_1
+from tests.store.samples import Network, Upsampler, in_format_1, noise
+from tests.support.encoder import FEEDS, Encoder
 
 FAULTS = ("error", "full", "kill")
 ONE_THREAD = pw.ThreadPool(1)
+ENCODER, TUNED = (
+    Encoder().content,
+    Encoder(head=1, tensors={"words.weight": noise(1, 500, 40)}).content,
+)
 NETWORKS = [Network(seed, width=32).content for seed in range(4)]
 X = {"model": {"x": Network(0, width=32).input()}, "operator": Upsampler(0).input()}
 
@@ -32,6 +37,8 @@ WRITES = {
     "replace an operator": lambda store: Upsampler(2).put(store, "up"),
     "add a version": lambda store: store.put_model("net", NETWORKS[2], version=2),
     "replace a model": lambda store: store.put_model("net", NETWORKS[2]),
+    "add a table": lambda store: store.put_model("tuned", TUNED),
+    "add an adapter": lambda store: store.put_adapter("tenant", store.path.with_name("adapter")),
     "delete": lambda store: store.delete("net"),
     "unload": lambda store: store.unload("net"),
     "add a cache": lambda store: store.caches.put("new", 1000),
@@ -45,6 +52,8 @@ WRITES = {
 
 def answer(store, registration):
     runner = store.get(registration.name, registration.version).runner
+    if registration.name in ("encoder", "tuned", "tenant"):
+        return runner.run(FEEDS)["logits"].tobytes()
     x = X[registration.kind]
     return (runner.run(x)["y"] if registration.kind == "model" else runner(x)).tobytes()
 
@@ -102,6 +111,10 @@ def fill(path):
 def try_every_fault(folder, name, stride):
     write, original, path = WRITES[name], folder / "original", folder / "store"
     fill(original)
+    if name in ("add a table", "add an adapter"):
+        Encoder().adapter(folder / "adapter")
+        with Store(original, pool=ONE_THREAD) as store:
+            store.put_model("encoder", ENCODER)
     if not write:
         in_format_1(original)
 

@@ -2,7 +2,8 @@
 
 Never make a fixture again once it is released: add a folder for each new format.
 Wrong answers mean that a packed layout has changed while its name has not.
-`python -m tests.store.test_formats FOLDER` writes one.
+`python -m tests.store.test_formats FOLDER` writes one. In `tables-of-format-1`, 80f7f15 registered
+`Encoder()` in four caches, which are named for their states. Their entries are left out.
 """
 
 import shutil
@@ -15,6 +16,7 @@ import pytest
 
 from packwell.store import Store, pack, registry, verify
 from tests.cache.weights import fingerprint, packed_files
+from tests.support.encoder import FEEDS, Encoder, assert_logits
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
 
@@ -31,6 +33,16 @@ def answers(store, inputs):
 
 def test_the_current_format_has_a_fixture():
     assert f"format-{len(registry.MIGRATIONS)}" in [fixture.name for fixture in FIXTURES]
+
+
+def test_a_fine_tune_and_an_adapter_of_format_3(path, tmp_path):
+    shutil.copytree(FIXTURES[2] / "store", path)
+    with Store(path) as store:
+        for name, model in {
+            "tuned": Encoder(head=1),
+            "tenant": Encoder().adapter(tmp_path / "a"),
+        }.items():
+            assert_logits(store.get(name).runner.run(FEEDS), model.logits)
 
 
 @pytest.mark.parametrize("mode", ["writable", "read-only", "generic", "without entries"])
@@ -51,6 +63,7 @@ def test_an_earlier_store_opens_and_answers(fixture, mode, path):
         assert {
             name: (stats.state, stats.hits, stats.misses, stats.max_bytes)
             for name, stats in store.caches.all_stats().items()
+            if name != "encoders"
         } == {"default": ("hard", 2, 4, None), "tenant": ("soft", 0, 1, 10**6)}
         assert [problem for problem in verify(store) if not problem.repaired] == []
     assert (fingerprint(path) == before) == (mode == "read-only")
@@ -86,6 +99,11 @@ def write_fixture(folder):
         upsampler.check(store, "up")
         for version, network in enumerate(networks, 1):
             network.check(store, "net", version)
+        store.caches.put("encoders")
+        for name, head in {"encoder": 0, "tuned": 1}.items():
+            store.put_model(name, Encoder(head=head).content, cache="encoders")
+        Encoder().adapter(Path(models, "adapter"))
+        store.put_adapter("tenant", Path(models, "adapter"))
         np.savez(folder / "inputs.npz", **inputs)
         np.savez(folder / "outputs.npz", **answers(store, inputs))
         store.caches.finalize("default", "hard")

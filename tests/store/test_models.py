@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import packwell as pw
-from packwell.store import Store, onnx_bytes
+from packwell.store import Store
+from packwell.wire import onnx_parts
 from tests.cache.weights import packed_files
 from tests.store.samples import Network, noise, size_of, source_files
 
@@ -186,9 +187,9 @@ def test_weights_are_cut_out_wherever_exporters_put_them():
     raw = numpy_helper.from_array(arrays[1], "raw")
     typed = helper.make_tensor("typed", raw.data_type, [2000], arrays[2].tolist())
     graph = helper.make_graph([constant], "g", [], [], [raw, typed])
-    skeleton, pieces = onnx_bytes.split(helper.make_model(graph).SerializeToString())
-    assert len(skeleton) < 200
-    np.testing.assert_array_equal([np.frombuffer(p, np.float32) for _, p in pieces], arrays)
+    frame, *pieces = onnx_parts.split(helper.make_model(graph).SerializeToString())
+    assert len(frame) < 200
+    np.testing.assert_array_equal([piece.view(np.float32) for piece in pieces], arrays)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -196,5 +197,5 @@ def test_weights_are_cut_out_wherever_exporters_put_them():
 def test_any_bytes_are_put_back_exactly(position, inserted, cut):
     content = Network(1, width=40).content
     content = (content[:position] + inserted + content[position + len(inserted) :])[: 9000 - cut]
-    assert onnx_bytes.join(*onnx_bytes.split(content)) == content
-    assert onnx_bytes.external_files(content) == []
+    assert onnx_parts.join(onnx_parts.split(content)) == content
+    assert onnx_parts.external_files(content) == []

@@ -130,7 +130,7 @@ def test_a_stored_model_is_never_past_the_limits(path, monkeypatch):
         assert store.restore_all() == []
         store.put_model("deep", content)
         with pytest.raises(pw.TooLarge):
-            store.put_model("new", content)
+            store.put_model("new", costly.nested_functions(5))
 
 
 @pytest.mark.parametrize("replaced", [False, True])

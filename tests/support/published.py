@@ -135,17 +135,46 @@ EXPORTS = """minilm.dynamo.sdpa minilm.legacy.eager sst2.dynamo.sdpa sst2.legacy
 
 def exported(name):
     """The path of one of `export.py`'s files, which is made on first use."""
-    path = zoo.CACHE / "exports" / f"{name}.onnx"
+    return _made(zoo.CACHE / "exports" / f"{name}.onnx", "export", name, needs="transformers")
+
+
+def _made(path, program, name, needs):
     if not path.exists():
-        if not find_spec("transformers"):
-            raise zoo.Unavailable(f"exporting {name} needs the extra 'export'")
-        command = [sys.executable, "-m", "tests.support.export", str(path.parent), name]
+        if not find_spec(needs):
+            raise zoo.Unavailable(f"making {name} needs the extra 'export'")
+        command = [sys.executable, "-m", f"tests.support.{program}", str(path.parent), name]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            raise zoo.Unavailable(f"cannot export {name}: {done.stderr[-500:]}")
+            raise zoo.Unavailable(f"cannot make {name}: {done.stderr[-500:]}")
     return path
 
 
 def saved_inputs(name):
     """Two sets of inputs, whose shapes differ from each other and from the traced ones."""
     return [dict(np.load(exported(name).with_suffix(f".{label}.npz"))) for label in "ab"]
+
+
+_QUERY_AND_VALUE = {"r": 8, "lora_alpha": 16, "target_modules": ["query", "value"]}
+_PATTERNS = {"rank_pattern": {"q_lin": 3, r"layer\.1\..*lin2": 20}, "alpha_pattern": {"v_lin": 40}}
+# Each adapter's source in `export.py`, and the options of its LoraConfig.
+ADAPTERS = {
+    "reranker": ("reranker", _QUERY_AND_VALUE | {"task_type": "SEQ_CLS"}),
+    "reranker-everywhere": (
+        "reranker",
+        {"r": 16, "use_rslora": True, "target_modules": "all-linear", "task_type": "SEQ_CLS"},
+    ),
+    "reranker-modules": (
+        "reranker",
+        _QUERY_AND_VALUE | {"modules_to_save": ["classifier", "pooler", "LayerNorm"]},
+    ),
+    "minilm": ("minilm", {"target_modules": "all-linear", "modules_to_save": ["word_embeddings"]}),
+    "sst2": ("sst2", {"target_modules": "all-linear", "task_type": "SEQ_CLS"} | _PATTERNS),
+    "dinov2": ("dinov2", {"target_modules": "all-linear"}),
+    "whisper-encoder": ("whisper-encoder", {"target_modules": ["q_proj", "v_proj", "fc1"]}),
+    "distilgpt2": ("distilgpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+}
+
+
+def adapter(name):
+    """The folder of one of `ADAPTERS`, which is made on first use."""
+    return _made(zoo.CACHE / "adapters" / name, "peft_adapters", name, needs="peft")

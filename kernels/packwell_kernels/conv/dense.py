@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.filters import Filter, Method, Problem
 from packwell_kernels.conv.indirect import IndirectGemm
@@ -15,7 +17,7 @@ from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage
 from packwell_kernels.geometry import Image, Window
 from packwell_kernels.runtime.interleaving import interleaved, run_shares
-from packwell_kernels.runtime.program import Step
+from packwell_kernels.runtime.program import Memory, Step
 from packwell_kernels.runtime.symbols import (
     both,
     maximum,
@@ -100,8 +102,11 @@ class Dense(Method):
         kernels = dict.fromkeys(k for product in self._products for k in product.kernels(epilogue))
         return [*kernels, staging_kernel(self._target, self._filter.operands(self._target))]
 
-    def steps(self, packed: Array, problem: Problem) -> list[Step]:
-        _, source, result, padding, _, _ = problem
+    def constants(self, stages: Sequence[Stage]) -> Array:
+        return np.concatenate([product.constants(stages) for product in self._products], None)
+
+    def steps(self, packed: Memory, problem: Problem) -> list[Step]:
+        stages, _, source, result, padding, *_ = problem
         if self.name == "gemm" and source.size == result.size and padding == (0, 0):
             source, result = _as_one_row(source), _as_one_row(result)
             problem = problem._replace(source=source, result=result)
@@ -111,6 +116,8 @@ class Dense(Method):
             reaches = both(y.positions > 0, x.positions > 0)
             y, x = (each._replace(positions=maximum(each.positions, 1)) for each in (y, x))
             steps.append(product.step(packed[offset:], problem, y, x).only_if(reaches))
+            rest = problem.constants[product.constants(stages).nbytes :]
+            problem = problem._replace(constants=rest)
         return [interleaved(steps)] if self._interleaves else steps
 
 

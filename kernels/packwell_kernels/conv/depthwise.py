@@ -15,7 +15,7 @@ from packwell_kernels.codegen.values import Value
 from packwell_kernels.conv.filters import Filter, Method, Problem, Subconvolution
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
-from packwell_kernels.runtime.program import Field, Step, Word, round_up
+from packwell_kernels.runtime.program import Field, Memory, Step, Word, round_up
 from packwell_kernels.spatial.sliding_window import SlidingWindow, Strip
 from packwell_kernels.targets import Target
 
@@ -141,11 +141,14 @@ class Depthwise(Method):
             }
         )
 
-    def steps(self, packed: Array, problem: Problem) -> list[Step]:
-        stages, source, result, padding, threads, _ = problem
+    def constants(self, stages: Sequence[Stage]) -> Array:
+        filter_ = self._filter
+        table = constants_by_channel(stages, filter_.channels)
+        return table.reshape(-1, filter_.groups, filter_.group_out).transpose(0, 2, 1)
+
+    def steps(self, packed: Memory, problem: Problem) -> list[Step]:
+        stages, constants, source, result, padding, threads, *_ = problem
         filter_, steps = self._filter, []
-        constants = constants_by_channel(stages, filter_.channels)
-        constants = constants.reshape(-1, filter_.groups, filter_.group_out).transpose(0, 2, 1)
         for subconvolution, offset in zip(self._subconvolutions, self._offsets, strict=False):
             ranges = list(map(filter_.position_range, subconvolution, padding, result.size))
             tables = _Tables[Field](

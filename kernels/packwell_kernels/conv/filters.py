@@ -17,9 +17,10 @@ from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.codegen.numba_support import NativeTask
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Stage
+from packwell_kernels.gemm.low_rank import LowRank
 from packwell_kernels.gemm.operands import Operands, middle
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
-from packwell_kernels.runtime.program import Step, divide_up
+from packwell_kernels.runtime.program import Memory, Step, divide_up
 from packwell_kernels.targets import Target
 
 
@@ -139,12 +140,15 @@ class Problem(NamedTuple):
     """One application of a filter: its epilogue, its tensors, and the top and left padding."""
 
     stages: Sequence[Stage]
+    constants: Memory  # theirs, as the method has laid them out
     source: Image
     result: Image
     padding: Pair
     threads: int
     is_listed: bool = False
     """A last operand lists the rows to compute. Only for a fully connected layer of f32."""
+    low_rank: LowRank | None = None
+    """What a LOW_RANK stage adds. Only for a fully connected layer."""
 
 
 class Method(Protocol):
@@ -161,7 +165,10 @@ class Method(Protocol):
     def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
         """List every kernel that an input of any size can need."""
 
-    def steps(self, packed: Array, problem: Problem) -> list[Step]:
+    def constants(self, stages: Sequence[Stage]) -> Array:
+        """Lay out the stages' constants, in f32, as the kernels read them."""
+
+    def steps(self, packed: Memory, problem: Problem) -> list[Step]:
         """Plan steps on (source, result), or on (source, result, residual).
 
         Any result size and leading padding is safe: what lies outside the source is padding.

@@ -13,12 +13,12 @@ from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
 from packwell_kernels.conv.staging import Staging, joins_taps, most_positions, patch_length
 from packwell_kernels.datatypes import Array
-from packwell_kernels.gemm import amx, widening
+from packwell_kernels.gemm import amx, low_rank, widening
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.operands import middle
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
-from packwell_kernels.runtime.program import Field, Step, divide_up, round_up
+from packwell_kernels.runtime.program import Field, Memory, Step, divide_up, round_up
 from packwell_kernels.runtime.symbols import (
     both,
     is_static,
@@ -72,6 +72,8 @@ class IndirectGemm:
         ]
         if panels.widened_bytes:
             kernels += [*panels.kernels(epilogue, stores, widened=True), self._widen]
+        if epilogue.has_low_rank:
+            kernels += low_rank.kernels(self._target)
         return kernels + [amx.gather_rows(self._target)] * panels.on_amx
 
     @property
@@ -106,8 +108,8 @@ class IndirectGemm:
             matrix, zero_points = matrix ^ matrix.dtype.type(centre), zero_points - centre
         self.panels.pack(matrix, self._columns.order, bias, zero_points, packed)
 
-    def step(self, packed: Array, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
-        stages, source, result, _, threads, _ = problem
+    def step(self, packed: Memory, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
+        stages, constants, source, result, _, threads, *_ = problem
         filter_ = self._filter
         blocks = self._partition(source, (y.positions, x.positions), threads)
         origins = y.input_origin, x.input_origin
@@ -137,6 +139,10 @@ class IndirectGemm:
         )
         # With few weights, it is the larger of the input and the output that waits for memory.
         prefetched = elements * epilogue.result.size * (self.nbytes <= _RESIDENT_BYTES)
+        workspace = round_up(
+            amx.workspace_bytes(positions, self._depth) if gathers else self.panels.widened_bytes
+        )
+        factors, channels = problem.low_rank, self._columns.channel
         job = Job[Field](
             blocks=blocks,
             staging=staging.table,
@@ -148,7 +154,7 @@ class IndirectGemm:
             steps=self.panels.steps,
             packed=packed,
             packed_group_bytes=self.panels.group_bytes,
-            constants=self._constants(stages),
+            constants=constants,
             columns=len(self._columns),
             source_image_bytes=source.image_pitch * filter_.dtype.size,
             source_group_bytes=filter_.group_in * filter_.dtype.size,
@@ -168,11 +174,13 @@ class IndirectGemm:
             rows_bytes=round_up(rows_bytes(positions)),
             gather_rows=select(is_one_row, 0, gathers),
             widen_panel=select(widens, self._widen.address, 0) if self.panels.widened_bytes else 0,
-        )
-        workspace = (
-            amx.workspace_bytes(positions, self._depth) if gathers else self.panels.widened_bytes
+            workspace_bytes=workspace,
+            low_rank=factors.job(self._target, channels, result.pixel_stride, positions)
+            if factors
+            else 0,
         )
         scratch = job.patch_bytes + job.rows_bytes + workspace
+        scratch += factors.scratch_bytes(positions, max(self.panels.widths)) if factors else 0
         return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
 
     def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:
@@ -213,7 +221,7 @@ class IndirectGemm:
         staged = down * y.tap_bytes + across * x.tap_bytes
         return np.stack([staged, down * y.dilation * y.pitch + across * x.dilation * x.pitch])
 
-    def _constants(self, stages: Sequence[Stage]) -> Array:
+    def constants(self, stages: Sequence[Stage]) -> Array:
         filter_ = self._filter
         table = constants_by_channel(stages, filter_.channels)
         table = table.reshape(-1, filter_.groups, filter_.group_out)[..., self._columns.channel]

@@ -14,6 +14,7 @@ from packwell_kernels.codegen.numba_support import (
 )
 from packwell_kernels.conv.blocks import Blocks, Task, task_at
 from packwell_kernels.conv.staging import live_taps, stage
+from packwell_kernels.gemm.low_rank import LowRankJob
 from packwell_kernels.gemm.microkernel import (
     MOST_ROWS,
     ROW_BYTES,
@@ -55,6 +56,8 @@ class Job(NamedTuple, Generic[Word]):
     widen_panel: int  # and the panels
     prefetched_bytes: int  # of the next block, or 0 to prefetch the next panel instead
     prefetches_source: int  # and not its results
+    workspace_bytes: int
+    low_rank: Word  # a LowRankJob, or 0
 
 
 class Box(NamedTuple):
@@ -80,6 +83,7 @@ class Panel(NamedTuple):
 
 
 _PANEL_WORD = GemmArguments._fields.index("panel")
+_COLUMNS_OFFSET = 8 * Panel._fields.index("first_column")
 _BOX_BYTES = 8 * len(Box._fields)
 _BOXES_OFFSET = 8 * len(Panel._fields)
 _PANEL_BYTES = _BOXES_OFFSET + 2 * _BOX_BYTES
@@ -178,6 +182,9 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         if _area(block):
             _list_chosen(job, words + 8 * (blocks.width + 1), block, across, rows)
         listed = block, block
+    projections = update = rows + job.rows_bytes + job.workspace_bytes
+    if job.low_rank:
+        update += read_record(LowRankJob, job.low_rank).projection_bytes
     for number in range(task.first_panel, task.end_panel):
         record = job.panels + number * _PANEL_BYTES
         panel = read_record(Panel, record)
@@ -217,10 +224,16 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             image_pitch=job.image_pitch,
             workspace=rows + job.rows_bytes,
             operands=operands,
+            update=update,
         )
         write_record(product, arguments)
         if job.gather_rows and is_new:
             call(job.gather_rows, product)
+        if job.low_rank:
+            kernels = read_record(LowRankJob, job.low_rank)
+            if number == task.first_panel:
+                call(kernels.project_down, product, job.low_rank, projections)
+            call(kernels.project_up, product, job.low_rank, projections, record + _COLUMNS_OFFSET)
         if job.widen_panel:
             call(job.widen_panel, product, panel.columns, job.tap_count)
             store_word(product, _PANEL_WORD, arguments.workspace)

@@ -19,7 +19,7 @@ from packwell_kernels.conv.filters import Filter, Method, Problem
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.geometry import PositionRange
-from packwell_kernels.runtime.program import Field, Step, Word, round_up
+from packwell_kernels.runtime.program import Field, Memory, Step, Word, round_up
 from packwell_kernels.spatial.sliding_window import Reducer, SlidingWindow, Strip, TapGroup
 from packwell_kernels.targets import Target
 
@@ -153,9 +153,11 @@ class _Narrow(Method):
     def kernels(self, stages: Sequence[Stage]) -> list[Kernel]:
         return [self._window(stages).kernel]
 
-    def steps(self, packed: Array, problem: Problem) -> list[Step]:
-        stages, source, result, padding, threads, _ = problem
-        constants = constants_by_channel(stages, result.channels)
+    def constants(self, stages: Sequence[Stage]) -> Array:
+        return constants_by_channel(stages, self._filter.channels)
+
+    def steps(self, packed: Memory, problem: Problem) -> list[Step]:
+        stages, constants, source, result, padding, threads, *_ = problem
         tables = _Tables[Field](
             packed, packed[self._bias_bytes :], self._filter.channels, constants
         )

@@ -5,7 +5,7 @@ larger weights, and that a NaN or an infinity spreads over its tile.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -17,12 +17,12 @@ from packwell_kernels.conv.staging import Staging
 from packwell_kernels.conv.winograd_task import ChannelRange, Job, convolve_block
 from packwell_kernels.conv.winograd_transforms import Scheme, transform_input, transform_output
 from packwell_kernels.datatypes import FLOAT32, Array
-from packwell_kernels.gemm.epilogue import Epilogue, constants_by_channel
+from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
 from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
-from packwell_kernels.runtime.program import Field, Step, divide_up, odd_lines, round_up
+from packwell_kernels.runtime.program import Field, Memory, Step, divide_up, odd_lines, round_up
 from packwell_kernels.targets import Target
 
 _MATRIX_BYTES = 320 * 1024  # of a block's inputs and sums, to stay in L2
@@ -85,8 +85,11 @@ class WinogradGemm:
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
         return [*self._products, *self._transforms(epilogue)]
 
-    def step(self, packed: Array, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
-        stages, source, result, _, threads, _ = problem
+    def constants(self, stages: Sequence[Stage]) -> Array:
+        return constants_by_channel(stages, self._filter.channels)
+
+    def step(self, packed: Memory, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
+        stages, constants, source, result, _, threads, *_ = problem
         filter_, scheme, size = self._filter, self._scheme, self._filter.dtype.size
         epilogue = Epilogue.of(filter_.dtype, stages)
         parts = list(self._parts(y, x, result))
@@ -109,7 +112,7 @@ class WinogradGemm:
             rows=np.column_stack([tiles * 4 * filter_.group_in, tiles * self._columns, 0 * tiles]),
             segments=np.column_stack([vectors, 0 * vectors + self._target.lanes, vectors, vectors]),
             packed=packed,
-            constants=constants_by_channel(stages, filter_.channels),
+            constants=constants,
             transform_input=transforms[0],
             transform_output=transforms[1],
             side=scheme.outputs,

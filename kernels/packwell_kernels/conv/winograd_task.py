@@ -111,6 +111,7 @@ def _multiply(job: Job[int], tiles: int, first: int, end: int, inputs: int, sums
                 image_pitch=0,
                 workspace=0,
                 operands=0,
+                update=0,
             )
             write_record(product, arguments)
             call(panel.kernel, product)

@@ -14,6 +14,9 @@ from packwell_kernels.datatypes import FLOAT32, INT32, Array, DataType
 RESIDUAL = "residual"
 """Adds a second input, which has the shape and the pixel stride of the output."""
 
+LOW_RANK = "low_rank"
+"""Adds the input's product with an adapter's two factors: see `low_rank`."""
+
 INPUT_ZERO_POINT, INPUT_SCALE = "input_zero_point", "input_scale"
 """For an integer layer whose input's zero point and scale are only known during the run.
 
@@ -100,6 +103,10 @@ class Epilogue:
         return self._has(RESIDUAL)
 
     @property
+    def has_low_rank(self) -> bool:
+        return self._has(LOW_RANK)
+
+    @property
     def result(self) -> DataType:
         if self._has(INPUT_ZERO_POINT):
             return FLOAT32 if self._has(INPUT_SCALE) else INT32
@@ -127,15 +134,25 @@ class Epilogue:
                 rows[row] *= given[1].pointer(F32)[0]
         return rows
 
-    def apply(self, x: Value, constants: Sequence[Value], residual: Callable[[], Value]) -> Value:
+    def apply(
+        self,
+        x: Value,
+        constants: Sequence[Value],
+        residual: Callable[[], Value],
+        update: Pointer | None = None,
+    ) -> Value:
         """Emit the stages on the sum `x`, and return it in the result's stored type.
 
-        `residual` loads the second input, and is called only if a stage adds it.
+        `residual` loads the second input, and is called only if a stage adds it. `update` points to
+        what a LOW_RANK stage adds.
         """
         remaining = iter(constants)
         for name, count in self.stages:
             if name == RESIDUAL:
                 x += self.result.widen(residual())
+            elif name == LOW_RANK:
+                assert update
+                x += update.load(x.type.lanes)
             else:
                 x = _STAGES[name](x, *(next(remaining) for _ in range(count)))
         return self.result.narrow(x)

@@ -46,6 +46,7 @@ class GemmArguments(NamedTuple, Generic[Word]):
     image_pitch: Word
     workspace: Word  # where `amx` gathers the rows, or `widening` puts the panel
     operands: Word  # of the step, for the epilogue
+    update: Word  # f32 [row, panel column], for its LOW_RANK stage
 
 
 class Row(NamedTuple, Generic[Word]):
@@ -238,9 +239,20 @@ class RegisterTile:
             with ragged:
                 self._store_segments(end - self.first_row)
 
-    def _constants(self, job: GemmArguments[Value], column: Value | int) -> list[Value]:
-        first = job.constants.pointer(F32) + column
-        return self.epilogue.load_constants(first, job.constants_pitch, self.lanes, job.operands)
+    def _finish(
+        self,
+        job: GemmArguments[Value],
+        total: Value,
+        index: Value | int,
+        column: Value | int,
+        residual: Callable[[], Value],
+    ) -> Value:
+        """Apply the epilogue to one vector of sums."""
+        first, lanes = job.constants.pointer(F32) + column, self.lanes
+        constants = self.epilogue.load_constants(first, job.constants_pitch, lanes, job.operands)
+        row = (self.first_row + index).minimum(job.row_count - 1)  # The last row is repeated.
+        update = job.update.pointer(F32) + (row * self.width + column)
+        return self.epilogue.apply(total, constants, residual, update)
 
     def _store_vectors(self) -> None:
         job, stored, (lanes, count) = self.job, self.epilogue.result.stored, self.variant.stores
@@ -249,11 +261,11 @@ class RegisterTile:
             for vector in range(self.variant.vectors)
         ]
         rows = [self._row(job, index).result for index in range(self.height)]
-        for row, sums in zip(rows, self.sums, strict=True):
+        for index, (row, sums) in enumerate(zip(rows, self.sums, strict=True)):
             result, residual = (base.pointer(stored) + row for base in (job.result, job.residual))
             for total, parts, column in zip(sums, offsets, self._columns, strict=True):
                 load = partial(self._load_parts, residual, parts)
-                value = self.epilogue.apply(total.value, self._constants(job, column), load)
+                value = self._finish(job, total.value, index, column, load)
                 for part, offset in enumerate(parts):
                     (result + offset).store(value.shuffle(range(part * lanes, (part + 1) * lanes)))
 
@@ -281,5 +293,5 @@ class RegisterTile:
                     ragged = (spilled + index * self.width + column).load(self.lanes)
                     residual = job.residual.pointer(stored) + offset
                     load = partial(load_first, code, residual, count.to(I32), self.lanes)
-                    value = self.epilogue.apply(ragged, self._constants(job, column), load)
+                    value = self._finish(job, ragged, index, column, load)
                     store_first(code, job.result.pointer(stored) + offset, count.to(I32), value)

@@ -71,8 +71,22 @@ class Block:
     last: int
 
 
-Field: TypeAlias = int | Array | Table | Sequence["Field"]
-"""A field of a job: a number, or an array, table or record whose address the kernel gets."""
+@dataclass(frozen=True)
+class Parameter:
+    """Bytes whose address is given with the shape, so that models can share their steps."""
+
+    number: int
+    offset: int = 0
+
+    def __getitem__(self, rest: slice) -> "Parameter":
+        return Parameter(self.number, self.offset + rest.start)
+
+
+Memory: TypeAlias = Array | Parameter
+"""Bytes, of which `memory[n:]` are those from the nth on."""
+
+Field: TypeAlias = int | Memory | Table | Sequence["Field"]
+"""A field of a job: a number, or memory, a table or a record whose address the kernel gets."""
 
 
 class Step(NamedTuple):
@@ -102,9 +116,9 @@ ARENA, ABSOLUTE = 0, -1
 
 
 class Location(NamedTuple):
-    """A tensor's address in a run: a byte offset in a block, a table, or the buffer of a slot."""
+    """A tensor's address in a run: a byte offset in a slot, a block, a table or a parameter."""
 
-    base: int | Block | Table
+    base: int | Block | Table | Parameter
     offset: int = 0
 
 

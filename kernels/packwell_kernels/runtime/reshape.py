@@ -19,6 +19,7 @@ from packwell_kernels.runtime.program import (
     Block,
     Field,
     Location,
+    Parameter,
     Program,
     Step,
     Table,
@@ -40,7 +41,8 @@ from packwell_kernels.runtime.symbols import (
 BoundStep = tuple[Step, Sequence[Location]]
 
 _BYTE = np.dtype(np.uint8)
-_OWN_WORDS, _OWN_TABLES = 0, 1  # The bases that a word may be relative to. The blocks follow.
+# The bases that a word may be relative to. The blocks follow, and parameters count from the end.
+_OWN_WORDS, _OWN_TABLES = 0, 1
 
 
 class _Word(NamedTuple):
@@ -87,9 +89,13 @@ class Template:
             return ARENA, _Word(offset, _OWN_TABLES + 1 + self.blocks[base])
         if isinstance(base, Table):
             return ABSOLUTE, _Word(self.table_offset(base) + offset, _OWN_TABLES)
+        if isinstance(base, Parameter):
+            return ABSOLUTE, self._word(base[offset:])
         return base, offset
 
     def _word(self, field: Field) -> object:
+        if isinstance(field, Parameter):
+            return _Word(field.offset, ~field.number)
         if isinstance(field, np.ndarray) and field.dtype != object:
             self.arrays.append(np.ascontiguousarray(field))
             return address_of(self.arrays[-1])
@@ -157,13 +163,17 @@ class Frame:
             lay_out = compiled(interpreter.lay_out)
             self.arena_bytes = lay_out(address, blocks, count, offsets, offsets + 8 * count)
 
-    def programs(self) -> tuple[list[Program], Array | None]:
-        """Fill the tables and the template. Return the programs, and the tables' memory."""
+    def programs(self, parameters: Array | None = None) -> tuple[list[Program], Array | None]:
+        """Fill the tables and the template. Return the programs, and the tables' memory.
+
+        `parameters` are their addresses. The programs do not keep that memory alive.
+        """
         reshaper, words = self._reshaper, self._reshaper.words.copy()
         tables = self._tabulate() if reshaper.tables else None
         self._bases[_OWN_WORDS] = address_of(words)
         words[reshaper.symbolic] = self._registers.take(reshaper.sources)
-        words[reshaper.relative] += self._bases.take(reshaper.bases)
+        bases = self._bases if parameters is None else np.append(self._bases, parameters[::-1])
+        words[reshaper.relative] += bases.take(reshaper.bases)
         return [
             Program(words[start:end].reshape(-1, ROW_WORDS), self.scratch_bytes, (reshaper, tables))
             for start, end in reshaper.programs

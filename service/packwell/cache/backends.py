@@ -1,12 +1,11 @@
 """The backends that hold a cache's packed bytes: checksummed files, or private memory."""
 
-import os
 import re
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,7 +13,7 @@ import numpy as np
 from blake3 import blake3
 
 from packwell.cache.disk import locked, opened, reporting_full_disk
-from packwell.cache.mapping import map_file
+from packwell.cache.verified_files import VerifiedFiles
 from packwell.locks import fork_safe_lock
 
 _CHECKSUM_BYTES = 32
@@ -38,7 +37,7 @@ class UnusableEntry(Exception):
 
 class Backend(Protocol):
     def lock_key(self, key: str) -> AbstractContextManager[object]:
-        """Lock `key` across threads and processes, so that it is packed once."""
+        """Lock all keys with these first two digits, across threads and processes, to pack once."""
 
     def load(self, variant: Variant, nbytes: int) -> np.ndarray:
         """Return the verified bytes, or raise UnusableEntry."""
@@ -93,9 +92,7 @@ class FileBackend:
     def __init__(self, folder: Path, base: Path | None = None) -> None:
         self._folder = folder
         self._roots = [base, folder] if base else [folder]
-        self._mapped: weakref.WeakValueDictionary[object, np.ndarray] = (
-            weakref.WeakValueDictionary()
-        )
+        self._files = VerifiedFiles()
 
     @contextmanager
     def lock_key(self, key: str) -> Iterator[None]:
@@ -106,28 +103,28 @@ class FileBackend:
             yield
 
     def load(self, variant: Variant, nbytes: int) -> np.ndarray:
-        data = self._find(variant, self._map_once)
+        data = self._find(variant, self._files)
         if data.nbytes != nbytes:
             raise UnusableEntry("layout")
         return data
 
     def verify(self, variant: Variant) -> None:
-        self._find(variant, _map_verified)
+        self._find(variant, VerifiedFiles())
 
     def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
         path = self._folder / _name(variant)
-        partial = path.with_name("partial")
+        unfinished = path.with_name("partial")
         try:
-            with reporting_full_disk(), partial.open("w+b") as file:
+            with reporting_full_disk(), unfinished.open("w+b") as file:
                 file.write(data.data)
                 file.write(_checksum(variant, data))
                 file.flush()
-                partial.replace(path)
-                mapped = map_file(file.fileno(), data.nbytes)
-                self._mapped[_identity(variant, file.fileno())] = mapped
+                unfinished.replace(path)
+                mapped = self._files.map(variant, file.fileno(), lambda _: True)
         finally:
-            partial.unlink(missing_ok=True)
-        return mapped
+            unfinished.unlink(missing_ok=True)
+        assert mapped is not None
+        return mapped[:-_CHECKSUM_BYTES]
 
     def remove(self, variant: Variant) -> None:
         (self._folder / _name(variant)).unlink(missing_ok=True)
@@ -140,48 +137,27 @@ class FileBackend:
                     if _OWN_FILE.fullmatch(path.name) and not wanted(Variant(key, layout)):
                         path.unlink(missing_ok=True)
 
-    def _find(
-        self, variant: Variant, read: Callable[[Variant, int], np.ndarray | None]
-    ) -> np.ndarray:
+    def _find(self, variant: Variant, files: VerifiedFiles) -> np.ndarray:
         reason = "missing"
         for root in self._roots:
             try:
-                with opened(root / _name(variant)) as descriptor:
-                    data = read(variant, descriptor)
+                with opened(f"{root}/{_name(variant)}") as descriptor:
+                    data = files.map(variant, descriptor, partial(_is_sound, variant))
             except FileNotFoundError:
                 continue
             if data is not None:
-                return data
+                return data[:-_CHECKSUM_BYTES]
             reason = "damaged"
         raise UnusableEntry(reason)
-
-    def _map_once(self, variant: Variant, descriptor: int) -> np.ndarray | None:
-        identity = _identity(variant, descriptor)
-        data = self._mapped.get(identity)
-        if data is None and (data := _map_verified(variant, descriptor)) is not None:
-            data = self._mapped.setdefault(identity, data)
-        return data
 
 
 def _name(variant: Variant) -> str:
     return f"{variant.key[:2]}/{variant.key}.{variant.layout}"
 
 
-def _identity(variant: Variant, descriptor: int) -> object:
-    """A value that changes when the file is replaced or written, so that it is verified again."""
-    status = os.fstat(descriptor)
-    return variant, status.st_ino, status.st_size, status.st_mtime_ns
-
-
 def _checksum(variant: Variant, data: np.ndarray) -> bytes:
     return blake3(_name(variant).encode()).update(data.data).digest(_CHECKSUM_BYTES)
 
 
-def _map_verified(variant: Variant, descriptor: int) -> np.ndarray | None:
-    nbytes = os.fstat(descriptor).st_size - _CHECKSUM_BYTES
-    if nbytes < 0:
-        return None
-    data = map_file(descriptor, nbytes)
-    return (
-        data if _checksum(variant, data) == os.pread(descriptor, _CHECKSUM_BYTES, nbytes) else None
-    )
+def _is_sound(variant: Variant, file: np.ndarray) -> bool:
+    return _checksum(variant, file[:-_CHECKSUM_BYTES]) == file[-_CHECKSUM_BYTES:].tobytes()

@@ -239,6 +239,11 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
 
 
+def deferring() -> AbstractContextManager[None]:
+    """Hold back what the block gives to `outside_transactions`, until it ends."""
+    return _working(None)
+
+
 def outside_transactions(action: Callable[[], None]) -> None:
     """Run `action` now, or once this thread's transaction ends: a finalizer may fire inside one."""
     with _lock:

@@ -13,6 +13,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_alive: "weakref.WeakSet[_Mapping]" = weakref.WeakSet()
 
 
 class _Mapping:
@@ -24,12 +25,18 @@ class _Mapping:
         if address == _MAP_FAILED:
             raise MemoryError(f"cannot map {nbytes} bytes: {os.strerror(ctypes.get_errno())}")
         weakref.finalize(self, _libc.munmap, address, length).atexit = False
+        _alive.add(self)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "shape": (nbytes,),
             "data": (address, not protection & mmap.PROT_WRITE),
         }
+
+
+def mapping_count() -> int:
+    """How many of this module's mappings the process has now."""
+    return len(_alive)
 
 
 def map_file(descriptor: int, nbytes: int) -> np.ndarray:

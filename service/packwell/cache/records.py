@@ -36,6 +36,19 @@ class Entry:
         return f"Entry(key={self.key!r}, hit={self.hit}, nbytes={self.nbytes})"
 
 
+class Request(NamedTuple):
+    """The arguments of one `acquire`, among those that a model makes together."""
+
+    key: str
+    layout: str
+    nbytes: int
+    pack: Pack
+    label: str = ""  # of its node, for messages
+    is_table: bool = False
+    durable: Callable[[], np.ndarray] | None = None
+    """Maps the bytes from a file that outlives the entry, so that the cache needs no copy."""
+
+
 class EntrySource(Protocol):
     """Where operators and models get packed weights: a cache, or a session on one."""
 
@@ -69,6 +82,8 @@ class CacheStats:
     restored: int
     rebuilt: dict[str, int]
     """By reason."""
+    bytes_saved_total: int = 0
+    """What `bytes_saved` would be if every registration were loaded."""
 
 
 @dataclass(frozen=True)

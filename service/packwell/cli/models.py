@@ -82,7 +82,10 @@ def _show_file(report: dict[str, Any], *, compared: bool) -> None:
     lines.append(("operators", ", ".join(f"{n} {op}" for op, n in report["operators"].items())))
     lines += [("unsupported", problem) for problem in report["unsupported"]]
     lines += [("rare path", label) for label in report["rare_path"]]
-    lines.append(("weights", f"{output.size(report['bytes'])} in {report['layers']} layers"))
+    tables = f" and {report['tables']} tables" * bool(report["tables"])
+    lines.append(
+        ("weights", f"{output.size(report['bytes'])} in {report['layers']} layers{tables}")
+    )
     if compared:
         lines.append(("shared", output.size(report["bytes_shared"])))
     if report["first_difference"]:

@@ -2,7 +2,7 @@
 
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 def _server_options(command: Command) -> Command:
     for add in (
         json_option,
-        option("--version", type=click.IntRange(1), help="By default, the highest."),
         option(
             "--token", envvar=["PACKWELL_ADMIN_TOKEN", "PACKWELL_TOKEN"], help="A bearer token."
         ),
@@ -28,29 +27,43 @@ def _server_options(command: Command) -> Command:
     return command
 
 
+def _new_version(text: str) -> int | str:
+    return text if text == "next" else click.IntRange(1).convert(int(text), None, None)
+
+
 @click.command()
 @click.argument("name")
-@click.argument("file", type=FILE)
-@option("--cache", help="The weights cache; by default, `default`.")
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
+@option("--cache", help="The weights cache; by default `default`, or an adapter's base's.")
+@option("--version", type=_new_version, metavar="N|next", help="By default, the highest.")
+@option("--create-only", is_flag=True, help="Fail rather than replace a version.")
+@option("--base", help="An adapter's base; by default, the model that it names.")
+@option("--base-version", type=click.IntRange(1), help="By default, the highest.")
 @_server_options
 def push(
     name: str,
     file: Path,
-    cache: str | None,
+    base: str | None,
+    base_version: int | None,
     url: str,
     token: str | None,
-    version: int | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
-    """Upload an ONNX model, with its external data."""
-    from packwell.graph import inline_external_data
+    """Upload an ONNX model with its external data, or the folder of a LoRA adapter."""
+    with pw.Client(url, token) as client:
+        if file.is_dir():
+            model = client.push_adapter(name, file, base=base, base_version=base_version, **options)
+        elif base or base_version:
+            raise pw.InvalidParameter(f"a base is for an adapter's folder, and {file} is a file")
+        else:
+            from packwell.graph import inline_external_data
 
-    content = inline_external_data(file)
-    with (
-        pw.Client(url, token) as client,
-        output.bar(name, total=len(content), unit="B", unit_scale=True, unit_divisor=1024) as bar,
-    ):
-        model = client.push_model(name, content, cache=cache, version=version, progress=bar.update)
+            content = inline_external_data(file)
+            with output.bar(
+                name, total=len(content), unit="B", unit_scale=True, unit_divisor=1024
+            ) as bar:
+                model = client.push_model(name, content, progress=bar.update, **options)
     if as_json:
         output.emit(model)
         return
@@ -58,8 +71,11 @@ def push(
     click.echo(
         f"{model['name']} version {model['version']}: {used['misses']} layers packed, "
         f"{used['hits']} already in cache {used['name']!r}; "
-        f"{output.size(used['bytes_shared'])} of {output.size(used['bytes'])} shared"
+        f"{output.size(used['bytes_shared'])} of {output.size(used['bytes'])} shared; "
+        f"{output.size(model['bytes_sent'])} sent"
     )
+    for module in model.get("adapter", {}).get("absent_modules", ()):
+        click.echo(f"The base has no module {output.plain(module)}")
 
 
 @click.command()
@@ -72,6 +88,7 @@ def push(
     type=click.Path(dir_okay=False, path_type=Path),
     help="Save the outputs: one to a .npy file, or all to a .npz file.",
 )
+@option("--version", type=click.IntRange(1), help="By default, the highest.")
 @_server_options
 def infer(
     name: str,

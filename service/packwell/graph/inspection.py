@@ -7,17 +7,18 @@ from math import prod
 from os import PathLike
 from typing import NamedTuple
 
-from packwell.graph.ir import Graph, Node
+from packwell.graph.ir import TABLE_BYTES, Graph, Node
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.lowering.layer import layer_identity
 from packwell.graph.plan import rare_nodes
+from packwell.graph.serialization import bytes_of
 from packwell.operators import Source, TensorSpec
 from packwell.progress import Progress, reporting
 
 
 @dataclass(frozen=True)
 class FileReport:
-    """One file's report. Sizes are those of layers' weights before packing.
+    """One file's report. Sizes are those of its tables, and of layers' weights before packing.
 
     An unsupported model has no layers.
     """
@@ -30,9 +31,10 @@ class FileReport:
     unsupported: tuple[str, ...]
     layers: int
     bytes: int
-    bytes_shared: int  # in layers that another of the files has too
+    bytes_shared: int  # in layers and tables that another of the files has too
     first_difference: str | None  # the first constant that the first file does not have
     rare_path: tuple[str, ...] = ()  # the nodes that NumPy would compute
+    tables: int = 0
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,9 @@ def _read(path: str | PathLike[str]) -> _Contents:
         for node in importer.graph.all_nodes()
         if node.op == "Layer"
     ]
+    graphs = () if importer.unsupported else importer.graph.all_graphs()
+    kept = {value: data for graph in graphs for value, data in graph.constants().items()}
+    tables = [(bytes_of(x).digest, x.nbytes) for x in kept.values() if x.nbytes >= TABLE_BYTES]
     report = FileReport(
         str(path),
         importer.opset,
@@ -98,12 +103,13 @@ def _read(path: str | PathLike[str]) -> _Contents:
         dict(Counter(str(node.op_type) for node in file.proto.graph.node).most_common()),
         tuple(importer.unsupported),
         len(layers),
-        sum(size for _, size in layers),
+        sum(size for _, size in layers + tables),
         0,
         None,
         () if importer.unsupported else tuple(rare_nodes(importer.graph)),
+        len(tables),
     )
-    return _Contents(report, dict(layers), constants)
+    return _Contents(report, dict(layers + tables), constants)
 
 
 def _specs(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:

@@ -3,12 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from packwell.operators import TensorSpec
+
+TABLE_BYTES = 1 << 16
+"""A constant of this size, if it is no layer's weights, is a cache entry of its own."""
+
+_MOST_SETTINGS = 16  # Fewer floats are scales, bounds and the like, which plans may depend on.
+
+
+class Weight(NamedTuple):
+    """A constant that each model has for itself: its place in their `Weights`, and its shape."""
+
+    number: int
+    shape: tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -20,11 +32,21 @@ class Value:
     data: np.ndarray | None = None
     element: np.dtype | None = None
     """While a sequence is imported, the type of its tensors. Its own `dtype` is object."""
+    weight: Weight | None = None
+    """In a graph that models share, this stands in place of `data`."""
 
     @classmethod
     def of(cls, data: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
         array = np.asarray(data, dtype)
         return cls(array.dtype, array.ndim, array)
+
+    @property
+    def is_learnt(self) -> bool:
+        """Whether it is a constant in which models of one architecture may differ."""
+        if self.data is None:
+            return self.weight is not None
+        is_vector = self.dtype.kind == "f" and self.data.size > _MOST_SETTINGS
+        return is_vector or self.data.nbytes >= TABLE_BYTES
 
     def blank(self) -> "Value":
         """A new value of the same type, of which nothing else is known."""
@@ -40,6 +62,8 @@ class Node:
     outputs: list[Value]
     attributes: dict[str, Any] = field(default_factory=dict)
     label: str = ""
+    origin: Any = None
+    """During an import, the `FusedLayer` that a Layer node was made from."""
 
     @property
     def output(self) -> Value:
@@ -104,6 +128,10 @@ class Graph:
             yield node
             for body in node.bodies.values():
                 yield from body.all_nodes()
+
+    def all_graphs(self) -> list["Graph"]:
+        """This graph, and all the bodies within it."""
+        return [self, *(body for node in self.all_nodes() for body in node.bodies.values())]
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}

@@ -1,26 +1,25 @@
-"""`Model`, which ties the stages together: a graph, its layers' cache entries, and its plans."""
+"""`Model`, which ties the stages together: an architecture, and its own weights in a cache."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 
 import numpy as np
 
-from packwell.cache import Entry, EntrySource, WeightsCache
+from packwell.cache import EntrySource, WeightsCache
 from packwell.cache.mapping import trim_heap
 from packwell.cache.sessions import borrowing
 from packwell.errors import InvalidParameter, InvalidState
-from packwell.graph.ir import Graph, Port
-from packwell.graph.lowering.layer import Layer
-from packwell.graph.lowering.precompilation import precompile
-from packwell.graph.plan import ArenaPool, GraphRunner, Plan, RunState, rare_nodes
+from packwell.graph.adapter import Adapter
+from packwell.graph.checkpoint import Checkpoint
+from packwell.graph.ir import Port
+from packwell.graph.plan import ArenaPool, Plan, RunState
 from packwell.graph.serialization import Blueprint
+from packwell.graph.template import Template
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
-from packwell.operators.parameters import error_context
 from packwell.operators.plan_cache import PlanCache
 from packwell.operators.process import planned_runs
-from packwell_kernels.runtime import direct_call
 
-_KEPT_RUNNERS = 16  # for requests that name only some of the outputs
 _KEPT_OVERRIDES = 4  # for requests that name inputs with defaults
 _NO_LIMIT = Budget()
 
@@ -28,37 +27,32 @@ _NO_LIMIT = Budget()
 class Model:
     """An ONNX model, from a path or from bytes. Any number of threads may run it at once.
 
-    It makes one look-up in `cache` for each layer with weights, and is loaded whole or not at all.
-    For a `target` that this CPU lacks, it only packs.
+    It makes one look-up in `cache` for each layer with weights and for each table, and is loaded
+    whole or not at all. `adapter` is the folder of a LoRA adapter. For a `target` that this CPU
+    lacks, it only packs.
     """
 
     def __init__(
         self,
-        source: str | PathLike[str] | bytes | Blueprint,
+        source: str | PathLike[str] | bytes | Blueprint | Checkpoint,
         *,
         cache: EntrySource | None = None,
         pool: ThreadPool | None = None,
         target: str | None = None,
+        adapter: str | PathLike[str] | Adapter | None = None,
     ) -> None:
-        self._target, self._pool = find_target(target), pool
-        self._arenas = ArenaPool.shared()
-        self._partial_runners: PlanCache[GraphRunner] = PlanCache(_KEPT_RUNNERS)
-        self._overrides: PlanCache[Model] = PlanCache(_KEPT_OVERRIDES)
-        blueprint = source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
-        self._graph, self.defaults = blueprint.graph(), blueprint.defaults
-        self._onnx_file = blueprint.onnx_file
-        del blueprint  # and with it the file's bytes, once the layers are packed
-        self.inputs = tuple(port.spec for port in self._graph.inputs)
-        self.outputs = tuple(port.spec for port in self._graph.outputs)
-        self._names = tuple(port.name for port in self._graph.outputs)
+        self._pool, self._arenas = pool, ArenaPool.shared()
+        found = (
+            source if isinstance(source, Checkpoint) else _checkpoint(source, target, pool, adapter)
+        )
+        self._architecture = architecture = found.architecture
+        self.inputs, self.outputs = architecture.inputs, architecture.outputs
+        self.defaults, self.absent_modules = found.defaults, found.absent_modules
+        self._origin = (found.onnx_file, found.adapter) if self.defaults else (None, None)
         with (WeightsCache() if cache is None else cache).transaction() as entries:
-            self.entries = self._load_layers(entries)
-            self._runner = GraphRunner(self._graph, self._target)
-            if region := self._runner.only_region:
-                region.check_fixed_shapes(pool or default_pool())
-        if self._target.runs_here:
-            self.precompile()
-        if not isinstance(source, Blueprint):
+            self._weights, self.entries, self.tables = found.load(entries)
+        del found  # and with it the file's bytes
+        if not isinstance(source, Blueprint | Checkpoint):
             trim_heap()
 
     def run(
@@ -72,7 +66,7 @@ class Model:
         if self.defaults and (model := self._overridden_by(inputs)) is not self:
             return model.run(inputs, outputs, budget=budget)
         arrays, names = self._checked(inputs), self._output_names(outputs)
-        runner, state = self._runner_for(names), self._new_run(budget or _NO_LIMIT)
+        runner, state = self._architecture.runner_for(names), self._new_run(budget or _NO_LIMIT)
         try:
             return dict(zip(names, runner.run_for_caller(arrays, state), strict=True))
         finally:
@@ -86,80 +80,79 @@ class Model:
         """
         if self.defaults and (model := self._overridden_by(inputs)) is not self:
             return model.plan(inputs)
-        if not (region := self._runner.only_region):
+        if not (region := self._architecture.runner.only_region):
             self.run(inputs)
             return None
         arrays = dict(
-            zip((p.value for p in self._graph.inputs), self._checked(inputs), strict=True)
+            zip(
+                (p.value for p in self._architecture.graph.inputs),
+                self._checked(inputs),
+                strict=True,
+            )
         )
         return region.plan([arrays[p.value] for p in region.graph.inputs], self._new_run(_NO_LIMIT))
 
     @property
     def rare_path(self) -> tuple[str, ...]:
         """The nodes that NumPy computes, for want of a kernel."""
-        return tuple(rare_nodes(self._graph))
+        return self._architecture.rare_path
 
     def precompile(self) -> None:
         """Compile every kernel, as loading does unless this CPU lacks the target."""
-        direct_call.prepare()
-        regions = self._runner.regions
-        nodes = (
-            n for each in regions for n in each.graph.all_nodes() if n.output not in each.folded
-        )
-        precompile(nodes, self._target, self._pool or default_pool())
+        self._architecture.precompile(self._pool or default_pool())
 
-    def _load_layers(self, cache: EntrySource) -> tuple[Entry, ...]:
-        entries = []
-        for node in self._graph.all_nodes():
-            if node.op == "Layer":
-                with error_context(node.label):
-                    layer = Layer(cache, self._target, **node.attributes)
-                node.attributes = {"layer": layer}
-                entries.append(layer.packed.entry)
-        return tuple(entries)
+    @cached_property
+    def _overrides(self) -> PlanCache["Model"]:
+        return PlanCache(_KEPT_OVERRIDES)
 
     def _overridden_by(self, inputs: Mapping[str, np.ndarray]) -> "Model":
         """The model in which the defaults that `inputs` name are inputs. It makes no look-up."""
 
         def build() -> Model:
-            if self._onnx_file is None:
+            onnx_file, adapter = self._origin
+            if onnx_file is None:
                 raise InvalidState(f"the input {names[0]!r} needs the model's ONNX file")
-            cache = borrowing(self.entries)
-            blueprint = Blueprint.from_onnx(self._onnx_file(), overridden=names)
-            return Model(blueprint, cache=cache, pool=self._pool, target=self._target.name)
+            cache, target = borrowing((*self.entries, *self.tables)), self._architecture.target.name
+            blueprint = Blueprint.from_onnx(onnx_file(), overridden=names)
+            return Model(blueprint, cache=cache, pool=self._pool, target=target, adapter=adapter)
 
         names = tuple(spec.name for spec in self.defaults if spec.name in inputs)
         return self._overrides.get(self, names, build) if names else self
 
     def _checked(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        names = [port.name for port in self._graph.inputs]
+        names = [port.name for port in self._architecture.graph.inputs]
         if not isinstance(inputs, Mapping):
             raise InvalidParameter(f"the inputs must be a dict of arrays, with the keys {names}")
         if inputs.keys() != set(names):
             raise InvalidParameter(f"the inputs are {list(inputs)}, and the model takes {names}")
-        return [_checked_input(np.asarray(inputs[port.name]), port) for port in self._graph.inputs]
+        return [
+            _checked_input(np.asarray(inputs[port.name]), port)
+            for port in self._architecture.graph.inputs
+        ]
 
     def _output_names(self, asked: Sequence[str] | None) -> tuple[str, ...]:
-        asked = [asked] if isinstance(asked, str) else asked or self._names
-        if unknown := [name for name in asked if name not in self._names]:
-            names = list(self._names)
+        asked = [asked] if isinstance(asked, str) else asked or self._architecture.output_names
+        if unknown := [name for name in asked if name not in self._architecture.output_names]:
+            names = list(self._architecture.output_names)
             raise InvalidParameter(f"the model has no output {unknown[0]!r}: it has {names}")
         return tuple(dict.fromkeys(asked))
 
-    def _runner_for(self, outputs: tuple[str, ...]) -> GraphRunner:
-        def build() -> GraphRunner:
-            ports = [self._graph.outputs[self._names.index(name)] for name in outputs]
-            graph = Graph(self._graph.inputs, ports, self._graph.nodes)
-            graph.prune()
-            return GraphRunner(graph, self._target)
-
-        is_whole = outputs == self._names
-        return self._runner if is_whole else self._partial_runners.get(self, outputs, build)
-
     def _new_run(self, budget: Budget) -> RunState:
-        if not self._target.runs_here:
-            raise InvalidState(f"the model is packed for {self._target.name}, which this CPU lacks")
-        return RunState(budget, self._pool or default_pool(), self._arenas)
+        if not (target := self._architecture.target).runs_here:
+            raise InvalidState(f"the model is packed for {target.name}, which this CPU lacks")
+        return RunState(budget, self._pool or default_pool(), self._arenas, self._weights)
+
+
+def _checkpoint(
+    source: str | PathLike[str] | bytes | Blueprint,
+    target: str | None,
+    pool: ThreadPool | None,
+    adapter: str | PathLike[str] | Adapter | None,
+) -> Checkpoint:
+    row = find_target(target)
+    parsed = adapter if adapter is None or isinstance(adapter, Adapter) else Adapter.read(adapter)
+    blueprint = source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
+    return Template(blueprint, row, pool or default_pool()).checkpoint(adapter=parsed)
 
 
 def _checked_input(array: np.ndarray, port: Port) -> np.ndarray:

@@ -4,27 +4,36 @@ import base64
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from blake3 import blake3
 
 from packwell.errors import InvalidState
-from packwell.graph.ir import Graph, Node, Port, Value
+from packwell.graph.ir import TABLE_BYTES, Graph, Node, Port, Value, Weight
 from packwell.graph.load_meter import LoadMeter
 from packwell.operators import Source, TensorSpec
 
-FORMAT = 1
+FORMAT = 2
 IMPORTER = 3
 """Raise it when import or a pass is mended or improved: stores then import their files again."""
 
 _INLINE_BYTES = 1 << 14  # smaller constants stand in the JSON itself
 
 
+class Unpacked(NamedTuple):
+    """A blueprint's graph, whose tables have not been read."""
+
+    graph: Graph
+    values: list[Value]
+    tables: dict[int, Source]  # their bytes, by their values' numbers
+
+
 class Blueprint:
     """A simplified model as data. It depends on no CPU target and no packed layout.
 
-    `tensors` are by digest. Every load reads the `constants` among them; the rest are layers'
-    weights, which are read only to be packed.
+    `tensors` are by digest. Every load reads or maps the `constants` among them; the rest are
+    layers' weights, which are read only to be packed.
     """
 
     def __init__(self, document: dict[str, Any], tensors: Mapping[str, Source]) -> None:
@@ -49,20 +58,25 @@ class Blueprint:
         """
         from packwell.graph.onnx.importer import Importer  # a restart need not import onnx
         from packwell.graph.onnx.model_file import ModelFile
+        from packwell.graph.onnx.provenance import Provenance
         from packwell.graph.passes import simplify
 
         meter = LoadMeter(limited)
         importer = Importer(file := ModelFile(source, meter), overridden)
-        simplify(graph := importer.whole_graph(), meter, fuse)
-        blueprint = cls.from_graph(graph, importer.defaults)
+        provenance = Provenance(graph := importer.whole_graph(), importer)
+        simplify(graph, meter, fuse)
+        blueprint = cls.from_graph(graph, importer.defaults, provenance.records())
         blueprint.onnx_file = file.source_again() if importer.defaults else None
         return blueprint
 
     @classmethod
-    def from_graph(cls, graph: Graph, defaults: Sequence[Port] = ()) -> "Blueprint":
+    def from_graph(
+        cls, graph: Graph, defaults: Sequence[Port] = (), origins: object = None
+    ) -> "Blueprint":
         writer = _Writer()
         document = {"format": FORMAT, **writer.graph(graph), "values": writer.values}
         document["defaults"] = [writer.port(port) for port in defaults]
+        document["origins"] = writer.write(origins)
         document["tensors"] = {d: [s.dtype.name, s.shape] for d, s in writer.tensors.items()}
         return cls(document, writer.tensors)
 
@@ -87,7 +101,16 @@ class Blueprint:
 
     @property
     def constants(self) -> frozenset[str]:
-        return frozenset(v["$constant"] for v in self._document["values"] if "$constant" in v)
+        return self.tables | self._digests("$constant")
+
+    @property
+    def tables(self) -> frozenset[str]:
+        return self._digests("$table")
+
+    @property
+    def origins(self) -> Any:
+        """What `Provenance` recorded, with values as their numbers. Older blueprints have None."""
+        return self._read(self._document.get("origins"))
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -104,11 +127,26 @@ class Blueprint:
 
     def graph(self) -> Graph:
         """Make a new graph, whose layers have `Source`s for weights."""
-        values = [
-            Value(np.dtype(entry["dtype"])) if len(entry) == 1 else Value.of(self._read(entry))
-            for entry in self._document["values"]
-        ]
-        return self._graph(self._document, values)
+        graph, values, tables = self.unpacked()
+        for number, source in tables.items():
+            read_table(values[number], source)
+        return graph
+
+    def unpacked(self) -> Unpacked:
+        values, tables = list[Value](), {}
+        for entry in self._document["values"]:
+            if "$table" in entry:
+                tables[len(values)], shape = self.tensors[entry["$table"]], tuple(entry["shape"])
+                values.append(Value(np.dtype(entry["dtype"]), len(shape), weight=Weight(0, shape)))
+            else:
+                is_computed = len(entry) == 1
+                values.append(
+                    Value(np.dtype(entry["dtype"])) if is_computed else Value.of(self._read(entry))
+                )
+        return Unpacked(self._graph(self._document, values), values, tables)
+
+    def _digests(self, kind: str) -> frozenset[str]:
+        return frozenset(entry[kind] for entry in self._document["values"] if kind in entry)
 
     def _graph(self, document: Mapping[str, Any], values: list[Value]) -> Graph:
         nodes = [
@@ -154,11 +192,31 @@ class Blueprint:
         return item
 
 
+def digest_of(graph: Graph) -> str:
+    """Equal for two graphs that are the same in all but the `Weight`s that they stand for."""
+    writer = _Writer()
+    document = writer.graph(graph), writer.values, [value.weight for value in writer.numbers]
+    return blake3(
+        json.dumps(document, default=lambda layer: repr(layer.signature)).encode()
+    ).hexdigest()
+
+
+def bytes_of(array: np.ndarray) -> Source:
+    """A table's source. It is the same as that of its bytes in the ONNX file."""
+    return Source.of(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def read_table(value: Value, source: Source) -> None:
+    """Make an `Unpacked` graph's table a plain constant."""
+    assert value.weight
+    value.data, value.weight = source.load().view(value.dtype).reshape(value.weight.shape), None
+
+
 class _Writer:
     def __init__(self) -> None:
         self.values: list[dict[str, Any]] = []
         self.tensors: dict[str, Source] = {}
-        self._numbers: dict[Value, int] = {}
+        self.numbers: dict[Value, int] = {}
 
     def graph(self, graph: Graph) -> dict[str, Any]:
         return {
@@ -177,37 +235,39 @@ class _Writer:
             "label": node.label,
             "inputs": [None if value is None else self._number(value) for value in node.inputs],
             "outputs": [self._number(value) for value in node.outputs],
-            "attributes": self._write(
-                {k: v for k, v in node.attributes.items() if k not in bodies}
-            ),
+            "attributes": self.write({k: v for k, v in node.attributes.items() if k not in bodies}),
         } | ({"bodies": bodies} if bodies else {})
 
     def _number(self, value: Value) -> int:
-        if value not in self._numbers:
-            self._numbers[value] = len(self.values)
-            entry = {"dtype": value.dtype.name}
-            if value.data is not None and value.data.nbytes > _INLINE_BYTES:
+        if value not in self.numbers:
+            self.numbers[value] = len(self.values)
+            entry: dict[str, Any] = {"dtype": value.dtype.name}
+            if value.data is not None and value.data.nbytes >= TABLE_BYTES:
+                entry |= {"$table": self._digest(bytes_of(value.data)), "shape": value.data.shape}
+            elif value.data is not None and value.data.nbytes > _INLINE_BYTES:
                 entry["$constant"] = self._digest(Source.of(value.data.copy()))  # frees the file
             elif value.data is not None:
-                entry = self._write(value.data)
+                entry = self.write(value.data)
             self.values.append(entry)
-        return self._numbers[value]
+        return self.numbers[value]
 
     def _digest(self, source: Source) -> str:
         self.tensors[source.digest] = source
         return source.digest
 
-    def _write(self, item: Any) -> Any:
+    def write(self, item: Any) -> Any:
         match item:
             case Source():
                 return {"$source": self._digest(item)}
+            case Value():
+                return self.numbers[item]
             case np.ndarray():
                 text = base64.b64encode(
                     item.astype(item.dtype.newbyteorder("<")).tobytes()
                 ).decode()
                 return {"$bytes": text, "dtype": item.dtype.name, "shape": item.shape}
             case dict():
-                return {key: self._write(value) for key, value in item.items()}
+                return {key: self.write(value) for key, value in item.items()}
             case list():
-                return [self._write(value) for value in item]
+                return [self.write(value) for value in item]
         return item

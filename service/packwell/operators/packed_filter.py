@@ -1,25 +1,20 @@
-"""Joins the cache to the kernels: it makes a filter's key, packs on a miss, and plans steps."""
+"""Joins the cache to the kernels: it checks a filter's tensors, and looks them up."""
 
-import copy
-import json
-import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from blake3 import blake3
 
 from packwell.cache import EntrySource, WeightsCache
 from packwell.errors import InvalidParameter
+from packwell.operators.filter_kernels import FilterKernels, cache_key
 from packwell.operators.parameters import axis_length, invalid_value
-from packwell.operators.process import seconds_spent
 from packwell.operators.quantization import Quantization
 from packwell.operators.source import Source
 from packwell.operators.windows import windows_of
-from packwell_kernels.conv.filters import Filter, Problem
-from packwell_kernels.conv.fingerprints import layout_name
-from packwell_kernels.conv.methods import choose_method
+from packwell_kernels.conv.filters import Filter
 from packwell_kernels.datatypes import Array, DataType
-from packwell_kernels.gemm.epilogue import Epilogue, Stage
+from packwell_kernels.gemm.epilogue import Stage
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
@@ -31,7 +26,7 @@ _AXES = {
 
 
 class PackedFilter:
-    """A filter of an operator or of a model's layer. Creating one is exactly one look-up.
+    """A filter with its packed weights. Creating one is exactly one look-up.
 
     `kind` is "convolution2d", "deconvolution2d" or "fully_connected". The output goes through
     `stages`, and is then clamped to `bounds`. An 8-bit filter has either a `quantization`, or
@@ -55,69 +50,72 @@ class PackedFilter:
         bounds: tuple[float, float] | None = None,
         weights_zero_points: tuple[int, ...] = (0,),
     ) -> None:
-        assert bool(quantization) == (dtype.quantized and not stages)
-        sources = filter_sources(dtype, {"weights": weights, "bias": bias})
-        outputs, height, width, inputs = filter_shape(kind, sources, groups)
-        zero_points = quantization.weights_zero_points if quantization else weights_zero_points
-        self.filter = Filter(
+        self.filter, stages, sources = checked_filter(
+            kind,
+            weights,
+            bias,
             dtype,
-            kind == "deconvolution2d",
+            stride,
+            dilation,
             groups,
-            inputs,
-            outputs // groups,
-            windows_of((height, width), stride, dilation),
-            quantization.input_zero_point if quantization else 0,
-            zero_points[:1] if len(set(zero_points)) == 1 else zero_points,
+            quantization,
+            stages,
+            bounds,
+            weights_zero_points,
         )
-        stages = list(stages)
-        if quantization:
-            stages = quantization.stages(*(bounds or dtype.limits))
-        elif bounds and bounds != dtype.limits:
-            stages.append(Stage("clamp", bounds))
-        self._target, self._method = target, (method := choose_method(self.filter, target))
-        self.method = method.name
-        self._compile(stages)
+        self._shared = shared = FilterKernels(self.filter, target, stages)
+        self.method, self.kernels = shared.method, shared.kernels
+        self._constants = shared.constants(stages)
+        request = shared.request(cache_key(kind, self.filter, sources), sources)
+        self.entry = (WeightsCache() if cache is None else cache).acquire(*request[:4])
 
-        def pack(packed: Array) -> None:
-            values = sources["weights"].load().reshape(outputs, height, width, inputs)
-            offsets = sources["bias"].load() if "bias" in sources else np.zeros(outputs, dtype.bias)
-            started = time.perf_counter()
-            method.pack(values, offsets, packed)
-            seconds_spent["pack"] += time.perf_counter() - started
-
-        cache = WeightsCache() if cache is None else cache
-        self.entry = cache.acquire(
-            _key(kind, self.filter, sources),
-            layout_name(method.layout, dtype, target),
-            method.nbytes,
-            pack,
+    def steps(self, source: Image, result: Image, padding: Pair, threads: int) -> list[Step]:
+        """Plan steps as `FilterKernels.steps` does."""
+        return self._shared.steps(
+            self.entry.data, self._constants, source, result, padding, threads
         )
 
-    def with_stages(self, stages: Sequence[Stage]) -> "PackedFilter":
-        """The same entry with another epilogue. It makes no look-up."""
-        other = copy.copy(self)
-        other._compile(stages)
-        return other
 
-    def _compile(self, stages: Sequence[Stage]) -> None:
-        self._stages, self.kernels = stages, self._method.kernels(stages)
-        self.result = Epilogue.of(self.filter.dtype, stages).result.numpy
-        if self._target.runs_here:
-            # Asking for an address compiles the code: now, so that no setup has to.
-            _ = [k.address for k in self.kernels], [task.address for task in self._method.tasks]
+class CheckedFilter(NamedTuple):
+    filter: Filter
+    stages: list[Stage]
+    sources: dict[str, Source]
 
-    def steps(
-        self, source: Image, result: Image, padding: Pair, threads: int, is_listed: bool = False
-    ) -> list[Step]:
-        """Plan steps on (source, result), and then the residual if a stage adds one.
 
-        `padding` is the top and left padding. Any value is safe, as is any size of result.
-        """
-        assert source.channels == self.filter.groups * self.filter.group_in
-        assert (result.batch, result.channels) == (source.batch, self.filter.channels)
-        return self._method.steps(
-            self.entry.data, Problem(self._stages, source, result, padding, threads, is_listed)
-        )
+def checked_filter(
+    kind: str,
+    weights: Array | Source,
+    bias: Array | Source | None,
+    dtype: DataType,
+    stride: Pair,
+    dilation: Pair,
+    groups: int,
+    quantization: Quantization | None = None,
+    stages: Sequence[Stage] = (),
+    bounds: tuple[float, float] | None = None,
+    weights_zero_points: tuple[int, ...] = (0,),
+) -> CheckedFilter:
+    """The geometry, the whole epilogue and the tensors that `PackedFilter`'s arguments give."""
+    assert bool(quantization) == (dtype.quantized and not stages)
+    sources = filter_sources(dtype, {"weights": weights, "bias": bias})
+    outputs, height, width, inputs = filter_shape(kind, sources, groups)
+    zero_points = quantization.weights_zero_points if quantization else weights_zero_points
+    filter_ = Filter(
+        dtype,
+        kind == "deconvolution2d",
+        groups,
+        inputs,
+        outputs // groups,
+        windows_of((height, width), stride, dilation),
+        quantization.input_zero_point if quantization else 0,
+        zero_points[:1] if len(set(zero_points)) == 1 else zero_points,
+    )
+    stages = list(stages)
+    if quantization:
+        stages = quantization.stages(*(bounds or dtype.limits))
+    elif bounds and bounds != dtype.limits:
+        stages.append(Stage("clamp", bounds))
+    return CheckedFilter(filter_, stages, sources)
 
 
 def filter_sources(
@@ -175,19 +173,3 @@ def filter_shape(
         )
     height, width = window or (1, 1)
     return outputs, height, width, inputs
-
-
-def _key(kind: str, filter_: Filter, sources: Mapping[str, Source]) -> str:
-    """Make the cache key. Finalized caches rely on it being the same on every CPU and release."""
-    fields = [
-        kind,
-        filter_.dtype.name,
-        sources["weights"].digest,
-        sources["bias"].digest if "bias" in sources else None,
-        filter_.groups,
-        [window.stride for window in filter_.windows],
-        [window.dilation for window in filter_.windows],
-        filter_.input_zero_point,
-        filter_.weights_zero_points,
-    ]
-    return blake3(json.dumps(fields, separators=(",", ":")).encode()).hexdigest()

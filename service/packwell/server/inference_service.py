@@ -4,7 +4,7 @@ Access, admission and metrics are all here, so a transport only translates. It c
 then one coroutine, which waits in the queue of its role and runs on that queue's threads.
 """
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial, wraps
 from itertools import groupby
@@ -23,12 +23,14 @@ from packwell.server.compile_log import CompileLog
 from packwell.server.context import current_request
 from packwell.server.inference import Codec, Executor, is_batched
 from packwell.server.metrics import prometheus
-from packwell.server.metrics.recorder import MetricsRecorder, Phases, Report, Series
+from packwell.server.metrics.recorder import MetricsRecorder, Phases, Series
 from packwell.server.model_manager import Description, IndexEntry, ModelManager
 from packwell.server.scheduling import BufferLimit, WorkQueue
 from packwell.server.settings import Settings
 from packwell.store import Registered, Registration, Served, Store
-from packwell.store.records import choose_version
+from packwell.store.memory_budget import MemoryBudget
+from packwell.store.records import NewVersion, choose_version
+from packwell.store.registrar import Destination
 from packwell.wire.tensors import Layout
 
 Result = TypeVar("Result")
@@ -68,7 +70,7 @@ def _queued(
 class InferenceService:
     """Call `open`, and then its coroutines from one event loop. They raise only `pw.Error`s.
 
-    With `refusal`, every change is refused with that message.
+    With `refusal`, every change is refused with that message. Workers share `metrics` and `budget`.
     """
 
     def __init__(
@@ -78,9 +80,13 @@ class InferenceService:
         worker: int = 0,
         *,
         refusal: str | None = None,
+        budget: MemoryBudget | None = None,
     ) -> None:
         self.settings = settings
-        self.metrics = metrics or MetricsRecorder()
+        self.metrics = metrics or MetricsRecorder(1, settings.max_model_series)
+        self._memory_budget = budget
+        if budget:
+            budget.join(worker)
         self.buffers = BufferLimit(max(settings.max_queue_bytes, settings.max_request_bytes))
         self.draining = False
         self._refusal = refusal
@@ -103,7 +109,8 @@ class InferenceService:
             settings.max_run_bytes, settings.max_multiply_adds, settings.max_loop_iterations
         )
         self._executor = Executor(pool, budget, settings.max_plans)
-        self._models = ModelManager(settings, pool, self._tick)
+        self._models = ModelManager(settings, pool, self._tick, self._memory_budget)
+        self._models.start()
 
     def wait_until_ready(self) -> None:
         self._models.wait_until_ready()
@@ -156,22 +163,31 @@ class InferenceService:
 
     async def infer(self, name: str, codec: Codec[Result], version: int | None = None) -> Result:
         """Run a model or an operator. `codec` may be a plain `InferenceRequest`."""
-        return await self._infer(partial(self._models.served, name, version), codec)
+        return await self._infer(name, version, codec)
 
     async def run_operator(self, name: str, codec: Codec[Result]) -> Result:
         """As `infer`, but a model's name is not found."""
-        return await self._infer(partial(self._models.served_operator, name), codec)
+        return await self._infer(name, None, codec, only_operator=True)
 
     @_queued(Role.RUN)
     def set_up(self, name: str, inputs: Mapping[str, Layout], options: Mapping[str, Any]) -> Plan:
-        return self._executor.set_up(self._models.served_operator(name), inputs, options)
+        with self._models.running(name, None, self.metrics.load_wait, True) as served:
+            return self._executor.set_up(served, inputs, options)
 
-    async def _infer(self, find: Callable[[], Served], codec: Codec[Result]) -> Result:
+    async def _infer(
+        self, name: str, version: int | None, codec: Codec[Result], only_operator: bool = False
+    ) -> Result:
         queued, context = perf_counter_ns(), current_request.get()
         arrived = context.arrived_ns if context else queued
 
         def work() -> Result:
-            picked, served = perf_counter_ns(), find()
+            picked = perf_counter_ns()
+            with self._models.running(
+                name, version, self.metrics.load_wait, only_operator
+            ) as served:
+                return run(served, picked)
+
+        def run(served: Served, picked: int) -> Result:
             record = served.registration
             try:
                 request = codec.decode(record)
@@ -204,46 +220,51 @@ class InferenceService:
 
     @_queued(Role.READ)
     def statistics(
-        self, name: str | None = None, version: int | None = None
+        self,
+        name: str | None = None,
+        version: int | None = None,
+        after: str = "",
+        limit: int | None = None,
     ) -> list[tuple[Registration, Series]]:
-        """The counts of all workers: for everything, for a name's versions, or for one."""
-        records = self.store.registrations(name=name)
+        """The counts of all workers: for a page of names, for a name's versions, or for one."""
+        records = self.store.registrations(name=name, after=after, limit=limit)
         if version is not None:
             records = [choose_version(records, version)]
-        counted = self._report().served
-        return [(record, counted[record.name, record.version]) for record in records]
+        return [(each, self.metrics.series((each.name, each.version))) for each in records]
 
     @_queued(Role.READ)
     def prometheus_text(self) -> bytes:
-        return prometheus.exposition(self.store, self._report(), self.metrics, self.settings)
-
-    def _report(self) -> Report:
         self._count_work()
-        return self.metrics.report(
-            lambda: {(r.name, r.version) for r in self.store.registrations()}
-        )
+        report = self.metrics.report(self.store.registrar.registry.existing)
+        return prometheus.exposition(self.store, report, self.metrics, self.settings)
 
     def _tick(self) -> None:
         self._count_work()
         self._compile_log.tick()
 
     def _count_work(self) -> None:
-        self.metrics.work({**work_seconds(), **planned_runs})
+        self.metrics.work(
+            {**work_seconds(), **planned_runs, **self.store.registrar.loaded_models.counts}
+        )
 
     # The repository. `kind` is "operator" or "model".
 
     @_queued(Role.READ)
-    def index(self) -> list[IndexEntry]:
-        return self._models.index()
+    def index(self, after: str = "", limit: int | None = None) -> list[IndexEntry]:
+        return self._models.index(after, limit)
 
     @_queued(Role.READ)
     def describe(self, kind: str, name: str, version: int | None = None) -> Description:
         return Description.of(self.store.registrations(kind, name), version)
 
     @_queued(Role.READ)
-    def describe_all(self, kind: str) -> list[Description]:
+    def describe_all(
+        self, kind: str, after: str = "", limit: int | None = None
+    ) -> list[Description]:
         """The highest version of each name."""
-        by_name = groupby(self.store.registrations(kind), lambda record: record.name)
+        by_name = groupby(
+            self.store.registrations(kind, after=after, limit=limit), lambda record: record.name
+        )
         return [Description.of(list(versions)) for _, versions in by_name]
 
     @_queued(Role.CHANGE)
@@ -254,18 +275,54 @@ class InferenceService:
         parameters: Mapping[str, object],
         tensors: Mapping[str, np.ndarray],
         cache: str,
+        create_only: bool = False,
     ) -> Registered:
-        return self.store.put_operator(name, type_, parameters, tensors, cache=cache)
+        return self.store.put_operator(
+            name, type_, parameters, tensors, cache=cache, create_only=create_only
+        )
+
+    @_queued(Role.READ)
+    def check_destination(self, to: Destination) -> None:
+        """Raise what a put would for its cache or its name, so that nothing need be sent."""
+        self.store.caches.stats(to.cache)
+        self.store.registrar.place(to, "model")
+
+    @_queued(Role.CHANGE)
+    def missing_parts(self, digests: Collection[str]) -> list[str]:
+        return self.store.missing_parts(digests)
 
     @_queued(Role.CHANGE)
     def put_model(
-        self, name: str, file: IO[bytes], cache: str, version: int | None = None
+        self,
+        name: str,
+        file: IO[bytes],
+        cache: str,
+        version: NewVersion = None,
+        *,
+        create_only: bool = False,
+        in_parts: bool = False,
     ) -> tuple[bool, Description]:
         """Register an ONNX file and close it. Return whether the version is new, and the model."""
+        store, limit = self.store, self.settings.max_model_bytes
         with file:  # Closed here: freeing gigabytes of disk would stall the event loop.
-            created, record = self.store.put_model(name, file, cache=cache, version=version)
-        versions = [each.version for each in self.store.registrations("model", name)]
-        return created, Description(record, versions)
+            if in_parts:
+                made = store.put_parts(Destination(name, version, cache, create_only), file, limit)
+            else:
+                made = store.put_model(
+                    name, file, cache=cache, version=version, create_only=create_only
+                )
+        return self._described(made)
+
+    @_queued(Role.CHANGE)
+    def put_adapter(
+        self, /, name: str, files: tuple[bytes, bytes], **options: Any
+    ) -> tuple[bool, Description]:
+        """As `put_model`. The options are those of `Store.put_adapter`."""
+        return self._described(self.store.put_adapter(name, files, **options))
+
+    def _described(self, made: Registered) -> tuple[bool, Description]:
+        versions = self.store.registrar.registry.registrations(made.registration.name)
+        return made.created, Description(made.registration, [each.version for each in versions])
 
     @_queued(Role.CHANGE)
     def delete(self, kind: str, name: str, version: int | None = None) -> None:
@@ -297,8 +354,8 @@ class InferenceService:
         return self.store.caches.entries(name, after=after, limit=limit)
 
     @_queued(Role.CHANGE)
-    def put_cache(self, name: str, max_bytes: int | None) -> CacheStats:
-        self.store.caches.put(name, max_bytes)
+    def put_cache(self, name: str, max_bytes: int | None, create_only: bool = False) -> CacheStats:
+        self.store.caches.put(name, max_bytes, create_only=create_only)
         return self.store.caches.stats(name)
 
     @_queued(Role.CHANGE)

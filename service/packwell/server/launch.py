@@ -26,6 +26,7 @@ from packwell.server.logs import event
 from packwell.server.metrics.recorder import MetricsRecorder
 from packwell.server.settings import MIB, Settings
 from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
+from packwell.store.memory_budget import MemoryBudget
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks ten times a second.
 # glibc's mallopt parameters, by their numbers in malloc.h.
@@ -47,10 +48,12 @@ def serve(settings: Settings) -> int:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="packwell-"))
             settings = replace(settings, scratch=Path(scratch))
         _announce(settings, listener)
-        metrics = MetricsRecorder(settings.workers)
+        metrics = MetricsRecorder(settings.workers, settings.max_model_series)
+        limit = settings.memory_budget
+        budget = MemoryBudget(limit, settings.workers) if limit else None
 
         def work(index: int) -> int:
-            return _work(InferenceService(settings, metrics, index), listener)
+            return _work(InferenceService(settings, metrics, index, budget=budget), listener)
 
         if settings.workers == 1:
             return work(0)

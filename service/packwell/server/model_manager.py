@@ -1,13 +1,13 @@
 """One worker's store, below `InferenceService`: it restores models, and finds them by name.
 
-A background thread reads `--models`, restores what is registered, and from then on frees what other
-workers delete. Every method may block.
+In the background it reads `--models`, restores what is registered, and frees what other workers
+delete or evict. Every method may block.
 """
 
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from packwell.errors import Error, InvalidState, NotFound
@@ -15,10 +15,14 @@ from packwell.operators import ThreadPool, target_name
 from packwell.server.logs import event
 from packwell.server.settings import Settings
 from packwell.store import DEFAULT_CACHE, Registration, Scanned, Served, Store, check_name
+from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import choose_version
 
 # How long an idle worker may keep in memory what another has deleted.
 _REFRESH_SECONDS = 0.5
+_REFRESH_SECONDS_UNDER_BUDGET = 0.05
+# With more models the server is ready at once, and loads them on demand or in the background.
+_RESTORED_BEFORE_READY = 100
 
 
 class Description(NamedTuple):
@@ -42,24 +46,42 @@ class IndexEntry(NamedTuple):
 
 
 class ModelManager:
-    """Opens the store. `tick` is called on the background thread, twice a second."""
+    """Opens the store. `tick` is called on a background thread, at least twice a second."""
 
-    def __init__(self, settings: Settings, pool: ThreadPool, tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        pool: ThreadPool,
+        tick: Callable[[], None],
+        budget: MemoryBudget | None,
+    ) -> None:
         self.store = Store(
-            settings.store, read_only=settings.read_only, scratch=settings.scratch, pool=pool
+            settings.store,
+            read_only=settings.read_only,
+            scratch=settings.scratch,
+            pool=pool,
+            memory_budget=budget or settings.memory_budget,
         )
         self._folder, self._threads, self._tick = settings.models, pool.threads, tick
         self._failure: Exception | None = None
         self._refused: list[Scanned] = []
-        self._scanned, self._restored, self._closed = (threading.Event() for _ in range(3))
-        threading.Thread(target=self._maintain, name="packwell-maintenance", daemon=True).start()
+        self._scanned, self._ready, self._restored, self._closed = (
+            threading.Event() for _ in range(4)
+        )
+
+    def start(self) -> None:
+        for name, work in {
+            "packwell-start": self._start,
+            "packwell-maintenance": self._maintain,
+        }.items():
+            threading.Thread(target=work, name=name, daemon=True).start()
 
     @property
     def ready(self) -> bool:
-        return self._restored.is_set() and not self._failure
+        return self._ready.is_set() and not self._failure
 
     def wait_until_ready(self) -> None:
-        self._restored.wait()
+        self._ready.wait()
         if self._failure:
             raise self._failure
 
@@ -68,25 +90,32 @@ class ModelManager:
         if self._restored.is_set():  # Otherwise the thread still uses it, and exit will close it.
             self.store.close()
 
-    def served(self, name: str, version: int | None) -> Served:
-        """Find a model or an operator. At start, first wait for `--models` to be read."""
-        if not self._scanned.is_set():
+    @contextmanager
+    def running(
+        self,
+        name: str,
+        version: int | None,
+        waited: Callable[[int], None],
+        only_operator: bool = False,
+    ) -> Iterator[Served]:
+        """Keep a model or an operator loaded. At start, first wait for `--models` to be read."""
+        if not (only_operator or self._scanned.is_set()):
             self._scanned.wait()
-        if served := self.store.peek(name, version):
-            return served
-        with self._explaining_refusal(name, version):
-            return self.store.get(name, version)
-
-    def served_operator(self, name: str) -> Served:
-        served = self.store.get(name)
-        if served.registration.kind != "operator":
-            raise NotFound(f"{name!r} is a model: call it at /v2/models/{name}/infer")
-        return served
+        with ExitStack() as stack:
+            try:
+                served = stack.enter_context(self.store.running(name, version, waited))
+            except NotFound as error:
+                raise self._explained(error, name, version) from None
+            if only_operator and served.registration.kind != "operator":
+                raise NotFound(f"{name!r} is a model: call it at /v2/models/{name}/infer")
+            yield served
 
     def describe(self, name: str, version: int | None) -> Description:
         self._scanned.wait()
-        with self._explaining_refusal(name, None):
+        try:
             versions = self.store.registrations(name=name)
+        except NotFound as error:
+            raise self._explained(error, name, None) from None
         return Description.of(versions, version)
 
     def check_ready(self, name: str, version: int | None) -> None:
@@ -96,15 +125,21 @@ class ModelManager:
         if not record.ready:
             raise InvalidState(record.failure or f"{record.kind} {record.name!r} is unloaded")
 
-    def index(self) -> list[IndexEntry]:
+    def index(self, after: str = "", limit: int | None = None) -> list[IndexEntry]:
+        """A page has all versions of the `limit` names that follow `after`."""
         entries = [
             IndexEntry(r.name, r.version, r.ready, r.failure or ("" if r.loaded else "unloaded"))
-            for r in self.store.registrations()
+            for r in self.store.registrations(after=after, limit=limit)
         ]
-        return entries + [
+        entries += [
             IndexEntry(file.name, file.version, False, str(file.error))
             for file in self._refused_files()
+            if file.name > after
         ]
+        if limit is None:
+            return entries
+        names = set(sorted({each.name for each in entries})[:limit])
+        return sorted(each for each in entries if each.name in names)
 
     def load(self, name: str, files: Mapping[int, bytes]) -> None:
         """Serve a name: from ONNX `files` by version, or else after looking in `--models`."""
@@ -118,7 +153,7 @@ class ModelManager:
         self.store.load(name)
 
     def _replace_versions(self, name: str, files: Mapping[int, bytes]) -> None:
-        before = [record for record in self.store.registrations("model") if record.name == name]
+        before = self.store.registrar.registry.registrations(name)
         cache = before[-1].cache if before else DEFAULT_CACHE
         for version, content in sorted(files.items()):
             self.store.put_model(name, content, cache=cache, version=version)
@@ -130,32 +165,33 @@ class ModelManager:
         """The files of `--models` that failed at start, and that nothing serves in place of."""
         if not self._refused:
             return []
-        registered = {(record.name, record.version) for record in self.store.registrations()}
+        registered = self.store.registrar.registry.existing(
+            [(f.name, f.version) for f in self._refused]
+        )
         return [file for file in self._refused if (file.name, file.version) not in registered]
 
-    @contextmanager
-    def _explaining_refusal(self, name: str, version: int | None) -> Iterator[None]:
-        """Add to a NotFound the reason why that name's file in `--models` was refused."""
-        try:
-            yield
-        except NotFound as error:
-            for file in self._refused_files():
-                if file.name == name and version in (None, file.version):
-                    raise NotFound(
-                        f"{error}; its file in --models was refused at start: {file.error}"
-                    ) from None
-            raise
+    def _explained(self, error: NotFound, name: str, version: int | None) -> NotFound:
+        """Add the reason why that name's file in `--models` was refused."""
+        for file in self._refused_files():
+            if file.name == name and version in (None, file.version):
+                return NotFound(f"{error}; its file in --models was refused at start: {file.error}")
+        return error
 
-    def _maintain(self) -> None:
+    def _start(self) -> None:
         try:
             self._restore()
         except Exception as error:
-            unforeseen = not isinstance(error, Error)
-            event(logging.ERROR, "cannot become ready", exc_info=unforeseen, error=str(error))
-            self._failure = error
-        self._scanned.set()
-        self._restored.set()
-        while not self._closed.wait(_REFRESH_SECONDS):
+            unforeseen, is_ready = not isinstance(error, Error), self._ready.is_set()
+            message = "cannot restore" if is_ready else "cannot become ready"
+            event(logging.ERROR, message, exc_info=unforeseen, error=str(error))
+            self._failure = None if is_ready else error
+        for each in (self._scanned, self._restored, self._ready):
+            each.set()
+
+    def _maintain(self) -> None:
+        self._ready.wait()
+        seconds = _REFRESH_SECONDS_UNDER_BUDGET if self.store.budget else _REFRESH_SECONDS
+        while not self._closed.wait(seconds):
             self._tick()
             try:
                 self.store.refresh()
@@ -170,9 +206,16 @@ class ModelManager:
             if not any(result.path for result in results):
                 event(logging.WARNING, "no models found", folder=str(self._folder))
         self._scanned.set()
+        if is_large := self.store.states()["model", "ready"] > _RESTORED_BEFORE_READY:
+            self._announce_ready()
+            self._ready.set()
         # One damaged operator must not take the others out of service, so it is only logged.
         for failed in self.store.restore_all():
             event(logging.ERROR, "cannot restore", name=failed.name, error=failed.failure)
+        if not is_large:
+            self._announce_ready()
+
+    def _announce_ready(self) -> None:
         self._tick()
         event(logging.INFO, "ready", threads=self._threads, target=target_name())
 

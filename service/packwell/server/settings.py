@@ -41,6 +41,9 @@ class Settings:
     scratch: Path | None = _setting(
         None, "Where a read-only server keeps rebuilt entries and counters.", folder=True
     )
+    memory_budget: int | None = _setting(
+        None, "Bytes that loaded models may hold. They then load on demand.", min=1
+    )
 
     token: str | None = _setting(
         None, "The bearer token for inference, reading and metrics.", secret=True
@@ -58,6 +61,9 @@ class Settings:
     max_queue: int = _setting(64, "Requests that may wait for a thread.", min=0)
     max_queue_bytes: int = _setting(2 * GIB, "Bodies and unread answers held at once.", min=1)
     max_plans: int = _setting(256, "Operator plans kept for reuse.", min=0)
+    max_model_series: int = _setting(
+        1000, "Models with metric series of their own.", min=0, max=10**5
+    )
     max_connections: int = _setting(10_000, "Open connections. Past it, idle ones go.", min=1)
 
     # Longer than the 60 s after which common load balancers drop an idle connection, so that they

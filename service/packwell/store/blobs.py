@@ -1,6 +1,8 @@
 """The store's blob store: users' source tensors, one safetensors file each, named by content."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +10,8 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from packwell.cache.disk import reporting_full_disk, sync
+from packwell.cache.disk import opened, reporting_full_disk, sync
+from packwell.cache.verified_files import VerifiedFiles
 from packwell.errors import InvalidState
 from packwell.operators import Source
 
@@ -25,25 +28,32 @@ class BlobStore:
     """Reads and writes the `sources` folder. Adding and removing need the store's write lock."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._files = folder, VerifiedFiles()
 
     def source(self, digest: str, shape: tuple[int, ...], dtype: np.dtype) -> Source:
         return Source(shape, dtype, digest, partial(self.load, digest))
 
     def load(self, digest: str) -> np.ndarray:
         """Read a tensor, and check it against its digest."""
-        path = self._path(digest)
-        try:
+        with _reading(path := self._path(digest)):
             array = safetensors.numpy.load_file(path)["tensor"]
-        except FileNotFoundError:
-            raise DamagedSource(f"source file {path.name} is missing") from None
-        except OSError as error:
-            raise DamagedSource(f"source file {path.name} cannot be read: {error}") from error
-        except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise DamagedSource(f"source file {path.name} is damaged: {error}") from error
         if Source.of(array).digest != digest:
             raise DamagedSource(f"source file {path.name} is damaged: its checksum is wrong")
         return array
+
+    def map(self, digest: str) -> np.ndarray:
+        """Map a blob of bytes, which all processes then share."""
+        with _reading(path := self._path(digest)), opened(path) as descriptor:
+            file = self._files.map(digest, descriptor, partial(_is_sound, digest))
+        if file is None:
+            raise DamagedSource(f"source file {path.name} is damaged: its checksum is wrong")
+        return file[_header_end(file) :]
+
+    def has(self, digest: str) -> bool:
+        """Whether a blob of bytes is there, and sound."""
+        with suppress(OSError), opened(self._path(digest)) as descriptor:
+            return self._files.check(digest, descriptor, partial(_is_sound, digest))
+        return False
 
     def add(self, sources: Iterable[Source]) -> None:
         """Store tensors so that they survive a power loss. A damaged copy is replaced."""
@@ -73,9 +83,9 @@ class BlobStore:
     def digests(self) -> list[str]:
         return [path.stem for path in self._folder.glob(_ANY_DIGEST + _SUFFIX)]
 
-    def sweep(self) -> None:
-        for path in self._folder.glob(f"{_ANY_DIGEST}.partial"):
-            path.unlink()
+    def unfinished(self) -> list[Path]:
+        """The files of writes that are under way, or were interrupted."""
+        return list(self._folder.glob(f"{_ANY_DIGEST}.partial"))
 
     def _path(self, digest: str) -> Path:
         return self._folder / f"{digest}{_SUFFIX}"
@@ -83,3 +93,29 @@ class BlobStore:
 
 def _encode(array: np.ndarray) -> bytes:
     return safetensors.numpy.save({"tensor": np.asarray(array, order="C")})
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedSource(f"source file {path.name} is missing") from None
+    except OSError as error:
+        raise DamagedSource(f"source file {path.name} cannot be read: {error}") from error
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedSource(f"source file {path.name} is damaged: {error}") from error
+
+
+def _header_end(file: np.ndarray) -> int:
+    return 8 + int.from_bytes(file[:8].tobytes(), "little")
+
+
+def _is_sound(digest: str, file: np.ndarray) -> bool:
+    header, data = file[8 : _header_end(file)], file[_header_end(file) :]
+    expected = {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}
+    with suppress(ValueError):
+        return Source.of(data).digest == digest and json.loads(header.tobytes()) == {
+            "tensor": expected
+        }
+    return False

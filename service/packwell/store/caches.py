@@ -2,17 +2,22 @@
 
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 
 from packwell.cache import CacheStats, EntryInfo, WeightsCache
 from packwell.cache.disk import locked, sync
+from packwell.cache.usage import Counts, Sizes
 from packwell.cache.weights_cache import check_max_bytes
-from packwell.errors import InvalidState, NotFound, Unavailable
+from packwell.errors import AlreadyExists, InvalidState, NotFound, Unavailable
 from packwell.locks import fork_safe_lock
 from packwell.store.directory import StoreDirectory
+from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import DEFAULT_CACHE, check_name
+from packwell.store.registry import Registry
+from packwell.store.registry_sums import saved_names
 
 # Folders with other names are somebody else's, and are never removed.
 _ANY_FOLDER = "*." + "[0-9a-f]" * 8
@@ -21,7 +26,8 @@ _ANY_FOLDER = "*." + "[0-9a-f]" * 8
 class Caches:
     """A store's caches. Each creation gets a new folder, so no worker can mistake an old one."""
 
-    def __init__(self, home: StoreDirectory) -> None:
+    def __init__(self, home: StoreDirectory, budget: MemoryBudget | None = None) -> None:
+        self._budget = budget
         self._directory = home  # The argument keeps the name that it was released with.
         self._registry = home.registry
         self._open: dict[str, WeightsCache] = {}
@@ -48,10 +54,9 @@ class Caches:
     def entries(self, name: str, *, after: str = "", limit: int | None = None) -> list[EntryInfo]:
         """List a page of entries by key. `after` is the last key of the page before."""
         with self.using(name) as cache:
-            later = (entry for entry in cache.entries() if entry.key > after)
-        return sorted(later, key=lambda entry: entry.key)[:limit]
+            return cache.page(after, limit)
 
-    def put(self, name: str, max_bytes: int | None = None) -> bool:
+    def put(self, name: str, max_bytes: int | None = None, *, create_only: bool = False) -> bool:
         """Create a cache, or set its bound. Return whether it is new."""
         check_name(name, "cache name")
         check_max_bytes(max_bytes)
@@ -59,6 +64,8 @@ class Caches:
             if name not in self.names():
                 self._create(name, max_bytes)
                 return True
+            if create_only:
+                raise AlreadyExists(f"cache {name!r} exists, and the request was only to create")
             with self.using(name) as cache:
                 cache.set_max_bytes(max_bytes)
             return False
@@ -67,8 +74,7 @@ class Caches:
         """Delete a cache that nothing is registered in. `default` comes back, open and empty."""
         with self._directory.write_lock(frees=True):
             self._folder(name)
-            users = [each.label for each in self._registry.registrations() if each.cache == name]
-            if users:
+            if users := self._registry.registered_in(name, 6):
                 shown = ", ".join(users[:5]) + (", ..." if len(users) > 5 else "")
                 raise InvalidState(f"cache {name!r} is in use by {shown}; delete those first")
             if name == DEFAULT_CACHE:
@@ -98,7 +104,7 @@ class Caches:
                     self._open[folder] = WeightsCache(
                         self._directory.caches / folder,
                         scratch=scratch / "caches" / folder if scratch else None,
-                        users=partial(self._registry.users, name),
+                        users=_Users(self._registry, self._budget, name),
                     )
                 cache = self._open[folder]
             yield cache
@@ -151,3 +157,30 @@ class Caches:
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)
             raise
+
+
+@dataclass(frozen=True)
+class _Users:
+    """A cache's registrations. Under a budget, only those that it holds count as loaded."""
+
+    registry: Registry
+    budget: MemoryBudget | None
+    cache: str
+
+    def references(self, keys: Collection[str]) -> dict[str, Counts]:
+        held = self.budget.references(self.cache, keys) if self.budget else None
+        return {
+            key: Counts(loaded if held is None else held.get(key, 0), total)
+            for key, loaded, total in self.registry.references(self.cache, keys)
+        }
+
+    def names(self, keys: Collection[str]) -> dict[str, dict[str, None]]:
+        names: dict[str, dict[str, None]] = defaultdict(dict)
+        for key, label in self.registry.users(self.cache, keys):
+            names[key][label] = None
+        return names
+
+    def bytes_saved(self, sizes: Sizes) -> Counts:
+        sums = self.registry.sums()
+        loaded, total = (sums[name] for name in saved_names(self.cache))
+        return Counts(self.budget.bytes_saved(self.cache) if self.budget else loaded, total)

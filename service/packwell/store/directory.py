@@ -49,8 +49,6 @@ class StoreDirectory:
             else:
                 allocate(self._reserve, _RESERVE_BYTES)
             try:
-                if not self.registry.audited:  # Files are deleted on the registry's word.
-                    self.registry.audit()
                 yield
             finally:
                 self._refill_reserve()

@@ -2,14 +2,23 @@
 
 import gc
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from typing import NamedTuple
 
-from packwell.errors import Error, InvalidState, NotFound, Unavailable
+from packwell.cache.mapping import mapping_count
+from packwell.errors import Error, InvalidState, NotFound, TooLarge, Unavailable
 from packwell.locks import fork_safe_lock
+from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import Registration, Served
 from packwell.store.registry import Registry
+
+# Linux allows a process 65,530 by default, and its code and heaps need some.
+MOST_MAPPINGS = 48_000
 
 _Names = dict[tuple[str, int | None], Served]
 
@@ -18,22 +27,39 @@ class RegistrationRemoved(Exception):
     """The registration was replaced or deleted while it was being restored."""
 
 
-class LoadedModels:
-    """Restores each registration once, on first use, and drops it when the registry does."""
+class _Failure(NamedTuple):
+    registration: Registration
+    reason: str
+    generation: int | None  # in which it is not worth trying again
 
-    def __init__(self, registry: Registry, restore: Callable[[Registration], Served]) -> None:
+
+class LoadedModels:
+    """Restores each registration once, on first use, and drops it when the registry does.
+
+    It also drops what the `budget` evicts, and the least recently used if mappings run short.
+    """
+
+    def __init__(
+        self,
+        registry: Registry,
+        restore: Callable[[Registration], Served],
+        budget: MemoryBudget | None,
+    ) -> None:
         self._registry = registry
         self._published = registry.published
-        self._restore = restore
+        self._restore, self._budget = restore, budget
         self._lock = fork_safe_lock()
         self._restoring: weakref.WeakValueDictionary[int, threading.Lock] = (
             weakref.WeakValueDictionary()
         )
-        self._served: dict[int, Served] = {}
-        self._failures: dict[int, tuple[int | None, str]] = {}
+        self._served: OrderedDict[int, Served] = OrderedDict()
+        self._failures: dict[int, _Failure] = {}
         self._dropped: weakref.WeakSet[Served] = weakref.WeakSet()
         # The answers that are right for one generation. One attribute, so `peek` needs no lock.
         self._view: tuple[int, _Names] = (-1, {})
+        self._removals = 0  # the budget's, when they were last followed
+        self.counts = Counter[str]()
+        """This process's "loads", and its "evictions" for want of mappings."""
 
     @property
     def stale(self) -> bool:
@@ -43,27 +69,50 @@ class LoadedModels:
         generation, names = self._view
         return names.get((name, version)) if self._published[0] == generation else None
 
+    @contextmanager
+    def running(
+        self, name: str, version: int | None, waited: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Served]:
+        """Keep it loaded during the block. If it has to be loaded, `waited` gets the ns."""
+        started, served = time.perf_counter_ns(), self.peek(name, version)
+        if served and not self._budget:
+            self._mark_used(served)
+            yield served
+            return
+        with ExitStack() as stack:
+            served, had_it = self._find(name, version, stack)
+            if not had_it:
+                waited(time.perf_counter_ns() - started)
+            self._mark_used(served)
+            yield served
+
     def get(self, name: str, version: int | None) -> Served:
-        while not (served := self.peek(name, version)):
-            generation, names = self.synchronize()
-            registration = self._choose(name, version)
-            try:
-                served = names[name, version] = self._serve(registration, generation)
-            except RegistrationRemoved:
-                continue
-            break
-        return served
+        with self.running(name, version) as served:
+            return served
 
     def synchronize(self) -> tuple[int, _Names]:
         """Drop what the registry no longer serves. Return the generation, and its names."""
         with self._lock:
             if self.stale:
-                generation, serials = self._registry.loaded_serials()
+                generation, gone = self._registry.removed_since(self._view[0], self._serials)
                 if generation != self._view[0]:
                     self._view = (generation, {})
-                    self._dropped.update(map(self._served.pop, self._served.keys() - serials))
-                    self._failures = {s: x for s, x in self._failures.items() if s in serials}
+                    self._dropped.update(self._drop(gone))
+                    for serial in gone:
+                        self._failures.pop(serial, None)
+                    if self._budget:
+                        self._budget.forget(gone)
             return self._view
+
+    @property
+    def has_evicted(self) -> bool:
+        return bool(self._budget and self._budget.removals != self._removals)
+
+    def drop_evicted(self) -> None:
+        if self._budget and self.has_evicted:
+            with self._lock:
+                self._removals, gone = self._budget.removed_since(self._removals, self._served)
+                self._drop(gone)
 
     @property
     def has_garbage(self) -> bool:
@@ -78,21 +127,80 @@ class LoadedModels:
         gc.collect()
 
     def add(self, served: Served) -> Served:
-        """Keep what was just built, unless the same is already here or it is no longer served."""
+        """Keep what was just built, unless the same is already here or it is not to be loaded."""
         serial = served.registration.serial
         with self._lock:
             self._failures.pop(serial, None)
-            if not self._registry.is_loaded(serial):
+            if (self._budget and not self._budget.holds(serial)) or not self._registry.is_loaded(
+                serial
+            ):
                 return served
-            return self._served.setdefault(serial, served)
+            served = self._served.setdefault(serial, served)
+            while mapping_count() > MOST_MAPPINGS and len(self._served) > 1:
+                self._drop([next(iter(self._served))])
+                self.counts["evictions"] += 1
+            return served
 
     def with_failure(self, registration: Registration) -> Registration:
-        failure = self._failures.get(registration.serial)
-        return replace(registration, failure=failure[1]) if failure else registration
+        if failure := self._failures.get(registration.serial):
+            return replace(registration, failure=failure.reason)
+        try:
+            if self._budget:
+                self._budget.check(registration)
+        except TooLarge as error:
+            return replace(registration, failure=str(error))
+        return registration
+
+    def failed(self) -> list[Registration]:
+        """Those that are sound in the registry, and that this process could not restore."""
+        self.synchronize()
+        return [
+            each.registration for each in list(self._failures.values()) if each.registration.ready
+        ]
 
     def clear(self) -> None:
         with self._lock:
-            self._view, self._served = (-1, {}), {}
+            self._view, self._served = (-1, {}), OrderedDict()
+
+    def _serials(self) -> set[int]:
+        return {*self._served, *self._failures, *(self._budget.serials() if self._budget else ())}
+
+    def _mark_used(self, served: Served) -> None:
+        with suppress(KeyError):
+            self._served.move_to_end(served.registration.serial)
+
+    def _drop(self, serials: Iterable[int]) -> list[Served]:
+        dropped = [served for serial in serials if (served := self._served.pop(serial, None))]
+        for served in dropped:
+            for version in (None, served.version):
+                self._view[1].pop((served.name, version), None)
+        return dropped
+
+    def _find(self, name: str, version: int | None, stack: ExitStack) -> tuple[Served, bool]:
+        """Also tell whether it was loaded already. `stack` gains the budget's hold on it."""
+        while True:
+            known = self.peek(name, version)
+            generation, names = self._view if known else self.synchronize()
+            registration = known.registration if known else self._choose(name, version)
+            if self._budget:
+                stack.enter_context(self._budget.running(registration))
+                self.drop_evicted()
+            had_it = registration.serial in self._served
+            if known and had_it:
+                return known, True
+            try:
+                served = self._serve(registration, generation)
+            except Exception as error:
+                if self._budget:
+                    self._budget.forget([registration.serial])
+                if not isinstance(error, RegistrationRemoved):
+                    raise
+                stack.close()
+                continue
+            with self._lock:
+                if served.registration.serial in self._served:
+                    names[name, version] = served
+            return served, had_it
 
     def _choose(self, name: str, version: int | None) -> Registration:
         found = self._registry.named(name, version=version)
@@ -108,11 +216,10 @@ class LoadedModels:
             if served := self._served.get(serial):
                 return served
             # Any change to the store may have mended a failure; until then, do not try again.
-            failed_in, reason = self._failures.get(serial, (None, ""))
-            if failed_in == generation:
-                raise InvalidState(reason)
+            if (failure := self._failures.get(serial)) and failure.generation == generation:
+                raise InvalidState(failure.reason)
             try:
-                return self.add(self._restore(registration))
+                served = self.add(self._restore(registration))
             except Unavailable:
                 raise
             except Exception as error:  # Whatever it is, it must not stop the others.
@@ -120,5 +227,9 @@ class LoadedModels:
                     raise RegistrationRemoved from error
                 reason = f"{registration.kind} {registration.label!r} cannot be restored: {error}"
                 # What is not our own refusal, such as a lack of memory, may pass by itself.
-                self._failures[serial] = (generation if isinstance(error, Error) else None, reason)
+                until = generation if isinstance(error, Error) else None
+                self._failures[serial] = _Failure(registration, reason, until)
                 raise InvalidState(reason) from error
+            with self._lock:
+                self.counts["loads"] += 1
+            return served

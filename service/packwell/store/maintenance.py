@@ -85,7 +85,7 @@ def _verify_entries(store: Store, name: str, registrations: list[Registration]) 
     users: dict[str, list[Registration]] = {damage.key: [] for damage in found}
     lost = set()
     for registration in registrations:
-        if keys := users.keys() & {entry.key for entry in registration.entries}:
+        if keys := users.keys() & {entry.key for entry in registration.uses}:
             for key in keys:
                 users[key].append(registration)
             try:
@@ -131,7 +131,7 @@ def _verify_sources(
     problems = []
     for digest in reporting(list(users), progress, lambda digest: users[digest][0]):
         try:
-            store.registrar.loader.blobs.load(digest)
+            store.registrar.blobs.load(digest)
         except DamagedSource as error:
             if not registry.unused([digest]):  # Else its users were deleted meanwhile.
                 problems.append(

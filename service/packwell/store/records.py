@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from packwell.errors import Error, InvalidParameter, NotFound
 from packwell.graph import Model
@@ -14,9 +14,12 @@ DEFAULT_CACHE = "default"
 MAX_VERSION = 2**63 - 1
 NAME_PATTERN = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}"
 
+NewVersion = int | Literal["next"] | None
+"""A number, the one above the highest, or the highest. A name's first is 1."""
+
 
 class EntryUse(NamedTuple):
-    """The cache entry of one layer, and whether it was there before the registration."""
+    """The cache entry of one layer or table, and whether it was there before the registration."""
 
     key: str
     bytes: int
@@ -32,13 +35,13 @@ class Registration:
     kind: str
     type: str
     parameters: Mapping[str, object]
-    """An operator's own. A model has `rare_path`, if some of its nodes take that."""
+    """An operator's own. A model has `rare_path` and `adapter`, where they apply."""
     cache: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     entries: tuple[EntryUse, ...]
     digest: str = ""
-    """Of a model's ONNX file."""
+    """Of a model's ONNX file. If the store never held that whole, it is of the file's parts."""
     serial: int = 0
     """Unique in the store's history: a replacement gets a new one."""
     loaded: bool = True
@@ -46,6 +49,11 @@ class Registration:
     """If it came from a model folder, how its files looked at the last scan."""
     failure: str | None = None
     """Why this process could not restore it."""
+    tables: tuple[EntryUse, ...] = ()
+
+    @property
+    def uses(self) -> tuple[EntryUse, ...]:
+        return self.entries + self.tables
 
     @property
     def label(self) -> str:
@@ -56,24 +64,28 @@ class Registration:
         return self.loaded and self.failure is None
 
     @property
+    def state(self) -> str:
+        return "ready" if self.ready else "failed" if self.loaded else "unloaded"
+
+    @property
     def from_folder(self) -> bool:
         return self.stamp is not None
 
     @property
     def hits(self) -> int:
-        return sum(entry.hit for entry in self.entries)
+        return sum(entry.hit for entry in self.uses)
 
     @property
     def misses(self) -> int:
-        return len(self.entries) - self.hits
+        return len(self.uses) - self.hits
 
     @property
     def bytes(self) -> int:
-        return sum(entry.bytes for entry in self.entries)
+        return sum(entry.bytes for entry in self.uses)
 
     @property
     def bytes_shared(self) -> int:
-        return sum(entry.bytes for entry in self.entries if entry.hit)
+        return sum(entry.bytes for entry in self.uses if entry.hit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +131,10 @@ def check_name(name: str, what: str = "name") -> None:
         )
 
 
-def check_version(version: int | None) -> None:
-    if version is not None and not 1 <= version <= MAX_VERSION:
+def check_version(version: NewVersion) -> None:
+    if version not in (None, "next") and (
+        isinstance(version, str) or not 1 <= (version or 0) <= MAX_VERSION
+    ):
         raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
 
 

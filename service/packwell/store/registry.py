@@ -4,6 +4,7 @@ import json
 import logging
 import mmap
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,17 +12,21 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from packwell.cache import User
 from packwell.cache.database import DamagedDatabase, Database
 from packwell.cache.disk import allocate, locked, reporting_full_disk
 from packwell.cache.snapshot import snapshot
 from packwell.errors import InvalidState, NotFound
-from packwell.store import registry_repair
+from packwell.store import registry_repair, registry_sums
 from packwell.store import registry_rows as rows
 from packwell.store.records import Registration, check_name, check_version, choose_version
 from packwell.store.registry_rows import ANY_TENSOR, MIGRATIONS, Body, Cache, Checked, Head, Row
 
 FILE = "registry.sqlite"
+
+_PAGE_NAMES = 128  # read in one transaction, during which this process can load no model
+_LOGGED_GENERATIONS = 4096  # A worker that is further behind checks all that it has loaded.
+_LISTED = "(SELECT value FROM json_each(?))"
+_LABEL = "iif(kind = 'model', name || ':' || version, name)"
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -60,7 +65,6 @@ class Registry:
         )
         memory = bytearray(8) if scratch else _shared_word(folder / "generation")
         self.published = memoryview(memory).cast("q")
-        self.audited = False
         self.repairs: list[list[Registration]] = []
         """For each repair that this object has made, the records that it took from one copy."""
         self.publish_generation()
@@ -76,23 +80,68 @@ class Registry:
         """Check the whole registry, and mend it. A query checks only the records that it reads."""
         with self.database.transaction(write=False) as connection:
             self._require(registry_repair.is_sound(connection))
-        self.audited = True
 
     @_repairing
-    def loaded_serials(self) -> tuple[int, set[int]]:
-        """Return the generation, and the serials of the registrations that it serves."""
+    def removed_since(
+        self, generation: int, held: Callable[[], Collection[int]]
+    ) -> tuple[int, set[int]]:
+        """The latest generation, and the serials that have stopped being served since another."""
         with self.database.transaction(write=False) as connection:
-            serials = connection.execute("SELECT serial FROM registrations WHERE loaded")
-            return self._generation(connection), {serial for (serial,) in serials}
+            latest, query = (
+                self._generation(connection),
+                "SELECT serial FROM removals WHERE generation > ?",
+            )
+            if generation >= 0 and 0 <= latest - generation <= _LOGGED_GENERATIONS:
+                return latest, {serial for (serial,) in connection.execute(query, (generation,))}
+            query = f"SELECT serial FROM registrations WHERE serial IN {_LISTED} AND loaded"
+            served = connection.execute(query, (json.dumps(serials := list(held())),))
+            return latest, set(serials) - {serial for (serial,) in served}
+
+    def registrations(
+        self,
+        name: str | None = None,
+        kind: str | None = None,
+        after: str = "",
+        limit: int | None = None,
+    ) -> list[Registration]:
+        """By name and version. `after` and `limit` count names, each with all its versions."""
+        if name is not None:
+            return self._registrations("name = ?", name)
+        found: list[Registration] = []
+        while limit is None or limit > 0:
+            size = min(_PAGE_NAMES, limit or _PAGE_NAMES)
+            names = self._select(
+                "SELECT DISTINCT name FROM registrations WHERE name > ?1 "
+                "AND (?2 IS NULL OR kind = ?2) ORDER BY name LIMIT ?3",
+                after,
+                kind,
+                size,
+            )
+            # The first and the last page are open, to come upon any row whose name is damaged.
+            last = str(names[-1][0]) if len(names) == size else None
+            where = " AND ".join(
+                ["name > ?1" if after else "?1 = ''", "name <= ?2" if last else "?2 IS NULL"]
+            )
+            found += self._registrations(
+                f"{where} AND (?3 IS NULL OR kind = ?3)", after, last, kind
+            )
+            if last is None:
+                break
+            after, limit = last, limit and limit - size
+        return found
 
     @_repairing
-    def registrations(self, name: str | None = None) -> list[Registration]:
-        where, values = ("true", ()) if name is None else ("name = ?", (name,))
+    def _registrations(self, where: str, *values: object) -> list[Registration]:
         with self.database.transaction(write=False) as connection:
-            heads = self._intact(rows.heads(connection, where, *values))
-            # No checksum tells of a row that has gone.
-            copied = connection.execute(f"SELECT serial FROM head_copies WHERE {where}", values)
-            self._require({serial for (serial,) in copied} == {head.serial for head in heads})
+            return self._read(connection, where, *values)
+
+    def _read(
+        self, connection: sqlite3.Connection, where: str, *values: object
+    ) -> list[Registration]:
+        heads = self._intact(rows.heads(connection, where, *values))
+        # No checksum tells of a row that has gone.
+        copied = connection.execute(f"SELECT serial FROM head_copies WHERE {where}", values)
+        self._require({serial for (serial,) in copied} == {head.serial for head in heads})
         return [rows.registration_of(head) for head in sorted(heads, key=lambda head: head[1:3])]
 
     def named(
@@ -117,13 +166,48 @@ class Registry:
     def is_loaded(self, serial: int) -> bool:
         return bool(self._select("SELECT 1 FROM registrations WHERE serial = ? AND loaded", serial))
 
-    def users(self, cache: str) -> list[User]:
-        found = self._select(
-            "SELECT key, iif(kind = 'model', name || ':' || version, name), loaded <> 0 "
-            "FROM entries JOIN registrations USING (serial) WHERE cache = ? ORDER BY name, version",
+    def existing(self, versions: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
+        """Those of these names and versions that are registered."""
+        query = f"SELECT name, version FROM registrations WHERE name IN {_LISTED}"
+        return set(self._select(query, json.dumps([name for name, _ in versions]))) & set(versions)
+
+    def users(self, cache: str, keys: Collection[str]) -> list[tuple[str, str]]:
+        """Each of `keys` with the label of each of its users, by name and version."""
+        return self._select(
+            f"SELECT key, {_LABEL} FROM entries JOIN registrations USING (serial) "
+            f"WHERE cache = ? AND key IN {_LISTED} ORDER BY name, version",
             cache,
+            json.dumps(list(keys)),
         )
-        return [User(*row) for row in found]
+
+    def registered_in(self, cache: str, limit: int) -> list[str]:
+        """Some labels of the registrations in a cache, by each of their two copies."""
+        query = f"SELECT * FROM (SELECT {_LABEL} FROM {{}} WHERE cache = ?1 LIMIT ?2)".format
+        found = self._select(f"{query('registrations')} UNION {query('head_copies')}", cache, limit)
+        return [str(label) for (label,) in found]
+
+    @_repairing
+    def references(self, cache: str, keys: Collection[str]) -> list[tuple[str, int, int]]:
+        with self.database.transaction(write=False) as connection:
+            found = registry_sums.references(connection, cache, keys)
+        self._require(all(type(count) is int for _, *counts in found for count in counts))
+        return found
+
+    @_repairing
+    def sums(self) -> Counter[str]:
+        """See `registry_sums`."""
+        with self.database.transaction(write=False) as connection:
+            found = dict(connection.execute("SELECT name, value FROM sums"))
+        self._require(all(type(value) is int for value in found.values()))
+        return Counter(found)
+
+    def latest_users(self, digests: Collection[str]) -> list[int]:
+        """The serials of the newest registration that uses each blob."""
+        query = (
+            "SELECT DISTINCT (SELECT max(serial) FROM tensors WHERE digest = value) "
+            "FROM json_each(?)"
+        )
+        return [serial for (serial,) in self._select(query, json.dumps(list(digests))) if serial]
 
     def tensors(self, serial: int) -> list[str]:
         body = self._body(serial)
@@ -154,9 +238,8 @@ class Registry:
         """Add a registration, or replace the one of that name and version in one step."""
         with self._change() as (connection, serial):
             new = replace(registration, serial=serial)
-            connection.execute(
-                "DELETE FROM registrations WHERE name = ? AND version = ?", (new.name, new.version)
-            )
+            self._delete(connection, "name = ? AND version = ?", new.name, new.version)
+            registry_sums.count(connection, new, +1)
             rows.insert(connection, rows.head_of(new), rows.body_of(serial, definition, tensors))
         return new
 
@@ -166,9 +249,12 @@ class Registry:
         with self._change() as (connection, _):
             for each in registrations:
                 for head in self._intact(rows.heads(connection, "serial = ?", each.serial)):
-                    rows.update(
-                        connection, head._replace(loaded=int(each.loaded), stamp=each.stamp)
-                    )
+                    new = head._replace(loaded=int(each.loaded), stamp=each.stamp)
+                    rows.update(connection, new)
+                    registry_sums.count(connection, rows.registration_of(head), -1)
+                    registry_sums.count(connection, rows.registration_of(new), +1)
+                    if not each.loaded:
+                        _log_removal(connection, each.serial)
 
     def reissue_serial(self, registration: Registration) -> None:
         """Give a registration a new serial, so that every worker restores it afresh."""
@@ -179,9 +265,8 @@ class Registry:
     @_repairing
     def delete(self, serials: Collection[int]) -> None:
         with self._change() as (connection, _):
-            connection.executemany(
-                "DELETE FROM registrations WHERE serial = ?", [(serial,) for serial in serials]
-            )
+            for serial in serials:
+                self._delete(connection, "serial = ?", serial)
 
     @_repairing
     def set_cache(self, name: str, folder: str | None) -> None:
@@ -204,11 +289,19 @@ class Registry:
         with self.database.transaction(write=False) as connection:
             return connection.execute(query, values).fetchall()
 
+    def _delete(self, connection: sqlite3.Connection, where: str, *values: object) -> None:
+        for old in self._read(connection, where, *values):
+            registry_sums.count(connection, old, -1)
+            connection.execute("DELETE FROM registrations WHERE serial = ?", (old.serial,))
+            _log_removal(connection, old.serial)
+
     @contextmanager
     def _change(self) -> Iterator[tuple[sqlite3.Connection, int]]:
         with self.database.transaction(durable=True) as connection:
             generation = self._generation(connection) + 1
             connection.execute("UPDATE history SET generation = ?", (generation,))
+            oldest = generation - _LOGGED_GENERATIONS
+            connection.execute("DELETE FROM removals WHERE generation <= ?", (oldest,))
             yield connection, generation
             self.published[0] = generation
 
@@ -235,6 +328,10 @@ class Registry:
         logging.getLogger("packwell").warning("%s. It was rebuilt from its sound records", damage)
         with self.database.transaction() as connection:
             self.published[0] = self._generation(connection)
+
+
+def _log_removal(connection: sqlite3.Connection, serial: int) -> None:
+    connection.execute("INSERT INTO removals SELECT generation, ? FROM history", (serial,))
 
 
 def _check_no_store_files(folder: Path) -> None:

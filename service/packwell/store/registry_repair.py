@@ -9,6 +9,7 @@ from sqlite3 import Connection
 from typing import Any, Generic
 
 from packwell.store import registry_rows as rows
+from packwell.store import registry_sums
 from packwell.store.records import NAME_PATTERN
 from packwell.store.registry_rows import Body, Cache, Checked, Head, Row
 
@@ -24,10 +25,14 @@ def is_sound(connection: Connection) -> bool:
         "SELECT typeof(generation) = 'integer' AND "
         "generation >= (SELECT coalesce(max(serial), 0) FROM registrations) FROM history"
     )
-    return history.fetchall() == [(1,)] and all(
-        row == copy and row[1]
-        for kind, read in _PARTS
-        for row, copy in zip_longest(read(connection), rows.copies(connection, kind))
+    return (
+        history.fetchall() == [(1,)]
+        and registry_sums.are_right(connection)
+        and all(
+            row == copy and row[1]
+            for kind, read in _PARTS
+            for row, copy in zip_longest(read(connection), rows.copies(connection, kind))
+        )
     )
 
 
@@ -54,6 +59,7 @@ def salvage(damaged: Connection, fresh: Connection) -> list[Head]:
             serials.add(head.serial)
     for record in records.values():
         rows.insert(fresh, *record)
+    registry_sums.recount(fresh)
     # The old count may be what is damaged. The clock is past every serial that a worker has seen.
     fresh.execute(
         "UPDATE history SET generation = ?", (max([time.time_ns() // 1000, *serials]) + 1,)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from sqlite3 import Connection
+from sys import intern
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from blake3 import blake3
 
 from packwell.cache.database import run_script
 from packwell.operators import TensorSpec
+from packwell.store import registry_sums
 from packwell.store.records import DEFAULT_CACHE, EntryUse, Registration
 
 ANY_TENSOR = "*"
@@ -129,9 +131,11 @@ def head_of(registration: Registration) -> Head:
     r = registration
     summary: dict[str, object] = {"type": r.type, "parameters": r.parameters, "digest": r.digest}
     summary |= {"inputs": specs(r.inputs), "outputs": specs(r.outputs)}
+    if r.tables:
+        summary["tables"] = len(r.tables)  # They are the last of the entries.
     if r.failure:
         summary["failure"] = r.failure
-    entries = _json((key, nbytes, int(hit)) for key, nbytes, hit in r.entries)
+    entries = _json((key, nbytes, int(hit)) for key, nbytes, hit in r.uses)
     columns = r.serial, r.name, r.version, r.kind, r.cache, int(r.loaded), r.stamp
     return Head(*columns, json.dumps(summary), entries)
 
@@ -148,8 +152,9 @@ def registration_of(head: Head) -> Registration:
             TensorSpec(tensor, np.dtype(dtype), tuple(shape))
             for tensor, dtype, shape in fields[side]
         )
-    entries = (EntryUse(key, nbytes, bool(hit)) for key, nbytes, hit in json.loads(head.entries))
-    fields.update(entries=tuple(entries), loaded=bool(head.loaded))
+    uses = tuple(EntryUse(intern(key), n, bool(hit)) for key, n, hit in json.loads(head.entries))
+    layers = len(uses) - fields.get("tables", 0)
+    fields.update(entries=uses[:layers], tables=uses[layers:], loaded=bool(head.loaded))
     return Registration(**fields)
 
 
@@ -218,6 +223,22 @@ def _add_checksums_and_copies(connection: Connection) -> None:
         insert(connection, head, body)
 
 
+def _add_sums(connection: Connection) -> None:
+    run_script(
+        connection,
+        """
+        CREATE TABLE usage (
+            cache TEXT, key TEXT, bytes INTEGER, loaded INTEGER, total INTEGER,
+            PRIMARY KEY (cache, key)
+        ) WITHOUT ROWID;
+        CREATE TABLE sums (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID;
+        CREATE TABLE removals (generation INTEGER, serial INTEGER);
+        CREATE INDEX removals_by_generation ON removals (generation)
+        """,
+    )
+    registry_sums.recount(connection)
+
+
 # Never edit a step that has been released: append one that converts the format before it.
 MIGRATIONS = (
     """
@@ -252,4 +273,5 @@ MIGRATIONS = (
     CREATE INDEX tensors_by_digest ON tensors (digest)
     """,
     _add_checksums_and_copies,
+    _add_sums,
 )

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Self
@@ -11,18 +12,21 @@ from typing import IO, Self
 import numpy as np
 
 from packwell.cache.disk import reporting_full_disk
-from packwell.cache.mapping import trim_heap
+from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
-from packwell.store import registry, repository
+from packwell.store import adapters, registry, repository
 from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
-from packwell.store.definitions import Loader
 from packwell.store.directory import StoreDirectory
-from packwell.store.loaded_models import RegistrationRemoved
+from packwell.store.loaded_models import MOST_MAPPINGS, RegistrationRemoved
+from packwell.store.memory_budget import MemoryBudget
+from packwell.store.model_loader import ModelLoader
+from packwell.store.model_parts import ModelParts
 from packwell.store.records import (
     DEFAULT_CACHE,
+    NewVersion,
     Registered,
     Registration,
     Scanned,
@@ -30,9 +34,12 @@ from packwell.store.records import (
     check_name,
     check_version,
 )
-from packwell.store.registrar import Registrar
+from packwell.store.registrar import Destination, Registrar
+from packwell.wire.adapter_files import read_adapter
 
 StrPath = str | os.PathLike[str]
+
+_TRIMMED_AFTER_BYTES = 1 << 20  # of an upload. Trimming takes longer as the heap grows.
 
 
 class Store:
@@ -40,6 +47,7 @@ class Store:
 
     All methods are thread-safe, and all but `peek` may block. A `read_only` store refuses changes,
     and puts counters and rebuilt entries in `scratch`, by default a private temporary folder.
+    With a `memory_budget` in bytes, models load at their first use, and idle ones make room.
     """
 
     def __init__(
@@ -50,15 +58,19 @@ class Store:
         scratch: StrPath | None = None,
         pool: ThreadPool | None = None,
         target: str | None = None,
+        memory_budget: int | MemoryBudget | None = None,
     ) -> None:
+        self.budget = (
+            MemoryBudget(memory_budget) if isinstance(memory_budget, int) else memory_budget
+        )
         self.path = Path(path).absolute()
         self.read_only = read_only
         self._directory = StoreDirectory(
             self.path, read_only, Path(scratch).absolute() if scratch else None
         )
-        self.caches = Caches(self._directory)
-        loader = Loader(BlobStore(self._directory.sources), pool, target)
-        self.registrar = Registrar(self._directory, self.caches, loader)
+        self.caches = Caches(self._directory, self.budget)
+        loader = ModelLoader(BlobStore(self._directory.sources), pool, target)
+        self.registrar = Registrar(self._directory, self.caches, loader, self.budget)
         self._registry = self._directory.registry
         self._loaded = self.registrar.loaded_models
         self._refreshed = -1
@@ -75,10 +87,39 @@ class Store:
         """Return what is served under a name, by default its highest version."""
         return self._loaded.get(name, version)
 
-    def registrations(self, kind: str | None = None, name: str | None = None) -> list[Registration]:
-        """List by name and version, loading nothing. An unknown `name` is NotFound."""
-        found = self._registry.registrations() if name is None else self._registry.named(name, kind)
-        return [self._loaded.with_failure(each) for each in found if kind in (None, each.kind)]
+    def running(
+        self, name: str, version: int | None = None, waited: Callable[[int], None] = lambda _: None
+    ) -> AbstractContextManager[Served]:
+        """As `get`, and no budget unloads it during the block. Blocks must not be nested."""
+        return self._loaded.running(name, version, waited)
+
+    def registrations(
+        self,
+        kind: str | None = None,
+        name: str | None = None,
+        *,
+        after: str = "",
+        limit: int | None = None,
+    ) -> list[Registration]:
+        """List by name and version, loading nothing. An unknown `name` is NotFound.
+
+        A page has all versions of the `limit` names that follow `after`.
+        """
+        if name is None:
+            found = self._registry.registrations(None, kind, after, limit)
+        else:
+            found = self._registry.named(name, kind)
+        return list(map(self._loaded.with_failure, found))
+
+    def states(self) -> Counter[tuple[str, str]]:
+        """How many registrations there are of each `kind` and `state`, without listing them."""
+        sums, kinds = self._registry.sums(), ("operator", "model")
+        found = Counter(
+            {(k, s): sums[f"{k} {s}"] for k in kinds for s in ("ready", "unloaded", "failed")}
+        )
+        for failed in self._loaded.failed():
+            found.update({(failed.kind, "ready"): -1, (failed.kind, "failed"): +1})
+        return found
 
     def put_operator(
         self,
@@ -88,11 +129,16 @@ class Store:
         tensors: Mapping[str, np.ndarray],
         *,
         cache: str = DEFAULT_CACHE,
+        create_only: bool = False,
     ) -> Registered:
         check_name(name)
         self._directory.check_writable()
-        sources = sources_of(type, tensors, parameters)
-        return self.registrar.put_operator(name, type, parameters, sources, cache)
+        sources, to = (
+            sources_of(type, tensors, parameters),
+            Destination(name, 1, cache, create_only),
+        )
+        with self._directory.write_lock():
+            return self.registrar.put_operator(to, type, parameters, sources)
 
     def put_model(
         self,
@@ -100,14 +146,57 @@ class Store:
         content: bytes | Path | IO[bytes],
         *,
         cache: str = DEFAULT_CACHE,
-        version: int | None = None,
+        version: NewVersion = None,
+        create_only: bool = False,
     ) -> Registered:
         """Register an ONNX file. Without `version` it replaces the highest, or becomes 1."""
+        to = Destination(name, version, cache, create_only)
+        return self._put_model(to, lambda blobs: ModelParts.of(blobs, _bytes_of(content)))
+
+    def missing_parts(self, digests: Collection[str]) -> list[str]:
+        return [digest for digest in dict.fromkeys(digests) if not self.registrar.blobs.has(digest)]
+
+    def put_parts(self, to: Destination, upload: IO[bytes], max_bytes: int) -> Registered:
+        """Register an ONNX file from an upload of its `missing_parts`."""
+        return self._put_model(to, lambda blobs: ModelParts.received(blobs, upload, max_bytes))
+
+    def put_adapter(
+        self,
+        name: str,
+        adapter: StrPath | tuple[bytes, bytes],
+        *,
+        base: str | None = None,
+        base_version: int | None = None,
+        cache: str | None = None,
+        version: NewVersion = None,
+        create_only: bool = False,
+    ) -> Registered:
+        """Register a model with an adapter: its folder, or its configuration and its weights.
+
+        By default the base is the one that the adapter names, and the cache is the base's.
+        """
         check_name(name)
         check_version(version)
+        self._directory.check_writable()
+        files = adapter if isinstance(adapter, tuple) else read_adapter(Path(adapter))
+        request = adapters.AdapterRequest(self.registrar, *files, base, base_version)
+        with self._directory.write_lock():
+            found = request.base()
+            to = Destination(name, version, cache or found.cache, create_only)
+            return self.registrar.put_model(to, *request.on(found))
+
+    def _put_model(self, to: Destination, read: Callable[[BlobStore], ModelParts]) -> Registered:
+        check_name(to.name)
+        check_version(to.version)
         with self._directory.write_lock():  # Read under it: one upload at a time is in memory.
-            registered = self.registrar.put_model(name, version, _bytes_of(content), cache)
-        trim_heap()
+            file = read(self.registrar.blobs)
+            registered, size = (
+                self.registrar.put_model(to, file),
+                sum(s.shape[0] for s in file.given.values()),
+            )
+            del file
+        if size > _TRIMMED_AFTER_BYTES:
+            trim_heap()
         return registered
 
     @contextmanager
@@ -118,10 +207,12 @@ class Store:
             yield file
 
     def onnx_file(self, name: str, version: int | None = None) -> bytes:
-        """Return a model's file, byte for byte as it was registered."""
+        """Return a model's file, or its base's, byte for byte as it was registered."""
         registration = self._registry.named(name, "model", version)[-1]
         try:
-            return self.registrar.loader.onnx_file(self.registrar.definition(registration))
+            return ModelParts.stored(
+                self.registrar.blobs, self.registrar.definition(registration)
+            ).whole()
         except RegistrationRemoved:
             return self.onnx_file(name, version)  # It was replaced meanwhile.
 
@@ -148,23 +239,33 @@ class Store:
         return repository.sync(self.registrar, Path(path), only, progress)
 
     def restore_all(self, progress: Progress | None = None) -> list[Registration]:
-        """Restore every loaded registration in this process. Return those that failed."""
-        loaded = [each for each in self.registrations() if each.loaded]
+        """Restore every loaded registration in this process. Return those that failed.
+
+        Under a budget it restores none, and it stops before mappings run short.
+        """
+        loaded = [] if self.budget else [each for each in self.registrations() if each.loaded]
         for registration in reporting(loaded, progress, lambda each: each.label):
             with suppress(NotFound, InvalidState):  # Deleted meanwhile, or kept as its failure.
-                self.get(registration.name, registration.version)
+                if mapping_count() + len(registration.uses) <= MOST_MAPPINGS:
+                    self.get(registration.name, registration.version)
         if not self.read_only:
             self.registrar.sweep()
         trim_heap()
-        return [each for each in self.registrations() if each.failure]
+        return [] if self.budget else [each for each in self.registrations() if each.failure]
 
     @property
     def stale(self) -> bool:
         """Whether `refresh` has anything to do. It never blocks."""
-        return self._registry.published[0] != self._refreshed or self._loaded.has_garbage
+        loaded = self._loaded
+        return (
+            self._registry.published[0] != self._refreshed
+            or loaded.has_garbage
+            or loaded.has_evicted
+        )
 
     def refresh(self) -> None:
-        """Free what other workers have deleted or replaced. Call it now and then when idle."""
+        """Free what other workers have deleted, replaced or evicted. Call it now and then."""
+        self._loaded.drop_evicted()
         if self.stale:
             self._refreshed, _ = self._loaded.synchronize()
             if self._loaded.stale:  # A writer is about to commit, or has died just before that.

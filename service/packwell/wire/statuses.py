@@ -8,6 +8,8 @@ STATUSES: dict[type[errors.Error], int] = {
     errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.InvalidState: 409,
+    errors.MissingParts: 409,
+    errors.AlreadyExists: 412,
     errors.TooLarge: 413,
     errors.UnsupportedParameter: 422,
     errors.Overloaded: 503,

@@ -1,57 +1,61 @@
 """Lowers the layers whose weights are in the cache."""
 
 from collections.abc import Sequence
+from itertools import count, islice
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from packwell.errors import InvalidParameter
+from packwell.graph.ir import Weight
 from packwell.graph.lowering.actions import Access, NativeAction
 from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.layer import Layer
+from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.unfolding import batch_as_depth, depth_as_batch, unfolded
 from packwell.graph.lowering.views import Shape, View, broadcast_shape, channels_last
 from packwell.graph.lowering.windows import as_pixels, check_channels, image, new_pixels
-from packwell.operators import PackedFilter
 from packwell.operators.windows import OutputAxis, leading_padding
+from packwell_kernels.gemm.low_rank import LowRank
 from packwell_kernels.geometry import Window
-from packwell_kernels.runtime.program import Step
+from packwell_kernels.runtime.program import Parameter, Step
 from packwell_kernels.runtime.symbols import is_static, maximum
 
 
 def cached_layer(
     b: Recorder, x: View, residual: View | None = None, *parameters: View, layer: Layer
 ) -> View:
-    """Lower a layer. `parameters` are its input's zero point and scale, if the run gives them."""
-    filter_, output_axes, windows = layer.packed.filter, [], []
+    """Lower a layer. `parameters` are its input's zero point and scale, if the run gives them.
+
+    If it has a low-rank product too, the input from before its quantization follows them.
+    """
+    filter_, output_axes, windows = layer.whole.filter, [], []
     channel_axis = 1 if layer.windows else x.rank - 1
     if layer.windows:
         output_axes = layer.windows.output_axes(x.shape, filter_.transposed)
         windows = layer.windows.axes
     stacked = windows[0].size if len(windows) == 3 else 1
     check_channels(x, channel_axis, filter_.groups * filter_.group_in // stacked)
-    if any(each.size != 1 for each in parameters):
+    if any(each.size != 1 for each in parameters[:2]):
         raise InvalidParameter("the input's zero point and scale must each be one value")
     if parameters and windows:
         x, output_axes = _padded(b, x, output_axes, parameters[0])
     shape = (*x.shape[:channel_axis], filter_.channels, *(out.size for out in output_axes))
     if residual is None or broadcast_shape(shape, residual.shape) == shape:
-        apply = _Application(b, layer.packed, parameters)
+        apply = _Application(b, layer, parameters)
         return apply(x, residual and residual.broadcast(shape), shape, windows, output_axes)
 
-    head = _Application(b, layer.before_residual()[0], parameters)
+    head = _Application(b, layer, parameters, before_residual=True)
     return add_residual(b, layer, head(x, None, shape, windows, output_axes), residual)
 
 
 def add_residual(b: Recorder, layer: Layer, y: View, residual: View) -> View:
     """Finish a layer's epilogue as a map, for a residual that broadcasts the layer's own output."""
     expression: list[Any] = ["add", y, residual]
-    for name, constants in layer.before_residual()[1]:
-        spread = [1] * len(layer.windows.kernel_shape if layer.windows else ())
-        columns = (np.reshape(each, (-1, *spread)) for each in constants)
-        expression = [name, expression, *map(View.of_constant, columns)]
+    shape = (layer.whole.filter.channels, *[1] * len(layer.windows.axes if layer.windows else ()))
+    first = View.of_weight(Weight(layer.parameter(3).number, shape), FLOAT32)
+    columns = (first._replace(offset=offset) for offset in count(0, first.size))
+    for name, constants in layer.stages[layer.residual_stage :][1:]:
+        expression = [name, expression, *islice(columns, len(constants))]
     return b.compute(expression, y.dtype)
 
 
@@ -73,8 +77,12 @@ def _padded(
 class _Application:
     """Records a packed filter on a tensor of any rank, as the image that its kernels take."""
 
-    def __init__(self, b: Recorder, filter_: PackedFilter, parameters: Sequence[View]) -> None:
-        self._b, self._filter, self._parameters = b, filter_, parameters
+    def __init__(
+        self, b: Recorder, layer: Layer, parameters: Sequence[View], before_residual: bool = False
+    ) -> None:
+        self._b, self._layer, self._parameters = b, layer, list(parameters)
+        self._filter = layer.before_residual if before_residual else layer.whole
+        self._memory = layer.parameter(0), layer.parameter(1 + before_residual)
 
     def __call__(
         self,
@@ -115,6 +123,7 @@ class _Application:
         y = b.result(shape, self._filter.result)
         if not (y.reshaped((rows, shape[-1])) and as_row(y).pixel_stride):
             y = b.new(shape, y.dtype)
+        self._parameters[2:] = [as_pixels(b, as_row(each)) for each in self._parameters[2:]]
         row = as_pixels(b, as_row(x)), as_row(y), residual and as_row(residual)
         return b.reshaped(
             self._multiply(*row, [OutputAxis(rows, 0, 0)], True).transposed((0, 2, 1)), shape
@@ -145,9 +154,19 @@ class _Application:
             leading_padding(outputs),
         )
 
+        low_rank = None
+        if self._layer.low_rank:
+            factors, offset = self._layer.low_rank
+            b.meter.charge(0, (x.size + y.size) * factors.rank)
+            operand = len(tensors) - 1 if self._parameters else 0
+            packed = Parameter(LOW_RANK_WEIGHTS, offset)
+            low_rank = LowRank(factors, packed, operand, image(tensors[operand]).pixel_stride)
+
         def action(*rows: View) -> NativeAction:
             def steps() -> list[Step]:
-                return filter_.steps(image(x), image(y), padding, b.threads, bool(rows))
+                return filter_.steps(
+                    *self._memory, image(x), image(y), padding, b.threads, bool(rows), low_rank
+                )
 
             return NativeAction(label, [*tensors, *rows], steps)
 

@@ -1,65 +1,122 @@
-"""A model's layer after loading: its packed filter, made by one look-up in the cache."""
+"""A model's layer, as all models of its architecture share it, and the weights that each has."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from packwell.cache import EntrySource
 from packwell.graph.ir import Node
-from packwell.graph.lowering.windows import DATATYPE_OF, Windows
-from packwell.operators import PackedFilter, Quantization, Source
+from packwell.graph.lowering.windows import DATATYPE_OF, Windows, grouped
+from packwell.operators import Quantization, Source
+from packwell.operators.filter_kernels import FilterKernels
+from packwell.operators.packed_filter import CheckedFilter, checked_filter
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
+from packwell_kernels.conv.filters import Filter
+from packwell_kernels.gemm.epilogue import (
+    INPUT_SCALE,
+    INPUT_ZERO_POINT,
+    RESIDUAL,
+    Stage,
+    constants_by_channel,
+)
+from packwell_kernels.gemm.low_rank import Factors
+from packwell_kernels.runtime.program import Parameter
 from packwell_kernels.targets import Target
+
+LINEAR_STAGES = (INPUT_ZERO_POINT, INPUT_SCALE, "affine")
+LOW_RANK_WEIGHTS = 0
+"""The place of an adapter's factors, for all its layers, in a model's `Weights`."""
+
+
+class LayerLowRank(NamedTuple):
+    factors: Factors
+    offset: int  # among the adapter's packed factors
 
 
 class Layer:
-    """Built from the attributes of a Layer node. It keeps none of the unpacked weights."""
+    """It holds no weights. A run finds its packed filter at `number`, and `constants` after it."""
 
     def __init__(
         self,
-        cache: EntrySource,
+        checked: CheckedFilter,
         target: Target,
-        *,
-        kind: str,
-        weights: Source,
-        bias: Source | None,
-        groups: int,
         window: Mapping[str, Any],
-        stages: Sequence[Sequence[Any]] = (),
-        quantization: Mapping[str, Any] | None = None,
-        weights_zero_points: Sequence[int] = (0,),
+        number: int = 0,
+        low_rank: LayerLowRank | None = None,
     ) -> None:
-        self.kind = kind
         self.windows = Windows(**window) if window else None
-        self.stages = [Stage(name, tuple(constants)) for name, *constants in stages]
-        rows, columns = (self.windows or Windows([1])).pair
-        self.packed = PackedFilter(
-            kind,
-            weights,
-            bias,
-            dtype=DATATYPE_OF[weights.dtype],
-            target=target,
-            cache=cache,
-            stride=(rows.stride, columns.stride),
-            dilation=(rows.dilation, columns.dilation),
-            groups=groups,
-            stages=self.stages,
-            weights_zero_points=tuple(weights_zero_points),
-            **(_quantization(**quantization) if quantization else {}),
-        )
+        self.number, self.low_rank = number, low_rank
+        self.whole = _kernels(checked.filter, target, _counts(checked.stages))
+        self.stages, names = self.whole.stages, [stage.name for stage in checked.stages]
+        self.residual_stage = names.index(RESIDUAL) if RESIDUAL in names else None
+        self.signature = checked.filter, _counts(self.stages), dict(window), number, low_rank
+
+    @property
+    def before_residual(self) -> FilterKernels:
+        """The filter up to its residual, for a sum that broadcasts."""
+        first = _counts(self.stages[: self.residual_stage])
+        return _kernels(self.whole.filter, self.whole.target, first)
 
     @property
     def kernels(self) -> list[Kernel]:
-        """Those that any input can need, a residual that broadcasts included."""
-        has_residual = RESIDUAL in (stage.name for stage in self.stages)
-        return [*self.packed.kernels, *(self.before_residual()[0].kernels if has_residual else ())]
+        """Those that any input can need."""
+        return [*self.whole.kernels, *self.before_residual.kernels]
 
-    def before_residual(self) -> tuple[PackedFilter, list[Stage]]:
-        """The filter up to its residual, and the stages left, for a sum that broadcasts."""
-        cut = [stage.name for stage in self.stages].index(RESIDUAL)
-        return self.packed.with_stages(self.stages[:cut]), self.stages[cut + 1 :]
+    def constants(self, stages: Sequence[Stage]) -> list[np.ndarray]:
+        """One model's: for `whole`, for `before_residual`, and the rest as [constant, channel]."""
+        found = [self.whole.constants(stages)]
+        if (cut := self.residual_stage) is not None:
+            found.append(self.before_residual.constants(stages[:cut]))
+            found.append(constants_by_channel(stages[cut:], self.whole.filter.channels))
+        return found
+
+    def parameter(self, place: int) -> Parameter:
+        """0 is the packed filter, and the rest are `constants`."""
+        return Parameter(self.number + place)
+
+
+def _counts(stages: Sequence[Stage]) -> tuple[tuple[str, int], ...]:
+    return tuple((name, len(constants)) for name, constants in stages)
+
+
+@lru_cache(256)
+def _kernels(filter_: Filter, target: Target, stages: Sequence[tuple[str, int]]) -> FilterKernels:
+    return FilterKernels(filter_, target, [Stage(name, (0.0,) * count) for name, count in stages])
+
+
+def layer_filter(
+    *,
+    kind: str,
+    weights: Source,
+    bias: Source | None,
+    groups: int,
+    window: Mapping[str, Any],
+    stages: Sequence[Sequence[Any]] = (),
+    quantization: Mapping[str, Any] | None = None,
+    weights_zero_points: Sequence[int] = (0,),
+) -> CheckedFilter:
+    """Read the attributes of a Layer node."""
+    rows, columns = Windows(**(window or {"kernel_shape": [1]})).pair
+    return checked_filter(
+        kind,
+        weights,
+        bias,
+        DATATYPE_OF[weights.dtype],
+        (rows.stride, columns.stride),
+        (rows.dilation, columns.dilation),
+        groups,
+        stages=[Stage(name, tuple(constants)) for name, *constants in stages],
+        weights_zero_points=tuple(weights_zero_points),
+        **(_quantization(**quantization) if quantization else {}),
+    )
+
+
+def arranged(node: Node, weights: np.ndarray) -> np.ndarray:
+    """The weights of a convolution or a product, as [group, output, height, width, input]."""
+    if node.op.startswith("MatMul"):
+        return (weights if node.attributes.get("transpose_b") else weights.T)[None, :, None, None]
+    return grouped(weights, node.attributes.get("group", 1), node.op == "ConvTranspose")
 
 
 def _quantization(

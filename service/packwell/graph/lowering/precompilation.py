@@ -78,7 +78,7 @@ def _kind(node: Node) -> str:
     attributes: Any = node.attributes
     if node.op == "Layer":
         stages = attributes["layer"].stages if node.input(1) else ()
-        attributes = [(name, [np.size(each) for each in constants]) for name, constants in stages]
+        attributes = [name for name, _ in stages]
     elif "tables" in attributes:
         attributes = attributes | {"tables": [position for position, _ in attributes["tables"]]}
     return repr((node.op, attributes, [v and (v.dtype, _is_number(v)) for v in node.inputs]))

@@ -10,12 +10,12 @@ from packwell.cache.sessions import UNCACHED
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.arithmetic import along
 from packwell.graph.lowering.builder import FLOAT32, Builder
-from packwell.graph.lowering.layer import Layer
 from packwell.graph.lowering.products import centred, matrix_product
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.unfolding import unfolded
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.lowering.windows import (
+    DATATYPE_OF,
     Windows,
     as_pixels,
     check_channels,
@@ -25,7 +25,7 @@ from packwell.graph.lowering.windows import (
     new_pixels,
     window_of,
 )
-from packwell.operators import Source
+from packwell.operators import PackedFilter
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.geometry import Image
 from packwell_kernels.runtime.program import Location, address_of, round_up
@@ -95,17 +95,20 @@ def _packed_each_run(
 
     def run(source: np.ndarray, result: np.ndarray, w: np.ndarray, *bias: np.ndarray) -> None:
         weights = grouped(w.reshape(-1, *w.shape[2:]), groups, transposed=False)
-        layer = Layer(
-            UNCACHED,
-            target,
-            kind="deconvolution2d" if transposed else "convolution2d",
-            weights=Source.of(weights.reshape(-1, *weights.shape[2:])),
-            bias=Source.of(bias[0].astype(FLOAT32)) if bias else None,
+        rows, columns = Windows(**window).pair
+        packed = PackedFilter(
+            "deconvolution2d" if transposed else "convolution2d",
+            weights.reshape(-1, *weights.shape[2:]),
+            bias[0].astype(FLOAT32) if bias else None,
+            dtype=DATATYPE_OF[w.dtype],
+            target=target,
+            cache=UNCACHED,
+            stride=(rows.stride, columns.stride),
+            dilation=(rows.dilation, columns.dilation),
             groups=groups,
-            window=window,
         )
         padding = leading_padding(Windows(**window).output_axes(source.shape, transposed))
-        steps = layer.packed.steps(_image_of(source), _image_of(result), padding, pool.threads)
+        steps = packed.steps(_image_of(source), _image_of(result), padding, pool.threads)
         program = program_of((step, [Location(0), Location(1)]) for step in steps)
         pool.run(program, [address_of(source), address_of(result)])
 

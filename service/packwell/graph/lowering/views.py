@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge
+from packwell.graph.ir import Weight
 from packwell_kernels.elementwise.loop_nest import speed_rank
 from packwell_kernels.runtime.program import Table
 from packwell_kernels.runtime.symbols import (
@@ -37,12 +38,13 @@ class Buffer:
     nbytes: int
     data: np.ndarray | None = None  # its bytes, if they are the same at every shape
     table: Table | None = None  # what fills it, if they follow from the shape
+    weight: int | None = None  # its place in a model's `Weights`, if each model has its own
     symbols: np.ndarray | None = None  # its elements, if they are few and a plan can depend on them
     is_number: bool = False  # a constant that kernels may keep in a register
 
     @property
     def is_computed(self) -> bool:
-        return self.data is None and self.table is None
+        return self.data is None and self.table is None and self.weight is None
 
 
 class View(NamedTuple):
@@ -71,6 +73,12 @@ class View(NamedTuple):
         """For a constant that is the same in every variant, so that no shape changes a kernel."""
         view = cls.of(array)
         view.buffer.is_number = array.size == 1
+        return view
+
+    @classmethod
+    def of_weight(cls, weight: Weight, dtype: np.dtype) -> "View":
+        view = cls.dense(weight.shape, dtype)
+        view.buffer.weight = weight.number
         return view
 
     @classmethod

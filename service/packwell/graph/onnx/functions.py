@@ -12,6 +12,7 @@ import onnx
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.load_meter import LoadMeter
+from packwell.graph.onnx.modules import module_of
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _DEEPEST = 100  # nested calls
@@ -70,6 +71,7 @@ class Expander:
 
     def __init__(self, model: onnx.ModelProto, meter: LoadMeter) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.modules: dict[str, str | None] = {}  # of the nodes, by their labels
         self._model, self._meter = model, meter
         self._measures: dict[_Key, tuple[int, int]] = {}
         self._scopes = count()
@@ -139,6 +141,7 @@ class Expander:
                 if node.name
                 else f"{op} node number {number}{scope.place}"
             )
+            self.modules[label] = module_of(node)
             inputs, outputs = ([*map(scope.rename, side)] for side in (node.input, node.output))
             attributes = self._bound(node, scope.attributes)
             flat = FlatNode(op, label, scope.opset, inputs, outputs, attributes)

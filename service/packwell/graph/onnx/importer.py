@@ -39,6 +39,8 @@ class Importer:
         self._expander = Expander(model, file.meter)
         self._declared = {info.name: info for info in (*model.graph.value_info, *model.graph.input)}
         self.constants: dict[str, Value] = {}  # by name, in the order of first use
+        self.modules = self._expander.modules
+        self.offsets: dict[Value, int] = {}  # of initializers' bytes in the file
 
         nodes = self._expander.flat_nodes()
         self.opset = standard_opset(model.opset_import)
@@ -103,7 +105,9 @@ class Importer:
         with self._collecting("initializer", f"initializer {tensor.name!r}"):
             element_type(tensor.data_type)
             array = self._file.array(tensor, self._file.raw_data.get(name))
-            self._values[name] = Value.of(array)
+            self._values[name] = value = Value.of(array)
+            if (offset := self._file.offset_of(array)) is not None:
+                self.offsets[value] = offset
 
     def _input(self, info: onnx.ValueInfoProto) -> Port | None:
         self._define(info.name)

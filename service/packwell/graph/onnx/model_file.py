@@ -14,7 +14,8 @@ from onnx import helper, numpy_helper
 
 from packwell.errors import InvalidParameter, InvalidState, NotFound, TooLarge
 from packwell.graph.load_meter import LoadMeter
-from packwell.graph.onnx.protobuf import delimited_fields
+from packwell.wire.protobuf import delimited_fields
+from packwell_kernels.runtime.program import address_of
 
 # Where a format's signature lies, the signature, and what to tell the user.
 _OTHER_FORMATS = (
@@ -89,6 +90,11 @@ class ModelFile:
             shape = list(tensor.dims)
             message = f"tensor {tensor.name!r} does not hold data of its type and shape {shape}"
             raise InvalidParameter(f"{message}: {error}") from error
+
+    def offset_of(self, array: np.ndarray) -> int | None:
+        """Where in the file an array's bytes lie, if it is a view of them."""
+        offset = address_of(array) - address_of(np.frombuffer(self._content, np.uint8))
+        return offset if array.size and 0 <= offset < len(self._content) else None
 
     def external_data(self, tensor: onnx.TensorProto) -> bytes:
         fields = {entry.key: entry.value for entry in tensor.external_data}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.builder import INT64, with_first
 from packwell.graph.lowering.operations import lacks_kernel
-from packwell.graph.passes.magnitudes import is_moderate
+from packwell.graph.magnitudes import is_moderate
 from packwell_kernels.attention.scores import MOST_MASKS
 
 _LONGEST_CHAIN = 16

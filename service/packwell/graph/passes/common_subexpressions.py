@@ -22,6 +22,11 @@ def merge_common_subexpressions(graph: Graph) -> None:
 
 
 def _identity(value: Value | None) -> Hashable:
-    if value is None or value.data is None or value.data.nbytes > _LARGEST_COMPARED:
+    if (
+        value is None
+        or value.data is None
+        or value.is_learnt
+        or value.data.nbytes > _LARGEST_COMPARED
+    ):
         return value
     return value.dtype, value.data.shape, value.data.tobytes()

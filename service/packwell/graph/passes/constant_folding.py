@@ -10,7 +10,7 @@ from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.constant_folder import ConstantFolder
 from packwell.graph.lowering.operations import folds, lower
 from packwell.graph.lowering.views import View
-from packwell.graph.passes.magnitudes import is_moderate
+from packwell.graph.magnitudes import is_moderate
 from packwell.operators.parameters import error_context
 
 # Where a mean is so many deviations from 0, x * scale + shift would cancel too many bits.

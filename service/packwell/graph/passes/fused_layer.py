@@ -10,8 +10,9 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Node, Value
 from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.windows import grouped, window_of
-from packwell.graph.passes.magnitudes import cancels, is_moderate
+from packwell.graph.lowering.layer import LINEAR_STAGES, arranged
+from packwell.graph.lowering.windows import window_of
+from packwell.graph.magnitudes import cancels, is_moderate
 from packwell.graph.passes.quantization import QuantizationParameters, are_normal
 from packwell.operators import Source
 from packwell.operators.quantization import can_overflow
@@ -39,6 +40,9 @@ class FusedLayer:
     scale: np.ndarray | None = None  # still to be multiplied into the weights
     stages: list[Stage] = field(default_factory=list)
     residual: Value | None = None
+    affines: list[tuple[Node, np.ndarray, np.ndarray]] = field(default_factory=list)
+    """The scales and shifts that came before any activation or residual, with their nodes."""
+    readers: list[Node | None] = field(default_factory=list)  # of the last node that was fused
 
     @classmethod
     def of(cls, node: Node, origins: dict[Value, Node]) -> "FusedLayer | None":
@@ -115,8 +119,10 @@ class FusedLayer:
             return None
         return self.exact(value).reshape(-1)
 
-    def absorb_affine(self, scale: np.ndarray, shift: np.ndarray) -> None:
+    def absorb_affine(self, node: Node, scale: np.ndarray, shift: np.ndarray) -> None:
         """Fuse x * scale + shift: into the weights or the last stage, or else as a new stage."""
+        if all(stage.name in LINEAR_STAGES for stage in self.stages):
+            self.affines.append((node, scale, shift))
         if not self.stages and self._fold_affine(scale, shift):
             return
         if self.stages and self.stages[-1].name == "affine":
@@ -255,13 +261,7 @@ class FusedLayer:
             "bias": None if bias is None else Source.of(bias),
         }
         inputs = [self.x, self.residual] if self.residual else [self.x]
-        return Node("Layer", list(inputs), [output], attributes | rest, self.original.label)
-
-
-def arranged(node: Node, weights: np.ndarray) -> np.ndarray:
-    if node.op.startswith("MatMul"):
-        return (weights if node.attributes.get("transpose_b") else weights.T)[None, :, None, None]
-    return grouped(weights, node.attributes.get("group", 1), node.op == "ConvTranspose")
+        return Node("Layer", list(inputs), [output], attributes | rest, self.original.label, self)
 
 
 def _composed(

@@ -7,8 +7,9 @@ import numpy as np
 
 from packwell.graph.ir import Node, Value
 from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.lowering.layer import arranged
 from packwell.graph.lowering.windows import window_of
-from packwell.graph.passes.fused_layer import FusedLayer, arranged
+from packwell.graph.passes.fused_layer import FusedLayer
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, Stage, zero_point_correction
 
 

@@ -12,9 +12,9 @@ from packwell.graph.ir import Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import layer_identity
+from packwell.graph.magnitudes import is_moderate, largest
 from packwell.graph.passes.fused_layer import FusedLayer
 from packwell.graph.passes.integer_layer import IntegerLayer
-from packwell.graph.passes.magnitudes import is_moderate, largest
 from packwell.graph.passes.quantization import QuantizationParameters
 from packwell.operators.parameters import error_context
 from packwell_kernels.codegen.math_functions import FUNCTIONS
@@ -58,6 +58,7 @@ class _Fuser:
         ):
             self._meter.charge_numpy(fused.channels if fused.stages else fused.weights.size)
             chain.append(after)
+        fused.readers = self._consumers[chain[-1].output]
         quantize = self._follower(chain[-1])
         made = QuantizationParameters.of(quantize, "Quantize")
         dequantize = self._producers.get(fused.x)
@@ -137,7 +138,7 @@ def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
     if len(present) < len(constants):
         return False
     if (affine := _as_affine(node.function, present, node.inputs[0] is x)) is not None:
-        fused.absorb_affine(*affine)
+        fused.absorb_affine(node, *affine)
     elif node.function in ("min", "max") and not np.isnan(present[0]).any():
         bounds = (present[0], np.inf) if node.function == "max" else (-np.inf, present[0])
         fused.stages.append(Stage("clamp", bounds))

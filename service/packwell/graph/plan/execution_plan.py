@@ -8,15 +8,15 @@ import numpy as np
 
 from packwell.graph.lowering.actions import LoopAction, NativeAction, PythonAction
 from packwell.graph.lowering.views import Buffer, View
-from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.planner import Lowered
-from packwell.operators import ThreadPool
+from packwell.graph.plan.run_state import RunState
 from packwell.operators.parameters import error_context
 from packwell_kernels.runtime.program import (
     ABSOLUTE,
     ARENA,
     Block,
     Location,
+    Parameter,
     Program,
     Table,
     address_of,
@@ -35,7 +35,7 @@ _Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and stri
 class _Operand(NamedTuple):
     """A tensor of a call. Its offset, shape and strides are among a frame's results."""
 
-    memory: int | np.ndarray  # one of the run's buffers, or a constant
+    memory: int | np.ndarray | Parameter  # one of the run's buffers, a constant or a weight
     block: int | None
     dtype: np.dtype
     rank: int
@@ -107,6 +107,8 @@ class _Binder:
         buffer, offset = view.buffer, view.offset * view.dtype.itemsize
         if buffer in self._slots:
             return Location(self._slots[buffer], offset)
+        if buffer.weight is not None:
+            return Location(Parameter(buffer.weight), offset)
         if buffer.data is not None:
             self.template.arrays.append(buffer.data)
             return Location(ABSOLUTE, address_of(buffer.data) + offset)
@@ -114,7 +116,7 @@ class _Binder:
 
     def operand(self, view: View, results: list[int]) -> _Operand:
         """Describe a tensor of a call, and add its sizes to `results`."""
-        memory: int | np.ndarray
+        memory: int | np.ndarray | Parameter
         (base, offset), block, width = self.location(view), None, view.dtype.itemsize
         if isinstance(base, Block):
             memory, block = ARENA, self.template.blocks[base]
@@ -144,14 +146,17 @@ class Cost(NamedTuple):
 
 
 class Plan:
-    """A variant at one shape. It is immutable, so any number of threads may run it at once."""
+    """A variant at one shape, for one model's weights, which it does not keep alive.
 
-    def __init__(self, variant: Variant, frame: Frame, pool: ThreadPool) -> None:
-        self._pool, self.labels, self.arena_bytes = pool, variant.labels, frame.arena_bytes
-        self.cost = Cost.of(frame, pool.threads)
+    It is immutable, so any number of threads may run it at once.
+    """
+
+    def __init__(self, variant: Variant, frame: Frame, state: RunState) -> None:
+        self.labels, self.arena_bytes = variant.labels, frame.arena_bytes
+        self.cost = Cost.of(frame, state.pool.threads)
         self.nbytes, self.multiply_adds, *_ = self.cost
         self._checks = variant.checks
-        programs, self._tables = frame.programs()
+        programs, self._tables = frame.programs(state.weights.addresses)
         sizes, remaining = iter(frame.results[len(self.cost) :]), iter(programs)
         self._outputs = [(tuple(islice(sizes, rank)), dtype) for dtype, rank in variant.outputs]
 
@@ -166,34 +171,41 @@ class Plan:
             for call in variant.segments
         ]
 
-    def run(self, inputs: Sequence[np.ndarray], arenas: ArenaPool) -> list[np.ndarray]:
-        """Run on inputs in C order, of the shapes and types that the plan was made for."""
+    def run(self, inputs: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
+        """Run on inputs in C order, with the shapes, types and weights that it was made for."""
         outputs = [aligned_empty(shape, dtype) for shape, dtype in self._outputs]
         if self._checks:
             outputs[-1].fill(0)
-        arena = arenas.acquire(self.arena_bytes)
+        arena = state.arenas.acquire(self.arena_bytes)
         try:
             ports = (*inputs, *outputs)
             addresses = [arena.address, *map(address_of, ports)]
             for segment in self.segments:
                 if isinstance(segment, Program):
-                    self._pool.run(segment, addresses)
+                    state.pool.run(segment, addresses)
                     if self._checks and outputs[-1].item(0):
                         number, index, size = outputs[-1].tolist()
                         label, check = self._checks[number - 1]
                         with error_context(label):
                             raise check.error(index, size)
                 else:
-                    _call(*segment, [arena.memory, *ports, self._tables])
+                    _call(*segment, [arena.memory, *ports, self._tables], state.weights.arrays)
         finally:
-            arenas.release(arena)
+            state.arenas.release(arena)
         return outputs[:-1] if self._checks else outputs
 
 
-def _call(call: _Call, layouts: Sequence[_Layout], buffers: Sequence[np.ndarray | None]) -> None:
+def _call(
+    call: _Call,
+    layouts: Sequence[_Layout],
+    buffers: Sequence[np.ndarray | None],
+    weights: Sequence[np.ndarray],
+) -> None:
     arrays = []
     for operand, (offset, shape, strides) in zip(call.operands, layouts, strict=True):
         memory = buffers[operand.memory] if isinstance(operand.memory, int) else operand.memory
+        if isinstance(memory, Parameter):
+            memory = weights[memory.number]
         if 0 in shape:
             arrays.append(np.empty(shape, operand.dtype))
         else:

@@ -45,7 +45,10 @@ def stages(graph: Graph) -> list[Graph | Node]:
         nodes = group if isinstance(group, list) else [group]
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = dict.fromkeys(
-            v for n in nodes for v in n.operands if v.data is None and v not in made
+            v
+            for n in nodes
+            for v in n.operands
+            if v.data is None and not v.weight and v not in made
         )
         outputs = [port(value) for value in made if value in later]
         found.append(Graph(list(map(port, read)), outputs, nodes) if nodes is group else nodes[0])
@@ -91,6 +94,8 @@ class _Origins:
     def of(self, value: Value) -> _Origin:
         if value.data is not None:
             return _Origin.SHAPE
+        if value.weight:
+            return _Origin.DATA
         return self._inside.get(value, _Origin.DERIVED if value in self._small else _Origin.INPUT)
 
     def start_region(self) -> None:

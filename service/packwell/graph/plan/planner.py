@@ -84,6 +84,7 @@ class _Lowering:
     def graph(self, graph: Graph, inputs: Sequence[View]) -> list[View]:
         views = self.views
         views.update((value, View.of_constant(data)) for value, data in graph.constants().items())
+        views.update((v, View.of_weight(v.weight, v.dtype)) for v in graph.consumers() if v.weight)
         views.update(zip((port.value for port in graph.inputs), inputs, strict=True))
         computed = set(graph.needed_for([port.value for port in graph.outputs], but="Shape"))
         recorder = self.recorder

@@ -36,11 +36,11 @@ class Region:
         self._last: tuple[Hashable, Plan] | None = None
 
     def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
-        return self.plan(arrays, state).run(arrays, state.arenas)
+        return self.plan(arrays, state).run(arrays, state)
 
     def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> Plan:
         """Return the plan for these inputs, and charge the run for it."""
-        key: list[Hashable] = [state.pool]
+        key: list[Hashable] = [state.pool, state.weights.serial]
         for port, array, by_value in zip(self.graph.inputs, arrays, self._by_value, strict=True):
             if by_value and array.size > MOST_SIZES:
                 rule = f"shapes depend on its values, so the limit is {MOST_SIZES}"
@@ -83,7 +83,7 @@ class Region:
 
         variant, frame = self._variants.reshape(tuple(key), numbers, plan)
         _charge(Cost.of(frame, state.pool.threads), state)
-        return Plan(variant, frame, state.pool)
+        return Plan(variant, frame, state)
 
     def _lower(self, inputs: Sequence[View], budget: Budget, pool: ThreadPool) -> Lowered:
         return lower_graph(

@@ -38,8 +38,14 @@ class GraphRunner:
         self._stages = list(map(self._stage, parts))
         read = (*self._outputs, *(value for stage in self._stages for value in stage.inputs))
         self._constants = {v: v and v.data for v in read if v is None or v.data is not None}
+        self._weights = {v: v.weight for v in read if v and v.weight}
         last = {v: stage for stage in self._stages for v in (*stage.inputs, *stage.outputs) if v}
-        for value in last.keys() - {*self._inputs, *self._outputs, *self._constants}:
+        for value in last.keys() - {
+            *self._inputs,
+            *self._outputs,
+            *self._constants,
+            *self._weights,
+        }:
             last[value].last_uses.append(value)
         own = [part for part in parts if isinstance(part, Graph)]
         self._fresh = {port.value for part in own for port in part.outputs}
@@ -50,6 +56,8 @@ class GraphRunner:
         """Run on arrays in C order. An output may be an input or a constant itself."""
         values: dict[Value | None, Any] = dict(self._constants)
         values.update(zip(self._inputs, arrays, strict=True))
+        for value, weight in self._weights.items():
+            values[value] = state.weights.tensor(weight, value.dtype)
         held = state.bytes
         for run, inputs, outputs, last_uses in self._stages:
             made = run([values[value] for value in inputs], state)

@@ -11,7 +11,7 @@ from packwell.server.http.request_schemas import RunRequest
 from packwell.server.http.response_schemas import Failure
 from packwell.server.http.routes import SECTIONS
 from packwell.server.http.routing import Route
-from packwell.wire import npy
+from packwell.wire import adapter_files, npy
 
 _DESCRIPTION = """\
 Neural-network operators and ONNX models on CPUs, with each weight packed once and shared.
@@ -21,6 +21,9 @@ extension. A body may be gzip or deflate. The examples work when they are run fr
 with the deletions last.
 """
 _FILE = {"schema": {"type": "string", "format": "binary"}}
+_ADAPTER = {
+    "schema": {"type": "object", "properties": dict.fromkeys(adapter_files.FILES, _FILE["schema"])}
+}
 _FAILURE = {"application/json": {"schema": {"$ref": "#/components/schemas/Failure"}}}
 
 
@@ -54,7 +57,7 @@ def _complete(operation: dict[str, Any], route: Route, examples: dict[str, objec
     if route.role is not Role.OPEN:
         operation["security"] = [{}, {"token": []}]
     if route.upload:
-        content = {"application/octet-stream": _FILE}
+        content = {"application/octet-stream": _FILE, "multipart/form-data": _ADAPTER}
         operation["requestBody"] = {"required": True, "content": content}
     elif route.schema:
         body, schema = operation["requestBody"], route.schema.model_json_schema()

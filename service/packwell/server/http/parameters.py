@@ -1,6 +1,7 @@
 """The path and query parameters that several routes take."""
 
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
 
 from fastapi import Path, Query
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
@@ -24,6 +25,13 @@ DIGITS = BeforeValidator(_digits)
 Name = Annotated[str, Path(json_schema_extra=NAME_RULE)]
 Version = Annotated[int, Field(ge=1, lt=10**18), DIGITS]
 
+NewVersion = Version | Literal["next"]
+Limit = Annotated[
+    Annotated[int, Field(ge=1, le=10000), DIGITS] | None,
+    Query(description="Names on a page. By default, all."),
+]
+After = Annotated[str, Query(description="The `next` of the page before.")]
+
 _VERSIONS = TypeAdapter(dict[str, Version])
 
 
@@ -33,6 +41,16 @@ def parse_version(text: str | None) -> int | None:
         return None if text is None else _VERSIONS.validate_python({"version": text})["version"]
     except ValidationError as error:
         raise InvalidParameter(explain(error.errors())) from None
+
+
+def only_creates(headers: Mapping[str, str]) -> bool:
+    """Nothing here has an entity tag, so any other value of the header holds."""
+    return headers.get("if-none-match", "").strip() == "*"
+
+
+def next_page(names: Sequence[str], limit: int | None) -> dict[str, str | None]:
+    """The `next` of a page, given its names and one more. A whole list has none."""
+    return {} if limit is None else {"next": names[limit - 1] if len(names) > limit else None}
 
 
 def run_options(

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from packwell.operators import OPERATORS
+from packwell.store.model_parts import MOST_PARTS, Digest
 from packwell.wire.documents import Document
 from packwell.wire.tensors import Tensor
 
@@ -77,3 +78,9 @@ class RepositoryRequest(Document):
     model_config = _example() | ConfigDict(extra="ignore")
 
     parameters: dict[str, Any] | None = None
+
+
+class PartsQuery(Document):
+    model_config = _example(parts=["0" * 64])
+
+    parts: list[Digest] = Field(max_length=MOST_PARTS)

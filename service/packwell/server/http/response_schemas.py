@@ -72,11 +72,18 @@ class ModelEntries(TypedDict):
     bytes_shared: int
 
 
+class Adapter(TypedDict):
+    base: str
+    base_version: int
+    absent_modules: list[str]
+
+
 class Model(Registered):
     version: int
     versions: list[int]
     cache: ModelEntries
     rare_path: list[str]
+    adapter: NotRequired[Adapter]
 
 
 class Cache(TypedDict):
@@ -88,6 +95,7 @@ class Cache(TypedDict):
     entries: int
     bytes: int
     bytes_saved: int
+    bytes_saved_total: int
     max_bytes: int | None
     restored: int
     rebuilt: int
@@ -110,8 +118,8 @@ def operator(record: Registration) -> Operator:
 
 
 def model(record: Registration, versions: Sequence[int]) -> Model:
-    return {
-        **_registered(record),
+    described: Model = {
+        **_registered(record),  # type: ignore[typeddict-item]
         "version": record.version,
         "versions": list(versions),
         "rare_path": cast(list[str], record.parameters.get("rare_path", [])),
@@ -123,6 +131,9 @@ def model(record: Registration, versions: Sequence[int]) -> Model:
             "bytes_shared": record.bytes_shared,
         },
     }
+    if "adapter" in record.parameters:
+        described["adapter"] = cast(Adapter, record.parameters["adapter"])
+    return described
 
 
 def cache(name: str, stats: CacheStats) -> Cache:

@@ -28,6 +28,7 @@ FAMILIES = {
     "cache_entries": ("gauge", "Entries stored."),
     "cache_bytes": ("gauge", "Bytes of packed weights stored."),
     "cache_saved_bytes": ("gauge", "Bytes that would be held again if nothing were shared."),
+    "cache_saved_all_bytes": ("gauge", "The same, if every registration were loaded."),
     "cache_max_bytes": ("gauge", "The size limit, where one is set."),
     "cache_state": ("gauge", "1 for the cache's state: open, soft or hard."),
     "requests": ("counter", "HTTP requests. Status 499 is one whose client left."),
@@ -42,6 +43,12 @@ FAMILIES = {
     "pack_seconds": ("counter", "Time spent packing weights."),
     "compile_seconds": ("counter", "Time spent compiling kernels."),
     "planned_runs": ("counter", "Runs and setups that had to plan in Python."),
+    "model_loads": ("counter", "Models and operators that a worker has loaded from the store."),
+    "model_evictions": ("counter", "Those that were unloaded to make room."),
+    "model_load_wait_seconds": ("histogram", "How long a run waited for room and for its load."),
+    "memory_budget_bytes": ("gauge", "The memory budget, where one is set."),
+    "loaded_bytes": ("gauge", "Under a budget, what loaded models hold."),
+    "loaded_models": ("gauge", "Under a budget, the models and operators that are loaded."),
     "registered": ("gauge", "Operators and model versions, by state."),
     "build_info": ("gauge", "1, with the release and the CPU target."),
 }
@@ -54,7 +61,10 @@ def exposition(store: Store, report: Report, metrics: MetricsRecorder, settings:
 
     families = {n: Metric(f"packwell_{n}", text, kind) for n, (kind, text) in FAMILIES.items()}
     for name, labels, value in chain(
-        _cache_samples(store), _request_samples(report), _server_samples(store, metrics, settings)
+        _cache_samples(store),
+        _request_samples(report),
+        _memory_samples(store, report),
+        _server_samples(store, metrics, settings),
     ):
         _add(families[name], dict(labels), value)
     collector: Any = SimpleNamespace(collect=families.values)
@@ -81,6 +91,7 @@ def _cache_samples(store: Store) -> Iterator[Sample]:
         for counter in ("hits", "misses", "rejected", "restored", "entries", "bytes"):
             yield f"cache_{counter}", labels, getattr(stats, counter)
         yield "cache_saved_bytes", labels, stats.bytes_saved
+        yield "cache_saved_all_bytes", labels, stats.bytes_saved_total
         for reason, count in stats.rebuilt.items():
             yield "cache_rebuilt", labels | {"reason": reason}, count
         for state in ("open", "soft", "hard"):
@@ -93,27 +104,38 @@ def _request_samples(report: Report) -> Iterator[Sample]:
     for (method, route, status), series in report.requests.items():
         yield "requests", {"method": method, "route": route, "status": status}, series.count
     for (name, version), series in report.served.items():
-        labels = {"model": name, "version": str(version)}
+        labels = {"model": name, "version": str(version or "")}
         yield "inferences", labels | {"outcome": "success"}, series.count
         yield "inferences", labels | {"outcome": "failure"}, series.failures
         yield "inference_seconds", labels, series
         yield "inference_compute_seconds", labels, series.phases.compute_infer / 1e9
-    for name in ("queue", "compute"):
+    for name in ("queue", "compute", "model_load_wait"):
         yield f"{name}_seconds", {}, report.totals[name]
     for name in ("pack", "compile"):
         yield f"{name}_seconds", {}, report.totals[name].ns / 1e9
-    yield "planned_runs", {}, round(report.totals["planned"].ns / 1e9)
+    yield "planned_runs", {}, _count(report, "planned")
+    yield "model_loads", {}, _count(report, "loads")
+
+
+def _count(report: Report, name: str) -> int:
+    return round(report.totals[name].ns / 1e9)
+
+
+def _memory_samples(store: Store, report: Report) -> Iterator[Sample]:
+    stats = store.budget.stats() if store.budget else None
+    yield "model_evictions", {}, _count(report, "evictions") + (stats.evictions if stats else 0)
+    if stats:
+        yield "memory_budget_bytes", {}, stats.limit
+        yield "loaded_bytes", {}, stats.held
+        yield "loaded_models", {}, stats.models
 
 
 def _server_samples(store: Store, metrics: MetricsRecorder, settings: Settings) -> Iterator[Sample]:
     yield "queue_depth", {}, sum(metrics.waiting)
     yield "queue_capacity", {}, settings.max_queue * settings.workers
     yield "running", {}, sum(metrics.running)
-    states = [
-        (record.kind, "ready" if record.ready else "failed" if record.loaded else "unloaded")
-        for record in store.registrations()
-    ]
+    states = store.states()
     for kind in ("operator", "model"):
         for state in ("ready", "unloaded", "failed"):
-            yield "registered", {"kind": kind, "state": state}, states.count((kind, state))
+            yield "registered", {"kind": kind, "state": state}, states[kind, state]
     yield "build_info", {"version": __version__, "target": target_name()}, 1

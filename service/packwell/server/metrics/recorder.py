@@ -1,16 +1,13 @@
 """Records requests and inferences in the shared counters, for metrics and statistics."""
 
-import mmap
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from packwell.server.metrics.shared_counters import COLUMNS, SharedCounters
+from packwell.shared_table import SharedLock, SharedTable, shared_words
 
 # From a small operator's run to a long wait, in steps of about two.
 BUCKET_SECONDS = (
@@ -23,9 +20,15 @@ _BUCKET_NS = [round(seconds * 1e9) for seconds in BUCKET_SECONDS]
 _SUM = len(BUCKET_SECONDS) + 1
 # The row of a model or an operator goes on with these.
 _FAILURES, _FAILURE_NS, _BATCH_ROWS, _LAST_MS, _PHASES = range(_SUM + 1, _SUM + 6)
+_COLUMNS = _PHASES + 4
+_OTHER_ROWS = 1 << 12  # for routes and totals
+_MOST_MODELS = 1 << 20  # Further ones have no statistics of their own.
 
 Versioned = tuple[str, int]
 """A name and a version."""
+
+OTHER: Versioned = (".other", 0)
+"""Stands for all the models that have no series of their own. No name starts with a dot."""
 
 
 class Phases(NamedTuple):
@@ -40,8 +43,8 @@ class Phases(NamedTuple):
 class Series:
     """A snapshot of one row: a histogram, and for a model its further counts."""
 
-    def __init__(self, row: np.ndarray | None = None) -> None:
-        cells: list[int] = [0] * COLUMNS if row is None else row.tolist()
+    def __init__(self, row: list[int] | None = None) -> None:
+        cells = row or [0] * _COLUMNS
         self.buckets = cells[:_SUM]
         self.count = sum(self.buckets)
         self.ns = cells[_SUM]
@@ -54,80 +57,113 @@ class Series:
 class Report:
     requests: dict[tuple[str, ...], Series]  # by method, route and status
     served: defaultdict[Versioned, Series]
-    totals: defaultdict[str, Series]  # "queue", "compute", "pack", "compile" and "planned"
+    totals: defaultdict[str, Series]  # such as "queue", "compute", "pack" and "compile"
 
 
 class MetricsRecorder:
-    """Records the counts of all workers. Make it before the fork."""
+    """Records the counts of all workers. Make it before the fork.
 
-    def __init__(self, workers: int = 1) -> None:
-        self._counters = SharedCounters(shared=workers > 1)
+    The first `max_model_series` models to be called are in every report, and the rest only summed.
+    """
+
+    def __init__(self, workers: int = 1, max_model_series: int = 1000) -> None:
+        self._lock, self._most_series = SharedLock(shared=workers > 1), max_model_series
+        self._counters = SharedTable(_OTHER_ROWS, _COLUMNS)
+        self._series = SharedTable(max_model_series + 1, _COLUMNS, 152)
+        self._unreported = SharedTable(_MOST_MODELS, _COLUMNS, 152)
         self._work_ns: defaultdict[str, int] = defaultdict(int)
         # The inference requests that each worker holds. Only that worker writes its cells.
-        self.running = memoryview(mmap.mmap(-1, 8 * workers)).cast("q")
-        self.waiting = memoryview(mmap.mmap(-1, 8 * workers)).cast("q")
+        self.running, self.waiting = shared_words(workers), shared_words(workers)
 
     def queue_length(self, worker: int, threads: int, admitted: int) -> None:
         self.running[worker] = min(admitted, threads)
         self.waiting[worker] = max(0, admitted - threads)
 
     def request(self, method: str, route: str, status: int, ns: int) -> None:
-        with self._counters:
-            _observe(self._counters.row(f"request {method} {route} {status}"), ns)
+        with self._lock:
+            _observe(self._row(f"request {method} {route} {status}"), ns)
+
+    def load_wait(self, ns: int) -> None:
+        with self._lock:
+            _observe(self._row("total model_load_wait"), ns)
 
     def success(self, served: Versioned, batch_rows: int, phases: Phases, ns: int) -> None:
-        with self._counters:
-            _observe(self._counters.row("total queue"), phases.queue)
-            _observe(self._counters.row("total compute"), phases.compute_infer)
-            row = self._counters.row(_key(served))
-            _observe(row, ns)
-            row[_BATCH_ROWS] += batch_rows
-            row[_LAST_MS] = time.time_ns() // 1_000_000
-            for column, spent in enumerate(phases, _PHASES):
-                row[column] += spent
+        with self._lock:
+            _observe(self._row("total queue"), phases.queue)
+            _observe(self._row("total compute"), phases.compute_infer)
+            for row in self._rows_of(served):
+                _observe(row, ns)
+                row[_BATCH_ROWS] += batch_rows
+                row[_LAST_MS] = time.time_ns() // 1_000_000
+                for column, spent in enumerate(phases, _PHASES):
+                    row[column] += spent
 
     def failure(self, served: Versioned, ns: int) -> None:
-        with self._counters:
-            row = self._counters.row(_key(served))
-            row[_FAILURES] += 1
-            row[_FAILURE_NS] += ns
+        with self._lock:
+            for row in self._rows_of(served):
+                row[_FAILURES] += 1
+                row[_FAILURE_NS] += ns
 
     def work(self, seconds: Mapping[str, float]) -> None:
         """Bring the totals up to date with this process's own, such as its time spent packing."""
         for name, total in seconds.items():
             if (ns := round(total * 1e9)) > self._work_ns[name]:
-                with self._counters:
-                    self._counters.row(f"total {name}")[_SUM] += max(0, ns - self._work_ns[name])
+                with self._lock:
+                    self._row(f"total {name}")[_SUM] += max(0, ns - self._work_ns[name])
                     self._work_ns[name] = max(ns, self._work_ns[name])
 
     def forget(self, gone: Collection[Versioned]) -> None:
-        with self._counters:
-            for served in gone:
-                self._counters.remove(_key(served))
+        with self._lock:
+            for table in (self._series, self._unreported):
+                for served in gone:
+                    table.remove(table.find(_key(served)))
 
-    def report(self, registered: Callable[[], Collection[Versioned]]) -> Report:
-        """Read all counts, and drop the rows of what is no longer `registered`."""
-        with self._counters:
-            rows = self._counters.read()
+    def series(self, served: Versioned) -> Series:
+        """One model's counts, whether or not reports have them."""
+        with self._lock:
+            for table in (self._series, self._unreported):
+                if row := table.find(_key(served)):
+                    return Series(table[row].tolist())
+        return Series()
+
+    def report(
+        self, registered: Callable[[Collection[Versioned]], Collection[Versioned]]
+    ) -> Report:
+        """Read the counts, and drop the models that are not among those still `registered`."""
+        with self._lock:
+            rows, models = self._counters.read(), self._series.read()
         report = Report({}, defaultdict(Series), defaultdict(Series))
+        for key, row in models.items():
+            name, version = key.split(" ")
+            report.served[name, int(version)] = Series(row)
+        # Asked after the rows were read, so that a name registered meanwhile keeps its counts.
+        self.forget(gone := report.served.keys() - registered(report.served))
+        for served in gone:
+            del report.served[served]
         for key, row in rows.items():
             match key.split(" "):
                 case ["request", *labels]:
                     report.requests[tuple(labels)] = Series(row)
-                case ["served", name, version]:
-                    report.served[name, int(version)] = Series(row)
                 case ["total", name]:
                     report.totals[name] = Series(row)
-        # Asked after the rows were read, so that a name registered meanwhile keeps its counts.
-        gone = report.served.keys() - registered()
-        self.forget(gone)
-        for served in gone:
-            del report.served[served]
+                case _:
+                    report.served[OTHER] = Series(row)
         return report
+
+    def _row(self, key: str) -> memoryview:
+        return self._counters[self._counters.add(key)]
+
+    def _rows_of(self, served: Versioned) -> Sequence[memoryview]:
+        key, series, unreported = _key(served), self._series, self._unreported
+        if row := series.find(key):
+            return [series[row]]
+        if len(series) < self._most_series and not unreported.find(key):
+            return [series[series.add(key)]]
+        return [unreported[unreported.add(key)], self._row(_key(OTHER))]
 
 
 def _key(served: Versioned) -> str:
-    return f"served {served[0]} {served[1]}"
+    return f"{served[0]} {served[1]}"
 
 
 def _observe(row: memoryview, ns: int) -> None:

@@ -1,6 +1,6 @@
 """The routes under /api/v1/caches."""
 
-from typing import Annotated
+from typing import Annotated, NotRequired, cast
 
 from fastapi import Query
 from typing_extensions import TypedDict
@@ -8,9 +8,9 @@ from typing_extensions import TypedDict
 from packwell.cache import EntryInfo
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
-from packwell.server.http.parameters import DIGITS, Name
+from packwell.server.http.parameters import DIGITS, After, Limit, Name, next_page, only_creates
 from packwell.server.http.request_schemas import CacheDefinition, Finalization
-from packwell.server.http.routing import Routes, Service
+from packwell.server.http.routing import CurrentRequest, Routes, Service
 
 routes = Routes("Caches", example_name="staging")
 
@@ -19,6 +19,7 @@ ONE = "/api/v1/caches/{name}"
 
 class Caches(TypedDict):
     caches: list[schemas.Cache]
+    next: NotRequired[str | None]
 
 
 class Entries(TypedDict):
@@ -27,15 +28,22 @@ class Entries(TypedDict):
 
 
 @routes.add(f"PUT {ONE}", Role.CHANGE)
-async def put_cache(service: Service, name: Name, definition: CacheDefinition) -> schemas.Cache:
+async def put_cache(
+    request: CurrentRequest, name: Name, definition: CacheDefinition
+) -> schemas.Cache:
     """Create a cache, or set its size limit."""
-    return schemas.cache(name, await service.put_cache(name, definition.max_bytes))
+    stats = await request.service.put_cache(
+        name, definition.max_bytes, only_creates(request.headers)
+    )
+    return schemas.cache(name, stats)
 
 
 @routes.add("GET /api/v1/caches", Role.READ)
-async def list_caches(service: Service) -> Caches:
+async def list_caches(service: Service, limit: Limit = None, after: After = "") -> Caches:
     """All caches, by name."""
-    return {"caches": [schemas.cache(*each) for each in (await service.caches()).items()]}
+    found = {name: stats for name, stats in (await service.caches()).items() if name > after}
+    listed = [schemas.cache(*each) for each in found.items()]
+    return cast(Caches, {"caches": listed[:limit], **next_page(list(found), limit)})
 
 
 @routes.add(f"GET {ONE}", Role.READ)
@@ -49,7 +57,7 @@ async def list_entries(
     service: Service,
     name: Name,
     limit: Annotated[int, Query(ge=1, le=10000, description="Entries on a page."), DIGITS] = 1000,
-    after: Annotated[str, Query(description="The `next` of the page before.")] = "",
+    after: After = "",
 ) -> Entries:
     """A page of a cache's entries by key, with the operators and models that use each."""
     found = await service.cache_entries(name, after, limit + 1)

@@ -1,29 +1,42 @@
 """The routes under /api/v1/models."""
 
-import asyncio
-from typing import IO, Annotated
+from typing import Annotated, NotRequired, cast
 
 from fastapi import Query, Response
 from typing_extensions import TypedDict
 
+from packwell.errors import InvalidParameter
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
-from packwell.server.http.body import byte_count, check_size, refuse_form
-from packwell.server.http.parameters import NAME_RULE, Name, Version
-from packwell.server.http.request import HttpRequest
+from packwell.server.http import uploads
+from packwell.server.http.parameters import (
+    NAME_RULE,
+    After,
+    Limit,
+    Name,
+    NewVersion,
+    Version,
+    next_page,
+    only_creates,
+)
+from packwell.server.http.request_schemas import PartsQuery
 from packwell.server.http.routing import CurrentRequest, Routes, Service
 from packwell.store import DEFAULT_CACHE, check_name
-from packwell.wire.compression import Inflater
+from packwell.store.registrar import Destination
+from packwell.wire import onnx_parts
 
 routes = Routes("Models", example_name="net")
 
 ONE = "/api/v1/models/{name}"
-# An upload is handed to a thread for writing in batches of this size.
-_BATCH_BYTES = 1 << 22
 
 
 class Models(TypedDict):
     models: list[schemas.Model]
+    next: NotRequired[str | None]
+
+
+class Missing(TypedDict):
+    missing: list[str]
 
 
 @routes.add(
@@ -38,29 +51,73 @@ async def put_model(
     response: Response,
     name: Name,
     cache: Annotated[
-        str, Query(description="The weights cache.", json_schema_extra=NAME_RULE)
-    ] = DEFAULT_CACHE,
-    version: Annotated[Version | None, Query(description="By default, the highest, or 1.")] = None,
+        str | None,
+        Query(
+            description="The weights cache: `default`, or a base's.", json_schema_extra=NAME_RULE
+        ),
+    ] = None,
+    version: Annotated[
+        NewVersion | None, Query(description="A number or `next`. By default, the highest, or 1.")
+    ] = None,
+    base: Annotated[
+        str | None,
+        Query(
+            description="An adapter's base. By default, the one it names.",
+            json_schema_extra=NAME_RULE,
+        ),
+    ] = None,
+    base_version: Annotated[Version | None, Query(description="By default, the highest.")] = None,
 ) -> schemas.Model:
-    """Upload an ONNX file. Requests go on being answered while it replaces a version."""
-    service = request.service
+    """Upload an ONNX file, or as a form an adapter's two files. No request fails meanwhile.
+
+    With `If-None-Match: *` it creates, and never replaces.
+    """
+    service, create_only = request.service, only_creates(request.headers)
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     # Whatever can be refused is refused before gigabytes are sent.
     check_name(name)
-    refuse_form(request.headers)
-    declared = byte_count(request.headers, "content-length") or 0
-    check_size(declared, service.settings, "max_model_bytes", "the model")
-    await service.cache(cache)
-    with service.store.upload() as file:
-        await _receive_into(file, request)
-        created, description = await service.put_model(name, file, cache, version)
+    uploads.check_declared_size(request)
+    to = Destination(name, version, DEFAULT_CACHE if cache is None else cache, create_only)
+    await service.check_destination(to)
+    if media_type.startswith("multipart/"):
+        created, description = await service.put_adapter(
+            name,
+            await uploads.receive_adapter(request),
+            base=base,
+            base_version=base_version,
+            cache=cache,
+            version=version,
+            create_only=create_only,
+        )
+    elif base is not None or base_version:
+        raise InvalidParameter("a base is for an adapter, whose two files come as a multipart form")
+    else:
+        with service.store.upload() as file:
+            await uploads.receive_into(file, request)
+            in_parts = media_type == onnx_parts.MEDIA_TYPE
+            created, description = await service.put_model(
+                name, file, to.cache, version, create_only=create_only, in_parts=in_parts
+            )
     response.status_code = 201 if created else 200
     return schemas.model(*description)
 
 
+@routes.add("POST /api/v1/parts/missing", Role.CHANGE)
+async def missing_parts(service: Service, body: PartsQuery) -> Missing:
+    """Which of a file's parts the server lacks, so that an upload need send no others."""
+    return {"missing": await service.missing_parts(body.parts)}
+
+
 @routes.add("GET /api/v1/models", Role.READ)
-async def list_models(service: Service) -> Models:
+async def list_models(service: Service, limit: Limit = None, after: After = "") -> Models:
     """The highest version of each model, by name."""
-    return {"models": [schemas.model(*each) for each in await service.describe_all("model")]}
+    found = [
+        schemas.model(*each)
+        for each in await service.describe_all("model", after, limit and limit + 1)
+    ]
+    return cast(
+        Models, {"models": found[:limit], **next_page([each["name"] for each in found], limit)}
+    )
 
 
 @routes.add(f"GET {ONE}", Role.READ)
@@ -81,27 +138,3 @@ async def delete_model(
 ) -> None:
     """Delete one version, or all. Runs in progress finish first."""
     await service.delete("model", name, version)
-
-
-async def _receive_into(file: IO[bytes], request: HttpRequest) -> None:
-    settings = request.service.settings
-    inflater = Inflater(request.headers.get("content-encoding", ""))
-    batch: list[bytes] = []
-    received = written_up_to = 0
-
-    def write_batch() -> None:
-        for chunk in batch:
-            for piece in inflater.feed(chunk):
-                check_size(file.tell() + len(piece), settings, "max_model_bytes", "the model")
-                file.write(piece)
-        batch.clear()
-
-    async for chunk in request.chunks():
-        batch.append(chunk)
-        received += len(chunk)
-        check_size(received, settings, "max_model_bytes", "the model")
-        if received - written_up_to >= _BATCH_BYTES:
-            await asyncio.to_thread(write_batch)
-            written_up_to = received
-    await asyncio.to_thread(write_batch)
-    inflater.finish()

@@ -1,6 +1,6 @@
 """The routes under /api/v1/operators."""
 
-from typing import Annotated
+from typing import Annotated, NotRequired, cast
 
 import numpy as np
 from fastapi import Depends
@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.inference_codec import HttpCodec
-from packwell.server.http.parameters import Name, run_options
+from packwell.server.http.parameters import After, Limit, Name, next_page, only_creates, run_options
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import OperatorDefinition, RunRequest, SetupRequest
 from packwell.server.http.response import HttpResponse
@@ -25,6 +25,7 @@ ONE = "/api/v1/operators/{name}"
 
 class Operators(TypedDict):
     operators: list[schemas.Operator]
+    next: NotRequired[str | None]
 
 
 def _put_signature(name: Name, body: OperatorDefinition) -> None: ...
@@ -55,7 +56,9 @@ async def put_operator(request: HttpRequest) -> HttpResponse:
         return given.type, given.parameters or {}, arrays, cache
 
     check_name(name)
-    created, record = await service.put_operator(name, *await service.submit(Role.CHANGE, decode))
+    created, record = await service.put_operator(
+        name, *await service.submit(Role.CHANGE, decode), only_creates(request.headers)
+    )
     return HttpResponse.of(schemas.operator(record), 201 if created else 200)
 
 
@@ -76,10 +79,14 @@ async def run_operator(request: HttpRequest) -> HttpResponse:
 
 
 @routes.add("GET /api/v1/operators", Role.READ)
-async def list_operators(service: Service) -> Operators:
+async def list_operators(service: Service, limit: Limit = None, after: After = "") -> Operators:
     """All operators, by name."""
-    found = await service.describe_all("operator")
-    return {"operators": [schemas.operator(each.registration) for each in found]}
+    found = await service.describe_all("operator", after, limit and limit + 1)
+    listed = [schemas.operator(each.registration) for each in found]
+    return cast(
+        Operators,
+        {"operators": listed[:limit], **next_page([each["name"] for each in listed], limit)},
+    )
 
 
 @routes.add(f"GET {ONE}", Role.READ)

@@ -1,7 +1,7 @@
 """The routes of the Open Inference Protocol, with Triton's configuration and statistics."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired, cast
 
 from fastapi import Depends, Response
 from typing_extensions import TypedDict
@@ -10,7 +10,15 @@ from packwell import __version__
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.inference_codec import HttpCodec
-from packwell.server.http.parameters import Name, Version, parse_version, run_options
+from packwell.server.http.parameters import (
+    After,
+    Limit,
+    Name,
+    Version,
+    next_page,
+    parse_version,
+    run_options,
+)
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import InferRequest
 from packwell.server.http.response import HttpResponse
@@ -61,6 +69,7 @@ class ModelMetadata(TypedDict):
 
 class Statistics(TypedDict):
     model_stats: list[dict[str, Any]]
+    next: NotRequired[str | None]
 
 
 def _model_route(line: str, role: Role, **details: Any) -> Callable[[Handler], Handler]:
@@ -96,9 +105,16 @@ async def server_metadata() -> ServerMetadata:
 
 # Before /v2/models/{name}, which would take "stats" for a name.
 @routes.add("GET /v2/models/stats", Role.READ, name="statistics")
-async def all_statistics(service: Service) -> Statistics:
+async def all_statistics(service: Service, limit: Limit = None, after: After = "") -> Statistics:
     """Counts and times since the server started, over all workers."""
-    return {"model_stats": [_statistics(*each) for each in await service.statistics()]}
+    found = await service.statistics(None, None, after, limit and limit + 1)
+    names = list(dict.fromkeys(record.name for record, _ in found))
+    listed = [
+        _statistics(record, series)
+        for record, series in found
+        if [record.name] != names[limit or len(names) :]
+    ]
+    return cast(Statistics, {"model_stats": listed, **next_page(names, limit)})
 
 
 @_model_route("GET MODEL/stats", Role.READ)

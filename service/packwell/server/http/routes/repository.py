@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.server.access import Role
-from packwell.server.http.parameters import Name
+from packwell.server.http.parameters import After, Limit, Name
 from packwell.server.http.request_schemas import IndexRequest, RepositoryRequest
 from packwell.server.http.routing import Routes, Service
 from packwell.wire.documents import brief
@@ -33,12 +33,14 @@ class IndexEntry(TypedDict):
 
 
 @routes.add("POST /v2/repository/index", Role.READ)
-async def repository_index(service: Service, body: IndexRequest) -> list[IndexEntry]:
-    """Every version of every model and operator, with its state."""
+async def repository_index(
+    service: Service, body: IndexRequest, limit: Limit = None, after: After = ""
+) -> list[IndexEntry]:
+    """Every version of every model and operator, with its state. `after` is a page's last name."""
     states = {True: "READY", False: "UNAVAILABLE"}
     return [
         {"name": name, "version": str(version), "state": states[ready], "reason": reason}
-        for name, version, ready, reason in await service.index()
+        for name, version, ready, reason in await service.index(after, limit)
         if ready or not body.ready
     ]
 

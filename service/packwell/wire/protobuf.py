@@ -1,4 +1,4 @@
-"""Walks protobuf's wire format, for the importer and the store.
+"""Walks protobuf's wire format, for the importer and for `onnx_parts`.
 
 A protobuf library would copy every weight, and does not say where in the file it lies.
 """

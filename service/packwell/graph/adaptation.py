@@ -1,0 +1,216 @@
+"""Fits adapters of one shape to a base: the graph changes once, and each gives its tensors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from blake3 import blake3
+
+from packwell.cache.records import Request
+from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.graph.adapter import Adapter, Lora
+from packwell.graph.checkpoint import Checkpoint
+from packwell.graph.ir import Node, Value
+from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.lowering.layer import LINEAR_STAGES, LayerLowRank
+from packwell.graph.module_paths import match_modules
+from packwell.graph.serialization import Blueprint, Unpacked
+from packwell.operators import Source, ThreadPool
+from packwell.operators.parameters import error_context
+from packwell_kernels.gemm import low_rank
+from packwell_kernels.gemm.epilogue import INPUT_SCALE, LOW_RANK
+from packwell_kernels.targets import Target
+
+_Record = Mapping[str, Any]  # a layer, as `Provenance` recorded it
+
+
+class _LoraPlace(NamedTuple):
+    module: str
+    place: LayerLowRank
+    scale: np.ndarray  # what the layer's weights were multiplied by
+
+
+class _LayerPlace(NamedTuple):
+    module: str
+    value: int
+    scale: np.ndarray
+    shift: np.ndarray
+    is_transposed: bool
+
+    def sources(self, parts: Mapping[str, np.ndarray]) -> dict[str, Source]:
+        weights = parts["weight"].T if self.is_transposed else parts["weight"]
+        bias = parts.get("bias", np.zeros(len(weights))) * self.scale + self.shift
+        weights = weights * self.scale.astype(FLOAT32).reshape(-1, 1)
+        return {"weights": Source.of(weights), "bias": Source.of(bias.astype(FLOAT32))}
+
+
+class _ConstantPlace(NamedTuple):
+    module: str
+    part: str
+    value: int
+    dtype: np.dtype
+
+
+class Adaptation:
+    """`base` has the adapted architecture, and the base's weights. It keeps none of `adapter`'s."""
+
+    def __init__(
+        self, blueprint: Blueprint, adapter: Adapter, target: Target, pool: ThreadPool
+    ) -> None:
+        if not (origins := blueprint.origins):
+            raise UnsupportedParameter(
+                "the base was imported by an older release: register it again"
+            )
+        wanted = [*adapter.loras, *adapter.saved]
+        paths = match_modules(wanted, {*origins["modules"]})
+        self._absent = tuple(sorted({*wanted} - paths.keys()))
+        if self._absent and any(record["module"] is None for record in origins["layers"]):
+            raise UnsupportedParameter(
+                f"module {self._absent[0]!r} is not in the base, or is among its layers that name "
+                "no module: use the export as it was before any optimizer"
+            )
+        editor = _Editor(unpacked := blueprint.unpacked(), origins)
+        for name, path in paths.items():
+            with error_context(f"module {name!r}"):
+                if name in adapter.saved:
+                    editor.replace_module(name, path, adapter)
+                if name in adapter.loras:
+                    editor.add_lora(name, path, adapter.loras[name])
+        unpacked.graph.prune()
+        self._loras, self._layers, self._constants = editor.loras, editor.layers, editor.constants
+        self.base = Checkpoint.of(unpacked, target, pool)
+
+    def apply(self, base: Checkpoint, adapter: Adapter) -> Checkpoint:
+        """Give an adapter's tensors to `base`, or to a checkpoint derived from it."""
+        saved = adapter.saved
+        constants = {n: saved[name][part].astype(dtype) for name, part, n, dtype in self._constants}
+        layers = {each.value: each.sources(saved[each.module]) for each in self._layers}
+        return replace(
+            base.replaced(constants, layers),
+            low_rank=self._factors(adapter) if self._loras else None,
+            adapter=adapter,
+            absent_modules=self._absent,
+        )
+
+    def _factors(self, adapter: Adapter) -> Request:
+        """One entry for all of an adapter's factors, since an entry takes a file and a mapping."""
+        digest, found = blake3(b"lora"), []
+        for name, place, scale in self._loras:
+            down, up, scaling = adapter.loras[name]
+            up = np.multiply(up.T, (scaling * scale).astype(FLOAT32), order="C")
+            found.append((place, down, up))
+            for part in (np.array(place.factors), down, up):
+                digest.update(part.reshape(-1).view(np.uint8).data)
+
+        def pack(packed: np.ndarray) -> None:
+            for (factors, offset), down, up in found:
+                factors.pack(down, up, packed[offset:])
+
+        label = "the adapter's factors"
+        return Request(digest.hexdigest(), low_rank.LAYOUT, _end_of(self._loras), pack, label)
+
+
+class _Editor:
+    """Changes a base's graph, module by module, and lists where the adapter's tensors go."""
+
+    def __init__(self, unpacked: Unpacked, origins: Mapping[str, Any]) -> None:
+        graph, self._values, _ = unpacked
+        self._makers = {value: node for node in graph.all_nodes() for value in node.outputs}
+        self._calls = self._layers_by_module(origins["layers"])
+        self._parameters: Mapping[str, Sequence[int]] = origins["parameters"]
+        self.loras: list[_LoraPlace] = []
+        self.layers: list[_LayerPlace] = []
+        self.constants: list[_ConstantPlace] = []
+
+    def add_lora(self, name: str, path: str, lora: Lora) -> None:
+        if path not in self._calls:
+            raise UnsupportedParameter("it is in the base, but not as a linear layer")
+        for record in self._calls[path]:
+            x = self._float_input(node := self._node(record))
+            outputs, inputs = node.attributes["weights"].shape
+            _check_shape("its update", (len(lora.up), lora.down.shape[1]), (outputs, inputs))
+            is_quantized = x is not node.inputs[0]
+            # It joins the sums as soon as they are floats.
+            node.attributes["stages"].insert(2 * is_quantized, [LOW_RANK])
+            node.inputs += [x] * is_quantized
+            factors = low_rank.Factors(len(lora.down), inputs, outputs)
+            node.attributes["low_rank"] = place = LayerLowRank(factors, _end_of(self.loras))
+            replaced = (each.scale for each in self.layers if each.value == record["value"])
+            self.loras.append(_LoraPlace(name, place, next(replaced, record["folded_scale"])))
+
+    def replace_module(self, name: str, path: str, adapter: Adapter) -> None:
+        for record in self._calls.get(path, ()):
+            self._replace_layer(name, record, adapter)
+        for part, tensor in adapter.saved[name].items() if path not in self._calls else ():
+            numbers = self._parameters.get(f"{path}.{part}", ())
+            if not numbers or any(self._values[n].dtype.kind != "f" for n in numbers):
+                raise UnsupportedParameter(
+                    f"its {part} cannot be replaced: only those of linear layers can, and of layer "
+                    "normalizations and embeddings in floats"
+                )
+            for number in numbers:
+                value = self._values[number]
+                shape = value.weight.shape if value.weight else np.asarray(value.data).shape
+                _check_shape(f"its {part}", tensor.shape, shape)
+                self.constants.append(_ConstantPlace(name, part, number, value.dtype))
+
+    def _replace_layer(self, name: str, record: _Record, adapter: Adapter) -> None:
+        """Make it a layer in f32, whose weights and bias take in the scales and shifts after it."""
+        x, parts = self._float_input(node := self._node(record)), adapter.saved[name]
+        shape, stages = node.attributes["weights"].shape, node.attributes["stages"]
+        if not record["after"]:
+            raise UnsupportedParameter("the base has merged it with its neighbours")
+        if "weight" not in parts or (record["has_bias"] and "bias" not in parts):
+            raise InvalidParameter("the adapter must hold both its weight and its bias")
+        given = parts["weight"].shape
+        is_transposed = adapter.fan_in_fan_out and (given != shape or record["inputs_first"])
+        _check_shape("its weight", given, shape[::-1] if is_transposed else shape)
+        if "bias" in parts:
+            _check_shape("its bias", parts["bias"].shape, shape[:1])
+        while stages and stages[0][0] in LINEAR_STAGES:
+            del stages[0]
+        node.inputs = [x, *filter(None, [node.input(1)])]
+        node.attributes.pop("weights_zero_points", None)
+        node.attributes |= {"weights": _blank(shape), "bias": _blank(shape[:1])}
+        scale, shift = record["after"]
+        self.layers.append(_LayerPlace(name, record["value"], scale, shift, is_transposed))
+
+    def _layers_by_module(self, records: Sequence[_Record]) -> dict[str, list[_Record]]:
+        """The older exporter numbers a module's later calls: query, query_1, query_2."""
+        calls = defaultdict(list)
+        for record in filter(lambda each: each["module"], records):
+            calls[record["module"]].append(record)
+        for module, own in list(calls.items()):
+            if (first := re.sub(r"_\d+$", "", module)) != module and first in calls:
+                earlier, later = (self._node(each[0]).attributes for each in (calls[first], own))
+                calls[first] += own * (earlier["weights"] == later["weights"])
+        return dict(calls)
+
+    def _node(self, record: _Record) -> Node:
+        return self._makers[self._values[record["value"]]]
+
+    def _float_input(self, node: Node) -> Value:
+        """A linear layer's input in f32: for an integer layer, from before its quantization."""
+        x, stages = node.operands[0], [name for name, *_ in node.attributes.get("stages", ())]
+        maker = self._makers.get(x)
+        if INPUT_SCALE in stages and maker and maker.op == "DynamicQuantize":
+            x = maker.operands[0]
+        if node.attributes["kind"] != "fully_connected" or x.dtype != FLOAT32:
+            raise UnsupportedParameter("it must be a linear layer in f32, or dynamically quantized")
+        return x
+
+
+def _end_of(loras: Sequence[_LoraPlace]) -> int:
+    return loras[-1].place.offset + loras[-1].place.factors.nbytes if loras else 0
+
+
+def _blank(shape: tuple[int, ...]) -> Source:
+    return Source(shape, FLOAT32, "", lambda: np.zeros(shape, FLOAT32))
+
+
+def _check_shape(what: str, given: Sequence[int], wanted: Sequence[int]) -> None:
+    if tuple(given) != tuple(wanted):
+        raise InvalidParameter(f"{what} has shape {list(given)}, and the base's is {list(wanted)}")

@@ -1,0 +1,43 @@
+"""Matches an adapter's modules with a graph's, whose paths a wrapper lengthens or shortens."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+
+from packwell.errors import InvalidParameter
+
+
+def match_modules(wanted: Collection[str], present: Collection[str]) -> dict[str, str]:
+    """Give the graph's path for each of `wanted` that is `present`.
+
+    All gain or lose the same prefix: the one that matches most.
+    """
+    by_suffix = defaultdict(list)
+    for path in sorted(present):
+        for prefix, suffix in _cuts(path):
+            by_suffix[suffix].append(prefix)
+    votes = Counter(("", added) for path in wanted for added in by_suffix.get(path, ()))
+    cuts = (cut for path in wanted for cut in _cuts(path))
+    votes.update((lost, "") for lost, suffix in cuts if lost and suffix in present)
+    if not votes:
+        raise InvalidParameter(
+            f"the adapter matches no module of the base: it has {_example(wanted)}, "
+            f"and the base has {_example(present)}"
+        )
+    ((lost, added), most), *second = best = votes.most_common(2)
+    if second and second[0][1] == most:
+        ways = (f"without {old!r}" if old else f"under {new!r}" for (old, new), _ in best)
+        raise InvalidParameter(
+            f"the adapter matches the base ambiguously: {_example(wanted)} fit {' and '.join(ways)}"
+        )
+    moved = {path: added + path.removeprefix(lost) for path in wanted if path.startswith(lost)}
+    return {path: own for path, own in moved.items() if own in present}
+
+
+def _cuts(path: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut a path into a prefix, which is empty or ends in a dot, and the rest."""
+    starts = [0, *(place + 1 for place, letter in enumerate(path) if letter == ".")]
+    return ((path[:start], path[start:]) for start in starts)
+
+
+def _example(paths: Collection[str]) -> str:
+    return f"modules such as {max(sorted(paths), key=len)!r}" if paths else "no named modules"

@@ -1,0 +1,45 @@
+"""The two files of an adapter, as PEFT saves them and as a client sends them."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from packwell.errors import InvalidParameter, NotFound, TooLarge
+
+CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
+
+_MOST_CONFIG_BYTES = 1 << 20
+
+
+def read_adapter(folder: Path) -> tuple[bytes, bytes]:
+    if not folder.is_dir():
+        raise NotFound(f"there is no adapter folder {folder}")
+    if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS).exists():
+        raise InvalidParameter(
+            f"{folder} holds adapter_model.bin, which is a pickle: "
+            "save the adapter with safe_serialization=True"
+        )
+    try:
+        return (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
+    except OSError as error:
+        raise InvalidParameter(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def read_config(config: bytes) -> dict[str, Any]:
+    if len(config) > _MOST_CONFIG_BYTES:
+        raise TooLarge(f"{CONFIG} is past the limit of {_MOST_CONFIG_BYTES} bytes")
+    try:
+        options = json.loads(config)
+    except (RecursionError, ValueError) as error:
+        raise InvalidParameter(f"{CONFIG} is not JSON: {error}") from error
+    if not isinstance(options, dict) or "peft_type" not in options:
+        raise InvalidParameter(f"{CONFIG} has no peft_type, so PEFT did not write it")
+    return options
+
+
+def base_name(options: Mapping[str, Any]) -> str:
+    """The last part of the base's name or path, which is empty if the adapter gives none."""
+    path = str(options.get("base_model_name_or_path") or "")
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]

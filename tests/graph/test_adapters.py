@@ -1,0 +1,225 @@
+"""An adapted model gives what ONNX Runtime gives for the same model with the adapter merged in."""
+
+import json
+import struct
+
+import numpy as np
+import pytest
+
+import packwell as pw
+from packwell.graph.module_paths import match_modules
+from packwell.operators.process import planned_runs
+from packwell_kernels.codegen import compiler
+from tests.graph.models import Net, noise, reference
+from tests.support.encoder import FEEDS, Encoder, assert_logits, edit_adapter, save_adapter
+
+LINEAR = [
+    f"layer.{n}.{part}"
+    for n in range(2)
+    for part in ("query", "key", "value", "output", "up", "down")
+]
+ADAPTERS = {
+    "usual": {},
+    "no saved module": {"saved": ()},
+    "only saved modules": {
+        "modules": (),
+        "saved": ("classifier", "layer.0.down", "layer.1.output"),
+    },
+    "every layer": {"modules": [*LINEAR, "classifier"], "saved": (), "r": 5},
+    "patterns": {"rank_pattern": {"query": 1}, "alpha_pattern": {"value": 3}, "use_rslora": True},
+    "both on one module": {"modules": ["layer.0.down"], "saved": ("layer.0.down",), "r": 33},
+    "norms and words": {"saved": ("words", "layer.0.norm")},
+}
+
+
+@pytest.mark.parametrize("style", ["legacy", "dynamo"])
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_results(name, style, tmp_path, pools):
+    base = Encoder(style)
+    merged = base.adapter(tmp_path, **ADAPTERS[name])
+    assert abs(merged.logits - base.logits).max() > 0.1
+    model = pw.Model(base.content, adapter=tmp_path, pool=pools[style == "legacy"])
+    kernels = compiler.loaded.kernels
+    assert_logits(model.run(FEEDS), merged.logits)
+    assert (model.absent_modules, compiler.loaded.kernels) == ((), kernels)
+
+
+@pytest.mark.parametrize("name", ["usual", "only saved modules", "every layer"])
+def test_on_an_integer_base(name, tmp_path, target):
+    base = Encoder()
+    merged, file = base.adapter(tmp_path, **ADAPTERS[name]), base.quantized
+    errors = [
+        abs(pw.Model(file, adapter=adapter).run(FEEDS)["logits"] - expected.logits).max()
+        for adapter, expected in ((None, base), (tmp_path, merged))
+    ]
+    assert errors[1] < 3 * errors[0] < abs(merged.logits - base.logits).max()
+
+
+def test_the_base_is_hit_and_the_products_join_their_layers_steps(tmp_path):
+    cache, base = pw.WeightsCache(), Encoder()
+    plain = pw.Model(base.content, cache=cache)
+    base.adapter(tmp_path)
+    model = pw.Model(base.content, cache=cache, adapter=tmp_path)
+    assert [entry.hit for entry in (*model.tables, *model.entries)] == [True] * 13 + [False] * 2
+    assert model.plan(FEEDS).labels == plain.plan(FEEDS).labels
+
+
+def test_adapters_of_one_shape_share_one_plan(tmp_path, pools):
+    base, planned = Encoder(width=48), planned_runs["planned"]
+    merged = [base.adapter(tmp_path / str(seed), seed) for seed in range(3)]
+    models = [
+        pw.Model(base.content, adapter=tmp_path / str(seed), pool=pools[0]) for seed in range(3)
+    ]
+    for model, expected in [*zip(models, merged, strict=True)] * 2:
+        assert_logits(model.run(FEEDS), expected.logits)
+    assert planned_runs["planned"] - planned == 1
+
+
+def test_it_sets_a_bias_that_the_exporter_dropped(tmp_path):
+    base = Encoder(tensors={"classifier.bias": np.zeros(3, np.float32)})
+    merged = base.adapter(tmp_path)
+    assert_logits(pw.Model(base.content, adapter=tmp_path).run(FEEDS), merged.logits)
+
+
+def test_modules_that_the_graph_lacks_are_listed(tmp_path):
+    merged = Encoder().adapter(tmp_path, modules=["layer.0.key", "pooler.dense"])
+    model = pw.Model(Encoder().content, adapter=tmp_path)
+    assert model.absent_modules == ("pooler.dense",)
+    assert_logits(model.run(FEEDS), merged.logits)
+
+
+def one_layer(names, weights, **gemm):
+    net = Net()
+    y = net.input(noise(5, len(weights)), "x")
+    for name in names:
+        y = net.Gemm(y, weights, noise(len(weights)), **gemm)
+        net.nodes[-1].name = name
+    return net, net.file(y)
+
+
+def test_a_module_that_is_called_twice_is_adapted_twice(tmp_path):
+    weights, down, up = noise(20, 20), noise(2, 20), noise(20, 2)
+    names = ["/shared/dense/Gemm", "/shared/dense_1/Gemm"]
+    tensors = {"shared.dense.lora_A.weight": down, "shared.dense.lora_B.weight": up}
+    save_adapter(tmp_path, {"peft_type": "LORA", "r": 2, "lora_alpha": 2}, tensors)
+    (net, file), (_, merged) = (
+        one_layer(names, w, transB=1) for w in (weights, weights + up @ down)
+    )
+    (got,), (want,) = (
+        pw.Model(file, adapter=tmp_path).run(net.feeds).values(),
+        reference(merged, net.feeds).values(),
+    )
+    np.testing.assert_allclose(got, want, atol=1e-5 * np.ptp(want))
+
+
+def test_fan_in_fan_out_saves_weights_with_their_inputs_first(tmp_path):
+    new = noise(20, 20, seed=1)
+    config = {"peft_type": "LORA", "fan_in_fan_out": True}
+    save_adapter(tmp_path, config, {"c_proj.weight": new, "c_proj.bias": noise(20)})
+    (net, file), (_, merged) = (one_layer(["/c_proj/Gemm"], w) for w in (noise(20, 20), new))
+    (got,), (want,) = (
+        pw.Model(file, adapter=tmp_path).run(net.feeds).values(),
+        reference(merged, net.feeds).values(),
+    )
+    np.testing.assert_allclose(got, want, atol=1e-5 * np.ptp(want))
+
+
+@pytest.mark.parametrize("dtype", ["F16", "BF16"])
+def test_narrow_floats(dtype, tmp_path):
+    merged, header, data = Encoder().adapter(tmp_path), {}, []
+
+    def narrow(_, tensors):
+        for name, x in tensors.items():
+            data.append(
+                (x.view(np.uint32) >> 16).astype("u2") if dtype == "BF16" else x.astype("f2")
+            )
+            ends = [sum(each.nbytes for each in own) for own in (data[:-1], data)]
+            header[f"base_model.model.{name}"] = {
+                "dtype": dtype,
+                "shape": x.shape,
+                "data_offsets": ends,
+            }
+
+    edit_adapter(tmp_path, narrow)
+    text = json.dumps(header).encode()
+    (tmp_path / "adapter_model.safetensors").write_bytes(
+        b"".join([struct.pack("<Q", len(text)), text, *data])
+    )
+    assert_logits(pw.Model(Encoder().content, adapter=tmp_path).run(FEEDS), merged.logits, 0.02)
+
+
+def renamed(old, new):
+    def change(_, tensors):
+        for name in list(tensors):
+            tensors[name.replace(old, new)] = tensors.pop(name)
+
+    return change
+
+
+def setting(**options):
+    return lambda config, _: config.update(options)
+
+
+def holding(name, *shape):
+    return lambda _, tensors: tensors.update({name: noise(*shape)})
+
+
+UNSUPPORTED, INVALID = pw.UnsupportedParameter, pw.InvalidParameter
+REFUSALS = {
+    "'IA3'": (UNSUPPORTED, setting(peft_type="IA3")),
+    "use_dora": (UNSUPPORTED, setting(use_dora=True)),
+    "bias to 'all'": (UNSUPPORTED, setting(bias="all")),
+    "layer_replication": (UNSUPPORTED, setting(layer_replication=[[0, 2]])),
+    "'pissa'": (UNSUPPORTED, setting(init_lora_weights="pissa")),
+    "some_future_option": (UNSUPPORTED, setting(some_future_option=0.5)),
+    "repeats a group": (UNSUPPORTED, setting(rank_pattern={"(.*)*x": 2})),
+    "not valid": (INVALID, setting(rank_pattern={"(": 2})),
+    "the rank 4": (INVALID, setting(r=4)),
+    "must be a number": (INVALID, setting(lora_alpha="16")),
+    "no peft_type": (INVALID, lambda config, _: config.clear()),
+    "lora_embedding_A": (UNSUPPORTED, holding("words.lora_embedding_A", 8, 500)),
+    "lora_B.bias": (UNSUPPORTED, holding("layer.0.query.lora_B.bias", 40)),
+    "only one of": (INVALID, lambda _, tensors: tensors.pop("layer.0.query.lora_B.weight")),
+    "both its weight and its bias": (INVALID, lambda _, tensors: tensors.pop("classifier.bias")),
+    r"query.*\[40, 41\].*\[40, 40\]": (INVALID, holding("layer.0.query.lora_A.weight", 8, 41)),
+    r"classifier.*\[4, 40\].*\[3, 40\]": (INVALID, holding("classifier.weight", 4, 40)),
+    "matches no module": (INVALID, renamed("l", "L")),
+    "not as a linear layer": (UNSUPPORTED, renamed("0.query", "0.norm")),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals_name_their_cause_and_leave_nothing(message, tmp_path):
+    (error, change), cache = REFUSALS[message], pw.WeightsCache()
+    Encoder().adapter(tmp_path)
+    edit_adapter(tmp_path, change)
+    with pytest.raises(error, match=message):
+        pw.Model(Encoder().content, adapter=tmp_path, cache=cache)
+    assert cache.stats().entries == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("adapter_config.json", b"{", "not JSON"),
+        ("adapter_model.safetensors", b"version https://git-lfs", "git lfs pull"),
+        ("adapter_model.safetensors", b"\0" * 20, "damaged"),
+        ("adapter_model.safetensors", None, "cannot read .*adapter_model"),
+    ],
+)
+def test_bad_files(file, content, message, tmp_path):
+    Encoder().adapter(tmp_path)
+    (tmp_path / file).write_bytes(content) if content else (tmp_path / file).unlink()
+    with pytest.raises(pw.InvalidParameter, match=message):
+        pw.Model(Encoder().content, adapter=tmp_path)
+
+
+def test_paths_gain_or_lose_one_prefix():
+    assert match_modules(["a.q", "head"], {"m.a.q", "m.head", "m.aux.head"}) == {
+        "a.q": "m.a.q",
+        "head": "m.head",
+    }
+    assert match_modules(["encoder.a.q", "decoder.b.q"], {"a.q"}) == {"encoder.a.q": "a.q"}
+    for wanted, present in [(["a.q"], {"left.a.q", "right.a.q"}), (["x.q", "y.q"], {"q"})]:
+        with pytest.raises(pw.InvalidParameter, match="ambiguously"):
+            match_modules(wanted, present)
