@@ -10,6 +10,7 @@ PARTS = (
     "transformers",
     "shapes",
     "overheads",
+    "tenants",
     "memory",
     "sharing",
     "startup",

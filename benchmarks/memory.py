@@ -84,18 +84,18 @@ def measure(setup: str, folder: Path, count: int) -> tuple[float, list[float]]:
     """The MiB added, and the seconds that each variant took to load."""
     runtime, files = SETUPS[setup]
     load, feeds = runtime(folder), {"input": np.ones((1, 3, 224, 224), np.float32)}
-    before, models, seconds = _pss(), [], []
+    before, models, seconds = pss() / 2**20, [], []
     for number in range(count):
         started = time.perf_counter()
         models.append(load(folder / f"{files}-{number}.onnx"))
         seconds.append(time.perf_counter() - started)
         models[-1](feeds)
-    return _pss() - before, seconds
+    return pss() / 2**20 - before, seconds
 
 
-def _pss() -> float:
-    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+def pss(process: int | str = "self") -> int:
+    lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024
 
 
 def main(arguments: Sequence[str] = ()) -> None:

@@ -4,6 +4,7 @@ import json
 import struct
 
 import numpy as np
+import onnx
 import pytest
 
 import packwell as pw
@@ -223,3 +224,17 @@ def test_paths_gain_or_lose_one_prefix():
     for wanted, present in [(["a.q"], {"left.a.q", "right.a.q"}), (["x.q", "y.q"], {"q"})]:
         with pytest.raises(pw.InvalidParameter, match="ambiguously"):
             match_modules(wanted, present)
+
+
+@pytest.mark.parametrize(
+    ("module", "saved"), [("layer.0.query", ()), ("layer.0.norm", ["layer.0.norm"])]
+)
+def test_a_module_whose_nodes_have_lost_their_names_is_not_taken_for_absent(
+    module, saved, tmp_path
+):
+    model = onnx.load_from_string(Encoder().content)
+    for number, node in enumerate(model.graph.node):
+        node.name = f"fused_{number}" if module.replace("0.", "0/") in node.name else node.name
+    Encoder().adapter(tmp_path, saved=saved)
+    with pytest.raises(pw.UnsupportedParameter, match=f"{module}.*before any optimizer"):
+        pw.Model(model.SerializeToString(), adapter=tmp_path)

@@ -161,7 +161,13 @@ ADAPTERS = {
     "reranker": ("reranker", _QUERY_AND_VALUE | {"task_type": "SEQ_CLS"}),
     "reranker-everywhere": (
         "reranker",
-        {"r": 16, "use_rslora": True, "target_modules": "all-linear", "task_type": "SEQ_CLS"},
+        {
+            "r": 16,
+            "lora_alpha": 2,
+            "use_rslora": True,
+            "target_modules": "all-linear",
+            "task_type": "SEQ_CLS",
+        },
     ),
     "reranker-modules": (
         "reranker",

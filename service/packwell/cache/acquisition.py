@@ -46,9 +46,11 @@ class Acquisition:
     def look_up(self, requests: Sequence[Request]) -> list[Entry]:
         _check(requests)
         packed: dict[str, np.ndarray] = {}
-        if not isinstance(admission := self._admit(requests, packed), _Admission):
-            admission = self._pack_and_admit(requests, packed)
-        return self._entries(requests, admission, packed)
+        outcome, shards = self._admit(requests, packed), set[str]()
+        while not isinstance(outcome, _Admission):
+            shards.update(request.key[:2] for request in outcome)
+            outcome = self._pack_and_admit(requests, packed := {}, shards)
+        return self._entries(requests, outcome, packed)
 
     def restore(self, requests: Sequence[Request]) -> list[Entry]:
         _check(requests)
@@ -68,23 +70,20 @@ class Acquisition:
             self._evictor.remove_unused(index, among=keys)
 
     def _pack_and_admit(
-        self, requests: Sequence[Request], packed: dict[str, np.ndarray]
-    ) -> _Admission:
-        saved = []
-        with ExitStack() as locks:
-            # In order, and all of them: a key that is known now may be evicted while we pack.
-            for shard in sorted({request.key[:2] for request in requests}):
+        self, requests: Sequence[Request], packed: dict[str, np.ndarray], shards: set[str]
+    ) -> _Admission | list[Request]:
+        """Pack and admit, unless a key outside the locked shards has been evicted meanwhile."""
+        with ExitStack() as locks, ExitStack() as unindexed:
+            for shard in sorted(shards):
                 locks.enter_context(self._backend.lock_key(shard))
-            try:
-                # Whoever we waited for may have packed them, or finalized or filled the cache.
-                while not isinstance(outcome := self._admit(requests, packed), _Admission):
-                    for request in outcome:
-                        saved.append(_variant(request))
-                        packed[request.key] = self._save(request)
-            except BaseException:
-                for variant in saved:
-                    self._backend.remove(variant)
-                raise
+            # Whoever we waited for may have packed them, or finalized or filled the cache.
+            while not isinstance(outcome := self._admit(requests, packed), _Admission):
+                if any(request.key[:2] not in shards for request in outcome):
+                    return outcome
+                for request in outcome:
+                    unindexed.callback(self._backend.remove, _variant(request))
+                    packed[request.key] = self._save(request)
+            unindexed.pop_all()
         return outcome
 
     def _save(self, request: Request) -> np.ndarray:

@@ -5,14 +5,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from blake3 import blake3
 
-from packwell.cache.disk import locked, opened, reporting_full_disk
+from packwell.cache.disk import locked, reporting_full_disk
 from packwell.cache.verified_files import VerifiedFiles
 from packwell.locks import fork_safe_lock
 
@@ -92,7 +91,7 @@ class FileBackend:
     def __init__(self, folder: Path, base: Path | None = None) -> None:
         self._folder = folder
         self._roots = [base, folder] if base else [folder]
-        self._files = VerifiedFiles()
+        self._files = VerifiedFiles(_packed_bytes, _is_sound)
 
     @contextmanager
     def lock_key(self, key: str) -> Iterator[None]:
@@ -109,7 +108,7 @@ class FileBackend:
         return data
 
     def verify(self, variant: Variant) -> None:
-        self._find(variant, VerifiedFiles())
+        self._find(variant, VerifiedFiles(_packed_bytes, _is_sound))
 
     def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
         path = self._folder / _name(variant)
@@ -117,14 +116,13 @@ class FileBackend:
         try:
             with reporting_full_disk(), unfinished.open("w+b") as file:
                 file.write(data.data)
-                file.write(_checksum(variant, data))
+                file.write(_checksum(_name(variant), data))
                 file.flush()
                 unfinished.replace(path)
-                mapped = self._files.map(variant, file.fileno(), lambda _: True)
+                mapped = self._files.map_written(_name(variant), file.fileno())
         finally:
             unfinished.unlink(missing_ok=True)
-        assert mapped is not None
-        return mapped[:-_CHECKSUM_BYTES]
+        return mapped
 
     def remove(self, variant: Variant) -> None:
         (self._folder / _name(variant)).unlink(missing_ok=True)
@@ -138,15 +136,14 @@ class FileBackend:
                         path.unlink(missing_ok=True)
 
     def _find(self, variant: Variant, files: VerifiedFiles) -> np.ndarray:
-        reason = "missing"
+        reason, name = "missing", _name(variant)
         for root in self._roots:
             try:
-                with opened(f"{root}/{_name(variant)}") as descriptor:
-                    data = files.map(variant, descriptor, partial(_is_sound, variant))
+                data = files.map(name, f"{root}/{name}")
             except FileNotFoundError:
                 continue
             if data is not None:
-                return data[:-_CHECKSUM_BYTES]
+                return data
             reason = "damaged"
         raise UnusableEntry(reason)
 
@@ -155,9 +152,13 @@ def _name(variant: Variant) -> str:
     return f"{variant.key[:2]}/{variant.key}.{variant.layout}"
 
 
-def _checksum(variant: Variant, data: np.ndarray) -> bytes:
-    return blake3(_name(variant).encode()).update(data.data).digest(_CHECKSUM_BYTES)
+def _checksum(name: str, data: np.ndarray) -> bytes:
+    return blake3(name.encode()).update(data.data).digest(_CHECKSUM_BYTES)
 
 
-def _is_sound(variant: Variant, file: np.ndarray) -> bool:
-    return _checksum(variant, file[:-_CHECKSUM_BYTES]) == file[-_CHECKSUM_BYTES:].tobytes()
+def _packed_bytes(file: np.ndarray) -> np.ndarray:
+    return file[:-_CHECKSUM_BYTES]
+
+
+def _is_sound(name: str, file: np.ndarray) -> bool:
+    return _checksum(name, _packed_bytes(file)) == file[-_CHECKSUM_BYTES:].tobytes()

@@ -4,9 +4,11 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from packwell.cache.disk import opened
 from packwell.cache.mapping import map_file
 
 _MOST_REMEMBERED = 4096
@@ -14,38 +16,48 @@ _MOST_REMEMBERED = 4096
 _SETTLED_NS = 50_000_000
 
 
+@dataclass
 class VerifiedFiles:
-    """Remembers which files have passed, so that a model that comes back is not read again."""
+    """Remembers which files have passed, so that a model that comes back is not read again.
 
-    def __init__(self) -> None:
-        self._mapped: weakref.WeakValueDictionary[object, np.ndarray]
-        self._mapped = weakref.WeakValueDictionary()
-        self._passed: set[object] = set()
+    Both functions take a whole file. One that has changed since it passed is checked anew.
+    """
 
-    def check(self, name: object, descriptor: int, is_sound: Callable[[np.ndarray], bool]) -> bool:
-        status = os.fstat(descriptor)
+    contents: Callable[[np.ndarray], np.ndarray]
+    is_sound: Callable[[str, np.ndarray], bool]  # which also takes the name that it should have
+    _mapped: weakref.WeakValueDictionary[object, np.ndarray] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    _passed: set[object] = field(default_factory=set)
+
+    def check(self, name: str, path: str) -> bool:
+        status = os.stat(path)  # noqa: PTH116  (A Path takes longer to make.)
         has_passed = (_identity(name, status), status.st_ctime_ns) in self._passed
-        return has_passed or self.map(name, descriptor, is_sound) is not None
+        return has_passed or self.map(name, path) is not None
 
-    def map(
-        self, name: object, descriptor: int, is_sound: Callable[[np.ndarray], bool]
-    ) -> np.ndarray | None:
-        """Return the whole file, or None unless it `is_sound`. One that has changed is checked."""
-        status = os.fstat(descriptor)
-        identity = _identity(name, status)
-        if (data := self._mapped.get(identity)) is not None:
+    def map(self, name: str, path: str) -> np.ndarray | None:
+        """Return a file's contents, or None unless it is sound."""
+        if (data := self._mapped.get(_identity(name, os.stat(path)))) is not None:  # noqa: PTH116
             return data
-        is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-        data = map_file(descriptor, status.st_size)
-        if (identity, status.st_ctime_ns) not in self._passed:
-            if not is_sound(data):
+        with opened(path) as descriptor:
+            status, now = os.fstat(descriptor), time.time_ns()
+            file = map_file(descriptor, status.st_size)
+        if (version := (_identity(name, status), status.st_ctime_ns)) not in self._passed:
+            if not self.is_sound(name, file):
                 return None
             if len(self._passed) >= _MOST_REMEMBERED:
                 self._passed.clear()
-            if is_settled:
-                self._passed.add((identity, status.st_ctime_ns))
-        return self._mapped.setdefault(identity, data)
+            if now - status.st_ctime_ns > _SETTLED_NS:
+                self._passed.add(version)
+        return self._mapped.setdefault(_identity(name, status), self.contents(file))
+
+    def map_written(self, name: str, descriptor: int) -> np.ndarray:
+        """Return the contents of a file that this process has just written."""
+        status = os.fstat(descriptor)
+        data = self.contents(map_file(descriptor, status.st_size))
+        self._mapped[_identity(name, status)] = data
+        return data
 
 
-def _identity(name: object, status: os.stat_result) -> object:
+def _identity(name: str, status: os.stat_result) -> object:
     return name, status.st_ino, status.st_size, status.st_mtime_ns

@@ -67,11 +67,13 @@ class Adaptation:
         wanted = [*adapter.loras, *adapter.saved]
         paths = match_modules(wanted, {*origins["modules"]})
         self._absent = tuple(sorted({*wanted} - paths.keys()))
-        if self._absent and any(record["module"] is None for record in origins["layers"]):
-            raise UnsupportedParameter(
-                f"module {self._absent[0]!r} is not in the base, or is among its layers that name "
-                "no module: use the export as it was before any optimizer"
-            )
+        has_unnamed_layers = any(record["module"] is None for record in origins["layers"])
+        for name in self._absent:
+            if has_unnamed_layers or (name in adapter.saved and origins["has_unnamed_weights"]):
+                raise UnsupportedParameter(
+                    f"module {name!r} is not in the base, or is among its nodes that name no "
+                    "module: use the export as it was before any optimizer"
+                )
         editor = _Editor(unpacked := blueprint.unpacked(), origins)
         for name, path in paths.items():
             with error_context(f"module {name!r}"):

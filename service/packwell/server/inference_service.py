@@ -284,8 +284,8 @@ class InferenceService:
     @_queued(Role.READ)
     def check_destination(self, to: Destination) -> None:
         """Raise what a put would for its cache or its name, so that nothing need be sent."""
-        self.store.caches.stats(to.cache)
-        self.store.registrar.place(to, "model")
+        with self.store.caches.using(to.cache):
+            self.store.registrar.place(to, "model")
 
     @_queued(Role.CHANGE)
     def missing_parts(self, digests: Collection[str]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from packwell.cache.disk import opened, reporting_full_disk, sync
+from packwell.cache.disk import reporting_full_disk, sync
 from packwell.cache.verified_files import VerifiedFiles
 from packwell.errors import InvalidState
 from packwell.operators import Source
@@ -28,7 +28,10 @@ class BlobStore:
     """Reads and writes the `sources` folder. Adding and removing need the store's write lock."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._files = folder, VerifiedFiles()
+        self._folder, self._files = (
+            folder,
+            VerifiedFiles(lambda file: file[_header_end(file) :], _is_sound),
+        )
 
     def source(self, digest: str, shape: tuple[int, ...], dtype: np.dtype) -> Source:
         return Source(shape, dtype, digest, partial(self.load, digest))
@@ -43,16 +46,16 @@ class BlobStore:
 
     def map(self, digest: str) -> np.ndarray:
         """Map a blob of bytes, which all processes then share."""
-        with _reading(path := self._path(digest)), opened(path) as descriptor:
-            file = self._files.map(digest, descriptor, partial(_is_sound, digest))
-        if file is None:
+        with _reading(path := self._path(digest)):
+            data = self._files.map(digest, str(path))
+        if data is None:
             raise DamagedSource(f"source file {path.name} is damaged: its checksum is wrong")
-        return file[_header_end(file) :]
+        return data
 
     def has(self, digest: str) -> bool:
         """Whether a blob of bytes is there, and sound."""
-        with suppress(OSError), opened(self._path(digest)) as descriptor:
-            return self._files.check(digest, descriptor, partial(_is_sound, digest))
+        with suppress(OSError):
+            return self._files.check(digest, f"{self._folder}/{digest}{_SUFFIX}")
         return False
 
     def add(self, sources: Iterable[Source]) -> None:

@@ -41,6 +41,8 @@ class Provenance:
                     self._parameters[f"{module}.{name}"].append(value)
         self._offsets = {v: offset for v, offset in importer.offsets.items() if uses[v] == 1}
         self._present = {self._modules.get(node.label) for node in graph.all_nodes()}
+        unnamed = (node for node in graph.all_nodes() if self._modules.get(node.label) is None)
+        self._has_unnamed_weights = any(v.is_learnt for node in unnamed for v in node.operands)
 
     def records(self) -> dict[str, Any]:
         layers = [node for node in self._graph.all_nodes() if node.op == "Layer"]
@@ -52,6 +54,7 @@ class Provenance:
             "layers": list(map(self._layer, layers)),
             "parameters": {name: v for name, v in self._parameters.items() if kept.issuperset(v)},
             "modules": sorted(filter(None, self._present)),
+            "has_unnamed_weights": self._has_unnamed_weights,
         }
 
     def _initializer(self, given: Value, made: Value, role: str, **more: Any) -> dict[str, Any]:
