@@ -1,7 +1,7 @@
 """packwell as a Ray Serve application: `serve run packwell.ray_serve:build store=DIR`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 from blake3 import blake3
 from fastapi import FastAPI
 from pydantic import PositiveInt, TypeAdapter, ValidationError
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from packwell.errors import InvalidParameter
-from packwell.server import Settings, create_app, logs
+from packwell.server import Settings, logs
+from packwell.server.http.app import app_for
+from packwell.server.inference_service import InferenceService
 from packwell.server.settings import SECRETS, variable_for
 
 __all__ = ["build"]
@@ -21,16 +24,17 @@ _REFUSAL = (
     "store (`packwell pack`) or model folder on every node, and deploy again with its path"
 )
 _RAYS_OWN = {"host", "port", "workers", "shutdown_delay", "read_only"}
+_COUNTS = {"replicas": 1, "max_models": 1000}  # Arguments that are no settings, and their defaults.
 _SETTINGS = {setting.name for setting in fields(Settings)} - _RAYS_OWN
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
     """Build the application that serves the packed `store`, or the folder `models`, of each node.
 
-    Other arguments are `replicas` and the fields of `Settings`, as values or as text.
+    Other arguments are `replicas`, `max_models` and the fields of `Settings`, as values or text.
     """
     given = dict(arguments)
-    replicas = _parse(dict[str, PositiveInt], {"replicas": given.pop("replicas", 1)})["replicas"]
+    counts = _parse(dict[str, PositiveInt], {k: given.pop(k, n) for k, n in _COUNTS.items()})
     _check(given)
     settings = _parse(Settings, given)
     threads = settings.threads or 1
@@ -39,7 +43,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="packwell",
-        num_replicas=replicas,
+        num_replicas=counts["replicas"],
         ray_actor_options={"num_cpus": threads},
         # Ray's defaults would admit five requests to a replica, and queue the rest without bound.
         max_ongoing_requests=threads + settings.max_queue,
@@ -47,12 +51,12 @@ def build(arguments: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=settings.drain_timeout,
         logging_config={"enable_access_log": False},  # packwell logs each request itself.
     )
-    return deployment.bind(given)
+    return deployment.bind(given, counts["max_models"])
 
 
 class _Replica:
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._given = given
+    def __init__(self, given: Mapping[str, Any], max_models: int) -> None:
+        self._given, self._max_models = given, max_models
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         import ray
@@ -64,7 +68,42 @@ class _Replica:
         # No token can change anything, so the ordinary one may as well be told how to roll out.
         settings = replace(settings, admin_token=settings.admin_token or settings.token)
         logs.configure(settings.log_level)
-        return create_app(settings, refuse_changes=_REFUSAL)
+        service = InferenceService(settings, refusal=_REFUSAL)
+        app = app_for(service, embedded=True)
+        app.add_middleware(_Multiplexing, service=service, max_models=self._max_models)
+        return app
+
+
+class _Multiplexing:
+    """Tells Ray's routers which models this replica has loaded. The service does the loading.
+
+    Under a memory budget they are the latest `max_models` that it ran, and otherwise all.
+    """
+
+    def __init__(self, app: ASGIApp, service: InferenceService, max_models: int) -> None:
+        from ray import serve
+
+        async def loaded(name: str) -> str:
+            return name
+
+        self._app, self._service, self._asked_for = app, service, serve.get_multiplexed_model_id
+        self._has_all = service.settings.memory_budget is None
+        self._report: Callable[[str], Awaitable[str]] = serve.multiplexed(
+            loaded, max_num_models_per_replica=-1 if self._has_all else max_models
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def report_and_send(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete" and self._has_all:
+                for entry in await self._service.index():
+                    await self._report(entry.name)
+            elif message.get("status") == 200 and scope["method"] == "POST":
+                name = scope["path_params"].get("name")
+                if name == self._asked_for():
+                    await self._report(name)
+            await send(message)
+
+        await self._app(scope, receive, report_and_send)
 
 
 def _check(given: Mapping[str, Any]) -> None:
@@ -75,7 +114,7 @@ def _check(given: Mapping[str, Any]) -> None:
             f"{name} would be shown as an argument; set {variable_for(name)} on each node instead"
         )
     if unknown := given.keys() - _SETTINGS:
-        known = ", ".join(sorted({"replicas"} | _SETTINGS - SECRETS))
+        known = ", ".join(sorted(_COUNTS.keys() | _SETTINGS - SECRETS))
         raise InvalidParameter(f"{min(unknown)!r} is not an argument; these are: {known}")
     if not (given.get("store") or given.get("models")):
         raise InvalidParameter("give store, a packed store, or models, a folder of ONNX files")

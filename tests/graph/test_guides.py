@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image, ImageDraw
 
 from packwell.graph.onnx.translations import TRANSLATIONS
@@ -31,6 +32,28 @@ def test_the_text_detection_guide(tmp_path):
     tinted = red - green > 50
     assert tinted[60:80, 50:380].mean() > 0.95
     assert not tinted[110:].any()
+
+
+@pytest.mark.large
+def test_the_guide_to_fine_tunes(tmp_path):
+    pytest.importorskip("peft", reason="PEFT is missing: install the export extra")
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    with Server(tmp_path / "store") as server:
+        environment = clean_environment(PACKWELL_URL=server.url)
+        environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+        script = blocks("docs/fine-tunes.md", "sh")
+        printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment)
+    shown = blocks("docs/fine-tunes.md", "text").split()
+    for actual, expected in zip(printed.decode().split()[-len(shown) :], shown, strict=True):
+        if expected.endswith("%"):  # Training rounds differently on each CPU.
+            assert abs(int(actual[:-1]) - int(expected[:-1])) < 25
+        else:
+            assert actual == expected
+
+
+def test_the_readmes_tenants_are_the_guides():
+    commands = blocks("docs/fine-tunes.md", "sh").splitlines()
+    assert set(blocks("README.md", "bash").splitlines()) < set(commands)
 
 
 def test_the_example_of_the_reference(tmp_path, monkeypatch):

@@ -67,6 +67,12 @@ class Cluster:
                     found[pid] = files
         return found
 
+    def runs(self, name):
+        """How often the replica that happens to answer has run a model."""
+        headers = {"authorization": f"Bearer {TOKEN}"}
+        answer = httpx.get(f"{self.url}/v2/models/{name}/stats", headers=headers, trust_env=False)
+        return answer.json()["model_stats"][0]["execution_count"] if answer.is_success else None
+
     def factor(self):
         """What the served model multiplies by, or None if the request fails."""
         try:
@@ -182,6 +188,35 @@ class TestOnACluster:
         assert (cache["hits"], cache["misses"]) == (0, cache["entries"])
         with pytest.raises(pw.InvalidState, match="only one node"):
             cluster.client.push_model("other", scaler(3))
+
+    def test_without_a_budget_one_tenant_uses_every_replica(self, cluster):
+        # Each replica counts its own runs, and either may answer for the statistics.
+        def counts():
+            return {cluster.runs("net") for _ in range(30)}
+
+        before = counts()
+        for _ in range(40):
+            assert cluster.factor() == 2
+        assert min(counts()) > max(before)
+
+    def test_under_a_budget_a_tenant_stays_with_its_replica(self, cluster):
+        (folder := cluster.folder / "tenants").mkdir()
+        for factor in range(4, 8):
+            (folder / f"t{factor}.onnx").write_bytes(scaler(factor))
+        cluster.shell(
+            "serve run --non-blocking packwell.ray_serve:build "
+            f"models={folder} replicas=2 memory_budget=1000000"
+        )
+        wait_until(lambda: {cluster.runs("t4") for _ in range(30)} == {0}, "the new replicas")
+        for factor in range(4, 8):
+            for turn in range(21):
+                output = cluster.client.infer(f"t{factor}", {"x": IMAGE})["scaled"]
+                np.testing.assert_array_equal(output, factor * IMAGE)
+                time.sleep(0 if turn else 1)  # Routers learn of a load within a fraction of that.
+            assert {cluster.runs(f"t{factor}") for _ in range(30)} == {0, 21}
+        for _ in range(10):  # Without the header, the other replica loads it too.
+            cluster.shell(DEPLOY.splitlines()[-1].replace("/net/", "/t4/"))
+            np.testing.assert_array_equal(np.load(cluster.folder / "output.npy"), 4 * IMAGE)
 
     def test_only_the_replicas_own_ports_are_not_on_loopback(self, cluster):
         import psutil  # Ray brings its own.
