@@ -61,6 +61,12 @@ class Overloaded(Error):
     code = "overloaded"
 
 
+class TimedOut(Error):
+    """A request's own `timeout` passed while it waited, and it did not run."""
+
+    code = "timed_out"
+
+
 class Unavailable(Error):
     """The store's files are gone, or their disk has failed."""
 

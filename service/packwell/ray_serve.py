@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from packwell.errors import InvalidParameter
 from packwell.server import Settings, logs
-from packwell.server.http.app import app_for
+from packwell.server.http.app import embedded_app
 from packwell.server.inference_service import InferenceService
 from packwell.server.settings import SECRETS, variable_for
 
@@ -23,7 +23,7 @@ _REFUSAL = (
     "under Ray Serve this change would reach only one node. To roll it out, put a new packed "
     "store (`packwell pack`) or model folder on every node, and deploy again with its path"
 )
-_RAYS_OWN = {"host", "port", "workers", "shutdown_delay", "read_only"}
+_RAYS_OWN = {"host", "port", "grpc_port", "workers", "shutdown_delay", "read_only"}
 _COUNTS = {"replicas": 1, "max_models": 1000}  # Arguments that are no settings, and their defaults.
 _SETTINGS = {setting.name for setting in fields(Settings)} - _RAYS_OWN
 
@@ -69,7 +69,7 @@ class _Replica:
         settings = replace(settings, admin_token=settings.admin_token or settings.token)
         logs.configure(settings.log_level)
         service = InferenceService(settings, refusal=_REFUSAL)
-        app = app_for(service, embedded=True)
+        app = embedded_app(service)
         app.add_middleware(_Multiplexing, service=service, max_models=self._max_models)
         return app
 

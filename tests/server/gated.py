@@ -21,6 +21,7 @@ def closed(gate):
 
 if __name__ == "__main__":
     from packwell.cli import main
+    from packwell.server import quick_runs
     from packwell.server.inference import Executor
 
     compute = Executor.run
@@ -30,4 +31,5 @@ if __name__ == "__main__":
             return compute(*arguments)
 
     Executor.run = compute_when_open
+    quick_runs.QUICK_NS = 0  # A run that may wait at the gate is not quick.
     main()

@@ -72,6 +72,7 @@ class Server:
         try:
             listening = self._wait(lambda: self.events("listening"), "the address")[0]
             self.port = httpx.URL(listening["url"]).port
+            self.grpc = listening.get("grpc")
             self.url = f"http://127.0.0.1:{self.port}"
             self.client = pw.Client(self.url, token)
             self.http = httpx.Client(

@@ -37,7 +37,7 @@ from packwell_kernels.runtime.program import (
 )
 
 # Byte offsets in the pool's state. With every job slot taken, a further caller works alone.
-_THREADS, _CLOSED, _SLEEPERS, _SEMAPHORE, _FIRST_JOB_SLOT = 0, 8, 16, 64, 128
+_THREADS, _CLOSED, _SLEEPERS, _SEMAPHORE, _RUNS, _FIRST_JOB_SLOT = 0, 8, 16, 64, 120, 128
 _JOB_SLOTS, _JOB_SLOT_BYTES = 8, 128
 STATE_BYTES = _FIRST_JOB_SLOT + _JOB_SLOTS * _JOB_SLOT_BYTES
 
@@ -145,9 +145,10 @@ def _locate_operands(step: int, bases: int, operands: int) -> None:
 def _run_step(state: int, job_slot: int, step: int, operands: int, scratch: int, size: int) -> int:
     """Run a step's tasks. Return the run's job slot, which its first shared step claims."""
     tasks = load_word(step, TASKS)
+    # With a run for each thread, a worker could only help one by taking another's core.
+    shared = load_word(state + _THREADS, 0) > atomic_load(state + _RUNS)
     # A job slot counts tasks in 32 bits.
-    shared = load_word(state + _THREADS, 0) > 1 and load_word(step, SHARED) != 0
-    shared = shared and 1 < tasks < _END // 2
+    shared = shared and load_word(step, SHARED) != 0 and 1 < tasks < _END // 2
     if shared and not job_slot:
         job_slot = _claim_job_slot(state, operands, scratch, size)
     if shared and job_slot:
@@ -169,6 +170,7 @@ def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> i
     set_float_mode(mode | FLUSH_DENORMALS)
     operands = stack_words()
     job_slot, first = 0, table
+    atomic_add(state + _RUNS, 1)
     while first < table + steps * _ROW_BYTES:
         turns, length, advances = 1, 1, 0
         if load_word(first, KERNEL) == LOOP:
@@ -183,6 +185,7 @@ def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> i
                     store_word(operands, operand, load_word(operands, operand) + moved)
                 job_slot = _run_step(state, job_slot, step, operands, scratch, scratch_bytes)
         first += length * _ROW_BYTES
+    atomic_add(state + _RUNS, -1)
     if job_slot:
         atomic_swap(job_slot + _TAKEN, 0)
     set_float_mode(mode)

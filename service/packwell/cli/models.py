@@ -27,13 +27,12 @@ def inspect(files: tuple[Path, ...], as_json: bool) -> None:
     The exit status is 1 if any of them cannot be served.
     """
     from packwell import graph
-    from packwell.server.http import response_schemas as schemas
+    from packwell.server.protocol import tensors
 
     with output.steps("inspect") as progress:
         found = graph.inspect(files, progress)
     reports = [
-        vars(file)
-        | {"inputs": schemas.tensors(file.inputs), "outputs": schemas.tensors(file.outputs)}
+        vars(file) | {"inputs": tensors(file.inputs), "outputs": tensors(file.outputs)}
         for file in found.files
     ]
     if as_json:

@@ -3,11 +3,22 @@
 import asyncio
 import logging
 import os
+import re
 import time
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
 from packwell.errors import Error, Overloaded
-from packwell.server.logs import event
+from packwell.server.logs import event, log
+
+CLIENT_LEFT = 499  # The status that nginx logs for it.
+
+_USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
+# W3C Trace Context. Versions after 00 may append fields.
+_TRACEPARENT = re.compile(
+    r"(?!ff|00.{54})[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+    r"(-[!-~]{0,200})?"
+)
 
 
 class ClientLeft(Exception):
@@ -15,11 +26,27 @@ class ClientLeft(Exception):
 
 
 class RequestContext:
-    """A request's id and time of arrival. A transport subclasses it to report a disconnect."""
+    """A request's ids and times. A transport subclasses it to report a disconnect.
 
-    def __init__(self, request_id: str | None = None) -> None:
-        self.id = request_id or os.urandom(8).hex()
+    `headers` have their names in lower case, and `peer` is the client's address.
+    """
+
+    error_code: str | None = None
+    trace_id: str | None = None
+    model: tuple[str, int] | None = None
+    """The name and the version that it ran."""
+    phases: Sequence[tuple[str, int, int]] = ()
+    """The name, start and end of each phase of that run, by the clock of `arrived_ns`."""
+
+    def __init__(self, headers: Mapping[str, str] = {}, peer: str | None = None) -> None:
         self.arrived_ns = time.perf_counter_ns()
+        self.headers, self.peer = headers, peer
+        given = headers.get("x-request-id")
+        self.id = given if given and _USABLE_ID.fullmatch(given) else os.urandom(8).hex()
+        self.answer_headers = [("x-request-id", self.id)]
+        if (parent := headers.get("traceparent")) and (match := _TRACEPARENT.fullmatch(parent)):
+            self.trace_id = match[1]
+            self.answer_headers.append(("traceparent", parent))
 
     async def disconnected(self) -> None:
         """Return when the client has gone."""
@@ -36,6 +63,25 @@ class RequestContext:
             return Overloaded("the server is out of memory; try again, or send less")
         event(logging.ERROR, "request failed", exc_info=True, request_id=self.id)
         return Error(f"internal error; the server's log has the cause, under request {self.id}")
+
+    def log(self, level: int, method: str, path: str, status: int) -> None:
+        if log.isEnabledFor(level):
+            # Neither headers nor the query are logged: either may hold a token.
+            fields = {
+                "request_id": self.id,
+                "method": method,
+                "path": path[:256],
+                "status": status,
+                "ms": round((time.perf_counter_ns() - self.arrived_ns) / 1e6, 3),
+                "client": self.peer,
+            }
+            if self.model:
+                fields["model"] = self.model[0]
+            if self.error_code:
+                fields["code"] = self.error_code
+            if self.trace_id:
+                fields["trace_id"] = self.trace_id
+            event(level, "request", exc_info=False, **fields)
 
 
 current_request: ContextVar[RequestContext | None] = ContextVar("current_request", default=None)

@@ -10,6 +10,8 @@ import numpy as np
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.operators import Budget, Operator, Plan, TensorSpec, ThreadPool
 from packwell.operators.plan_cache import PlanCache
+from packwell.server.scheduling import Urgency
+from packwell.server.signature import is_batched, labels_of, outer_specs, reshaped
 from packwell.store import Registration, Served
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief, dumps
@@ -58,6 +60,17 @@ class InferenceRequest:
     outputs: Sequence[OutputOptions] = ()
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs.values())
+
+    @property
+    def is_light(self) -> bool:
+        return True
+
+    async def urgency(self) -> Urgency:
+        return Urgency.of(self.parameters)
+
     def decode(self, registration: Registration) -> Self:
         return self
 
@@ -66,7 +79,18 @@ class InferenceRequest:
 
 
 class Codec(Protocol[Encoded_co]):
-    """A transport's side of one inference. Both methods run on the thread that computes it."""
+    """A transport's side of one inference. The thread that computes it decodes and encodes."""
+
+    @property
+    def nbytes(self) -> int:
+        """The request's size."""
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it can be decoded within microseconds."""
+
+    async def urgency(self) -> Urgency:
+        """Asked only of a request that has to wait."""
 
     def decode(self, registration: Registration) -> InferenceRequest: ...
 
@@ -77,10 +101,13 @@ class Executor:
     """Runs operators and models on one worker's pool, within its budget."""
 
     def __init__(self, pool: ThreadPool, budget: Budget, max_plans: int) -> None:
-        self._pool, self._budget = pool, budget
+        self.pool, self._budget = pool, budget
         self._plans: PlanCache[Plan] = PlanCache(max_plans)
 
-    def run(self, served: Served, request: InferenceRequest) -> InferenceResponse:
+    def run(
+        self, served: Served, request: InferenceRequest, budget: Budget | None = None
+    ) -> InferenceResponse:
+        """A model may be held to a smaller `budget`."""
         record, runner = served.registration, served.runner
         defaults = () if isinstance(runner, Operator) else runner.defaults
         _check_inputs(record, request.inputs, record.inputs, defaults)
@@ -91,11 +118,11 @@ class Executor:
             results = result if isinstance(result, tuple) else (result,)
             made = {spec.name: array for spec, array in zip(record.outputs, results, strict=True)}
         else:
+            given = _with_scalars((*record.inputs, *defaults), request.inputs)
             made = runner.run(
-                _with_scalars((*record.inputs, *defaults), request.inputs),
-                list(wanted),
-                budget=self._budget,
+                reshaped(record, "input", given), list(wanted), budget=budget or self._budget
             )
+            made = reshaped(record, "output", made)
         return InferenceResponse(record, self._classified(record, made, wanted))
 
     def set_up(
@@ -109,21 +136,17 @@ class Executor:
     def _plan(self, served: Served, shape: tuple[int, ...], parameters: Mapping[str, Any]) -> Plan:
         operator = served.runner
         assert isinstance(operator, Operator)
-        options = {
-            name: value
-            for name, value in parameters.items()
-            if name not in _PROTOCOL_PARAMETERS and not name.startswith(_PROTOCOL_PREFIXES)
-        }
-        if unknown := options.keys() - set(operator.setup_options):
+        options = operator_options(parameters)
+        if unknown := options and options.keys() - set(operator.setup_options):
             raise InvalidParameter(
                 f"{title(served.registration)}: {min(unknown)[:40]!r} is not a setup option; "
                 f"it takes {', '.join(operator.setup_options) or 'none'}"
             )
 
         def build() -> Plan:
-            return operator.setup(shape, pool=self._pool, budget=self._budget, **options)
+            return operator.setup(shape, pool=self.pool, budget=self._budget, **options)
 
-        return self._plans.get(served, (shape, dumps(options)), build)
+        return self._plans.get(served, (shape, dumps(options) if options else b""), build)
 
     def _classified(
         self, record: Registration, made: Mapping[str, np.ndarray], wanted: Mapping[str, int]
@@ -132,21 +155,22 @@ class Executor:
         for name, classes in wanted.items():
             array = made[name]
             if classes:
-                batched = (spec.name for spec in record.outputs if spec.shape[:1] == (-1,))
-                rows = array.shape[:1] if array.ndim > 1 and name in batched else ()
+                rows = array.shape[:1] if array.ndim > 1 and _has_rows(record, name) else ()
                 array = array.reshape(*rows, math.prod(array.shape[len(rows) :]))
                 classes = min(classes, array.shape[-1])
                 text_bytes += math.prod(rows) * classes * CLASS_BYTES
                 check_text_size(record, text_bytes, self._budget.bytes)
-                array = _top_classes(array, classes)
+                array = _top_classes(array, classes, labels_of(record, name))
             outputs[name] = array
         return outputs
 
 
-def is_batched(record: Registration) -> bool:
-    """Whether every input and output starts with a free axis, which Triton takes as the batch."""
-    specs = (*record.inputs, *record.outputs)
-    return all(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
+def operator_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in parameters.items()
+        if name not in _PROTOCOL_PARAMETERS and not name.startswith(_PROTOCOL_PREFIXES)
+    }
 
 
 def title(record: Registration) -> str:
@@ -199,7 +223,7 @@ def _with_scalars(
 
 def _checked_outputs(record: Registration, asked: Sequence[OutputOptions]) -> dict[str, int]:
     """The number of classes, or 0, for each output to compute."""
-    every, wanted = {spec.name: 0 for spec in record.outputs}, {}
+    every, wanted = {spec.name: 0 for spec in outer_specs(record, "output")}, {}
     for name, classes in asked:
         if name not in every or name in wanted:
             raise InvalidParameter(
@@ -210,11 +234,20 @@ def _checked_outputs(record: Registration, asked: Sequence[OutputOptions]) -> di
     return wanted or every
 
 
-def _top_classes(scores: np.ndarray, count: int) -> np.ndarray:
-    """The highest scores of each row as "value:index", the lowest index first among equals."""
+def _has_rows(record: Registration, output: str) -> bool:
+    if "max_batch_size" in record.config:
+        return is_batched(record)
+    return any(spec.name == output and spec.shape[:1] == (-1,) for spec in record.outputs)
+
+
+def _top_classes(scores: np.ndarray, count: int, labels: Sequence[str]) -> np.ndarray:
+    """Each row's highest scores as "value:index:label", the lowest index first among equals."""
     is_float = scores.dtype.kind == "f"
     order = np.argsort(-scores if is_float else ~scores, kind="stable")[..., :count]
     best = np.take_along_axis(scores, order, -1)
     pairs = zip(best.ravel().tolist(), order.ravel().tolist(), strict=True)
-    texts = [f"{value:{'f' if is_float else 'd'}}:{index}" for value, index in pairs]
+    texts = [
+        ":".join([f"{value:{'f' if is_float else 'd'}}", str(n), *filter(None, labels[n : n + 1])])
+        for value, n in pairs
+    ]
     return np.array(texts, object).reshape(order.shape)

@@ -4,6 +4,7 @@ Access, admission and metrics are all here, so a transport only translates. It c
 then one coroutine, which waits in the queue of its role and runs on that queue's threads.
 """
 
+import logging
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial, wraps
@@ -14,20 +15,24 @@ from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from packwell.cache import CacheStats, EntryInfo
-from packwell.errors import InvalidState
+from packwell.errors import Error, InvalidState
 from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name, work_seconds
 from packwell.operators.process import compile_listeners, planned_runs
 from packwell.server import access
 from packwell.server.access import Role
+from packwell.server.buffers import BufferLimit
 from packwell.server.compile_log import CompileLog
-from packwell.server.context import current_request
-from packwell.server.inference import Codec, Executor, is_batched
+from packwell.server.context import RequestContext, current_request
+from packwell.server.inference import Codec, Executor, InferenceRequest
 from packwell.server.metrics import prometheus
 from packwell.server.metrics.recorder import MetricsRecorder, Phases, Series
 from packwell.server.model_manager import Description, IndexEntry, ModelManager
-from packwell.server.scheduling import BufferLimit, WorkQueue
+from packwell.server.quick_runs import QuickRuns
+from packwell.server.scheduling import WorkQueue
 from packwell.server.settings import Settings
-from packwell.store import Registered, Registration, Served, Store
+from packwell.server.signature import is_batched
+from packwell.server.tracing import Tracer
+from packwell.store import Registered, Registration, Served, Store, check_name
 from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import NewVersion, choose_version
 from packwell.store.registrar import Destination
@@ -89,11 +94,12 @@ class InferenceService:
             budget.join(worker)
         self.buffers = BufferLimit(max(settings.max_queue_bytes, settings.max_request_bytes))
         self.draining = False
-        self._refusal = refusal
+        self._refusal, self._worker = refusal, worker
+        self._tracer: Tracer | None = None
         self._compile_log = CompileLog()
         self._threads = threads = threads_for(settings, worker)
-        report = partial(self.metrics.queue_length, worker, threads)
-        report(0)
+        report = partial(self.metrics.queue_length, worker)
+        report(0, 0)
         self._queues = {
             Role.READ: WorkQueue("read", _SIDE_THREADS, _SIDE_ROOM),
             Role.RUN: WorkQueue("inference", threads, settings.max_queue, report),
@@ -109,7 +115,10 @@ class InferenceService:
             settings.max_run_bytes, settings.max_multiply_adds, settings.max_loop_iterations
         )
         self._executor = Executor(pool, budget, settings.max_plans)
-        self._models = ModelManager(settings, pool, self._tick, self._memory_budget)
+        self._quick, self._tracer = QuickRuns(budget), Tracer.from_environment()
+        self._models = ModelManager(
+            settings, self._executor, self._tick, self._memory_budget, self._worker
+        )
         self._models.start()
 
     def wait_until_ready(self) -> None:
@@ -119,6 +128,9 @@ class InferenceService:
         for queue in self._queues.values():
             queue.close()
         self._models.close()
+        if tracer := self._tracer:
+            self._tracer = None
+            tracer.close()
         with suppress(ValueError):  # It may be closed twice.
             compile_listeners.remove(self._compile_log)
 
@@ -147,9 +159,26 @@ class InferenceService:
         if self.settings.read_only:
             raise InvalidState("the server runs with --read-only, and makes no changes")
 
-    def check_room(self, role: Role) -> None:
+    def check_room(self, role: Role, model: str) -> None:
         """Raise if the queue of `role` is full, so that a transport need not read a body."""
-        self._queues[role].check_room()
+        self._queues[role].check_room(model if role is Role.RUN else "")
+
+    def count(self, request: RequestContext, method: str, route: str, status: int) -> None:
+        self.metrics.request(method, route, status, perf_counter_ns() - request.arrived_ns)
+
+    def report(
+        self,
+        request: RequestContext,
+        method: str,
+        route: str,
+        path: str,
+        status: int,
+        is_routine: bool,
+    ) -> None:
+        """Trace and log a request that has ended. Machines send routine ones every few seconds."""
+        if self._tracer and not is_routine:
+            self._tracer.record(request, f"{method} {route}", status)
+        request.log(logging.DEBUG if is_routine else logging.INFO, method, path, status)
 
     async def submit(self, role: Role, work: Callable[[], Result]) -> Result:
         """Run blocking work in the queue of `role`."""
@@ -177,35 +206,62 @@ class InferenceService:
     async def _infer(
         self, name: str, version: int | None, codec: Codec[Result], only_operator: bool = False
     ) -> Result:
-        queued, context = perf_counter_ns(), current_request.get()
-        arrived = context.arrived_ns if context else queued
+        check_name(name)
+        context, queue = current_request.get() or RequestContext(), self._queues[Role.RUN]
+        queued = perf_counter_ns()
+        # Under a memory budget, even holding a loaded model may have to wait.
+        if codec.is_light and not (self.store.budget or queue.has_waiting(name)):
+            served = self._models.peek(name, version, only_operator)
+            if served and self._quick.has_any(served):
+                with suppress(Error):  # The usual way will meet it again, and count it.
+                    request = codec.decode(served.registration)
+                    if self._quick.has(served, request):
+                        times = queued, queued, queued
+                        return self._run(served, codec, request, context, times, self._quick.budget)
 
         def work() -> Result:
             picked = perf_counter_ns()
             with self._models.running(
                 name, version, self.metrics.load_wait, only_operator
             ) as served:
-                return run(served, picked)
+                times = queued, picked, perf_counter_ns()
+                try:
+                    return self._run(
+                        served, codec, codec.decode(served.registration), context, times
+                    )
+                except Exception:
+                    spent = perf_counter_ns() - context.arrived_ns
+                    self.metrics.failure((served.name, served.version), spent)
+                    raise
 
-        def run(served: Served, picked: int) -> Result:
-            record = served.registration
-            try:
-                request = codec.decode(record)
-                decoded = perf_counter_ns()
-                response = self._executor.run(served, request)
-                computed = perf_counter_ns()
-                encoded = codec.encode(response)
-            except Exception:
-                self.metrics.failure((record.name, record.version), perf_counter_ns() - arrived)
-                raise
-            ended = perf_counter_ns()
-            phases = Phases(picked - queued, decoded - picked, computed - decoded, ended - computed)
-            first = next(iter(request.inputs.values()), None)
-            rows = len(first) if first is not None and first.ndim and is_batched(record) else 1
-            self.metrics.success((record.name, record.version), rows, phases, ended - arrived)
-            return encoded
+        return await queue.run(work, name, codec.nbytes, codec.urgency)
 
-        return await self._queues[Role.RUN].run(work)
+    def _run(
+        self,
+        served: Served,
+        codec: Codec[Result],
+        request: InferenceRequest,
+        context: RequestContext,
+        times: tuple[int, int, int],
+        budget: Budget | None = None,
+    ) -> Result:
+        record, (queued, picked, loaded), decoded = served.registration, times, perf_counter_ns()
+        context.model = record.name, record.version
+        response = self._executor.run(served, request, budget)
+        computed = perf_counter_ns()
+        encoded = codec.encode(response)
+        ended = perf_counter_ns()
+        self._quick.note(served, request, ended - loaded, was_quick=budget is not None)
+        context.phases = (
+            ("queue", queued, picked),
+            ("load", picked, loaded),
+            ("compute", decoded, computed),
+        )
+        phases = Phases(picked - queued, decoded - picked, computed - decoded, ended - computed)
+        first = next(iter(request.inputs.values()), None)
+        rows = len(first) if first is not None and first.ndim and is_batched(record) else 1
+        self.metrics.success(context.model, rows, phases, ended - context.arrived_ns)
+        return encoded
 
     # Metadata, readiness and statistics
 
@@ -332,8 +388,9 @@ class InferenceService:
         self.metrics.forget([(name, number) for number in gone])
 
     @_queued(Role.CHANGE)
-    def load(self, name: str, files: Mapping[int, bytes]) -> None:
-        self._models.load(name, files)
+    def load(self, name: str, parameters: Mapping[str, str | bytes]) -> None:
+        """The parameters are the protocol's: `config` as JSON, and each `file:PATH`."""
+        self._models.load(name, parameters)
 
     @_queued(Role.CHANGE)
     def unload(self, name: str) -> None:

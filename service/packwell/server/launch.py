@@ -1,5 +1,6 @@
 """Starts a server for `packwell serve`: the app under uvicorn, in one process or several."""
 
+import asyncio
 import ctypes
 import logging
 import resource
@@ -12,14 +13,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
 from packwell import __version__
 from packwell.errors import Error, InvalidParameter
 from packwell.server.access import is_loopback
-from packwell.server.http.app import app_for
+from packwell.server.http.app import standalone_app
 from packwell.server.http.connection import Connection
 from packwell.server.inference_service import InferenceService
 from packwell.server.logs import event
@@ -27,6 +28,9 @@ from packwell.server.metrics.recorder import MetricsRecorder
 from packwell.server.settings import MIB, Settings
 from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.store.memory_budget import MemoryBudget
+
+if TYPE_CHECKING:
+    from packwell.server.grpc.server import GrpcServer
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks ten times a second.
 # glibc's mallopt parameters, by their numbers in malloc.h.
@@ -42,7 +46,10 @@ def serve(settings: Settings) -> int:
     """Serve until SIGTERM or SIGINT, and return an exit status. Call it on the main thread."""
     _tune_allocator()
     with ExitStack() as stack:
-        listener = stack.enter_context(_listen(settings))
+        listener = stack.enter_context(_listen(settings.host, settings.port))
+        if settings.grpc_port is not None:
+            reserved = stack.enter_context(_reserve(settings.host, settings.grpc_port))
+            settings = replace(settings, grpc_port=reserved.getsockname()[1])
         if settings.read_only and settings.scratch is None:
             # Made here, because workers share counters and rebuilt entries through it.
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="packwell-"))
@@ -62,13 +69,13 @@ def serve(settings: Settings) -> int:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: InferenceService) -> None:
-        settings = service.settings
+        settings, self._most_connections = service.settings, _most_connections(service.settings)
         config = uvicorn.Config(
-            app_for(service),
+            standalone_app(service),
             loop="uvloop",
-            http=partial(Connection, settings, _most_connections(settings)),  # type: ignore[arg-type]
+            http=partial(Connection, settings, self._most_connections),  # type: ignore[arg-type]
             ws="none",
-            lifespan="on",
+            lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -79,6 +86,24 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
+        self._grpc: GrpcServer | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if port := self._service.settings.grpc_port:
+            from packwell.server.grpc.server import (
+                GrpcServer,
+            )  # Its threads would not survive a fork.
+
+            address = _address(self._service.settings.host, port)
+            self._grpc = GrpcServer(self._service, address, self._most_connections // 2)
+            await self._grpc.start()
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.gather(
+            super().shutdown(sockets), *([self._grpc.stop()] if self._grpc else [])
+        )
+        self._service.close()
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_CHECK == 0:
@@ -121,19 +146,28 @@ def _tune_allocator() -> None:
             mallopt(parameter, value)
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
-            (settings.host, settings.port),
-            family=family,
-            backlog=2048,
-            dualstack_ipv6=settings.host == "::",
+            (host, port), family=family, backlog=2048, dualstack_ipv6=host == "::"
         )
     except (OSError, ValueError) as error:
-        raise InvalidParameter(
-            f"cannot listen on {settings.host} port {settings.port}: {error}"
-        ) from None
+        raise InvalidParameter(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """Hold a port for the workers' own gRPC listeners, which would share one that is in use."""
+    with _listen(host, port) as probe:
+        reserved, address = socket.socket(probe.family), probe.getsockname()
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        reserved.setsockopt(socket.SOL_SOCKET, option, 1)
+    reserved.bind(address)
+    return reserved
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _announce(settings: Settings, listener: socket.socket) -> None:
@@ -141,7 +175,8 @@ def _announce(settings: Settings, listener: socket.socket) -> None:
     event(
         logging.INFO,
         "listening",
-        url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
+        url=f"http://{_address(host, port)}",
+        grpc=settings.grpc_port and _address(host, settings.grpc_port),
         version=__version__,
         store=str(settings.store),
         workers=settings.workers,

@@ -2,47 +2,66 @@
 
 import json
 import logging
+import os
 import sys
 import time
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 log = logging.getLogger("packwell")
 
 
 def event(level: int, message: str, /, exc_info: bool = False, **fields: object) -> None:
-    # Not Logger.log, which would walk the stack for a line number on every request.
-    if log.isEnabledFor(level):
-        raised = sys.exc_info() if exc_info else None
-        log.handle(
-            log.makeRecord(log.name, level, "", 0, message, (), raised, extra={"fields": fields})
-        )
+    if not log.isEnabledFor(level):
+        return
+    handlers = log.handlers or logging.root.handlers
+    if not exc_info and len(handlers) == 1 and isinstance(own := handlers[0], _Handler):
+        # A record and its way through `logging` would take a sixth of a small request's time.
+        own.write(own.line(time.time(), logging.getLevelName(level), message, fields))
+        return
+    # Not Logger.log, which would walk the stack for a line number.
+    raised = sys.exc_info() if exc_info else None
+    log.handle(
+        log.makeRecord(log.name, level, "", 0, message, (), raised, extra={"fields": fields})
+    )
 
 
-class _Formatter(logging.Formatter):
+class _Handler(logging.Handler):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
 
-    def format(self, record: logging.LogRecord) -> str:
-        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
-        head = {
-            "time": f"{moment}.{int(record.msecs):03}Z",
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-        }
-        fields: dict[str, Any] = {"pid": record.process, **getattr(record, "fields", {})}
-        trace = self.formatException(record.exc_info) if record.exc_info else None
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = getattr(record, "fields", {})
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+        self.write(self.line(record.created, record.levelname, record.getMessage(), fields, trace))
+
+    def line(
+        self, now: float, level: str, message: str, fields: dict[str, Any], trace: str = ""
+    ) -> str:
+        moment = f"{_second(int(now))}.{int(now % 1 * 1000):03}Z"
+        head = {"time": moment, "level": level.lower(), "message": message}
+        fields = {"pid": os.getpid(), **fields}
         if self._as_json:
             return json.dumps(head | fields | ({"traceback": trace} if trace else {}))
         # Quoted, so that a caller's text can neither end the line nor drive the terminal.
         pairs = (f"{name}={json.dumps(value)}" for name, value in fields.items())
         return " ".join([*head.values(), *pairs]) + (f"\n{trace}" if trace else "")
 
+    def write(self, line: str) -> None:
+        with suppress(OSError, ValueError):  # A full disk or a closed pipe must fail no request.
+            sys.stderr.write(f"{line}\n")
+
+
+@lru_cache(1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
 
 def configure(level: str, *, as_json: bool = False) -> None:
     """Take over this process's logging. A program that embeds the app keeps its own instead."""
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(as_json or not sys.stderr.isatty()))
+    handler = _Handler(as_json or not sys.stderr.isatty())
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
     logging.captureWarnings(True)
     log.setLevel(_number(level))

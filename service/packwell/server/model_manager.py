@@ -6,17 +6,20 @@ delete or evict. Every method may block.
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from packwell.errors import Error, InvalidState, NotFound
-from packwell.operators import ThreadPool, target_name
+from packwell.errors import Error, InvalidState, NotFound, UnsupportedParameter
+from packwell.operators import target_name
+from packwell.server.inference import Executor, InferenceRequest
+from packwell.server.load_request import LoadRequest
 from packwell.server.logs import event
 from packwell.server.settings import Settings
+from packwell.server.signature import warm_up_inputs
 from packwell.store import DEFAULT_CACHE, Registration, Scanned, Served, Store, check_name
 from packwell.store.memory_budget import MemoryBudget
-from packwell.store.records import choose_version
+from packwell.store.records import choose_version, default_version
 
 # How long an idle worker may keep in memory what another has deleted.
 _REFRESH_SECONDS = 0.5
@@ -51,18 +54,20 @@ class ModelManager:
     def __init__(
         self,
         settings: Settings,
-        pool: ThreadPool,
+        executor: Executor,
         tick: Callable[[], None],
         budget: MemoryBudget | None,
+        worker: int,
     ) -> None:
         self.store = Store(
             settings.store,
             read_only=settings.read_only,
             scratch=settings.scratch,
-            pool=pool,
+            pool=executor.pool,
             memory_budget=budget or settings.memory_budget,
         )
-        self._folder, self._threads, self._tick = settings.models, pool.threads, tick
+        self._folder, self._executor, self._tick = settings.models, executor, tick
+        self._max_request_bytes, self._is_first_worker = settings.max_request_bytes, worker == 0
         self._failure: Exception | None = None
         self._refused: list[Scanned] = []
         self._scanned, self._ready, self._restored, self._closed = (
@@ -90,6 +95,11 @@ class ModelManager:
         if self._restored.is_set():  # Otherwise the thread still uses it, and exit will close it.
             self.store.close()
 
+    def peek(self, name: str, version: int | None, only_operator: bool) -> Served | None:
+        """What `running` would give, if that takes no work. It never blocks."""
+        served = self.store.peek(name, version) if self._scanned.is_set() else None
+        return None if served and only_operator and served.registration.kind == "model" else served
+
     @contextmanager
     def running(
         self,
@@ -111,12 +121,13 @@ class ModelManager:
             yield served
 
     def describe(self, name: str, version: int | None) -> Description:
+        """Without `version`, it is the one that would answer."""
         self._scanned.wait()
         try:
             versions = self.store.registrations(name=name)
         except NotFound as error:
             raise self._explained(error, name, None) from None
-        return Description.of(versions, version)
+        return Description.of(versions, version or default_version(versions).version)
 
     def check_ready(self, name: str, version: int | None) -> None:
         if not self._scanned.is_set():
@@ -132,7 +143,7 @@ class ModelManager:
             for r in self.store.registrations(after=after, limit=limit)
         ]
         entries += [
-            IndexEntry(file.name, file.version, False, str(file.error))
+            IndexEntry(file.name, file.version, False, _reason(file))
             for file in self._refused_files()
             if file.name > after
         ]
@@ -141,16 +152,31 @@ class ModelManager:
         names = set(sorted({each.name for each in entries})[:limit])
         return sorted(each for each in entries if each.name in names)
 
-    def load(self, name: str, files: Mapping[int, bytes]) -> None:
-        """Serve a name: from ONNX `files` by version, or else after looking in `--models`."""
+    def load(self, name: str, parameters: Mapping[str, str | bytes]) -> None:
+        """Serve a name: from the files that are given, or else after looking in `--models`."""
         check_name(name)
-        if files:
-            self._replace_versions(name, files)
-        elif self._folder:
-            for result in self.store.sync_models(self._folder, only=name):
-                if result.error:
-                    raise result.error
+        request = LoadRequest(parameters)
+        if request.models:
+            self._replace_versions(name, request.models)
+        is_from_folder = not request.models and self._load_from_folder(name, parameters)
+        if (config := request.config) and not is_from_folder:
+            models = [r for r in self.store.registrations(name=name) if r.kind == "model"]
+            self.store.registrar.configure(models, config)
+            _log_config(name, list(config.problems), config.ignored)
         self.store.load(name)
+        self._warm_up(self.store.registrations(name=name))
+
+    def _load_from_folder(self, name: str, parameters: Mapping[str, Any]) -> bool:
+        if not self._folder:
+            return False
+        results = self.store.sync_models(self._folder, only=name, config=parameters.get("config"))
+        for result in results:
+            _log_config(name, result.config_errors, result.ignored_fields)
+            if result.error:
+                raise result.error
+            if result.reason and not self.store.registrar.registry.registrations(name):
+                raise UnsupportedParameter(f"model {name!r}: {result.reason}")
+        return any(result.path and not result.reason for result in results)
 
     def _replace_versions(self, name: str, files: Mapping[int, bytes]) -> None:
         before = self.store.registrar.registry.registrations(name)
@@ -174,7 +200,9 @@ class ModelManager:
         """Add the reason why that name's file in `--models` was refused."""
         for file in self._refused_files():
             if file.name == name and version in (None, file.version):
-                return NotFound(f"{error}; its file in --models was refused at start: {file.error}")
+                return NotFound(
+                    f"{error}; its file in --models was refused at start: {_reason(file)}"
+                )
         return error
 
     def _start(self) -> None:
@@ -201,9 +229,11 @@ class ModelManager:
     def _restore(self) -> None:
         if self._folder:
             results = self.store.sync_models(self._folder)
-            self._refused = [result for result in results if result.error]
+            self._refused = [result for result in results if _reason(result)]
             _log_scan(results)
-            if not any(result.path for result in results):
+            for each in results if self._is_first_worker else ():
+                _log_config(each.name, each.config_errors, each.ignored_fields)
+            if not any(result.path and not result.reason for result in results):
                 event(logging.WARNING, "no models found", folder=str(self._folder))
         self._scanned.set()
         if is_large := self.store.states()["model", "ready"] > _RESTORED_BEFORE_READY:
@@ -212,12 +242,39 @@ class ModelManager:
         # One damaged operator must not take the others out of service, so it is only logged.
         for failed in self.store.restore_all():
             event(logging.ERROR, "cannot restore", name=failed.name, error=failed.failure)
+        self._warm_up(
+            [] if self.store.budget else [r for r in self.store.registrations() if r.ready]
+        )
         if not is_large:
             self._announce_ready()
 
+    def _warm_up(self, records: Iterable[Registration]) -> None:
+        for record in records:
+            for sample in record.config.get("warm_ups", ()) if record.in_policy else ():
+                fields = {"name": record.name, "version": record.version, "sample": sample["name"]}
+                try:
+                    inputs = warm_up_inputs(record, sample, self._max_request_bytes)
+                    with self.store.running(record.name, record.version) as served:
+                        for _ in range(sample["count"]):
+                            self._executor.run(served, InferenceRequest(inputs))
+                    event(logging.INFO, "warmed up", exc_info=False, **fields)
+                except Error as error:
+                    event(logging.ERROR, "warm-up failed", False, error=str(error), **fields)
+
     def _announce_ready(self) -> None:
         self._tick()
-        event(logging.INFO, "ready", threads=self._threads, target=target_name())
+        event(logging.INFO, "ready", threads=self._executor.pool.threads, target=target_name())
+
+
+def _reason(result: Scanned) -> str:
+    return str(result.error or result.reason)
+
+
+def _log_config(name: str, errors: Sequence[str], ignored: Sequence[str]) -> None:
+    for error in errors:
+        event(logging.ERROR, "bad configuration", name=name, error=error)
+    if ignored:
+        event(logging.WARNING, "fields have no effect", name=name, fields=list(ignored))
 
 
 def _log_scan(results: Iterable[Scanned]) -> None:
@@ -225,5 +282,7 @@ def _log_scan(results: Iterable[Scanned]) -> None:
         fields = {"name": result.name, "version": result.version, "file": str(result.path)}
         if result.error:
             event(logging.ERROR, "model failed", error=str(result.error), exc_info=False, **fields)
+        elif result.reason:
+            event(logging.WARNING, "model unsupported", False, reason=result.reason, **fields)
         elif result.action != "unchanged":
             event(logging.INFO, f"model {result.action}", exc_info=False, **fields)

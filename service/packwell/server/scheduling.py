@@ -1,129 +1,172 @@
-"""Admission for `InferenceService`: bounded queues in front of threads, and a bound on bytes.
+"""The bounded queues in front of `InferenceService`'s threads, which keep work off the event loop.
 
-The queues keep blocking work off the event loop. Only the loop calls these classes, so their
-counts need no lock.
+A thread that finishes takes the next job itself, so a busy loop leaves no core idle.
 """
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from time import perf_counter_ns
+from typing import Any, NamedTuple, Self, TypeVar
 
-from packwell.errors import Overloaded
+from packwell.errors import Error, Overloaded, TimedOut
 from packwell.server.context import ClientLeft, RequestContext, current_request
+from packwell.server.fair_queue import LOWEST_PRIORITY, FairQueue, Job
 
 Result = TypeVar("Result")
 
-
-class BufferLimit:
-    """Counts the bytes of request bodies and of unread answers that a worker holds."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self.held = 0
-
-    def reserve(self, size: int) -> None:
-        """Add `size` to `held`, or refuse the request."""
-        if self.held + size > self._limit:
-            raise Overloaded(f"the queue is full, with {self.held} bytes waiting; try again")
-        self.held += size
+_REVIEW_SECONDS = 0.005  # A run may turn out to be long, and others may then overtake it.
 
 
-class _Job:
-    __slots__ = ("done", "request", "work")
+class Urgency(NamedTuple):
+    """The protocol's `priority` and `timeout`, in microseconds. Either is 0 if it is not given."""
 
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self.work = [work]
+    priority: int = 0
+    timeout: int = 0
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any]) -> Self:
+        """Protobuf's JSON writes a count as text. A value that is no count has no effect."""
+
+        def count(value: object) -> int:
+            digits = str(value).removesuffix(".0") if type(value) in (int, float, str) else ""
+            return int(digits) if digits.isdecimal() and len(digits) <= 20 else 0
+
+        return cls(*(count(parameters.get(name)) for name in cls._fields))
+
+
+async def _not_urgent() -> Urgency:
+    return Urgency()
+
+
+class _Job(Job):
+    def __init__(self, work: Callable[[], Any], model: str, nbytes: int) -> None:
+        super().__init__(model, nbytes, perf_counter_ns())
+        self.work = work
         self.request = current_request.get() or RequestContext()
         self.done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
-    def claim(self) -> Callable[[], Any] | None:
-        """Return the work once: to a thread that will run it, or to the loop that drops it."""
-        try:
-            return self.work.pop()
-        except IndexError:
-            return None
-
 
 class WorkQueue:
-    """Runs work on `threads` threads, with room for `room` more jobs to wait."""
+    """Runs work on `threads` threads, with room for `room` more jobs to wait.
+
+    `report` gets the numbers of running and of waiting jobs whenever they change.
+    """
 
     def __init__(
-        self, name: str, threads: int, room: int, report: Callable[[int], None] | None = None
+        self,
+        name: str,
+        threads: int,
+        room: int,
+        report: Callable[[int, int], None] = lambda *_: None,
     ) -> None:
-        self._name = name
-        self._threads = threads
-        self._room = room
-        self._report = report
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._admitted = 0
-        self._started = 0
+        self._name, self._room, self._report = name, room, report
+        self._lock, self._queue = threading.Lock(), FairQueue(threads, room)
+        self._started: SimpleQueue[Any] = SimpleQueue()
+        self._threads = 0
+        self._review: asyncio.TimerHandle | None = None
+        self.has_waiting = self._queue.has_waiting
 
-    def check_room(self) -> None:
-        if self._admitted >= self._threads + self._room:
-            raise Overloaded(
-                f"the {self._name} queue is full, with {self._room} requests waiting; try again"
-            )
+    def check_room(self, model: str = "") -> None:
+        with self._lock:
+            if not self._queue.has_room_for(model):
+                raise self._full()
 
-    async def run(self, work: Callable[[], Result]) -> Result:
-        """Return the result of `work`. It is dropped if its client leaves before its turn."""
-        self.check_room()
-        job = _Job(work)
-        self._count(+1)
-        # A job that starts at once cannot be dropped, and is spared the cost of a task.
-        waits = self._admitted > self._threads
-        watcher = asyncio.create_task(_drop_on_disconnect(job)) if waits else None
+    async def run(
+        self,
+        work: Callable[[], Result],
+        model: str = "",
+        nbytes: int = 0,
+        urgency: Callable[[], Awaitable[Urgency]] = _not_urgent,
+    ) -> Result:
+        """Return the result of `work`. It is dropped if nobody awaits it when its turn comes."""
+        job = _Job(work, model, nbytes)
+        with self._lock:
+            self._queue.add(job)
+            self._dispatch()
+        # A job that starts at once is spared the cost of a task, and of reading its urgency.
+        watcher = asyncio.create_task(self._watch(job, urgency)) if job.is_waiting else None
         try:
-            self._jobs.put(job)
-            if self._started < min(self._admitted, self._threads):
-                self._start_thread()
             result: Result = await job.done
             return result
         finally:
-            job.claim()
-            self._count(-1)
             if watcher:
                 watcher.cancel()
+                self._drop(job)
 
     def close(self) -> None:
-        for _ in range(self._started):
-            self._jobs.put(None)
+        for _ in range(self._threads):
+            self._started.put(None)
 
-    def _count(self, change: int) -> None:
-        self._admitted += change
-        if self._report:
-            self._report(self._admitted)
+    def _full(self) -> Overloaded:
+        return Overloaded(
+            f"the {self._name} queue is full, with {self._room} requests waiting; try again"
+        )
 
-    def _start_thread(self) -> None:
-        # A daemon, so that a long run cannot hold the process past its drain timeout.
-        threading.Thread(target=self._serve, name=f"packwell-{self._name}", daemon=True).start()
-        self._started += 1
+    def _dispatch(self) -> None:
+        queue = self._queue
+        while job := queue.start_next(perf_counter_ns()):
+            self._started.put(job)
+        while self._threads < len(queue.running):
+            # A daemon, so that a long run cannot hold the process past its drain timeout.
+            threading.Thread(target=self._serve, name=f"packwell-{self._name}", daemon=True).start()
+            self._threads += 1
+        if isinstance(refused := queue.overflow(), _Job):  # Only ever on the loop, after an add.
+            _settle(refused.done, refused.done.set_exception, self._full())
+        self._report(len(queue.running), queue.waiting)
+
+    def _drop(self, job: _Job, error: Exception | None = None) -> None:
+        with self._lock:
+            if self._queue.remove(job):
+                self._dispatch()
+                if error:
+                    _settle(job.done, job.done.set_exception, error)
+
+    async def _watch(self, job: _Job, urgency: Callable[[], Awaitable[Urgency]]) -> None:
+        self._review = self._review or self._review_soon()
+        priority, timeout = Urgency()
+        with suppress(Error):  # Decoding it in its turn will tell what is wrong.
+            priority, timeout = await urgency()
+        if priority:
+            with self._lock:
+                self._queue.set_priority(job, min(priority, LOWEST_PRIORITY))
+        waited = (perf_counter_ns() - job.order[1]) / 1e9
+        try:
+            async with asyncio.timeout(min(timeout, 1 << 40) / 1e6 - waited if timeout else None):
+                await job.request.disconnected()
+            self._drop(job, ClientLeft())
+        except TimeoutError:
+            self._drop(job, TimedOut(f"the timeout of {timeout} microseconds passed in the queue"))
+
+    def _review_soon(self) -> asyncio.TimerHandle:
+        def review() -> None:
+            with self._lock:
+                self._dispatch()
+            self._review = self._review_soon() if self._queue.waiting else None
+
+        return asyncio.get_running_loop().call_later(_REVIEW_SECONDS, review)
 
     def _serve(self) -> None:
-        while job := self._jobs.get():
-            _perform(job)
+        while job := self._started.get():
+            self._perform(job)
             del job  # Or an idle thread would keep the last answer in memory.
 
-
-def _perform(job: _Job) -> None:
-    if (work := job.claim()) is None:
-        return
-    outcome: tuple[Callable[[Any], None], Any]
-    try:
-        outcome = job.done.set_result, work()
-    except Exception as error:
-        outcome = job.done.set_exception, job.request.public_error(error)
-    if not job.done.cancelled():
-        job.done.get_loop().call_soon_threadsafe(_settle, job.done, *outcome)
+    def _perform(self, job: _Job) -> None:
+        outcome: tuple[Callable[[Any], None], Any]
+        try:
+            outcome = job.done.set_result, job.work()
+        except Exception as error:
+            outcome = job.done.set_exception, job.request.public_error(error)
+        del job.work
+        with self._lock:
+            self._queue.finish(job, perf_counter_ns())
+            self._dispatch()
+        if not job.done.cancelled():
+            job.done.get_loop().call_soon_threadsafe(_settle, job.done, *outcome)
 
 
 def _settle(done: asyncio.Future[Any], finish: Callable[[Any], None], outcome: Any) -> None:
     if not done.cancelled():
         finish(outcome)
-
-
-async def _drop_on_disconnect(job: _Job) -> None:
-    await job.request.disconnected()
-    if job.claim():
-        job.done.set_exception(ClientLeft())

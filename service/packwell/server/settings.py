@@ -33,6 +33,9 @@ class Settings:
     )
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8080, "The port to listen on; 0 takes a free one.", min=0, max=65535)
+    grpc_port: int | None = _setting(
+        None, "A port for the protocol's gRPC service, which is otherwise off.", min=0, max=65535
+    )
     workers: int = _setting(1, "Worker processes.", min=1, max=1024)
     threads: int | None = _setting(
         None, "Compute threads, divided among the workers. Default: the CPU quota.", min=1, max=1024

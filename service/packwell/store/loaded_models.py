@@ -14,7 +14,7 @@ from packwell.cache.mapping import mapping_count
 from packwell.errors import Error, InvalidState, NotFound, TooLarge, Unavailable
 from packwell.locks import fork_safe_lock
 from packwell.store.memory_budget import MemoryBudget
-from packwell.store.records import Registration, Served
+from packwell.store.records import Registration, Served, default_version
 from packwell.store.registry import Registry
 
 # Linux allows a process 65,530 by default, and its code and heaps need some.
@@ -203,10 +203,9 @@ class LoadedModels:
             return served, had_it
 
     def _choose(self, name: str, version: int | None) -> Registration:
-        found = self._registry.named(name, version=version)
-        if loaded := [registration for registration in found if registration.loaded]:
-            return loaded[-1]
-        raise NotFound(f"{found[0].kind} {name!r} is unloaded; load it first")
+        if (found := default_version(self._registry.named(name, version=version))).loaded:
+            return found
+        raise NotFound(f"{found.kind} {name!r} is unloaded; load it first")
 
     def _serve(self, registration: Registration, generation: int) -> Served:
         serial = registration.serial

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from packwell.errors import Error, InvalidParameter, NotFound
 from packwell.graph import Model
 from packwell.operators import Operator, TensorSpec
+from packwell.store.model_config import ModelConfig
 
 DEFAULT_CACHE = "default"
 MAX_VERSION = 2**63 - 1
@@ -50,6 +51,7 @@ class Registration:
     failure: str | None = None
     """Why this process could not restore it."""
     tables: tuple[EntryUse, ...] = ()
+    config: ModelConfig = field(default_factory=ModelConfig)
 
     @property
     def uses(self) -> tuple[EntryUse, ...]:
@@ -70,6 +72,17 @@ class Registration:
     @property
     def from_folder(self) -> bool:
         return self.stamp is not None
+
+    @property
+    def in_policy(self) -> bool:
+        """Whether it loads at start, and may answer a call that names no version."""
+        return not self.config.get("outside_policy")
+
+    @property
+    def has_batch_axis(self) -> bool:
+        """Whether every input and output starts with a free axis, and has more."""
+        specs = (*self.inputs, *self.outputs)
+        return all(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
 
     @property
     def hits(self) -> int:
@@ -119,8 +132,13 @@ class Scanned:
     version: int
     path: Path | None
     action: str
-    """One of "added", "replaced", "unchanged", "removed" and "failed"."""
+    """One of "added", "replaced", "unchanged", "removed", "failed" and "unsupported"."""
     error: Error | None = None
+    reason: str = ""
+    """Why it is unsupported: its folder is a model's, and holds no ONNX file."""
+    config_errors: tuple[str, ...] = ()
+    """What is wrong with the name's configuration. Only its first version has these two."""
+    ignored_fields: tuple[str, ...] = ()
 
 
 def check_name(name: str, what: str = "name") -> None:
@@ -136,6 +154,11 @@ def check_version(version: NewVersion) -> None:
         isinstance(version, str) or not 1 <= (version or 0) <= MAX_VERSION
     ):
         raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
+
+
+def default_version(versions: Sequence[Registration]) -> Registration:
+    """The one that answers a call which names none: the highest loaded one within the policy."""
+    return max(versions, key=lambda each: (each.loaded, each.in_policy, each.version))
 
 
 def choose_version(versions: Sequence[Registration], version: int | None) -> Registration:

@@ -30,6 +30,7 @@ from packwell.store.model_loader import AdapterFiles, ModelLoader, is_current
 from packwell.store.model_parts import ModelParts
 from packwell.store.records import NewVersion, Registered, Registration, Served, check_version
 from packwell.store.registry_rows import LOST
+from packwell.store.triton_config import TritonConfig
 
 _PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 _SWEPT_AT_ONCE = 1000
@@ -156,6 +157,17 @@ class Registrar:
             if not is_current(self.definition(registration)):
                 self.restore(registration)
 
+    def configure(self, versions: Collection[Registration], config: TritonConfig | None) -> None:
+        """Give versions of a model a configuration, or none. It must not hold the write lock."""
+        numbers = [each.version for each in versions]
+        for old in versions:
+            if (fitted := config.fit(old, numbers) if config else {}) != old.config:
+                with self.directory.write_lock():
+                    current = self.registry.find(old.name, old.version)
+                    if current and current.serial == old.serial:
+                        self.registry.reissue_serial(current, config=fitted)
+                self.loaded_models.synchronize()
+
     def delete(self, registrations: Collection[Registration]) -> None:
         """Delete registrations, and the blobs that only they use."""
         serials = [registration.serial for registration in registrations]
@@ -271,6 +283,7 @@ class Registrar:
                 tables=uses["tables"],
                 digest=digest,
                 stamp=to.stamp,
+                config=old.config if old and identical else {},
             )
             if self._budget:
                 self._budget.check(registration)

@@ -256,11 +256,11 @@ class Registry:
                     if not each.loaded:
                         _log_removal(connection, each.serial)
 
-    def reissue_serial(self, registration: Registration) -> None:
+    def reissue_serial(self, registration: Registration, **changes: Any) -> None:
         """Give a registration a new serial, so that every worker restores it afresh."""
         current = self.find(registration.name, registration.version)
         if current and (definition := self.definition(current.serial)):
-            self.put(current, definition, self.tensors(current.serial))
+            self.put(replace(current, **changes), definition, self.tensors(current.serial))
 
     @_repairing
     def delete(self, serials: Collection[int]) -> None:

@@ -133,6 +133,8 @@ def head_of(registration: Registration) -> Head:
     summary |= {"inputs": specs(r.inputs), "outputs": specs(r.outputs)}
     if r.tables:
         summary["tables"] = len(r.tables)  # They are the last of the entries.
+    if r.config:
+        summary["config"] = r.config
     if r.failure:
         summary["failure"] = r.failure
     entries = _json((key, nbytes, int(hit)) for key, nbytes, hit in r.uses)

@@ -1,9 +1,8 @@
 """Synchronizes the store with a model repository: the ONNX files and adapters of `--models`."""
 
 import json
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,9 @@ from typing import NamedTuple
 from packwell.errors import Error, InvalidParameter, InvalidState, NotFound
 from packwell.graph import inline_external_data
 from packwell.progress import Progress, reporting
+from packwell.store import model_folders
 from packwell.store.adapters import AdapterRequest
+from packwell.store.model_folders import ModelFolder, is_adapter
 from packwell.store.model_loader import AdapterFiles
 from packwell.store.model_parts import ModelParts
 from packwell.store.records import (
@@ -25,28 +26,32 @@ from packwell.store.registrar import Destination, Registrar
 from packwell.wire import adapter_files
 from packwell.wire.onnx_parts import external_files
 
-_VERSION = re.compile(r"[1-9][0-9]*")
 _BASE = "/base"  # in an adapter's stamp, where no file can have this name
 
 
 def sync(
-    registrar: Registrar, folder: Path, only: str | None, progress: Progress | None
+    registrar: Registrar,
+    folder: Path,
+    only: str | None,
+    progress: Progress | None,
+    config: str | None,
 ) -> list[Scanned]:
     """Register new and changed files, and delete the models whose files are gone."""
-    files: dict[tuple[str, int], list[Path]] = defaultdict(list)
     try:
-        for name, version, path in _find(folder):
-            if only in (None, name):
-                files[name, version].append(path)
+        models = model_folders.find(folder, only, config)
     except OSError as error:
         raise NotFound(f"cannot read the model folder {folder}: {error}") from error
+    files: dict[tuple[str, int], list[Path]] = defaultdict(list)
+    for model in models:
+        for version in filter(model.files.get, model.files):
+            files[model.name, version] += model.files[version]
     known = [each for each in registrar.registry.registrations(only) if each.from_folder]
-    adapters = {place for place, paths in files.items() if _is_adapter(paths[0])}
+    adapters = {place for place, paths in files.items() if is_adapter(paths[0])}
     adapters.update((each.name, each.version) for each in known if "adapter" in each.parameters)
     # Adapters follow their bases. Removals go last, so that a renamed file finds its sources.
     places = {*files, *((each.name, each.version) for each in known)}
     steps = sorted(places, key=lambda place: (place in adapters, place not in files, place))
-    results = []
+    results: dict[str, list[Scanned]] = defaultdict(list)
     for name, version in reporting(steps, progress, lambda step: f"{step[0]}:{step[1]}"):
         paths = files.get((name, version), [])
         action, failure = "failed", None
@@ -56,52 +61,32 @@ def sync(
             failure = error
         except OSError as error:
             failure = InvalidParameter(f"cannot read the model: {error}")
-        results.append(Scanned(name, version, paths[0] if paths else None, action, failure))
-    return results
+        results[name].append(Scanned(name, version, paths[0] if paths else None, action, failure))
+    configured = {each.name for each in known if each.config}
+    for model in models:
+        own = results[model.name]
+        results[model.name] = _configured(registrar, model, own, model.name in configured)
+    return [each for own in results.values() for each in own]
 
 
-def _find(folder: Path) -> list[tuple[str, int, Path]]:
-    """Look one level deeper if need be: KServe's runtime links its storage into the folder."""
-    inner = (found for path in _visible(folder) if path.is_dir() for found in _scan(path))
-    return list(_scan(folder)) or list(inner)
-
-
-def _scan(folder: Path) -> Iterator[tuple[str, int, Path]]:
-    for path in _visible(folder):
-        if not path.is_dir():
-            if _is_onnx(path):
-                yield path.stem, 1, path
-            continue
-        versions = [sub for sub in _visible(path) if sub.is_dir() and _VERSION.fullmatch(sub.name)]
-        if versions:
-            places = [(path.name, int(sub.name), sub) for sub in versions]
-        elif _VERSION.fullmatch(path.name):  # The folder is one model's, as KServe mounts it.
-            places = [(folder.absolute().name, int(path.name), path)]
-        else:
-            places = [(path.name, 1, path)]
-        for name, version, place in places:
-            files = list(filter(_is_onnx, _visible(place))) or list(
-                filter(_is_adapter, _visible(place))
-            )
-            for file in [file for file in files if file.name == "model.onnx"] or files:
-                # Triton keeps a model with external data as model.onnx/model.onnx.
-                yield name, version, file / file.name if file.is_dir() else file
-
-
-def _visible(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not path.name.startswith(".") and path.name != "lost+found"
-    )
-
-
-def _is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
-
-
-def _is_adapter(path: Path) -> bool:
-    return path.name == adapter_files.CONFIG
+def _configured(
+    registrar: Registrar, model: ModelFolder, results: list[Scanned], had_config: bool
+) -> list[Scanned]:
+    """Apply a name's configuration, and add what came of that to its results."""
+    config, errors = model.config, []
+    if not model.has_files:
+        first = Scanned(model.name, max(model.files), model.path, "unsupported")
+        results = [*results, replace(first, reason=model.why_unsupported)]
+    elif config or had_config:
+        try:
+            versions = registrar.registry.registrations(model.name)
+            registrar.configure([each for each in versions if each.from_folder], config)
+        except Error as error:
+            errors = [f"it cannot be stored: {error}"]
+    if config:
+        errors += config.problems
+    ignored = tuple(config.ignored if config and model.has_files else ())
+    return [replace(results[0], config_errors=tuple(errors), ignored_fields=ignored), *results[1:]]
 
 
 def _sync_one(registrar: Registrar, name: str, version: int, paths: list[Path]) -> str:
@@ -157,7 +142,7 @@ def _reader(registrar: Registrar, path: Path) -> Callable[[], _Contents]:
         stamp = json.dumps(file_stats | {_BASE: [base.name, base.digest]})
         return _Contents(*request.on(base), stamp, base.cache)
 
-    if not _is_adapter(path):
+    if not is_adapter(path):
         return model
     file_stats = _file_stats(path.parent, adapter_files.FILES)
     request = AdapterRequest(registrar, *adapter_files.read_adapter(path.parent))

@@ -224,26 +224,36 @@ class Store:
     def load(self, name: str) -> None:
         """Serve all versions of an unloaded name again, and retry any that failed."""
         for registration in self._set_loaded(name, True):
-            self.get(name, registration.version)
+            if registration.in_policy:
+                self.get(name, registration.version)
 
     def unload(self, name: str) -> None:
         """Stop serving a name and free its memory, but keep it registered."""
         self._set_loaded(name, False)
 
     def sync_models(
-        self, path: StrPath, *, only: str | None = None, progress: Progress | None = None
+        self,
+        path: StrPath,
+        *,
+        only: str | None = None,
+        progress: Progress | None = None,
+        config: str | None = None,
     ) -> list[Scanned]:
-        """Make the models that came from a folder agree with it. A bad file stops no other."""
+        """Make the models that came from a folder agree with it. A bad file stops no other.
+
+        `config` is the JSON of a Triton configuration, to be used in place of their own.
+        """
         if only is not None:
             check_name(only)
-        return repository.sync(self.registrar, Path(path), only, progress)
+        return repository.sync(self.registrar, Path(path), only, progress, config)
 
     def restore_all(self, progress: Progress | None = None) -> list[Registration]:
-        """Restore every loaded registration in this process. Return those that failed.
+        """Restore every loaded registration within its version policy. Return those that failed.
 
         Under a budget it restores none, and it stops before mappings run short.
         """
-        loaded = [] if self.budget else [each for each in self.registrations() if each.loaded]
+        every = [] if self.budget else self.registrations()
+        loaded = [each for each in every if each.loaded and each.in_policy]
         for registration in reporting(loaded, progress, lambda each: each.label):
             with suppress(NotFound, InvalidState):  # Deleted meanwhile, or kept as its failure.
                 if mapping_count() + len(registration.uses) <= MOST_MAPPINGS:

@@ -5,7 +5,8 @@ import gc
 import re
 import reprlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.locks import fork_safe_lock
+from packwell.wire import json_arrays
 
 # Parsed, an array takes about 70 bytes and an object 200, though each may be written in three.
 # These caps keep the worst document near the cost of a flat list of floats of the same length.
@@ -21,7 +23,7 @@ MAX_ARRAYS = 1 << 22
 MAX_OBJECTS = 1 << 16
 _MOST = {b"[": MAX_ARRAYS, b"{": MAX_OBJECTS, b":": MAX_OBJECTS}
 
-_LONG_TEXT = 1 << 22
+_SHORT_TEXT, _LONG_TEXT = 1 << 12, 1 << 22
 _parsing_long_text = fork_safe_lock()
 _STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
 
@@ -45,19 +47,28 @@ def dumps(value: object) -> bytes:
 
 def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
     """Parse and validate `text`. An empty text counts as an empty object."""
-    if any(text.count(mark) > most for mark, most in _MOST.items()):
+    counts = {mark: _count(text, mark) for mark in _MOST} if len(text) > _SHORT_TEXT else {}
+    if any(count > _MOST[mark] for mark, count in counts.items()):
         raise TooLarge(
             f"the JSON holds more than {MAX_ARRAYS} arrays, or {MAX_OBJECTS} objects or keys; "
             "send the data flat, or in binary"
         )
+    text = text.removeprefix(codecs.BOM_UTF8) or b"{}"
+    has_few_fields = counts and counts[b":"] <= 2 * json_arrays.MOST_OBJECTS
     try:
-        value = _parse(_quote_infinities(text.removeprefix(codecs.BOM_UTF8) or b"{}"))
+        with _turn_for(text):
+            value = has_few_fields and json_arrays.parse(text, counts[b"["])
+            value = value or pydantic_core.from_json(_quote_infinities(text))
     except ValueError as error:
         raise InvalidParameter(
             f"the body is not valid JSON in UTF-8: {error}; it starts with {text[:16]!r}"
         ) from None
     if not isinstance(value, dict):
         raise InvalidParameter(f"the body is {brief(value)}; it must be a JSON object")
+    return validated(value, schema)
+
+
+def validated(value: object, schema: type[AnyDocument]) -> AnyDocument:
     try:
         return schema.model_validate(value)
     except ValidationError as error:
@@ -66,20 +77,32 @@ def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
         ) from None
 
 
-def _parse(text: bytes) -> object:
-    if len(text) < _LONG_TEXT:
-        return pydantic_core.from_json(text)
+def _count(text: bytes, mark: bytes) -> int:
+    """For a rare byte, searching is ten times as fast as `count`."""
+    start = 0
+    for found in range(64):
+        if not (start := text.find(mark, start) + 1):
+            return found
+    return 64 + text.count(mark, start)
+
+
+def _turn_for(text: bytes) -> AbstractContextManager[None]:
+    return nullcontext() if len(text) < _LONG_TEXT else _parsing_alone(len(text))
+
+
+@contextmanager
+def _parsing_alone(length: int) -> Iterator[None]:
     # The parser holds the GIL throughout. So long texts take turns, with a pause between them in
     # which the event loop answers probes, and without the collector, which would triple their time.
     with _parsing_long_text:
         collects = gc.isenabled()
         gc.disable()
         try:
-            return pydantic_core.from_json(text)
+            yield
         finally:
             if collects:
                 gc.enable()
-            time.sleep(len(text) * 1e-9)
+            time.sleep(length * 1e-9)
 
 
 def _quote_infinities(text: bytes) -> bytes:

@@ -8,6 +8,7 @@ from operator import mul
 from typing import Any
 
 import numpy as np
+import orjson
 
 from packwell.errors import InvalidParameter
 from packwell.wire.datatypes import datatype_of
@@ -19,19 +20,36 @@ _BLOCK, _READ_BLOCK = 1 << 15, 1 << 20
 
 
 def from_json(data: object, shape: Sequence[int], dtype: np.dtype, place: str) -> np.ndarray:
+    if isinstance(data, np.ndarray):
+        _check_nesting(data.shape, data.size, shape, place)
+        with np.errstate(over="ignore"):
+            array = data.astype(dtype, copy=False)
+        if (np.isfinite(array) if dtype.kind == "f" else array == data).all():
+            return array.reshape(shape)
+        data = data.tolist()  # The long way names the value.
     values, kinds = _flatten(data if isinstance(data, list) else [data], shape, place)
     convert = _floats if dtype.kind == "f" else _integers
     parts = [convert(block, kinds, dtype, place) for block in _blocks(values)]
     return (np.concatenate(parts) if parts[1:] else parts[0]).reshape(shape)
 
 
-def to_json(array: np.ndarray) -> Iterator[bytes]:
+def to_json(array: np.ndarray) -> Iterator[bytes | memoryview]:
     """The pieces of a JSON list of the array's elements, in row-major order."""
     flat = array.reshape(-1)
     yield b"["
     for start in range(0, flat.size, _BLOCK):
-        yield (b"," if start else b"") + dumps(flat[start : start + _BLOCK].tolist())[1:-1]
+        yield b"," if start else b""
+        yield memoryview(_text(flat[start : start + _BLOCK]))[1:-1]
     yield b"]"
+
+
+def _text(block: np.ndarray) -> bytes:
+    kind = block.dtype.kind
+    if kind == "O" or (kind == "f" and not np.isfinite(block).all()):
+        return dumps(block.tolist())
+    # As doubles, so that a reader gets the exact value whatever type it parses into.
+    native = np.float64 if kind == "f" else block.dtype.newbyteorder("=")
+    return orjson.dumps(np.ascontiguousarray(block, native), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _blocks(values: list[Any]) -> Iterable[list[Any]]:
@@ -53,16 +71,20 @@ def _flatten(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[
             inner += chain.from_iterable(block)
         nesting.append(len(values[0]))
         values = inner
-    if len(values) != math.prod(shape):
+    _check_nesting(nesting, len(values), shape, place)
+    return values, kinds
+
+
+def _check_nesting(nesting: Sequence[int], count: int, shape: Sequence[int], place: str) -> None:
+    if count != math.prod(shape):
         raise InvalidParameter(
-            f"{place}: data has {len(values)} values; shape {list(shape)} needs {math.prod(shape)}"
+            f"{place}: data has {count} values; shape {list(shape)} needs {math.prod(shape)}"
         )
     # Lists may merge neighbouring axes. Any other nesting is most likely a transposed tensor.
-    if values and not set(accumulate(nesting, mul)) <= {1, *accumulate(shape, mul)}:
+    if count and not set(accumulate(nesting, mul)) <= {1, *accumulate(shape, mul)}:
         raise InvalidParameter(
-            f"{place}: data is nested as {nesting}, which contradicts shape {list(shape)}"
+            f"{place}: data is nested as {list(nesting)}, which contradicts shape {list(shape)}"
         )
-    return values, kinds
 
 
 def _floats(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) -> np.ndarray:

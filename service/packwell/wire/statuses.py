@@ -13,6 +13,7 @@ STATUSES: dict[type[errors.Error], int] = {
     errors.TooLarge: 413,
     errors.UnsupportedParameter: 422,
     errors.Overloaded: 503,
+    errors.TimedOut: 503,
     errors.Unavailable: 503,
     errors.StorageFull: 507,
     errors.Error: 500,

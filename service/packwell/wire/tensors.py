@@ -16,6 +16,7 @@ from packwell.wire.documents import Document, brief, dumps
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 MAX_RANK = 16
+MAX_TENSORS = 1024
 
 Chunk = bytes | memoryview
 
@@ -91,8 +92,13 @@ def layouts(tensors: Sequence[Tensor], max_bytes: int) -> dict[str, Layout]:
 
 def decode(tensors: Sequence[Tensor], binary: memoryview, max_bytes: int) -> dict[str, np.ndarray]:
     """Return the tensors' arrays by name. Those sent in binary are views of `binary` if aligned."""
-    arrays = {}
-    for tensor, layout in zip(tensors, layouts(tensors, max_bytes).values(), strict=True):
+    return read(tensors, sent_layouts(tensors, max_bytes), binary)
+
+
+def sent_layouts(tensors: Sequence[Tensor], max_bytes: int) -> list[Layout]:
+    """As `layouts`, for tensors whose elements must be there."""
+    found = list(layouts(tensors, max_bytes).values())
+    for tensor, layout in zip(tensors, found, strict=True):
         parameters = tensor.parameters or {}
         if "shared_memory_region" in parameters:
             raise UnsupportedParameter(f"{tensor.place}: shared memory is not supported")
@@ -101,21 +107,29 @@ def decode(tensors: Sequence[Tensor], binary: memoryview, max_bytes: int) -> dic
             raise InvalidParameter(
                 f"{tensor.place} needs exactly one of data and parameters.binary_data_size"
             )
-        if size is None:
-            arrays[tensor.name] = elements.from_json(tensor.data, *layout, tensor.place)
-            continue
-        if size != layout.nbytes:
+        if size not in (None, layout.nbytes):
             raise InvalidParameter(
                 f"{tensor.place}: binary_data_size is {brief(size)}; shape {tensor.shape} of "
                 f"{tensor.datatype} takes {layout.nbytes} bytes"
             )
-        if len(binary) < layout.nbytes:
+    return found
+
+
+def read(
+    tensors: Sequence[Tensor], sent: Sequence[Layout], binary: memoryview
+) -> dict[str, np.ndarray]:
+    arrays = {}
+    for tensor, layout in zip(tensors, sent, strict=True):
+        if tensor.data is not None:
+            arrays[tensor.name] = elements.from_json(tensor.data, *layout, tensor.place)
+            continue
+        if len(binary) < (nbytes := layout.nbytes):
             raise InvalidParameter(
-                f"{tensor.place} takes {layout.nbytes} bytes, and {len(binary)} are left after the "
+                f"{tensor.place} takes {nbytes} bytes, and {len(binary)} are left after the "
                 "JSON, whose length Inference-Header-Content-Length must give"
             )
-        arrays[tensor.name] = from_bytes(binary[: layout.nbytes], layout)
-        binary = binary[layout.nbytes :]
+        arrays[tensor.name] = from_bytes(binary[:nbytes], layout)
+        binary = binary[nbytes:]
     if len(binary):
         raise InvalidParameter(f"the body ends with {len(binary)} bytes that belong to no tensor")
     return arrays
@@ -147,16 +161,18 @@ def encode(
     binary: Collection[str],
 ) -> Message:
     """Write `fields`, with `arrays` under `key`. The arrays named in `binary` follow the JSON."""
-    text = [dumps({**fields, key: []}).removesuffix(b"]}")]
+    headers = [describe(name, array.shape, array.dtype) for name, array in arrays.items()]
     tail = []
-    for index, (name, array) in enumerate(arrays.items()):
-        header = describe(name, array.shape, array.dtype)
-        if index:
-            text.append(b",")
+    for header, (name, array) in zip(headers, arrays.items(), strict=True):
         if name in binary:
             tail.append(to_bytes(array))
-            text.append(dumps(header | {"parameters": {"binary_data_size": len(tail[-1])}}))
-        else:
-            text += [dumps(header).removesuffix(b"}"), b',"data":', *elements.to_json(array), b"}"]
-    document = b"".join([*text, b"]}"])
+            header["parameters"] = {"binary_data_size": len(tail[-1])}
+    if len(tail) == len(arrays):
+        document = dumps({**fields, key: headers})
+    else:
+        text: list[Chunk] = [dumps({**fields, key: []}).removesuffix(b"]}")]
+        for index, (header, array) in enumerate(zip(headers, arrays.values(), strict=True)):
+            data = [] if "parameters" in header else [b',"data":', *elements.to_json(array)]
+            text += [b"," if index else b"", dumps(header).removesuffix(b"}"), *data, b"}"]
+        document = b"".join([*text, b"]}"])
     return Message([document, *tail], len(document) if tail else None)

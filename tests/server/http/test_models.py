@@ -232,7 +232,7 @@ def test_load_from_files(server, stock, model):
     for refused, words in (
         ({"config": "{}", "files": {"file:../1/model.onnx": scaler(5)}}, "unknown"),
         ({"config": "{}", "files": {"file:1/model.onnx": b"junk"}}, "ONNX"),
-        ({"config": '{"instance_group": []}'}, "instance_group"),
+        ({"config": '{"instance_groups": []}'}, "instance_groups"),
     ):
         with pytest.raises(InferenceServerException, match=words):
             stock.load_model(model, **refused)

@@ -11,6 +11,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.routing import Match
+from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
 from packwell.errors import InvalidParameter, NotFound
 from packwell.server import console
@@ -25,6 +26,9 @@ from packwell.wire.documents import brief
 
 # Paths are tried in turn, so those for inference go first.
 _ROUTES = sorted((r for section in SECTIONS for r in section), key=lambda r: r.role is not Role.RUN)
+_RAW_RUNS = [route for route in _ROUTES if route.role is Role.RUN and route.is_raw]
+# The service makes its own spans, for both transports.
+_NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 
 
 def create_app(settings: Settings, *, refuse_changes: str | None = None) -> FastAPI:
@@ -33,32 +37,53 @@ def create_app(settings: Settings, *, refuse_changes: str | None = None) -> Fast
     It installs no signal handler and sets up no logging. With `refuse_changes`, every change is
     answered with 409 and that message.
     """
-    return app_for(InferenceService(settings, refusal=refuse_changes), embedded=True)
+    return embedded_app(InferenceService(settings, refusal=refuse_changes))
 
 
-def app_for(service: InferenceService, *, embedded: bool = False) -> FastAPI:
-    """An `embedded` app opens the service itself. Any other is run by `launch`, under uvicorn."""
-
+def embedded_app(service: InferenceService) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        if embedded:  # Hosts such as Ray Serve take a started app for a ready one.
-            await asyncio.to_thread(service.open)
-            await asyncio.to_thread(service.wait_until_ready)
+        await asyncio.to_thread(service.open)
         try:
+            # Hosts such as Ray Serve take a started app for a ready one.
+            await asyncio.to_thread(service.wait_until_ready)
             yield
         finally:
             service.close()
 
+    app = _app(lifespan)
+    app.add_middleware(RequestMiddleware, service=service)
+    return app
+
+
+def standalone_app(service: InferenceService) -> ASGIApp:
+    """For `launch`. Inference skips FastAPI's layers, which take a sixth of a small request."""
+    app = _app(None)
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        for each in _RAW_RUNS if scope["method"] == "POST" else ():
+            if match := each.path_regex.match(scope["path"]):
+                scope["path_params"] = match.groupdict()
+                return await each.build().app(scope, receive, send)
+        return await app(scope, receive, send)
+
+    return RequestMiddleware(route, service, sends_views=True)
+
+
+def _app(lifespan: Lifespan[FastAPI] | None) -> FastAPI:
     app = _App(
-        title="packwell", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False
+        title="packwell",
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        telemetry=_NO_TELEMETRY,
     )
     # Relative, so that it works behind a proxy that adds a prefix which the app is not told of.
     docs = partial(get_swagger_ui_html, openapi_url="./openapi.json", title="packwell")
     app.add_route("/docs", lambda _: docs(), include_in_schema=False)
-    app.state.sends_views = not embedded
     app.router.routes[:0] = _ROUTES
     app.router.routes += console.routes()
-    app.add_middleware(RequestMiddleware, service=service)
     app.add_exception_handler(HTTPException, _unrouted)  # type: ignore[arg-type]
     return app
 

@@ -1,6 +1,6 @@
 """An HTTP request's body: held to its limits as it arrives, then inflated and split."""
 
-from collections import deque
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -16,6 +16,7 @@ from packwell.wire.tensors import JSON_LENGTH_HEADER
 
 # Kernels read the first tensor in place, so it starts on a cache line.
 _ALIGNMENT = 64
+_LIGHT_BYTES = 1 << 14
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,55 +57,58 @@ def check_size(size: int, settings: Settings, limit: str, what: str) -> None:
 
 
 class Body:
-    """Collects a body on the event loop. `payload` does the slow part, on another thread."""
+    """Collects a body on the event loop. `payload` does the slow part, and may be called again."""
 
     def __init__(self, headers: Mapping[str, str], settings: Settings) -> None:
         refuse_form(headers)
-        self._settings = settings
+        self._headers, self._settings = headers, settings
         self._media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         self._json_length = byte_count(headers, JSON_LENGTH_HEADER)
-        self._inflater = Inflater(headers.get("content-encoding", ""))
+        self._coding = headers.get("content-encoding", "")
+        self._is_compressed = bool(self._coding) and Inflater(self._coding).active
         self._declared = byte_count(headers, "content-length") or 0
-        self._chunks: deque[bytes] = deque()
-        self._size = 0
+        self._chunks: list[bytes] = []
+        self._joining = threading.Lock()
         self._head = b""
+        self.nbytes = 0
         self._check(self._declared)
         # Tensors of known length go straight to where they will be read, and so are held once.
         self._room: memoryview | None = None
         binary = self._json_length is not None or self._is_npy()
-        if binary and self._declared and not self._inflater.active:
+        if binary and self._declared > _LIGHT_BYTES and not self._is_compressed:
             self._room = self._make_room(self._declared)
 
     def add(self, chunk: bytes) -> None:
         if self._room is None:
             self._chunks.append(chunk)
         else:
-            self._room[self._size : self._size + len(chunk)] = chunk
-        self._size += len(chunk)
-        if not self._inflater.active:
-            self._look_at(chunk)
-        self._check(max(self._size, self._declared))
+            self._room[self.nbytes : self.nbytes + len(chunk)] = chunk
+        self.nbytes += len(chunk)
+        if len(self._head) < len(npy.MAGIC) and not self._is_compressed:
+            self._head += chunk[: len(npy.MAGIC)]
+        self._check(max(self.nbytes, self._declared))
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it takes only microseconds to get the JSON, and to parse it."""
+        handled = self.nbytes if self._room is None else self._json_length or 0
+        return handled <= _LIGHT_BYTES and not self._is_compressed
 
     def payload(self) -> Payload:
-        if self._inflater.active:
-            self._inflate()
+        if self._is_compressed:
+            return self._inflated().payload()
         if self._json_length is None and not self._is_npy():
-            document = b"".join(self._chunks)
-            self._chunks.clear()
+            self._chunks = [document := b"".join(self._chunks)]
             return Payload("document", document, memoryview(b""))
         split = self._json_length or 0
-        if split > self._size:
+        if split > self.nbytes:
             raise InvalidParameter(
-                f"Inference-Header-Content-Length is {split}; the body has only {self._size} bytes"
+                f"Inference-Header-Content-Length is {split}; the body has only {self.nbytes} bytes"
             )
         whole = self._whole()
         if split:
             return Payload("document", bytes(whole[:split]), whole[split:])
         return Payload("npy" if self._json_length is None else "raw", b"", whole)
-
-    def _look_at(self, chunk: bytes) -> None:
-        if len(self._head) < len(npy.MAGIC):
-            self._head += chunk[: len(npy.MAGIC)]
 
     def _is_npy(self) -> bool:
         return self._media_type == npy.MEDIA_TYPE or self._head.startswith(npy.MAGIC)
@@ -117,15 +121,15 @@ class Body:
             length = size if self._json_length is None else self._json_length
             check_size(length, self._settings, "max_json_bytes", "the JSON")
 
-    def _inflate(self) -> None:
-        compressed, self._chunks, self._size = self._chunks, deque(), 0
-        while compressed:
-            for piece in self._inflater.feed(compressed.popleft()):
-                self._chunks.append(piece)
-                self._size += len(piece)
-                self._look_at(piece)
-                self._check(self._size)
-        self._inflater.finish()
+    def _inflated(self) -> "Body":
+        """It is not kept: a body that waits is counted as it came."""
+        plain = {**self._headers, "content-encoding": "", "content-length": "0"}
+        body, inflater = Body(plain, self._settings), Inflater(self._coding)
+        for chunk in self._chunks:
+            for piece in inflater.feed(chunk):
+                body.add(piece)
+        inflater.finish()
+        return body
 
     def _make_room(self, size: int) -> memoryview:
         room = np.empty(size + _ALIGNMENT, np.uint8)
@@ -133,11 +137,14 @@ class Body:
         return room.data[start : start + size]
 
     def _whole(self) -> memoryview:
-        if self._room is not None:
-            return self._room[: self._size]
-        room, end = self._make_room(self._size), 0
-        while self._chunks:
-            chunk = self._chunks.popleft()
-            room[end : end + len(chunk)] = chunk
-            end += len(chunk)
-        return room
+        if self.nbytes <= _LIGHT_BYTES and self._room is None:
+            return memoryview(b"".join(self._chunks))
+        with self._joining:
+            if self._room is None:
+                room, end = self._make_room(self.nbytes), self.nbytes
+                while self._chunks:  # Each is freed as it is copied.
+                    chunk = self._chunks.pop()
+                    room[end - len(chunk) : end] = chunk
+                    end -= len(chunk)
+                self._room = room
+        return self._room[: self.nbytes]

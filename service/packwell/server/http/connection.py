@@ -13,6 +13,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from packwell.errors import Error, InvalidParameter, TooLarge
+from packwell.server.http.request import BODY_ARRIVED
 from packwell.server.http.response import HttpResponse
 from packwell.server.settings import LEAST_PROGRESS, Settings
 
@@ -77,10 +78,16 @@ class Connection(HttpToolsProtocol):
         if len(self.pipeline) >= _MOST_PIPELINED:
             raise httptools.HttpParserError("too many requests wait for their answers")
         super().on_headers_complete()
+        if self.cycle and self.scope["method"] == "POST" and self.cycle.scope is self.scope:
+            self.cycle.transport = _JoinedAnswer(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.scope[BODY_ARRIVED] = True  # type: ignore[literal-required]
+        super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._since = time.monotonic()
@@ -124,6 +131,27 @@ class Connection(HttpToolsProtocol):
                 b"content-length: %d\r\n\r\n%b" % (len(body), body)
             )
             self.transport.close()
+
+
+class _JoinedAnswer:
+    """One answer's transport. It sends the head with the body: a packet less for both ends."""
+
+    def __init__(self, transport: Any) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+        self._has_started = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._has_started and data.startswith(b"HTTP/1.1 200"):
+            self._head, self._has_started = data, True
+        elif self._head:
+            head, self._head = self._head, None
+            self._transport.writelines([head, data])
+        else:
+            self._transport.write(data)
 
 
 def _drop_longest_waiting(connections: Collection[Any], count: int) -> None:

@@ -1,7 +1,9 @@
 """Translates an inference between HTTP and `InferenceService`: JSON, binary, .npy or raw bytes."""
 
+import asyncio
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from packwell.errors import InvalidParameter
@@ -15,15 +17,17 @@ from packwell.server.inference import (
     InferenceResponse,
     OutputOptions,
     check_text_size,
-    is_batched,
     listed,
     title,
 )
+from packwell.server.scheduling import Urgency
+from packwell.server.signature import is_batched, outer_specs
 from packwell.store import Registration
 from packwell.wire import npy, tensors
 from packwell.wire.documents import brief, loads
 
 _FLOAT_TEXT_BYTES = 24  # the most that one element takes as JSON
+_KEPT_HEAD_BYTES = 1024
 
 
 class HttpCodec:
@@ -34,6 +38,10 @@ class HttpCodec:
         self._id: str | None = None
         self._is_npy = False
         self._binary: set[str] = set()
+        self.nbytes, self.is_light = request.body.nbytes, request.body.is_light
+
+    async def urgency(self) -> Urgency:
+        return self._urgency() if self.is_light else await asyncio.to_thread(self._urgency)
 
     def decode(self, registration: Registration) -> InferenceRequest:
         payload, query = self._request.body.payload(), self._request.query
@@ -41,8 +49,10 @@ class HttpCodec:
         parameters: dict[str, Any] = {}
         asked: list[tuple[str, Mapping[str, Any]]] = []
         if payload.form == "document":
-            document = loads(payload.document, self._schema)
-            arrays = tensors.decode(document.inputs, payload.binary, max_bytes)
+            repeats = len(payload.binary) and len(payload.document) <= _KEPT_HEAD_BYTES
+            parse = _parse_once if repeats else _parse
+            document, layouts = parse(payload.document, self._schema, max_bytes)
+            arrays = tensors.read(document.inputs, layouts, payload.binary)
             self._id, parameters = document.id, document.parameters or {}
             asked = [(output.name, output.parameters or {}) for output in document.outputs or ()]
         elif payload.form == "npy":
@@ -53,8 +63,9 @@ class HttpCodec:
             layout = _raw_layout(spec, registration, len(payload.binary))
             arrays = {spec.name: tensors.from_bytes(payload.binary, layout)}
 
-        names = [query["output"]] if query.get("output") else [s.name for s in registration.outputs]
-        asked = asked or [(name, {}) for name in names]
+        if not asked:
+            every = (spec.name for spec in outer_specs(registration, "output"))
+            asked = [(name, {}) for name in ([query["output"]] if query.get("output") else every)]
         if self._is_npy and len(asked) != 1:
             raise InvalidParameter(
                 f"{title(registration)} gives {listed(registration.outputs)}, and a .npy file "
@@ -72,7 +83,13 @@ class HttpCodec:
         else:
             encoded = self._document(response)
         accepted = self._request.headers.get("accept-encoding", "")
-        return encoded.prepare(accepted, keep_views=self._request.scope["app"].state.sends_views)
+        return encoded.prepare(accepted, keep_views=self._request.sends_views)
+
+    def _urgency(self) -> Urgency:
+        document = self._request.body.payload().document
+        if b'"priority"' in document or b'"timeout"' in document:
+            return Urgency.of(loads(document, self._schema).parameters or {})
+        return Urgency()
 
     def _document(self, response: InferenceResponse) -> HttpResponse:
         record, fields, text_bytes = response.registration, {}, 0
@@ -89,6 +106,17 @@ class HttpCodec:
             fields["id"] = self._id
         message = tensors.encode(fields, "outputs", response.outputs, self._binary)
         return HttpResponse(message.chunks, message.headers)
+
+
+def _parse(
+    text: bytes, schema: type[RunRequest], max_bytes: int
+) -> tuple[RunRequest, list[tensors.Layout]]:
+    document = loads(text, schema)
+    return document, tensors.sent_layouts(document.inputs, max_bytes)
+
+
+# The JSON before binary tensors holds no values, so clients send the same one again and again.
+_parse_once = lru_cache(512)(_parse)
 
 
 def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:

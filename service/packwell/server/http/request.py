@@ -1,10 +1,9 @@
 """One HTTP request: its headers, its query and its body as it arrives."""
 
 import asyncio
-import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from urllib.parse import parse_qs
 
 from starlette.types import Message, Receive, Scope
@@ -16,7 +15,9 @@ from packwell.server.inference_service import InferenceService
 from packwell.server.settings import LEAST_PROGRESS
 from packwell.wire.documents import brief
 
-_USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
+BODY_ARRIVED = "packwell.body_arrived"
+"""Our own server sets it in the scope. The body then cannot stall, and is spared a timer."""
+_NO_TIMER = nullcontext()
 # How long a refused request's body is read and thrown away, before its connection is closed.
 _LINGER_SECONDS = 5
 _LINGER_PAUSE_SECONDS = 0.25  # After this, a client that waits for leave to send is not sending.
@@ -26,22 +27,25 @@ class HttpRequest(RequestContext):
     """Made by the middleware, and completed by the route that matches."""
 
     body: Body
+    sends_views: bool
 
     def __init__(self, service: InferenceService, scope: Scope, receive: Receive) -> None:
-        self.headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in scope["headers"]}
-        given = self.headers.get("x-request-id", "")
-        super().__init__(given if _USABLE_ID.fullmatch(given) else None)
+        headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in scope["headers"]}
+        super().__init__(headers, (scope.get("client") or [None])[0])
         self.service = service
         self.scope = scope
-        self.peer: str | None = (scope.get("client") or [None])[0]
         self.path: dict[str, str] = {}
         self.query: dict[str, str] = {}
         self.route = "other"  # A metric's label, so it comes from a closed set.
-        self.error_code: str | None = None
         self.streams_body = False  # The handler reads it, so `disconnected` must not.
         self._receive = receive
         self._unread = True
         self._stalled = False
+
+    @property
+    def tenant(self) -> str:
+        """The name under which its bytes and its place in a queue are counted."""
+        return self.path.get("name", "")
 
     def read_query(self, *, join_repeats: bool) -> None:
         """With `join_repeats`, `a=4&a=6` is `a=4,6`: HTTP libraries write a pair that way."""
@@ -59,7 +63,7 @@ class HttpRequest(RequestContext):
         while self._unread:
             started = time.monotonic()
             try:
-                async with asyncio.timeout(left):
+                async with _NO_TIMER if BODY_ARRIVED in self.scope else asyncio.timeout(left):
                     message = await self._next()
             except TimeoutError:
                 self._stalled = True

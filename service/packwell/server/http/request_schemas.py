@@ -7,11 +7,10 @@ from pydantic import ConfigDict, Field
 from packwell.operators import OPERATORS
 from packwell.store.model_parts import MOST_PARTS, Digest
 from packwell.wire.documents import Document
-from packwell.wire.tensors import Tensor
+from packwell.wire.tensors import MAX_TENSORS, Tensor
 
 _WEIGHTS = {"name": "weights", "shape": [1, 2, 2, 1], "datatype": "FP32", "data": [1, 2, 3, 4]}
 _INPUT = {"name": "input", "shape": [1, 1, 2, 1], "datatype": "FP32"}
-_MAX_TENSORS = 1024
 
 
 def _example(**fields: Any) -> ConfigDict:
@@ -30,7 +29,7 @@ class OperatorDefinition(Document):
 class SetupRequest(Document):
     model_config = _example(inputs=[_INPUT])
 
-    inputs: list[Tensor] = Field(max_length=_MAX_TENSORS)
+    inputs: list[Tensor] = Field(max_length=MAX_TENSORS)
     parameters: dict[str, Any] | None = Field(None, description="An operator's setup options.")
 
 
@@ -47,7 +46,7 @@ class RunRequest(SetupRequest):
     model_config = _example(inputs=[_INPUT | {"data": [1, 10]}])
 
     id: str | None = Field(None, description="Echoed in the answer.")
-    outputs: list[RequestedOutput] | None = Field(None, max_length=_MAX_TENSORS)
+    outputs: list[RequestedOutput] | None = Field(None, max_length=MAX_TENSORS)
 
 
 class InferRequest(RunRequest):

@@ -1,26 +1,19 @@
 """The JSON that the routes and the command line give, made from the store's records."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NotRequired, cast
 
 from pydantic import with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.cache import CacheStats
-from packwell.operators import TensorSpec
+from packwell.server.protocol import TensorMetadata, tensors
 from packwell.store import Registration
-from packwell.wire.tensors import describe
 
 
 class Failure(TypedDict):
     error: str
     code: str
-
-
-class TensorMetadata(TypedDict):
-    name: str
-    shape: list[int]
-    datatype: str
 
 
 class OutputTensor(TensorMetadata):
@@ -99,10 +92,6 @@ class Cache(TypedDict):
     max_bytes: int | None
     restored: int
     rebuilt: int
-
-
-def tensors(specs: Iterable[TensorSpec]) -> list[TensorMetadata]:
-    return [cast(TensorMetadata, describe(s.name, s.shape, s.dtype)) for s in specs]
 
 
 def operator(record: Registration) -> Operator:

@@ -17,9 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from packwell.errors import InvalidParameter
 from packwell.server.access import Role
-from packwell.server.context import ClientLeft, current_request
+from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
 from packwell.server.http.body import Body
-from packwell.server.http.middleware import CLIENT_LEFT
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.inference_service import InferenceService
@@ -98,23 +97,23 @@ class Route(APIRoute):
         await _send(response, request, send)
 
     async def _respond(self, request: HttpRequest, scope: Scope) -> HttpResponse:
-        service, reserved = request.service, 0
+        service, tenant, reserved = request.service, request.tenant, 0
         service.authorize(self.role, request.headers, request.peer)
         if scope["query_string"]:
             self._read_query(request)
         try:
             if self.schema:
                 request.body = Body(request.headers, service.settings)
-                service.check_room(self.role)
+                service.check_room(self.role, tenant)
                 async for chunk in request.chunks():
                     request.body.add(chunk)
-                    service.buffers.reserve(len(chunk))
+                    service.buffers.reserve(tenant, len(chunk), reserved)
                     reserved += len(chunk)
             if self.raw:
                 return cast(HttpResponse, await self._handler(request))
             return await self._through_fastapi(request, scope)
         finally:
-            service.buffers.held -= reserved
+            service.buffers.release(tenant, reserved)
 
     def _read_query(self, request: HttpRequest) -> None:
         request.read_query(join_repeats=self.role is Role.RUN)
@@ -161,7 +160,7 @@ class LazyRoute(routing.Route):
     def __init__(self, line: str, handler: Callable[..., Any], role: Role, **options: Any) -> None:
         method, path = line.split()
         super().__init__(path, handler, methods=[method])
-        self.method, self.role = method, role
+        self.method, self.role, self.is_raw = method, role, "raw" in options
         self.build = cache(partial(Route, method, path, handler, role, **options))
         self.app = lambda scope, receive, send: self.build().app(scope, receive, send)
 
@@ -189,9 +188,9 @@ async def _send(response: HttpResponse, request: HttpRequest, send: Send) -> Non
         await response.send(send)
         return
     # The last message waits until the client has read the rest, so slow readers are counted.
-    buffers.held += size
+    buffers.hold(request.tenant, size)
     try:
         await response.send(send, more=True)
         await send({"type": "http.response.body", "body": b""})
     finally:
-        buffers.held -= size
+        buffers.release(request.tenant, size)

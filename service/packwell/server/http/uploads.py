@@ -59,7 +59,7 @@ async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
                 check_size(
                     reserved + len(piece), service.settings, "max_request_bytes", "the adapter"
                 )
-                service.buffers.reserve(len(piece))
+                service.buffers.reserve(request.tenant, len(piece), reserved)
                 reserved += len(piece)
                 yield piece
         inflater.finish()
@@ -73,7 +73,7 @@ async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
     except (MultiPartException, ValueError) as error:
         raise InvalidParameter(f"the multipart form cannot be read: {error}") from error
     finally:
-        service.buffers.held -= reserved
+        service.buffers.release(request.tenant, reserved)
     files = {}
     for field, part in form.multi_items():
         own = (part.filename or "").rpartition("/")[2] if isinstance(part, UploadFile) else ""

@@ -71,13 +71,13 @@ class MetricsRecorder:
         self._counters = SharedTable(_OTHER_ROWS, _COLUMNS)
         self._series = SharedTable(max_model_series + 1, _COLUMNS, 152)
         self._unreported = SharedTable(_MOST_MODELS, _COLUMNS, 152)
+        self._known_rows: dict[str, memoryview] = {}
         self._work_ns: defaultdict[str, int] = defaultdict(int)
         # The inference requests that each worker holds. Only that worker writes its cells.
         self.running, self.waiting = shared_words(workers), shared_words(workers)
 
-    def queue_length(self, worker: int, threads: int, admitted: int) -> None:
-        self.running[worker] = min(admitted, threads)
-        self.waiting[worker] = max(0, admitted - threads)
+    def queue_length(self, worker: int, running: int, waiting: int) -> None:
+        self.running[worker], self.waiting[worker] = running, waiting
 
     def request(self, method: str, route: str, status: int, ns: int) -> None:
         with self._lock:
@@ -151,7 +151,9 @@ class MetricsRecorder:
         return report
 
     def _row(self, key: str) -> memoryview:
-        return self._counters[self._counters.add(key)]
+        if (row := self._known_rows.get(key)) is None:  # No row of this table is ever removed.
+            row = self._known_rows[key] = self._counters[self._counters.add(key)]
+        return row
 
     def _rows_of(self, served: Versioned) -> Sequence[memoryview]:
         key, series, unreported = _key(served), self._series, self._unreported

@@ -6,6 +6,7 @@ import numpy as np
 from fastapi import Depends
 from typing_extensions import TypedDict
 
+from packwell.server import protocol
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.inference_codec import HttpCodec
@@ -69,7 +70,7 @@ async def set_up_operator(
     """Check a shape, and build its plan ahead of traffic. Tensors need no data."""
     layouts = tensors.layouts(body.inputs, request.service.settings.max_request_bytes)
     plan = await request.service.set_up(name, layouts, request.query | (body.parameters or {}))
-    return {"outputs": schemas.tensors(plan.outputs), "path": plan.path}
+    return {"outputs": protocol.tensors(plan.outputs), "path": plan.path}
 
 
 @routes.add(f"POST {ONE}/run", Role.RUN, raw=_run_signature, response_model=schemas.RunResult)

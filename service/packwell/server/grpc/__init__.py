@@ -1,0 +1,1 @@
+"""The protocol's gRPC service. Like `http`, it only translates for `InferenceService`."""

@@ -1,0 +1,130 @@
+"""The Open Inference Protocol's descriptions, as the plain data that both transports send."""
+
+from collections.abc import Iterable
+from typing import Any, cast
+
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
+
+from packwell import __version__
+from packwell.operators import TensorSpec
+from packwell.server.metrics.recorder import Series
+from packwell.server.model_manager import IndexEntry
+from packwell.server.signature import is_batched, outer_specs
+from packwell.store import Registration
+from packwell.store.model_config import ANY_BATCH, Side
+from packwell.wire.datatypes import datatype_of
+from packwell.wire.tensors import describe
+
+EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "schedule_policy",
+    "statistics",
+]
+
+
+class ServerMetadata(TypedDict):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(TypedDict):
+    name: str
+    shape: list[int]
+    datatype: str
+
+
+class ModelMetadata(TypedDict):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class IndexRow(TypedDict):
+    name: str
+    version: str
+    state: str
+    reason: str
+
+
+def server_metadata() -> ServerMetadata:
+    return {"name": "packwell", "version": __version__, "extensions": EXTENSIONS}
+
+
+def tensors(specs: Iterable[TensorSpec]) -> list[TensorMetadata]:
+    return [cast(TensorMetadata, describe(s.name, s.shape, s.dtype)) for s in specs]
+
+
+def model_metadata(record: Registration, versions: Iterable[int]) -> ModelMetadata:
+    return {
+        "name": record.name,
+        "versions": [str(number) for number in versions],
+        "platform": _platform(record),
+        "inputs": tensors(outer_specs(record, "input")),
+        "outputs": tensors(outer_specs(record, "output")),
+    }
+
+
+def model_config(record: Registration) -> dict[str, Any]:
+    return {
+        "name": record.name,
+        "platform": _platform(record),
+        "backend": "packwell",
+        "version_policy": {"all": {}},
+        "max_batch_size": record.config.get("max_batch_size", ANY_BATCH * is_batched(record)),
+        "input": _tensor_configs(record, "input"),
+        "output": _tensor_configs(record, "output"),
+        **record.config.get("reported", {}),
+    }
+
+
+def index(entries: Iterable[IndexEntry], only_ready: bool) -> list[IndexRow]:
+    states = {True: "READY", False: "UNAVAILABLE"}
+    return [
+        {"name": name, "version": str(version), "state": states[ready], "reason": reason}
+        for name, version, ready, reason in entries
+        if ready or not only_ready
+    ]
+
+
+def statistics(record: Registration, series: Series) -> dict[str, Any]:
+    phases = series.phases._asdict()
+    return {
+        "name": record.name,
+        "version": str(record.version),
+        "last_inference": series.last_ms,
+        "inference_count": series.batch_rows,
+        "execution_count": series.count,
+        "inference_stats": {
+            "success": {"count": series.count, "ns": series.ns},
+            "fail": {"count": series.failures, "ns": series.failure_ns},
+            **{phase: {"count": series.count, "ns": ns} for phase, ns in phases.items()},
+            # Triton's cache of responses, which packwell does not have.
+            "cache_hit": {"count": 0, "ns": 0},
+            "cache_miss": {"count": 0, "ns": 0},
+        },
+        "response_stats": {},
+        "batch_stats": [],
+        "memory_usage": [{"type": "CPU", "id": 0, "byte_size": record.bytes}],
+    }
+
+
+def _platform(record: Registration) -> str:
+    return "onnx_onnxv1" if record.kind == "model" else "packwell_operator"
+
+
+def _tensor_configs(record: Registration, side: Side) -> list[dict[str, Any]]:
+    batch, listed, made = is_batched(record), record.config.get(side, {}), []
+    for name, dtype, shape in outer_specs(record, side):
+        own: dict[str, Any] = dict(listed.get(name, {}))
+        tensor: dict[str, Any] = {"name": name, "data_type": f"TYPE_{datatype_of(dtype)}"}
+        tensor["dims"] = shape[batch:]
+        if "reshape" in own:
+            tensor["reshape"] = {"shape": own["reshape"][batch:]}
+        made.append(tensor | {key: own[key] for key in ("format", "label_filename") if key in own})
+    return made
