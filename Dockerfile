@@ -20,6 +20,7 @@ COPY docker/healthcheck.py /opt/packwell/healthcheck.py
 ENV PATH=/opt/packwell/bin:/usr/local/bin:/usr/bin:/bin \
     PACKWELL_HOST=0.0.0.0 \
     PACKWELL_PORT=8080 \
+    PACKWELL_GRPC_PORT=8081 \
     PACKWELL_STORE=/var/lib/packwell/store \
     PACKWELL_CODE_CACHE=/var/lib/packwell/code
 
@@ -28,7 +29,7 @@ USER 10001:10001
 # Temporary files go to the working directory when /tmp is read-only.
 WORKDIR /var/lib/packwell
 VOLUME /var/lib/packwell
-EXPOSE 8080
+EXPOSE 8080 8081
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s CMD ["python", "-S", "/opt/packwell/healthcheck.py"]
 STOPSIGNAL SIGTERM
 ENTRYPOINT ["packwell"]

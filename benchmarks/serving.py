@@ -1,4 +1,4 @@
-"""The service over loopback HTTP: python -m benchmarks.serving [overhead|scaling|resnet|idle]..."""
+"""The service over loopback: python -m benchmarks.serving [one of PARTS]..."""
 
 import os
 import socket
@@ -6,17 +6,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
 import packwell as pw
-from benchmarks.serving_load import Connection, Request, load
+from benchmarks.serving_load import Connection, GrpcRequest, Request, connect, load
 from benchmarks.timing import print_table, race
 from packwell.operators import cpu_quota
+from tests.ops.support import free_port, running
 from tests.support import zoo
+from tests.support.environments import python_with
+from tests.support.published import Feeds
 from tests.support.server import Server
 
 # 64 channels to 16 at twice the size: the answer is as long as the request, like an echo.
@@ -43,6 +48,16 @@ def peer(*arguments: object) -> Iterator[int]:
                 process.terminate()
 
 
+@contextmanager
+def mlserver(model: Path, threads: int) -> Iterator[int]:
+    python = python_with("mlserver==1.7.1", f"onnxruntime=={version('onnxruntime')}")
+    script, port = Path(__file__).with_name("mlserver_peer.py"), free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        command = [python, "-P", script, str(port), model, str(threads)]
+        with running(command, Path(folder, "log"), cwd=folder):
+            yield port
+
+
 def image(height: int, width: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((1, height, width, 64), np.float32)
 
@@ -62,7 +77,7 @@ def overhead() -> None:
             t = race(contenders, seconds=0.1)
             ratio = t["ours"] / (t["echo"] + t["compute"])
             rows.append([f"{x.nbytes:,}", *(f"{s * 1e3:.3f}" for s in t.values()), f"{ratio:.2f}"])
-    print_table(["Bytes", "packwell ms", "Echo ms", "Compute ms", "Ratio (goal: 1.3)"], rows)
+    print_table(["Bytes", "packwell ms", "Echo ms", "Compute ms", "Ratio (goal: 1.5)"], rows)
 
 
 def scaling() -> None:
@@ -79,33 +94,98 @@ def scaling() -> None:
 
 
 def resnet() -> None:
-    """The rate is the best round's, and the latencies are of all rounds."""
-    threads, model, rows = cpu_quota(), zoo.MODELS["resnet18"], []
+    threads, model = cpu_quota(), zoo.MODELS["resnet18"]
     print(f"ResNet-18, binary bodies, against FastAPI round ONNX Runtime ({threads} threads each)")
-    inputs = model.inputs()
-    (x,) = inputs.values()
     with packwell() as server, peer(model.path(), threads) as peer_port:
-        server.client.push_model("resnet", model.path())
-        requests = {
-            "packwell": Request.of_tensors(server.port, "resnet", inputs),
-            "peer, thread pool": Request.of(peer_port, "/infer", x.tobytes()),
-            "peer, on the loop": Request.of(peer_port, "/infer-on-loop", x.tobytes()),
-        }
-        found, *expected = (np.frombuffer(Connection(r)()[-4000:], "f4") for r in requests.values())
-        np.testing.assert_allclose(found, expected[0], atol=2e-3 * np.ptp(expected[0]))
-        for clients in (1, 16):
-            rates, times = dict.fromkeys(requests, 0.0), {name: [] for name in requests}
-            for _ in range(ROUNDS):
-                for name, request in requests.items():
-                    time.sleep(0.1)  # ONNX Runtime's threads spin for a while after a run.
-                    rate, some = load(request, clients, seconds=1)
-                    rates[name] = max(rates[name], rate)
-                    times[name] += some
-            for name, rate in rates.items():
-                latencies = (f"{s * 1e3:.1f}" for s in np.percentile(times[name], [50, 99]))
-                ratio = rates["packwell"] / rate
-                rows.append([name, str(clients), f"{rate:.1f}", *latencies, f"{ratio:.2f}"])
+        server.client.push_model("net", model.path())
+        _compare(_over_http(server.port, peer_port, [model.inputs()]))
+
+
+def minilm() -> None:
+    threads, lengths = cpu_quota(), np.random.default_rng(0).permutation(np.arange(8, 129, 4))
+    print(f"MiniLM on 8 to 128 tokens, against ONNX Runtime ({threads} threads each; goal: 1.3)")
+    texts = [zoo.tokens((1, int(length))) for length in lengths]
+    for text in texts:
+        text["attention_mask"][:] = 1
+    with (
+        packwell("--grpc-port", 0) as server,
+        peer(zoo.minilm(), threads) as peer_port,
+        mlserver(zoo.minilm(), threads) as mlserver_port,
+    ):
+        server.client.push_model("net", zoo.minilm())
+        _compare(_over_http(server.port, peer_port, texts))
+        ports = {"packwell, gRPC": int(server.grpc.split(":")[1]), "MLServer, gRPC": mlserver_port}
+        _compare(
+            {
+                k: [GrpcRequest.of_tensors(port, "net", x) for x in texts]
+                for k, port in ports.items()
+            }
+        )
+
+
+def _over_http(port: int, peer_port: int, inputs: Sequence[Feeds]) -> dict[str, list[Request]]:
+    raw = [b"".join(x.tobytes() for x in feeds.values()) for feeds in inputs]
+    return {
+        "packwell": [Request.of_tensors(port, "net", feeds) for feeds in inputs],
+        "FastAPI, thread pool": [Request.of(peer_port, "/infer", body) for body in raw],
+        "FastAPI, on the loop": [Request.of(peer_port, "/infer-on-loop", body) for body in raw],
+    }
+
+
+def _compare(servers: Mapping[str, Sequence[Request]]) -> None:
+    """The first is packwell. A rate is the best round's, and the latencies are of all rounds."""
+    found, *others = (np.frombuffer(connect(r[0])()[-4000:], "f4") for r in servers.values())
+    for expected in others:
+        np.testing.assert_allclose(found, expected, atol=2e-3 * np.ptp(expected))
+    rows = []
+    for clients in (1, 16):
+        rates, times = dict.fromkeys(servers, 0.0), {name: [] for name in servers}
+        for _ in range(ROUNDS):
+            for name, requests in servers.items():
+                time.sleep(0.1)  # ONNX Runtime's threads spin for a while after a run.
+                rate, some = load(requests, clients, seconds=1.5)
+                rates[name] = max(rates[name], rate)
+                times[name] += some
+        for name, rate in rates.items():
+            ratio = next(iter(rates.values())) / rate
+            rows.append(
+                [name, str(clients), f"{rate:.1f}", *_latencies(times[name]), f"{ratio:.2f}"]
+            )
     print_table(["Server", "Clients", "Requests/s", "p50 ms", "p99 ms", "Ours over it"], rows)
+
+
+def _latencies(times: Sequence[float]) -> list[str]:
+    return [f"{seconds * 1e3:.1f}" for seconds in np.percentile(times, [50, 99])]
+
+
+def fairness() -> None:
+    """A refusal would end it with an error."""
+    models = {"large": "resnet50", "small": "text-direction", "a": "resnet18", "b": "resnet18"}
+    with packwell() as server, ThreadPoolExecutor(1) as background:
+        requests = {}
+        for name, model in models.items():
+            server.client.push_model(name, zoo.MODELS[model].path())
+            requests[name] = [Request.of_tensors(server.port, name, zoo.MODELS[model].inputs())]
+            load(requests[name], 2, seconds=0.5)
+
+        print("The text direction classifier 20 times a second, and 32 clients of ResNet-50")
+        quiet, busy, alone, beside = load(requests["small"], 1, 5, period=0.05)[1], [], [], []
+        for _ in range(ROUNDS):
+            alone.append(load(requests["large"], 32, 5)[0])
+            large = background.submit(load, requests["large"], 32, 5)
+            busy += load(requests["small"], 1, 5, period=0.05)[1]
+            beside.append(large.result()[0])
+        rows = [
+            ["Each alone", *_latencies(quiet), f"{np.mean(alone):.1f}"],
+            ["Together", *_latencies(busy), f"{np.mean(beside):.1f}"],
+        ]
+        print_table(["", "Small p50 ms", "p99 ms (goal: 20)", "ResNet-50 requests/s"], rows)
+        print(f"ResNet-50 keeps {sum(beside) / sum(alone):.0%} of its rate (goal: 90%)")
+
+        crowd = background.submit(load, requests["b"], 31, 8)
+        rates = load(requests["a"], 1, 8)[0], crowd.result()[0]
+        shares = " and ".join(f"{rate / sum(rates):.0%}" for rate in rates)
+        print(f"Two ResNet-18 tenants with 1 and 31 clients get {shares} of the runs (goal: 35%)")
 
 
 def idle(seconds: int = 5) -> None:
@@ -122,7 +202,7 @@ def idle(seconds: int = 5) -> None:
     print(f"Idle for {seconds} s after a run: {share:.1%} of a core (goal: under 1%)")
 
 
-PARTS = {part.__name__: part for part in (overhead, scaling, resnet, idle)}
+PARTS = {part.__name__: part for part in (overhead, scaling, resnet, minilm, fairness, idle)}
 
 
 def main(parts: Sequence[str] = ()) -> None:

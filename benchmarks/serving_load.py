@@ -3,13 +3,18 @@
 import re
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from typing import NamedTuple
 
+import grpc
 import numpy as np
+from tritonclient.grpc import service_pb2
 
 from packwell.wire import tensors
+
+_GRPC_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
 
 class Request(NamedTuple):
@@ -35,16 +40,16 @@ class Request(NamedTuple):
 
 
 class Connection:
-    """Sends one request again and again, and reads each answer into one buffer."""
+    """Sends its requests in turn, and reads each answer into one buffer. A refusal is an error."""
 
-    def __init__(self, request: Request) -> None:
-        self._data = request.data
-        self._socket = socket.create_connection(("127.0.0.1", request.port))
+    def __init__(self, *requests: Request) -> None:
+        self._requests = cycle(requests)
+        self._socket = socket.create_connection(("127.0.0.1", requests[0].port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._buffer = memoryview(bytearray(1 << 16))
 
     def __call__(self) -> memoryview:
-        self._socket.sendall(self._data)
+        self._socket.sendall(next(self._requests).data)
         received = b""
         while b"\r\n\r\n" not in received:
             piece = self._socket.recv(4096)
@@ -64,18 +69,52 @@ class Connection:
         self._socket.close()
 
 
-def load(request: Request, clients: int, seconds: float) -> tuple[float, list[float]]:
-    """Requests a second from clients that never pause, and each request's time."""
+class GrpcRequest(Request):
+    @classmethod
+    def of_tensors(cls, port: int, name: str, arrays: Mapping[str, np.ndarray]) -> "Request":
+        message = service_pb2.ModelInferRequest(
+            model_name=name,
+            inputs=[tensors.describe(key, x.shape, x.dtype) for key, x in arrays.items()],
+            raw_input_contents=[x.tobytes() for x in arrays.values()],
+        )
+        return cls(port, message.SerializeToString())
 
-    def client(connection: Connection) -> list[float]:
+
+class GrpcConnection:
+    """As `Connection`. It gives the first output's bytes."""
+
+    def __init__(self, *requests: Request) -> None:
+        self._requests = cycle(requests)
+        channel = grpc.insecure_channel(f"127.0.0.1:{requests[0].port}", _GRPC_OPTIONS)
+        self._infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        self.close = channel.close
+
+    def __call__(self) -> bytes:
+        answer = self._infer(next(self._requests).data, timeout=300, wait_for_ready=True)
+        return service_pb2.ModelInferResponse.FromString(answer).raw_output_contents[0]
+
+
+def connect(*requests: Request) -> Connection | GrpcConnection:
+    return (GrpcConnection if isinstance(requests[0], GrpcRequest) else Connection)(*requests)
+
+
+def load(
+    requests: Sequence[Request], clients: int, seconds: float, period: float = 0
+) -> tuple[float, list[float]]:
+    """Requests a second, and each one's time. A client sends at most one in each `period`."""
+
+    def client(connection: Connection | GrpcConnection) -> list[float]:
         times = []
         while (sent := time.perf_counter()) < started + seconds:
             connection()
             times.append(time.perf_counter() - sent)
+            if times[-1] < period:
+                time.sleep(period - times[-1])
         connection.close()
         return times
 
-    connections = [Connection(request) for _ in range(clients)]
+    starts = (n * len(requests) // clients for n in range(clients))
+    connections = [connect(*requests[n:], *requests[:n]) for n in starts]
     with ThreadPoolExecutor(clients) as threads:
         started = time.perf_counter()
         times = [each for some in threads.map(client, connections) for each in some]

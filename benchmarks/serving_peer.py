@@ -1,7 +1,8 @@
 """What packwell is timed against: python -m benchmarks.serving_peer SOCKET [MODEL N]
 
-/echo gives back its body. /infer runs MODEL on raw floats, in ONNX Runtime with N threads, from
-FastAPI's thread pool. /infer-on-loop does so from the event loop, which saves a thread switch.
+/echo gives back its body. /infer runs MODEL on its inputs' raw bytes, in ONNX Runtime with N
+threads, from FastAPI's thread pool. /infer-on-loop does so from the event loop, which saves a
+thread switch.
 """
 
 import socket
@@ -26,11 +27,13 @@ def add_model(path: str, threads: int) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options)
-    name = session.get_inputs()[0].name
+    names = [each.name for each in session.get_inputs()]
+    is_text = "input_ids" in names
+    dtype, shape = (np.int64, (len(names), 1, -1)) if is_text else (np.float32, (1, 1, 3, 224, 224))
 
     def run(body: bytes) -> Response:
-        x = np.frombuffer(body, np.float32).reshape(1, 3, 224, 224)
-        return Response(session.run(None, {name: x})[0].tobytes())
+        feeds = dict(zip(names, np.frombuffer(body, dtype).reshape(shape), strict=True))
+        return Response(session.run(None, feeds)[0].tobytes())
 
     @app.post("/infer")
     async def infer(request: Request) -> Response:

@@ -8,7 +8,7 @@ services:
     environment:
       PACKWELL_ADMIN_TOKEN: ${PACKWELL_ADMIN_TOKEN:?choose a secret; it guards every change}
       PACKWELL_TOKEN: # Passed on, if it is set.
-    ports: ["127.0.0.1:8080:8080"]
+    ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081"] # HTTP and gRPC
     volumes: ["packwell:/var/lib/packwell"]
     read_only: true
     cap_drop: [ALL]

@@ -3,10 +3,10 @@ kind: ServingRuntime
 metadata:
   name: packwell
 spec:
-  # Not selected automatically: packwell runs convolutional models, not all of ONNX.
+  # Not selected automatically: packwell does not run all of ONNX.
   supportedModelFormats:
     - {name: onnx, version: "1", autoSelect: false}
-  protocolVersions: [v2]
+  protocolVersions: [v2, grpc-v2]
   annotations:
     prometheus.kserve.io/port: "8080"
     prometheus.kserve.io/path: /metrics
@@ -27,11 +27,11 @@ spec:
       env:
         # Stated, or a Service named packwell would set it to a URL.
         - {name: PACKWELL_PORT, value: "8080"}
+        - {name: PACKWELL_GRPC_PORT, value: "8081"}
         # KServe allows a pod 30 s to stop.
         - {name: PACKWELL_SHUTDOWN_DELAY, value: "5"}
         - {name: PACKWELL_DRAIN_TIMEOUT, value: "20"}
-      ports:
-        - {containerPort: 8080, protocol: TCP}
+      # No `ports`: KServe routes to one, 8080 by default, and an InferenceService may name 8081.
       resources:
         requests: {cpu: "2", memory: 1Gi}
         limits: {cpu: "2", memory: 4Gi}

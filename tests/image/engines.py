@@ -105,6 +105,7 @@ class Buildah:
         port = free_port()
         # The container has the host's network, so it must not listen on every address.
         environment = {**environment, "PACKWELL_HOST": "127.0.0.1", "PACKWELL_PORT": port}
+        environment["PACKWELL_GRPC_PORT"] = 0  # These containers share the machine's network.
         config = self.config(tag)
         process = subprocess.Popen(
             self._command(tag, config["Entrypoint"] + config["Cmd"], environment)

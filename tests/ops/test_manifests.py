@@ -15,6 +15,7 @@ import yaml
 from packwell.server import Settings
 from packwell.store import pack
 from tests.ops.support import ROOT, examples, program, run, shell_environment
+from tests.server.grpc.support import client_of
 from tests.server.samples import IMAGE, scaler
 from tests.support import zoo
 from tests.support.server import Server
@@ -31,13 +32,17 @@ def manifest(path):
 POD = manifest("kubernetes/base/deployment.yaml")["spec"]["template"]
 RUNTIME = manifest("kserve/serving-runtime.yaml")
 SERVICE = manifest("kserve/inference-service.yaml")
+GRPC_SERVICE = manifest("kserve/grpc/inference-service.yaml")
 
 
 def relocated(container, root):
     """The container as a test can run it: its absolute paths lie under `root`."""
     text = re.sub("/(opt|mnt|var)/", rf"{root}/\1/", json.dumps(container))
     container = json.loads(text.replace("{{.Name}}", SERVICE["metadata"]["name"]))
-    return container, {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    env = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    ports = container.get("ports") or GRPC_SERVICE["spec"]["predictor"]["model"]["ports"]
+    assert int(env["PACKWELL_GRPC_PORT"]) == ports[-1]["containerPort"]
+    return container, env | {"PACKWELL_GRPC_PORT": "0"}
 
 
 def assert_healthy(server, container):
@@ -46,6 +51,8 @@ def assert_healthy(server, container):
     for probe in probes:
         assert server.http.get(probe["httpGet"]["path"]).status_code == 200
     np.testing.assert_array_equal(server.client.infer("net", IMAGE)["scaled"], 2 * IMAGE)
+    with client_of(server) as client:
+        assert client.is_server_ready()
 
 
 def test_the_deployments_settings_serve_a_packed_store_and_pass_its_probes(tmp_path):
@@ -130,7 +137,7 @@ def test_kustomize_builds_valid_resources_that_find_each_other(folder, image, tm
     assert container["image"] == image
     assert service["selector"] == pod["metadata"]["labels"]
     assert resources["PodDisruptionBudget"]["spec"]["selector"] == deployment["spec"]["selector"]
-    assert service["ports"][0]["targetPort"] == container["ports"][0]["name"]
+    assert [p["targetPort"] for p in service["ports"]] == [p["name"] for p in container["ports"]]
     target = resources["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]
     assert target["name"] == deployment["metadata"]["name"]
     mounted = {mount["name"] for mount in container["volumeMounts"]}
@@ -168,6 +175,8 @@ def assert_is(value, kind, types):
         assert isinstance(value, list if inner[1] else dict)
         for part in value if inner[1] else value.values():
             assert_is(part, inner[1] or inner[2], types)
+    elif kind == "V1ContainerPort":
+        assert_is({"name": "any", "ports": [value]}, "V1Container", types)
     elif kind in ("V1ObjectMeta", "V1Container", "V1Volume"):  # Kubernetes's own.
         places = {"V1Container": {"containers": [value]}, "V1Volume": {"volumes": [value]}}
         metadata = value if kind == "V1ObjectMeta" else {}
@@ -178,7 +187,9 @@ def assert_is(value, kind, types):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("resource", [RUNTIME, SERVICE], ids=lambda each: each["kind"])
+@pytest.mark.parametrize(
+    "resource", [RUNTIME, SERVICE, GRPC_SERVICE], ids=["runtime", "http", "grpc"]
+)
 def test_the_kserve_resources_fit_their_schemas(resource, kserve_fields):
     kind = resource["apiVersion"].split("/")[1].capitalize() + resource["kind"]
     assert_is(resource, kind, kserve_fields)

@@ -10,8 +10,9 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """One server with the default settings. Tests keep apart by their `name` and `cache`."""
-    with Server(tmp_path_factory.mktemp("shared") / "store", "--threads", 2) as running:
+    """One server with the default limits. Tests keep apart by their `name` and `cache`."""
+    store = tmp_path_factory.mktemp("shared") / "store"
+    with Server(store, "--threads", 2, "--grpc-port", 0) as running:
         yield running
 
 

@@ -1,11 +1,14 @@
-"""A busy server: the bounded queue, clients that leave, and draining."""
+"""A busy server: the bounded queue, its order, clients that leave, and draining."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from packwell.server.scheduling import Urgency
+from tests.graph.models import Net
 from tests.server import gated, samples
 from tests.server.samples import INPUT, OUTPUT, assert_refused
 from tests.support.server import PATIENCE, Server, wait_until
@@ -111,3 +114,73 @@ def test_sigterm_drains(tmp_path, workers):
         for answer in admitted:
             np.testing.assert_array_equal(answer.result(), OUTPUT)
         assert server.process.wait(PATIENCE) == 0
+
+
+def infer(server, model="up", **parameters):
+    body = {"inputs": [samples.tensor("input", INPUT)], "parameters": parameters}
+    return server.http.post(f"/v2/models/{model}/infer", json=body)
+
+
+def test_a_timeout_that_passes_in_the_queue(busy):
+    before = busy.metric("packwell_inferences_total", model="up")
+    with ThreadPoolExecutor(2) as clients, gated.closed(busy.env["GATE"]):
+        running = clients.submit(infer, busy, timeout=1)
+        wait_for_load(busy, 1, 0)
+        patient = clients.submit(infer, busy, timeout=PATIENCE * 10**6)
+        wait_for_load(busy, 1, 1)
+        assert_refused(infer(busy, timeout=2000), 503, "2000 microseconds", code="timed_out")
+    assert [each.result().status_code for each in (running, patient)] == [200, 200]
+    assert busy.metric("packwell_inferences_total", model="up") == before + 2
+
+
+def test_priority_decides_who_runs_next(busy):
+    def logged():
+        ids = [event["request_id"] for event in busy.events("request")]
+        return [each for each in ids if each.startswith("priority-")]
+
+    def send(priority):
+        body = {"inputs": [samples.tensor("input", INPUT)], "parameters": {"priority": priority}}
+        headers = {"X-Request-Id": f"priority-{priority}"}
+        busy.http.post("/v2/models/up/infer", json=body, headers=headers).raise_for_status()
+
+    with ThreadPoolExecutor(3) as clients, gated.closed(busy.env["GATE"]):
+        for waiting, priority in enumerate((3, 2, 1)):
+            clients.submit(send, priority)
+            wait_for_load(busy, 1, waiting)
+    wait_until(lambda: len(logged()) == 3)
+    assert logged() == ["priority-3", "priority-1", "priority-2"]
+
+
+def test_overload_refuses_the_tenant_that_fills_the_queue(busy, name):
+    samples.create_upsampler(busy.client, name)
+    with ThreadPoolExecutor(5) as clients, gated.closed(busy.env["GATE"]):
+        greedy = []
+        for waiting in range(3):
+            greedy.append(clients.submit(infer, busy))
+            wait_for_load(busy, 1, waiting)
+        time.sleep(0.1)  # The held run becomes a long one, which another model's may pass.
+        modest = [clients.submit(infer, busy, name)]
+        wait_for_load(busy, 2, 2)
+        modest.append(clients.submit(infer, busy, name))
+        assert_refused(greedy.pop().result(), 503, "queue is full")
+    assert [each.result().status_code for each in (*greedy, *modest)] == [200] * 4
+
+
+@pytest.mark.parametrize("value", [-1, "soon", None, True, [1], 1.5, 10**30])
+def test_a_priority_or_a_timeout_that_is_no_count_has_no_effect(value):
+    assert Urgency.of({"priority": value, "timeout": value}) == Urgency()
+
+
+def test_a_count_may_be_written_as_text():
+    assert Urgency.of({"priority": "2", "timeout": 5e3}) == Urgency(2, 5000)
+
+
+def test_a_request_like_a_quick_one_may_still_take_long(server, name):
+    """Quick requests run on the event loop, under a budget that this one passes."""
+    net = Net()
+    total = net.ReduceSum(net.Range(0, net.input(np.int64(0), "n"), 1), keepdims=0)
+    server.client.push_model(name, net.file(total))
+    for n in [3] * 20 + [5_000_000, 3]:
+        assert server.client.infer(name, np.array(n))[total] == n * (n - 1) // 2
+    assert server.metric("packwell_inferences_total", model=name) == 22
+    assert server.metric("packwell_inference_failures_total", model=name) == 0

@@ -36,7 +36,7 @@ def wait_until(condition, what="the condition", timeout=PATIENCE):
 
 def clean_environment(**extra):
     """This process's environment, less the settings of whoever runs the tests."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith("PACKWELL_")}
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("PACKWELL_", "OTEL_"))}
     if "PACKWELL_CODE_CACHE" in os.environ:
         kept["PACKWELL_CODE_CACHE"] = os.environ["PACKWELL_CODE_CACHE"]
     return kept | extra

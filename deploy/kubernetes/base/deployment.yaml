@@ -26,6 +26,7 @@ spec:
         - name: packwell
           image: my-models:v1
           env:
+            - {name: PACKWELL_GRPC_PORT, value: "8081"}
             - {name: PACKWELL_STORE, value: /opt/packwell-store}
             - {name: PACKWELL_READ_ONLY, value: "true"}
             - {name: PACKWELL_SCRATCH, value: /var/lib/packwell/scratch}
@@ -36,6 +37,7 @@ spec:
                 secretKeyRef: {name: packwell, key: token, optional: true}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: grpc, containerPort: 8081}
           resources:
             # The CPU limit sets the number of compute threads.
             requests: {cpu: "2", memory: 1Gi}

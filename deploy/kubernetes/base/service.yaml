@@ -7,3 +7,4 @@ spec:
   selector: {app.kubernetes.io/name: packwell}
   ports:
     - {name: http, port: 8080, targetPort: http}
+    - {name: grpc, port: 8081, targetPort: grpc, appProtocol: kubernetes.io/h2c}

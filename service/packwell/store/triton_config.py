@@ -103,6 +103,8 @@ class TritonConfig:
         if message.name not in ("", record.name):
             self.problems[f"name is {brief(message.name)}; the model's is {record.name!r}"] = None
         fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
+        if specific := list(message.version_policy.specific.versions):
+            fields["version_policy"]["specific"]["versions"] = specific  # Numbers, not their text.
         config: ModelConfig = {
             "reported": {"version_policy": {"latest": {"num_versions": 1}}}
             | {name: fields[name] for name in _REPORTED if name in fields},

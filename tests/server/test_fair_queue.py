@@ -1,0 +1,100 @@
+"""The order of the queue, on a simulated clock and cores that running jobs share evenly."""
+
+from collections import Counter
+
+import pytest
+
+from packwell.server.fair_queue import FairQueue, Job
+
+MS = 1_000_000
+
+
+def simulate(tenants, threads=2, seconds=20):
+    """Each tenant has clients that never pause, and a cost. Gives their shares and latencies."""
+    queue, left, done = FairQueue(threads, 1000), {}, Counter()
+    latencies, step = {name: [] for name in tenants}, MS // 2
+
+    def send(name, now):
+        queue.add(job := Job(name, 100, now))
+        left[job] = tenants[name][1] * MS
+
+    for name, (clients, _) in tenants.items():
+        for _ in range(clients):
+            send(name, 0)
+    for now in range(step, seconds * 1000 * MS, step):
+        while queue.start_next(now):
+            pass
+        progress = step * min(1, threads / len(queue.running))
+        for job in list(queue.running):
+            left[job] -= progress
+            done[job.model] += progress
+            if left[job] <= 0:
+                queue.finish(job, now + step)
+                latencies[job.model].append((now + step - job.order[1]) / MS)
+                send(job.model, now + step)
+    return {name: ns / done.total() for name, ns in done.items()}, latencies
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    "tenants",
+    [{"a": (1, 20), "b": (31, 20)}, {"a": (8, 4), "b": (8, 60)}, {"a": (4, 10), "b": (30, 10)}],
+)
+def test_two_tenants_share_the_time_whatever_their_clients_and_costs(tenants, threads):
+    shares, _ = simulate(tenants, threads)
+    assert min(shares.values()) > 0.4
+
+
+def test_a_short_run_passes_long_ones():
+    _, latencies = simulate({"long": (32, 500), "short": (1, 0.5)}, seconds=5)
+    assert sorted(latencies["short"])[len(latencies["short"]) * 99 // 100] <= 2
+    assert len(latencies["long"]) >= 10
+
+
+def filled(*models, threads=1, room=10):
+    queue, jobs = FairQueue(threads, room), [Job(m, 1, n) for n, m in enumerate(models)]
+    for job in jobs:
+        queue.add(job)
+    return queue, jobs
+
+
+def drain(queue):
+    order = []
+    while job := queue.start_next(0):
+        order.append(job)
+        queue.finish(job, MS)
+    return order
+
+
+def test_priority_orders_a_models_jobs_and_no_other():
+    queue, (a0, a1, a2, a3, b) = filled(*"aaaab")
+    for job, priority in ((a3, 1), (a1, 2), (a2, 2)):
+        queue.set_priority(job, priority)
+    order = drain(queue)
+    assert b in order[:2]
+    assert [job for job in order if job is not b] == [a3, a1, a2, a0]
+
+
+def test_time_spent_idle_earns_no_credit():
+    queue, _ = filled(*"a" * 10)
+    drain(queue)
+    for n, model in enumerate("bbbbbaaaaa"):
+        queue.add(Job(model, 1, n))
+    assert "a" in [job.model for job in drain(queue)[:3]]
+
+
+def test_the_model_that_fills_the_queue_is_the_one_refused():
+    queue, jobs = filled(*"aaaaa", room=4)
+    queue.start_next(0)
+    assert queue.overflow() is None
+    assert queue.has_room_for("b") and not queue.has_room_for("a")
+    queue.add(Job("b", 1, 5))
+    assert queue.overflow() is jobs[-1]
+    assert queue.overflow() is None
+
+
+def test_spare_threads_are_bounded():
+    queue, _ = filled(*map(str, range(50)), threads=2, room=100)
+    for now in range(0, 10_000 * MS, 100 * MS):
+        queue.start_next(now)
+    assert 2 < len(queue.running) <= 6
