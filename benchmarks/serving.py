@@ -173,6 +173,7 @@ def fairness() -> None:
         for _ in range(ROUNDS):
             alone.append(load(requests["large"], 32, 5)[0])
             large = background.submit(load, requests["large"], 32, 5)
+            time.sleep(0.5)  # They start with 32 bodies at once, and then go on one at a time.
             busy += load(requests["small"], 1, 5, period=0.05)[1]
             beside.append(large.result()[0])
         rows = [

@@ -45,6 +45,17 @@ def test_two_tenants_share_the_time_whatever_their_clients_and_costs(tenants, th
     assert min(shares.values()) > 0.4
 
 
+def test_a_thread_waits_a_moment_for_a_model_that_has_had_less():
+    queue, (*_, lone) = filled(*"bbba", threads=2)
+    busy, started = queue.start_next(0), queue.start_next(0)
+    assert started is lone
+    queue.finish(busy, 50 * MS)
+    assert queue.start_next(50 * MS)
+    queue.finish(lone, 51 * MS)
+    assert queue.start_next(52 * MS) is None
+    assert queue.start_next(57 * MS).model == "b"
+
+
 def test_a_short_run_passes_long_ones():
     _, latencies = simulate({"long": (32, 500), "short": (1, 0.5)}, seconds=5)
     assert sorted(latencies["short"])[len(latencies["short"]) * 99 // 100] <= 2

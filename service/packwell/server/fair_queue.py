@@ -15,6 +15,7 @@ _REMEMBERED_MODELS = 4096
 _UNKNOWN_NS = 5_000_000  # what a model's first run is expected to take
 _LONG_NS = 10_000_000  # A shorter run is waited for: it is about one slice of the kernel's.
 _MUCH_SHORTER = 8
+_LONGEST_ANTICIPATION_NS = 5_000_000
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +49,7 @@ class FairQueue:
         self._accounts: OrderedDict[str, _Account] = OrderedDict()
         self._backlog: dict[str, _Account] = {}
         self._virtual_time = 0.0
+        self._anticipated = _Account(), 0  # the last to fall idle, and until when it may be back
         self.running: list[Job] = []
         self.waiting = 0
 
@@ -95,6 +97,8 @@ class FairQueue:
     def start_next(self, now: int) -> Job | None:
         for account in sorted(self._backlog.values(), key=attrgetter("charged_ns")):
             job = account.waiting[0]
+            if self._must_leave_a_thread(account, now):
+                continue
             if len(self.running) < self._threads or self._may_overtake(job, now):
                 self.remove(job)
                 self.running.append(job)
@@ -113,6 +117,8 @@ class FairQueue:
         # It falls at once and rises slowly, since loads and first plans are the exception.
         rate = took / job.nbytes
         account.ns_per_byte = min(rate, ((account.ns_per_byte or rate) * 3 + rate) / 4)
+        if not (account.running or account.waiting):
+            self._anticipated = account, now + min(took // 4, _LONGEST_ANTICIPATION_NS)
 
     def _account(self, model: str) -> _Account:
         account = self._backlog.get(model) or self._accounts.pop(model, None) or _Account()
@@ -120,6 +126,15 @@ class FairQueue:
         if len(self._accounts) > _REMEMBERED_MODELS:
             self._accounts.popitem(last=False)
         return account
+
+    def _must_leave_a_thread(self, account: _Account, now: int) -> bool:
+        """Anticipatory scheduling: a model's only client needs a moment to send its next request.
+
+        No core idles meanwhile, since the pool's workers join the runs that are under way.
+        """
+        other, until = self._anticipated
+        is_owed = now < until and not other.running and other.charged_ns < account.charged_ns
+        return is_owed and account.running > 0 and len(self.running) == self._threads - 1
 
     def _may_overtake(self, job: Job, now: int) -> bool:
         # The last spare threads are for the shortest jobs, which soon give them back.
