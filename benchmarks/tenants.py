@@ -2,12 +2,14 @@
 
 import argparse
 import multiprocessing
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import packwell as pw
 from benchmarks.memory import pss
 from benchmarks.timing import print_table, race
 from tests.graph.models import noise, reference
+from tests.ops.browser import bytes_of_a_refresh, chromium, console
 from tests.support import published
 from tests.support.server import Server, wait_until
 
@@ -148,7 +151,7 @@ def _call_anew(url: str, feeds: dict[str, np.ndarray], name: str) -> None:
         client.infer(name, feeds)
 
 
-def _write_adapter(folder: Path, tenant: int) -> Path:
+def write_adapter(folder: Path, tenant: int) -> Path:
     """The reranker's adapter, with other numbers."""
     model, rng = published.adapter("reranker"), np.random.default_rng(tenant)
     tensors = safetensors.numpy.load_file(model / "adapter_model.safetensors")
@@ -161,14 +164,28 @@ def _write_adapter(folder: Path, tenant: int) -> Path:
     return folder
 
 
+def _console(browser: object, server: Server) -> Iterator[Sequence[str]]:
+    """The first visit makes the server read its catalogue."""
+    loads = []
+    for _ in range(2):
+        with console(browser, server.url) as page:
+            for part in ("#tiles .tile", "#registrations td", ".map .name"):
+                page.wait_for_selector(part)
+            loads.append(f"{page.evaluate('performance.now()') / 1000:.2f}")
+            size = bytes_of_a_refresh(page)
+    yield "The console until all is drawn, first and again, s", " and ".join(loads)
+    yield "A refresh of it, KB", f"{size / 1000:.1f}"
+
+
 def adapters(folder: Path, count: int) -> Iterator[Sequence[str]]:
     base, feeds, flags = published.exported(_RERANKER), _feeds(), ["--memory-budget", _BUDGET]
-    with Server(folder / "adapters", *flags) as server:
+    browsing = chromium() if shutil.which("chromium") else nullcontext()
+    with browsing as browser, Server(folder / "adapters", *flags) as server:
         empty, client = _server_pss(server), server.client
         client.push_model("reranker", base)
         for tenant in range(count):
             client.push_adapter(
-                f"a{tenant}", _write_adapter(folder / "own", tenant), base="reranker"
+                f"a{tenant}", write_adapter(folder / "own", tenant), base="reranker"
             )
         times = _logged_ms(server, "PUT")[1:]
         early, late = statistics.median(times[75:125]), statistics.median(times[-50:])
@@ -203,6 +220,8 @@ def adapters(folder: Path, count: int) -> Iterator[Sequence[str]]:
                 f"A cold and a warm request, {label}, ms",
                 f"{summarize(cold):.1f} and {summarize(warm):.1f}",
             )
+        if browser:
+            yield from _console(browser, server)
         last = reversed(range(count))
         for label, call in {
             "A scrape": client.metrics,
@@ -217,7 +236,7 @@ def adapters(folder: Path, count: int) -> Iterator[Sequence[str]]:
         mappings, files = (process / "maps").read_text().splitlines(), [*(process / "fd").iterdir()]
         yield "Mappings and open files", f"{len(mappings)} and {len(files)}"
     for tenant in (0, count // 2):
-        expected = pw.Model(base, adapter=_write_adapter(folder / "own", tenant)).run(feeds)
+        expected = pw.Model(base, adapter=write_adapter(folder / "own", tenant)).run(feeds)
         np.testing.assert_allclose(outputs[tenant], expected["logits"], atol=1e-4)
     yield "The store on disk, MiB", f"{_disk_bytes(folder / 'adapters') / MIB:.0f}"
     starts = {name: list[float]() for name in ("adapters", "empty")}

@@ -22,7 +22,7 @@ def test_processes_lose_no_count():
         children.append(pid)
     for pid in children:
         os.waitpid(pid, 0)
-    assert list(table.read().values()) == [[600]] * 10
+    assert [row for _, row in table.snapshot()] == [[600]] * 10
 
 
 def test_it_agrees_with_a_dict_until_it_is_full():
@@ -37,4 +37,4 @@ def test_it_agrees_with_a_dict_until_it_is_full():
             expected[key] = [expected.get(key, [0])[0] + 1]
         else:
             assert len(expected) == 20 and key not in expected
-        assert (table.read(), len(table)) == (expected, len(expected))
+        assert (dict(table.snapshot()), len(table)) == (expected, len(expected))

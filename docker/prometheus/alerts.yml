@@ -90,3 +90,24 @@ groups:
         annotations:
           summary: "A tenth of the runs on {{ $labels.instance }} wait over half a second for a thread"
           description: Add CPUs or replicas before the queue fills.
+
+  - name: packwell-tenants
+    rules:
+      - alert: PackwellTenantWaiting
+        expr: rate(packwell_inference_queue_seconds_total[5m]) / rate(packwell_inference_seconds_count[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Runs of {{ $labels.model }} on {{ $labels.instance }} wait {{ $value | humanizeDuration }} on average"
+          description: It asks for more than its share. Give it fewer clients, or add CPUs.
+
+      - alert: PackwellBudgetThrashing
+        expr: |
+          sum by (job, instance) (rate(packwell_model_evictions_total[5m]))
+          / sum by (job, instance) (rate(packwell_inferences_total[5m])) > 0.5
+          and on (job, instance) rate(packwell_model_evictions_total[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most runs on {{ $labels.instance }} evict another model"
+          description: The models in use do not fit. Raise --memory-budget, or spread the names over more servers.

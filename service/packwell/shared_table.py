@@ -4,6 +4,7 @@ import fcntl
 import mmap
 import os
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -105,12 +106,12 @@ class SharedTable:
             -1, self._columns
         )
 
-    def read(self) -> dict[str, list[int]]:
-        """A copy of every row."""
-        keys = ((row, self._key(row)) for row in range(1, self._state[_USED] + 1))
-        return {
-            bytes(key).rstrip(b"\0").decode(): self[row].tolist() for row, key in keys if key[0]
-        }
+    def snapshot(self) -> Iterator[tuple[str, list[int]]]:
+        """Copies every row at once. Go through them after the lock is released."""
+        cells = self.cells().copy()
+        keys = np.frombuffer(self._keys, f"S{self._key_bytes}", len(cells)).copy()
+        pairs = zip(keys, cells, strict=True)
+        return ((key.decode(), row.tolist()) for key, row in pairs if key and key[0])
 
     def _key(self, row: int) -> memoryview:
         return self._keys[row * self._key_bytes : (row + 1) * self._key_bytes]

@@ -11,6 +11,10 @@ tests:
       - {series: 'packwell_cache_rejected_total{instance="healthy"}', values: 7x90}
       - {series: 'packwell_requests_total{instance="healthy", method="POST", status="200"}', values: 0+600x90}
       - {series: 'packwell_requests_total{instance="healthy", method="GET", status="503"}', values: 0+60x90}
+      - {series: 'packwell_inferences_total{instance="healthy"}', values: 0+6000x90}
+      - {series: 'packwell_model_evictions_total{instance="healthy"}', values: 0+600x90}
+      - {series: 'packwell_inference_seconds_count{instance="healthy"}', values: 0+6000x90}
+      - {series: 'packwell_inference_queue_seconds_total{instance="healthy"}', values: 0+60x90}
 
       - {series: 'up{job="packwell", instance="down"}', values: 0x20 1x70}
       - {series: 'up{job="kubernetes-pods", instance="renamed"}', values: 1x5 0x15 1x70}
@@ -27,6 +31,10 @@ tests:
       - {series: 'packwell_queue_seconds_bucket{instance="busy", le="0.5"}', values: 0x20 0+60x70}
       - {series: 'packwell_queue_seconds_bucket{instance="busy", le="1.0"}', values: 0+60x90}
       - {series: 'packwell_queue_seconds_bucket{instance="busy", le="+Inf"}', values: 0+60x90}
+      - {series: 'packwell_inference_seconds_count{instance="busy", model="greedy"}', values: 0+60x90}
+      - {series: 'packwell_inference_queue_seconds_total{instance="busy", model="greedy"}', values: 0+120x20 2400x70}
+      - {series: 'packwell_inferences_total{instance="cramped"}', values: 0+600x90}
+      - {series: 'packwell_model_evictions_total{instance="cramped"}', values: 0+500x20 10000x70}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 18m
@@ -41,6 +49,8 @@ tests:
           - {labels: '{alertname="PackwellInternalErrors", instance="faulty"}', value: 1}
           - {labels: '{alertname="PackwellOverloaded", instance="busy"}', value: 1}
           - {labels: '{alertname="PackwellQueueSlow", instance="busy"}', value: 1}
+          - {labels: '{alertname="PackwellTenantWaiting", instance="busy"}', value: 1}
+          - {labels: '{alertname="PackwellBudgetThrashing", instance="cramped"}', value: 1}
       - expr: ALERTS
         eval_time: 80m
         exp_samples: []

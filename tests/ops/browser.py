@@ -1,12 +1,13 @@
 """Headless Chromium, kept off the network."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
 
 from tests.ops.support import loopback_only, program
-from tests.support.server import PATIENCE
 
+PAGE_PATIENCE = 8
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -24,7 +25,7 @@ def playwright():
 
 
 def expect(locator):
-    playwright().expect.set_options(timeout=PATIENCE * 1000)
+    playwright().expect.set_options(timeout=PAGE_PATIENCE * 1000)
     return playwright().expect(locator)
 
 
@@ -37,15 +38,25 @@ def chromium():
 
 
 @contextmanager
-def console(browser, server, **options):
-    """The console's page. It may throw nothing, break no policy and ask no other host."""
-    faults = []
+def console(browser, url, **options):
+    """A page. It may throw nothing, break no policy and ask no other host."""
+    faults, origin = [], re.match(r"http://[^/]+", url)[0]
+    own = (f"{origin}/", f"blob:{origin}/", "data:")
     with browser.new_context(**{"viewport": {"width": 1240, "height": 900}} | options) as context:
         page = context.new_page()
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(PAGE_PATIENCE * 1000)
         page.on("pageerror", faults.append)
         page.on("console", lambda m: "Failed to load" in m.text or faults.append(m.text))
-        page.on("request", lambda r: r.url.startswith(f"{server.url}/") or faults.append(r.url))
-        page.goto(server.url)
-        yield page
-    assert not faults
+        page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
+        page.goto(url)
+        try:
+            yield page
+        finally:
+            assert not faults
+
+
+def bytes_of_a_refresh(page):
+    """Those of the latest answer from each route that the console polls, with its headers."""
+    requests = page.evaluate("performance.getEntriesByType('resource').map((e) => e.toJSON())")
+    polled = (each for each in requests if each["initiatorType"] == "xmlhttprequest")
+    return sum({each["name"].partition("?")[0]: each["transferSize"] for each in polled}.values())

@@ -155,7 +155,8 @@ def watched(tmp_path_factory):
     for name, factor in (("first", 2), ("twin", 2), ("triplet", 2), ("other", 3)):
         (models / f"{name}.onnx").write_bytes(scaler(factor))
     pack(folder / "baked", models, finalize="hard")
-    flags = {"live": ("--models", models), "baked": ("--read-only",), "foreign": ("--read-only",)}
+    live = "--models", models, "--memory-budget", 1 << 20
+    flags = {"live": live, "baked": ("--read-only",), "foreign": ("--read-only",)}
     with ExitStack() as stack:
         servers = {}
         for name, store in (("live", "live"), ("baked", "baked"), ("foreign", "baked")):
@@ -169,12 +170,15 @@ def watched(tmp_path_factory):
 def test_every_query_has_data_for_a_writable_store(watched):
     client = watched.servers["live"].client
     client.unload("other")
-    client.load("other")
+    for name in ("other", "first", "twin", "triplet"):
+        client.load(name)
     wait_until(lambda: all(watched.dashboard("live").values()), "data for every query")
     shown, cache = watched.dashboard("live"), client.cache("default")
     assert shown["Hit ratio", "Hit ratio"] == [0.5]
     assert shown["Stored", "Stored"] == [cache["bytes"]]
     assert shown["Memory saved", "Memory saved"] == [cache["bytes_saved"]] == [cache["bytes"]]
+    assert shown["Memory budget", "loaded"] == [cache["bytes"]]
+    assert shown["What a tenant adds", "stored"] == [cache["bytes"] / 4]
     assert not watched.alerts("live")
 
     client.finalize("soft")
@@ -188,7 +192,7 @@ def test_every_query_has_data_for_a_writable_store(watched):
 def test_a_baked_store_shows_its_restores_and_savings(watched):
     shown = watched.settled("baked")
     empty = [name for name, values in shown.items() if not values]
-    assert empty == [("Bytes stored and saved", "{{cache}} limit")]
+    assert [legend for _, legend in empty] == ["{{cache}} limit", "budget", "loaded"]
     assert shown["Restores and rebuilds", "restored"] == [4]
     assert shown["Restored without packing", "Restored without packing"] == [1]
     assert shown["Hit ratio", "Hit ratio"] == [0.5]

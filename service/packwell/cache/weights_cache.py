@@ -99,6 +99,12 @@ class WeightsCache:
             self._evictor.remove_unused(index)
         self._backend.sweep(is_indexed)
 
+    def unused(self) -> dict[str, int]:
+        """The size of each entry that `prune` would remove."""
+        with self._index() as index:
+            sizes = index.by_age()
+            return {key: sizes[key] for key in self._usage.unused(index, sizes)}
+
     def stats(self) -> CacheStats:
         with self._index() as index:
             return index.stats(*self._usage.bytes_saved(index))

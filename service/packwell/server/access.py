@@ -32,6 +32,13 @@ def check(role: Role, settings: Settings, headers: Mapping[str, str], peer: str 
         _require_token(settings, headers)
 
 
+def token_kind(settings: Settings, headers: Mapping[str, str]) -> str | None:
+    """Which of the server's tokens a request bears: "admin" or "read"."""
+    tokens = {"admin": settings.admin_token, "read": settings.token}
+    held = (kind for kind, token in tokens.items() if _holds(headers, token))
+    return next(held, None) if "authorization" in headers else None
+
+
 def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host.strip("[]"))

@@ -25,7 +25,7 @@ from packwell.server.compile_log import CompileLog
 from packwell.server.context import RequestContext, current_request
 from packwell.server.inference import Codec, Executor, InferenceRequest
 from packwell.server.metrics import prometheus
-from packwell.server.metrics.recorder import MetricsRecorder, Phases, Series
+from packwell.server.metrics.recorder import MetricsRecorder, Phases, Report, Series
 from packwell.server.model_manager import Description, IndexEntry, ModelManager
 from packwell.server.quick_runs import QuickRuns
 from packwell.server.scheduling import WorkQueue
@@ -290,9 +290,12 @@ class InferenceService:
 
     @_queued(Role.READ)
     def prometheus_text(self) -> bytes:
+        return prometheus.exposition(self.store, self.counts(), self.metrics, self.settings)
+
+    def counts(self) -> Report:
+        """Those of all workers. It blocks."""
         self._count_work()
-        report = self.metrics.report(self.store.registrar.registry.existing)
-        return prometheus.exposition(self.store, report, self.metrics, self.settings)
+        return self.metrics.report(self.store.registrar.registry.existing)
 
     def _tick(self) -> None:
         self._count_work()

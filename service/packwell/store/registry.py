@@ -5,7 +5,7 @@ import logging
 import mmap
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
@@ -200,6 +200,30 @@ class Registry:
             found = dict(connection.execute("SELECT name, value FROM sums"))
         self._require(all(type(value) is int for value in found.values()))
         return Counter(found)
+
+    def entry_counts(self) -> dict[str, int]:
+        """How many of each cache's entries are in use."""
+        return dict(self._select("SELECT cache, count(*) FROM usage GROUP BY cache"))
+
+    @_repairing
+    def outline(self) -> tuple[int, list[Any], list[Any]]:
+        """The generation, each registration's plain columns, and each entry's size and uses."""
+        with self.database.transaction(write=False) as connection:
+            heads = connection.execute(
+                f"SELECT serial, name, version, kind, cache, {registry_sums.STATE} "
+                "FROM registrations ORDER BY serial"
+            ).fetchall()
+            usage = connection.execute("SELECT cache, key, bytes, total FROM usage").fetchall()
+            return self._generation(connection), heads, usage
+
+    def keys_of(self, serials: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
+        """The entries of each of these registrations that has any."""
+        query = (
+            f"SELECT serial, group_concat(key) FROM entries WHERE serial IN {_LISTED} GROUP BY 1"
+        )
+        for start in range(0, len(serials), _PAGE_NAMES):
+            page = json.dumps(serials[start : start + _PAGE_NAMES])
+            yield from ((serial, keys.split(",")) for serial, keys in self._select(query, page))
 
     def latest_users(self, digests: Collection[str]) -> list[int]:
         """The serials of the newest registration that uses each blob."""

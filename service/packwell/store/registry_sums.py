@@ -15,8 +15,8 @@ _LISTED = "key IN (SELECT value FROM json_each(?))"
 _SAVED = "coalesce(sum(bytes * max(loaded - 1, 0)), 0), coalesce(sum(bytes * max(total - 1, 0)), 0)"
 _USAGE = """SELECT cache, key, max(bytes) AS bytes, sum(loaded <> 0) AS loaded, count(*) AS total
     FROM entries JOIN registrations USING (serial) GROUP BY cache, key"""
-_STATES = """SELECT kind || iif(loaded, iif(instr(summary, '"failure":'), ' failed', ' ready'),
-    ' unloaded'), count(*) FROM registrations GROUP BY 1"""
+STATE = """iif(loaded, iif(instr(summary, '"failure":'), 'failed', 'ready'), 'unloaded')"""
+_STATES = f"SELECT kind || ' ' || {STATE}, count(*) FROM registrations GROUP BY 1"
 
 
 def saved_names(cache: str) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from packwell.progress import Progress, reporting
 from packwell.store import adapters, registry, repository
 from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
+from packwell.store.catalogue import Catalogue
 from packwell.store.directory import StoreDirectory
 from packwell.store.loaded_models import MOST_MAPPINGS, RegistrationRemoved
 from packwell.store.memory_budget import MemoryBudget
@@ -73,6 +74,7 @@ class Store:
         self.registrar = Registrar(self._directory, self.caches, loader, self.budget)
         self._registry = self._directory.registry
         self._loaded = self.registrar.loaded_models
+        self.catalogue = Catalogue(self._registry)
         self._refreshed = -1
 
     @staticmethod

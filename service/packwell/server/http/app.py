@@ -3,11 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.routing import Match
@@ -79,9 +78,6 @@ def _app(lifespan: Lifespan[FastAPI] | None) -> FastAPI:
         redirect_slashes=False,
         telemetry=_NO_TELEMETRY,
     )
-    # Relative, so that it works behind a proxy that adds a prefix which the app is not told of.
-    docs = partial(get_swagger_ui_html, openapi_url="./openapi.json", title="packwell")
-    app.add_route("/docs", lambda _: docs(), include_in_schema=False)
     app.router.routes[:0] = _ROUTES
     app.router.routes += console.routes()
     app.add_exception_handler(HTTPException, _unrouted)  # type: ignore[arg-type]

@@ -10,7 +10,10 @@ from packwell.server.inference_service import InferenceService
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
 # Machines ask for these every few seconds.
-_ROUTINE = frozenset({"/v2/health/live", "/v2/health/ready", "/metrics"})
+_ROUTINE = frozenset(
+    {"/v2/health/live", "/v2/health/ready", "/metrics"}
+    | {f"/api/v1/{end}" for end in ("overview", "registrations", "families", "families/{name}")}
+)
 
 
 class RequestMiddleware:
@@ -50,10 +53,8 @@ class RequestMiddleware:
             await app(scope, receive, send_for_request)
         finally:
             current_request.reset(previous)
-            path = scope["path"]
-            self._service.report(
-                request, scope["method"], request.route, path, status, path in _ROUTINE
-            )
+            route, path = request.route, scope["path"]
+            self._service.report(request, scope["method"], route, path, status, route in _ROUTINE)
 
 
 async def _refuse_slash(scope: Scope, receive: Receive, send: Send) -> None:

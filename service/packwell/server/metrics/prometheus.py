@@ -31,10 +31,11 @@ FAMILIES = {
     "cache_saved_all_bytes": ("gauge", "The same, if every registration were loaded."),
     "cache_max_bytes": ("gauge", "The size limit, where one is set."),
     "cache_state": ("gauge", "1 for the cache's state: open, soft or hard."),
-    "requests": ("counter", "HTTP requests. Status 499 is one whose client left."),
+    "requests": ("counter", "HTTP requests and gRPC calls. Status 499 is one whose client left."),
     "inferences": ("counter", "Runs of a model or an operator, by outcome."),
     "inference_seconds": ("histogram", "From a request's arrival until its answer is encoded."),
     "inference_compute_seconds": ("counter", "Time in which a model or an operator computed."),
+    "inference_queue_seconds": ("counter", "Time in which its runs waited for a thread."),
     "queue_seconds": ("histogram", "How long a run waited for a thread."),
     "compute_seconds": ("histogram", "How long a run computed, with its setup."),
     "queue_depth": ("gauge", "Inference requests waiting for a thread."),
@@ -109,21 +110,18 @@ def _request_samples(report: Report) -> Iterator[Sample]:
         yield "inferences", labels | {"outcome": "failure"}, series.failures
         yield "inference_seconds", labels, series
         yield "inference_compute_seconds", labels, series.phases.compute_infer / 1e9
+        yield "inference_queue_seconds", labels, series.phases.queue / 1e9
     for name in ("queue", "compute", "model_load_wait"):
         yield f"{name}_seconds", {}, report.totals[name]
     for name in ("pack", "compile"):
         yield f"{name}_seconds", {}, report.totals[name].ns / 1e9
-    yield "planned_runs", {}, _count(report, "planned")
-    yield "model_loads", {}, _count(report, "loads")
-
-
-def _count(report: Report, name: str) -> int:
-    return round(report.totals[name].ns / 1e9)
+    yield "planned_runs", {}, report.count("planned")
+    yield "model_loads", {}, report.count("loads")
 
 
 def _memory_samples(store: Store, report: Report) -> Iterator[Sample]:
     stats = store.budget.stats() if store.budget else None
-    yield "model_evictions", {}, _count(report, "evictions") + (stats.evictions if stats else 0)
+    yield "model_evictions", {}, report.count("evictions") + (stats.evictions if stats else 0)
     if stats:
         yield "memory_budget_bytes", {}, stats.limit
         yield "loaded_bytes", {}, stats.held

@@ -3,8 +3,9 @@
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from packwell.shared_table import SharedLock, SharedTable, shared_words
@@ -58,6 +59,10 @@ class Report:
     requests: dict[tuple[str, ...], Series]  # by method, route and status
     served: defaultdict[Versioned, Series]
     totals: defaultdict[str, Series]  # such as "queue", "compute", "pack" and "compile"
+
+    def count(self, name: str) -> int:
+        """A total of `MetricsRecorder.work` that is a count, and not a time."""
+        return round(self.totals[name].ns / 1e9)
 
 
 class MetricsRecorder:
@@ -126,21 +131,25 @@ class MetricsRecorder:
                     return Series(table[row].tolist())
         return Series()
 
+    def every_series(self) -> dict[Versioned, Series]:
+        """As `series`, for each model that has been called."""
+        with self._lock:
+            rows = chain(self._series.snapshot(), self._unreported.snapshot())
+        return _by_model(rows)
+
     def report(
         self, registered: Callable[[Collection[Versioned]], Collection[Versioned]]
     ) -> Report:
         """Read the counts, and drop the models that are not among those still `registered`."""
         with self._lock:
-            rows, models = self._counters.read(), self._series.read()
+            rows, models = self._counters.snapshot(), self._series.snapshot()
         report = Report({}, defaultdict(Series), defaultdict(Series))
-        for key, row in models.items():
-            name, version = key.split(" ")
-            report.served[name, int(version)] = Series(row)
+        report.served.update(_by_model(models))
         # Asked after the rows were read, so that a name registered meanwhile keeps its counts.
         self.forget(gone := report.served.keys() - registered(report.served))
         for served in gone:
             del report.served[served]
-        for key, row in rows.items():
+        for key, row in rows:
             match key.split(" "):
                 case ["request", *labels]:
                     report.requests[tuple(labels)] = Series(row)
@@ -166,6 +175,11 @@ class MetricsRecorder:
 
 def _key(served: Versioned) -> str:
     return f"{served[0]} {served[1]}"
+
+
+def _by_model(rows: Iterable[tuple[str, list[int]]]) -> dict[Versioned, Series]:
+    split = ((key.partition(" "), row) for key, row in rows)
+    return {(name, int(version)): Series(row) for (name, _, version), row in split}
 
 
 def _observe(row: memoryview, ns: int) -> None:

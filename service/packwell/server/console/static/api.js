@@ -1,11 +1,10 @@
-// Calls the server, and asks for a token when it wants one. Paths are relative, for proxies' sake.
-
-import { byId } from "./dom.js";
+// Calls the server, with the token that this tab keeps.
 
 const TOKEN = "packwell-token";
 const READ_TIMEOUT_MS = 30_000;
-const dialog = byId("token");
-let asking = null;
+
+export const keptToken = () => sessionStorage.getItem(TOKEN) ?? "";
+export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
 
 export class Refusal extends Error {
   constructor(status, body) {
@@ -16,73 +15,41 @@ export class Refusal extends Error {
       // A proxy's page.
     }
     super(message);
-    this.needsToken = status === 401 || status === 403;
+    this.status = status;
   }
 }
 
-dialog.addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem(TOKEN, event.target.elements.token.value.trim());
-  dialog.close("saved");
-});
+export const textOf = (bytes) => new TextDecoder().decode(bytes);
 
-export const hasToken = () => Boolean(sessionStorage.getItem(TOKEN));
-
-/** Resolves to whether a token was saved. */
-export function askForToken(reason) {
-  asking ??= new Promise((resolve) => {
-    byId("token-reason").textContent = reason;
-    dialog.returnValue = "";
-    dialog.onclose = () => {
-      asking = null;
-      dialog.querySelector("form").reset();
-      resolve(dialog.returnValue === "saved");
-    };
-    dialog.showModal();
-  });
-  return asking;
-}
-
-// Not fetch, which cannot report an upload's progress.
-function send(method, path, body, onProgress) {
+/** Resolves to the finished request. Not fetch, which cannot report an upload's progress. */
+export function send(method, path, { body, headers = {}, token = keptToken(), onProgress } = {}) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
     request.open(method, path);
+    request.responseType = "arraybuffer";
     if (method === "GET") request.timeout = READ_TIMEOUT_MS;
-    if (hasToken()) {
-      const octets = new TextEncoder().encode(sessionStorage.getItem(TOKEN));
+    for (const header of Object.entries(headers)) request.setRequestHeader(...header);
+    if (token) {
+      const octets = new TextEncoder().encode(token);
       request.setRequestHeader("Authorization", `Bearer ${String.fromCharCode(...octets)}`);
     }
     if (onProgress) request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     request.onerror = request.ontimeout = () => reject(new Error("The server does not answer"));
     request.onload = () => {
-      const { status, responseText } = request;
-      if (status < 300) resolve(responseText);
-      else reject(new Refusal(status, responseText));
+      if (request.status < 300) resolve(request);
+      else reject(new Refusal(request.status, textOf(request.response)));
     };
     request.send(body);
   });
 }
 
-export const getText = (path) => send("GET", path);
-export const get = async (path) => JSON.parse(await getText(path));
-export const search = async (path) => JSON.parse(await send("POST", path));
+export const call = async (...request) =>
+  JSON.parse(textOf((await send(...request)).response) || null);
 
-export async function change(method, path, body, onProgress) {
-  for (;;) {
-    try {
-      return JSON.parse(await send(method, path, body, onProgress));
-    } catch (error) {
-      const reason = `This needs the admin token. The server says: ${error.message}.`;
-      if (!error.needsToken || !(await askForToken(reason))) throw error;
-    }
-  }
+/** Parameters that are empty are left out. */
+export function withQuery(path, parameters) {
+  const query = new URLSearchParams(Object.entries(parameters).filter(([, value]) => value));
+  return query.size ? `${path}?${query}` : path;
 }
 
-export async function entriesOf(cache) {
-  const pages = [];
-  for (let after = ""; after !== null; after = pages.at(-1).next) {
-    pages.push(await get(`api/v1/caches/${cache}/entries?limit=10000&after=${after}`));
-  }
-  return pages.flatMap((page) => page.entries);
-}
+export const get = (path, parameters = {}) => call("GET", withQuery(path, parameters));

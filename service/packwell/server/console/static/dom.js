@@ -1,51 +1,83 @@
 // Builds and updates elements. Strings only ever become text nodes or attribute values.
 
+import { count } from "./format.js";
+
 export const byId = (id) => document.getElementById(id);
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
-/** `h("td.number", {title}, ...children)`. The attributes are optional. */
+/** `h("td.number", {title}, ...children)`. The attributes are optional, and false ones left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
   if (classes.length) element.className = classes.join(" ");
   const { style, ...attributes } = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(style ?? {})) element.style.setProperty(name, value);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false) element.setAttribute(name, value);
+  }
   for (const child of present(children)) element.append(child);
   return element;
 }
 
-/** Give `parent` these children, keeping the nodes that are the same: focus and selection stay. */
+/** Give `parent` these children. The selection and the keyboard's focus stay where they were. */
 export function show(parent, ...children) {
-  const wanted = present(children).map((child) =>
-    child instanceof Node ? child : new Text(child),
-  );
+  const restoreFocus = parent.contains(document.activeElement) && rememberFocus();
+  update(parent, present(children));
+  if (restoreFocus) restoreFocus();
+}
+
+function update(parent, children) {
   const existing = [...parent.childNodes];
-  for (const surplus of existing.slice(wanted.length)) surplus.remove();
-  wanted.forEach((child, index) => {
-    const old = existing[index];
-    if (!old) parent.append(child);
-    else if (old.cloneNode().isEqualNode(child.cloneNode())) show(old, [...child.childNodes]);
-    else old.replaceWith(child);
+  for (const surplus of existing.slice(children.length)) surplus.remove();
+  children.forEach((child, index) => {
+    const [old, wanted] = [existing[index], child instanceof Node ? child : new Text(child)];
+    if (!old) parent.append(wanted);
+    else if (old.cloneNode().isEqualNode(wanted.cloneNode())) update(old, [...wanted.childNodes]);
+    else old.replaceWith(wanted);
   });
 }
 
-/** A button for one of the actions in main.js. */
-export const action = (name, subject, label, style = ".link") =>
-  h(`button${style}`, { "data-action": name, "data-subject": subject }, label);
+/** Gives a function that focuses the same button again, wherever it is then, or else its list. */
+export function rememberFocus() {
+  const focused = document.activeElement;
+  const list = focused.closest("[tabindex]");
+  const isSame = ({ dataset }) =>
+    dataset.action === focused.dataset.action && dataset.subject === focused.dataset.subject;
+  return () => {
+    const twin = () => [...(list?.querySelectorAll("[data-action]") ?? [])].find(isSame);
+    (focused.isConnected ? focused : (twin() ?? list))?.focus({ preventScroll: true });
+  };
+}
+
+/** A button for one of the actions in main.js. Only a server that can change shows ".change". */
+export const action = (name, subject, label, style = "", attributes = {}) =>
+  h(`button${style}`, { "data-action": name, "data-subject": subject, ...attributes }, label);
 
 /** A heading that ends in "#" is that of a column of numbers. */
 export function table(headings, rows) {
+  const labels = headings.map((text) => text.replace("#", ""));
   const style = (column) => (headings[column].endsWith("#") ? ".number" : "");
-  const head = headings.map((text, column) => h(`th${style(column)}`, text.replace("#", "")));
-  const body = rows.map((row) =>
-    h(
-      "tr",
-      row.map((cell, column) => h(`td${style(column)}`, cell)),
-    ),
-  );
+  const cell = (content, n) => h(`td${style(n)}`, { "data-label": labels[n] }, content);
+  const head = labels.map((label, n) => h(`th${style(n)}`, label));
+  const body = rows.map((row) => h("tr", row.map(cell)));
   return h("table", h("thead", h("tr", head)), h("tbody", body));
+}
+
+/** Buttons that turn the pages of `list`. They are never disabled, which would drop the focus. */
+export function pager(list, { offset, limit, total }) {
+  const turn = (name, label, isLast) => action(name, list, label, "", { "aria-disabled": isLast });
+  const end = Math.min(offset + limit, total);
+  return (
+    total > limit &&
+    h(
+      "nav.pager",
+      { "aria-label": `Pages of ${list}` },
+      h("span.quiet", `${count(offset + 1)}–${count(end)} of ${count(total)}`),
+      turn("previous", "Previous", offset === 0 && "true"),
+      turn("next", "Next", end === total && "true"),
+    )
+  );
 }
 
 export const badge = (text, tone) => h(`span.badge.${tone}`, text);

@@ -5,11 +5,13 @@ const significant = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 })
 
 export const count = new Intl.NumberFormat("en").format;
 export const amount = (value) => (Number.isFinite(value) ? significant(value) : NOTHING);
+export const entries = (n) => plural(n, "entry", "entries");
 export const plural = (n, one, many = `${one}s`) => `${count(n)} ${n === 1 ? one : many}`;
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
-/** Orders "net-2" before "net-10". */
-export const naturally = new Intl.Collator("en", { numeric: true }).compare;
+/** How the API names an operator or a model's version. */
+export const labelOf = ({ name, version, kind }) =>
+  kind === "operator" ? name : `${name}:${version}`;
 
 export function bytes(value) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];

@@ -1,112 +1,93 @@
-// Polls the server, draws the page, and routes clicks.
+// Keeps the page's parts up to date, and routes clicks.
 
-import { askForToken, getText, hasToken } from "./api.js";
-import { caches } from "./caches.js";
-import { EMPTY, readCatalogue } from "./catalogue.js";
-import { finalize, upload } from "./changes.js";
-import { action, byId, show } from "./dom.js";
-import { plural } from "./format.js";
-import { Metrics } from "./metrics.js";
-import { describe, served } from "./served.js";
-import { sharing } from "./sharing.js";
-import { HISTORY, tiles } from "./tiles.js";
+import { askForToken } from "./access.js";
+import { get } from "./api.js";
+import { cacheActions, caches } from "./caches.js";
+import { describe } from "./details.js";
+import { notify } from "./dialog.js";
+import { byId, show } from "./dom.js";
+import { Paging } from "./paging.js";
+import { Poller } from "./poller.js";
+import { registrations, states } from "./registrations.js";
+import { Families } from "./sharing.js";
+import { Tiles } from "./tiles.js";
+import { tryOut } from "./trial.js";
+import { upload } from "./upload.js";
 
-const PERIOD_MS = 2000;
-// A large or busy server is polled less often, so that watching takes about a tenth of its time.
-const REST_FACTOR = 9;
-const LONGEST_PAUSE_MS = 15_000;
-const GROWTH = 4;
+const PATIENCE_MS = 3000;
 
-let metrics;
-let catalogue = EMPTY;
-let history = [];
-let wake = () => {};
-let declinedToken = false;
+const [search, sort] = [byId("search"), byId("sort")];
+const [tiles, families] = [new Tiles(), new Families()];
+const pagings = { models: new Paging(20), families: families.list, members: families.members };
 
-/** What the user has chosen to see. */
-const view = {
-  filter: "",
-  opened: new Map(),
-  growth: new Map(),
-  matches: (name) => name.toLowerCase().includes(view.filter),
-  limit: (list, initial) => initial * (view.growth.get(list) ?? 1),
-  more: (list, hidden, noun) =>
-    hidden > 0 && action("more", list, `${plural(hidden, `more ${noun}`)}…`),
-};
-
-function draw() {
-  if (!metrics) return;
-  const [build] = metrics.all("build_info");
-  show(byId("build"), `${build.version} · ${build.target}`);
-  show(byId("tiles"), tiles(metrics, history));
-  show(byId("sharing"), sharing(catalogue, view));
-  show(byId("caches"), caches(catalogue.caches));
-  show(byId("served"), served(catalogue, metrics, view));
-}
-
-async function read() {
-  const latest = new Metrics(await getText("metrics"));
-  if (latest.structure !== metrics?.structure) catalogue = await readCatalogue();
-  // Counts fall when the server restarts, or a name is deleted.
-  if (latest.latency.count < metrics?.latency.count) history = [];
-  history = [...history.slice(-HISTORY), { time: latest.time, latency: latest.latency }];
-  metrics = latest;
-}
-
-function report(text, state) {
-  show(byId("status"), text);
-  document.body.dataset.state = state;
-}
-
-/** Resolves to the time to wait before the next. */
-async function refresh() {
-  const started = performance.now();
-  try {
-    await read();
-  } catch (error) {
-    report(error.needsToken ? "Needs a token" : error.message, "stale");
-    if (!error.needsToken || declinedToken) return PERIOD_MS;
-    const reason = hasToken()
-      ? "The server does not know that token."
-      : "This server needs a token.";
-    declinedToken = !(await askForToken(reason));
-    return 0;
-  }
-  report("Live", "live");
-  draw();
-  const rest = REST_FACTOR * (performance.now() - started);
-  return Math.min(Math.max(rest, PERIOD_MS), LONGEST_PAUSE_MS);
-}
-
-const actions = {
-  close: (_, button) => button.closest("dialog").close(),
-  details: (user) => describe(user, catalogue),
-  finalize: (name) => finalize(catalogue.caches.find((cache) => cache.name === name)),
-  more: (list) => view.growth.set(list, view.limit(list, GROWTH)),
-  toggle: (id, button) => view.opened.set(id, button.ariaExpanded !== "true"),
-  upload: () => upload(() => catalogue),
-  token: async () => {
-    await askForToken("PACKWELL_TOKEN lets you look. Changes need PACKWELL_ADMIN_TOKEN.");
-    declinedToken = false;
-    wake();
+const parts = [
+  async () => {
+    const overview = await get("api/v1/overview");
+    const { refusal } = overview.access;
+    document.body.classList.toggle("changeable", !refusal);
+    show(byId("refusal"), refusal && `Nothing can be changed from here: ${refusal}.`);
+    show(byId("build"), `${overview.version} · ${overview.target}`);
+    show(byId("tiles"), tiles.of(overview));
+    show(byId("caches"), caches(overview.caches));
   },
+  async () => {
+    const query = { search: search.value, sort: sort.value };
+    const page = await pagings.models.read("api/v1/registrations", query);
+    show(byId("states"), states(page.states));
+    show(byId("registrations"), registrations(page, query.search));
+  },
+  async () => show(byId("sharing"), await families.read(search.value)),
+];
+const pollers = parts.map(() => new Poller());
+const refresh = () => pollers.forEach((poller) => poller.wake());
+let hasAskedForToken = false;
+
+function showStatus() {
+  const error = pollers.find((poller) => poller.error)?.error;
+  const isSilent = pollers.some((poller) => poller.waitedMs > PATIENCE_MS);
+  const needsToken = error?.status === 401;
+  const fault = needsToken ? "Needs a token" : (error?.message ?? (isSilent && "No answer yet"));
+  if (fault || byId("build").textContent) {
+    show(byId("status"), fault || "Live");
+    document.body.dataset.state = fault ? "stale" : "live";
+  }
+  if (needsToken && !hasAskedForToken) askForToken("This server needs a token.");
+  hasAskedForToken = needsToken || (hasAskedForToken && Boolean(fault));
+}
+
+const andRefresh = (change) => (subject) => {
+  change(subject);
+  refresh();
+};
+const actions = {
+  ...cacheActions,
+  details: describe,
+  dismiss: (_, button) => {
+    button.parentElement.remove();
+    (byId("notices").querySelector("button") ?? search).focus({ preventScroll: true });
+  },
+  next: andRefresh((list) => pagings[list].turn(+1)),
+  previous: andRefresh((list) => pagings[list].turn(-1)),
+  toggle: andRefresh((label) => families.toggle(label)),
+  token: () => askForToken("PACKWELL_TOKEN lets you look. Changes need PACKWELL_ADMIN_TOKEN."),
+  try: tryOut,
+  upload,
 };
 
-document.addEventListener("click", ({ target }) => {
-  const button = target.closest("[data-action]");
-  if (!button) return;
-  actions[button.dataset.action](button.dataset.subject, button);
-  draw();
+document.addEventListener("click", async ({ target }) => {
+  const button = target.closest("[data-action]:not([aria-disabled])");
+  try {
+    if (button) await actions[button.dataset.action](button.dataset.subject, button);
+  } catch (error) {
+    notify(error.message, { isError: true });
+  }
 });
-byId("filter").addEventListener("input", ({ target }) => {
-  view.filter = target.value.trim().toLowerCase();
-  draw();
-});
-for (const name of ["changed", "visibilitychange"]) document.addEventListener(name, () => wake());
-
-for (;;) {
-  // Made first, so that a change during the refresh is not slept through.
-  const woken = new Promise((resolve) => (wake = resolve));
-  const pause = document.hidden ? PERIOD_MS : await refresh();
-  await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, pause))]);
+for (const control of [search, sort]) {
+  control.oninput = () => {
+    for (const paging of Object.values(pagings)) paging.offset = 0;
+    refresh();
+  };
 }
+for (const name of ["changed", "visibilitychange"]) document.addEventListener(name, refresh);
+pollers.forEach((poller, index) => poller.run(parts[index], showStatus));
+setInterval(showStatus, 500);

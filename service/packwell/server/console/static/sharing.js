@@ -1,126 +1,98 @@
-// Draws the families. An open one is a map: across lie the bytes that it stores, and each row
-// marks the part of them that one user reads.
+// Draws the families. The open one is a map: across lie the blocks that its members share, and
+// each row marks those that one member reads, and then what it adds.
 
-import { action, h, percentOf } from "./dom.js";
-import { merged, rowsOf } from "./families.js";
-import { bytes, count, plural, some, sum } from "./format.js";
+import { action, h, pager, percentOf } from "./dom.js";
+import { bytes, count, entries, labelOf, sum } from "./format.js";
+import { Paging } from "./paging.js";
 
-const FAMILIES = 8;
-const ROWS = 24;
 const COLOURS = 5;
 
-const size = (block) => `${bytes(block.bytes)} in ${plural(block.entries, "entry", "entries")}`;
+export class Families {
+  list = new Paging(6);
+  members = new Paging(8);
+  #open = null;
+  #wanted = null; // The label of a base, or "" for none. Until the user chooses, the first is open.
 
-export function sharing({ families, unused, caches }, view) {
-  if (!families.length && !unused.length) {
-    return h(
-      "p.empty",
-      "No weights yet. Upload two models with layers in common to see them here.",
-    );
+  toggle(label) {
+    this.#wanted = label === this.#open ? "" : label;
+    this.members.offset = 0;
   }
-  const found = families.filter((family) => family.users.some(view.matches));
-  // Those who share nothing make a poor picture, unless there is no other, or they are sought.
-  const shared = found.filter((family) => family.saved || family.users.length > 1);
-  const listed = view.filter || !shared.length ? found : shared;
-  const alone = listed === found ? [] : found.filter((f) => !f.saved && f.users.length === 1);
-  const aloneBytes = sum(alone, (family) => family.bytes);
-  const shown = listed.slice(0, view.limit("families", FAMILIES));
-  const scale = Math.max(...shown.map((family) => family.bytes + family.saved));
-  return [
-    !found.length && view.filter && h("p.empty", "Nothing with weights has such a name."),
-    shown.map((family, index) => {
-      const open = view.opened.get(family.id) ?? index === 0;
-      return h(
-        "div.family",
-        summary(family, open, scale, caches.length > 1),
-        open && map(family, view),
-      );
-    }),
-    h(
-      "p.footer",
-      view.more("families", listed.length - shown.length, "group"),
-      alone.length > 0 &&
-        h("span", `Sharing nothing: ${plural(alone.length, "name")}, ${bytes(aloneBytes)}`),
-      unused.length > 0 && h("span", `Unused: ${size(merged(unused))}`),
-    ),
-  ];
+
+  async read(search) {
+    const page = await this.list.read("api/v1/families", { search });
+    const bases = page.families.map((family) => family.base);
+    const open = bases.find((base) => labelOf(base) === this.#wanted) ?? (this.#wanted !== "" && bases[0]);
+    this.#open = open && labelOf(open);
+    if (!page.total) {
+      const advice = "Upload two models with layers in common to see them here.";
+      return h("p.empty", search ? "Nothing with such a name shares weights." : advice);
+    }
+    const detail = open && (await this.#detail(open, search));
+    const scale = Math.max(...page.families.map((each) => stored(each) + each.bytes_saved));
+    const draw = (family) => {
+      const isOpen = family.base === open;
+      return h("div.family", summary(family, isOpen, scale), isOpen && detail && map(detail));
+    };
+    return [page.families.map(draw), pager("families", page)];
+  }
+
+  async #detail({ name, version }, search) {
+    try {
+      return await this.members.read(`api/v1/families/${name}`, { version, search });
+    } catch (error) {
+      if (error.status !== 404) throw error; // Or it was deleted meanwhile.
+    }
+  }
 }
 
-function summary(family, open, scale, withCache) {
-  const { users, saved, bytes: stored } = family;
-  const own = stored - sum(family.shared, (block) => block.bytes);
+const stored = (family) => family.shared_bytes + family.own_bytes;
+
+function summary(family, isOpen, scale) {
+  const label = labelOf(family.base);
   const part = (style, length) =>
     length > 0 && h(`i.swatch${style}`, { style: { width: percentOf(length, scale) } });
-  return h(
-    "button.summary",
-    { "data-action": "toggle", "data-subject": family.id, "aria-expanded": open },
-    label(users, users[0]),
-    h("span.meter", part("", stored - own), part(".own", own), part(".saved", saved)),
-    h("span.quiet.cache", withCache && family.cache),
-    h("span.number", `${bytes(stored)} stored`),
-    h("b.number", `${bytes(saved)} saved`),
-  );
+  const parts = { "": family.shared_bytes, ".own": family.own_bytes, ".saved": family.bytes_saved };
+  const content = [
+    h("span.label", h("b.name", label), h("span.others", `+${count(family.size - 1)}`)),
+    h(
+      "span.meter",
+      Object.entries(parts).map((each) => part(...each)),
+    ),
+    h("span.quiet.cache", family.cache !== "default" && family.cache),
+    h("span.number", `${bytes(stored(family))} stored`),
+    h("b.number", `${bytes(family.bytes_saved)} saved`),
+  ];
+  return action("toggle", label, content, ".summary", { "aria-expanded": String(isOpen) });
 }
 
-function label(users, first) {
-  const others = users.length > 1 && h("span.others", `+${count(users.length - 1)}`);
-  return h("span.label", { title: some(users, 30) }, h("span.name", first), others);
-}
-
-function map(family, view) {
-  const room = view.limit(family.id, ROWS);
-  // Whoever has asked for more names wants them unfolded.
-  const rows = rowsOf(
-    family,
-    room > ROWS ? Infinity : ROWS,
-    (user) => view.filter && view.matches(user),
-  );
-  let end = 0;
-  const place = (block, style, users) => {
-    const left = percentOf(end, family.bytes);
-    end += block.bytes;
-    const width = percentOf(block.bytes, family.bytes);
-    return {
-      style,
-      at: { left, width },
-      title: `${size(block)}, ${users} ${some(block.users, 8)}`,
-    };
+function map(family) {
+  const { blocks, members } = family;
+  const width = family.shared_bytes + Math.max(0, ...members.map((each) => each.own_bytes));
+  const swatch = (style, start, length, title, text) => {
+    const place = { left: percentOf(start, width), width: percentOf(length, width) };
+    return h(`i.swatch${style}`, { style: place, title }, length > width / 4 && text);
   };
-  const shared = family.shared.map((block, n) =>
-    place(block, `.colour${n % COLOURS}`, "shared by"),
-  );
-  const own = rows.map((row) => row.own.bytes > 0 && place(row.own, ".own", "not shared:"));
-  const draw = ({ style, at, title }, text) => h(`i.swatch${style}`, { style: at, title }, text);
-
-  const shown = rows.slice(0, room);
-  const ownBytes = sum(rows, (row) => row.own.bytes);
-  const caption = (length, text) => length > family.bytes / 6 && `${bytes(length)} ${text}`;
-  const stored = family.shared.map(({ bytes: length, users }, n) =>
-    draw(shared[n], caption(length, `shared by ${count(users.length)}`)),
-  );
-  if (ownBytes) {
-    const at = { right: 0, width: percentOf(ownBytes, family.bytes) };
-    stored.push(
-      draw(
-        { style: ".own", at, title: `${bytes(ownBytes)}, not shared` },
-        caption(ownBytes, "not shared"),
-      ),
-    );
-  }
+  const shared = (index, isCaptioned) => {
+    const block = blocks[index];
+    const start = sum(blocks.slice(0, index), (each) => each.bytes);
+    const text = `${bytes(block.bytes)} shared by ${count(block.users)}`;
+    const title = `${text}, in ${entries(block.entries)}`;
+    return swatch(`.colour${index % COLOURS}`, start, block.bytes, title, isCaptioned && text);
+  };
+  const row = (member) => {
+    const [label, own] = [labelOf(member), member.own_bytes];
+    const track = [
+      member.blocks.map((index) => shared(index)),
+      own > 0 && swatch(".own", family.shared_bytes, own, "Its own"),
+    ];
+    const name = action("details", label, label, ".link.name");
+    return h("div.row", name, h("span.track", track), h("span.number", `adds ${bytes(own)}`));
+  };
+  const once = blocks.map((_, index) => shared(index, true));
   return h(
     "div.map",
-    h("div.row.stored", h("span.label.quiet", "Stored once"), h("span.track", stored)),
-    shown.map((row, n) =>
-      h(
-        "div.row",
-        label(row.users, action("details", row.users[0], row.users[0])),
-        h(
-          "span.track",
-          row.shared.map((index) => draw(shared[index])),
-          own[n] && draw(own[n]),
-        ),
-      ),
-    ),
-    view.more(family.id, family.users.length - shown.length, "name"),
+    h("div.row.stored", h("span.quiet", "Stored once"), h("span.track", once)),
+    members.map(row),
+    pager("members", family),
   );
 }

@@ -1,0 +1,41 @@
+// Reads one part of the page again and again.
+
+const PERIOD_MS = 2000;
+// A large or busy server is polled less often, so that watching takes little of its time.
+const REST_FACTOR = 15;
+const LONGEST_PAUSE_MS = 15_000;
+
+export class Poller {
+  /** That of the last reading, if it failed. */
+  error = null;
+  #started = null;
+  #wake = () => {};
+
+  /** `refresh` reads and draws the part, and `onSettled` follows each try. */
+  async run(refresh, onSettled) {
+    for (;;) {
+      const woken = new Promise((resolve) => (this.#wake = resolve));
+      const started = (this.#started = performance.now());
+      try {
+        if (!document.hidden) await refresh();
+        this.error = null;
+      } catch (error) {
+        this.error = error;
+      }
+      this.#started = null;
+      onSettled();
+      const rest = this.error ? 0 : REST_FACTOR * (performance.now() - started);
+      const pause = Math.min(Math.max(rest, PERIOD_MS), LONGEST_PAUSE_MS);
+      await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, pause))]);
+    }
+  }
+
+  /** Read again at once, or as soon as the reading under way ends. */
+  wake() {
+    this.#wake();
+  }
+
+  get waitedMs() {
+    return this.#started === null ? 0 : performance.now() - this.#started;
+  }
+}

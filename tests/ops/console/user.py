@@ -1,0 +1,137 @@
+"""Works the console as a person does: with a mouse, a keyboard alone, or a phone."""
+
+import re
+
+import numpy as np
+
+from tests.graph.models import Net
+from tests.ops.browser import expect
+
+DEVICES = {
+    "mouse": {},
+    "keyboard": {},
+    "phone": {"viewport": {"width": 360, "height": 720}, "has_touch": True, "is_mobile": True},
+}
+_MOST_TABS = 200
+# Nothing scrolls sideways, and no cell's content is cut off.
+_FITS = """() => document.documentElement.scrollWidth <= document.documentElement.clientWidth
+    && [...document.querySelectorAll("dialog, .card, td, .summary, .row")].every((each) =>
+        each.scrollWidth <= each.clientWidth + 1
+        && each.getBoundingClientRect().right <= document.documentElement.clientWidth)"""
+
+
+class User:
+    def __init__(self, page, device):
+        self.page, self.device = page, device
+
+    @property
+    def dialog(self):
+        return self.page.locator("dialog[open]").last
+
+    @property
+    def notices(self):
+        return self.page.locator("#notices")
+
+    def row(self, table, name):
+        named = self.page.get_by_text(name, exact=True)
+        return self.page.locator(f"#{table} tbody tr").filter(has=named)
+
+    def cell(self, table, name, column):
+        return self.row(table, name).locator(f'td[data-label="{column}"]')
+
+    def press(self, name, within=None):
+        scope = within or (self.dialog if self.dialog.count() else self.page)
+        self.activate(scope.get_by_role("button", name=name, exact=True))
+
+    def activate(self, element):
+        if self.device == "keyboard":
+            self.tab_to(element)
+            self.page.keyboard.press("Enter")
+        else:
+            element.tap() if self.device == "phone" else element.click()
+
+    def open(self, name, within=None):
+        """Press a button, and wait for its dialog."""
+        before = self.page.locator("dialog[open]").count()
+        self.press(name, within)
+        expect(self.page.locator("dialog[open]")).to_have_count(before + 1)
+        self.assert_fits()
+
+    def confirm(self, name, *words):
+        """Press a dialog's button, and wait for the notice that follows."""
+        self.press(name)
+        expect(self.page.locator("dialog")).to_have_count(0)
+        for word in words:
+            expect(self.notices).to_contain_text(word)
+        while self.notices.get_by_role("button").count():
+            self.activate(self.notices.get_by_role("button").first)
+
+    def close(self):
+        before = self.page.locator("dialog").count()
+        if self.device == "keyboard":
+            self.page.keyboard.press("Escape")
+        else:
+            self.activate(self.dialog.locator(".buttons button").first)
+        expect(self.page.locator("dialog")).to_have_count(before - 1)
+
+    def field(self, label):
+        scope = self.dialog if self.dialog.count() else self.page
+        start = re.compile(rf"^\s*{re.escape(label)}")
+        return scope.locator("label:visible", has_text=start).locator("input, select").first
+
+    def type(self, label, text):
+        field = self.field(label) if isinstance(label, str) else label
+        if self.device == "keyboard":
+            self.tab_to(field)
+            self.page.keyboard.press("Control+a")
+            self.page.keyboard.press("Delete")
+            self.page.keyboard.type(text)
+        else:
+            field.fill(text)
+
+    def choose(self, label, value):
+        """An option of a list, or with a `value` of True a radio button."""
+        field = self.field(label)
+        if self.device != "keyboard":
+            return field.check() if value is True else field.select_option(value)
+        group = self.dialog.locator("input[type=radio]:checked")
+        self.tab_to(group if value is True else field)
+        if value is not True:
+            self.page.keyboard.press("Home")
+        for _ in range(10):
+            if field.is_checked() if value is True else field.input_value() == value:
+                return None
+            self.page.keyboard.press("ArrowDown")
+        raise AssertionError(f"the keyboard cannot choose {value}")
+
+    def attach(self, label, files):
+        """The file chooser is the system's, so the keyboard only has to reach it."""
+        if self.device == "keyboard":
+            self.tab_to(self.field(label))
+        made = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
+        self.field(label).set_input_files(made)
+
+    def tab_to(self, element):
+        expect(element).to_be_visible()
+        for _ in range(_MOST_TABS):
+            if element.evaluate("(element) => element === document.activeElement"):
+                return
+            self.page.keyboard.press("Tab")
+        raise AssertionError(f"the keyboard cannot reach {element}")
+
+    def assert_fits(self):
+        assert self.page.evaluate(_FITS)
+
+
+def variant(backbone, head, input_name="x"):
+    """A model of two layers, whose weights the two seeds choose."""
+    net = Net()
+    x = net.input(np.zeros((1, 64, 4, 4), np.float32), input_name, ["n", 64, 4, 4])
+    for seed, shape in ((backbone, (64, 64, 3, 3)), (head, (16, 64, 1, 1))):
+        x = net.Relu(net.Conv(x, np.random.default_rng(seed).random(shape, np.float32)))
+    return net.file(x)
+
+
+def shown_bytes(value):
+    power = max(value.bit_length() - 1, 0) // 10
+    return f"{float(f'{value / 1024**power:.3g}'):,g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
