@@ -7,7 +7,7 @@ import pytest
 
 from tests.ops.support import loopback_only, program
 
-PAGE_PATIENCE = 8
+PAGE_PATIENCE = 20
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",

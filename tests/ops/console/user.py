@@ -14,10 +14,10 @@ DEVICES = {
 }
 _MOST_TABS = 200
 # Nothing scrolls sideways, and no cell's content is cut off.
-_FITS = """() => document.documentElement.scrollWidth <= document.documentElement.clientWidth
-    && [...document.querySelectorAll("dialog, .card, td, .summary, .row")].every((each) =>
-        each.scrollWidth <= each.clientWidth + 1
-        && each.getBoundingClientRect().right <= document.documentElement.clientWidth)"""
+_OVERFLOWING = """() => [...document.querySelectorAll("html, dialog, .card, td, .summary, .row")]
+    .filter((each) => each.scrollWidth > each.clientWidth + 1
+        || each.getBoundingClientRect().right > document.documentElement.clientWidth)
+    .map((each) => each.outerHTML.slice(0, 100))"""
 
 
 class User:
@@ -120,7 +120,7 @@ class User:
         raise AssertionError(f"the keyboard cannot reach {element}")
 
     def assert_fits(self):
-        assert self.page.evaluate(_FITS)
+        assert not (found := self.page.evaluate(_OVERFLOWING)), found
 
 
 def variant(backbone, head, input_name="x"):

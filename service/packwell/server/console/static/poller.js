@@ -13,6 +13,7 @@ export class Poller {
 
   /** `refresh` reads and draws the part, and `onSettled` follows each try. */
   async run(refresh, onSettled) {
+    let took = 0;
     for (;;) {
       const woken = new Promise((resolve) => (this.#wake = resolve));
       const started = (this.#started = performance.now());
@@ -24,7 +25,10 @@ export class Poller {
       }
       this.#started = null;
       onSettled();
-      const rest = this.error ? 0 : REST_FACTOR * (performance.now() - started);
+      // One slow reading, such as the first, does not count.
+      const before = took;
+      took = this.error ? 0 : performance.now() - started;
+      const rest = REST_FACTOR * Math.min(before, took);
       const pause = Math.min(Math.max(rest, PERIOD_MS), LONGEST_PAUSE_MS);
       await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, pause))]);
     }
