@@ -6,9 +6,10 @@ import pytest
 
 import packwell as pw
 from packwell.graph import Blueprint
+from packwell.operators.process import planned_runs
 from packwell_kernels.codegen import compiler
 from tests.graph.models import reference
-from tests.support import published
+from tests.support import published, zoo
 
 large = pytest.mark.large
 _MERGED = "reranker-modules", "reranker.legacy.eager.optimized"
@@ -71,6 +72,11 @@ def test_exports(name):
         pairs = zip(model.run(feeds).values(), reference(path, feeds).values(), strict=True)
         assert max(published.relative_error(*pair) for pair in pairs) < limit
     assert compiler.loaded.kernels == kernels
+    if "input_ids" in feeds and "position_ids" not in feeds:
+        planned = planned_runs["planned"]
+        for shape in ((1, 20), (2, 21), (1, 200)):
+            model.run({name: x for name, x in zoo.tokens(shape).items() if name in feeds})
+        assert planned_runs["planned"] == planned
 
 
 @large

@@ -6,7 +6,7 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 import packwell as pw
 from packwell.graph import Blueprint
@@ -262,6 +262,20 @@ def test_computed_sizes_are_planned_once():
     for rows in range(3, 60):
         model.run({"x": abs(noise(rows, CHANNELS)), "flags": np.ones(rows - 1, bool)})
     assert planned_runs["planned"] - before <= 3
+
+
+def test_the_shape_of_a_shape_does_not_fix_its_values():
+    """PyTorch's older exporter writes `expand` like this."""
+    net = Net()
+    x = net.input(noise(2, 3))
+    shape = net.Shape(x)
+    ones = net.ConstantOfShape(net.Shape(shape), value=numpy_helper.from_array(np.int64([1])))
+    file = net.file(net.Expand(np.float32(7), net.Where(net.Equal(shape, -1), ones, shape)))
+    model, before = pw.Model(file), planned_runs["planned"]
+    for columns in range(3, 9):
+        (y,) = model.run({x: noise(2, columns)}).values()
+        np.testing.assert_array_equal(y, np.full((2, columns), 7))
+    assert planned_runs["planned"] - before == 1
 
 
 @pytest.mark.parametrize("route", ["floats", "a range", "float64"])

@@ -20,9 +20,7 @@ from packwell.graph.lowering.views import View
 from packwell.graph.plan.row_skipping import skip_rows
 from packwell.operators.budget import Budget, Meter
 from packwell.operators.parameters import error_context
-from packwell_kernels.runtime.symbols import (
-    holds,
-)
+from packwell_kernels.runtime.symbols import holds
 
 
 class Lowered(NamedTuple):
@@ -103,7 +101,8 @@ class _Lowering:
     def _operation(self, node: Node) -> Sequence[View]:
         views = self.views
         inputs = [None if value is None else views[value] for value in node.inputs]
-        if folds(node) and all(views[value].determined for value in node.operands):
+        reads_values = node.op != "Shape"  # Folding that would put guards on them.
+        if reads_values and folds(node) and all(views[v].determined for v in node.operands):
             is_known = all(views[value].known for value in node.operands)
             if not is_known and (made := fold_symbols(self._folder, node, inputs)) is not None:
                 return made
