@@ -30,6 +30,10 @@ MIB = 1 << 20
 _BUDGET = 512 * MIB
 _CLASSES = 10
 _RERANKER = "reranker.legacy.eager"
+_SECONDS_UNTIL_DRAWN = """async (part) => {
+    while (!document.querySelector(part)) await new Promise(requestAnimationFrame);
+    return performance.now() / 1000;
+}"""
 
 
 def _feeds(tokens: int = 16) -> dict[str, np.ndarray]:
@@ -166,14 +170,16 @@ def write_adapter(folder: Path, tenant: int) -> Path:
 
 def _console(browser: object, server: Server) -> Iterator[Sequence[str]]:
     """The first visit makes the server read its catalogue."""
-    loads = []
-    for _ in range(2):
+    for visit in ("first", "later"):
         with console(browser, server.url) as page:
-            for part in ("#tiles .tile", "#registrations td", ".map .name"):
-                page.wait_for_selector(part)
-            loads.append(f"{page.evaluate('performance.now()') / 1000:.2f}")
+            times = []
+            for part in ("#registrations td", ".map .name"):
+                times.append(f"{page.evaluate(_SECONDS_UNTIL_DRAWN, part):.2f}")
             size = bytes_of_a_refresh(page)
-    yield "The console until all is drawn, first and again, s", " and ".join(loads)
+        yield (
+            f"The console's totals and table, then its families, {visit} visit, s",
+            " and ".join(times),
+        )
     yield "A refresh of it, KB", f"{size / 1000:.1f}"
 
 

@@ -1,12 +1,11 @@
 """Families and the catalogue, against a plain recount."""
 
 import random
-from collections import Counter
 
 import pytest
 
 from packwell.store import Store
-from packwell.store.families import Usage, families_of
+from packwell.store.families import families_of
 from tests.server.samples import WEIGHTS
 from tests.support.encoder import Encoder
 
@@ -15,9 +14,8 @@ from tests.support.encoder import Encoder
 def test_families_are_the_connected_users_and_their_bytes_add_up(seed):
     rng = random.Random(seed)
     uses = {n: rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(1, 3)) for n in range(12)}
-    counts = Counter(key for keys in uses.values() for key in keys)
-    usage = {key: Usage(rng.randint(1, 1000), count) for key, count in counts.items()}
-    found = list(families_of({n: list(dict.fromkeys(keys)) for n, keys in uses.items()}, usage))
+    sizes = {key: rng.randint(1, 1000) for keys in uses.values() for key in keys}
+    found = list(families_of(uses, sizes))
     assert sorted(serial for family in found for serial in family.members) == list(uses)
     for family in found:
         keys = set(uses[min(family.members)])
@@ -25,21 +23,20 @@ def test_families_are_the_connected_users_and_their_bytes_add_up(seed):
             members = {serial for serial in uses if keys.intersection(uses[serial])}
             keys = {key for serial in members for key in uses[serial]}
         assert family.members.keys() == members
-        stored = sum(usage[key].bytes for key in keys)
+        stored = sum(sizes[key] for key in keys)
         assert family.shared_bytes + family.own_bytes == stored
-        assert family.bytes_saved == sum(usage[k].bytes for n in members for k in uses[n]) - stored
+        assert family.bytes_saved == sum(sizes[k] for n in members for k in uses[n]) - stored
         for serial, share in family.members.items():
             others = {key for n in members - {serial} for key in uses[n]}
-            assert share.own_bytes == sum(usage[key].bytes for key in set(uses[serial]) - others)
-            assert share.shared_bytes == sum(usage[key].bytes for key in set(uses[serial]) & others)
+            assert share.own_bytes == sum(sizes[key] for key in set(uses[serial]) - others)
+            assert share.shared_bytes == sum(sizes[key] for key in set(uses[serial]) & others)
 
 
 def test_it_follows_the_changes_of_another_worker(tmp_path):
     def seen():
-        return [
-            (each.label, each.state, each.family and len(each.family.members))
-            for each in reader.catalogue.current().values()
-        ]
+        listing, families = reader.catalogue.families()
+        sizes = {serial: len(family.members) for serial, family in families.items()}
+        return [(each.label, each.state, sizes.get(each.serial)) for each in listing.values()]
 
     with Store(tmp_path) as store, Store(tmp_path) as reader:
         assert seen() == []
@@ -61,5 +58,5 @@ def test_it_follows_the_changes_of_another_worker(tmp_path):
             ("other:1", "unloaded", 1),
             ("pool", "ready", 1),
         ]
-        alone = next(iter(reader.catalogue.current().values()))
-        assert alone.share.own_bytes == store.registrations(name="net-10")[0].bytes
+        (alone,) = store.registrations(name="net-10")
+        assert reader.catalogue.families()[1][alone.serial].own_bytes == alone.bytes

@@ -10,22 +10,22 @@ from packwell.errors import NotFound
 from packwell.server.inference_service import InferenceService
 from packwell.server.metrics.recorder import BUCKET_SECONDS, Series
 from packwell.server.overview import Traffic, traffic
-from packwell.store import Store
-from packwell.store.catalogue import Listed
-from packwell.store.families import Family
+from packwell.store import Registration, Store
+from packwell.store.catalogue import Listed, Listing
+from packwell.store.families import Family, Share
 
 Item = TypeVar("Item")
 Order = Literal["state", "name", "newest", "own_bytes", "runs", "failures", "latency", "waiting"]
 
 _MOST_BLOCKS = 32  # The smaller ones of a family count only in its sums.
 _UNCALLED = Series()
+_NO_SHARE = Share((), 0, 0)
 _STATES = {"failed": 2, "ready": 1, "unloaded": 0}
 # The greatest goes first, and equals stay in the order of their names.
 _ORDERS: Mapping[Order, Callable[[Listed, Series], float | tuple[int, int]]] = {
     "state": lambda each, series: (_STATES[each.state], series.count + series.failures),
     "name": lambda each, series: 0,
     "newest": lambda each, series: each.serial,
-    "own_bytes": lambda each, series: each.share.own_bytes,
     "runs": lambda each, series: series.count + series.failures,
     "failures": lambda each, series: series.failures,
     "latency": lambda each, series: series.ns / (series.count or 1),
@@ -110,90 +110,97 @@ class FamilyPage(FamilySums):
 
 
 def registrations(service: InferenceService, selection: Selection, order: Order) -> Registrations:
-    every, series = _with_failures(service.store), service.metrics.every_series()
-    found, key = selection.matching(every), _ORDERS[order]
-    found.sort(key=lambda each: key(each, series.get(each[1:3], _UNCALLED)), reverse=True)
-    rows: list[Row] = []
-    for each in selection.page(found):
-        # Unless it was deleted meanwhile.
-        if record := service.store.registrar.registry.find(each.name, each.version):
-            record = service.store.registrar.loaded_models.with_failure(record)
-            rows.append(
-                {
-                    **_member(each),
-                    "type": record.type,
-                    "cache": record.cache,
-                    "state": record.state,
-                    "reason": record.failure,
-                    "traffic": traffic([series.get((each.name, each.version), _UNCALLED)]),
-                }
-            )
+    store, series = service.store, service.metrics.every_series()
+    loaded = store.registrar.loaded_models
+    failed = {record.serial for record in loaded.failed()}
+    every = [
+        each._replace(state="failed") if each.serial in failed else each
+        for each in store.catalogue.listing().values()
+    ]
+    found = selection.matching(every)
+    if order == "own_bytes":  # No other order has to wait for the families.
+        _, by_serial = store.catalogue.families()
+        shares = {serial: family.members[serial] for serial, family in by_serial.items()}
+        found.sort(key=lambda each: -shares.get(each.serial, _NO_SHARE).own_bytes)
+    else:
+        key = _ORDERS[order]
+        found.sort(key=lambda each: key(each, series.get(each[1:3], _UNCALLED)), reverse=True)
+    # Unless one was deleted meanwhile.
+    records = (store.registrar.registry.find(*each[1:3]) for each in selection.page(found))
     states = Counter(each.state for each in every)
     return {
         "total": len(found),
         "states": {state: states[state] for state in _STATES},
         "latency_bounds": list(BUCKET_SECONDS),
-        "registrations": rows,
+        "registrations": [
+            _row(store, loaded.with_failure(r), series.get((r.name, r.version), _UNCALLED))
+            for r in filter(None, records)
+        ],
     }
 
 
 def families(store: Store, selection: Selection) -> Families:
     """Those of several members, the greatest saving first."""
-    listed = store.catalogue.current()
-    found = dict.fromkeys(each.family for each in selection.matching(listed.values()))
+    listing, by_serial = store.catalogue.families()
+    found = dict.fromkeys(by_serial.get(e.serial) for e in selection.matching(listing.values()))
     shared = [family for family in found if family and len(family.members) > 1]
     shared.sort(key=lambda family: -family.bytes_saved)
-    return {"total": len(shared), "families": [_sums(f, listed) for f in selection.page(shared)]}
+    return {"total": len(shared), "families": [_sums(f, listing) for f in selection.page(shared)]}
 
 
 def family(store: Store, name: str, version: int | None, selection: Selection) -> FamilyPage:
     """That of one registration. The members that add most come first."""
     record = store.registrar.registry.named(name, version=version)[-1]
-    listed = store.catalogue.current()
-    if not (own := listed.get(record.serial)) or not (found := own.family):
+    listing, by_serial = store.catalogue.families()
+    if not (found := by_serial.get(record.serial)):
         raise NotFound(f"{record.kind} {record.label!r} has no weights, and so no family")
     largest = sorted(found.blocks, key=lambda block: -block.bytes)[:_MOST_BLOCKS]
     places = {block: n for n, block in enumerate(sorted(largest, key=lambda block: -block.users))}
-    members = selection.matching(each for each in listed.values() if each.family is found)
-    members.sort(key=lambda each: -each.share.own_bytes)
+    shares = found.members
+    members = selection.matching(each for each in listing.values() if each.serial in shares)
+    members.sort(key=lambda each: -shares[each.serial].own_bytes)
+
+    def placed(each: Listed) -> PlacedMember:
+        share = shares[each.serial]
+        blocks = sorted(places[block] for block in share.blocks if block in places)
+        return {**_member(each, share), "blocks": blocks}
+
     return {
-        **_sums(found, listed),
+        **_sums(found, listing),
         "blocks": [{"users": b.users, "entries": b.entries, "bytes": b.bytes} for b in places],
         "total": len(members),
-        "members": [
-            {**_member(each), "blocks": sorted(places[b] for b in each.share.blocks if b in places)}
-            for each in selection.page(members)
-        ],
+        "members": list(map(placed, selection.page(members))),
     }
 
 
-def _with_failures(store: Store) -> list[Listed]:
-    failed = {record.serial for record in store.registrar.loaded_models.failed()}
-    limit = store.budget.limit if store.budget else float("inf")
+def _row(store: Store, record: Registration, series: Series) -> Row:
+    sizes, uses = {use.key: use.bytes for use in record.uses}, Counter(u.key for u in record.uses)
+    references = store.registrar.registry.references(record.cache, sizes)
+    shared = sum(sizes[key] for key, _, total in references if total > uses[key])
+    return {
+        **_member(record, Share((), shared, sum(sizes.values()) - shared)),
+        "type": record.type,
+        "cache": record.cache,
+        "state": record.state,
+        "reason": record.failure,
+        "traffic": traffic([series]),
+    }
 
-    def has_failed(each: Listed) -> bool:
-        return each.serial in failed or each.share.own_bytes + each.share.shared_bytes > limit
 
-    return [
-        each._replace(state="failed") if each.state == "ready" and has_failed(each) else each
-        for each in store.catalogue.current().values()
-    ]
-
-
-def _member(each: Listed) -> Member:
+def _member(each: Listed | Registration, share: Share) -> Member:
     return {
         "name": each.name,
         "version": each.version,
         "kind": each.kind,
-        "own_bytes": each.share.own_bytes,
-        "shared_bytes": each.share.shared_bytes,
+        "own_bytes": share.own_bytes,
+        "shared_bytes": share.shared_bytes,
     }
 
 
-def _sums(found: Family, listed: Mapping[int, Listed]) -> FamilySums:
-    oldest = listed[min(found.members)]
+def _sums(found: Family, listing: Listing) -> FamilySums:
+    oldest = listing[min(found.members)]
     return {
-        "base": _member(oldest),
+        "base": _member(oldest, found.members[oldest.serial]),
         "cache": oldest.cache,
         "size": len(found.members),
         "shared_bytes": found.shared_bytes,

@@ -11,17 +11,6 @@ from itertools import chain, filterfalse
 from typing import NamedTuple
 
 
-class Usage(NamedTuple):
-    """An entry's size, and how many layers and tables read it."""
-
-    bytes: int
-    uses: int
-
-    @property
-    def saved(self) -> int:
-        return self.bytes * (self.uses - 1)
-
-
 @dataclass(eq=False)
 class Block:
     users: int
@@ -42,7 +31,8 @@ class Family:
     members: dict[int, Share] = field(default_factory=dict)
     """By serial."""
     blocks: dict[Block, None] = field(default_factory=dict)
-    bytes_saved: int = 0
+    unshared_bytes: int = 0
+    """What it would store if each layer had an entry of its own."""
 
     @property
     def shared_bytes(self) -> int:
@@ -52,10 +42,14 @@ class Family:
     def own_bytes(self) -> int:
         return sum(share.own_bytes for share in self.members.values())
 
+    @property
+    def bytes_saved(self) -> int:
+        return self.unshared_bytes - self.shared_bytes - self.own_bytes
 
-def families_of(keys: Mapping[int, Sequence[str]], usage: Mapping[str, Usage]) -> Iterator[Family]:
-    """`keys` has the distinct entries of each serial."""
-    users = Counter(chain.from_iterable(keys.values()))
+
+def families_of(keys: Mapping[int, Sequence[str]], sizes: Mapping[str, int]) -> Iterator[Family]:
+    """`keys` has the entry of each layer and table of each serial, so tied layers repeat one."""
+    users = Counter(chain.from_iterable(map(set, keys.values())))
     is_shared = {key for key, count in users.items() if count > 1}.__contains__
     # Fine-tunes mostly share the same entries, so the rest works on a few groups of them.
     alike = defaultdict[tuple[str, ...], list[int]](list)
@@ -65,31 +59,30 @@ def families_of(keys: Mapping[int, Sequence[str]], usage: Mapping[str, Usage]) -
     groups = [*alike.items(), *loners]
     readers = defaultdict[str, list[int]](list)
     for number, (shared, _) in enumerate(groups):
-        for key in shared:
+        for key in dict.fromkeys(shared):
             readers[key].append(number)
 
     blocks: dict[tuple[int, ...], Block] = {}
-    saved = Counter[Block]()
     for key, numbers in readers.items():
         block = blocks.setdefault(tuple(numbers), Block(users[key]))
-        block.entries, block.bytes = block.entries + 1, block.bytes + usage[key].bytes
-        saved[block] += usage[key].saved
+        block.entries, block.bytes = block.entries + 1, block.bytes + sizes[key]
     blocks_of: list[list[Block]] = [[] for _ in groups]
     for sharers, block in blocks.items():
         for number in sharers:
             blocks_of[number].append(block)
 
+    size_of = sizes.__getitem__
     for component in _components(len(groups), list(blocks)):
         family = Family()
         for number in component:
-            read = blocks_of[number]
+            (shared, serials), read = groups[number], blocks_of[number]
             family.blocks |= dict.fromkeys(read)
+            family.unshared_bytes += len(serials) * sum(map(size_of, shared))
             shared_bytes = sum(block.bytes for block in read)
-            for serial in groups[number][1]:
-                own = [usage[key] for key in filterfalse(is_shared, keys[serial])]
-                family.members[serial] = Share(read, shared_bytes, sum(each.bytes for each in own))
-                family.bytes_saved += sum(each.saved for each in own)
-        family.bytes_saved += sum(saved[block] for block in family.blocks)
+            for serial in serials:
+                own = list(filterfalse(is_shared, keys[serial]))
+                family.members[serial] = Share(read, shared_bytes, sum(map(size_of, set(own))))
+                family.unshared_bytes += sum(map(size_of, own))
         yield family
 
 

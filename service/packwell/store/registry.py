@@ -206,18 +206,29 @@ class Registry:
         return dict(self._select("SELECT cache, count(*) FROM usage GROUP BY cache"))
 
     @_repairing
-    def outline(self) -> tuple[int, list[Any], list[Any]]:
-        """The generation, each registration's plain columns, and each entry's size and uses."""
+    def outline(self) -> tuple[int, list[Any]]:
+        """The generation, and each registration's serial, name, version, kind, cache and state."""
+        columns = f"serial, name, version, kind, cache, {registry_sums.STATE}"
         with self.database.transaction(write=False) as connection:
-            heads = connection.execute(
-                f"SELECT serial, name, version, kind, cache, {registry_sums.STATE} "
-                "FROM registrations ORDER BY serial"
-            ).fetchall()
-            usage = connection.execute("SELECT cache, key, bytes, total FROM usage").fetchall()
-            return self._generation(connection), heads, usage
+            return self._generation(connection), _at_once(connection, columns, "registrations")
+
+    @_repairing
+    def entry_sizes(self) -> list[Any]:
+        """The cache, key and bytes of each entry in use."""
+        with self.database.transaction(write=False) as connection:
+            return _at_once(connection, "cache, key, bytes", "usage")
+
+    def larger_than(self, nbytes: int, after: int) -> list[int]:
+        """The serials above `after` whose distinct entries pass a size."""
+        distinct = "SELECT DISTINCT key, bytes FROM entries WHERE serial = own.serial"
+        query = (
+            "SELECT serial FROM entries AS own WHERE serial > ?2 GROUP BY serial "
+            f"HAVING sum(bytes) > ?1 AND (SELECT sum(bytes) FROM ({distinct})) > ?1"
+        )
+        return [serial for (serial,) in self._select(query, nbytes, after)]
 
     def keys_of(self, serials: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
-        """The entries of each of these registrations that has any."""
+        """The entry of each layer and table, for those of these registrations that have any."""
         query = (
             f"SELECT serial, group_concat(key) FROM entries WHERE serial IN {_LISTED} GROUP BY 1"
         )
@@ -352,6 +363,12 @@ class Registry:
         logging.getLogger("packwell").warning("%s. It was rebuilt from its sound records", damage)
         with self.database.transaction() as connection:
             self.published[0] = self._generation(connection)
+
+
+def _at_once(connection: sqlite3.Connection, columns: str, table: str) -> list[Any]:
+    """Fetching row by row would wait for the GIL after each."""
+    query = f"SELECT json_group_array(json_array({columns})) FROM {table}"
+    return list(json.loads(connection.execute(query).fetchone()[0]))
 
 
 def _log_removal(connection: sqlite3.Connection, serial: int) -> None:

@@ -74,7 +74,7 @@ class Store:
         self.registrar = Registrar(self._directory, self.caches, loader, self.budget)
         self._registry = self._directory.registry
         self._loaded = self.registrar.loaded_models
-        self.catalogue = Catalogue(self._registry)
+        self.catalogue = Catalogue(self._registry, self.budget.limit if self.budget else None)
         self._refreshed = -1
 
     @staticmethod

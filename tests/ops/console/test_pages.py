@@ -29,7 +29,7 @@ def test_the_files_need_no_token_and_no_other_host(tmp_path):
             file = server.http.get(f"/console/{name}").raise_for_status()
             assert ("javascript" in file.headers["content-type"]) == name.endswith(".js")
             assert not re.search(r"//(?!www\.w3\.org/2000/svg)\w+\.", file.text)
-            wanted |= set(re.findall(r'from "\./(.+)"', file.text)) - seen
+            wanted |= set(re.findall(r'"\./(.+\.js)"', file.text)) - seen
         assert seen == {path.name for path in FOLDER.iterdir()}
         for path in ("/console/nothing.js", "/console/%2e%2e/__init__.py", "/console/%00"):
             assert_refused(server.http.get(path), 404)

@@ -3,7 +3,6 @@
 import { askForToken } from "./access.js";
 import { get } from "./api.js";
 import { cacheActions, caches } from "./caches.js";
-import { describe } from "./details.js";
 import { notify } from "./dialog.js";
 import { byId, show } from "./dom.js";
 import { Paging } from "./paging.js";
@@ -11,8 +10,6 @@ import { Poller } from "./poller.js";
 import { registrations, states } from "./registrations.js";
 import { Families } from "./sharing.js";
 import { Tiles } from "./tiles.js";
-import { tryOut } from "./trial.js";
-import { upload } from "./upload.js";
 
 const PATIENCE_MS = 3000;
 
@@ -61,7 +58,7 @@ const andRefresh = (change) => (subject) => {
 };
 const actions = {
   ...cacheActions,
-  details: describe,
+  details: async (label) => (await import("./details.js")).describe(label),
   dismiss: (_, button) => {
     button.parentElement.remove();
     (byId("notices").querySelector("button") ?? search).focus({ preventScroll: true });
@@ -70,8 +67,8 @@ const actions = {
   previous: andRefresh((list) => pagings[list].turn(-1)),
   toggle: andRefresh((label) => families.toggle(label)),
   token: () => askForToken("PACKWELL_TOKEN lets you look. Changes need PACKWELL_ADMIN_TOKEN."),
-  try: tryOut,
-  upload,
+  try: async (label) => (await import("./trial.js")).tryOut(label),
+  upload: async () => (await import("./upload.js")).upload(),
 };
 
 document.addEventListener("click", async ({ target }) => {
@@ -89,5 +86,8 @@ for (const control of [search, sort]) {
   };
 }
 for (const name of ["changed", "visibilitychange"]) document.addEventListener(name, refresh);
-pollers.forEach((poller, index) => poller.run(parts[index], showStatus));
 setInterval(showStatus, 500);
+// Each starts once the one before has drawn, so that the slowest, the families, holds up no other.
+for (const [index, poller] of pollers.entries()) {
+  await new Promise((resolve) => poller.run(parts[index], () => resolve(showStatus())));
+}
