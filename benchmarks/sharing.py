@@ -69,9 +69,8 @@ def main() -> None:
     options = parser.parse_args()
     each = CHANNELS * 2 * 2 * CHANNELS * 4
     count = round(options.megabytes * 10**6 / each)
-    measure(
-        1, 1
-    )  # Fills the code cache, so that neither server below compiles more than the other.
+    # Fills the code cache, so that neither server below compiles more than the other.
+    measure(1, 1)
     base, loaded = measure(1, options.workers), measure(1 + count, options.workers)
     print(f"{count * each / 1e6:.0f} MB of weights, {options.workers} workers")
     print(f"{'PSS added, MB':18}{'entries':>10}{'heap':>10}{'libraries':>10}{'copies':>10}")

@@ -1,13 +1,17 @@
 """From starting a server on a warm store to its first answer: python -m benchmarks.startup"""
 
+import compileall
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
+import packwell
+import packwell_kernels
 from benchmarks.serving_load import Connection, Request
 from benchmarks.timing import print_table
 from tests.support import zoo
@@ -35,6 +39,8 @@ def first_answer(server: Server, name: str, inputs: dict[str, np.ndarray]) -> fl
 
 
 def main() -> None:
+    for package in (packwell, packwell_kernels):  # An installed package has its bytecode.
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     random = np.random.default_rng(0)
     weights = random.standard_normal((128, 4, 4, 256), np.float32)
     image = {"input": random.standard_normal((1, 16, 16, 256), np.float32)}

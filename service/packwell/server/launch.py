@@ -90,9 +90,8 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         if port := self._service.settings.grpc_port:
-            from packwell.server.grpc.server import (
-                GrpcServer,
-            )  # Its threads would not survive a fork.
+            # Imported late, because gRPC's threads would not survive a fork.
+            from packwell.server.grpc.server import GrpcServer
 
             address = _address(self._service.settings.host, port)
             self._grpc = GrpcServer(self._service, address, self._most_connections // 2)
