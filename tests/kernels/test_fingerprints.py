@@ -18,7 +18,7 @@ def test_every_layout_is_as_released(target):
         for layout in {
             choose_method(each, target).layout for each in fingerprints._probes(dtype, target)
         }:
-            is_later = layout.startswith(("dots1", "groups1", "gemm1n"))
+            is_later = layout.startswith(("dots1", "groups1", "gemm1n", "gemm1s"))
             assert (fingerprints.layout_name(layout, dtype, target) != layout) == is_later
 
 

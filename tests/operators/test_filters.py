@@ -190,19 +190,30 @@ def test_a_stride_far_above_the_kernel_packs_no_more_than_the_kernel():
     assert (len(y), y[0], y[-1], set(y[1:-1])) == (10**6 + 1, 8, 9, {7})
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@every_type
 @pytest.mark.parametrize(
     ("groups", "inputs", "outputs", "kernel"),
     [(1, 32, 1, 5), (1, 24, 2, 3), (1, 12, 1, 9), (8, 2, 2, 3), (12, 4, 4, 2), (4, 8, 8, 3)],
 )
 def test_filters_with_few_outputs_in_a_group(target, dtype, pools, groups, inputs, outputs, kernel):
-    for stride, dilation in [((1, 1), (1, 1)), ((2, 2), (1, 2))]:
+    for seed, stride, dilation in [(inputs, (1, 1), (1, 1)), (outputs, (2, 2), (1, 2))]:
         shapes = (2, 19, 23), (1, 11, 140)
         geometry = (kernel, kernel), stride, dilation, (1, 2, 0, 3), groups, (0, 0)
         pitches = groups * inputs + 3, groups * outputs + 1
-        Problem(False, shapes, inputs, outputs, *geometry, *pitches, clamp=(40, 200)).check(
-            dtype, pools
-        )
+        problem = Problem(False, shapes, inputs, outputs, *geometry, *pitches, (40, 200), seed=seed)
+        problem.check(dtype, pools)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize(
+    ("transposed", "groups", "inputs", "outputs", "kernel"),
+    [(True, 1, 24, 1, 2), (True, 1, 18, 2, 3), (False, 1, 52, 1, 1), (False, 3, 16, 2, 2)],
+)
+def test_columns_of_several_lanes(
+    target, dtype, pools, transposed, groups, inputs, outputs, kernel
+):
+    shapes, geometry = ((2, 9, 13), (1, 2, 2)), ((kernel, kernel), (2, 2), (1, 1), (1, 0, 0, 1))
+    Problem(transposed, shapes, inputs, outputs, *geometry, groups).check(dtype, pools)
 
 
 @every_type

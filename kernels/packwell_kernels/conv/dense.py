@@ -81,9 +81,9 @@ class Dense(Method):
             ]
             pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
             self.name = "gemm" if pointwise else "igemm"
-            self.layout = (
-                f"gemm1{'n' * any(each.is_narrow for each in products)}-{target.base.name}"
-            )
+            narrow = "n" * any(each.is_narrow for each in products)
+            spread = "s" * (filter_.operands(target).column_lanes > 1)
+            self.layout = f"gemm1{narrow}{spread}-{target.base.name}"
         *self._offsets, self.nbytes = 0, *accumulate(each.nbytes for each in self._products)
         # Phases that take turns read and write a band while it is in the cache, with their weights.
         # A first pass that writes the gaps must come before them.

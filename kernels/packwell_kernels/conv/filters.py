@@ -75,9 +75,16 @@ class Filter:
     def operands(self, target: Target) -> Operands:
         """How the micro-kernel takes this filter's inputs and weights on `target`."""
         if not self.dtype.quantized:
-            return Operands(self.dtype)
+            return Operands(self.dtype, column_lanes=self._column_lanes(target))
         offset = set(self.weights_zero_points) != {middle(self.dtype)}
         return Operands(self.dtype, target.dot, offset)
+
+    def _column_lanes(self, target: Target) -> int:
+        """The lanes that a vector can spare for each output, where that repays adding them up."""
+        down, across = self.windows
+        columns = self.group_out * (down.stride * across.stride if self.transposed else 1)
+        fitting = (n for n in (4, 2) if n * columns <= target.lanes and not self.group_in % n)
+        return next(fitting, 1) if self.group_in >= 16 else 1
 
     def subconvolutions(self, *, merged: bool) -> list[Subconvolution]:
         """List the plain convolutions that make the output, in the order in which they must run.

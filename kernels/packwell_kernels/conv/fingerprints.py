@@ -69,9 +69,11 @@ def _probes(dtype: DataType, target: Target) -> Iterator[Filter]:
         *((False, groups, 1, 1, Window(3)) for groups in (3, 5, 9, 17)),  # depthwise
         *((True, groups, 1, 2, Window(3, 2)) for groups in (3, 5, 9, 17)),
     ]
+    few_outputs = (8, 16, 32) if dtype.quantized else (12, 24, 32)
+    shapes += [(False, 1, inputs, 1, Window(3)) for inputs in few_outputs]
+    shapes += [(False, 16, 2, 2, Window(3))]  # small groups
     if not dtype.quantized:
-        shapes += [(False, 1, inputs, 1, Window(3)) for inputs in (12, 24, 32)]  # few outputs
-        shapes += [(False, 16, 2, 2, Window(3))]  # small groups
+        shapes += [(False, 1, 16, 1, Window(1)), (False, 1, 18, 2, Window(1))]  # lanes to a column
     if dtype.stored == F32 and target.deepest_wide_panel < 4096:
         shapes += [(False, 1, 4096, 33, Window(1))]  # narrow panels
     for number, (transposed, groups, inputs, outputs, window) in enumerate(shapes):

@@ -12,7 +12,7 @@ def choose_method(filter_: Filter, target: Target) -> Method:
     if filter_.group_in == 1 and filter_.group_out < min(filter_.groups, target.lanes):
         return Depthwise(filter_, target)
     size, taps = filter_.group_in, filter_.windows[0].size * filter_.windows[1].size
-    if not filter_.transposed and not filter_.dtype.quantized and taps > 1:
+    if not filter_.transposed and taps > 1:
         # A dot product ends in a sum across lanes, which a short one does not repay.
         is_few = 4 * filter_.channels <= FewOutputs.lanes(filter_, target) and size * taps >= 64
         if filter_.groups == 1 and is_few:

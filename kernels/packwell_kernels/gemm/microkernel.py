@@ -140,6 +140,8 @@ class RegisterTile:
         self.header = self.job.panel.pointer(operands.dtype.computed)
         starts = [(self.header + column).load(self.lanes) for column in self._columns]
         starts += [starts[0].like(0)] * operands.sums_inputs
+        if operands.column_lanes > 1:
+            starts = [starts[0].like(0)]  # The biases are in other lanes, until `store`.
         self.sums = [[Variable(start) for start in starts] for _ in range(height)]
 
     @property
@@ -185,22 +187,22 @@ class RegisterTile:
         rows = [(job.source + self._row(job, i).source).pointer(I8) for i in range(self.height)]
         first_weights = self.header + self.width * (1 + self.operands.offset_weights)
         step_bytes = self.width * self.operands.depth * dtype.size
-        consumed = Variable(code.index(0))
+        consumed, size = Variable(code.index(0)), 4 * self.operands.column_lanes
 
         def advance(start: Value, stop: Value, steps: int) -> None:
-            with code.loop(stop, start=start, step=4 * steps) as offset:
+            with code.loop(stop, start=start, step=size * steps) as offset:
                 weights = first_weights.view(I8) + consumed.value
                 for step in range(steps):
-                    inputs = [(row + offset + 4 * step).view(dtype.computed) for row in rows]
+                    inputs = [(row + offset + size * step).view(dtype.computed) for row in rows]
                     panel = (weights + step * step_bytes).view(dtype.stored)
                     self._step(inputs, panel, sums_for(step))
                 consumed.value += steps * step_bytes
 
         def take_run(start: Value) -> None:
-            unrolled = start + 4 * (job.steps & -unroll)
+            unrolled = start + size * (job.steps & -unroll)
             advance(start, unrolled, unroll)
             if unroll > 1 and not self.variant.whole_rounds:
-                advance(unrolled, start + 4 * job.steps, 1)
+                advance(unrolled, start + size * job.steps, 1)
 
         if self.variant.one_run:
             take_run(code.index(0))
@@ -221,11 +223,14 @@ class RegisterTile:
             weights.append(vector)
         weights += [weights[0].like(1)] * operands.sums_inputs
         for pointer, sums in zip(inputs, rows, strict=True):
-            spread = pointer.load().splat(self.lanes)
+            spread = operands.load_inputs(pointer, self.lanes)
             for total, vector in zip(sums, weights, strict=True):
                 total.value = operands.accumulate(total.value, spread, vector)
 
     def store(self) -> None:
+        if self.operands.column_lanes > 1:
+            for (total,) in self.sums:
+                total.value = self.operands.column_sums(total.value) + self.header.load(self.lanes)
         if self.operands.sums_inputs:
             for sums in self.sums:
                 inputs = sums.pop().value

@@ -10,15 +10,16 @@ from packwell_kernels.targets import DotProduct
 
 @dataclass(frozen=True)
 class Operands:
-    """How one step multiplies 32 bits of input: one float, or `depth` small integers."""
+    """How one step multiplies `depth` inputs: 32 bits of small integers, or mostly one float."""
 
     dtype: DataType
     dot: DotProduct | None = None
     offset_weights: bool = False  # their zero points are not the middle of the type
+    column_lanes: int = 1  # Few float columns take several lanes each, for as many inputs a step.
 
     @property
     def depth(self) -> int:
-        return self.dot.depth if self.dot else 1
+        return self.dot.depth if self.dot else self.column_lanes
 
     @property
     def staged(self) -> Type:
@@ -46,8 +47,22 @@ class Operands:
             return self.dtype.load(pointer, lanes)
         return pointer.view(I8).load(lanes * self.depth).to(Type("i", self.dot.bits))
 
+    def load_inputs(self, pointer: Pointer, lanes: int) -> Value:
+        """One step's inputs, repeated for each column of a vector."""
+        if self.column_lanes == 1:
+            return pointer.load().splat(lanes)
+        return pointer.load(self.depth).shuffle([n % self.depth for n in range(lanes)])
+
+    def column_sums(self, total: Value) -> Value:
+        """Add up the lanes of each column. The columns then repeat to fill the vector."""
+        lanes = total.type.lanes
+        for _ in range(self.column_lanes.bit_length() - 1):
+            even, odd = ([(2 * n + first) % lanes for n in range(lanes)] for first in (0, 1))
+            total = total.shuffle(even) + total.shuffle(odd)
+        return total
+
     def accumulate(self, total: Value, inputs: Value, weights: Value) -> Value:
-        """Emit one multiply-add step. `inputs` holds the same 32 bits in every lane."""
+        """Emit one multiply-add step."""
         if not self.dot:
             return inputs.multiply_add(weights, total)
         inputs = inputs.view(self.staged)

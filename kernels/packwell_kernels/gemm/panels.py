@@ -62,7 +62,9 @@ class Panels:
         """Those of the widest panel as f32, or 0 if it is never widened."""
         size = 4 * self.widths[-1] * (1 + self.runs * self.steps)
         is_half = self.operands.dtype.stored == U16 and self.target.slow_f16_loads
-        return size if is_half and size <= widening.LARGEST_BYTES else 0
+        return (
+            size if is_half and self.operands.depth == 1 and size <= widening.LARGEST_BYTES else 0
+        )
 
     def kernels(
         self, epilogue: Epilogue, stores: Stores, single_row: bool = False, widened: bool = False
