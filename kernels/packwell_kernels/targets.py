@@ -44,6 +44,7 @@ class Target:
     masked_stores: bool = False  # AVX2 has them, but they take 18 cycles on AMD cores
     slow_f16_loads: bool = False  # converting takes a multiplier's turn, as on Intel's AVX-512
     deepest_wide_panel: float = math.inf  # Deeper ones are two vectors wide, for two to fit in L2.
+    prefetch_interval: int = 2  # steps of a float GEMM. Fewer let it fetch weights faster.
     extends: str = ""  # another target, whose layouts and kernels this one shares
 
     @property
@@ -85,6 +86,7 @@ _AVX512 = replace(
     name="avx512",
     features=(*_AVX512BW.features, "avx512vnni"),
     dot=DotProduct(4, False, "llvm.x86.avx512.vpdpbusd.512", accumulates=True),
+    prefetch_interval=1,
 )
 
 # Fastest first: detection takes the first row that this CPU can run.

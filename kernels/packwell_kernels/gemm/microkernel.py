@@ -109,9 +109,8 @@ def multiply_panel(
     job = code.record(GemmArguments[Value], code.arguments[0])
     row, ahead = Variable(code.index(0)), Variable(job.prefetch)
     passes = (job.row_count + tallest - 1) // tallest
-    prefetches = (
-        passes * (job.end_tap - job.first_tap) * (job.steps // unroll) * divide_up(unroll, 2)
-    )
+    rounds = passes * (job.end_tap - job.first_tap) * (job.steps // unroll)
+    prefetches = rounds * divide_up(unroll, code.target.prefetch_interval)
     pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
     for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
         with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
@@ -164,7 +163,7 @@ class RegisterTile:
 
     def multiply(self, unroll: int, ahead: Variable, pace: Value) -> None:
         def sums_for(step: int) -> list[list[Variable]]:
-            if step % 2 == 0:
+            if step % self.code.target.prefetch_interval == 0:
                 ahead.value.pointer(I8).prefetch()
                 ahead.value += pace
             return self.sums
