@@ -8,6 +8,7 @@ PARTS = (
     "models",
     "published",
     "transformers",
+    "threads",
     "shapes",
     "overheads",
     "tenants",
