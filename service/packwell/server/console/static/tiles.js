@@ -57,7 +57,8 @@ export class Tiles {
     const rates = steps.map(({ runs, seconds }) => runs / seconds);
     const recent = since(history[0].traffic, traffic);
     const shown = recent.runs > recent.failures ? recent : traffic;
-    const period = shown === recent ? `last ${Math.ceil(now.time - history[0].time)} s` : "all runs";
+    const seconds = Math.ceil(now.time - history[0].time);
+    const period = shown === recent ? `last\u00a0${seconds}\u00a0s` : "all runs";
     const at = (share, runs = shown) => quantile(runs, share, latency_bounds);
     const tail = `p99 ${duration(at(0.99))}, mean wait ${duration(meanWait(shown))}, ${period}`;
     const queue = `${count(running)} running, ${count(waiting)} waiting`;
