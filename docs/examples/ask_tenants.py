@@ -16,5 +16,5 @@ with pw.Client(os.environ.get("PACKWELL_URL", "http://127.0.0.1:8080")) as clien
             ((no, yes),) = client.infer(model["name"], tokens)["logits"]
             own = model["cache"]["bytes"] - model["cache"]["bytes_shared"]
             print(f"{model['name']:9} {1 / (1 + np.exp(no - yes)):4.0%}  {own / 2**20:.2f} MiB")
-    cache = client.cache()
-    print(f"{cache['bytes'] / 2**20:.0f} MiB held, {cache['bytes_saved'] / 2**20:.0f} MiB saved")
+    base, saved = client.model("encoder")["cache"]["bytes"], client.cache()["bytes_saved"]
+    print(f"{base / 2**20:.0f} MiB for the base, {saved / 2**20:.0f} MiB saved")
