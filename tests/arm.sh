@@ -17,7 +17,8 @@ if [ ! -e "$root/ready" ]; then
     "${PYTHON:-python3}" -m pip install --quiet --constraint constraints.txt --target "$root/site" \
         --python-version 3.11 --only-binary :all: \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        blake3 httpx hypothesis numba prometheus-client pydantic pytest
+        blake3 httpx hypothesis numba onnx orjson prometheus-client pydantic \
+        pysimdjson pytest safetensors
     touch "$root/ready"
 fi
 

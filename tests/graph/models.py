@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import packwell as pw
@@ -102,6 +101,8 @@ class Net:
 
 
 def reference(model, feeds, optimize=False):
+    import onnxruntime  # Late, since it crashes under qemu, where the other helpers are needed.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimize:
