@@ -37,7 +37,7 @@ def run_with_code_in(folder, script=RUN, **options):
     return subprocess.check_output([sys.executable, "-c", script], env=environment, **options)
 
 
-def test_damaged_code_is_compiled_again(tmp_path):
+def test_a_subprocess_compiles_damaged_code_again(tmp_path):
     answer = run_with_code_in(tmp_path)
     files = sorted(path for path in tmp_path.rglob("*") if path.is_file())
     assert len(files) > 3
@@ -48,14 +48,14 @@ def test_damaged_code_is_compiled_again(tmp_path):
     assert run_with_code_in(tmp_path) == answer == b"[[3.0, 3.0]]\n"
 
 
-def test_code_that_cannot_be_written_stays_in_memory(tmp_path):
+def test_a_subprocess_keeps_code_that_it_cannot_write_in_memory(tmp_path):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
     assert run_with_code_in(tmp_path, preexec_fn=no_room) == b"[[3.0, 3.0]]\n"
 
 
-def test_a_child_runs_though_its_parent_was_compiling(tmp_path):
+def test_a_child_of_a_subprocess_runs_though_its_parent_was_compiling(tmp_path):
     assert run_with_code_in(tmp_path, FORK) == b"28\n"
 
 
