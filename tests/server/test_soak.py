@@ -91,7 +91,9 @@ def test_schemathesis_finds_no_server_error(tmp_path):
 
 def test_atheris_finds_no_crash_in_the_tensor_decoder(tmp_path):
     pytest.importorskip("atheris")
-    command = [sys.executable, "-m", "tests.wire.fuzz_decoder", tmp_path, "-max_total_time=60"]
+    # A direct child would inherit this process's peak memory, which libFuzzer takes for its own.
+    command = ["timeout", "600", sys.executable]
+    command += ["-m", "tests.wire.fuzz_decoder", tmp_path, "-max_total_time=60"]
     command += ["-max_len=600", "-rss_limit_mb=512", "-timeout=5", f"-artifact_prefix={tmp_path}/"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
