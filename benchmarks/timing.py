@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 _IDLE_SHARE = 0.2
@@ -18,6 +19,17 @@ def race(
             wait_until_idle()
             best[name] = min(best[name], _median(call, seconds))
     return best
+
+
+def spread(calls: Sequence[Callable[[], object]], seconds: float = 3.0) -> float:
+    """The slowest over the fastest of similar calls. They alternate, so that drift cancels."""
+    turns: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(turns) < 9:
+        times = [timeit.timeit(call, number=1) for call in calls]
+        turns.append([each / sum(times) for each in times])
+    shares = [statistics.median(column) for column in zip(*turns, strict=True)]
+    return max(shares) / min(shares)
 
 
 def _median(call: Callable[[], object], seconds: float) -> float:

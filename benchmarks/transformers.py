@@ -13,7 +13,7 @@ import packwell as pw
 from benchmarks.options import chosen_models
 from benchmarks.peers.runtimes import CONTENDERS, Feeds
 from benchmarks.profile import node_seconds, print_profile
-from benchmarks.timing import print_table, race, summary
+from benchmarks.timing import print_table, race, spread, summary
 from tests.graph.models import Net
 from tests.support import published, zoo
 
@@ -58,7 +58,7 @@ def _cases(name: str) -> Iterator[Case]:
 
 
 def compare(names: Sequence[str], threads: int, rounds: int) -> None:
-    rows, ratios, styles = defaultdict(list), defaultdict(list), defaultdict(dict)
+    rows, ratios, styles = defaultdict(list), defaultdict(list), defaultdict(list)
     for name in names:
         for group, size, feeds in _cases(name):
             runs = {}
@@ -73,15 +73,15 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
             cells = (f"{times[label] * 1e3:.2f}" if label in times else "-" for label in CONTENDERS)
             rows[group].append([f"{name}, {size}", *cells, f"{min(peers) / ours:.2f}"])
             if group != _INT8:
-                styles[name.partition(".")[:2], size][name] = runs["packwell"]
+                styles[name.partition(".")[:2], size].append(runs["packwell"])
     for group, own in rows.items():
         print(f"\n{group}, {threads} thread{'s' * (threads > 1)}: {summary(ratios[group])}\n")
         print_table(["File, input", *(f"{label} ms" for label in CONTENDERS), "Ratio"], own)
-    spreads = []
-    for ((model, _), size), files in styles.items():
-        if len(files) > 1:  # In a race of their own, so that the machine's drift cancels.
-            times = race(files, rounds, seconds=0.1).values()
-            spreads.append([f"{model}, {size}", str(len(files)), f"{max(times) / min(times):.2f}"])
+    spreads = [
+        [f"{model}, {size}", str(len(files)), f"{spread(files):.2f}"]
+        for ((model, _), size), files in styles.items()
+        if len(files) > 1
+    ]
     print()
     print_table(["Export styles of", "Files", "Slowest over fastest"], spreads)
 
