@@ -5,7 +5,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 root=${XDG_CACHE_HOME:-$HOME/.cache}/packwell-arm
-if [ ! -e "$root/ready" ]; then
+# These two files decide what is installed, so a change to either installs it again.
+wanted=$(cat tests/arm.sh constraints.txt | sha256sum)
+if ! grep -sqxF "$wanted" "$root/ready"; then
+    rm -rf "${root:?}/site"
     mkdir -p "$root"/lists/partial "$root"/archives/partial
     touch "$root/status"
     apt=(-qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Debug::NoLocking=1
@@ -19,7 +22,7 @@ if [ ! -e "$root/ready" ]; then
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         blake3 httpx hypothesis numba onnx orjson prometheus-client pydantic \
         pysimdjson pytest safetensors
-    touch "$root/ready"
+    echo "$wanted" > "$root/ready"
 fi
 
 # Left out: other targets, which the host tests faster, and child processes, which are not emulated.
