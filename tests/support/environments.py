@@ -10,7 +10,8 @@ def python_with(*requirements):
     """The interpreter of an environment that holds these. It is kept with the downloads."""
 
     def make(path):
-        venv.create(path, symlinks=True, with_pip=True)
+        # The pip that comes with Python 3.11 cannot resolve the requirements of MLServer.
+        venv.create(path, symlinks=True, with_pip=True, upgrade_deps=True)
         install = [path / "bin/python", "-m", "pip", "install", "--quiet", *requirements]
         subprocess.run(install, check=True)
 
