@@ -153,11 +153,17 @@ def test_binary_lengths_must_add_up(change, extra_length, words):
         decode(change(request["content"]), length)
 
 
-def test_the_first_binary_tensor_is_aligned_and_not_copied():
-    request = samples.binary_request(samples.OUTPUT)
-    array = decode(request["content"], request["headers"][samples.JSON_LENGTH])["input"]
-    assert array.ctypes.data % 64 == 0
-    assert not array.flags.owndata
+@pytest.mark.parametrize("count", [1, 8, 5000])
+@pytest.mark.parametrize("coding", ["", "gzip"])
+def test_the_first_binary_tensor_is_aligned_and_not_copied(count, coding):
+    sent = np.arange(count, dtype=np.float32)
+    for length in range(1, 65):  # The JSON ends at every offset, so chance cannot pass it.
+        request = samples.binary_request(sent, name := "x" * length)
+        content = gzip.compress(request["content"]) if coding else request["content"]
+        array = decode(content, request["headers"][samples.JSON_LENGTH], coding)[name]
+        assert array.ctypes.data % 64 == 0
+        assert not array.flags.owndata
+        np.testing.assert_array_equal(array, sent)
 
 
 @pytest.mark.parametrize(

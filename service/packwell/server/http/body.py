@@ -137,8 +137,6 @@ class Body:
         return room.data[start : start + size]
 
     def _whole(self) -> memoryview:
-        if self.nbytes <= _LIGHT_BYTES and self._room is None:
-            return memoryview(b"".join(self._chunks))
         with self._joining:
             if self._room is None:
                 room, end = self._make_room(self.nbytes), self.nbytes
