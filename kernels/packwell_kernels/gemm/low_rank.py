@@ -22,6 +22,7 @@ from packwell_kernels.targets import Target
 LAYOUT = "lowrank1"
 
 _RANKS = 4  # in a tile of the projection down
+_ROWS = 4  # in a tile of the projection up
 _LINE = CACHE_LINE // 4  # Each row of a factor is padded to so many numbers, the widest vector.
 
 
@@ -133,21 +134,21 @@ def project_down(code: FunctionBuilder) -> None:
             with code.when(whole < job.inputs):
                 rest = (job.inputs - whole).to(I32)
                 accumulate([load_first(code, row + whole, rest, lanes) for row in rows], whole)
-            for n, totals in enumerate(sums):
-                place = code.arguments[2].pointer(F32) + ((top + n) * job.rank + first)
-                place.store(_lane_sums([total.value for total in totals]))
+            for at in range(0, height, together := lanes // _RANKS):
+                found = _lane_sums([total.value for row in sums[at:][:together] for total in row])
+                for n in range(together):
+                    place = code.arguments[2].pointer(F32) + ((top + at + n) * job.rank + first)
+                    place.store(found.shuffle(range(n * _RANKS, (n + 1) * _RANKS)))
 
 
 def _lane_sums(vectors: list[Value]) -> Value:
-    """One lane for each vector, with its sum. Halves are added before vectors are interleaved."""
-    count = len(vectors)
-    while (lanes := vectors[0].type.lanes) > count:
-        halves = range(lanes // 2), range(lanes // 2, lanes)
-        vectors = [each.shuffle(halves[0]) + each.shuffle(halves[1]) for each in vectors]
-    while len(vectors) > 1:
-        even, odd = (range(first, 2 * count, 2) for first in (0, 1))
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
+    """The sums of as many vectors as each has lanes. Horizontal additions are slow on AMD cores."""
+    lanes = len(vectors)
+    while half := len(vectors) // 2:
+        low = [n + lanes - half if n & half else n for n in range(lanes)]
+        high = [n + half for n in low]
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
     return vectors[0]
 
 
@@ -157,21 +158,30 @@ def project_up(code: FunctionBuilder) -> None:
     product = code.record(GemmArguments[Value], code.arguments[0])
     job, lanes = code.record(LowRankJob[Value], code.arguments[1]), code.target.lanes
     first_column, columns = (code.arguments[3].pointer(I64)[n] for n in range(2))
-    height = code.target.registers // (2 * _RANKS)  # as above, so that every row read was written
-    with code.loop(product.row_count, step=height) as top:
-        rows = [code.arguments[2].pointer(F32) + (top + n) * job.rank for n in range(height)]
-        with code.loop(columns, step=2 * lanes) as left:
-            # An odd last vector is computed twice.
-            starts = left, (left + lanes).minimum(columns - lanes)
-            channels = [job.channels.pointer(I64)[first_column + start] for start in starts]
-            sums = [[Variable(code.constant(F32 * lanes, 0)) for _ in starts] for _ in rows]
-            with code.loop(job.rank) as rank:
-                factor = job.up.pointer(F32) + rank * job.outputs
-                weights = [(factor + channel).load(lanes) for channel in channels]
-                for row, totals in zip(rows, sums, strict=True):
-                    x = row[rank].splat(lanes)
-                    for total, vector in zip(totals, weights, strict=True):
-                        total.value = x.multiply_add(vector, total.value)
-            for n, totals in enumerate(sums):
-                for total, start in zip(totals, starts, strict=True):
-                    product.update.pointer(F32)[(top + n) * columns + start] = total.value
+
+    def write_tile(top: Value, vectors: int) -> None:
+        starts = range(0, vectors * lanes, lanes)
+        last = product.row_count - 1  # Rows after it may not have been projected down.
+        rows = [projections + (top + n).minimum(last) * job.rank for n in range(_ROWS)]
+        sums = [[Variable(code.constant(F32 * lanes, 0)) for _ in starts] for _ in rows]
+        factors = [job.up.pointer(F32) + channels[start] for start in starts]
+        # Each tile fetches one more line of every rank, for the next panels.
+        ahead = factors[0] + (columns + top * (_LINE // _ROWS))
+        with code.loop(job.rank) as rank:
+            (ahead + rank * job.outputs).prefetch()
+            weights = [(factor + rank * job.outputs).load(lanes) for factor in factors]
+            for row, totals in zip(rows, sums, strict=True):
+                x = row[rank].splat(lanes)
+                for total, vector in zip(totals, weights, strict=True):
+                    total.value = x.multiply_add(vector, total.value)
+        for n, totals in enumerate(sums):
+            for total, start in zip(totals, starts, strict=True):
+                product.update.pointer(F32)[(top + n) * columns + start] = total.value
+
+    projections, channels = code.arguments[2].pointer(F32), job.channels.pointer(I64) + first_column
+    for vectors in range(1, code.target.panel_vectors.stop):
+        with (
+            code.when(columns.equals(vectors * lanes)),
+            code.loop(product.row_count, step=_ROWS) as top,
+        ):
+            write_tile(top, vectors)
