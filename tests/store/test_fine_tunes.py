@@ -130,6 +130,30 @@ def test_damage_to_any_source_is_named_or_mended_and_never_answered(path, tmp_pa
             assert store.restore_all() == verify(store) == []
 
 
+@pytest.mark.parametrize("saved", [(), ("classifier",), ("classifier", "layer.0.down")])
+def test_an_adapter_of_a_known_shape_is_read_only_to_be_packed(store, tmp_path, saved):
+    merged = [BASE.adapter(tmp_path / str(seed), seed, saved=saved) for seed in range(2)]
+    store.put_model("encoder", BASE.content)
+    store.put_adapter("first", tmp_path / "0")
+    before = {*source_files(store.path)}
+    store.put_adapter("second", tmp_path / "1")
+    (own,) = {*source_files(store.path)} - before
+    own.rename(tmp_path / own.name)
+
+    def check_after_restart():
+        with Store(store.path) as restarted:
+            check(restarted, "first", merged[0])
+            check(restarted, "second", merged[1])
+
+    check_after_restart()
+    for file in packed_files(store.path):
+        file.unlink()
+    with pytest.raises(pw.InvalidState, match=f"{own.name} is missing"):
+        check_after_restart()
+    (tmp_path / own.name).rename(own)
+    check_after_restart()
+
+
 def test_an_adapter_pins_its_base(store, tmp_path, imports):
     merged = PLAIN["layer"].adapter(tmp_path)
     store.put_model("first", BASE.content)

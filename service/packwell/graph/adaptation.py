@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from blake3 import blake3
 
 from packwell.cache.records import Request
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.adapter import Adapter, Lora
+from packwell.graph.adapter import Adapter, AdapterSource, Lora
 from packwell.graph.checkpoint import Checkpoint
 from packwell.graph.ir import Node, Value
 from packwell.graph.lowering.builder import FLOAT32
@@ -36,15 +37,25 @@ class _LoraPlace(NamedTuple):
 class _LayerPlace(NamedTuple):
     module: str
     value: int
+    shapes: Mapping[str, tuple[int, ...]]  # of its "weights" and its "bias"
     scale: np.ndarray
     shift: np.ndarray
     is_transposed: bool
 
-    def sources(self, parts: Mapping[str, np.ndarray]) -> dict[str, Source]:
+    def tensor(self, adapter: AdapterSource, role: str) -> np.ndarray:
+        parts = adapter.read().saved[self.module]
+        if role == "bias":
+            bias = parts.get("bias", np.zeros(self.shapes[role]))
+            return np.asarray(bias * self.scale + self.shift, FLOAT32)
         weights = parts["weight"].T if self.is_transposed else parts["weight"]
-        bias = parts.get("bias", np.zeros(len(weights))) * self.scale + self.shift
-        weights = weights * self.scale.astype(FLOAT32).reshape(-1, 1)
-        return {"weights": Source.of(weights), "bias": Source.of(bias.astype(FLOAT32))}
+        return np.asarray(weights * self.scale.astype(FLOAT32).reshape(-1, 1), order="C")
+
+    def sources(self, adapter: AdapterSource) -> dict[str, Source]:
+        load, digests = partial(self.tensor, adapter), adapter.digests
+        return {
+            role: Source(shape, FLOAT32, digests[f"{role} {self.value}"], partial(load, role))
+            for role, shape in self.shapes.items()
+        }
 
 
 class _ConstantPlace(NamedTuple):
@@ -85,34 +96,45 @@ class Adaptation:
         self._loras, self._layers, self._constants = editor.loras, editor.layers, editor.constants
         self.base = Checkpoint.of(unpacked, target, pool)
 
-    def apply(self, base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    def apply(self, base: Checkpoint, adapter: AdapterSource) -> Checkpoint:
         """Give an adapter's tensors to `base`, or to a checkpoint derived from it."""
-        saved = adapter.saved
-        constants = {n: saved[name][part].astype(dtype) for name, part, n, dtype in self._constants}
-        layers = {each.value: each.sources(saved[each.module]) for each in self._layers}
+        adapter = adapter._replace(digests=adapter.digests or self._digests(adapter))
+        constants = {
+            number: adapter.read().saved[name][part].astype(dtype)
+            for name, part, number, dtype in self._constants
+        }
         return replace(
-            base.replaced(constants, layers),
-            low_rank=self._factors(adapter) if self._loras else None,
+            base.replaced(constants, {each.value: each.sources(adapter) for each in self._layers}),
+            low_rank=self._request(adapter) if self._loras else None,
             adapter=adapter,
             absent_modules=self._absent,
         )
 
-    def _factors(self, adapter: Adapter) -> Request:
-        """One entry for all of an adapter's factors, since an entry takes a file and a mapping."""
-        digest, found = blake3(b"lora"), []
-        for name, place, scale in self._loras:
-            down, up, scaling = adapter.loras[name]
-            up = np.multiply(up.T, (scaling * scale).astype(FLOAT32), order="C")
-            found.append((place, down, up))
+    def _digests(self, adapter: AdapterSource) -> dict[str, str]:
+        factors = blake3(b"lora")
+        for place, down, up in self._factors(adapter.read()):
             for part in (np.array(place.factors), down, up):
-                digest.update(part.reshape(-1).view(np.uint8).data)
+                factors.update(part.reshape(-1).view(np.uint8).data)
+        return {"shape": adapter.read().shape, "factors": factors.hexdigest()} | {
+            f"{role} {each.value}": Source.of(each.tensor(adapter, role)).digest
+            for each in self._layers
+            for role in each.shapes
+        }
+
+    def _request(self, adapter: AdapterSource) -> Request:
+        """One entry for all of an adapter's factors, since an entry takes a file and a mapping."""
 
         def pack(packed: np.ndarray) -> None:
-            for (factors, offset), down, up in found:
+            for (factors, offset), down, up in self._factors(adapter.read()):
                 factors.pack(down, up, packed[offset:])
 
-        label = "the adapter's factors"
-        return Request(digest.hexdigest(), low_rank.LAYOUT, _end_of(self._loras), pack, label)
+        key, label = adapter.digests["factors"], "the adapter's factors"
+        return Request(key, low_rank.LAYOUT, _end_of(self._loras), pack, label)
+
+    def _factors(self, adapter: Adapter) -> Iterator[tuple[LayerLowRank, np.ndarray, np.ndarray]]:
+        for name, place, scale in self._loras:
+            down, up, scaling = adapter.loras[name]
+            yield place, down, np.multiply(up.T, (scaling * scale).astype(FLOAT32), order="C")
 
 
 class _Editor:
@@ -176,9 +198,10 @@ class _Editor:
             del stages[0]
         node.inputs = [x, *filter(None, [node.input(1)])]
         node.attributes.pop("weights_zero_points", None)
-        node.attributes |= {"weights": _blank(shape), "bias": _blank(shape[:1])}
+        shapes = {"weights": shape, "bias": shape[:1]}
+        node.attributes |= {role: _blank(own) for role, own in shapes.items()}
         scale, shift = record["after"]
-        self.layers.append(_LayerPlace(name, record["value"], scale, shift, is_transposed))
+        self.layers.append(_LayerPlace(name, record["value"], shapes, scale, shift, is_transposed))
 
     def _layers_by_module(self, records: Sequence[_Record]) -> dict[str, list[_Record]]:
         """The older exporter numbers a module's later calls: query, query_1, query_2."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
+from blake3 import blake3
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.wire.adapter_files import CONFIG, WEIGHTS, read_adapter, read_config
@@ -70,13 +71,23 @@ class Adapter:
         return cls(loras, saved, bool(options.get("fan_in_fan_out")))
 
     @property
-    def shape(self) -> Hashable:
-        """Equal for adapters that differ only in their numbers."""
+    def shape(self) -> str:
+        """A digest that is equal for adapters that differ only in their numbers."""
         loras = [(name, lora.down.shape, lora.up.shape) for name, lora in self.loras.items()]
         saved = [
             (name, part, x.shape) for name, own in self.saved.items() for part, x in own.items()
         ]
-        return *loras, *saved, self.fan_in_fan_out
+        return blake3(repr((loras, saved, self.fan_in_fan_out)).encode()).hexdigest()
+
+
+class AdapterSource(NamedTuple):
+    """An adapter that is read only if it must be. `read` is called often, so it keeps its result.
+
+    `digests` are those of an earlier checkpoint on the same base, or empty. They give its keys.
+    """
+
+    read: Callable[[], Adapter]
+    digests: Mapping[str, str]
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from packwell.cache import Entry, EntrySource
 from packwell.cache.records import Request
 from packwell.cache.sessions import acquire_all
-from packwell.graph.adapter import Adapter
+from packwell.graph.adapter import AdapterSource
 from packwell.graph.architecture import Architecture
 from packwell.graph.ir import TABLE_BYTES, Value, Weight
 from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer, layer_filter
@@ -65,7 +65,7 @@ class Checkpoint:
     constants: Mapping[int, Constant]
     layers: Mapping[int, LayerWeights]
     low_rank: Request | None = None
-    adapter: Adapter | None = None
+    adapter: AdapterSource | None = None
     absent_modules: tuple[str, ...] = ()
     defaults: tuple[TensorSpec, ...] = ()
     onnx_file: Callable[[], str | PathLike[str] | bytes] | None = None

@@ -10,7 +10,7 @@ from packwell.cache import EntrySource, WeightsCache
 from packwell.cache.mapping import trim_heap
 from packwell.cache.sessions import borrowing
 from packwell.errors import InvalidParameter, InvalidState
-from packwell.graph.adapter import Adapter
+from packwell.graph.adapter import Adapter, AdapterSource
 from packwell.graph.checkpoint import Checkpoint
 from packwell.graph.ir import Port
 from packwell.graph.plan import ArenaPool, Plan, RunState
@@ -114,7 +114,8 @@ class Model:
                 raise InvalidState(f"the input {names[0]!r} needs the model's ONNX file")
             cache, target = borrowing((*self.entries, *self.tables)), self._architecture.target.name
             blueprint = Blueprint.from_onnx(onnx_file(), overridden=names)
-            return Model(blueprint, cache=cache, pool=self._pool, target=target, adapter=adapter)
+            parsed = adapter.read() if adapter else None
+            return Model(blueprint, cache=cache, pool=self._pool, target=target, adapter=parsed)
 
         names = tuple(spec.name for spec in self.defaults if spec.name in inputs)
         return self._overrides.get(self, names, build) if names else self
@@ -152,7 +153,8 @@ def _checkpoint(
     row = find_target(target)
     parsed = adapter if adapter is None or isinstance(adapter, Adapter) else Adapter.read(adapter)
     blueprint = source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
-    return Template(blueprint, row, pool or default_pool()).checkpoint(adapter=parsed)
+    given = AdapterSource(lambda: parsed, {}) if parsed else None
+    return Template(blueprint, row, pool or default_pool()).checkpoint(adapter=given)
 
 
 def _checked_input(array: np.ndarray, port: Port) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.adaptation import Adaptation
-from packwell.graph.adapter import Adapter
+from packwell.graph.adapter import AdapterSource
 from packwell.graph.checkpoint import Checkpoint, Constant
 from packwell.graph.ir import TABLE_BYTES, Node
 from packwell.graph.lowering.layer import arranged
@@ -33,14 +33,16 @@ class Template:
         self._adaptations: PlanCache[Adaptation] = PlanCache(_KEPT_ADAPTATIONS)
 
     def checkpoint(
-        self, tensors: Mapping[int, Source] = MappingProxyType({}), adapter: Adapter | None = None
+        self,
+        tensors: Mapping[int, Source] = MappingProxyType({}),
+        adapter: AdapterSource | None = None,
     ) -> Checkpoint:
         """The model with other `tensors`, each from `tensor`, and with an adapter."""
         if adapter:
             adaptation = self._adaptations.get(
                 self,
-                adapter.shape,
-                lambda: Adaptation(self.blueprint, adapter, self._target, self._pool),
+                adapter.digests.get("shape") or adapter.read().shape,
+                lambda: Adaptation(self.blueprint, adapter.read(), self._target, self._pool),
             )
             found = adaptation.apply(self._replaced(adaptation.base, tensors), adapter)
         else:

@@ -2,7 +2,8 @@
 
 A model's definition has the digests of its file's `parts`, and a blueprint's JSON: as `blueprint`,
 or in the blob store as `template`. If that is another file's, `replaced` has the digests of the
-tensors in which this one differs, by their offsets. An adapted model also has an `adapter`.
+tensors in which this one differs, by their offsets. An adapted model also has an `adapter`,
+whose `digests` give its entries' keys without a read of its weights.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, InvalidState, UnsupportedParameter
 from packwell.graph import Blueprint, Model
-from packwell.graph.adapter import Adapter
+from packwell.graph.adapter import Adapter, AdapterSource
 from packwell.graph.serialization import IMPORTER
 from packwell.graph.template import Template
 from packwell.operators import Source, ThreadPool, default_pool, find_target
@@ -42,7 +43,11 @@ class AdapterFiles(NamedTuple):
     def stored(cls, blobs: BlobStore, definition: Definition) -> "AdapterFiles | None":
         if not (own := definition.get("adapter")):
             return None
-        return cls(**own | {"weights": Source.of(blobs.load(own["weights"]))})
+        weights = blobs.source(own["weights"], (), np.dtype(np.uint8))
+        return cls(own["options"], weights, own["base"], own["base_version"])
+
+    def parse(self) -> Adapter:
+        return Adapter.parse(self.options, self.weights.load().tobytes())
 
     @property
     def definition(self) -> Definition:
@@ -168,10 +173,11 @@ class ModelLoader:
         adapter: AdapterFiles | None,
         entries: EntrySource,
     ) -> Built:
-        parsed = adapter and Adapter.parse(adapter.options, adapter.weights.load().tobytes())
+        digests = definition.get("adapter", {}).get("digests", {})
+        source = AdapterSource(cache(adapter.parse), digests) if adapter else None
         reader = _Reader(file, template, self.store_table)
         checkpoint = replace(
-            template.checkpoint(tensors, parsed),
+            template.checkpoint(tensors, source),
             read=reader.read,
             map_table=reader.map_table,
             onnx_file=partial(
@@ -181,13 +187,11 @@ class ModelLoader:
         model = Model(checkpoint, cache=entries, pool=self.pool)
         parameters: dict[str, object] = {"rare_path": [*model.rare_path]} if model.rare_path else {}
         sources = [*file.given.values(), *reader.unstored]
-        if adapter:
+        if adapter and checkpoint.adapter:
             base = {"base": adapter.base, "base_version": adapter.base_version}
             parameters["adapter"] = base | {"absent_modules": [*model.absent_modules]}
-            definition, sources = (
-                definition | {"adapter": adapter.definition},
-                [*sources, adapter.weights],
-            )
+            own = adapter.definition | {"digests": checkpoint.adapter.digests}
+            definition, sources = definition | {"adapter": own}, [*sources, adapter.weights]
         return Built(
             model, definition | {"parameters": parameters}, sources, [e.key for e in model.tables]
         )
