@@ -171,7 +171,9 @@ class Acquisition:
         self, requests: Sequence[Request], admission: _Admission, packed: dict[str, np.ndarray]
     ) -> list[Entry]:
         """Map accepted weights. Of several requests for one new key, the first is the miss."""
-        releases = [self._releaser(admission.lease, request.key) for request in requests]
+        # Nobody can ask a dropped private cache about references, so entries let it be collected.
+        owner = (lambda: self) if self._database.path else weakref.ref(self)
+        releases = [partial(_release, owner, admission.lease, each.key) for each in requests]
         try:
             for request in requests:
                 if request.key not in packed:
@@ -215,12 +217,6 @@ class Acquisition:
                 index.add(variant, request.nbytes)
         # On a full disk, accepted weights go on serving from private memory.
         return pack_in_memory(request) if data is None else data
-
-    def _releaser(self, lease: str, key: str) -> Callable[[], None]:
-        # Nobody can ask a dropped private cache about references, so entries let it be collected.
-        return partial(
-            _release, (lambda: self) if self._database.path else weakref.ref(self), lease, key
-        )
 
     def release(self, lease: str, key: str) -> None:
         self._released.append((lease, key))

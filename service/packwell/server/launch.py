@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import logging
 import resource
 import signal
@@ -62,6 +63,8 @@ def serve(settings: Settings) -> int:
         def work(index: int) -> int:
             return _work(InferenceService(settings, metrics, index, budget=budget), listener)
 
+        # Visiting the imported objects would lengthen each collection, and unshare workers' pages.
+        gc.freeze()
         if settings.workers == 1:
             return work(0)
         return supervise(settings.workers, work, listener.close)

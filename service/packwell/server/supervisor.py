@@ -4,7 +4,6 @@ uvicorn's own supervisor spawns its workers, which then share neither imports no
 """
 
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -27,8 +26,6 @@ def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None
     """
     watched = STOP_SIGNALS | {signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    # The collector writes to each object that it visits, which would unshare every page.
-    gc.freeze()
     parent_pipe = os.pipe()
     workers: dict[int, tuple[int, float]] = {}
 
