@@ -8,7 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 serve: $(VENV)/.has-service
 	$(BIN)/packwell serve $(ARGS)
 
+# Bytecode is written first, or under PYTHONDONTWRITEBYTECODE each server would compile the source.
 test: $(VENV)/.has-test
+	$(BIN)/python -m compileall -q service kernels
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test
