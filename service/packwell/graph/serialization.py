@@ -16,7 +16,7 @@ from packwell.operators import Source, TensorSpec
 
 FORMAT = 2
 IMPORTER = 3
-"""Raise it when import or a pass is mended or improved: stores then import their files again."""
+"""Raise it when import, a pass or an adaptation changes: stores then import their files again."""
 
 _INLINE_BYTES = 1 << 14  # smaller constants stand in the JSON itself
 
