@@ -202,8 +202,13 @@ def test_a_budget_across_workers_with_bounded_series(tenants):
             assert_logits(client.infer(f"t{turn % 6}", FEEDS), logits[f"t{turn % 6}"])
 
     assert server.metric("packwell_loaded_models") == 0
+    # Only calls in turn have exact counts: a model may be admitted again before a worker drops it.
+    list(map(call, range(6)))
+    assert server.metric("packwell_model_evictions_total") == 3
+    assert server.metric("packwell_model_load_wait_seconds_count") == 6
+    wait_until(lambda: server.metric("packwell_model_loads_total") == 6)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(call, range(60)))
+        list(pool.map(call, range(6, 60)))
     assert server.metric("packwell_loaded_models") == 3
     assert server.metric("packwell_loaded_bytes") == server.metric("packwell_memory_budget_bytes")
     assert (
@@ -216,9 +221,7 @@ def test_a_budget_across_workers_with_bounded_series(tenants):
         == server.client.cache()["bytes_saved_total"]
         == 6 * shared
     )
-    evictions = server.metric("packwell_model_evictions_total")
-    assert server.metric("packwell_model_load_wait_seconds_count") > evictions >= 3
-    wait_until(lambda: server.metric("packwell_model_loads_total") >= evictions + 3)
+    assert server.metric("packwell_model_evictions_total") > 3
     assert server.metric("packwell_registered", state="ready") == 7
     assert server.client.metrics().count("packwell_inference_seconds_count") == 3
     assert server.metric("packwell_inferences_total", model=".other") == 40
