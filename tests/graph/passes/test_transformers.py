@@ -1,5 +1,9 @@
 """Attention and the normalizations are found by what they compute, and agree with ONNX Runtime."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -115,6 +119,12 @@ def test_spellings(build):
     net, y = spelt(build)
     assert ("Attention" in net.ops(y)) == (build in TILED + IN_PASSES)
     net.check_cached(y, layers=0)
+
+
+def test_attention_in_passes_is_compiled_at_load_in_a_subprocess():
+    """In this process, other tests may have loaded the kernels that it needs."""
+    code = f"import {__name__} as t; list(map(t.test_spellings, t.IN_PASSES))"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[3])
 
 
 def test_the_memory_of_attention_is_linear():

@@ -120,10 +120,10 @@ def _examples(node: Node, free: int) -> Iterator[Sequence[View | None]]:
             yield _examples_of(node.inputs, shapes) + [
                 View.dense((2,), v.dtype) for v in node.operands[len(shapes) :]
             ]
-    elif node.op == "Attention":  # the kernel, and with no keys the passes
+    elif node.op == "Attention":  # the kernel, and for a vector of values or no keys the passes
         planned = planned_inputs(node)
-        for keys in (2, 0):
-            shapes = [(1, 1), (1, keys), (keys, 1)]
+        for values in ((2, 1), (2,), (0, 1)):
+            shapes = [(1, 1), (1, keys := values[0]), values]
             level = View.of(np.array([1, keys]))
             yield _examples_of(node.inputs, shapes) + [
                 level if v in planned else _example(v, (1,)) for v in node.operands[3:]
