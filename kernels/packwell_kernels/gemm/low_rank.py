@@ -158,6 +158,7 @@ def project_up(code: FunctionBuilder) -> None:
     product = code.record(GemmArguments[Value], code.arguments[0])
     job, lanes = code.record(LowRankJob[Value], code.arguments[1]), code.target.lanes
     first_column, columns = (code.arguments[3].pointer(I64)[n] for n in range(2))
+    projections, channels = code.arguments[2].pointer(F32), job.channels.pointer(I64) + first_column
 
     def write_tile(top: Value, vectors: int) -> None:
         starts = range(0, vectors * lanes, lanes)
@@ -178,7 +179,6 @@ def project_up(code: FunctionBuilder) -> None:
             for total, start in zip(totals, starts, strict=True):
                 product.update.pointer(F32)[(top + n) * columns + start] = total.value
 
-    projections, channels = code.arguments[2].pointer(F32), job.channels.pointer(I64) + first_column
     for vectors in range(1, code.target.panel_vectors.stop):
         with (
             code.when(columns.equals(vectors * lanes)),

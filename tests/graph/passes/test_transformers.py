@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from onnx import TensorProto
 import packwell as pw
 from packwell.graph import Blueprint
 from tests.graph.models import Net, noise
+from tests.test_docs import ROOT
 
 BATCH, HEADS, TOKENS, DEPTH = 2, 3, 21, 8
 SCORES = [BATCH, HEADS, TOKENS, TOKENS]
@@ -124,7 +124,7 @@ def test_spellings(build):
 def test_attention_in_passes_is_compiled_at_load_in_a_subprocess():
     """In this process, other tests may have loaded the kernels that it needs."""
     code = f"import {__name__} as t; list(map(t.test_spellings, t.IN_PASSES))"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[3])
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
 def test_the_memory_of_attention_is_linear():
