@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from packwell.errors import (
     AlreadyExists,
+    Cancelled,
     Error,
     Forbidden,
     InvalidParameter,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         ArgmaxPooling2D,
         AveragePooling2D,
         Budget,
+        Cancellation,
         Convolution2D,
         Deconvolution2D,
         FullyConnected,
@@ -47,6 +49,8 @@ __all__ = [
     "ArgmaxPooling2D",
     "AveragePooling2D",
     "Budget",
+    "Cancellation",
+    "Cancelled",
     "Client",
     "Convolution2D",
     "Deconvolution2D",

@@ -67,6 +67,12 @@ class TimedOut(Error):
     code = "timed_out"
 
 
+class Cancelled(Error):
+    """A run was ended early by its budget's `Cancellation`."""
+
+    code = "cancelled"
+
+
 class Unavailable(Error):
     """The store's files are gone, or their disk has failed."""
 

@@ -40,3 +40,54 @@ def long_chain(nodes):
     for _ in range(nodes // 2):
         x = net.Relu(net.Add(x, one))
     return net.file(x)
+
+
+TURN = [("i8", 0), ("?", 0)]  # the first inputs of a Loop's body: its number and its condition
+
+
+def _loop(net, turn):
+    """A Loop of `turns` turns. `turn` takes the turn's number and the vector that is carried."""
+    body = net.body([*TURN, ("f4", 1)], lambda number, go, x: [go, turn(number, x)])
+    turns, x = net.input(np.int64(0), "turns"), net.input(np.float32([0]), "x")
+    return net.file(net.Loop(turns, "", x, body=body))
+
+
+def counting_loop(regions=1):
+    """It adds 1 to the vector `x` in each of its `turns`, once for each of the body's regions."""
+    net = Net()
+
+    def turn(number, x):
+        for _ in range(regions - 1):
+            x = net.Compress(net.Add(x, 1.0), np.array([True]))
+        return net.Add(x, 1.0)
+
+    return _loop(net, turn)
+
+
+def changing_slices(extra_nodes=0):
+    """A Loop whose Slice has another step in each of its `turns`, and so needs another plan."""
+    net = Net()
+
+    def turn(number, x):
+        step = net.Unsqueeze(net.Add(number, np.int64(1)), np.int64([0]))
+        taken = net.Slice(x, np.int64([0]), np.int64([1 << 40]), np.int64([0]), step)
+        for _ in range(extra_nodes):
+            taken = net.Softmax(taken)
+        return net.Add(x, net.ReduceSum(taken))
+
+    return _loop(net, turn)
+
+
+def self_attention():
+    """One native step, whose work is the square of the rows of `x`, and its memory only linear."""
+    net = Net()
+    x = net.input(np.float32([[1]]), "x")
+    return net.file(net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x, perm=[1, 0]))), x))
+
+
+def long_scan(side=1024):
+    """A native loop with a product of `side` x `side` matrices for each element of `x`."""
+    net = Net()
+    body = net.body([("f4", 2), ("f4", 0)], lambda m, x: [net.Mul(net.MatMul(m, m), x)])
+    start = net.Expand(net.input(np.float32([[0]]), "start"), np.int64([side, side]))
+    return net.file(net.Scan(start, net.input(np.float32([1]), "x"), body=body, num_scan_inputs=1))

@@ -27,7 +27,7 @@ from packwell_kernels.runtime.thread_pool import ThreadPool
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 _OBJECT_HEADER = object.__basicsize__
 _LOW_HALF = 0xFFFFFFFF
-_DECLINED = 2
+_DECLINED = -1
 
 
 class _Header(NamedTuple):
@@ -58,9 +58,9 @@ _SHAPES_OFFSET = 8 * len(_Call._fields)
 
 
 class DirectCall:
-    """`run(address, id(source), id(result))` runs the program, and returns 0 unless it declined.
+    """`run(address, id(source), id(result), stop_flag)` runs the program.
 
-    The caller keeps both arrays alive.
+    It returns 0 unless it declined, failed or was stopped. The caller keeps both arrays alive.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ def _data(call: _Call, array: int, shape: int, flags: int) -> int:
 
 
 @native_entry
-def _run(address: int, source_array: int, result_array: int) -> int:
+def _run(address: int, source_array: int, result_array: int, stop_flag: int) -> int:
     call, shapes = read_record(_Call, address), address + _SHAPES_OFFSET
     source = _data(call, source_array, shapes, _CONTIGUOUS_AND_ALIGNED)
     result = _data(call, result_array, shapes + 8 * call.rank, _CONTIGUOUS_AND_ALIGNED | _WRITEABLE)
@@ -119,4 +119,4 @@ def _run(address: int, source_array: int, result_array: int) -> int:
     bases = stack_words()
     store_word(bases, 0, source)
     store_word(bases, 1, result)
-    return scheduler.run(call.state, call.table, call.steps, bases, call.scratch_bytes)
+    return scheduler.run(call.state, call.table, call.steps, bases, call.scratch_bytes, stop_flag)

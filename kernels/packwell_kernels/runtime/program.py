@@ -33,6 +33,7 @@ LOOP = 0  # in place of a kernel: see `loop_step`
 # A task must outweigh the microsecond that it takes to hand it to another core. The unit is the
 # time of a vector multiply-add.
 _SMALLEST_TASK = 20_000
+_LARGEST_TASK = 1 << 27  # some tens of milliseconds, since a run can stop only between tasks
 _TASKS_PER_THREAD = 8  # so that a thread that starts late, or runs slowly, holds nobody up
 
 Word = TypeVar("Word")
@@ -132,9 +133,10 @@ class Program(NamedTuple):
 
 def task_count(work: int, most: int, threads: int) -> int:
     """Choose how many tasks, at most `most`, to split `work` vector multiply-adds into."""
+    fewest = work // _LARGEST_TASK
     if threads == 1:
-        return minimum(1, most)
-    count = minimum(work // _SMALLEST_TASK, threads * _TASKS_PER_THREAD)
+        return minimum(most, maximum(1, fewest))
+    count = minimum(work // _SMALLEST_TASK, maximum(fewest, threads * _TASKS_PER_THREAD))
     return minimum(most, maximum(1, select(count < threads, count, count // threads * threads)))
 
 

@@ -3,6 +3,9 @@
 Each concurrent run owns one job slot, which the workers scan for tasks. The caller takes tasks from
 the front and workers from the back, so that a core tends to get the same part of an image in each
 layer, and finds it in its own cache.
+
+A run may have a stop flag, which is a word that another thread sets once. It is read before each
+task. After a skipped task no other task starts, because a step trusts what earlier ones wrote.
 """
 
 from packwell_kernels.codegen.numba_support import (
@@ -42,7 +45,8 @@ _JOB_SLOTS, _JOB_SLOT_BYTES = 8, 128
 STATE_BYTES = _FIRST_JOB_SLOT + _JOB_SLOTS * _JOB_SLOT_BYTES
 
 # Byte offsets in a job slot. _UNCLAIMED holds the first free task, and above it their end.
-_TAKEN, _UNCLAIMED, _STEP, _OPERANDS, _SCRATCH, _SCRATCH_BYTES, _FINISHED = 0, 8, 16, 24, 32, 40, 64
+_TAKEN, _UNCLAIMED, _STEP, _OPERANDS, _SCRATCH, _SCRATCH_BYTES = 0, 8, 16, 24, 32, 40
+_STOP_FLAG, _FINISHED = 48, 64
 _END = 1 << 32
 
 _ROW_BYTES = 8 * ROW_WORDS
@@ -51,10 +55,16 @@ _ROW_BYTES = 8 * ROW_WORDS
 _SPINS = 8192
 _SPINS_PER_YIELD = 256
 
-DONE, NO_MEMORY = 0, 1
+DONE, NO_MEMORY, STOPPED = 0, 1, 2
+NO_STOP_FLAG = 0  # in place of a stop flag's address
 
 _allocate, _free, _yield = libc("malloc"), libc("free"), libc("sched_yield")
 _new_semaphore, _wait, _post = libc("sem_init"), libc("sem_wait"), libc("sem_post")
+
+
+@native_helper
+def _is_stopped(stop_flag: int) -> bool:
+    return stop_flag != NO_STOP_FLAG and atomic_load(stop_flag) != 0
 
 
 @native_helper
@@ -100,7 +110,8 @@ def _take_tasks(job_slot: int, thread: int) -> int:
                 job_slot + _SCRATCH_BYTES, 0
             )
             index = end - 1 if thread else first
-            call(load_word(step, KERNEL), load_word(step, JOB), operands, index, scratch)
+            if not _is_stopped(load_word(job_slot + _STOP_FLAG, 0)):
+                call(load_word(step, KERNEL), load_word(step, JOB), operands, index, scratch)
             count += 1
     if count:
         atomic_add(job_slot + _FINISHED, count)
@@ -123,12 +134,15 @@ def _run_in_parallel(state: int, job_slot: int, step: int) -> None:
 
 
 @native_helper
-def _claim_job_slot(state: int, operands: int, scratch: int, scratch_bytes: int) -> int:
+def _claim_job_slot(
+    state: int, operands: int, scratch: int, scratch_bytes: int, stop_flag: int
+) -> int:
     for job_slot in range(state + _FIRST_JOB_SLOT, state + STATE_BYTES, _JOB_SLOT_BYTES):
         if atomic_replace(job_slot + _TAKEN, 0, 1):
             store_word(job_slot + _OPERANDS, 0, operands)
             store_word(job_slot + _SCRATCH, 0, scratch)
             store_word(job_slot + _SCRATCH_BYTES, 0, scratch_bytes)
+            store_word(job_slot + _STOP_FLAG, 0, stop_flag)
             return job_slot
     return 0
 
@@ -142,7 +156,9 @@ def _locate_operands(step: int, bases: int, operands: int) -> None:
 
 
 @native_helper
-def _run_step(state: int, job_slot: int, step: int, operands: int, scratch: int, size: int) -> int:
+def _run_step(
+    state: int, job_slot: int, step: int, operands: int, scratch: int, size: int, stop_flag: int
+) -> int:
     """Run a step's tasks. Return the run's job slot, which its first shared step claims."""
     tasks = load_word(step, TASKS)
     # With a run for each thread, a worker could only help one by taking another's core.
@@ -150,18 +166,20 @@ def _run_step(state: int, job_slot: int, step: int, operands: int, scratch: int,
     # A job slot counts tasks in 32 bits.
     shared = shared and load_word(step, SHARED) != 0 and 1 < tasks < _END // 2
     if shared and not job_slot:
-        job_slot = _claim_job_slot(state, operands, scratch, size)
+        job_slot = _claim_job_slot(state, operands, scratch, size, stop_flag)
     if shared and job_slot:
         _run_in_parallel(state, job_slot, step)
     else:
         for index in range(tasks):
+            if _is_stopped(stop_flag):
+                break
             call(load_word(step, KERNEL), load_word(step, JOB), operands, index, scratch)
     return job_slot
 
 
 @native_entry
-def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> int:
-    """Run a program's table on the buffers whose addresses are at `bases`."""
+def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int, stop_flag: int) -> int:
+    """Run a program's table on the buffers whose addresses are at `bases`, unless it is stopped."""
     memory = _allocate(load_word(state + _THREADS, 0) * scratch_bytes + CACHE_LINE)
     if not memory:
         return NO_MEMORY
@@ -171,26 +189,30 @@ def run(state: int, table: int, steps: int, bases: int, scratch_bytes: int) -> i
     operands = stack_words()
     job_slot, first = 0, table
     atomic_add(state + _RUNS, 1)
-    while first < table + steps * _ROW_BYTES:
+    while first < table + steps * _ROW_BYTES and not _is_stopped(stop_flag):
         turns, length, advances = 1, 1, 0
         if load_word(first, KERNEL) == LOOP:
             turns, job = load_word(first, TASKS), load_word(first, JOB)
             first, length, advances = first + _ROW_BYTES, load_word(job, 0), job + 8
         for turn in range(turns):
+            if _is_stopped(stop_flag):
+                break
             for number in range(length):
                 step = first + number * _ROW_BYTES
                 _locate_operands(step, bases, operands)
                 for operand in range(load_word(step, OPERAND_COUNT) if turn else 0):
                     moved = turn * load_word(advances, number * MAX_OPERANDS + operand)
                     store_word(operands, operand, load_word(operands, operand) + moved)
-                job_slot = _run_step(state, job_slot, step, operands, scratch, scratch_bytes)
+                job_slot = _run_step(
+                    state, job_slot, step, operands, scratch, scratch_bytes, stop_flag
+                )
         first += length * _ROW_BYTES
     atomic_add(state + _RUNS, -1)
     if job_slot:
         atomic_swap(job_slot + _TAKEN, 0)
     set_float_mode(mode)
     _free(memory)
-    return DONE
+    return STOPPED if _is_stopped(stop_flag) else DONE
 
 
 @native_entry

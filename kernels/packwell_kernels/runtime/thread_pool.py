@@ -34,11 +34,19 @@ class ThreadPool:
             name = f"packwell-worker-{thread}"
             threading.Thread(None, _work, name, (self._state, thread), daemon=True).start()
 
-    def run(self, program: Program, bases: Sequence[int]) -> None:
-        """Run `program` on the buffers at these addresses, which nothing checks."""
+    def run(
+        self, program: Program, bases: Sequence[int], stop_flag: int = scheduler.NO_STOP_FLAG
+    ) -> None:
+        """Run `program` on the buffers at these addresses, which nothing checks.
+
+        Once the word at `stop_flag` is set it returns early, and the buffers hold no result.
+        """
         slots = np.array(bases, np.int64)
         table, steps = address_of(program.table), len(program.table)
-        if scheduler.run(self.address, table, steps, address_of(slots), program.scratch_bytes):
+        outcome = scheduler.run(
+            self.address, table, steps, address_of(slots), program.scratch_bytes, stop_flag
+        )
+        if outcome == scheduler.NO_MEMORY:
             raise MemoryError(f"no memory for {program.scratch_bytes} bytes of scratch a thread")
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ Each validates its parameters, looks up its weights, and plans kernels for an in
 
 from packwell.operators.base import Operator, TensorSpec
 from packwell.operators.budget import Budget
+from packwell.operators.cancellation import Cancellation
 from packwell.operators.convolution import Convolution2D
 from packwell.operators.deconvolution import Deconvolution2D
 from packwell.operators.fully_connected import FullyConnected
@@ -30,6 +31,7 @@ __all__ = [
     "ArgmaxPooling2D",
     "AveragePooling2D",
     "Budget",
+    "Cancellation",
     "Convolution2D",
     "Deconvolution2D",
     "FullyConnected",

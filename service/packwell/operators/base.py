@@ -169,7 +169,7 @@ class Operator(ABC):
         places = [Location(slot) for slot in range(operands)]
         return ((step, places) for step in self._steps(outline, threads))
 
-    def _reshape(self, outline: Outline, operands: int, threads: int) -> Frame:
+    def _reshape(self, outline: Outline, operands: int, threads: int, meter: Meter) -> Frame:
         source, result = outline.source, outline.result
 
         def plan(trace: Trace) -> tuple[Reshaper, None]:
@@ -186,7 +186,7 @@ class Operator(ABC):
             return Reshaper(template), None
 
         sizes = [*source[:3], *result.size, *(n for axis in outline.axes for n in axis)]
-        return self._variants.reshape((threads, source[3:]), sizes, plan)[1]
+        return self._variants.reshape((threads, source[3:]), sizes, plan, meter)[1]
 
     def _options(self, given: Mapping[str, object]) -> dict[str, Any]:
         options = Parameters(given)
@@ -218,7 +218,7 @@ class Operator(ABC):
             meter = Meter(budget or Budget())
             meter.charge(sum(map(nbytes, signature.outputs)), values * outline.taps)
             operands = len(signature.inputs) + len(signature.outputs)
-            frame = self._reshape(outline, operands, pool.threads)
+            frame = self._reshape(outline, operands, pool.threads, meter)
             meter.charge(frame.table_bytes + pool.threads * frame.scratch_bytes)
             (program,), _ = frame.programs()
         return Plan(signature, outline.path, program, pool, self.entry)
@@ -230,11 +230,12 @@ class Operator(ABC):
         *others: Array,
         out: Any = None,
         pool: ThreadPool | None = None,
+        budget: Budget | None = None,
         **options: Any,
     ) -> Any:
         """Set up for this input, unless the last call did, and run."""
         shape = x.shape if isinstance(x, np.ndarray) else np.shape(x)
-        wanted, last = (shape, pool, options and repr(options)), self._last
+        wanted, last = (shape, pool, budget, options and repr(options)), self._last
         if last is None or last[0] != wanted:
-            last = self._last = wanted, self.setup(shape, pool=pool, **options)
-        return last[1].run(x, *others, out=out)
+            last = self._last = wanted, self.setup(shape, pool=pool, budget=budget, **options)
+        return last[1].run(x, *others, out=out, budget=budget)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import prod
 
 from packwell.errors import TooLarge
+from packwell.operators.cancellation import Cancellation
+from packwell_kernels.runtime.scheduler import NO_STOP_FLAG
 from packwell_kernels.runtime.symbols import (
     hint,
     maximum,
@@ -16,14 +18,30 @@ _NUMPY_ELEMENT_COST = 64  # the multiply-adds that a kernel does while NumPy han
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits on a run's memory and arithmetic. The defaults only keep counts from overflowing."""
+    """Limits on one run's memory, arithmetic, loops and planning, and a way to end it early."""
 
     bytes: int = 1 << 46
     multiply_adds: int = 1 << 62
     loop_iterations: int = 1_000_000
     """The turns of all of a run's Loop, Scan and recurrent nodes together."""
+    plans: int = 1 << 62
+    """The plans that a run may make in Python. With 0, it runs only what is already planned."""
+    cancellation: Cancellation | None = None
+    """Ends a run early. An operator's plan does not keep it, so pass the budget to `Plan.run`."""
+
+    @property
+    def stop_flag(self) -> int:
+        """The address at which native code learns that the run is cancelled."""
+        return NO_STOP_FLAG if self.cancellation is None else self.cancellation.address
+
+    def check_cancelled(self) -> None:
+        if self.cancellation is not None:
+            self.cancellation.check()
 
     def check(self, nbytes: int, multiply_adds: int = 0) -> None:
+        """Raise if a run of this cost is past the limits, or is cancelled."""
+        if self.cancellation is not None:
+            self.cancellation.check()
         if nbytes > self.bytes:
             raise TooLarge(
                 f"a run needs {nbytes:,} bytes of outputs, tables and scratch: "
@@ -43,7 +61,7 @@ class Meter:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.bytes = self.multiply_adds = self.largest_tensor = self.turns = 0
+        self.bytes = self.multiply_adds = self.largest_tensor = self.turns = self.plans = 0
 
     def charge(self, nbytes: int = 0, multiply_adds: int = 0) -> None:
         self.bytes += nbytes
@@ -64,6 +82,12 @@ class Meter:
         self.turns += turns
         if hint(self.turns) > (limit := self.budget.loop_iterations):
             raise TooLarge(f"its loops pass the limit of {limit:,} iterations")
+
+    def charge_plan(self) -> None:
+        """Count a plan that is about to be made in Python, which may also compile or import."""
+        self.plans += 1
+        if self.plans > (limit := self.budget.plans):
+            raise TooLarge(f"a run needs {self.plans:,} new plans or more: the limit is {limit:,}")
 
     def charge_table(self, entries: int) -> None:
         """Charge for a table with an entry for each index of an axis."""

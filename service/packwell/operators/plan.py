@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.errors import InvalidParameter
+from packwell.operators.budget import Budget
 from packwell_kernels.datatypes import Array
 from packwell_kernels.runtime.direct_call import DirectCall
 from packwell_kernels.runtime.program import Program, address_of, aligned_empty
+from packwell_kernels.runtime.scheduler import NO_STOP_FLAG
 from packwell_kernels.runtime.thread_pool import ThreadPool
 
 Shape = tuple[int, ...]
 
 _WORTH_ALIGNING = 1 << 16  # bytes; for less, finding a cache line takes longer than it saves
+_NO_LIMIT = Budget()
 
 
 class TensorSpec(NamedTuple):
@@ -58,17 +61,23 @@ class Plan:
             source = self.inputs[0]
             self._direct = DirectCall(pool, program, source.dtype, source.shape, self.output_shape)
 
-    def run(self, x: Array, /, *others: Array, out: Any = None) -> Any:
-        """Return the output, or a tuple of them. If `out` is given, it is written and returned."""
+    def run(
+        self, x: Array, /, *others: Array, out: Any = None, budget: Budget | None = None
+    ) -> Any:
+        """Return the output, or a tuple of them. If `out` is given, it is written and returned.
+
+        Of `budget` only the cancellation counts here, because `setup` has checked the costs.
+        """
         direct = self._direct
         if direct is not None and not others:
             if out is None:
                 out = self._allocators[0]()
-            if not direct.run(direct.address, id(x), id(out)):
+            stop_flag = NO_STOP_FLAG if budget is None else budget.stop_flag
+            if not direct.run(direct.address, id(x), id(out), stop_flag):
                 return out
-        return self._run_checked((x, *others), out)
+        return self._run_checked((x, *others), out, budget or _NO_LIMIT)
 
-    def _run_checked(self, given: Sequence[Array], out: Any) -> Any:
+    def _run_checked(self, given: Sequence[Array], out: Any, budget: Budget) -> Any:
         self._check_count("input", given, self.inputs)
         inputs = [
             np.asarray(self._checked(spec.name, np.asarray(x), spec), spec.dtype, order="C")
@@ -84,7 +93,8 @@ class Plan:
                 buffers.append(output)
             else:
                 buffers.append(np.array(output, spec.dtype, order="C"))
-        self._pool.run(self._program, [address_of(array) for array in inputs + buffers])
+        self._pool.run(self._program, list(map(address_of, inputs + buffers)), budget.stop_flag)
+        budget.check_cancelled()
         for output, buffer in zip(outputs, buffers, strict=True):
             if buffer is not output:
                 output[...] = buffer

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from packwell.errors import TooLarge
 from packwell.locks import fork_safe_lock
+from packwell.operators.budget import Meter
 from packwell_kernels.runtime.reshape import Frame, Reshaper
 from packwell_kernels.runtime.symbols import Trace, bits
 
@@ -25,18 +26,29 @@ class Variants(Generic[Variant]):
         key: Hashable,
         inputs: Sequence[Any],
         plan: Callable[[Trace], tuple[Reshaper, Variant]],
+        meter: Meter,
     ) -> tuple[Variant, Frame]:
         """Find a variant for `key` and size it for `inputs`. If there is none, `plan` makes it."""
-        words, kept = list(map(bits, inputs)), self._kept
-        for own_key, reshaper, variant in kept:
-            if own_key == key and (frame := reshaper.frame(words)):
-                return variant, frame
+        words, tried = list(map(bits, inputs)), self._kept
+        if found := _first_fit(tried, key, words):
+            return found
+        meter.charge_plan()  # before the lock, so that a run which may not plan never waits
         with self._lock:
-            if self._kept is kept:
-                with Trace(inputs) as trace:
-                    reshaper, variant = plan(trace)
-                if not (frame := reshaper.frame(words)):
-                    raise TooLarge("the sizes of this run overflow 64 bits")
-                self._kept = ((key, reshaper, variant), *kept[: _MOST_KEPT - 1])
-                return variant, frame
-        return self.reshape(key, inputs, plan)  # Whoever we waited for may have planned it.
+            # Whoever we waited for may have planned it.
+            if self._kept is not tried and (found := _first_fit(self._kept, key, words)):
+                return found
+            with Trace(inputs) as trace:
+                reshaper, variant = plan(trace)
+            if not (frame := reshaper.frame(words)):
+                raise TooLarge("the sizes of this run overflow 64 bits")
+            self._kept = ((key, reshaper, variant), *self._kept[: _MOST_KEPT - 1])
+            return variant, frame
+
+
+def _first_fit(
+    kept: Sequence[tuple[Hashable, Reshaper, Variant]], key: Hashable, words: Sequence[int]
+) -> tuple[Variant, Frame] | None:
+    for own_key, reshaper, variant in kept:
+        if own_key == key and (frame := reshaper.frame(words)):
+            return variant, frame
+    return None

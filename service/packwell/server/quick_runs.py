@@ -20,7 +20,11 @@ class QuickRuns:
     """Requests are alike if they have the same shapes, outputs and options."""
 
     def __init__(self, limits: Budget) -> None:
-        self.budget = Budget(*map(min, vars(limits).values(), vars(_BUDGET).values()))
+        self.budget = Budget(
+            min(limits.bytes, _BUDGET.bytes),
+            min(limits.multiply_adds, _BUDGET.multiply_adds),
+            min(limits.loop_iterations, _BUDGET.loop_iterations),
+        )
         self._forms: WeakKeyDictionary[Served, set[Hashable]] = WeakKeyDictionary()
 
     def has_any(self, served: Served) -> bool:

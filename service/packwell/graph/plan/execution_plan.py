@@ -182,7 +182,8 @@ class Plan:
             addresses = [arena.address, *map(address_of, ports)]
             for segment in self.segments:
                 if isinstance(segment, Program):
-                    state.pool.run(segment, addresses)
+                    state.pool.run(segment, addresses, state.budget.stop_flag)
+                    state.budget.check_cancelled()
                     if self._checks and outputs[-1].item(0):
                         number, index, size = outputs[-1].tolist()
                         label, check = self._checks[number - 1]
@@ -190,6 +191,7 @@ class Plan:
                             raise check.error(index, size)
                 else:
                     _call(*segment, [arena.memory, *ports, self._tables], state.weights.arrays)
+                    state.budget.check_cancelled()
         finally:
             state.arenas.release(arena)
         return outputs[:-1] if self._checks else outputs

@@ -88,6 +88,7 @@ class _Lowering:
         recorder = self.recorder
         unread = Recorder(Meter(Budget()), recorder.target, recorder.pool)
         for node in graph.nodes:
+            recorder.meter.budget.check_cancelled()
             # Of some nodes only the shape is wanted, as of scores that an Attention never stores.
             self.recorder = recorder if node in computed else unread
             self.recorder.label = node.label

@@ -81,7 +81,7 @@ class Region:
             variant = Variant(trace, self._lower(views, state.budget, state.pool))
             return variant.reshaper, variant
 
-        variant, frame = self._variants.reshape(tuple(key), numbers, plan)
+        variant, frame = self._variants.reshape(tuple(key), numbers, plan, state)
         _charge(Cost.of(frame, state.pool.threads), state)
         return Plan(variant, frame, state)
 
