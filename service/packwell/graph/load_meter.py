@@ -4,7 +4,11 @@ A small file can describe a vast graph or vast constants. So each limit is a fix
 a multiple of what the file really holds. Work is counted, never timed.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from packwell.errors import TooLarge
+from packwell.graph.ir import Node
 from packwell.operators.budget import Budget, Meter
 
 _NODES = 200_000
@@ -14,41 +18,61 @@ _UNLIMITED = 1 << 46  # far from overflowing a size
 
 
 class LoadMeter(Meter):
-    """Counts expanded nodes, folded bytes, kept weights and work, and refuses if `limited`."""
+    """Counts expanded nodes, folded bytes, kept weights and work, and refuses if `limited`.
+
+    A charge that is refused is not counted.
+    """
 
     def __init__(self, limited: bool = True) -> None:
-        super().__init__(Budget(_BYTES if limited else _UNLIMITED))
-        self._most_nodes, self._most_elements = (
-            (_NODES, _ELEMENTS) if limited else (_UNLIMITED,) * 2
-        )
+        super().__init__(Budget())
+        self._most_bytes, self._most_elements = _BYTES, _ELEMENTS
         self._weights = self._elements = self._nodes = 0
+        self._set_limited(limited)
+        self.conditional_nodes: set[Node] = set()
+        """The nodes of branches and loops. A load may leave their work to a run that needs it."""
 
     def grant(self, file_bytes: int) -> None:
         """Raise the limits for a file that has been read."""
-        self.budget = Budget(self.budget.bytes + _BYTES_PER_BYTE * file_bytes)
+        self._most_bytes += _BYTES_PER_BYTE * file_bytes
         self._most_elements += _ELEMENTS_PER_BYTE * file_bytes
+        self._set_limited(self.limited)
+
+    @contextmanager
+    def enforcing_limits(self) -> Iterator[None]:
+        """Apply the limits in the block, even if this load has none."""
+        was_limited = self.limited
+        self._set_limited(True)
+        try:
+            yield
+        finally:
+            self._set_limited(was_limited)
 
     def charge_expansion(self, nodes: int) -> None:
-        self._nodes += nodes
-        _check(self._nodes, self._most_nodes, "its functions expand to {} nodes")
+        self._nodes = self._checked(self._nodes + nodes, _NODES, "its functions expand to {} nodes")
 
     def charge(self, nbytes: int = 0, multiply_adds: int = 0) -> None:
-        self.bytes += nbytes
-        _check(self.bytes, self.budget.bytes, "its computed constants take {} bytes")
+        what = "its computed constants take {} bytes"
+        self.bytes = self._checked(self.bytes + nbytes, self._most_bytes, what)
 
     def charge_numpy(self, elements: int) -> None:
-        self._elements += elements
-        _check(self._elements, self._most_elements, "simplifying it handles {} elements")
+        what = "simplifying it handles {} elements"
+        self._elements = self._checked(self._elements + elements, self._most_elements, what)
 
     def charge_weights(self, nbytes: int) -> None:
         """Charge for a layer or a constant that the loaded model keeps."""
-        self._weights += nbytes
-        _check(self._weights, self.budget.bytes, "its layers and constants take {} bytes")
+        what = "its layers and constants take {} bytes"
+        self._weights = self._checked(self._weights + nbytes, self._most_bytes, what)
 
+    def _set_limited(self, limited: bool) -> None:
+        self.limited = limited
+        self.budget = Budget(self._most_bytes if limited else _UNLIMITED)
 
-def _check(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise TooLarge(
-            f"the model is too large to load: {what.format(f'{count:,}')} or more, "
-            f"and the limit for this file is {limit:,}"
-        )
+    def _checked(self, count: int, limit: int, what: str) -> int:
+        if not self.limited:
+            limit = _UNLIMITED
+        if count > limit:
+            raise TooLarge(
+                f"the model is too large to load: {what.format(f'{count:,}')} or more, "
+                f"and the limit for this file is {limit:,}"
+            )
+        return count

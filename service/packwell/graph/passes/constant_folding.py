@@ -1,9 +1,11 @@
 """The pass that computes what does not depend on the inputs, with the same bits on every CPU."""
 
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
+from packwell.errors import Error
 from packwell.graph.ir import Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.lowering.builder import FLOAT32
@@ -18,18 +20,33 @@ _FARTHEST_MEAN = 2.0**16
 
 
 def fold_constants(graph: Graph, meter: LoadMeter) -> dict[Value, Node]:
-    """Fold nodes of constants. Return the Dequantize node of each dequantized constant."""
+    """Fold nodes of constants. Return the Dequantize node of each dequantized constant.
+
+    A node that fails within a branch or a loop stays, so that only a run that reaches it fails.
+    """
     folder, views = ConstantFolder(meter), cache(lambda value: View.of(value.data))
+
+    def fold(node: Node) -> None:
+        made = lower(folder, node, [None if v is None else views(v) for v in node.inputs])
+        with error_context(node.label):
+            arrays = [folder.arranged(view).array() for view in made]
+        for value, array in zip(node.outputs, arrays, strict=True):
+            value.data, value.rank = array, array.ndim
+
     origins, remaining = {}, []
     for node in graph.nodes:
-        if not folds(node) or any(value.data is None for value in node.operands):
+        for body in node.bodies.values():
+            meter.conditional_nodes.update(body.nodes)
+        if folds(node) and all(value.data is not None for value in node.operands):
+            if node in meter.conditional_nodes:
+                # With the limits, so that a stored model's next import leaves the same nodes.
+                with suppress(Error), meter.enforcing_limits():
+                    fold(node)
+            else:
+                fold(node)
+        if node.output.data is None:
             remaining.append(node)
-            continue
-        inputs = [None if value is None else views(value) for value in node.inputs]
-        for value, view in zip(node.outputs, lower(folder, node, inputs), strict=True):
-            with error_context(node.label):
-                value.data, value.rank = folder.arranged(view).array(), view.rank
-        if node.op == "Dequantize":
+        elif node.op == "Dequantize":
             origins[node.output] = node
     graph.nodes = remaining
     return origins
