@@ -91,3 +91,13 @@ def long_scan(side=1024):
     body = net.body([("f4", 2), ("f4", 0)], lambda m, x: [net.Mul(net.MatMul(m, m), x)])
     start = net.Expand(net.input(np.float32([[0]]), "start"), np.int64([side, side]))
     return net.file(net.Scan(start, net.input(np.float32([1]), "x"), body=body, num_scan_inputs=1))
+
+
+def folding_regions(regions):
+    """Each region's plan keeps a table of its own, with as many numbers as `length` says."""
+    net = Net()
+    x, length = net.input(np.float32([1]), "x"), net.input(np.float16(1), "length", [])
+    for start in range(regions):
+        numbers = net.Range(float(start), net.Cast(length, to=1), 1.0)
+        x = net.Compress(net.ReduceMax(net.Mul(x, numbers)), np.array([True]))
+    return net.file(x)

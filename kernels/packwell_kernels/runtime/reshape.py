@@ -138,6 +138,10 @@ class Reshaper:
         ]
         self._code = registers.code([each for each in trace.symbols if each.op is Op.GUARD])
         self.inputs, self._registers = len(trace.inputs), np.array(registers.values, np.int64)
+        self.size = len(self.words) + self._code.size
+        """The words that each frame reads or writes, apart from its tables."""
+        self.constant_bytes = sum({id(each): each.nbytes for each in self._arrays}.values())
+        """The bytes of the arrays that it keeps alive."""
 
     def frame(self, inputs: Sequence[int]) -> "Frame | None":
         """Compute all sizes from the trace's inputs, as `bits`. Return None if a guard fails."""

@@ -26,6 +26,11 @@ class Budget:
     """The turns of all of a run's Loop, Scan and recurrent nodes together."""
     plans: int = 1 << 62
     """The plans that a run may make in Python. With 0, it runs only what is already planned."""
+    replanning: int = 400_000
+    """The total size of the plans that a run may make of its regions after each one's first eight.
+
+    A plan's size is about 300 for a few nodes, and grows with its tensors, sizes and steps.
+    """
     cancellation: Cancellation | None = None
     """Ends a run early. An operator's plan does not keep it, so pass the budget to `Plan.run`."""
 
@@ -83,9 +88,9 @@ class Meter:
         if hint(self.turns) > (limit := self.budget.loop_iterations):
             raise TooLarge(f"its loops pass the limit of {limit:,} iterations")
 
-    def charge_plan(self) -> None:
-        """Count a plan that is about to be made in Python, which may also compile or import."""
-        self.plans += 1
+    def charge_plan(self, count: int = 1) -> None:
+        """Count plans that are about to be made in Python, which may also compile or import."""
+        self.plans += count
         if self.plans > (limit := self.budget.plans):
             raise TooLarge(f"a run needs {self.plans:,} new plans or more: the limit is {limit:,}")
 

@@ -1,6 +1,6 @@
 """Keeps the symbolic plans of an operator or a region, and picks one whose guards admit a shape."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from packwell.errors import TooLarge
@@ -12,6 +12,7 @@ from packwell_kernels.runtime.symbols import Trace, bits
 Variant = TypeVar("Variant")
 
 _MOST_KEPT = 32
+_MOST_KEPT_BYTES = 1 << 28  # of folded constants, in all but the latest
 
 
 class Variants(Generic[Variant]):
@@ -41,8 +42,16 @@ class Variants(Generic[Variant]):
                 reshaper, variant = plan(trace)
             if not (frame := reshaper.frame(words)):
                 raise TooLarge("the sizes of this run overflow 64 bits")
-            self._kept = ((key, reshaper, variant), *self._kept[: _MOST_KEPT - 1])
+            self._kept = ((key, reshaper, variant), *self._still_kept())
             return variant, frame
+
+    def _still_kept(self) -> Iterator[tuple[Hashable, Reshaper, Variant]]:
+        nbytes = 0
+        for key, reshaper, variant in self._kept[: _MOST_KEPT - 1]:
+            nbytes += reshaper.constant_bytes
+            if nbytes > _MOST_KEPT_BYTES:
+                return
+            yield key, reshaper, variant
 
 
 def _first_fit(

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 
 from packwell.errors import InvalidParameter
+from packwell.graph.lowering import overheads
 from packwell.graph.lowering.actions import LoopAction, NativeAction
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Buffer, View
-
-_TURN_COST = 2000  # the multiply-adds that a turn's steps take to start
 
 
 def native_scan(
@@ -45,7 +44,9 @@ def native_scan(
         b.copy(each, slices.of(stack, backwards))
     _carry(b, carried, states)
 
-    b.meter.charge(0, turns * (b.meter.multiply_adds - work + _TURN_COST))
+    b.meter.charge(
+        0, turns * (b.meter.multiply_adds - work + overheads.STEP * (1 + len(b.actions)))
+    )
     loop = slices.loop(label, turns, b.actions)
     b.actions, b.surveys = outer
     b.actions.append(loop)

@@ -89,6 +89,7 @@ class _Turns:
         state = self._state
         state.charge_turns(1)
         made = self._body.run(inputs, state)
+        state.charge_overhead()
         for collected, array in zip(self._collected, made[self._carried :], strict=True):
             if collected and array.shape != collected[0].shape:
                 shapes = f"{list(collected[0].shape)} and then {list(array.shape)}"

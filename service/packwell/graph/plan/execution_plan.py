@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from packwell.graph.lowering import overheads
 from packwell.graph.lowering.actions import LoopAction, NativeAction, PythonAction
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.plan.planner import Lowered
@@ -28,6 +29,7 @@ from packwell_kernels.runtime.symbols import Trace, is_static
 
 # A run's buffers are the arena, the inputs and the outputs. Calls find the tables after them.
 _TABLES = -1
+_COST_RESULTS = 4  # A frame's results start with the parts of its `Cost` that depend on the shape.
 
 _Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides, in bytes
 
@@ -67,6 +69,12 @@ class Variant:
                 operands = [binder.operand(view, results) for view in tensors]
                 self.segments.append(_Call(label, function, operands))
         self.reshaper = Reshaper(binder.template, results)
+        self.plans_per_run = meter.plans
+        self.overhead = (
+            overheads.STEP * len(self.labels)
+            + overheads.CALL * len(self.segments)
+            + overheads.PACKING * meter.plans
+        )
 
     def _add_program(self, binder: "_Binder", actions: Iterator[NativeAction | LoopAction]) -> None:
         def bound(action: NativeAction) -> list[BoundStep]:
@@ -137,12 +145,18 @@ class Cost(NamedTuple):
     multiply_adds: int
     largest_tensor: int
     turns: int
+    plans: int  # that its nodes make while they run
+    overhead: int
+    kept_bytes: int  # of tables and constants, which stay with the plan after the run
 
     @classmethod
-    def of(cls, frame: Frame, threads: int) -> "Cost":
-        nbytes, multiply_adds, largest, turns = frame.results[:4]
+    def of(cls, variant: Variant, frame: Frame, threads: int) -> "Cost":
+        nbytes, multiply_adds, largest, turns = frame.results[:_COST_RESULTS]
+        kept = frame.table_bytes + variant.reshaper.constant_bytes
         nbytes += frame.arena_bytes + frame.table_bytes + threads * frame.scratch_bytes
-        return cls(nbytes, multiply_adds, largest, turns)
+        return cls(
+            nbytes, multiply_adds, largest, turns, variant.plans_per_run, variant.overhead, kept
+        )
 
 
 class Plan:
@@ -151,13 +165,13 @@ class Plan:
     It is immutable, so any number of threads may run it at once.
     """
 
-    def __init__(self, variant: Variant, frame: Frame, state: RunState) -> None:
+    def __init__(self, variant: Variant, frame: Frame, cost: Cost, state: RunState) -> None:
         self.labels, self.arena_bytes = variant.labels, frame.arena_bytes
-        self.cost = Cost.of(frame, state.pool.threads)
+        self.cost = cost
         self.nbytes, self.multiply_adds, *_ = self.cost
         self._checks = variant.checks
         programs, self._tables = frame.programs(state.weights.addresses)
-        sizes, remaining = iter(frame.results[len(self.cost) :]), iter(programs)
+        sizes, remaining = iter(frame.results[_COST_RESULTS:]), iter(programs)
         self._outputs = [(tuple(islice(sizes, rank)), dtype) for dtype, rank in variant.outputs]
 
         def layout(operand: _Operand) -> _Layout:

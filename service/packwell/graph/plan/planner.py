@@ -109,6 +109,8 @@ class _Lowering:
                 return made
             if is_known or any(value in self._folded for value in node.outputs):
                 return lower(self._folder, node, [view and view.specialized() for view in inputs])
+        if node.op in ("Conv", "ConvTranspose"):  # It is no layer, so every run plans it again.
+            self.recorder.meter.charge_plan()
         return lower(self.recorder, node, inputs)
 
     def _control_flow(self, node: Node) -> Sequence[View]:

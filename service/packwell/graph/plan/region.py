@@ -8,6 +8,7 @@ import numpy as np
 
 from packwell.errors import TooLarge
 from packwell.graph.ir import Graph, Port
+from packwell.graph.lowering import overheads
 from packwell.graph.lowering.operations import planning_values
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import MOST_SIZES, View
@@ -23,6 +24,8 @@ from packwell_kernels.targets import Target
 
 _CHECK_AT_LOAD = Budget(1 << 28, 1 << 36)
 _NEVER_SYMBOLS = ("float16", "uint64")  # A register cannot hold them as they are.
+_EMPTY_PLAN_SIZE = 100
+_FEW_KEPT_BYTES = 4096  # about what a plan's own objects take
 
 
 class Region:
@@ -47,7 +50,7 @@ class Region:
                 raise TooLarge(f"{port.name} has {array.size} elements: {rule}")
             key += array.shape, by_value and array.tobytes()
         if (last := self._last) and last[0] == tuple(key):
-            _charge(last[1].cost, state)
+            self._charge(last[1].cost, state)
             return last[1]
         plan = self._reshape(arrays, state)
         self._last = tuple(key), plan
@@ -79,11 +82,31 @@ class Region:
             state.planned, symbols = True, iter(trace.inputs)
             views = [_input_view(*each, symbols) for each in inputs]
             variant = Variant(trace, self._lower(views, state.budget, state.pool))
+            state.charge_replanning(self, self._size_of_plan(trace, variant))
             return variant.reshaper, variant
 
         variant, frame = self._variants.reshape(tuple(key), numbers, plan, state)
-        _charge(Cost.of(frame, state.pool.threads), state)
-        return Plan(variant, frame, state)
+        self._charge(cost := Cost.of(variant, frame, state.pool.threads), state)
+        words = variant.reshaper.size + frame.table_bytes
+        state.overhead += overheads.RESHAPE + overheads.RESHAPED_WORD * words
+        return Plan(variant, frame, cost, state)
+
+    def _size_of_plan(self, trace: Trace, variant: Variant) -> int:
+        """Count what planning handled, in units that each take 10 to 20 microseconds."""
+        tensors = sum(len(node.inputs) + len(node.outputs) for node in self.graph.all_nodes())
+        steps = len(variant.labels) + len(variant.segments)
+        return _EMPTY_PLAN_SIZE + 2 * tensors + len(trace.symbols) + 10 * steps
+
+    def _charge(self, cost: Cost, state: RunState) -> None:
+        state.budget.check(cost.largest_tensor)
+        state.charge(cost.nbytes, cost.multiply_adds)
+        state.overhead += cost.overhead
+        if cost.turns:
+            state.charge_turns(cost.turns)
+        if cost.plans:
+            state.charge_plan(cost.plans)
+        if cost.kept_bytes > _FEW_KEPT_BYTES:
+            state.charge_kept(self, cost.kept_bytes)
 
     def _lower(self, inputs: Sequence[View], budget: Budget, pool: ThreadPool) -> Lowered:
         return lower_graph(
@@ -104,10 +127,3 @@ def _input_view(port: Port, array: np.ndarray, by_value: bool, symbols: Any) -> 
     view = View.dense(array.shape, array.dtype)
     view.buffer.symbols = np.array([next(symbols) for _ in range(array.size)], object)
     return view
-
-
-def _charge(cost: Cost, state: RunState) -> None:
-    state.budget.check(cost.largest_tensor)
-    state.charge(cost.nbytes, cost.multiply_adds)
-    if cost.turns:
-        state.charge_turns(cost.turns)

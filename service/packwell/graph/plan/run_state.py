@@ -1,15 +1,19 @@
 """What the regions, branches and loops of one run share: weights, threads, memory and limits."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import count
 
 import numpy as np
 
+from packwell.errors import TooLarge
 from packwell.graph.ir import Weight
+from packwell.graph.lowering import overheads
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.operators import Budget, ThreadPool
 from packwell.operators.budget import Meter
 from packwell_kernels.runtime.program import address_of
+
+_FREE_PLANS = 8  # of each region in one run, for sizes of 0 and 1, broadcasts and branches
 
 _serials = count()
 
@@ -34,3 +38,33 @@ class RunState(Meter):
         super().__init__(budget)
         self.pool, self.arenas, self.weights = pool, arenas, weights
         self.planned = False
+        self.overhead = 0
+        """What the run has spent since the last turn of a loop, as `overheads` counts it."""
+        self._plan_counts: dict[Hashable, int] = {}
+        self._replanned_size = 0
+        self._kept_by_region: dict[Hashable, int] = {}
+        self._kept_bytes = 0
+
+    def charge_replanning(self, region: Hashable, size: int) -> None:
+        """Count a plan that was made. Only a loop can need very many of one region."""
+        self._plan_counts[region] = plans = self._plan_counts.get(region, 0) + 1
+        if plans <= _FREE_PLANS:
+            return
+        self._replanned_size += size
+        if self._replanned_size > (limit := self.budget.replanning):
+            raise TooLarge(
+                f"it has needed {plans:,} plans in this run, and passes the limit of {limit:,} on "
+                "replanning: a Slice step, an axis or a rank must not change with every turn"
+            )
+
+    def charge_kept(self, region: Hashable, nbytes: int) -> None:
+        """Count the tables and constants that a region's plan keeps after it has run."""
+        self._kept_bytes += nbytes - self._kept_by_region.get(region, 0)
+        self._kept_by_region[region] = nbytes
+        self.budget.check(self._kept_bytes)
+
+    def charge_overhead(self) -> None:
+        """End a turn of a loop, and charge for what it took beyond a simple turn's overhead."""
+        if self.overhead > overheads.FREE_IN_A_TURN:
+            self.charge(0, self.overhead - overheads.FREE_IN_A_TURN)
+        self.overhead = 0

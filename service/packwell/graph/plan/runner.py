@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.lowering import overheads
 from packwell.graph.plan.control_flow import CONTROL_FLOW, Body
 from packwell.graph.plan.partition import stages
 from packwell.graph.plan.region import Region
@@ -47,6 +48,8 @@ class GraphRunner:
             *self._weights,
         }:
             last[value].last_uses.append(value)
+        tensors = len(self._inputs) + len(read) + sum(len(each.outputs) for each in self._stages)
+        self._overhead = overheads.CALL * len(self._stages) + overheads.TENSOR * tensors
         own = [part for part in parts if isinstance(part, Graph)]
         self._fresh = {port.value for part in own for port in part.outputs}
         self.only_region = self.regions[0] if len(parts) == len(own) == 1 else None
@@ -59,6 +62,7 @@ class GraphRunner:
         for value, weight in self._weights.items():
             values[value] = state.weights.tensor(weight, value.dtype)
         held = state.bytes
+        state.overhead += self._overhead
         for run, inputs, outputs, last_uses in self._stages:
             made = run([values[value] for value in inputs], state)
             for value, array in zip(outputs, made, strict=True):
