@@ -1,8 +1,11 @@
-"""Files of a kilobyte that would cost gigabytes, and a large one that costs little."""
+"""Small files, runs and uploads that would cost gigabytes or hours, for tests and benchmarks."""
+
+import json
 
 import numpy as np
 from onnx import helper
 
+from packwell.wire import onnx_parts
 from tests.graph.models import Net
 
 
@@ -101,3 +104,71 @@ def folding_regions(regions):
         numbers = net.Range(float(start), net.Cast(length, to=1), 1.0)
         x = net.Compress(net.ReduceMax(net.Mul(x, numbers)), np.array([True]))
     return net.file(x)
+
+
+def field(number, contents=b""):
+    """A length-delimited field of a protobuf message."""
+    header, length = bytearray([number << 3 | 2]), len(contents)
+    assert number < 16
+    while length >= 0x80:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length]) + contents
+
+
+def with_graph_fields(fields):
+    """A sound model whose graph has these encoded fields too."""
+    return long_chain(2) + field(7, fields)
+
+
+def _in_attribute(fields):
+    return field(1, field(5, fields))
+
+
+# Each takes a count, and gives a file of a few bytes for each, which gzip shrinks 1,000 times.
+SWARMS = {
+    "nodes": lambda n: with_graph_fields(field(1) * n),
+    "initializers": lambda n: with_graph_fields(field(5) * n),
+    "inputs": lambda n: with_graph_fields(field(11) * n),
+    "attributes": lambda n: with_graph_fields(field(1, field(5) * n)),
+    "node inputs": lambda n: with_graph_fields(field(1, field(1) * n)),
+    "nodes of a branch": lambda n: with_graph_fields(_in_attribute(field(6, field(1) * n))),
+    "tensors of an attribute": lambda n: with_graph_fields(_in_attribute(field(10) * n)),
+    "packed attribute": lambda n: with_graph_fields(_in_attribute(field(8, bytes(n)))),
+    "packed sizes": lambda n: with_graph_fields(field(5, field(1, b"\x7f" * n))),
+    "value lists": lambda n: with_graph_fields(field(5, field(9, b"x") * n)),
+    "metadata": lambda n: long_chain(2) + field(14) * n,
+    "nodes after a group": lambda n: with_graph_fields(b"\x7b\x7c" + field(1) * n),
+}
+
+
+def parts_upload(parts, sent=()):
+    """The body of an upload in parts. It lists `parts`, and holds those that are `sent`."""
+    digests = {part: onnx_parts.digest_of(np.frombuffer(part, np.uint8)) for part in set(parts)}
+    manifest = {"parts": [digests[p] for p in parts], "sent": {digests[p]: len(p) for p in sent}}
+    text = json.dumps(manifest).encode()
+    return b"".join([len(text).to_bytes(8, "little"), text, *dict.fromkeys(sent)])
+
+
+def frame_of_holes(count, nbytes):
+    """A frame that is nothing but holes of one size."""
+    spans = np.column_stack([np.arange(count) * nbytes, np.full(count, nbytes)])
+    return np.append(count, spans).astype("<i8").tobytes()
+
+
+def repeated_part_upload(times=65_535, nbytes=4096):
+    """An upload that sends one part, and names it so many times."""
+    frame, part = frame_of_holes(times, nbytes), bytes(nbytes)
+    return parts_upload([frame, *[part] * times], [frame, part])
+
+
+def many_holes_upload(count=4_000_000):
+    """An upload whose frame lists so many tensors of one byte."""
+    frame = frame_of_holes(count, 1)
+    return parts_upload([frame], [frame])
+
+
+def nested_manifest_upload(count=2_700_000):
+    """An upload whose manifest lists empty arrays in place of digests."""
+    text = b'{"sent":{},"parts":[' + b"[]," * count + b"[]]}"
+    return len(text).to_bytes(8, "little") + text

@@ -1,5 +1,6 @@
 """A model's ONNX file as its parts: those that came with a request, and those in the blob store."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,11 +13,13 @@ from pydantic import Field
 from packwell.errors import InvalidParameter, MissingParts, TooLarge
 from packwell.operators import Source
 from packwell.store.blobs import BlobStore
-from packwell.wire import onnx_parts
+from packwell.wire import onnx_parts, protobuf
 from packwell.wire.documents import Document, loads
 
 MOST_PARTS = 1 << 16
 _MOST_MANIFEST_BYTES = 128 * MOST_PARTS
+_MOST_MANIFEST_VALUES = 2 * MOST_PARTS + 4
+_MOST_HOLES = 2 * onnx_parts.MOST_TENSORS  # initializers, and as many constants
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
@@ -24,7 +27,7 @@ Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 class Manifest(Document):
     """All the file's parts, and those of them that follow, with their sizes."""
 
-    parts: list[Digest] = Field(min_length=1, max_length=MOST_PARTS)
+    parts: list[Digest] = Field(min_length=1, max_length=MOST_PARTS, fail_fast=True)
     sent: dict[Digest, Annotated[int, Field(ge=0)]]
 
 
@@ -36,8 +39,9 @@ class ModelParts:
     content: bytes | None = None
 
     @classmethod
-    def of(cls, blobs: BlobStore, content: bytes) -> "ModelParts":
-        sources = list(map(Source.of, onnx_parts.split(content)))
+    def of(cls, blobs: BlobStore, content: bytes, limited: bool = True) -> "ModelParts":
+        """Cut a file into its parts. Unless `limited`, it may hold any number of nodes."""
+        sources = list(map(Source.of, onnx_parts.split(content, limited)))
         return cls(
             blobs, [each.digest for each in sources], {s.digest: s for s in sources}, content
         )
@@ -51,7 +55,7 @@ class ModelParts:
         for offset, digest in definition["pieces"]:
             pieces += skeleton[position:offset].data, blobs.load(digest).data
             position = offset
-        return cls.of(blobs, b"".join([*pieces, skeleton[position:].data]))
+        return cls.of(blobs, protobuf.joined([*pieces, skeleton[position:].data]), limited=False)
 
     @classmethod
     def received(cls, blobs: BlobStore, upload: IO[bytes], max_bytes: int) -> "ModelParts":
@@ -59,18 +63,20 @@ class ModelParts:
         size, _ = upload.seek(0, 2), upload.seek(0)
         if (length := int.from_bytes(upload.read(8), "little")) > min(size, _MOST_MANIFEST_BYTES):
             raise InvalidParameter("the body does not start with the length of a manifest")
-        manifest, given = loads(upload.read(length), Manifest), {}
+        manifest, given = _read_manifest(upload.read(length)), {}
         if (declared := 8 + length + sum(manifest.sent.values())) != size:
             raise InvalidParameter(f"the body has {size} bytes, and its manifest gives {declared}")
+        if unlisted := manifest.sent.keys() - set(manifest.parts):
+            raise InvalidParameter(f"the part {min(unlisted)} is sent, and is no part of the file")
         for digest, nbytes in manifest.sent.items():
             given[digest] = Source.of(np.frombuffer(upload.read(nbytes), np.uint8))
             if given[digest].digest != digest:
                 raise InvalidParameter(f"the part sent as {digest} has another digest")
-        if unlisted := given.keys() - set(manifest.parts):
-            raise InvalidParameter(f"the part {min(unlisted)} is sent, and is no part of the file")
         if lacking := [each for each in set(manifest.parts) - given.keys() if not blobs.has(each)]:
             raise MissingParts(f"the server lacks {len(lacking)} parts, such as {min(lacking)}")
         parts = cls(blobs, manifest.parts, given)
+        if onnx_parts.hole_count(parts.frame) > _MOST_HOLES:
+            raise TooLarge(f"the model's frame lists more than {_MOST_HOLES:,} tensors")
         if onnx_parts.file_size(parts.frame) > max_bytes:
             raise TooLarge(f"the model is past the limit of {max_bytes} bytes (--max-model-bytes)")
         if len(parts.sizes) + 1 != len(parts.digests):
@@ -79,7 +85,7 @@ class ModelParts:
 
     @cached_property
     def digest(self) -> str:
-        """Of the file if it is at hand. Reading the rest would take longer than all else."""
+        """Hash the file if it is in memory, or else its parts' digests, to avoid reading them."""
         return blake3(
             " ".join(self.digests).encode() if self.content is None else self.content
         ).hexdigest()
@@ -90,7 +96,7 @@ class ModelParts:
 
     @cached_property
     def holes(self) -> dict[int, onnx_parts.Hole]:
-        """By their offsets in the file."""
+        """The frame's holes, by their offsets in the file."""
         return {hole.offset: hole for hole in onnx_parts.holes_of(self.frame)}
 
     @cached_property
@@ -111,4 +117,22 @@ class ModelParts:
         return onnx_parts.join([self.frame, *map(self.part, range(1, len(self.digests)))])
 
     def _read(self, digest: str) -> np.ndarray:
-        return self.given[digest].load() if digest in self.given else self.blobs.load(digest)
+        if digest in self.given:
+            return self.given[digest].load()
+        if digest not in self._repeated:
+            return self.blobs.load(digest)
+        if (part := self._repeated[digest]) is None:
+            part = self._repeated[digest] = self.blobs.load(digest)
+        return part
+
+    @cached_property
+    def _repeated(self) -> dict[str, np.ndarray | None]:
+        """The parts that the file holds more than once, so that each is read only once."""
+        return {digest: None for digest, count in Counter(self.digests).items() if count > 1}
+
+
+def _read_manifest(text: bytes) -> Manifest:
+    # Digests hold none of these marks, and each value that the parser would build needs one.
+    if sum(map(text.count, b",[{")) > _MOST_MANIFEST_VALUES:
+        raise TooLarge(f"the manifest lists more than {MOST_PARTS:,} parts")
+    return loads(text, Manifest)

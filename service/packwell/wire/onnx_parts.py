@@ -11,14 +11,26 @@ import numpy as np
 from blake3 import blake3
 
 from packwell.errors import InvalidParameter
-from packwell.wire.protobuf import delimited_fields
+from packwell.wire import protobuf
 
 MEDIA_TYPE = "application/vnd.packwell.parts"
 """An upload of parts: a manifest's length in 8 bytes, its JSON, and the parts that are sent."""
 
+MOST_TENSORS = 200_000
+LIMITS = {
+    "field": 4_000_000,
+    "message": 1_000_000,
+    "node": 200_000,
+    "declared tensor": 250_000,
+    "tensor": MOST_TENSORS,
+    "initializer": MOST_TENSORS,
+    "weight list": MOST_TENSORS,
+    "constant list": MOST_TENSORS,
+}
+"""The most that an ONNX file may hold, whatever its size: a few bytes of gzip can hold millions."""
+
 _LARGE_BYTES = 4096  # A smaller tensor in a file of its own would cost more than sharing saves.
 _BUNDLE_BYTES = 16384
-_DEEPEST = 100  # messages within one another. The parser refuses more.
 _WORD = np.dtype("<i8")
 
 # Field numbers from onnx.proto, for the ways down from a model to the values of a tensor.
@@ -28,10 +40,23 @@ _FIELDS = {
     "graph": {1: "node", 5: "initializer"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
-    "initializer": {**dict.fromkeys(_VALUES, "weights"), 13: "external"},
-    "tensor": {**dict.fromkeys(_VALUES, "constant"), 13: "external"},
-    "external": {1: "key", 2: "value"},
+    "initializer": dict.fromkeys(_VALUES, "weight list"),
+    "tensor": dict.fromkeys(_VALUES, "constant list"),
 }
+TO_TENSORS = {
+    "model": {7: "graph", 25: "function"},
+    "graph": {1: "node", 5: "initializer"},
+    "function": {7: "node", 11: "attribute"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+}
+"""The ways down to every tensor that an import can read."""
+_TO_EXTERNAL_DATA = TO_TENSORS | {
+    "initializer": {13: "entry"},
+    "tensor": {13: "entry"},
+    "entry": {1: "key", 2: "value"},
+}
+_LONGEST_PATH = 4096
 
 
 class Hole(NamedTuple):
@@ -51,13 +76,14 @@ def digest_of(part: np.ndarray) -> str:
     return blake3(f"uint8[{len(part)}]".encode()).update(part.data).hexdigest()
 
 
-def split(content: bytes | memoryview) -> list[np.ndarray]:
+def split(content: bytes | memoryview, limited: bool = True) -> list[np.ndarray]:
+    """Cut any bytes into parts. If `limited`, refuse a file that is plainly past the `LIMITS`."""
     view, file = memoryview(content), np.frombuffer(content, np.uint8)
     spans = [
         (start, end - start)
-        for kind, start, end in _leaves(view, "model", 0, len(view))
-        if (kind == "weights" and end > start)
-        or (kind == "constant" and end - start >= _LARGE_BYTES)
+        for kind, start, end in protobuf.leaves(view, _FIELDS, "model", LIMITS if limited else {})
+        if (kind == "weight list" and end > start)
+        or (kind == "constant list" and end - start >= _LARGE_BYTES)
     ]
     header = np.array([len(spans), *(n for span in spans for n in span)], _WORD).view(np.uint8)
     pieces: list[list[np.ndarray]] = [[header]]
@@ -71,10 +97,18 @@ def split(content: bytes | memoryview) -> list[np.ndarray]:
 
 
 def holes_of(frame: np.ndarray) -> list[Hole]:
-    count = int.from_bytes(frame[:8].tobytes(), "little")
-    if len(frame) < 8 + 16 * count:
-        raise InvalidParameter("the first part is not a frame")
-    return _holes(frame[8 : 8 + 16 * count].view(_WORD).reshape(-1, 2).tolist())
+    """Read a frame's holes. They are in order and apart, and lie within the file."""
+    spans, position, rest = _spans(frame).tolist(), 0, len(_rest(frame))
+    for offset, nbytes in spans:
+        rest -= offset - position
+        if offset < position or nbytes <= 0 or rest < 0:
+            raise InvalidParameter("the first part is not a frame")
+        position = offset + nbytes
+    return _holes(spans)
+
+
+def hole_count(frame: np.ndarray) -> int:
+    return len(_spans(frame))
 
 
 def part_sizes(holes: Sequence[Hole]) -> list[int]:
@@ -83,33 +117,52 @@ def part_sizes(holes: Sequence[Hole]) -> list[int]:
 
 
 def file_size(frame: np.ndarray) -> int:
-    holes = holes_of(frame)
-    return len(frame) - 8 - 16 * len(holes) + sum(abs(hole.nbytes) for hole in holes)
+    return len(_rest(frame)) + sum(map(abs, _spans(frame)[:, 1].tolist()))
 
 
 def join(parts: Sequence[np.ndarray]) -> bytes:
     holes = holes_of(parts[0])
     if part_sizes(holes) != list(map(len, parts[1:])):
         raise InvalidParameter("the parts do not have the sizes that their frame gives")
-    rest, pieces, position = parts[0][8 + 16 * len(holes) :], list[memoryview](), 0
-    for hole in holes:
-        if hole.nbytes <= 0 or not 0 <= (gap := hole.offset - position) <= len(rest):
-            raise InvalidParameter("the first part is not a frame")
-        pieces += rest[:gap].data, hole.within(parts[hole.part]).data
-        rest, position = rest[gap:], hole.offset + hole.nbytes
-    return b"".join([*pieces, rest.data])
+
+    def pieces() -> Iterator[memoryview]:
+        rest, position = _rest(parts[0]), 0
+        for hole in holes:
+            gap = hole.offset - position
+            yield rest[:gap].data
+            yield hole.within(parts[hole.part]).data
+            rest, position = rest[gap:], hole.offset + hole.nbytes
+        yield rest.data
+
+    return protobuf.joined(pieces())
 
 
 def external_files(content: bytes) -> list[str]:
     """The locations of the model's external data, as the file writes them."""
     locations = set()
     key = b""
-    for kind, start, end in _leaves(memoryview(content), "model", 0, len(content)):
+    for kind, start, end in protobuf.leaves(
+        memoryview(content), _TO_EXTERNAL_DATA, "model", LIMITS
+    ):
+        text = content[start : min(end, start + _LONGEST_PATH)]
         if kind == "key":
-            key = content[start:end]
+            key = text
         elif kind == "value" and key == b"location":
-            locations.add(content[start:end].decode(errors="replace"))
+            locations.add(text.decode(errors="replace"))
     return sorted(locations)
+
+
+def _spans(frame: np.ndarray) -> np.ndarray:
+    """View the offset and the size of each of a frame's holes."""
+    count = int.from_bytes(frame[:8].tobytes(), "little")
+    if len(frame) < 8 + 16 * count:
+        raise InvalidParameter("the first part is not a frame")
+    return frame[8 : 8 + 16 * count].view(_WORD).reshape(-1, 2)
+
+
+def _rest(frame: np.ndarray) -> np.ndarray:
+    """View the file without its holes."""
+    return frame[8 + 16 * hole_count(frame) :]
 
 
 def _holes(spans: Sequence[Sequence[int]]) -> list[Hole]:
@@ -123,14 +176,3 @@ def _holes(spans: Sequence[Sequence[int]]) -> list[Hole]:
         holes.append(Hole(offset, nbytes, bundle, filled))
         filled += nbytes
     return holes
-
-
-def _leaves(
-    view: memoryview, message: str, start: int, end: int, depth: int = 0
-) -> Iterator[tuple[str, int, int]]:
-    for field in delimited_fields(view, start, end) if depth < _DEEPEST else ():
-        kind = _FIELDS[message].get(field.number)
-        if kind in _FIELDS:
-            yield from _leaves(view, kind, field.start, field.end, depth + 1)
-        elif kind:
-            yield kind, field.start, field.end

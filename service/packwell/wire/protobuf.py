@@ -1,13 +1,31 @@
 """Walks protobuf's wire format, for the importer and for `onnx_parts`.
 
-A protobuf library would copy every weight, and does not say where in the file it lies.
+A protobuf library would copy every weight, and does not say where in the file it lies. It also
+builds a hundred bytes for a message that is written in two, so a file is counted before it parses.
 """
 
-from collections.abc import Iterator
+import io
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from math import inf
 from typing import NamedTuple
 
+from packwell.errors import TooLarge
+
+Piece = bytes | memoryview
+Schema = Mapping[str, Mapping[int, str]]
+"""For each kind of message, the kind of each field that matters, by the field's number."""
+
+MALFORMED = "malformed"
+"""The kind that `leaves` gives to the rest of a message that it cannot read."""
+
 _VARINT, _DELIMITED = 0, 2
+_STARTS_WITH_VARINT = (_DELIMITED, _VARINT)
 _FIXED_BYTES = {1: 8, 5: 4}
+_BAD_KEY = 0
+_DEEPEST = 100  # messages within one another. The parser refuses more.
+_MOST_SKIPPED_BYTES = 1 << 22
+_COPIED_AT_ONCE = 1 << 24  # bytes, since a copy holds the GIL
 
 
 class Field(NamedTuple):
@@ -21,19 +39,127 @@ class Field(NamedTuple):
 
 def delimited_fields(view: memoryview, position: int, end: int) -> Iterator[Field]:
     """Yield a message's length-delimited fields. Stop at malformed data, which a parser reports."""
-    while position < end:
-        tag = position
-        key, position = _varint(view, position, end)
-        if key & 7 in _FIXED_BYTES:
-            position += _FIXED_BYTES[key & 7]
-            continue
-        value, position = _varint(view, position, end)
-        if key < 8 or key & 7 not in (_VARINT, _DELIMITED):
-            return
+    for key, tag, start, stop in _fields(view, position, end):
         if key & 7 == _DELIMITED:
-            start, position = position, position + value
-            if position <= end:
-                yield Field(key >> 3, tag, start, position)
+            yield Field(key >> 3, tag, start, stop)
+
+
+def leaves(
+    view: memoryview,
+    schema: Schema,
+    root: str,
+    limits: Mapping[str, int],
+    cheap_kinds: Collection[str] = (),
+) -> Iterator[tuple[str, int, int]]:
+    """Yield the kind, start and end of each field that `schema` names but does not look into.
+
+    `limits` has the most that `view` may hold of any kind, of "message" and of "field" in all.
+    To save time, the first few megabytes of messages of `cheap_kinds` are not looked into.
+    """
+    counts, fields, most_fields = Counter[str](), 0, limits.get("field", inf)
+    skipped_bytes = 0
+
+    def count(kind: str) -> None:
+        counts[kind] += 1
+        if counts[kind] > limits.get(kind, inf):
+            raise _too_many(root, kind, limits[kind])
+
+    open_messages = [(schema[root], _fields(view, 0, len(view)))]
+    while open_messages:
+        kinds, remaining = open_messages[-1]
+        for key, _, start, end in remaining:
+            fields += 1
+            if fields > most_fields:
+                raise _too_many(root, "field", limits["field"])
+            if key == _BAD_KEY:
+                yield MALFORMED, start, end
+            elif key & 7 == _DELIMITED and (kind := kinds.get(key >> 3)):
+                if kind in limits:
+                    count(kind)
+                if kind not in schema:
+                    yield kind, start, end
+                elif kind in cheap_kinds and skipped_bytes + end - start <= _MOST_SKIPPED_BYTES:
+                    count("message")
+                    skipped_bytes += end - start
+                elif len(open_messages) == _DEEPEST:
+                    yield MALFORMED, start, end
+                else:
+                    count("message")
+                    open_messages.append((schema[kind], _fields(view, start, end)))
+                    break
+        else:
+            open_messages.pop()
+
+
+def rewritten(
+    view: memoryview, schema: Schema, kind: str, replace: Callable[[memoryview], list[Piece] | None]
+) -> list[Piece] | None:
+    """Encode a message again, with what `replace` makes of each of its `leaves`.
+
+    None stands for no change, here and from `replace`. The message must have been counted.
+    """
+    if kind not in schema:
+        return replace(view)
+    pieces: list[Piece] = []
+    position = 0
+    for number, tag, start, end in delimited_fields(view, 0, len(view)):
+        inner = schema[kind].get(number)
+        if inner and (contents := rewritten(view[start:end], schema, inner, replace)):
+            pieces += view[position:tag], field_header(number, sum(map(len, contents))), *contents
+            position = end
+    return [*pieces, view[position:]] if pieces else None
+
+
+def field_header(number: int, length: int) -> bytes:
+    """Encode what comes before the contents of a length-delimited field."""
+    encoded = bytearray()
+    for value in (number << 3 | _DELIMITED, length):
+        while value >= 0x80:
+            encoded.append(value & 0x7F | 0x80)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
+
+
+def joined(pieces: Iterable[Piece]) -> bytes:
+    """Concatenate the pieces, and let other threads run meanwhile."""
+    whole = io.BytesIO()
+    for piece in pieces:
+        for start in range(0, len(piece), _COPIED_AT_ONCE):
+            whole.write(memoryview(piece)[start : start + _COPIED_AT_ONCE])
+    return whole.getvalue()
+
+
+def _too_many(whole: str, kind: str, limit: int) -> TooLarge:
+    return TooLarge(f"the {whole} is too large to load: it holds more than {limit:,} {kind}s")
+
+
+def _fields(view: memoryview, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's key, and the offsets of its tag, its contents and its end.
+
+    Malformed data ends the message, with `_BAD_KEY`. So does a group, which ONNX does not use.
+    """
+    while position < end:
+        tag, key = position, view[position]
+        position += 1
+        if key >= 0x80:
+            key, position = _varint(view, tag, end)
+        start, wire_type = position, key & 7
+        if wire_type in _FIXED_BYTES:
+            position += _FIXED_BYTES[wire_type]
+        elif position < end and wire_type in _STARTS_WITH_VARINT:
+            value = view[position]
+            position += 1
+            if value >= 0x80:
+                value, position = _varint(view, start, end)
+            if wire_type == _DELIMITED:
+                start, position = position, position + value
+        else:
+            position = end + 1
+        if position > end or key < 8:
+            yield _BAD_KEY, tag, tag, end
+            return
+        yield key, tag, start, position
 
 
 def _varint(view: memoryview, position: int, end: int) -> tuple[int, int]:

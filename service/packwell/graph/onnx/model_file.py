@@ -1,20 +1,23 @@
 """Parses an ONNX file and its external data for the importer, and diagnoses other formats."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
+from math import prod
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import onnx
 from blake3 import blake3
-from google.protobuf.message import DecodeError, EncodeError, Message
+from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from packwell.errors import InvalidParameter, InvalidState, NotFound, TooLarge
 from packwell.graph.load_meter import LoadMeter
-from packwell.wire.protobuf import delimited_fields
+from packwell.graph.onnx.parsing import PIECE_BYTES, RAW_DATA, Parser
+from packwell.wire import onnx_parts, protobuf
 from packwell_kernels.runtime.program import address_of
 
 # Where a format's signature lies, the signature, and what to tell the user.
@@ -34,8 +37,8 @@ _OTHER_FORMATS = (
     (0, b"<", "HTML or XML (a download page?), not an ONNX model"),
     (0, b"{", "JSON, not an ONNX model"),
 )
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers, from onnx.proto
-_PARSED_AT_ONCE = 1 << 20  # bytes; the parser holds the GIL, which a server's probes need
+_MOST_AXES = 64  # as in NumPy
+_LARGEST_FILE = (1 << 31) - 1
 _IR_VERSION_TAG = b"\x08"  # the first field of every model that a protobuf library writes
 
 
@@ -48,14 +51,16 @@ class ModelFile:
         else:
             self.path = Path(source)
             content = _read(self.path)
-        self.meter, self._content = meter, content
+        self.meter, self.content = meter, content
         meter.grant(len(content))
         self._external_files: set[Path] = set()
-        self.proto = onnx.ModelProto()
-        self.raw_data: dict[str, memoryview] = {}  # of initializers, which `proto` lacks
+        self._parser = Parser(content, meter.limited)
+        self.raw_data = self._parser.raw_data  # of initializers, which `proto` lacks
         with suppress(DecodeError, UnicodeDecodeError):
-            self._parse(content)
+            self.proto = self._parser.model()
             if self.proto.HasField("graph") and self.proto.opset_import:
+                for info in chain(self.proto.graph.input, self.proto.graph.output):
+                    _check_rank(info.name, len(info.type.tensor_type.shape.dim))
                 return
         name = self.path.name if self.path else "the model"
         raise InvalidParameter(f"{name} is {_diagnosis(bytes(content[:64]))}")
@@ -63,38 +68,34 @@ class ModelFile:
     def source_again(self) -> Callable[[], Path | bytes]:
         """A function that gives this same model later. It holds on to bytes, but not to a file."""
         if self.path is None:
-            return partial(bytes, self._content)
-        return partial(_unchanged, self.path.absolute(), blake3(self._content).digest())
-
-    def _parse(self, content: memoryview) -> None:
-        """Parse all but the initializers' bytes. Copying those would double a load's time."""
-        for graph in _merge_without(self.proto, content, _GRAPH):
-            self.proto.graph.SetInParent()
-            for initializer in _merge_without(self.proto.graph, graph, _INITIALIZER):
-                tensor = self.proto.graph.initializer.add()
-                for data in _merge_without(tensor, initializer, _RAW_DATA):
-                    self.raw_data[tensor.name] = data
+            return partial(bytes, self.content.obj)
+        return partial(_unchanged, self.path.absolute(), blake3(self.content).digest())
 
     def array(self, tensor: onnx.TensorProto, raw_data: memoryview | None = None) -> np.ndarray:
         """Return a tensor's values. They may be an unaligned view of the file's bytes."""
+        _check_rank(tensor.name, len(tensor.dims))
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raw_data = memoryview(self.external_data(tensor))
         try:
             if any(size < 0 for size in tensor.dims):
                 raise ValueError("a size is negative")
-            if raw_data is None:
+            if raw_data is not None:
+                dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                return np.frombuffer(raw_data, dtype).reshape(tensor.dims)
+            if not self._parser.has_left_out(tensor):
                 return numpy_helper.to_array(tensor)
-            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            return np.frombuffer(raw_data, dtype).reshape(tensor.dims)
-        except (ValueError, TypeError, KeyError) as error:
+            array = self._parser.left_out_values(tensor)
+        except (ValueError, TypeError, KeyError, DecodeError) as error:
             shape = list(tensor.dims)
             message = f"tensor {tensor.name!r} does not hold data of its type and shape {shape}"
             raise InvalidParameter(f"{message}: {error}") from error
+        self.meter.charge(array.nbytes)  # Each call of a function reads its tensors again.
+        return array
 
     def offset_of(self, array: np.ndarray) -> int | None:
         """Where in the file an array's bytes lie, if it is a view of them."""
-        offset = address_of(array) - address_of(np.frombuffer(self._content, np.uint8))
-        return offset if array.size and 0 <= offset < len(self._content) else None
+        offset = address_of(array) - address_of(np.frombuffer(self.content, np.uint8))
+        return offset if array.size and 0 <= offset < len(self.content) else None
 
     def external_data(self, tensor: onnx.TensorProto) -> bytes:
         fields = {entry.key: entry.value for entry in tensor.external_data}
@@ -103,8 +104,9 @@ class ModelFile:
         try:
             with (path := self._confined(location, place)).open("rb") as file:
                 size = file.seek(0, 2)
-                offset = int(fields.get("offset", 0))
-                length = int(fields.get("length", size - offset))
+                offset, length = (int(fields.get(key) or 0) for key in ("offset", "length"))
+                # If the file ends sooner, the tensor is refused later, by its type or its shape.
+                length = length or min(_nbytes(tensor), size - offset)
                 if not 0 <= offset <= offset + length <= size:
                     raise ValueError(f"it has {size} bytes, not {length} from offset {offset}")
                 if path not in self._external_files:
@@ -113,7 +115,7 @@ class ModelFile:
                 self.meter.charge(length)  # Many tensors may name the same bytes.
                 file.seek(offset)
                 return file.read(length)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise InvalidParameter(f"{place}, which cannot be read: {error}") from error
 
     def _confined(self, location: str, place: str) -> Path:
@@ -130,32 +132,45 @@ class ModelFile:
 
 
 def inlined(path: str | PathLike[str]) -> bytes:
-    file = ModelFile(path, LoadMeter())
-    for tensor in file.proto.graph.initializer:
-        if tensor.name in file.raw_data:
-            tensor.raw_data = bytes(file.raw_data[tensor.name])
-    for tensor in _tensors(file.proto):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.raw_data = file.external_data(tensor)
-            tensor.ClearField("data_location")
-            tensor.ClearField("external_data")
+    """Return a model's file with its external data inside. The rest stays byte for byte."""
+    file, nbytes = ModelFile(path, LoadMeter()), 0
+
+    def with_data(encoded: memoryview) -> list[protobuf.Piece] | None:
+        nonlocal nbytes
+        if len(encoded) > PIECE_BYTES:  # It holds its own values.
+            return None
+        tensor = onnx.TensorProto.FromString(bytes(encoded))
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return None
+        data = file.external_data(tensor)
+        nbytes += len(data)
+        if len(file.content) + nbytes > _LARGEST_FILE:
+            raise TooLarge(f"with its external data, {path} exceeds ONNX's limit of 2 GiB")
+        for name in ("data_location", "external_data", "raw_data"):
+            tensor.ClearField(name)
+        rest = memoryview(tensor.SerializeToString())
+        later = (
+            f.tag for f in protobuf.delimited_fields(rest, 0, len(rest)) if f.number > RAW_DATA
+        )
+        place = next(later, len(rest))
+        return [rest[:place], protobuf.field_header(RAW_DATA, len(data)), data, rest[place:]]
+
+    pieces = protobuf.rewritten(file.content, onnx_parts.TO_TENSORS, "model", with_data)
+    return protobuf.joined(pieces or [file.content])
+
+
+def _check_rank(name: str, rank: int) -> None:
+    if rank > _MOST_AXES:
+        raise InvalidParameter(f"tensor {name!r} has {rank:,} axes, and the limit is {_MOST_AXES}")
+
+
+def _nbytes(tensor: onnx.TensorProto) -> int:
+    """The bytes that a tensor's type and shape call for."""
+    _check_rank(tensor.name, len(tensor.dims))
     try:
-        serialized: bytes = file.proto.SerializeToString()
-    except (EncodeError, ValueError) as error:
-        raise TooLarge(f"with its external data, {path} exceeds ONNX's limit of 2 GiB") from error
-    return serialized
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-        for attribute in (each for node in nodes for each in node.attribute):
-            yield from [attribute.t] * attribute.HasField("t")
-            yield from attribute.g.initializer
-            yield from within(attribute.g.node)
-
-    yield from model.graph.initializer
-    for body in (model.graph, *model.functions):
-        yield from within(body.node)
+        return prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    except KeyError:
+        raise ValueError(f"its length is not given, nor is type {tensor.data_type} known") from None
 
 
 def _read(path: Path) -> memoryview:
@@ -171,21 +186,6 @@ def _unchanged(path: Path, digest: bytes) -> Path:
     if blake3(_read(path)).digest() != digest:
         raise InvalidState(f"{path} has changed since the model was loaded: load it again")
     return path
-
-
-def _merge_without(message: Message, content: memoryview, number: int) -> list[memoryview]:
-    """Parse all into `message` but the fields of one number, and return their contents."""
-    found, position = [], 0
-    for field in delimited_fields(content, 0, len(content)):
-        if field.number == number:
-            message.MergeFromString(content[position : field.tag])
-            found.append(content[field.start : field.end])
-            position = field.end
-        elif field.end - position > _PARSED_AT_ONCE:
-            message.MergeFromString(content[position : field.end])
-            position = field.end
-    message.MergeFromString(content[position:])
-    return found
 
 
 def _diagnosis(start: bytes) -> str:

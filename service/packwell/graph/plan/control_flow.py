@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, TooLarge
 from packwell.graph.ir import Port
+from packwell.graph.lowering.builder import MAX_RANK
 from packwell.graph.lowering.views import checked_axis, one_value
 from packwell.graph.plan.run_state import RunState
 
@@ -109,9 +110,17 @@ class _Turns:
                 self._state.charge(len(collected) * collected[0].nbytes)
                 array = np.array(collected[:: -1 if backwards else 1])
             else:
-                array = np.empty([0, *(max(n, 0) for n in port.shape or ())], port.value.dtype)
+                array = self._empty_stack(port)
             results.append(np.moveaxis(array, 0, checked_axis(axis, array.ndim)))
         return results
+
+    def _empty_stack(self, port: Port) -> np.ndarray:
+        """Make the output of no turns, whose other sizes only the body's declaration can give."""
+        shape = [0, *(max(size, 0) for size in port.shape or ())]
+        if len(shape) > MAX_RANK:
+            raise TooLarge(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
+        self._state.check_tensor(shape, port.value.dtype.itemsize)
+        return np.empty(shape, port.value.dtype)
 
 
 CONTROL_FLOW: dict[str, Callable[..., Arrays]] = {"If": _if, "Loop": _loop, "Scan": _scan}
