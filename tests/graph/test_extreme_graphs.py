@@ -192,9 +192,6 @@ class Grower:
             transposed
             or all(min(t.shape[2 + n] for t in self.references[x]) >= k for n, k in enumerate(taps))
         )
-        # Winograd's tiles spread an infinity, and a neighbour's magnitude, as the manual says.
-        is_tame = all(np.all(abs(t.value) + t.error < 1e3) for t in self.references[x])
-        require(is_tame or max(taps) == 1 or len(set(taps)) > 1 or len(taps) == 1)
         channels = (shape[1], outputs) if transposed else (groups * outputs, shape[1] // groups)
         weights = self.constant((*channels, *taps), extreme=0.1 * (max(taps) == 1))
 

@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.parametrize("name", TARGETS), pytest.mark.parametrize(
 def assembly(kernel):
     text = kernel.assembly()
     # A call would be a helper of the compiler's runtime, which the JIT may not be able to find.
-    assert not re.search(r"\b(callq?|blr?)\s", text)
+    assert not re.search(r"(?<!%)\b(callq?|blr?)\s", text)
     return text
 
 

@@ -161,6 +161,12 @@ sum_overflows, difference_overflows, product_overflows = map(_overflows, ("add",
 
 
 @_primitive
+def trailing_zeros(builder: Any, word: Any) -> Any:
+    """Return the position of the lowest bit that is set."""
+    return builder.cttz(word, cgutils.false_bit)
+
+
+@_primitive
 def store_word(builder: Any, address: Any, index: Any, word: Any) -> None:
     builder.store(word, builder.gep(_at(builder, address), [index]))
 

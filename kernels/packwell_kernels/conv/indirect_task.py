@@ -131,7 +131,7 @@ def _list_rows(
         Box(whole.bottom, some.bottom, some.left, some.right),
     ):
         table = _list_box(job, task, box, down, across, table)
-    _repeat_last_row(table)
+    repeat_last_row(table)
 
 
 @native_helper
@@ -142,11 +142,12 @@ def _list_chosen(job: Job[int], numbers: int, block: Box, across: int, table: in
         x = row * job.step_across
         write_record(table, Row((row - block.left) * across, x, x))
         table += ROW_BYTES
-    _repeat_last_row(table)
+    repeat_last_row(table)
 
 
 @native_helper
-def _repeat_last_row(end: int) -> None:
+def repeat_last_row(end: int) -> None:
+    """Follow a list of rows with the copies of its last that the micro-kernel may read."""
     last = read_record(Row, end - ROW_BYTES)
     for extra in range(MOST_ROWS):
         write_record(end + extra * ROW_BYTES, last)

@@ -1,7 +1,7 @@
 """Packs and plans dense 3 x 3 and 2 x 2 subconvolutions by Winograd's method.
 
 A plain GEMM already runs at the core's limit, so only fewer multiplies are faster. The price is
-larger weights, and that a NaN or an infinity spreads over its tile.
+larger weights, and a check of each tile for outliers, round which the direct method takes over.
 """
 
 from bisect import bisect_left, bisect_right
@@ -14,8 +14,10 @@ from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.blocks import ROW_MULTIPLE, Blocks, partition
 from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.staging import Staging
-from packwell_kernels.conv.winograd_task import ChannelRange, Job, convolve_block
-from packwell_kernels.conv.winograd_transforms import Scheme, transform_input, transform_output
+from packwell_kernels.conv.winograd_direct import finish_outputs, recover_panel
+from packwell_kernels.conv.winograd_schemes import Scheme
+from packwell_kernels.conv.winograd_task import ChannelRange, Job, convolve_block, lists_bytes
+from packwell_kernels.conv.winograd_transforms import transform_input, transform_output
 from packwell_kernels.datatypes import FLOAT32, Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores
@@ -23,6 +25,7 @@ from packwell_kernels.gemm.operands import Operands
 from packwell_kernels.gemm.panels import Panels
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
 from packwell_kernels.runtime.program import Field, Memory, Step, divide_up, odd_lines, round_up
+from packwell_kernels.runtime.symbols import maximum
 from packwell_kernels.targets import Target
 
 _MATRIX_BYTES = 320 * 1024  # of a block's inputs and sums, to stay in L2
@@ -55,6 +58,10 @@ class WinogradGemm:
             target, Operands(filter_.dtype), self._points, self._columns, 1, filter_.group_in
         )
         self._products = self._panels.kernels(Epilogue(FLOAT32), Stores(target.lanes))
+        # The direct method's panels are never stored: a task recovers one when it needs it.
+        run = scheme.taps * filter_.group_in
+        self._direct_panels = Panels(target, Operands(FLOAT32), 1, self._columns, scheme.taps, run)
+        self._direct_products = self._direct_panels.kernels(Epilogue(FLOAT32), Stores(target.lanes))
         self.nbytes = round_up(self._panels.nbytes + 8 * filter_.channels)  # and scales and biases
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
@@ -77,13 +84,16 @@ class WinogradGemm:
 
     def _transforms(self, epilogue: Epilogue) -> list[Kernel]:
         filter_, target, scheme = self._filter, self._target, self._scheme
+        output_lanes = min(filter_.channels, target.lanes)
         return [
-            transform_input(target, scheme, min(filter_.group_in, target.lanes)),
-            transform_output(target, scheme, min(filter_.channels, target.lanes), epilogue),
+            transform_input(target, scheme, filter_.dtype, min(filter_.group_in, target.lanes)),
+            transform_output(target, scheme, output_lanes, epilogue),
+            recover_panel(target, scheme, filter_.dtype),
+            finish_outputs(target, output_lanes, epilogue),
         ]
 
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
-        return [*self._products, *self._transforms(epilogue)]
+        return [*self._products, *self._direct_products, *self._transforms(epilogue)]
 
     def constants(self, stages: Sequence[Stage]) -> Array:
         return constants_by_channel(stages, self._filter.channels)
@@ -101,13 +111,17 @@ class WinogradGemm:
         input_bytes, sums_bytes = (
             odd_lines(4 * rows * count) for count in (filter_.group_in, self._columns)
         )
-        kernels, offsets = [*(kernel.address for kernel in self._products), 0], self._panels.offsets
+        kernels = (
+            [*(kernel.address for kernel in each), 0]
+            for each in (self._products, self._direct_products)
+        )
+        direct_panel_bytes = int(np.diff(self._direct_panels.offsets).max())
         vectors = np.arange(self._target.panel_vectors[-1]) * self._target.lanes
         transforms = [kernel.address for kernel in self._transforms(epilogue)]
         job = Job[Field](
             blocks=blocks,
             staging=staging.table,
-            panels=np.column_stack([kernels, offsets, self._panels.first_columns]),
+            panels=np.column_stack([*kernels, self._panels.offsets, self._panels.first_columns]),
             parts=[word for part in parts for word in part],
             rows=np.column_stack([tiles * 4 * filter_.group_in, tiles * self._columns, 0 * tiles]),
             segments=np.column_stack([vectors, 0 * vectors + self._target.lanes, vectors, vectors]),
@@ -115,6 +129,11 @@ class WinogradGemm:
             constants=constants,
             transform_input=transforms[0],
             transform_output=transforms[1],
+            recover_panel=transforms[2],
+            finish_outputs=transforms[3],
+            height=y.positions,
+            width=x.positions,
+            taps=scheme.taps,
             side=scheme.outputs,
             points=self._points,
             inputs=filter_.group_in,
@@ -122,6 +141,7 @@ class WinogradGemm:
             columns=self._columns,
             packed_point_bytes=self._panels.group_bytes,
             patch_bytes=round_up(staging.nbytes),
+            inputs_bytes=maximum(self._points * input_bytes, direct_panel_bytes),
             input_point_bytes=input_bytes,
             sums_point_bytes=sums_bytes,
             source_image_bytes=source.image_pitch * size,
@@ -130,7 +150,8 @@ class WinogradGemm:
             across_bytes=x.output_step * result.pixel_stride * size,
             has_residual=epilogue.has_residual,
         )
-        scratch = job.patch_bytes + self._points * (input_bytes + sums_bytes)
+        scratch = job.patch_bytes + job.inputs_bytes + self._points * sums_bytes
+        scratch += lists_bytes(blocks.block_height * blocks.block_width, scheme.outputs)
         return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
 
     def _parts(self, y: PositionRange, x: PositionRange, result: Image) -> Iterator[ChannelRange]:

@@ -1,91 +1,23 @@
-"""Winograd's minimal filtering: the transforms of weights, inputs and sums.
+"""The kernels that transform the tiles of an input, and their sums back into outputs."""
 
-They evaluate polynomials at 0, at some other points, and at infinity. Opposite points share
-their even and odd parts, which LLVM then computes once.
-"""
-
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Generic, NamedTuple
 
-import numpy as np
-from numpy.polynomial.polynomial import polyfromroots
-
-from packwell_kernels.codegen.builder import FunctionBuilder
+from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
-from packwell_kernels.codegen.types import F32
+from packwell_kernels.codegen.math_functions import clamp
+from packwell_kernels.codegen.types import F32, I64
 from packwell_kernels.codegen.values import Value
-from packwell_kernels.datatypes import Array
+from packwell_kernels.conv.winograd_outliers import UNTRANSFORMED, QuickCheck, judge_tile
+from packwell_kernels.conv.winograd_schemes import Scheme
+from packwell_kernels.datatypes import DataType
 from packwell_kernels.gemm.epilogue import Epilogue
-from packwell_kernels.runtime.program import Word
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """One Winograd algorithm: its filter size, and the points at which it evaluates."""
-
-    taps: int
-    points: tuple[float, ...]  # beside 0 and infinity
-
-    @property
-    def inputs(self) -> int:
-        """The side of an input tile."""
-        return len(self.points) + 2
-
-    @property
-    def outputs(self) -> int:
-        return self.inputs - self.taps + 1
-
-    def _others(self, *points: float) -> list[float]:
-        return [other for other in (0, *self.points) if other not in points]
-
-    @property
-    def weights_matrix(self) -> Array:
-        powers = np.arange(self.taps)
-        finite = [
-            point**powers / math.prod(point - other for other in self._others(point))
-            for point in (0, *self.points)
-        ]
-        return np.array([*finite, powers == self.taps - 1])
-
-    def transform_inputs(self, x: Sequence[Value]) -> list[Value]:
-        def at(point: float) -> Value:
-            if -point not in self.points:
-                return _combine(polyfromroots(self._others(point)), x)
-            shared = polyfromroots(self._others(point, -point))
-            return _combine((point, 1), (_combine(shared, x), _combine(shared, x[1:])))
-
-        return [*map(at, (0, *self.points)), _combine(polyfromroots(self._others()), x)]
-
-    def transform_sums(self, x: Sequence[Value]) -> list[Value]:
-        at = dict(zip((0, *self.points, math.inf), x, strict=True))
-
-        def output(power: int) -> Value:
-            terms = [(float(power == 0), at[0]), (float(power == self.outputs - 1), at[math.inf])]
-            for point in (point for point in self.points if point > 0):
-                pair = [at[each] for each in (point, -point) if each in at]
-                terms.append((point**power, _combine((1, (-1) ** power), pair)))
-            return _combine(*zip(*terms, strict=True))
-
-        return [output(power) for power in range(self.outputs)]
-
-
-def _combine(factors: Sequence[float] | Array, values: Sequence[Value]) -> Value:
-    terms = [(round(float(f), 12), value) for f, value in zip(factors, values, strict=False)]
-    (factor, total), *others = sorted((t for t in terms if t[0]), key=lambda term: term[0] != 1)
-    total = total if factor == 1 else total * factor
-    for factor, value in others:
-        if abs(factor) == 1:
-            total = total + value if factor == 1 else total - value
-        else:
-            total = value.multiply_add(factor, total)
-    return total
+from packwell_kernels.runtime.program import CACHE_LINE, Word
 
 
 class Tiles(NamedTuple, Generic[Word]):
-    """The argument of both kernels: a block of tiles, and the matrices [point, tile, channel]."""
+    """The kernels' first argument: a block of tiles, and the matrices [point, tile, channel]."""
 
     height: Word
     width: Word
@@ -96,10 +28,11 @@ class Tiles(NamedTuple, Generic[Word]):
     image: Word
     row_bytes: Word
     pixel_bytes: Word
+    verdicts: Word  # a word for each tile: see `winograd_outliers`
 
 
 class OutputArguments(NamedTuple, Generic[Word]):
-    """The second argument of the output transform."""
+    """The second argument of the kernels that store outputs."""
 
     top: Word  # the block's corner, counted from the first output that lies in the result
     left: Word
@@ -110,72 +43,109 @@ class OutputArguments(NamedTuple, Generic[Word]):
     constants: Word
     constants_pitch: Word
     residual_distance: Word  # bytes from the result
+    listed: Word  # the Output records of `finish_outputs`
+    listed_count: Word
 
 
-def _each_vector(
-    code: FunctionBuilder,
-    scheme: Scheme,
-    body: Callable[[Value, Value, Value, Value], None],
-    lanes: int,
-) -> None:
-    """Call `body(top, left, matrix row, channel)` for each vector of each tile."""
-    tiles = code.record(Tiles[Value], code.arguments[0])
-    with (
-        code.loop(tiles.height) as y,
-        code.loop(tiles.width) as x,
-        code.vectors(tiles.channels, lanes) as channel,
-    ):
-        row = tiles.matrices + (y * tiles.width + x) * tiles.tile_bytes + 4 * channel
-        body(y * scheme.outputs, x * scheme.outputs, row, channel)
+@partial(generated, arity=3)
+def transform_input(code: FunctionBuilder, scheme: Scheme, dtype: DataType, lanes: int) -> None:
+    """Transform and judge a block of tiles.
 
-
-@partial(generated, arity=1)
-def transform_input(code: FunctionBuilder, scheme: Scheme, lanes: int) -> None:
+    The further arguments are the rows and the columns of outputs from the block's corner on.
+    """
+    _, rows_left, columns_left = code.arguments
     tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
+    halfway = code.stack(F32, scheme.inputs**2 * lanes, CACHE_LINE)
+    verdict = Variable(code.index(0))
 
-    def transform(top: Value, left: Value, row: Value, channel: Value) -> None:
-        corner = tiles.image + top * tiles.row_bytes + left * tiles.pixel_bytes + 4 * channel
-        lines = []
+    def transform(corner: Value, row: Value, check: QuickCheck) -> None:
         for y in side:
             line = corner + tiles.row_bytes * y
             pixels = [(line + tiles.pixel_bytes * x).pointer(F32).load(lanes) for x in side]
-            lines.append(scheme.transform_inputs(pixels))
+            for x, pixel in enumerate(pixels):
+                check.add(y, x, pixel)
+            for x, value in enumerate(scheme.transform_inputs(pixels)):
+                halfway[(x * scheme.inputs + y) * lanes] = value
             code.compiler_barrier()
-        for column in zip(*lines, strict=True):
-            for value in scheme.transform_inputs(column):
-                row.pointer(F32).store(value)
-                row += tiles.point_bytes
+        with code.loop(scheme.inputs) as x:
+            column = [(halfway + (x * scheme.inputs + y) * lanes).load(lanes) for y in side]
+            first = row + x * scheme.inputs * tiles.point_bytes
+            for y, value in enumerate(scheme.transform_inputs(column)):
+                (first + tiles.point_bytes * y).pointer(F32).store(value)
 
-    _each_vector(code, scheme, transform, lanes)
+    with code.loop(tiles.height) as down, code.loop(tiles.width) as across:
+        top, left = down * scheme.outputs, across * scheme.outputs
+        tile = down * tiles.width + across
+        corner = tiles.image + top * tiles.row_bytes + left * tiles.pixel_bytes
+        used = rows_left - top, columns_left - left
+
+        def pixel_at(y: Value, x: int) -> Value:
+            return corner + y * tiles.row_bytes + x * tiles.pixel_bytes
+
+        def judge() -> None:
+            verdict.value = judge_tile(code, scheme, dtype, lanes, tiles.channels, pixel_at, *used)
+
+        # After a tile that needed no transform, the next probably needs none either.
+        is_judged = verdict.value >= UNTRANSFORMED
+        verdict.value = code.index(0)
+        with code.when(is_judged):
+            judge()
+        with code.when(verdict.value < UNTRANSFORMED):
+            check, row = QuickCheck(code, scheme, dtype, lanes), tile * tiles.tile_bytes
+            with code.vectors(tiles.channels, lanes) as channel:
+                transform(corner + 4 * channel, tiles.matrices + row + 4 * channel, check)
+            with code.when(~is_judged & ~check.passes(*used)):
+                judge()
+        tiles.verdicts.pointer(I64)[tile] = verdict.value
 
 
 @partial(generated, arity=2)
 def transform_output(code: FunctionBuilder, scheme: Scheme, lanes: int, epilogue: Epilogue) -> None:
+    """Transform the sums of a block's tiles, apply the epilogue, and store the outputs."""
     tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
     finish, stored = code.record(OutputArguments[Value], code.arguments[1]), epilogue.dtype.stored
-    halfway = code.stack(F32, scheme.inputs * scheme.outputs * lanes)
+    halfway = code.stack(F32, scheme.inputs * scheme.outputs * lanes, CACHE_LINE)
 
-    def transform(top: Value, left: Value, row: Value, channel: Value) -> None:
-        with code.loop(scheme.inputs) as x:
-            first = row + x * scheme.inputs * tiles.point_bytes
-            column = [(first + tiles.point_bytes * y).pointer(F32).load(lanes) for y in side]
+    def transform(
+        row: Value, corner: Value, channel: Value, ys: Sequence[Value], inside: Value
+    ) -> None:
+        for x in side:
+            column = []
+            for _ in side:
+                column.append(row.pointer(F32).load(lanes))
+                row += tiles.point_bytes
             for down, value in enumerate(scheme.transform_sums(column)):
-                (halfway + (x + down * scheme.inputs) * lanes).store(value)
-        scale, bias, constant = (
-            table.pointer(F32) + channel
-            for table in (finish.scales, finish.biases, finish.constants)
+                halfway[(x + down * scheme.inputs) * lanes] = value
+        scale, bias = (
+            (table.pointer(F32) + channel).load(lanes) for table in (finish.scales, finish.biases)
         )
+        constant = finish.constants.pointer(F32) + channel
         constants = epilogue.load_constants(constant, finish.constants_pitch, lanes, code.index(0))
-        with code.loop(scheme.outputs) as y, code.when((finish.top + top + y).within(finish.rows)):
+        with code.loop(ys[1], start=ys[0]) as y:
             sums = [(halfway + (y * scheme.inputs + x) * lanes).load(lanes) for x in side]
-            line = tiles.image + (top + y) * tiles.row_bytes + stored.size * channel
+            line = corner + y * tiles.row_bytes + stored.size * channel
             for across, total in enumerate(scheme.transform_sums(sums)):
-                with code.when((finish.left + left + across).within(finish.columns)):
-                    pixel = line + (left + across) * tiles.pixel_bytes
+                with code.when((inside & (1 << across)).differs(0)):
+                    pixel = line + across * tiles.pixel_bytes
                     residual = partial(
                         (pixel + finish.residual_distance).pointer(stored).load, lanes
                     )
-                    value = total.multiply_add(scale.load(lanes), bias.load(lanes))
+                    value = total.multiply_add(scale, bias)
                     pixel.pointer(stored).store(epilogue.apply(value, constants, residual))
 
-    _each_vector(code, scheme, transform, lanes)
+    def within(first: Value, count: Value) -> tuple[Value, Value]:
+        """Return the range of a tile's outputs, from `first` on, that lie below `count`."""
+        return clamp(-first, 0, scheme.outputs), clamp(count - first, 0, scheme.outputs)
+
+    with code.loop(tiles.height) as down, code.loop(tiles.width) as across:
+        top, left = down * scheme.outputs, across * scheme.outputs
+        tile = down * tiles.width + across
+        corner = tiles.image + top * tiles.row_bytes + left * tiles.pixel_bytes
+        ys, xs = within(finish.top + top, finish.rows), within(finish.left + left, finish.columns)
+        inside = (code.index(-1) << xs[0]) & ~(code.index(-1) << xs[1])  # a bit for each column
+        with (
+            code.when(tiles.verdicts.pointer(I64)[tile] < UNTRANSFORMED),
+            code.vectors(tiles.channels, lanes) as channel,
+        ):
+            row = tiles.matrices + tile * tiles.tile_bytes + 4 * channel
+            transform(row, corner, channel, ys, inside)

@@ -242,5 +242,7 @@ def _filtered(
     weights = b.reshaped(b.tabulated(Table(count, dtype, weight)), (*split, *ones))
     weights = b.compute(["div", weights, b.reduced("add", weights, [0], dtype)], dtype)
     taps = b.reshaped(taps, (*x.shape[:axis], *split, *x.shape[axis + 1 :]))
-    total = b.reduced("add", b.compute(["mul", taps, weights], dtype), [axis], dtype)
+    # Every output has as many taps, and a spare one must not spread a NaN or an infinity.
+    parts = b.compute(["where", ["equal", weights, 0.0], 0.0, ["mul", taps, weights]], dtype)
+    total = b.reduced("add", parts, [axis], dtype)
     return b.reshaped(total, resized(x.shape, axis, scaling.made))
