@@ -30,6 +30,9 @@ ADAPTERS = {
     "patterns": {"rank_pattern": {"query": 1}, "alpha_pattern": {"value": 3}, "use_rslora": True},
     "both on one module": {"modules": ["layer.0.down"], "saved": ("layer.0.down",), "r": 33},
     "norms and words": {"saved": ("words", "layer.0.norm")},
+    "options that change nothing": {"merge_weights": True, "ensure_weight_tying": True},
+    "mica": {"init_lora_weights": "mica"},
+    "nora": {"init_lora_weights": "nora", "task_type": "SEQ_CLS"},
 }
 
 
@@ -82,11 +85,91 @@ def test_it_sets_a_bias_that_the_exporter_dropped(tmp_path):
     assert_logits(pw.Model(base.content, adapter=tmp_path).run(FEEDS), merged.logits)
 
 
-def test_modules_that_the_graph_lacks_are_listed(tmp_path):
+def test_an_unused_pooler_is_only_listed(tmp_path):
     merged = Encoder().adapter(tmp_path, modules=["layer.0.key", "pooler.dense"])
     model = pw.Model(Encoder().content, adapter=tmp_path)
     assert model.absent_modules == ("pooler.dense",)
     assert_logits(model.run(FEEDS), merged.logits)
+
+
+@pytest.mark.parametrize("ignored", [["decoder"], "fc,out", ["decoder.0.fc", "1.out"]])
+def test_a_module_that_the_graph_lacks_must_be_ignored_by_name(ignored, tmp_path):
+    merged = Encoder().adapter(tmp_path, modules=["layer.0.key", "decoder.0.fc", "decoder.1.out"])
+    with pytest.raises(pw.UnsupportedParameter, match=r"'decoder.0.fc', 'decoder.1.out'"):
+        pw.Model(Encoder().content, adapter=tmp_path)
+    with pytest.raises(
+        pw.UnsupportedParameter, match=r"base. 'decoder.1.out': it is not in the base"
+    ):
+        pw.Model(Encoder().content, adapter=tmp_path, ignore_modules=["decoder.0", "ou", "layer"])
+    model = pw.Model(Encoder().content, adapter=tmp_path, ignore_modules=ignored)
+    assert model.absent_modules == ("decoder.0.fc", "decoder.1.out")
+    assert_logits(model.run(FEEDS), merged.logits)
+
+
+@pytest.mark.parametrize("form", ["content", "quantized"])
+@pytest.mark.parametrize("labels", [1, 2, 37])
+def test_a_saved_head_has_its_own_number_of_labels(labels, form, tmp_path):
+    head = {"classifier.weight": noise(labels, 40) / 6, "classifier.bias": noise(labels)}
+    merged = Encoder(tensors=head).adapter(tmp_path)
+    model = pw.Model(getattr(Encoder(), form), adapter=tmp_path)
+    assert model.run(FEEDS)["logits"].shape == (3, labels)
+    error = abs(model.run(FEEDS)["logits"] - merged.logits).max()
+    assert error < (1e-4 if form == "content" else 0.1) * abs(merged.logits).max()
+
+
+def classifier_before(finish):
+    net = Net()
+    y = net.Gemm(net.input(noise(6, 20), "x"), noise(3, 20), noise(3), transB=1)
+    net.nodes[-1].name = "/classifier/Gemm"
+    made = finish(net, y)
+    for node in net.nodes[1:]:
+        node.name = f"/{node.name}"
+    return net.file(made)
+
+
+@pytest.mark.parametrize(
+    ("finish", "expected"),
+    [
+        (lambda net, y: net.Softmax(net.Div(y, 2.0)), lambda y: softmax(y / 2)),
+        (lambda net, y: net.ArgMax(y, axis=1, keepdims=0), lambda y: y.argmax(1)),
+        (lambda net, y: net.Reshape(y, [-1, 3]), None),
+        (lambda net, y: net.Mul(y, noise(3)), None),
+        (lambda net, y: net.Gather(y, 1, axis=1), None),
+        (lambda net, y: net.MatMul(net.Relu(y), noise(3, 3)), None),
+    ],
+)
+def test_other_labels_are_refused_where_the_base_relies_on_its_own(finish, expected, tmp_path):
+    weight, bias, x = noise(6, 20, seed=1), noise(6), noise(5, 20)
+    tensors = {"classifier.weight": weight, "classifier.bias": bias}
+    save_adapter(tmp_path, {"peft_type": "LORA"}, tensors)
+    if expected is None:
+        with pytest.raises(pw.InvalidParameter, match=r"'classifier': it has 6 outputs.*needs.* 3"):
+            pw.Model(classifier_before(finish), adapter=tmp_path)
+    else:
+        (y,) = pw.Model(classifier_before(finish), adapter=tmp_path).run({"x": x}).values()
+        np.testing.assert_allclose(y, expected(x @ weight.T + bias), atol=1e-5)
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def test_a_pattern_may_be_any_expression_that_ends_in_time(tmp_path):
+    merged = Encoder().adapter(tmp_path, alpha_pattern={"value": 3})
+    patterns = {r"(.*)*x": 5, r"(?!.*query)(layer\.\d+\.)+(value|key)": 3, "value": 99}
+    edit_adapter(tmp_path, setting(alpha_pattern=patterns))
+    assert_logits(pw.Model(Encoder().content, adapter=tmp_path).run(FEEDS), merged.logits)
+
+
+def test_a_base_with_static_ranges_is_refused(tmp_path):
+    net = Net()
+    y = net.MatMul(net.input(noise(5, 20), "x"), noise(20, 20))
+    net.nodes[-1].name = "/fc/MatMul"
+    y = net.DequantizeLinear(net.QuantizeLinear(y, 0.1), 0.1)
+    tensors = {"fc.lora_A.weight": noise(8, 20), "fc.lora_B.weight": noise(20, 8)}
+    save_adapter(tmp_path, {"peft_type": "LORA"}, tensors)
+    with pytest.raises(pw.UnsupportedParameter, match="'fc': the ranges of the static quant"):
+        pw.Model(net.file(y), adapter=tmp_path)
 
 
 def one_layer(names, weights, **gemm):
@@ -113,11 +196,15 @@ def test_a_module_that_is_called_twice_is_adapted_twice(tmp_path):
     np.testing.assert_allclose(got, want, atol=1e-5 * np.ptp(want))
 
 
-def test_fan_in_fan_out_saves_weights_with_their_inputs_first(tmp_path):
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize("outputs_first", [0, 1])
+def test_a_saved_weights_layout_follows_from_the_graph(outputs_first, flag, tmp_path):
     new = noise(20, 20, seed=1)
-    config = {"peft_type": "LORA", "fan_in_fan_out": True}
+    config = {"peft_type": "LORA", "fan_in_fan_out": flag}
     save_adapter(tmp_path, config, {"c_proj.weight": new, "c_proj.bias": noise(20)})
-    (net, file), (_, merged) = (one_layer(["/c_proj/Gemm"], w) for w in (noise(20, 20), new))
+    (net, file), (_, merged) = (
+        one_layer(["/c_proj/Gemm"], w, transB=outputs_first) for w in (noise(20, 20), new)
+    )
     (got,), (want,) = (
         pw.Model(file, adapter=tmp_path).run(net.feeds).values(),
         reference(merged, net.feeds).values(),
@@ -173,7 +260,7 @@ REFUSALS = {
     "layer_replication": (UNSUPPORTED, setting(layer_replication=[[0, 2]])),
     "'pissa'": (UNSUPPORTED, setting(init_lora_weights="pissa")),
     "some_future_option": (UNSUPPORTED, setting(some_future_option=0.5)),
-    "repeats a group": (UNSUPPORTED, setting(rank_pattern={"(.*)*x": 2})),
+    "need not backtrack": (pw.TooLarge, setting(rank_pattern={".?" * 40 + "!": 2})),
     "not valid": (INVALID, setting(rank_pattern={"(": 2})),
     "the rank 4": (INVALID, setting(r=4)),
     "must be a number": (INVALID, setting(lora_alpha="16")),
@@ -183,7 +270,12 @@ REFUSALS = {
     "only one of": (INVALID, lambda _, tensors: tensors.pop("layer.0.query.lora_B.weight")),
     "both its weight and its bias": (INVALID, lambda _, tensors: tensors.pop("classifier.bias")),
     r"query.*\[40, 41\].*\[40, 40\]": (INVALID, holding("layer.0.query.lora_A.weight", 8, 41)),
-    r"classifier.*\[4, 40\].*\[3, 40\]": (INVALID, holding("classifier.weight", 4, 40)),
+    r"classifier.*\[3, 41\].*\[3, 40\]": (INVALID, holding("classifier.weight", 3, 41)),
+    r"classifier.*bias.*\[3\].*\[4\]": (INVALID, holding("classifier.weight", 4, 40)),
+    "'layer.7.query': it is not in the base": (UNSUPPORTED, renamed("1.query", "7.query")),
+    "trained to label each token": (UNSUPPORTED, setting(task_type="TOKEN_CLS")),
+    "twice": (INVALID, holding("classifier.base_layer.bias", 3)),
+    r"has the shape \[0, 40\]": (INVALID, holding("classifier.weight", 0, 40)),
     "matches no module": (INVALID, renamed("l", "L")),
     "not as a linear layer": (UNSUPPORTED, renamed("0.query", "0.norm")),
 }

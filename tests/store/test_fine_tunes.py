@@ -36,11 +36,11 @@ PLAIN = {
     "norm": Encoder(tensors={"layer.0.norm.bias": noise(40)}),
     "words": Encoder(tensors={"words.weight": noise(500, 40)}),
     "layer": Encoder(tensors={"layer.1.up.weight": noise(70, 40), "layer.1.key.bias": noise(40)}),
+    "signed-zero": Encoder(tensors={"layer.0.key.bias": np.full(40, -0.0, np.float32)}),
 }
 IMPORTED = {
     "folded": Encoder(tensors={"layer.0.down.weight": noise(40, 70)}),
     "huge": Encoder(tensors={"layer.0.key.bias": np.float32([1e13] + [0] * 39)}),
-    "signed-zero": Encoder(tensors={"layer.0.key.bias": np.full(40, -0.0, np.float32)}),
 }
 
 

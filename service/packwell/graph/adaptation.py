@@ -1,11 +1,9 @@
 """Fits adapters of one shape to a base: the graph changes once, and each gives its tensors."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from blake3 import blake3
@@ -13,19 +11,19 @@ from blake3 import blake3
 from packwell.cache.records import Request
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.adapter import Adapter, AdapterSource, Lora
+from packwell.graph.adapter_head import change_labels, is_head, task_problem
+from packwell.graph.adapter_modules import find_modules, refuse_modules
 from packwell.graph.checkpoint import Checkpoint
-from packwell.graph.ir import Node, Value
+from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import LINEAR_STAGES, LayerLowRank
-from packwell.graph.module_paths import match_modules
+from packwell.graph.origins import LayerRecord, ModuleRecord
 from packwell.graph.serialization import Blueprint, Unpacked
 from packwell.operators import Source, ThreadPool
 from packwell.operators.parameters import error_context
 from packwell_kernels.gemm import low_rank
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, LOW_RANK
 from packwell_kernels.targets import Target
-
-_Record = Mapping[str, Any]  # a layer, as `Provenance` recorded it
 
 
 class _LoraPlace(NamedTuple):
@@ -71,27 +69,15 @@ class Adaptation:
     def __init__(
         self, blueprint: Blueprint, adapter: Adapter, target: Target, pool: ThreadPool
     ) -> None:
-        if not (origins := blueprint.origins):
-            raise UnsupportedParameter(
-                "the base was imported by an older release: register it again"
-            )
-        wanted = [*adapter.loras, *adapter.saved]
-        paths = match_modules(wanted, {*origins["modules"]})
-        self._absent = tuple(sorted({*wanted} - paths.keys()))
-        has_unnamed_layers = any(record["module"] is None for record in origins["layers"])
-        for name in self._absent:
-            if has_unnamed_layers or (name in adapter.saved and origins["has_unnamed_weights"]):
-                raise UnsupportedParameter(
-                    f"module {name!r} is not in the base, or is among its nodes that name no "
-                    "module: use the export as it was before any optimizer"
-                )
-        editor = _Editor(unpacked := blueprint.unpacked(), origins)
-        for name, path in paths.items():
+        modules, self._absent = find_modules(adapter, blueprint.origins)
+        editor = _Editor(unpacked := blueprint.unpacked())
+        editor.check_task(adapter, modules)
+        for name, module in modules.items():
             with error_context(f"module {name!r}"):
                 if name in adapter.saved:
-                    editor.replace_module(name, path, adapter)
+                    editor.replace_module(name, module, adapter.saved[name])
                 if name in adapter.loras:
-                    editor.add_lora(name, path, adapter.loras[name])
+                    editor.add_lora(name, module, adapter.loras[name])
         unpacked.graph.prune()
         self._loras, self._layers, self._constants = editor.loras, editor.layers, editor.constants
         self.base = Checkpoint.of(unpacked, target, pool)
@@ -140,81 +126,92 @@ class Adaptation:
 class _Editor:
     """Changes a base's graph, module by module, and lists where the adapter's tensors go."""
 
-    def __init__(self, unpacked: Unpacked, origins: Mapping[str, Any]) -> None:
-        graph, self._values, _ = unpacked
-        self._makers = {value: node for node in graph.all_nodes() for value in node.outputs}
-        self._calls = self._layers_by_module(origins["layers"])
-        self._parameters: Mapping[str, Sequence[int]] = origins["parameters"]
+    def __init__(self, unpacked: Unpacked) -> None:
+        self._graph: Graph = unpacked.graph
+        self._values = unpacked.values
+        self._makers = {value: node for node in self._graph.all_nodes() for value in node.outputs}
         self.loras: list[_LoraPlace] = []
         self.layers: list[_LayerPlace] = []
         self.constants: list[_ConstantPlace] = []
 
-    def add_lora(self, name: str, path: str, lora: Lora) -> None:
-        if path not in self._calls:
+    def check_task(self, adapter: Adapter, modules: Mapping[str, ModuleRecord[int]]) -> None:
+        """Refuse a head for texts on a base for tokens, and the reverse."""
+        heads = [name for name in modules if is_head(name) and not adapter.ignores(name)]
+        layers = (record for name in heads for record in modules[name].get("layers", ()))
+        ranks = {self._values[record["value"]]: record["rank"] for record in layers}
+        if problem := task_problem(self._graph, ranks, adapter.task):
+            refuse_modules(dict.fromkeys(heads, problem))
+
+    def add_lora(self, name: str, module: ModuleRecord[int], lora: Lora) -> None:
+        if "layers" not in module:
             raise UnsupportedParameter("it is in the base, but not as a linear layer")
-        for record in self._calls[path]:
+        for record in module["layers"]:
             x = self._float_input(node := self._node(record))
             outputs, inputs = node.attributes["weights"].shape
             _check_shape("its update", (len(lora.up), lora.down.shape[1]), (outputs, inputs))
-            is_quantized = x is not node.inputs[0]
             # It joins the sums as soon as they are floats.
-            node.attributes["stages"].insert(2 * is_quantized, [LOW_RANK])
-            node.inputs += [x] * is_quantized
+            if x is node.inputs[0]:
+                node.attributes["stages"].insert(0, [LOW_RANK])
+            else:
+                node.attributes["stages"].insert(2, [LOW_RANK])
+                node.inputs.append(x)
             factors = low_rank.Factors(len(lora.down), inputs, outputs)
             node.attributes["low_rank"] = place = LayerLowRank(factors, _end_of(self.loras))
             replaced = (each.scale for each in self.layers if each.value == record["value"])
             self.loras.append(_LoraPlace(name, place, next(replaced, record["folded_scale"])))
 
-    def replace_module(self, name: str, path: str, adapter: Adapter) -> None:
-        for record in self._calls.get(path, ()):
-            self._replace_layer(name, record, adapter)
-        for part, tensor in adapter.saved[name].items() if path not in self._calls else ():
-            numbers = self._parameters.get(f"{path}.{part}", ())
+    def replace_module(
+        self, name: str, module: ModuleRecord[int], parts: Mapping[str, np.ndarray]
+    ) -> None:
+        if "layers" in module:
+            for record in module["layers"]:
+                self._replace_layer(name, record, parts)
+            return
+        for part, tensor in parts.items():
+            numbers = module.get("parameters", {}).get(part, ())
             if not numbers or any(self._values[n].dtype.kind != "f" for n in numbers):
                 raise UnsupportedParameter(
-                    f"its {part} cannot be replaced: only those of linear layers can, and of layer "
-                    "normalizations and embeddings in floats"
+                    f"its {part} cannot be replaced: only those of linear layers can, and of "
+                    "normalizations and embeddings in floats, as they were before any optimizer"
                 )
             for number in numbers:
                 value = self._values[number]
-                shape = value.weight.shape if value.weight else np.asarray(value.data).shape
-                _check_shape(f"its {part}", tensor.shape, shape)
+                _check_shape(f"its {part}", tensor.shape, value.shape)
                 self.constants.append(_ConstantPlace(name, part, number, value.dtype))
 
-    def _replace_layer(self, name: str, record: _Record, adapter: Adapter) -> None:
+    def _replace_layer(
+        self, name: str, record: LayerRecord[int], parts: Mapping[str, np.ndarray]
+    ) -> None:
         """Make it a layer in f32, whose weights and bias take in the scales and shifts after it."""
-        x, parts = self._float_input(node := self._node(record)), adapter.saved[name]
-        shape, stages = node.attributes["weights"].shape, node.attributes["stages"]
+        x, stages = self._float_input(node := self._node(record)), node.attributes["stages"]
         if not record["after"]:
             raise UnsupportedParameter("the base has merged it with its neighbours")
         if "weight" not in parts or (record["has_bias"] and "bias" not in parts):
             raise InvalidParameter("the adapter must hold both its weight and its bias")
-        given = parts["weight"].shape
-        is_transposed = adapter.fan_in_fan_out and (given != shape or record["inputs_first"])
-        _check_shape("its weight", given, shape[::-1] if is_transposed else shape)
-        if "bias" in parts:
-            _check_shape("its bias", parts["bias"].shape, shape[:1])
         while stages and stages[0][0] in LINEAR_STAGES:
             del stages[0]
+        (base_outputs, inputs), given = node.attributes["weights"].shape, parts["weight"].shape
+        is_transposed = record["inputs_first"]
+        outputs = given[-1 if is_transposed else 0] if len(given) == 2 else base_outputs
+        _check_shape("its weight", given, (inputs, outputs) if is_transposed else (outputs, inputs))
+        if "bias" in parts:
+            _check_shape("its bias", parts["bias"].shape, (outputs,))
+        scale, shift = record["after"]
+        if outputs != base_outputs:
+            constants = [scale, shift, *(each for _, *own in stages for each in own)]
+            is_by_channel = any(np.size(each) > 1 for each in constants)
+            if is_by_channel or node.input(1) or node not in self._graph.nodes:
+                raise InvalidParameter(
+                    f"it has {outputs} outputs, and what follows in the base needs {base_outputs}"
+                )
+            change_labels(self._graph, node, base_outputs, outputs)
         node.inputs = [x, *filter(None, [node.input(1)])]
         node.attributes.pop("weights_zero_points", None)
-        shapes = {"weights": shape, "bias": shape[:1]}
+        shapes = {"weights": (outputs, inputs), "bias": (outputs,)}
         node.attributes |= {role: _blank(own) for role, own in shapes.items()}
-        scale, shift = record["after"]
         self.layers.append(_LayerPlace(name, record["value"], shapes, scale, shift, is_transposed))
 
-    def _layers_by_module(self, records: Sequence[_Record]) -> dict[str, list[_Record]]:
-        """The older exporter numbers a module's later calls: query, query_1, query_2."""
-        calls = defaultdict(list)
-        for record in filter(lambda each: each["module"], records):
-            calls[record["module"]].append(record)
-        for module, own in list(calls.items()):
-            if (first := re.sub(r"_\d+$", "", module)) != module and first in calls:
-                earlier, later = (self._node(each[0]).attributes for each in (calls[first], own))
-                calls[first] += own * (earlier["weights"] == later["weights"])
-        return dict(calls)
-
-    def _node(self, record: _Record) -> Node:
+    def _node(self, record: LayerRecord[int]) -> Node:
         return self._makers[self._values[record["value"]]]
 
     def _float_input(self, node: Node) -> Value:

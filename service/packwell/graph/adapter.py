@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -13,21 +13,28 @@ import safetensors
 from blake3 import blake3
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
-from packwell.wire.adapter_files import CONFIG, WEIGHTS, read_adapter, read_config
+from packwell.graph.adapter_patterns import CPU_SECONDS, first_matches
+from packwell.graph.module_paths import has_part
+from packwell.wire.adapter_files import CONFIG, WEIGHTS, module_names, read_adapter, read_config
 from packwell.wire.documents import brief
 
-# These are read below, or only matter to training. Any other option must be off.
-_KNOWN_OPTIONS = """alpha_pattern auto_mapping base_model_name_or_path corda_config eva_config
-    exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
-    layers_to_transform loftq_config lora_alpha lora_dropout megatron_core modules_to_save peft_type
-    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules task_type
-    use_rslora"""
-_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # ways to initialize
+# These are read below, or only matter to training, or show in the tensors that are saved. Any other
+# option must be off.
+_KNOWN_OPTIONS = """alpha_pattern auto_mapping base_model_name_or_path corda_config
+    ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights
+    layers_pattern layers_to_transform loftq_config lora_alpha lora_dropout megatron_core
+    merge_weights modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision
+    runtime_config target_modules task_type use_rslora"""
+# The initializations that leave the base's weights as they are.
+_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_TASKS_OF_CLASSES = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
 _KEY = re.compile(
     r"base_model\.model\.(.{1,300}?)(?:\.base_layer)?\.(lora_[AB]\.weight|weight|bias)"
 )
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
-_MOST_TENSORS, _MOST_PATTERNS, _MOST_REPETITIONS = 4096, 500, 3
+_MOST_TENSORS, _MOST_AXES, _MOST_PATTERNS = 4096, 16, 500
+_MOST_HEADER_BYTES = 512 * _MOST_TENSORS
+_DEFAULT_RANK_AND_ALPHA = 8
 
 
 class Lora(NamedTuple):
@@ -44,31 +51,46 @@ class Adapter:
 
     loras: Mapping[str, Lora]
     saved: Mapping[str, Mapping[str, np.ndarray]]  # whole modules: their "weight" and "bias"
-    fan_in_fan_out: bool
+    task: str
+    """PEFT's SEQ_CLS or TOKEN_CLS, or empty for any other."""
+    ignored: Sequence[str]
+    """Parts of the paths of modules that the base need not have whole."""
 
     @classmethod
-    def read(cls, folder: str | PathLike[str]) -> "Adapter":
+    def read(cls, folder: str | PathLike[str], ignored: Collection[str] = ()) -> "Adapter":
         config, weights = read_adapter(Path(folder))
-        return cls.parse(read_config(config), weights)
+        return cls.parse(read_config(config), weights, ignored)
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any], weights: bytes) -> "Adapter":
+    def parse(
+        cls, options: Mapping[str, Any], weights: bytes, ignored: Collection[str] = ()
+    ) -> "Adapter":
         _check_options(options)
-        modules: dict[str, dict[str, np.ndarray]] = {}
+        factors: dict[str, dict[str, np.ndarray]] = {}
+        saved: dict[str, dict[str, np.ndarray]] = {}
         for key, tensor in _tensors(weights).items():
             if not (match := _KEY.fullmatch(key)) or ".lora_" in match[1]:
                 raise UnsupportedParameter(
                     f"{WEIGHTS} holds {key[:300]!r}: an adapter may hold lora_A and lora_B of "
                     "linear layers, and the weights and biases of modules_to_save"
                 )
-            modules.setdefault(match[1], {})[match[2]] = tensor
+            parts = (factors if match[2].startswith("lora_") else saved).setdefault(match[1], {})
+            if parts.setdefault(match[2], tensor) is not tensor:
+                raise InvalidParameter(f"{WEIGHTS} holds the {match[2]} of {match[1]!r} twice")
+        ranks = _settings(list(factors), options, "r", "rank_pattern")
+        alphas = _settings(list(factors), options, "lora_alpha", "alpha_pattern")
         loras = {
-            name: _lora(name, *(parts.pop(f"lora_{x}.weight", None) for x in "AB"), options=options)
-            for name, parts in modules.items()
-            if parts.keys() - {"weight", "bias"}
+            name: _lora(name, parts, ranks[name], alphas[name], bool(options.get("use_rslora")))
+            for name, parts in factors.items()
         }
-        saved = {name: parts for name, parts in modules.items() if parts}
-        return cls(loras, saved, bool(options.get("fan_in_fan_out")))
+        return cls(loras, saved, _task(options), module_names(ignored))
+
+    @property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys([*self.loras, *self.saved]))
+
+    def ignores(self, module: str) -> bool:
+        return any(has_part(module, name) for name in self.ignored)
 
     @property
     def shape(self) -> str:
@@ -77,7 +99,7 @@ class Adapter:
         saved = [
             (name, part, x.shape) for name, own in self.saved.items() for part, x in own.items()
         ]
-        return blake3(repr((loras, saved, self.fan_in_fan_out)).encode()).hexdigest()
+        return blake3(ascii((loras, saved, self.task, self.ignored)).encode()).hexdigest()
 
 
 class AdapterSource(NamedTuple):
@@ -97,16 +119,36 @@ def _check_options(options: Mapping[str, Any]) -> None:
     refused = [
         name for name, value in options.items() if name not in known and value and value != "none"
     ]
-    refused += ["init_lora_weights"] * (options.get("init_lora_weights") not in _KEEP_THE_BASE)
+    initialization = options.get("init_lora_weights")
+    if isinstance(initialization, str):
+        initialization = initialization.lower()
+    if initialization not in _KEEP_THE_BASE:
+        refused.append("init_lora_weights")
     if refused:
-        listed = ", ".join(f"{name[:60]} to {brief(options[name])}" for name in refused[:8])
+        listed = ", ".join(
+            f"{ascii(name[:60])[1:-1]} to {brief(options[name])}" for name in refused[:8]
+        )
         raise UnsupportedParameter(
             f"{CONFIG} sets {listed}, which packwell does not support: "
             "merge the adapter into its base, and export that"
         )
 
 
+def _task(options: Mapping[str, Any]) -> str:
+    """Without a `task_type`, PEFT writes the class of the model in `auto_mapping`."""
+    mapping = options.get("auto_mapping")
+    model_class = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
+    for suffix, task in _TASKS_OF_CLASSES.items():
+        if options.get("task_type") == task or model_class.endswith(suffix):
+            return task
+    return ""
+
+
 def _tensors(weights: bytes) -> dict[str, np.ndarray]:
+    if _MOST_HEADER_BYTES < (header := int.from_bytes(weights[:8], "little")) < len(weights):
+        raise TooLarge(
+            f"{WEIGHTS} lists its tensors in {header} bytes, and the limit is {_MOST_HEADER_BYTES}"
+        )
     try:
         found = safetensors.deserialize(weights)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
@@ -124,49 +166,55 @@ def _tensors(weights: bytes) -> dict[str, np.ndarray]:
             values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]])
         else:
             raise UnsupportedParameter(f"{key[:300]!r} is {tensor['dtype']}: it must hold floats")
-        tensors[key] = np.asarray(values, np.float32).reshape(tensor["shape"])
+        if not values.size or len(tensor["shape"]) > _MOST_AXES:
+            raise InvalidParameter(f"{key[:300]!r} has the shape {brief(tensor['shape'])}")
+        with np.errstate(over="ignore"):
+            tensors[key] = np.asarray(values, np.float32).reshape(tensor["shape"])
     return tensors
 
 
-def _lora(name: str, *factors: np.ndarray | None, options: Mapping[str, Any]) -> Lora:
-    down, up = factors
+def _lora(
+    name: str, parts: Mapping[str, np.ndarray], rank: float, alpha: float, use_rslora: bool
+) -> Lora:
+    down, up = parts.get("lora_A.weight"), parts.get("lora_B.weight")
     if down is None or up is None:
         raise InvalidParameter(f"module {name!r} has only one of lora_A and lora_B")
     if down.ndim != 2 or up.ndim != 2:
         raise UnsupportedParameter(f"module {name!r} has a LoRA, and is no linear layer")
-    rank = _setting(name, options, "r", "rank_pattern")
     if not 0 < rank == len(down) == up.shape[1]:
         raise InvalidParameter(
             f"module {name!r} has factors of shapes {list(down.shape)} and {list(up.shape)}, "
             f"and {CONFIG} gives it the rank {rank:g}"
         )
-    alpha = _setting(name, options, "lora_alpha", "alpha_pattern")
-    return Lora(down, up, alpha / (math.sqrt(rank) if options.get("use_rslora") else rank))
+    return Lora(down, up, alpha / (math.sqrt(rank) if use_rslora else rank))
 
 
-def _setting(module: str, options: Mapping[str, Any], name: str, by_pattern: str) -> float:
-    """That of the first pattern which matches the end of the module's path, as in PEFT."""
+def _settings(
+    modules: Sequence[str], options: Mapping[str, Any], name: str, by_pattern: str
+) -> dict[str, float]:
+    """Return each module's rank or alpha: that of its first matching pattern, or the common one."""
     patterns = options.get(by_pattern) or {}
     if not isinstance(patterns, dict) or len(patterns) > _MOST_PATTERNS:
         raise InvalidParameter(
             f"{by_pattern} must be an object of at most {_MOST_PATTERNS} patterns"
         )
-    matches = (value for key, value in patterns.items() if _matches(key, module))
-    value = next(matches, options.get(name, 8))
-    if type(value) not in (int, float) or not abs(value) < 2**31:
-        raise InvalidParameter(
-            f"{name} of module {module!r} is {brief(value)}: it must be a number"
-        )
-    return float(value)
-
-
-def _matches(pattern: str, module: str) -> bool:
-    # Nested or many repetitions can keep a regular expression busy for ever.
-    if re.search(r"\)[*+{]", pattern) or len(re.findall("[*+{]", pattern)) > _MOST_REPETITIONS:
-        raise UnsupportedParameter(
-            f"the pattern {brief(pattern)} repeats a group, or over {_MOST_REPETITIONS} things"
-        )
     try:
-        return bool(re.match(rf"(.*\.)?({pattern})$", module))
+        places = first_matches(list(patterns), modules)
     except re.error as error:
-        raise InvalidParameter(f"the pattern {brief(pattern)} is not valid: {error}") from error
+        message = f"the pattern {brief(error.pattern)} of {by_pattern} is not valid: {error.msg}"
+        raise InvalidParameter(message) from error
+    except TimeoutError:
+        raise TooLarge(
+            f"matching {by_pattern} takes over {CPU_SECONDS} s, or too much memory: "
+            "write its patterns so that they need not backtrack"
+        ) from None
+    values, common = list(patterns.values()), options.get(name, _DEFAULT_RANK_AND_ALPHA)
+    settings = {}
+    for module, place in zip(modules, places, strict=True):
+        value = common if place is None else values[place]
+        if type(value) not in (int, float) or not abs(value) < 2**31:
+            raise InvalidParameter(
+                f"{name} of module {module!r} is {brief(value)}: it must be a number"
+            )
+        settings[module] = float(value)
+    return settings

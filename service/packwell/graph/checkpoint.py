@@ -15,8 +15,8 @@ from packwell.cache.sessions import acquire_all
 from packwell.graph.adapter import AdapterSource
 from packwell.graph.architecture import Architecture
 from packwell.graph.ir import TABLE_BYTES, Value, Weight
+from packwell.graph.learnt_constants import learnt_constants, planned_values
 from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer, layer_filter
-from packwell.graph.lowering.operations import planned_inputs
 from packwell.graph.plan import Weights
 from packwell.graph.serialization import Unpacked, bytes_of, read_table
 from packwell.operators import Source, TensorSpec, ThreadPool
@@ -97,7 +97,9 @@ class Checkpoint:
     ) -> "Checkpoint":
         """The same architecture, with other tensors of the same shapes and types."""
         own = {
-            n: new if isinstance(new, Source) else _constant(new) for n, new in constants.items()
+            number: new if isinstance(new, Source) else _constant(new)
+            for number, new in constants.items()
+            if number in self.constants  # An adapter may have taken its only reader away.
         }
         changed = {n: self.layers[n].with_sources(sources) for n, sources in layers.items()}
         return replace(self, constants={**self.constants, **own}, layers={**self.layers, **changed})
@@ -132,12 +134,10 @@ class Checkpoint:
 def _take_constants(unpacked: Unpacked, numbers: Mapping[Value, int]) -> dict[int, Constant]:
     """Put a `Weight` in place of each learnt constant, unless a plan depends on its values."""
     (graph, _, tables), taken = unpacked, dict[int, Constant]()
-    planned = {value for node in graph.all_nodes() for value in planned_inputs(node)}
-    for value in dict.fromkeys(v for each in graph.all_graphs() for v in each.consumers()):
-        if value in planned and value.weight:
+    for value in planned_values(graph):
+        if value.weight:
             read_table(value, tables[numbers[value]])
-        if value in planned or not value.is_learnt:
-            continue
+    for value in learnt_constants(graph):
         if value.weight:
             taken[numbers[value]], shape = tables[numbers[value]], value.weight.shape
         else:

@@ -1,14 +1,17 @@
 """The intermediate representation, which import produces, the passes rewrite and lowering reads."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from packwell.operators import TensorSpec
+from packwell.graph.magnitudes import is_moderate
+from packwell.operators import Source, TensorSpec
 
 TABLE_BYTES = 1 << 16
 """A constant of this size, if it is no layer's weights, is a cache entry of its own."""
@@ -23,33 +26,99 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
 
 
-@dataclass(eq=False)
 class Value:
-    """A tensor between nodes. A constant has `data`."""
+    """A tensor between nodes, or a constant.
 
-    dtype: np.dtype
-    rank: int | None = None
-    data: np.ndarray | None = None
-    element: np.dtype | None = None
-    """While a sequence is imported, the type of its tensors. Its own `dtype` is object."""
-    weight: Weight | None = None
-    """In a graph that models share, this stands in place of `data`."""
+    A constant records how its values were used. Models that share an import may differ in a tensor
+    only if nothing has read its `data`, since whatever was read may have shaped the graph. So ask
+    `is_constant` or `shape` where the values do not matter.
+    """
+
+    def __init__(
+        self,
+        dtype: np.dtype,
+        rank: int | None = None,
+        *,
+        element: np.dtype | None = None,
+        weight: Weight | None = None,
+    ) -> None:
+        self.dtype, self.rank = dtype, rank
+        self.element = element
+        """While a sequence is imported, the type of its tensors. Its own `dtype` is object."""
+        self.weight = weight
+        """In a graph that models share, this stands in place of `data`."""
+        self.was_read = False
+        self.must_be_moderate = False
+        self.conversions = 0
+        self._data: np.ndarray | None = None
 
     @classmethod
     def of(cls, data: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
         array = np.asarray(data, dtype)
-        return cls(array.dtype, array.ndim, array)
+        value = cls(array.dtype, array.ndim)
+        value.data = array
+        return value
+
+    @property
+    def data(self) -> np.ndarray | None:
+        """A constant's values, which now count as read."""
+        self.was_read = True
+        return self._data
+
+    @data.setter
+    def data(self, array: np.ndarray | None) -> None:
+        self._data = array
+
+    def is_moderate(self) -> bool:
+        """Check a constant's magnitude. Any tensor that passes too may still take its place."""
+        assert self._data is not None
+        if is_moderate(self._data):
+            self.must_be_moderate = True
+            return True
+        self.was_read = True
+        return False
+
+    def converted(self, conversion: Callable[[np.ndarray], np.ndarray]) -> Source:
+        """Make a layer's tensor of a constant. Another tensor, converted alike, may replace it."""
+        assert self._data is not None
+        self.conversions += 1
+        # It is made again only if it must be packed, so that no second copy of a model is held.
+        load = partial(conversion, self._data)
+        return replace(Source.of(load()), load=load)
+
+    @property
+    def is_constant(self) -> bool:
+        return self._data is not None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a constant, or of a weight."""
+        known = self.weight or self._data
+        assert known is not None
+        return known.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_one_number(self) -> bool:
+        return self.is_constant and self.size == 1
 
     @property
     def is_learnt(self) -> bool:
         """Whether it is a constant in which models of one architecture may differ."""
-        if self.data is None:
+        if not self.is_constant:
             return self.weight is not None
-        is_vector = self.dtype.kind == "f" and self.data.size > _MOST_SETTINGS
-        return is_vector or self.data.nbytes >= TABLE_BYTES
+        is_vector = self.dtype.kind == "f" and self.size > _MOST_SETTINGS
+        return is_vector or self.nbytes >= TABLE_BYTES
 
     def blank(self) -> "Value":
-        """A new value of the same type, of which nothing else is known."""
+        """Return a new value of the same type, of which nothing else is known."""
         return Value(self.dtype, element=self.element)
 
 

@@ -1,6 +1,6 @@
 """`Model`, which ties the stages together: an architecture, and its own weights in a cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 
@@ -28,8 +28,8 @@ class Model:
     """An ONNX model, from a path or from bytes. Any number of threads may run it at once.
 
     It makes one look-up in `cache` for each layer with weights and for each table, and is loaded
-    whole or not at all. `adapter` is the folder of a LoRA adapter. For a `target` that this CPU
-    lacks, it only packs.
+    whole or not at all. `adapter` is the folder of a LoRA adapter, all of whose modules the graph
+    must have but for the `ignore_modules`. For a `target` that this CPU lacks, it only packs.
     """
 
     def __init__(
@@ -40,8 +40,13 @@ class Model:
         pool: ThreadPool | None = None,
         target: str | None = None,
         adapter: str | PathLike[str] | Adapter | None = None,
+        ignore_modules: Collection[str] = (),
     ) -> None:
         self._pool, self._arenas = pool, ArenaPool.shared()
+        if adapter is None and ignore_modules:
+            raise InvalidParameter("ignore_modules names modules of an adapter, and there is none")
+        if adapter is not None and not isinstance(adapter, Adapter):
+            adapter = Adapter.read(adapter, ignore_modules)
         found = (
             source if isinstance(source, Checkpoint) else _checkpoint(source, target, pool, adapter)
         )
@@ -148,12 +153,11 @@ def _checkpoint(
     source: str | PathLike[str] | bytes | Blueprint,
     target: str | None,
     pool: ThreadPool | None,
-    adapter: str | PathLike[str] | Adapter | None,
+    adapter: Adapter | None,
 ) -> Checkpoint:
     row = find_target(target)
-    parsed = adapter if adapter is None or isinstance(adapter, Adapter) else Adapter.read(adapter)
     blueprint = source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
-    given = AdapterSource(lambda: parsed, {}) if parsed else None
+    given = AdapterSource(lambda: adapter, {}) if adapter else None
     return Template(blueprint, row, pool or default_pool()).checkpoint(adapter=given)
 
 

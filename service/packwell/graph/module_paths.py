@@ -6,19 +6,15 @@ from collections.abc import Collection, Iterator
 from packwell.errors import InvalidParameter
 
 
-def match_modules(wanted: Collection[str], present: Collection[str]) -> dict[str, str]:
+def match_modules(
+    wanted: Collection[str], present: Collection[str], optional: Collection[str] = ()
+) -> dict[str, str]:
     """Give the graph's path for each of `wanted` that is `present`.
 
-    All gain or lose the same prefix: the one that matches most.
+    All gain or lose the same prefix: the one that matches most of those that are not `optional`.
     """
-    by_suffix = defaultdict(list)
-    for path in sorted(present):
-        for prefix, suffix in _cuts(path):
-            by_suffix[suffix].append(prefix)
-    votes = Counter(("", added) for path in wanted for added in by_suffix.get(path, ()))
-    cuts = (cut for path in wanted for cut in _cuts(path))
-    votes.update((lost, "") for lost, suffix in cuts if lost and suffix in present)
-    if not votes:
+    required = [path for path in wanted if path not in optional]
+    if not (votes := _prefix_votes(required, present) or _prefix_votes(wanted, present)):
         raise InvalidParameter(
             f"the adapter matches no module of the base: it has {_example(wanted)}, "
             f"and the base has {_example(present)}"
@@ -33,8 +29,25 @@ def match_modules(wanted: Collection[str], present: Collection[str]) -> dict[str
     return {path: own for path, own in moved.items() if own in present}
 
 
+def has_part(path: str, name: str) -> bool:
+    """Return whether a name is one part of a dotted path, or several in a row."""
+    return f".{name}." in f".{path}."
+
+
+def _prefix_votes(wanted: Collection[str], present: Collection[str]) -> Counter[tuple[str, str]]:
+    """Count the paths that match for each prefix that they could lose, or gain."""
+    by_suffix = defaultdict(list)
+    for path in sorted(present):
+        for prefix, suffix in _cuts(path):
+            by_suffix[suffix].append(prefix)
+    votes = Counter(("", added) for path in wanted for added in by_suffix.get(path, ()))
+    cuts = (cut for path in wanted for cut in _cuts(path))
+    votes.update((lost, "") for lost, suffix in cuts if lost and suffix in present)
+    return votes
+
+
 def _cuts(path: str) -> Iterator[tuple[str, str]]:
-    """Each way to cut a path into a prefix, which is empty or ends in a dot, and the rest."""
+    """Yield each way to cut a path into a prefix, which is empty or ends in a dot, and the rest."""
     starts = [0, *(place + 1 for place, letter in enumerate(path) if letter == ".")]
     return ((path[:start], path[start:]) for start in starts)
 

@@ -12,10 +12,11 @@ from blake3 import blake3
 from packwell.errors import InvalidState
 from packwell.graph.ir import TABLE_BYTES, Graph, Node, Port, Value, Weight
 from packwell.graph.load_meter import LoadMeter
+from packwell.graph.origins import Origins
 from packwell.operators import Source, TensorSpec
 
 FORMAT = 2
-IMPORTER = 3
+IMPORTER = 4
 """Raise it when import, a pass or an adaptation changes: stores then import their files again."""
 
 _INLINE_BYTES = 1 << 14  # smaller constants stand in the JSON itself
@@ -71,7 +72,7 @@ class Blueprint:
 
     @classmethod
     def from_graph(
-        cls, graph: Graph, defaults: Sequence[Port] = (), origins: object = None
+        cls, graph: Graph, defaults: Sequence[Port] = (), origins: Origins[Value] | None = None
     ) -> "Blueprint":
         writer = _Writer()
         document = {"format": FORMAT, **writer.graph(graph), "values": writer.values}
@@ -108,9 +109,10 @@ class Blueprint:
         return self._digests("$table")
 
     @property
-    def origins(self) -> Any:
-        """What `Provenance` recorded, with values as their numbers. Older blueprints have None."""
-        return self._read(self._document.get("origins"))
+    def origins(self) -> Origins[int]:
+        """What the import recorded of its file. A blueprint from elsewhere has empty records."""
+        nothing = Origins[int](initializers=[], modules={}, namesakes=[], has_unnamed_layers=False)
+        return self._read(self._document.get("origins")) or nothing
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

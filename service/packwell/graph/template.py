@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 
 from packwell.graph.adaptation import Adaptation
 from packwell.graph.adapter import AdapterSource
 from packwell.graph.checkpoint import Checkpoint, Constant
-from packwell.graph.ir import TABLE_BYTES, Node
-from packwell.graph.lowering.layer import arranged
+from packwell.graph.conversions import CONVERSIONS
+from packwell.graph.ir import TABLE_BYTES
 from packwell.graph.magnitudes import is_moderate
+from packwell.graph.origins import InitializerRecord
 from packwell.graph.serialization import Blueprint
 from packwell.operators import Source, ThreadPool
 from packwell.operators.plan_cache import PlanCache
@@ -37,7 +37,7 @@ class Template:
         tensors: Mapping[int, Source] = MappingProxyType({}),
         adapter: AdapterSource | None = None,
     ) -> Checkpoint:
-        """The model with other `tensors`, each from `tensor`, and with an adapter."""
+        """Return the model with other `tensors`, each from `tensor`, and with an adapter."""
         if adapter:
             adaptation = self._adaptations.get(
                 self,
@@ -52,55 +52,51 @@ class Template:
     def tensor(
         self, offset: int, read: Callable[[], np.ndarray], digest: str = ""
     ) -> Source | None:
-        """What an import makes of an initializer with other bytes, or None if only one can tell.
+        """Return the weight that an initializer with other bytes would become.
 
-        With the `digest` from an earlier call, nothing is read now.
+        Return None if that takes a full import. With the `digest` from an earlier call, nothing is
+        read now.
         """
         if not (record := self._initializers.get(offset)):
             return None
-        role, shape, dtype = record["role"], tuple(record["shape"]), np.dtype(record["dtype"])
-        if role == "constant":
-            shape, dtype = (math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8)
 
-        def load() -> np.ndarray:
-            values: np.ndarray = read().view(dtype).reshape(shape)
-            if role != "weights":
-                return values
-            grouped = arranged(Node(record["op"], [], [], record["order"]), values)
-            tail = grouped.shape[-1:] if record["op"] == "MatMul" else grouped.shape[2:]
-            return np.require(grouped, requirements=["C", "A"]).reshape(-1, *tail)
+        def values() -> np.ndarray:
+            return read().view(record["dtype"]).reshape(record["shape"])
 
-        if not digest:
-            if role != "constant" and not _fuses_as_usual(read().view(dtype), role):
-                return None
-            digest = Source.of(load()).digest
-        return Source(shape, dtype, digest, load)
+        if not digest and record["must_be_moderate"] and not is_moderate(values()):
+            return None
+        if record["role"] == "constant":
+            nbytes = math.prod(record["shape"]) * np.dtype(record["dtype"]).itemsize
+            made = Source((nbytes,), np.dtype(np.uint8), digest, read)
+        else:
+            conversion = CONVERSIONS[record["role"]](*record["conversion"])
+            made = replace(record["converted"], load=lambda: conversion.convert(values()))
+        return replace(made, digest=digest or Source.of(made.load()).digest)
 
     def offsets_of(self, digest: str) -> list[int]:
-        """The initializers that one of the blueprint's layers took a tensor from, as it was."""
-        return [at for at, each in self._initializers.items() if each.get("digest") == digest]
+        """Return the initializers that were converted into the tensor with this digest."""
+        return [
+            offset
+            for offset, record in self._initializers.items()
+            if "converted" in record and record["converted"].digest == digest
+        ]
 
     @cached_property
     def _plain(self) -> Checkpoint:
         return Checkpoint.of(self.blueprint.unpacked(), self._target, self._pool)
 
     @cached_property
-    def _initializers(self) -> dict[int, Mapping[str, Any]]:
-        return {
-            each["offset"]: each for each in (self.blueprint.origins or {}).get("initializers", ())
-        }
+    def _initializers(self) -> dict[int, InitializerRecord[int]]:
+        return {record["offset"]: record for record in self.blueprint.origins["initializers"]}
 
     def _replaced(self, base: Checkpoint, tensors: Mapping[int, Source]) -> Checkpoint:
         constants, layers = dict[int, Constant](), defaultdict[int, dict[str, Source]](dict)
         for offset, source in tensors.items():
-            number, role = (self._initializers[offset][name] for name in ("value", "role"))
-            if role != "constant":
-                layers[number][role] = source
+            record = self._initializers[offset]
+            if record["role"] != "constant":
+                layers[record["value"]][record["role"]] = source
+            elif source.shape[0] >= TABLE_BYTES:
+                constants[record["value"]] = source
             else:
-                constants[number] = source if source.shape[0] >= TABLE_BYTES else source.load()
+                constants[record["value"]] = source.load()
         return base.replaced(constants, layers) if tensors else base
-
-
-def _fuses_as_usual(values: np.ndarray, role: str) -> bool:
-    """Whether the passes would keep these numbers: adding a bias loses a zero's sign."""
-    return is_moderate(values) and not (role == "bias" and np.signbit(values[values == 0]).any())

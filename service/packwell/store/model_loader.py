@@ -29,25 +29,28 @@ from packwell.store.model_parts import ModelParts
 _FILE = {"parts", "skeleton", "pieces"}
 _LONGEST_COPIED = 8192  # A longer blueprint is stored once, for all that follow from it.
 _KEPT_TEMPLATES = 8  # with their plans, even while none of their models is loaded
+_FIRST_IMPORTER_WITH_KNOWN_FAULTS = 3
 
 
 class AdapterFiles(NamedTuple):
-    """An adapter's options and weights, and the name and version of the base that it was put on."""
+    """An adapter's options and weights, the base that it was put on, and the modules to ignore."""
 
     options: dict[str, Any]
     weights: Source
     base: str
     base_version: int
+    ignore_modules: tuple[str, ...] = ()
 
     @classmethod
     def stored(cls, blobs: BlobStore, definition: Definition) -> "AdapterFiles | None":
         if not (own := definition.get("adapter")):
             return None
         weights = blobs.source(own["weights"], (), np.dtype(np.uint8))
-        return cls(own["options"], weights, own["base"], own["base_version"])
+        ignored = tuple(own.get("ignore_modules", ()))
+        return cls(own["options"], weights, own["base"], own["base_version"], ignored)
 
     def parse(self) -> Adapter:
-        return Adapter.parse(self.options, self.weights.load().tobytes())
+        return Adapter.parse(self.options, self.weights.load().tobytes(), self.ignore_modules)
 
     @property
     def definition(self) -> Definition:
@@ -123,14 +126,27 @@ class ModelLoader:
             return replace(built, sources=[*built.sources, *unstored], kept=kept)
         return None
 
-    def restore(self, definition: Definition, entries: EntrySource) -> Built:
-        """Build from stored data, reading weights only for entries that must be packed."""
+    def restore(
+        self,
+        definition: Definition,
+        entries: EntrySource,
+        models_like: Callable[[ModelParts], Iterable[Definition]] = lambda _: (),
+    ) -> Built:
+        """Build from stored data, reading weights only for entries that must be packed.
+
+        What an older importer stored is imported again, or shares the import of a model like it.
+        """
         adapter = AdapterFiles.stored(self.blobs, definition)
         file = ModelParts.stored(self.blobs, definition)
         if not is_current(definition):
-            # If today's importer refuses the file, the graph that was accepted still serves.
-            with suppress(InvalidParameter, UnsupportedParameter):
-                return self.imported(file, adapter, entries, limited=False)
+            try:
+                derived = self.derived(file, models_like(file), adapter, entries)
+                return derived or self.imported(file, adapter, entries, limited=False)
+            except (InvalidParameter, UnsupportedParameter):
+                # The first importers only checked less, so their graphs still serve. A file that
+                # a later one accepted is refused now because it was answered wrongly.
+                if definition.get("importer", 1) >= _FIRST_IMPORTER_WITH_KNOWN_FAULTS:
+                    raise
         with suppress(DamagedSource, _Outdated):
             template, _ = self._template(definition)
             tensors = self._replaced(template, definition, file)

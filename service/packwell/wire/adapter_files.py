@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from packwell.errors import InvalidParameter, NotFound, TooLarge
 CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
 
 _MOST_CONFIG_BYTES = 1 << 20
+_MOST_NAMES, _LONGEST_NAME = 4096, 300  # of modules
 
 
 def read_adapter(folder: Path) -> tuple[bytes, bytes]:
@@ -37,6 +38,20 @@ def read_config(config: bytes) -> dict[str, Any]:
     if not isinstance(options, dict) or "peft_type" not in options:
         raise InvalidParameter(f"{CONFIG} has no peft_type, so PEFT did not write it")
     return options
+
+
+def module_names(given: str | Iterable[str]) -> tuple[str, ...]:
+    """Check the names of the modules to ignore, and sort them. Commas part names too."""
+    texts = [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(text, str) for text in texts):
+        raise InvalidParameter("ignore_modules must hold the names of modules, as strings")
+    if sum(1 + text.count(",") for text in texts) > _MOST_NAMES:
+        raise TooLarge(f"ignore_modules may hold at most {_MOST_NAMES} names")
+    names = {name.strip() for text in texts for name in text.split(",")} - {""}
+    for name in names:
+        if not name.isprintable() or len(name) > _LONGEST_NAME:
+            raise InvalidParameter(f"ignore_modules holds {name!r:.80}, which is no module's name")
+    return tuple(sorted(names))
 
 
 def base_name(options: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ import onnx
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.load_meter import LoadMeter
-from packwell.graph.onnx.modules import module_of
+from packwell.graph.onnx.modules import ModuleScope, scope_of
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _DEEPEST = 100  # nested calls
@@ -71,10 +71,10 @@ class Expander:
 
     def __init__(self, model: onnx.ModelProto, meter: LoadMeter) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.modules: dict[str, str | None] = {}  # of the nodes, by their labels
+        self.scopes: dict[str, ModuleScope | None] = {}  # of the nodes, by their labels
         self._model, self._meter = model, meter
         self._measures: dict[_Key, tuple[int, int]] = {}
-        self._scopes = count()
+        self._numbers = count()  # of calls and bodies
 
     def flat_nodes(self) -> list[FlatNode]:
         """The graph's nodes, with the model's own functions expanded."""
@@ -141,7 +141,7 @@ class Expander:
                 if node.name
                 else f"{op} node number {number}{scope.place}"
             )
-            self.modules[label] = module_of(node)
+            self.scopes[label] = scope_of(node)
             inputs, outputs = ([*map(scope.rename, side)] for side in (node.input, node.output))
             attributes = self._bound(node, scope.attributes)
             flat = FlatNode(op, label, scope.opset, inputs, outputs, attributes)
@@ -160,7 +160,7 @@ class Expander:
         if len(node.inputs) > len(function.input) or len(node.outputs) > len(function.output):
             raise InvalidParameter(f"{node.label} has more inputs or outputs than its function")
         self._meter.charge(function.ByteSize())
-        opset, call = standard_opset(function.opset_import, node.opset), next(self._scopes)
+        opset, call = standard_opset(function.opset_import, node.opset), next(self._numbers)
         given = {each.name: each for each in function.attribute_proto} | dict(node.attributes)
         names = dict.fromkeys(["", *function.input], "")
         names.update(zip(function.input, node.inputs, strict=False))
@@ -179,7 +179,7 @@ class Expander:
             raise TooLarge(f"branches and loops nest deeper than the limit of {_DEEPEST_BODY}")
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for node in graph.node for name in node.output if name)
-        body = next(self._scopes)
+        body = next(self._numbers)
 
         def rename(name: str) -> str:
             return f"{name} in body {body}" if name in own else outer.rename(name)

@@ -37,9 +37,10 @@ class Importer:
         self._nodes: list[Node] = []
         self._refusals = Refusals()
         self._expander = Expander(model, file.meter)
-        self._declared = {info.name: info for info in (*model.graph.value_info, *model.graph.input)}
+        self.declared = {info.name: info for info in (*model.graph.value_info, *model.graph.input)}
         self.constants: dict[str, Value] = {}  # by name, in the order of first use
-        self.modules = self._expander.modules
+        self.constant_names: dict[tuple[str, Value], str] = {}  # as the node of each label has them
+        self.scopes = self._expander.scopes
         self.offsets: dict[Value, int] = {}  # of initializers' bytes in the file
 
         nodes = self._expander.flat_nodes()
@@ -131,8 +132,9 @@ class Importer:
             self._define(name)
         inputs = [self._values[name] if name else None for name in node.inputs]
         for name, value in zip(node.inputs, inputs, strict=True):
-            if value and value.data is not None:
+            if value and value.is_constant:
                 self.constants.setdefault(name, value)
+                self.constant_names[node.label, value] = name
         parts: list[FlatNode] = []
         with self._collecting(node.op, node.label):
             op, opset = _known_name(node), min(max(node.opset, FIRST_OPSET), _LATEST_OPSET)
@@ -161,7 +163,7 @@ class Importer:
     def _apply(
         self, node: FlatNode, inputs: Sequence[Value | None], attributes: dict[str, Any]
     ) -> None:
-        outer = {name: v for name in node.captured if (v := self._values[name]) and v.data is None}
+        outer = {n: v for n in node.captured if (v := self._values[n]) and not v.is_constant}
         translator = Translator(
             TRANSLATIONS, node.label, node.opset, node.outputs, [*outer.values()]
         )
@@ -179,8 +181,8 @@ class Importer:
         """A tensor's type, with what the file says of its shape."""
         if not (value := self._values.get(name)):
             return onnx.TypeProto()
-        shape = _declared_shape(self._declared[name]) if name in self._declared else None
-        shape = shape if value.data is None else value.data.shape
+        shape = _declared_shape(self.declared[name]) if name in self.declared else None
+        shape = value.shape if value.is_constant else shape
         sizes = None if shape is None else [None if size < 0 else size for size in shape]
         return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), sizes)
 

@@ -101,7 +101,7 @@ class Translator:
         known = {*own, *(value for node in inner.nodes for value in node.outputs)}
         read = (value for node in inner.nodes for value in node.operands)
         outer = {
-            value: value.blank() for value in read if value.data is None and value not in known
+            value: value.blank() for value in read if not value.is_constant and value not in known
         }
         for node in inner.nodes:
             node.inputs = [value and outer.get(value, value) for value in node.inputs]

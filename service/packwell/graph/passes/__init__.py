@@ -41,4 +41,4 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True) -> None:
             delay_layers(graph)
         fuse_elementwise(graph)
         fuse_lookups(graph)
-    meter.charge_weights(sum(data.nbytes for data in graph.constants().values()))
+    meter.charge_weights(sum(value.nbytes for value in graph.consumers() if value.is_constant))

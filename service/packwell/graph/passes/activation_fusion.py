@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from itertools import permutations
 
+import numpy as np
+
 from packwell.graph.ir import Graph, Node, Value, pointwise
 
 _DEEPEST = 4  # nested multiplications
@@ -99,12 +101,12 @@ class _Matcher:
 
 def _number(value: Value | None, beside: Value) -> float | None:
     """The value of a constant that leaves the shape of `beside` as it is."""
-    if value is None or value.data is None or value.data.size != 1:
+    if value is None or not value.is_one_number or len(value.shape) > (beside.rank or 0):
         return None
-    number = float(value.data.item())
+    number = float(np.asarray(value.data).item())
     # Factors such as 1e30 and 1e-30 may cancel in a coefficient, and still overflow on the way.
     is_modest = number == 0 or 2.0**-8 <= abs(number) <= 2.0**8
-    return number if is_modest and value.data.ndim <= (beside.rank or 0) else None
+    return number if is_modest else None
 
 
 def _near(number: float | None, wanted: float, x: Value) -> bool:

@@ -6,10 +6,11 @@ The original nodes stay for whatever else reads them, which is often only their 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.builder import INT64, with_first
 from packwell.graph.lowering.operations import lacks_kernel
-from packwell.graph.magnitudes import is_moderate
 from packwell_kernels.attention.scores import MOST_MASKS
 
 _LONGEST_CHAIN = 16
@@ -75,7 +76,7 @@ class _Matcher:
             if s["kind"] not in ("reshape", "weights")
             for n in s["operands"]
         )
-        if sum(value.data is None or value.data.size != 1 for value in masks) > MOST_MASKS:
+        if sum(not value.is_one_number for value in masks) > MOST_MASKS:
             return None
         attributes = {
             "stages": listed,
@@ -88,7 +89,7 @@ class _Matcher:
         return [*shapes, Node("Attention", inputs, last.outputs, attributes, softmax.label)]
 
     def _is_of_sizes(self, value: Value) -> bool:
-        return value.data is not None or value in self._of_sizes
+        return value.is_constant or value in self._of_sizes
 
     def _only_read_once(self, value: Value, times: int = 1) -> Node | None:
         """The node that makes `value`, if nothing else would need it computed."""
@@ -144,9 +145,7 @@ class _Matcher:
         node = self._only_read_once(value)
         if node and node.function in ("mul", "div") and node.output.dtype == node.operands[0].dtype:
             for x, factor in [node.operands, node.operands[::-1]][: 1 + (node.function == "mul")]:
-                is_number = factor.data is None or (
-                    factor.data.size == 1 and is_moderate(factor.data)
-                )
+                is_number = not factor.is_constant or (factor.size == 1 and factor.is_moderate())
                 if (
                     self._is_of_sizes(factor)
                     and is_number
@@ -166,7 +165,7 @@ def _is_product(node: Node) -> bool:
 
 
 def _is_zero(value: Value) -> bool:
-    return value.data is not None and value.data.size == 1 and not value.data.any()
+    return value.is_one_number and not np.asarray(value.data).any()
 
 
 def _monotonic_operands(node: Node) -> list[Value]:

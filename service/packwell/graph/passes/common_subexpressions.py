@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from packwell.graph.ir import Graph, Node, Value
 
 _LARGEST_COMPARED = 256  # bytes of a constant
@@ -22,11 +24,6 @@ def merge_common_subexpressions(graph: Graph) -> None:
 
 
 def _identity(value: Value | None) -> Hashable:
-    if (
-        value is None
-        or value.data is None
-        or value.is_learnt
-        or value.data.nbytes > _LARGEST_COMPARED
-    ):
+    if not value or not value.is_constant or value.is_learnt or value.nbytes > _LARGEST_COMPARED:
         return value
-    return value.dtype, value.data.shape, value.data.tobytes()
+    return value.dtype, value.shape, np.asarray(value.data).tobytes()

@@ -37,14 +37,14 @@ def fold_constants(graph: Graph, meter: LoadMeter) -> dict[Value, Node]:
     for node in graph.nodes:
         for body in node.bodies.values():
             meter.conditional_nodes.update(body.nodes)
-        if folds(node) and all(value.data is not None for value in node.operands):
+        if folds(node) and all(value.is_constant for value in node.operands):
             if node in meter.conditional_nodes:
                 # With the limits, so that a stored model's next import leaves the same nodes.
                 with suppress(Error), meter.enforcing_limits():
                     fold(node)
             else:
                 fold(node)
-        if node.output.data is None:
+        if not node.output.is_constant:
             remaining.append(node)
         elif node.op == "Dequantize":
             origins[node.output] = node
@@ -60,8 +60,8 @@ def inline_captured_constants(node: Node) -> None:
     for body in node.bodies.values():
         for port, value in zip(body.inputs[-count:], outer, strict=True):
             port.value.data, port.value.rank = value.data, value.rank
-        body.inputs[-count:] = [port for port in body.inputs[-count:] if port.value.data is None]
-    node.inputs[-count:] = kept = [value for value in outer if value.data is None]
+        body.inputs[-count:] = [port for port in body.inputs[-count:] if not port.value.is_constant]
+    node.inputs[-count:] = kept = [value for value in outer if not value.is_constant]
     node.attributes["captured"] = len(kept)
 
 

@@ -35,7 +35,7 @@ def _merge(source: Node, node: Node) -> bool:
     kept = [value for value in node.operands if value is not source.output]
     inputs = list(dict.fromkeys([*source.operands, *kept]))
     first, second = source.attributes["formula"], node.attributes["formula"]
-    tensors = sum(value.data is None or value.data.size != 1 for value in inputs)
+    tensors = sum(not value.is_one_number for value in inputs)
     groups = (
         [*source.operands, source.output],
         [*node.operands, node.output],

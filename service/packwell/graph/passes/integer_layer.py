@@ -7,7 +7,6 @@ import numpy as np
 
 from packwell.graph.ir import Node, Value
 from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.layer import arranged
 from packwell.graph.lowering.windows import window_of
 from packwell.graph.passes.fused_layer import FusedLayer
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, Stage, zero_point_correction
@@ -39,11 +38,12 @@ class IntegerLayer(FusedLayer):
         window = {} if is_matrix else window_of(integers.shape, node.attributes)
         # The kernels take weights of the input's type, and the other 8-bit type is 128 away.
         flip = np.uint8(0 if integers.dtype == x.dtype else 0x80)
-        weights, zero_points = (
+        flipped, zero_points = (
             (each.view(np.uint8) ^ flip).view(x.dtype)
-            for each in (arranged(node, integers), zero_point.reshape(-1))
+            for each in (integers, zero_point.reshape(-1))
         )
-        layer = cls(node, origins, x, weights, window)
+        layer = cls(node, origins, x, Value.of(flipped), window)
+        weights = layer.read_weights()
         if zero_points.size not in (1, layer.channels) or zero_point.ndim > 1:
             return None
         sums = weights.sum((2, 3, 4), np.int64).reshape(-1)
@@ -56,8 +56,8 @@ class IntegerLayer(FusedLayer):
         maker = producers.get(factor)
         parts = maker.operands if maker and maker.function == "mul" else [factor]
         one = Value.of(1, FLOAT32)
-        given, constant = sorted([*parts, one][:2], key=lambda value: value.data is not None)
-        if given.data is not None:
+        given, constant = sorted([*parts, one][:2], key=lambda value: value.is_constant)
+        if given.is_constant:
             given, constant = constant, given
         by_channel = self.by_channel(constant)
         if by_channel is None or not _is_one_value(given) or (given.rank or 0) > self.rank:
@@ -67,13 +67,12 @@ class IntegerLayer(FusedLayer):
         return True
 
     def node(self, output: Value) -> Node:
-        zero_points, weights = list(self.weights_zero_points), self.weights
         layer = self.layer(
             output,
-            lambda: weights,
+            self.given_weights.converted(self.conversion.convert),
             None,
             stages=self.listed_stages,
-            weights_zero_points=zero_points,
+            weights_zero_points=list(self.weights_zero_points),
         )
         zero_point = self.original.input(2) or Value.of(0, self.x.dtype)
         layer.inputs = [self.x, self.residual, zero_point, *filter(None, [self.input_scale])]
@@ -81,4 +80,4 @@ class IntegerLayer(FusedLayer):
 
 
 def _is_one_value(value: Value) -> bool:
-    return value.rank == 0 if value.data is None else value.data.size == 1
+    return value.size == 1 if value.is_constant else value.rank == 0

@@ -56,7 +56,7 @@ class _Fuser:
             and (after := self._follower(chain[-1]))
             and _absorb(fused, after, chain[-1].output)
         ):
-            self._meter.charge_numpy(fused.channels if fused.stages else fused.weights.size)
+            self._meter.charge_numpy(fused.channels if fused.stages else fused.given_weights.size)
             chain.append(after)
         fused.readers = self._consumers[chain[-1].output]
         quantize = self._follower(chain[-1])
@@ -100,7 +100,8 @@ class _Fuser:
         amounts, value = pad.constant(1), pad.constant(2) if pad.input(2) else np.zeros(1)
         if amounts is None or value is None or value.any() or pad.input(3):
             return
-        if not np.isfinite(largest(fused.weights)):  # Padding's zeros would make NaNs of them.
+        # Padding's zeros would make NaNs of weights that are not finite.
+        if not fused.given_weights.is_moderate() and not np.isfinite(largest(fused.read_weights())):
             return
         if amounts.size == 2 * fused.rank and amounts.min() >= 0:
             sides = amounts.reshape(2, -1)
@@ -129,14 +130,15 @@ def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
     if node.function is None or node.output.dtype != x.dtype or len(fused.stages) >= _MOST_STAGES:
         return False
     others = [value for value in node.operands if value is not x]
-    constants = [fused.by_channel(value) for value in others]
-    if node.function == "add" and others[0].data is None and fused.residual is None:
+    if node.function == "add" and not others[0].is_constant and fused.residual is None:
         fused.residual = others[0]
         fused.stages.append(Stage(RESIDUAL))
         return True
-    present = [constant for constant in constants if constant is not None]
-    if len(present) < len(constants):
+    if node.function == "add" and fused.absorb_bias(node, others[0]):
+        return True
+    if not all(map(fused.varies_by_channel, others)):
         return False
+    present = [fused.exact(value).reshape(-1) for value in others]
     if (affine := _as_affine(node.function, present, node.inputs[0] is x)) is not None:
         fused.absorb_affine(node, *affine)
     elif node.function in ("min", "max") and not np.isnan(present[0]).any():

@@ -26,7 +26,7 @@ def guard_masked_sums(graph: Graph) -> None:
         if (
             x in late
             and mask not in late
-            and flags.data is None
+            and not flags.is_constant
             and flags.dtype.name not in ("float64", "uint64")
         ):
             product.inputs = [flags, x, mask, Value.of(0, FLOAT32)]

@@ -25,7 +25,8 @@ def infer_ranks(graph: Graph) -> None:
 def _rank(node: Node) -> int | None:
     ranks = [value.rank for value in node.operands]
     known = [rank for rank in ranks if rank is not None]
-    listed = node.constant(1)
+    second = node.input(1)
+    listed = second if second and second.is_constant else None
     match node.op:
         case "Conv" | "ConvInteger" | "ConvTranspose":
             return ranks[1]

@@ -5,6 +5,8 @@ Between the two, `elementwise_fusion` merges into them the formulas on either si
 
 from typing import Any
 
+import numpy as np
+
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.builder import FLOAT32, flattened
 from packwell.graph.lowering.operations import lacks_kernel
@@ -88,8 +90,9 @@ class _Normalization:
 
 
 def _number(value: Value | None) -> float | None:
-    is_scalar = value is not None and value.data is not None and not value.data.ndim
-    return float(value.data) if value and is_scalar and value.data is not None else None
+    if value and value.is_constant and not value.shape:
+        return float(np.asarray(value.data))
+    return None
 
 
 def fuse_lookups(graph: Graph) -> None:
@@ -103,7 +106,7 @@ def fuse_lookups(graph: Graph) -> None:
         ):
             continue
         tables, indices = [], list[Value]()
-        tensors = sum(value.data is None or value.data.size != 1 for value in node.operands)
+        tensors = sum(not value.is_one_number for value in node.operands)
         for position, value in enumerate(node.operands):
             maker = producers.get(value)
             if (
@@ -114,7 +117,7 @@ def fuse_lookups(graph: Graph) -> None:
             ):
                 continue
             table, chosen = maker.operands
-            is_table = table.data is not None and table.data.ndim == 2 and table.data.size > 1
+            is_table = table.is_constant and len(table.shape) == 2 and table.size > 1
             if is_table and tensors + len(indices) + 3 <= MAX_OPERANDS:
                 node.inputs[position] = table
                 tables.append([position, maker.label])

@@ -1,0 +1,104 @@
+"""Lists where a newly imported graph reads its constants, and in which PyTorch modules."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.onnx.importer import Importer
+from packwell.graph.onnx.modules import ConstantName, ModuleScope, constant_name
+from packwell.operators import Source
+
+PRODUCTS = ("MatMul", "MatMulInteger")
+
+# The inputs that are a module's parameters, by their names in PyTorch.
+_PARAMETERS = {
+    "Gather": {0: "weight"},
+    "LayerNormalization": {1: "weight", 2: "bias"},
+    "RMSNormalization": {1: "weight"},
+}
+_TRANSPOSITIONS = ("Transpose", "MoveAxis")
+
+
+@dataclass(frozen=True, eq=False)
+class ConstantUse:
+    """A node reads a constant, perhaps through transpositions and changes of type."""
+
+    node: Node
+    position: int
+    constant: Value
+    name: ConstantName
+    """The name by which this node reads it."""
+    first_name: ConstantName
+    """The name of the constant itself. An exporter that merges equal ones adds the others."""
+    scope: ModuleScope | None
+    is_transposed: bool
+
+    @property
+    def is_product_weights(self) -> bool:
+        return self.node.op in PRODUCTS and self.position == 1 and len(self.constant.shape) == 2
+
+    @cached_property
+    def role(self) -> str | None:
+        """The parameter that the constant would be in the node's module: "weight" or "bias"."""
+        if self.is_product_weights:
+            return "weight"
+        if self.node.function == "mul" and self.name.name.endswith(".weight"):
+            return "weight"
+        if self.node.function == "add" and self.name.name.endswith(".bias"):
+            return "bias"
+        return _PARAMETERS.get(self.node.op, {}).get(self.position)
+
+    @property
+    def inputs_first(self) -> bool:
+        """Whether a product's weights lie in the file as [inputs, outputs]."""
+        return self.is_transposed == bool(self.node.attributes.get("transpose_b"))
+
+    @property
+    def width(self) -> int:
+        """The length of the rows that a module with this weight gives."""
+        is_first = self.is_product_weights and not self.inputs_first
+        return self.constant.shape[0 if is_first else -1]
+
+    @property
+    def identities(self) -> list[Hashable]:
+        """Two uses that have one of these in common come from the same tensor."""
+        names = filter(None, [self.name.name, self.first_name.name, *self.name.parameters])
+        return [self.constant, *names]
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of the values, which is the same for a matrix and its transposition."""
+        values = np.asarray(self.constant.data)
+        return min(Source.of(values).digest, Source.of(values.T).digest)
+
+
+def constant_uses(graph: Graph, importer: Importer) -> Iterator[ConstantUse]:
+    """Yield the uses of all constants that could be parameters, in the order of the nodes."""
+    derived: dict[Value, tuple[Value, str, bool]] = {}  # the constant, its name, and if transposed
+    first_names = {value: name for name, value in reversed(importer.constants.items())}
+    read_name = cache(lambda written: constant_name(written, importer.declared))
+    for node in graph.all_nodes():
+        for position, value in enumerate(node.inputs):
+            if value in derived:
+                constant, written, is_transposed = derived[value]
+            elif value and _could_be_parameter(value):
+                constant, is_transposed = value, False
+                written = importer.constant_names.get((node.label, value), "")
+            else:
+                continue
+            if node.op in (*_TRANSPOSITIONS, "Dequantize") or node.function == "cast":
+                if position == 0:
+                    is_transposed ^= node.op in _TRANSPOSITIONS
+                    derived[node.output] = constant, written, is_transposed
+            elif node.op != "Shape":
+                names = read_name(written), read_name(first_names.get(constant, ""))
+                scope = importer.scopes.get(node.label)
+                yield ConstantUse(node, position, constant, *names, scope, is_transposed)
+
+
+def _could_be_parameter(value: Value) -> bool:
+    holds_reals = value.dtype.kind == "f" or value.dtype.name in ("int8", "uint8")
+    return holds_reals and value.is_constant and bool(value.shape) and value.size > 0
