@@ -3,13 +3,16 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import tritonclient.grpc as triton
 
 from packwell.store import pack
+from tests.graph import test_defaults as defaults
 from tests.graph.models import Net
 from tests.server.grpc.support import client_of, inputs, refused
 from tests.server.samples import IMAGE, assert_refused, scaler
+from tests.store.repositories import index, write
 from tests.support.server import Server
 
 TENSORS = """
@@ -19,7 +22,7 @@ output [ { name: "means", data_type: TYPE_FP32, dims: [3], label_filename: "labe
 CLASSIFIER = f"""\ufeff# Written on Windows.
 name: "classifier"
 platform: "onnxruntime_onnx"
-max_batch_size : 1  # Comments may follow a field.
+max_batch_size : 2  # Comments may follow a field.
 {TENSORS}
 instance_group [ {{ count: 2 kind: KIND_GPU gpus: [ 0 ] }} ]
 dynamic_batching {{ preferred_batch_size: [ 4, 8 ] }}
@@ -47,11 +50,16 @@ platform: "ensemble"
 ensemble_scheduling { step [ { model_name: "classifier" model_version: -1 } ] }
 """
 POLICIES = {
-    "default": ("", "latest", 3),
-    "latest": ("version_policy: { latest: { num_versions: 2 } }", "latest", 3),
-    "all": ("version_policy { all {} }", "all", 3),
-    "specific": ("version_policy: { specific: { versions: [1, 2] } }", "specific", 2),
+    "default": ("", "latest", [3]),
+    "latest": ("version_policy: { latest: { num_versions: 2 } }", "latest", [2, 3]),
+    "all": ("version_policy { all {} }", "all", [1, 2, 3]),
+    "specific": ("version_policy: { specific: { versions: [1, 2] } }", "specific", [1, 2]),
 }
+STRICT = 'max_batch_size: 2 input { name: "x" dims: [3, 2, 2] } output { name: "means" dims: 3 }'
+TUNED = """
+optimization { graph { level: 1 } } response_cache { enable: true }
+model_transaction_policy { decoupled: false } metric_tags { key: "team" value: "a" }
+"""
 MISTAKES = {
     "garbled": ("max_batch_size: many", "cannot be parsed: 1:17"),
     "misspelt": ("max_batchsize: 8", 'no field named "max_batchsize"'),
@@ -63,6 +71,15 @@ MISTAKES = {
     "no-version": ("version_policy { specific { versions: [1, 9] } }", "version 9"),
     "no-labels": (TENSORS, "has no labels"),
     "escaping": (TENSORS.replace("labels.txt", "../classifier/labels.txt"), "outside"),
+    "no-file": ('default_model_filename: "absent.onnx"', "absent.onnx"),
+    "none-latest": ("version_policy { latest { num_versions: 0 } }", "selects no version"),
+    "negative": ("max_batch_size: -1", "negative"),
+    "twice": ('output { name: "means" } output { name: "means" }', "listed twice"),
+    "sequences": ("sequence_batching {}", "sequence_batching"),
+    "decoupled": ("model_transaction_policy { decoupled: true }", "model_transaction_policy"),
+    "agents": ('model_repository_agents { agents { name: "checksum" } }', "agents"),
+    "ragged": ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch"),
+    "tensorrt": ('platform: "tensorrt_plan"', "tensorrt_plan"),
 }
 
 
@@ -71,6 +88,25 @@ def summer():
     total = net.ReduceSum(net.input(IMAGE[0], "x", ["n", 2, 2]), [1, 2], keepdims=0)
     net.nodes[-1].output[0] = total = "sum"
     return net.file(total)
+
+
+def adder():
+    """Adds two tensors of the shape [batch], and also gives their total as a scalar."""
+    net = Net()
+    both = net.Add(*(net.input(np.float32([1]), name, ["n"]) for name in "ab"))
+    net.nodes[-1].output[0] = both = "both"
+    net.ReduceSum(both, keepdims=0)
+    net.nodes[-1].output[0] = "total"
+    return with_shapes(net.file(both, "total"), both=["n"], total=[])
+
+
+def with_shapes(content, **shapes):
+    """Keep only these outputs of a model, and declare their shapes."""
+    model = onnx.load_from_string(content)
+    del model.graph.output[:]
+    for name, shape in shapes.items():
+        model.graph.output.append(onnx.helper.make_tensor_value_info(name, 1, shape))
+    return model.SerializeToString()
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +123,17 @@ def repository(tmp_path_factory):
         "warm/config.pbtxt": WARM,
         "warm/warmup/x": IMAGE[0].tobytes(),
         "warm/1/model.onnx": scaler(2),
+        "strict/config.pbtxt": STRICT + TUNED,
+        "strict/1/model.onnx": scaler(2),
+        "vectors/config.pbtxt": "max_batch_size: 8",
+        "vectors/1/model.onnx": with_shapes(adder(), both=["n"]),
+        "scalar/config.pbtxt": 'output { name: "total" dims: [1] }',
+        "scalar/1/model.onnx": adder(),
+        "unranked/config.pbtxt": 'output [{ name: "total" dims: 1 }, { name: "both" dims: 2 }]',
+        "unranked/1/model.onnx": with_shapes(adder(), both=None, total=None),
+        "zero/0/model.onnx": scaler(2),
+        "zero-and-one/0/model.onnx": scaler(2),
+        "zero-and-one/1/model.onnx": scaler(3),
         "pipeline/config.pbtxt": ENSEMBLE,
         "pipeline/1/.keep": "",
         "tokenizer/config.pbtxt": 'backend: "python"',
@@ -97,11 +144,7 @@ def repository(tmp_path_factory):
         files |= {f"{name}/{version}/model.onnx": scaler(version) for version in (1, 2, 3)}
     for name, (config, _) in MISTAKES.items():
         files |= {f"{name}/config.pbtxt": config, f"{name}/1/model.onnx": scaler(2)}
-    root = tmp_path_factory.mktemp("repository")
-    for path, content in files.items():
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(content.encode() if isinstance(content, str) else content)
-    return root
+    return write(tmp_path_factory.mktemp("repository"), files)
 
 
 @pytest.fixture(scope="module")
@@ -133,11 +176,11 @@ def logged(server, message, name):
 
 def test_a_classifier_has_its_labels_and_batch_size(server, client):
     config = client.get_model_config("classifier", as_json=True)["config"]
-    assert (config["platform"], config["max_batch_size"]) == ("onnxruntime_onnx", 1)
+    assert (config["platform"], config["max_batch_size"]) == ("onnxruntime_onnx", 2)
     assert config["input"][0]["dims"] == ["3", "-1", "-1"]
     assert config["input"][0]["format"] == "FORMAT_NCHW"
     assert config["output"][0]["label_filename"] == "labels.txt"
-    assert top_labels(client, "classifier") == [["blue: <b>", "grün"]] * 2  # A larger batch, too.
+    assert top_labels(client, "classifier") == [["blue: <b>", "grün"]] * 2
     (event,) = logged(server, "fields have no effect", "classifier")
     assert set(event["fields"]) == {"instance_group", "dynamic_batching", "parameters"}
     assert not logged(server, "bad configuration", "classifier")
@@ -145,10 +188,76 @@ def test_a_classifier_has_its_labels_and_batch_size(server, client):
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_the_version_policy(client, name):
-    _, kind, newest = POLICIES[name]
+    _, kind, served = POLICIES[name]
     assert client.get_model_config(name).config.version_policy.WhichOneof("policy_choice") == kind
-    assert factor(client, name) == newest
-    assert [factor(client, name, version) for version in "123"] == [1, 2, 3]
+    assert client.get_model_metadata(name).versions == list(map(str, served))
+    assert factor(client, name) == served[-1]
+    for version in (1, 2, 3):
+        assert client.is_model_ready(name, str(version)) == (version in served)
+        if version in served:
+            assert factor(client, name, str(version)) == version
+        else:
+            with refused("NOT_FOUND", "outside the version policy"):
+                factor(client, name, str(version))
+
+
+def test_the_batch_size_the_dims_and_the_list_of_outputs_hold(client):
+    answer = client.infer("strict", inputs(x=IMAGE)).get_response()
+    assert [output.name for output in answer.outputs] == ["means"]
+    assert [output.name for output in client.get_model_metadata("strict").outputs] == ["means"]
+    with refused("INVALID_ARGUMENT", "'scaled' is unknown"):
+        client.infer("strict", inputs(x=IMAGE), outputs=[triton.InferRequestedOutput("scaled")])
+    with refused("INVALID_ARGUMENT", "max_batch_size is 2"):
+        client.infer("strict", inputs(x=np.tile(IMAGE, (2, 1, 1, 1))))
+    with refused("INVALID_ARGUMENT", "[-1, 3, 2, 2]"):
+        client.infer("strict", inputs(x=np.tile(IMAGE, 2)))
+
+
+def test_a_tensor_that_is_only_a_batch_has_the_dims_1(client):
+    config = client.get_model_config("vectors").config
+    assert [list(tensor.dims) for tensor in (*config.input, *config.output)] == [[1]] * 3
+    x = np.float32([[1], [2]])
+    assert client.infer("vectors", inputs(a=x, b=x)).as_numpy("both").tolist() == [[2], [4]]
+    with refused("INVALID_ARGUMENT", "one batch size"):
+        client.infer("vectors", inputs(a=x, b=x[:1]))
+
+
+@pytest.mark.parametrize("name", ["scalar", "unranked"])
+def test_a_scalar_output_with_the_dims_1(client, name):
+    x = np.float32([1, 2])
+    assert client.infer(name, inputs(a=x, b=x)).as_numpy("total").tolist() == [6]
+    assert client.get_model_metadata(name).outputs[0].shape == [1]
+
+
+def test_no_answer_has_other_dims_than_the_configuration_gives(client):
+    x = np.float32([1, 2, 3])
+    with refused("INVALID_ARGUMENT", "output 'both' has the shape [3]"):
+        client.infer("unranked", inputs(a=x, b=x))
+
+
+def test_an_input_with_a_default_may_be_required_optional_or_left_out(client, name):
+    file, factor_name, y = defaults.scaler()
+    given = {"x": np.float32([1, 2]), factor_name: np.float32([3])}
+
+    def load(*listed):
+        config = json.dumps({"input": [{"name": "x"}, *listed]})
+        client.load_model(name, config=config, files={"file:1/model.onnx": file})
+
+    load({"name": factor_name})
+    assert client.infer(name, inputs(**given)).as_numpy(y).tolist() == [3, 6]
+    with refused("INVALID_ARGUMENT", "missing"):
+        client.infer(name, inputs(x=given["x"]))
+    load({"name": factor_name, "optional": True})
+    assert client.infer(name, inputs(x=given["x"])).as_numpy(y).tolist() == [10, 20]
+    load()
+    with refused("INVALID_ARGUMENT", "does not list"):
+        client.infer(name, inputs(**given))
+
+
+def test_a_version_0_is_listed_with_the_reason(server, client):
+    assert "versions start at 1" in index(server, "zero")[0]
+    assert "versions start at 1" in index(server, "zero-and-one")[0]
+    assert factor(client, "zero-and-one") == 3
 
 
 def test_reshape(client):
@@ -182,10 +291,14 @@ def test_another_back_ends_model_is_listed_with_the_reason(client, name, runtime
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_a_mistake_is_logged_and_the_model_is_still_served(server, client, name):
-    (event,) = logged(server, "bad configuration", name)
-    assert event["level"] == "error" and MISTAKES[name][1] in event["error"]
-    assert factor(client, name) == 2
+def test_a_mistake_makes_its_model_unavailable(server, client, name):
+    words = MISTAKES[name][1]
+    assert words in index(server, name)[1]
+    assert client.is_server_ready() and not client.is_model_ready(name)
+    with refused("NOT_FOUND", words):
+        factor(client, name)
+    with pytest.raises(triton.InferenceServerException, match=words):
+        client.load_model(name)
 
 
 @pytest.mark.parametrize(
@@ -211,16 +324,16 @@ def test_load_takes_json_in_either_spelling(client, name, config):
     }
     client.load_model(name, config=json.dumps(config), files=files)
     assert client.get_model_config(name).config.max_batch_size == 5
-    assert factor(client, name) == 4
+    assert client.get_model_metadata(name).versions == ["1"]
     assert top_labels(client, name) == [["c", "b"]] * 2
 
 
+@pytest.mark.parametrize("name", ["pushed", "classifier", "reshaped", "vectors", "scalar"])
 def test_what_the_configuration_route_gives_can_be_loaded(server, client, name):
-    server.client.push_model(name, scaler(2))
+    server.client.push_model("pushed", scaler(2))
     config = server.http.get(f"/v2/models/{name}/config").json()
     client.load_model(name, config=json.dumps(config))
     assert server.http.get(f"/v2/models/{name}/config").json().items() >= config.items()
-    assert not logged(server, "bad configuration", name)
 
 
 @pytest.mark.parametrize(("config", "status"), [("[", 400), ("[]", 400), ('{"batch": 1}', 422)])

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import packwell as pw
 from packwell.cache.mapping import mapping_count
 from packwell.store import Store, loaded_models
 from packwell.store.memory_budget import MemoryBudget
+from tests.server.samples import scaler
 from tests.store.samples import Network
 from tests.support.server import wait_until
 
@@ -91,6 +93,51 @@ def test_a_running_model_stays_and_a_load_waits_for_it(path, sizes):
                 0,
             )
         assert (waiting.result().name, loaded(store)) == ("b", "b")
+
+
+def test_a_waiter_stops_no_tenant_that_is_loaded_or_fits(path, sizes):
+    with Store(path) as store:
+        store.caches.put("small")
+        for name in ("loaded", "cold"):
+            small = store.put_model(name, scaler(len(name)), cache="small").registration
+    budget = MemoryBudget(budget_for(1, sizes) + 2 * small.bytes, 2)
+    assert 2 * small.bytes < sizes[1]
+    with (
+        Store(path, memory_budget=budget) as first,
+        Store(path, memory_budget=budget) as second,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        served = second.get("loaded")
+        with first.running("a"):
+            waiting = pool.submit(first.get, "b")
+            time.sleep(0.1)
+            assert pool.submit(second.get, "loaded").result(10) is served
+            for name in ("a", "cold"):
+                assert pool.submit(second.get, name).result(10).name == name
+            assert not waiting.done()
+        assert waiting.result().name == "b"
+
+
+def test_runs_that_always_overlap_do_not_starve_a_waiter(path, sizes):
+    def keep_running():
+        while not served.is_set():
+            with store.running("a"):
+                started.set()
+                time.sleep(0.02)
+
+    started, served = threading.Event(), threading.Event()
+    with Store(path, memory_budget=budget_for(1, sizes)) as store, ThreadPoolExecutor(7) as pool:
+        busy = []
+        for _ in range(6):
+            busy.append(pool.submit(keep_running))
+            time.sleep(0.003)
+        started.wait()
+        try:
+            assert pool.submit(store.get, "b").result(30).name == "b"
+        finally:
+            served.set()
+        assert [each.result() for each in busy] == [None] * 6
+        assert store.budget.stats().held <= store.budget.limit
 
 
 def test_concurrent_first_requests_load_once(path, sizes):

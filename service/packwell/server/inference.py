@@ -11,7 +11,7 @@ from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.operators import Budget, Operator, Plan, TensorSpec, ThreadPool
 from packwell.operators.plan_cache import PlanCache
 from packwell.server.scheduling import Urgency
-from packwell.server.signature import is_batched, labels_of, outer_specs, reshaped
+from packwell.server.signature import answered_outputs, is_batched, model_inputs
 from packwell.store import Registration, Served
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief, dumps
@@ -118,11 +118,9 @@ class Executor:
             results = result if isinstance(result, tuple) else (result,)
             made = {spec.name: array for spec, array in zip(record.outputs, results, strict=True)}
         else:
-            given = _with_scalars((*record.inputs, *defaults), request.inputs)
-            made = runner.run(
-                reshaped(record, "input", given), list(wanted), budget=budget or self._budget
-            )
-            made = reshaped(record, "output", made)
+            given = _with_scalars((*record.inputs, *defaults), model_inputs(record, request.inputs))
+            made = runner.run(given, list(wanted), budget=budget or self._budget)
+            made = answered_outputs(record, made)
         return InferenceResponse(record, self._classified(record, made, wanted))
 
     def set_up(
@@ -160,7 +158,10 @@ class Executor:
                 classes = min(classes, array.shape[-1])
                 text_bytes += math.prod(rows) * classes * CLASS_BYTES
                 check_text_size(record, text_bytes, self._budget.bytes)
-                array = _top_classes(array, classes, labels_of(record, name))
+                order, labels = _ranked(array, classes), record.signature.labels.get(name, ())
+                text_bytes += _label_bytes(order, labels)
+                check_text_size(record, text_bytes, self._budget.bytes)
+                array = _classes_as_text(array, order, labels)
             outputs[name] = array
         return outputs
 
@@ -223,27 +224,40 @@ def _with_scalars(
 
 def _checked_outputs(record: Registration, asked: Sequence[OutputOptions]) -> dict[str, int]:
     """The number of classes, or 0, for each output to compute."""
-    every, wanted = {spec.name: 0 for spec in outer_specs(record, "output")}, {}
+    every, wanted = dict.fromkeys(record.signature.outputs, 0), {}
     for name, classes in asked:
         if name not in every or name in wanted:
             raise InvalidParameter(
                 f"{title(record)}: the output {brief(name)} is unknown or asked for twice; "
-                f"there are {listed(record.outputs)}"
+                f"there are {', '.join(map(repr, every))}"
             )
         wanted[name] = classes
     return wanted or every
 
 
 def _has_rows(record: Registration, output: str) -> bool:
-    if "max_batch_size" in record.config:
+    if record.config:
         return is_batched(record)
     return any(spec.name == output and spec.shape[:1] == (-1,) for spec in record.outputs)
 
 
-def _top_classes(scores: np.ndarray, count: int, labels: Sequence[str]) -> np.ndarray:
-    """Each row's highest scores as "value:index:label", the lowest index first among equals."""
+def _ranked(scores: np.ndarray, count: int) -> np.ndarray:
+    """Return the indices of each row's highest scores, the lowest index first among equals."""
+    return np.argsort(-scores if scores.dtype.kind == "f" else ~scores, kind="stable")[..., :count]
+
+
+def _label_bytes(order: np.ndarray, labels: Sequence[str]) -> int:
+    """Return the size of the labels of these classes. One label may be megabytes long."""
+    if not labels:
+        return 0
+    indices, counts = np.unique(order[order < len(labels)], return_counts=True)
+    pairs = zip(indices.tolist(), counts.tolist(), strict=True)
+    return sum(len(labels[index].encode()) * int(count) for index, count in pairs)
+
+
+def _classes_as_text(scores: np.ndarray, order: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+    """Return the scores that `order` picks, as "value:index:label"."""
     is_float = scores.dtype.kind == "f"
-    order = np.argsort(-scores if is_float else ~scores, kind="stable")[..., :count]
     best = np.take_along_axis(scores, order, -1)
     pairs = zip(best.ravel().tolist(), order.ravel().tolist(), strict=True)
     texts = [

@@ -150,7 +150,8 @@ def families(store: Store, selection: Selection) -> Families:
 
 def family(store: Store, name: str, version: int | None, selection: Selection) -> FamilyPage:
     """That of one registration. The members that add most come first."""
-    record = store.registrar.registry.named(name, version=version)[-1]
+    registry = store.registrar.registry
+    record = registry.named(name, version=version or max(registry.versions(name), default=None))[0]
     listing, by_serial = store.catalogue.families()
     if not (found := by_serial.get(record.serial)):
         raise NotFound(f"{record.kind} {record.label!r} has no weights, and so no family")
@@ -182,9 +183,14 @@ def _row(store: Store, record: Registration, series: Series) -> Row:
         "type": record.type,
         "cache": record.cache,
         "state": record.state,
-        "reason": record.failure,
+        "reason": _reason(record),
         "traffic": traffic([series]),
     }
+
+
+def _reason(record: Registration) -> str | None:
+    """Return why it is not ready, unless its state says that already."""
+    return record.reason if record.reason not in ("", record.state) else None
 
 
 def _member(each: Listed | Registration, share: Share) -> Member:

@@ -3,44 +3,68 @@
 import re
 from collections.abc import Mapping
 
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, TooLarge
 from packwell.store import triton_config
-from packwell.store.triton_config import TritonConfig
+from packwell.store.model_config import ModelConfig
+from packwell.store.triton_config import GivenConfig, TritonConfig
 from packwell.wire.documents import brief
+
+MOST_PARAMETERS = 256
 
 _MODEL_FILE = re.compile(r"([1-9][0-9]{0,8})/([\w.-]+)", re.ASCII)
 
 
 class LoadRequest:
-    """The names of its files never reach the disk."""
+    """Sorts the parameters into a configuration and a file for each version.
+
+    The names of the files never reach the disk.
+    """
 
     def __init__(self, parameters: Mapping[str, str | bytes]) -> None:
-        self._files = {key: value for key, value in parameters.items() if key != "config"}
-        self.config = config = (
-            TritonConfig.from_json(parameters["config"], self._read)
-            if "config" in parameters
-            else None
-        )
-        self.models: dict[int, bytes] = {}
-        named = config.named_files if config else set()
-        for key, content in self._files.items():
-            if not isinstance(content, bytes) or not key.startswith("file:"):
+        if len(parameters) > MOST_PARAMETERS:
+            raise TooLarge(
+                f"a load has {len(parameters)} parameters; it may have {MOST_PARAMETERS}"
+            )
+        files = {}
+        for key, content in parameters.items():
+            if key.startswith("file:") and isinstance(content, bytes):
+                files[key.removeprefix("file:")] = content
+            elif key != "config":
                 raise _unknown(key)
-            if (path := key.removeprefix("file:")) in named or path == triton_config.FILE:
-                continue
-            match = _MODEL_FILE.fullmatch(path)
-            if not match or int(match[1]) in self.models:
-                raise _unknown(key)
-            if not path.endswith(".onnx") and match[2] != (config and config.model_file):
-                raise _unknown(key)
-            self.models[int(match[1])] = content
+        self.config: GivenConfig | None = None
+        if "config" in parameters:
+            self.config = GivenConfig.from_json(parameters["config"], files)
+        elif triton_config.FILE in files:
+            self.config = GivenConfig(TritonConfig.from_text(files[triton_config.FILE]), files)
+        self.models = self._models_among(files)
 
-    def _read(self, path: str) -> bytes:
-        content = self._files.get(f"file:{path}")
-        if not isinstance(content, bytes) or len(content) > triton_config.MOST_BYTES:
-            limit = triton_config.MOST_BYTES
-            raise InvalidParameter(f"the request has no file {brief(path)} of up to {limit} bytes")
-        return content
+    def checked_config(self, stored: ModelConfig | None) -> ModelConfig | None:
+        """Check the configuration. A label file that did not come is that of the `stored` one."""
+
+        def read_stored(path: str, nbytes: int) -> bytes:
+            if stored and path in stored.label_files:
+                return stored.label_files[path].encode()[:nbytes]
+            raise InvalidParameter(f"the request has no file {brief(path)}")
+
+        return self.config.checked(read_stored) if self.config else None
+
+    def _models_among(self, files: Mapping[str, bytes]) -> dict[int, bytes]:
+        parsed = self.config.parsed if self.config else None
+        others = {triton_config.FILE, *(parsed.named_files if parsed else ())}
+        named = parsed.model_file if parsed else ""
+        models: dict[int, bytes] = {}
+        for path in sorted(files.keys() - others):
+            match = _MODEL_FILE.fullmatch(path)
+            if not match or int(match[1]) in models:
+                raise _unknown(f"file:{path}")
+            if named and match[2] != named:
+                raise InvalidParameter(
+                    f"default_model_filename is {brief(named)}, and the request has {brief(path)}"
+                )
+            if not named and not path.endswith(".onnx"):
+                raise _unknown(f"file:{path}")
+            models[int(match[1])] = files[path]
+        return models
 
 
 def _unknown(key: str) -> InvalidParameter:

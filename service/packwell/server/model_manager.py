@@ -6,26 +6,32 @@ delete or evict. Every method may block.
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 from packwell.errors import Error, InvalidState, NotFound, UnsupportedParameter
 from packwell.operators import target_name
-from packwell.server.inference import Executor, InferenceRequest
+from packwell.server.inference import Executor
 from packwell.server.load_request import LoadRequest
 from packwell.server.logs import event
 from packwell.server.settings import Settings
-from packwell.server.signature import warm_up_inputs
-from packwell.store import DEFAULT_CACHE, Registration, Scanned, Served, Store, check_name
+from packwell.server.warm_up import warm_up
+from packwell.store import Registration, Scanned, Served, Store, check_name, model_folders
 from packwell.store.memory_budget import MemoryBudget
-from packwell.store.records import choose_version, default_version
+from packwell.store.records import choose_version
+from packwell.store.repository import FolderAbsent
 
 # How long an idle worker may keep in memory what another has deleted.
 _REFRESH_SECONDS = 0.5
 _REFRESH_SECONDS_UNDER_BUDGET = 0.05
 # With more models the server is ready at once, and loads them on demand or in the background.
 _RESTORED_BEFORE_READY = 100
+# Warm-ups that take longer go on behind a server that is ready.
+_WARM_UP_SECONDS_BEFORE_READY = 10
+_RESCAN_SECONDS = 1  # while the model folder is absent
 
 
 class Description(NamedTuple):
@@ -69,7 +75,7 @@ class ModelManager:
         self._folder, self._executor, self._tick = settings.models, executor, tick
         self._max_request_bytes, self._is_first_worker = settings.max_request_bytes, worker == 0
         self._failure: Exception | None = None
-        self._refused: list[Scanned] = []
+        self._refused: dict[str, list[Scanned]] = {}
         self._scanned, self._ready, self._restored, self._closed = (
             threading.Event() for _ in range(4)
         )
@@ -86,6 +92,7 @@ class ModelManager:
         return self._ready.is_set() and not self._failure
 
     def wait_until_ready(self) -> None:
+        """Wait for the start, and raise the reason if it has left the server not ready."""
         self._ready.wait()
         if self._failure:
             raise self._failure
@@ -121,31 +128,29 @@ class ModelManager:
             yield served
 
     def describe(self, name: str, version: int | None) -> Description:
-        """Without `version`, it is the one that would answer."""
+        """Describe a version, by default the one that would answer, and list those in service."""
         self._scanned.wait()
-        try:
-            versions = self.store.registrations(name=name)
-        except NotFound as error:
-            raise self._explained(error, name, None) from None
-        return Description.of(versions, version or default_version(versions).version)
+        record, registry = self._registration(name, version), self.store.registrar.registry
+        return Description(record, registry.versions(name, only_loaded=record.loaded))
 
     def check_ready(self, name: str, version: int | None) -> None:
         if not self._scanned.is_set():
             raise InvalidState("the server is still reading --models")
-        record = self.describe(name, version).registration
+        record = self._registration(name, version)
+        if record.failure:
+            raise InvalidState(record.failure)
         if not record.ready:
-            raise InvalidState(record.failure or f"{record.kind} {record.name!r} is unloaded")
+            raise InvalidState(f"{record.kind} {record.label!r} is unavailable: {record.reason}")
 
     def index(self, after: str = "", limit: int | None = None) -> list[IndexEntry]:
         """A page has all versions of the `limit` names that follow `after`."""
         entries = [
-            IndexEntry(r.name, r.version, r.ready, r.failure or ("" if r.loaded else "unloaded"))
-            for r in self.store.registrations(after=after, limit=limit)
+            IndexEntry(record.name, record.version, record.ready, record.reason)
+            for record in self.store.registrations(after=after, limit=limit)
         ]
         entries += [
-            IndexEntry(file.name, file.version, False, _reason(file))
-            for file in self._refused_files()
-            if file.name > after
+            IndexEntry(_printable(file.name), file.version, False, _reason(file))
+            for file in self._refused_files(name for name in list(self._refused) if name > after)
         ]
         if limit is None:
             return entries
@@ -156,50 +161,68 @@ class ModelManager:
         """Serve a name: from the files that are given, or else after looking in `--models`."""
         check_name(name)
         request = LoadRequest(parameters)
-        if request.models:
-            self._replace_versions(name, request.models)
-        is_from_folder = not request.models and self._load_from_folder(name, parameters)
-        if (config := request.config) and not is_from_folder:
-            models = [r for r in self.store.registrations(name=name) if r.kind == "model"]
-            self.store.registrar.configure(models, config)
-            _log_config(name, list(config.problems), config.ignored)
-        self.store.load(name)
-        self._warm_up(self.store.registrations(name=name))
+        if request.models or not self._load_from_folder(name, request):
+            self._load_from_store(name, request)
+        for record in self.store.registrations(name=name):
+            self._warm_up(record)
 
-    def _load_from_folder(self, name: str, parameters: Mapping[str, Any]) -> bool:
+    def _load_from_folder(self, name: str, request: LoadRequest) -> bool:
+        """Serve a name as `--models` has it. Return whether that has any file for it."""
         if not self._folder:
             return False
-        results = self.store.sync_models(self._folder, only=name, config=parameters.get("config"))
+        results = self.store.sync_models(self._folder, only=name, config=request.config)
+        self._note_refused([name], results)
         for result in results:
-            _log_config(name, result.config_errors, result.ignored_fields)
+            _log_config(result)
+        for result in results:
             if result.error:
                 raise result.error
-            if result.reason and not self.store.registrar.registry.registrations(name):
-                raise UnsupportedParameter(f"model {name!r}: {result.reason}")
-        return any(result.path and not result.reason for result in results)
+        if any(result.path and not result.reason for result in results):
+            self.store.load(name)
+            return True
+        if results and not self.store.registrar.registry.highest(name):
+            raise UnsupportedParameter(f"model {name!r}: {results[0].reason}")
+        return False
 
-    def _replace_versions(self, name: str, files: Mapping[int, bytes]) -> None:
-        before = self.store.registrar.registry.registrations(name)
-        cache = before[-1].cache if before else DEFAULT_CACHE
-        for version, content in sorted(files.items()):
-            self.store.put_model(name, content, cache=cache, version=version)
-        for record in before:
-            if record.version not in files:
-                self.store.delete(name, kind="model", version=record.version)
+    def _load_from_store(self, name: str, request: LoadRequest) -> None:
+        config = request.checked_config(self.store.registrar.registry.name_record(name).config)
+        if request.models:  # The configuration came with them, so it is theirs whatever its name.
+            self.store.load_files(name, request.models, config)
+        else:
+            if request.config:
+                request.config.parsed.check_name(name)
+            self.store.load(name, config)
+        if request.config:
+            _log_ignored(name, request.config.parsed.ignored)
 
-    def _refused_files(self) -> list[Scanned]:
-        """The files of `--models` that failed at start, and that nothing serves in place of."""
-        if not self._refused:
+    def _registration(self, name: str, version: int | None) -> Registration:
+        try:
+            return self.store.registration(name, version)
+        except NotFound as error:
+            raise self._explained(error, name, version) from None
+
+    def _note_refused(self, names: Iterable[str], results: Iterable[Scanned]) -> None:
+        """Keep what a scan has refused, in place of what was known of `names`."""
+        refused = defaultdict(list)
+        for result in filter(_reason, results):
+            refused[result.name].append(result)
+        for name in set(names) - refused.keys():
+            self._refused.pop(name, None)
+        self._refused.update(refused)
+
+    def _refused_files(self, names: Iterable[str]) -> list[Scanned]:
+        """Return these names' refused files in `--models`, unless the store has their versions."""
+        refused = [file for name in names for file in self._refused.get(name, ())]
+        if not refused:
             return []
-        registered = self.store.registrar.registry.existing(
-            [(f.name, f.version) for f in self._refused]
-        )
-        return [file for file in self._refused if (file.name, file.version) not in registered]
+        registry = self.store.registrar.registry
+        registered = registry.existing([(_printable(file.name), file.version) for file in refused])
+        return [file for file in refused if (file.name, file.version) not in registered]
 
     def _explained(self, error: NotFound, name: str, version: int | None) -> NotFound:
         """Add the reason why that name's file in `--models` was refused."""
-        for file in self._refused_files():
-            if file.name == name and version in (None, file.version):
+        for file in reversed(self._refused_files([name])):
+            if version in (None, file.version):
                 return NotFound(
                     f"{error}; its file in --models was refused at start: {_reason(file)}"
                 )
@@ -209,9 +232,9 @@ class ModelManager:
         try:
             self._restore()
         except Exception as error:
-            unforeseen, is_ready = not isinstance(error, Error), self._ready.is_set()
+            is_unforeseen, is_ready = not isinstance(error, Error), self.ready
             message = "cannot restore" if is_ready else "cannot become ready"
-            event(logging.ERROR, message, exc_info=unforeseen, error=str(error))
+            event(logging.ERROR, message, exc_info=is_unforeseen, error=str(error))
             self._failure = None if is_ready else error
         for each in (self._scanned, self._restored, self._ready):
             each.set()
@@ -227,54 +250,95 @@ class ModelManager:
                 event(logging.ERROR, "cannot refresh", exc_info=True)
 
     def _restore(self) -> None:
-        if self._folder:
-            results = self.store.sync_models(self._folder)
-            self._refused = [result for result in results if _reason(result)]
-            _log_scan(results)
-            for each in results if self._is_first_worker else ():
-                _log_config(each.name, each.config_errors, each.ignored_fields)
-            if not any(result.path and not result.reason for result in results):
-                event(logging.WARNING, "no models found", folder=str(self._folder))
+        """Read `--models`, and restore the store. Without the folder, what is stored is served."""
+        has_folder = self._scan()
         self._scanned.set()
-        if is_large := self.store.states()["model", "ready"] > _RESTORED_BEFORE_READY:
-            self._announce_ready()
+        if self._folder and not has_folder:
+            event(logging.ERROR, "cannot become ready", error=str(self._failure))
             self._ready.set()
+            has_folder = self._wait_for(self._folder)
+        if has_folder:
+            self._restore_stored()
+
+    def _wait_for(self, folder: Path) -> bool:
+        """Scan again whenever the folder or the store has changed, and then come to rest.
+
+        Return True once the folder is back, or False if the server closes first.
+        """
+        previous = scanned = None
+        while not self._closed.wait(_RESCAN_SECONDS):
+            state = model_folders.outline(folder), self.store.registrar.registry.published[0]
+            if previous and state[0] == previous[0] and state != scanned:
+                if self._scan():
+                    return True
+                scanned = state
+            previous = state
+        return False
+
+    def _scan(self) -> bool:
+        """Make the store agree with `--models`. Return False if that folder is absent."""
+        if not self._folder:
+            return True
+        try:
+            results = self.store.sync_models(self._folder)
+        except FolderAbsent as error:
+            self._failure = error
+            return False
+        self._note_refused(list(self._refused), results)
+        _log_scan(results)
+        for result in results if self._is_first_worker else ():
+            _log_config(result)
+        if not any(result.path and not result.reason for result in results):
+            event(logging.WARNING, "no models found", folder=str(self._folder))
+        return True
+
+    def _restore_stored(self) -> None:
+        if is_large := self.store.states()["model", "ready"] > _RESTORED_BEFORE_READY:
+            self._become_ready()
         # One damaged operator must not take the others out of service, so it is only logged.
         for failed in self.store.restore_all():
             event(logging.ERROR, "cannot restore", name=failed.name, error=failed.failure)
-        self._warm_up(
-            [] if self.store.budget else [r for r in self.store.registrations() if r.ready]
-        )
+        warming = threading.Thread(target=self._warm_up_all, name="packwell-warm-up", daemon=True)
+        warming.start()
         if not is_large:
-            self._announce_ready()
+            warming.join(_WARM_UP_SECONDS_BEFORE_READY)
+            self._become_ready()
+        warming.join()
 
-    def _warm_up(self, records: Iterable[Registration]) -> None:
-        for record in records:
-            for sample in record.config.get("warm_ups", ()) if record.in_policy else ():
-                fields = {"name": record.name, "version": record.version, "sample": sample["name"]}
-                try:
-                    inputs = warm_up_inputs(record, sample, self._max_request_bytes)
-                    with self.store.running(record.name, record.version) as served:
-                        for _ in range(sample["count"]):
-                            self._executor.run(served, InferenceRequest(inputs))
-                    event(logging.INFO, "warmed up", exc_info=False, **fields)
-                except Error as error:
-                    event(logging.ERROR, "warm-up failed", False, error=str(error), **fields)
+    def _warm_up_all(self) -> None:
+        for record in [] if self.store.budget else self.store.registrations():
+            if not self._closed.is_set():
+                self._warm_up(record)
 
-    def _announce_ready(self) -> None:
+    def _warm_up(self, record: Registration) -> None:
+        if record.ready:
+            warm_up(self.store, self._executor, record, self._max_request_bytes)
+
+    def _become_ready(self) -> None:
         self._tick()
         event(logging.INFO, "ready", threads=self._executor.pool.threads, target=target_name())
+        self._failure = None
+        self._ready.set()
 
 
 def _reason(result: Scanned) -> str:
-    return str(result.error or result.reason)
+    return _printable(str(result.error or result.reason))
 
 
-def _log_config(name: str, errors: Sequence[str], ignored: Sequence[str]) -> None:
-    for error in errors:
-        event(logging.ERROR, "bad configuration", name=name, error=error)
-    if ignored:
-        event(logging.WARNING, "fields have no effect", name=name, fields=list(ignored))
+def _printable(text: str) -> str:
+    """Escape the bytes of a file's name that are not UTF-8, which no answer could carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _log_config(result: Scanned) -> None:
+    if result.config_error:
+        event(logging.ERROR, "bad configuration", name=result.name, error=result.config_error)
+    _log_ignored(result.name, result.ignored_fields)
+
+
+def _log_ignored(name: str, fields: Iterable[str]) -> None:
+    if names := list(fields):
+        event(logging.WARNING, "fields have no effect", name=name, fields=names)
 
 
 def _log_scan(results: Iterable[Scanned]) -> None:

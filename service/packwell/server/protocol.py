@@ -9,9 +9,10 @@ from packwell import __version__
 from packwell.operators import TensorSpec
 from packwell.server.metrics.recorder import Series
 from packwell.server.model_manager import IndexEntry
-from packwell.server.signature import is_batched, outer_specs
+from packwell.server.signature import outer_specs
 from packwell.store import Registration
-from packwell.store.model_config import ANY_BATCH, Side
+from packwell.store.model_config import ModelConfig
+from packwell.store.signature import ServedTensor
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.tensors import describe
 
@@ -71,16 +72,19 @@ def model_metadata(record: Registration, versions: Iterable[int]) -> ModelMetada
 
 
 def model_config(record: Registration) -> dict[str, Any]:
-    return {
+    config, signature = record.config or ModelConfig(), record.signature
+    described = {
         "name": record.name,
-        "platform": _platform(record),
+        "platform": config.platform or _platform(record),
         "backend": "packwell",
-        "version_policy": {"all": {}},
-        "max_batch_size": record.config.get("max_batch_size", ANY_BATCH * is_batched(record)),
-        "input": _tensor_configs(record, "input"),
-        "output": _tensor_configs(record, "output"),
-        **record.config.get("reported", {}),
+        "version_policy": config.policy.to_triton(),
+        "max_batch_size": signature.max_batch_size,
+        "input": list(map(_tensor_config, signature.inputs.values())),
+        "output": list(map(_tensor_config, signature.outputs.values())),
     }
+    if config.default_model_filename:
+        described["default_model_filename"] = config.default_model_filename
+    return described
 
 
 def index(entries: Iterable[IndexEntry], only_ready: bool) -> list[IndexRow]:
@@ -118,13 +122,16 @@ def _platform(record: Registration) -> str:
     return "onnx_onnxv1" if record.kind == "model" else "packwell_operator"
 
 
-def _tensor_configs(record: Registration, side: Side) -> list[dict[str, Any]]:
-    batch, listed, made = is_batched(record), record.config.get(side, {}), []
-    for name, dtype, shape in outer_specs(record, side):
-        own: dict[str, Any] = dict(listed.get(name, {}))
-        tensor: dict[str, Any] = {"name": name, "data_type": f"TYPE_{datatype_of(dtype)}"}
-        tensor["dims"] = shape[batch:]
-        if "reshape" in own:
-            tensor["reshape"] = {"shape": own["reshape"][batch:]}
-        made.append(tensor | {key: own[key] for key in ("format", "label_filename") if key in own})
-    return made
+def _tensor_config(tensor: ServedTensor) -> dict[str, Any]:
+    first_dim = 1 if tensor.has_batch else 0
+    described: dict[str, Any] = {
+        "name": tensor.name,
+        "data_type": f"TYPE_{datatype_of(tensor.dtype)}",
+        "dims": tensor.shape[first_dim:],
+    }
+    if tensor.model_shape:
+        described["reshape"] = {"shape": tensor.model_shape[first_dim:]}
+    for field in ("format", "optional", "label_filename"):
+        if tensor.listed and (value := getattr(tensor.listed, field)):
+            described[field] = value
+    return described

@@ -31,6 +31,8 @@ class AdapterRequest:
 
     def base(self) -> Registration:
         try:
+            if self._version is None:
+                return self._registrar.registry.default_version(self._name, "model")
             return self._registrar.registry.named(self._name, "model", self._version)[-1]
         except NotFound as error:
             raise NotFound(f"the adapter's base is missing: {error}") from None

@@ -140,7 +140,7 @@ class Caches:
 
     def _folder(self, name: str) -> str:
         check_name(name, "cache name")
-        folder = self._registry.cache_folders().get(name)
+        folder = self._registry.cache_folders(name).get(name)
         if folder is None:
             raise NotFound(f"there is no cache named {name!r}")
         return folder

@@ -12,7 +12,7 @@ import numpy as np
 from packwell.cache import Entry, EntrySource
 from packwell.cache.sessions import release_all
 from packwell.graph import Model
-from packwell.operators import Operator, Source, create
+from packwell.operators import Operator, Source, TensorSpec, create
 from packwell.store.blobs import BlobStore
 from packwell.store.records import EntryUse
 
@@ -33,6 +33,10 @@ class Built:
     @property
     def tables(self) -> tuple[Entry, ...]:
         return self.runner.tables if isinstance(self.runner, Model) else ()
+
+    @property
+    def defaults(self) -> tuple[TensorSpec, ...]:
+        return self.runner.defaults if isinstance(self.runner, Model) else ()
 
     @property
     def uses(self) -> dict[str, tuple[EntryUse, ...]]:

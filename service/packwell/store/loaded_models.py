@@ -14,7 +14,7 @@ from packwell.cache.mapping import mapping_count
 from packwell.errors import Error, InvalidState, NotFound, TooLarge, Unavailable
 from packwell.locks import fork_safe_lock
 from packwell.store.memory_budget import MemoryBudget
-from packwell.store.records import Registration, Served, default_version
+from packwell.store.records import Registration, Served, Withheld
 from packwell.store.registry import Registry
 
 # Linux allows a process 65,530 by default, and its code and heaps need some.
@@ -151,6 +151,12 @@ class LoadedModels:
             return replace(registration, failure=str(error))
         return registration
 
+    def forget_failures(self, serials: Iterable[int]) -> None:
+        """Let the next use of these registrations try to restore them again."""
+        with self._lock:
+            for serial in serials:
+                self._failures.pop(serial, None)
+
     def failed(self) -> list[Registration]:
         """Those that are sound in the registry, and that this process could not restore."""
         self.synchronize()
@@ -203,9 +209,15 @@ class LoadedModels:
             return served, had_it
 
     def _choose(self, name: str, version: int | None) -> Registration:
-        if (found := default_version(self._registry.named(name, version=version))).loaded:
+        if version is None:
+            found = self._registry.default_version(name)
+        else:
+            (found,) = self._registry.named(name, version=version)
+        if found.loaded:
             return found
-        raise NotFound(f"{found.kind} {name!r} is unloaded; load it first")
+        if found.withheld == {Withheld.UNLOADED}:
+            raise NotFound(f"{found.kind} {name!r} is unloaded; load it first")
+        raise NotFound(f"{found.kind} {found.label!r} is unavailable: {found.reason}")
 
     def _serve(self, registration: Registration, generation: int) -> Served:
         serial = registration.serial

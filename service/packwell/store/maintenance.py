@@ -14,9 +14,10 @@ from packwell.graph import Model
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
+from packwell.store import folder_files
 from packwell.store.blobs import DamagedSource
 from packwell.store.loaded_models import RegistrationRemoved
-from packwell.store.records import Registration, Scanned
+from packwell.store.records import Registration, Scanned, Withheld
 from packwell.store.registry import FILE
 from packwell.store.store import Store
 
@@ -154,8 +155,10 @@ def pack(
     names = tuple(dict.fromkeys(map(target_name, targets))) or (target_name(),)
     with Store(path, target=names[0]) as store:
         scanned = [] if models is None else store.sync_models(Path(models), progress=progress)
-        if failures := [(each.path, each.error) for each in scanned if each.error]:
+        if failures := [(each.path or each.name, each.error) for each in scanned if each.error]:
             raise type(failures[0][1])("\n".join(f"{file}: {error}" for file, error in failures))
+        if models is not None and not finalize:  # Finalizing would make the deletion a loss.
+            _delete_versions_without_files(store)
         steps = [
             (each, target) for target in with_extensions(names) for each in store.registrations()
         ]
@@ -169,6 +172,13 @@ def pack(
         stats = store.caches.seal()
         store.registrar.directory.seal()
     return Packed(scanned, names, stats)
+
+
+def _delete_versions_without_files(store: Store) -> None:
+    for each in store.registrations():
+        is_gone = Withheld.FILE_GONE in each.withheld
+        if is_gone and folder_files.could_bring_back(store.registrar, each):
+            store.delete(each.name, version=each.version)
 
 
 def _pack_for(store: Store, registration: Registration, target: str) -> None:

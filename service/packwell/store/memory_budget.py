@@ -1,7 +1,7 @@
 """The memory budget: which registrations are loaded, in all workers together, and which must go."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,11 +15,14 @@ _ROWS = 1 << 20
 _MOST_MODELS = 1 << 16
 _CHUNK = 64  # of a model's entries, in one row
 _LOGGED = 1 << 12  # the latest removals, for workers to catch up with
-_POLL_SECONDS = 0.001
+_POLL_SECONDS = 0.002
 _FREE = 1  # A removed model's row looks as if it ran, so that it is never chosen.
 
-_HELD, _REMOVALS, _EVICTIONS, _EPOCH = range(4)  # the totals
-_USED_NS, _RUNS, _SERIAL, _CACHE = range(4)  # a model's row
+_HELD, _REMOVALS, _EVICTIONS, _EPOCH, _ALL_RUNS = range(5)  # the totals
+# The first waiter: since when it waits, its turn's number, the runs that are left of those which
+# it found under way, and the bytes that are kept for it.
+_SINCE_NS, _TURN, _EARLIER_RUNS, _RESERVED = range(4)
+_USED_NS, _RUNS, _SERIAL, _CACHE, _DRAINING = range(5)  # a model's row
 _REFERENCES, _BYTES = range(2)  # an entry's row
 
 
@@ -30,18 +33,30 @@ class BudgetStats(NamedTuple):
     evictions: int
 
 
+class _Run(NamedTuple):
+    row: int
+    serial: int
+    epoch: int
+    turn: int
+
+
 class MemoryBudget:
     """Bounds the bytes of the entries that loaded registrations hold. Make it before the fork.
 
     A registration is loaded from its first `running` until it is evicted or forgotten. Each worker
     builds its own objects for it, and drops them when `removed_since` names it.
+
+    A cold registration waits if running ones hold the room that it needs. That stops nobody else,
+    until the runs that it found under way have ended. If later runs then hold its room, their
+    models are drained: these alone start no new run, so that the first waiter cannot starve.
     """
 
     def __init__(self, limit: int, workers: int = 1) -> None:
         self.limit = limit
-        self._lock, self._turn = (SharedLock(shared=workers > 1) for _ in range(2))
-        self._totals, self._log, self._joined = map(shared_words, (4, _LOGGED, workers))
-        self._models, self._uses = SharedTable(_MOST_MODELS, 4, 24), SharedTable(_ROWS, _CHUNK, 32)
+        self._lock = SharedLock(shared=workers > 1)
+        self._totals, self._waiter = shared_words(5), shared_words(4)
+        self._log, self._joined = shared_words(_LOGGED), shared_words(workers)
+        self._models, self._uses = SharedTable(_MOST_MODELS, 5, 24), SharedTable(_ROWS, _CHUNK, 32)
         self._entries, self._saved = SharedTable(_ROWS, 2, 88), SharedTable(_MOST_MODELS, 1)
 
     def join(self, worker: int) -> None:
@@ -50,7 +65,8 @@ class MemoryBudget:
             if self._joined[worker]:
                 for table in (self._models, self._uses, self._entries, self._saved):
                     table.clear()
-                self._totals[_HELD] = 0
+                self._totals[_HELD] = self._totals[_ALL_RUNS] = 0
+                self._end_turn()
                 self._totals[_EPOCH] += 1
                 self._totals[_REMOVALS] += _LOGGED + 1
             self._joined[worker] = 1
@@ -66,22 +82,12 @@ class MemoryBudget:
     @contextmanager
     def running(self, registration: Registration) -> Iterator[None]:
         """Keep it loaded during the block. If runs hold the room that it needs, wait for them."""
-        with self._turn:  # No run starts while one waits, or it might wait for ever.
-            with self._lock:
-                row = self._models.find(str(registration.serial)) or self._admit(registration)
-                self._models[row][_RUNS] += 1
-                epoch, fits = self._totals[_EPOCH], self._make_room()
-            while not fits:
-                time.sleep(_POLL_SECONDS)
-                with self._lock:
-                    fits = self._make_room()
+        run = self._start_run(registration)
         try:
             yield
         finally:
             with self._lock:
-                model = self._models[row]
-                if self._totals[_EPOCH] == epoch and model[_SERIAL] == registration.serial:
-                    model[_RUNS], model[_USED_NS] = max(0, model[_RUNS] - 1), time.monotonic_ns()
+                self._end_run(run)
 
     def holds(self, serial: int) -> bool:
         with self._lock:
@@ -109,10 +115,10 @@ class MemoryBudget:
 
     def stats(self) -> BudgetStats:
         with self._lock:
-            totals = self._totals
-            return BudgetStats(
-                self.limit, min(totals[_HELD], self.limit), len(self._models), totals[_EVICTIONS]
-            )
+            models = len(self._models)
+            if self._waiter[_SINCE_NS]:  # The one for which room is being made counts too.
+                models += 1
+            return BudgetStats(self.limit, self._totals[_HELD], models, self._totals[_EVICTIONS])
 
     def references(self, cache: str, keys: Collection[str]) -> dict[str, int]:
         with self._lock:
@@ -125,8 +131,98 @@ class MemoryBudget:
             row = self._saved.find(cache)
             return self._saved[row][0] if row else 0
 
-    def _admit(self, registration: Registration) -> int:
+    def _start_run(self, registration: Registration) -> _Run:
+        since = time.monotonic_ns()
+        try:
+            while True:
+                with self._lock:
+                    if row := self._row_for_run(registration, since):
+                        self._models[row][_RUNS] += 1
+                        self._totals[_ALL_RUNS] += 1
+                        self._make_room()
+                        self._leave_queue(since)
+                        return _Run(
+                            row, registration.serial, self._totals[_EPOCH], self._waiter[_TURN]
+                        )
+                time.sleep(_POLL_SECONDS)
+        except BaseException:
+            with self._lock:
+                self._leave_queue(since)
+            raise
+
+    def _end_run(self, run: _Run) -> None:
+        if self._totals[_EPOCH] != run.epoch:
+            return
+        self._totals[_ALL_RUNS] -= 1
+        if self._waiter[_SINCE_NS] and self._waiter[_TURN] != run.turn:
+            self._waiter[_EARLIER_RUNS] -= 1
+        if (model := self._models[run.row])[_SERIAL] == run.serial:
+            model[_RUNS], model[_USED_NS] = max(0, model[_RUNS] - 1), time.monotonic_ns()
+
+    def _row_for_run(self, registration: Registration, since: int) -> int:
+        """Return the registration's row if it may run now, admitting it if need be, or else 0."""
+        is_first = self._waiter[_SINCE_NS] == since
+        if row := self._models.find(str(registration.serial)):
+            return row if is_first or not self._models[row][_DRAINING] else 0
         self.check(registration)
+        cache = self._saved.add(registration.cache)
+        own = {f"{cache} {key}": nbytes for key, nbytes, _ in registration.uses}
+        reserved = 0 if is_first else self._waiter[_RESERVED]
+        if self._totals[_HELD] + sum(own.values()) + reserved <= self.limit:
+            return self._admit(registration)
+        running = self._running_rows()
+        staying = [row for row in running if not self._models[row][_DRAINING]]
+        has_room = self._bytes_with(own, running) <= self.limit
+        if has_room and (not reserved or self._bytes_with(own, staying) + reserved <= self.limit):
+            return self._admit(registration)
+        self._wait_in_queue(since, own, staying)
+        return 0
+
+    def _wait_in_queue(self, since: int, own: Mapping[str, int], staying: list[int]) -> None:
+        """Become the first waiter if none is older. Once it is due, drain what holds its room."""
+        waiter = self._waiter
+        if not waiter[_SINCE_NS] or since < waiter[_SINCE_NS]:
+            self._end_turn()
+            waiter[_SINCE_NS], waiter[_EARLIER_RUNS] = since, self._totals[_ALL_RUNS]
+            waiter[_TURN] += 1
+        elif waiter[_SINCE_NS] == since and not waiter[_EARLIER_RUNS]:
+            staying.sort(key=lambda row: self._bytes_with(own, [row]))
+            while self._bytes_with(own, staying) > self.limit:
+                self._models[staying.pop()][_DRAINING] = 1
+            waiter[_RESERVED] = self._bytes_with(own, staying) - self._bytes_with({}, staying)
+
+    def _leave_queue(self, since: int) -> None:
+        if self._waiter[_SINCE_NS] == since:
+            self._end_turn()
+
+    def _end_turn(self) -> None:
+        self._waiter[_SINCE_NS] = self._waiter[_RESERVED] = 0
+        self._models.cells()[:, _DRAINING] = 0
+
+    def _running_rows(self) -> list[int]:
+        models = self._models.cells()
+        return list(np.flatnonzero((models[:, _RUNS] > 0) & (models[:, _SERIAL] > 0)).tolist())
+
+    def _bytes_with(self, own: Mapping[str, int], models: Collection[int]) -> int:
+        """Return the bytes of the entries in `own` and those of these models, each counted once."""
+        held = {entry for row in models for entry in self._entries_of(row)}
+        if not held:
+            return sum(own.values())
+        others = (nbytes for key, nbytes in own.items() if self._entries.find(key) not in held)
+        return sum(self._entries[entry][_BYTES] for entry in held) + sum(others)
+
+    def _chunks_of(self, row: int) -> Iterator[int]:
+        serial, start = self._models[row][_SERIAL], 0
+        while chunk := self._uses.find(f"{serial} {start}"):
+            yield chunk
+            start += _CHUNK
+
+    def _entries_of(self, row: int) -> list[int]:
+        return [
+            used for chunk in self._chunks_of(row) for used in self._uses[chunk].tolist() if used
+        ]
+
+    def _admit(self, registration: Registration) -> int:
         serial, cache, rows = registration.serial, self._saved.add(registration.cache), []
         for key, nbytes, _ in registration.uses:
             rows.append(row := self._entries.add(f"{cache} {key}"))
@@ -144,8 +240,8 @@ class MemoryBudget:
         model[_SERIAL], model[_CACHE] = serial, cache
         return row
 
-    def _make_room(self) -> bool:
-        """Evict idle models, least recently used first. Return whether that was enough."""
+    def _make_room(self) -> None:
+        """Evict idle models, least recently used first, until the rest fit."""
         while (
             self._totals[_HELD] > self.limit
             or len(self._models) == _MOST_MODELS
@@ -153,24 +249,22 @@ class MemoryBudget:
         ):
             models = self._models.cells()[1:]
             if not len(idle := np.flatnonzero(models[:, _RUNS] == 0)):
-                return False
+                return
             self._remove(1 + int(idle[models[idle, _USED_NS].argmin()]))
             self._totals[_EVICTIONS] += 1
-        return True
 
     def _remove(self, row: int) -> None:
-        model, start = self._models[row], 0
-        while chunk := self._uses.find(f"{model[_SERIAL]} {start}"):
-            for used in filter(None, self._uses[chunk].tolist()):
-                entry = self._entries[used]
-                entry[_REFERENCES] -= 1
-                if entry[_REFERENCES]:
-                    self._saved[model[_CACHE]][0] -= entry[_BYTES]
-                else:
-                    self._totals[_HELD] -= entry[_BYTES]
-                    self._entries.remove(used)
+        model = self._models[row]
+        for used in self._entries_of(row):
+            entry = self._entries[used]
+            entry[_REFERENCES] -= 1
+            if entry[_REFERENCES]:
+                self._saved[model[_CACHE]][0] -= entry[_BYTES]
+            else:
+                self._totals[_HELD] -= entry[_BYTES]
+                self._entries.remove(used)
+        for chunk in list(self._chunks_of(row)):
             self._uses.remove(chunk)
-            start += _CHUNK
         self._log[self.removals % _LOGGED] = model[_SERIAL]
         self._totals[_REMOVALS] += 1
         model[_RUNS], model[_SERIAL] = _FREE, 0

@@ -1,39 +1,90 @@
-"""What a Triton configuration changes about serving a registration, as the registry keeps it."""
+"""A model's Triton configuration as the store keeps it. It holds for all versions of a name."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
 
 Side = Literal["input", "output"]
 ANY_BATCH = (1 << 31) - 1
 """The protocol's largest `max_batch_size`. The limits on bytes and work bound a batch."""
 
 
-class TensorConfig(TypedDict):
-    shape: list[int]
-    """In requests and answers, with the batch."""
-    reshape: NotRequired[list[int]]
-    """In the model, with the batch."""
-    format: NotRequired[str]
-    label_filename: NotRequired[str]
-    labels: NotRequired[list[str]]
+@dataclass(frozen=True)
+class VersionPolicy:
+    """Selects the `latest` few versions, or the `specific` ones. With neither, it selects all."""
+
+    latest: int | None = None
+    specific: tuple[int, ...] | None = None
+
+    def select(self, versions: Collection[int]) -> set[int]:
+        if self.specific is not None:
+            return set(versions).intersection(self.specific)
+        if self.latest is not None:
+            return set(sorted(versions)[-self.latest :])
+        return set(versions)
+
+    def to_triton(self) -> dict[str, Any]:
+        if self.specific is not None:
+            return {"specific": {"versions": list(self.specific)}}
+        if self.latest is not None:
+            return {"latest": {"num_versions": self.latest}}
+        return {"all": {}}
 
 
-class WarmUpInput(TypedDict):
-    shape: list[int]
-    data: str
-    """One of "zero" and "random", or the elements in hexadecimal."""
+@dataclass(frozen=True)
+class TensorConfig:
+    """An input or an output that a configuration lists. Its shapes leave the batch out."""
+
+    name: str
+    dims: tuple[int, ...] = ()
+    reshape: tuple[int, ...] | None = None
+    data_type: str = ""
+    format: str = ""
+    optional: bool = False
+    label_filename: str = ""
 
 
-class WarmUp(TypedDict):
+@dataclass(frozen=True)
+class WarmUpInput:
+    """An input of a warm-up. Its elements are those of `file`, or else random, or else zeros."""
+
+    name: str
+    dims: tuple[int, ...]
+    data_type: str = ""
+    random: bool = False
+    file: str = ""
+
+
+@dataclass(frozen=True)
+class WarmUp:
     name: str
     count: int
-    inputs: dict[str, WarmUpInput]
+    batch_size: int
+    inputs: tuple[WarmUpInput, ...]
 
 
-class ModelConfig(TypedDict, total=False):
-    reported: dict[str, Any]
-    """Fields that the configuration route gives back as they were written."""
-    outside_policy: bool
-    max_batch_size: int
-    input: dict[str, TensorConfig]
-    output: dict[str, TensorConfig]
-    warm_ups: list[WarmUp]
+@dataclass(frozen=True)
+class ModelConfig:
+    """The fields that have an effect, and the files that they name, each kept once."""
+
+    policy: VersionPolicy = VersionPolicy()
+    max_batch_size: int = 0
+    inputs: tuple[TensorConfig, ...] = ()
+    outputs: tuple[TensorConfig, ...] = ()
+    warm_ups: tuple[WarmUp, ...] = ()
+    platform: str = ""
+    default_model_filename: str = ""
+    label_files: dict[str, str] = field(default_factory=dict)
+    warm_up_files: dict[str, str] = field(default_factory=dict)
+    """The bytes that the warm-ups read of each file, in hexadecimal."""
+    from_folder: bool = False
+    """Whether it came from a `config.pbtxt` in the model folder, and so goes when that does."""
+    is_lost: bool = False
+    """Whether it stands for a configuration that was damaged beyond repair. No version fits it."""
+
+    @cached_property
+    def labels(self) -> dict[str, list[str]]:
+        """The lines of each label file."""
+        return {name: re.split(r"\r?\n", text) for name, text in self.label_files.items()}

@@ -1,98 +1,152 @@
 """Finds the models in a repository's folders, as Triton and KServe lay them out."""
 
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from packwell.errors import InvalidParameter
-from packwell.store import triton_config
+from packwell.errors import Error, InvalidParameter
+from packwell.store import config_parsing, triton_config
 from packwell.store.triton_config import TritonConfig
 from packwell.wire import adapter_files
 from packwell.wire.documents import brief
 
-_VERSION = re.compile(r"[1-9][0-9]*")
+_VERSION = re.compile(r"0|[1-9][0-9]*")
 
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """The files that may be each version of a name. None are listed for another runtime's model."""
+    """One model's folder, or a loose ONNX file. Nothing in it is read until it is asked for."""
 
     name: str
     path: Path
-    files: dict[int, list[Path]]
-    config: TritonConfig | None = None
+    is_mount: bool = False
+    """Whether it is the repository itself, whose name is that of a mount point."""
+
+    def places(self) -> dict[int, Path]:
+        """Return the folder of each version. Without version folders, it is version 1 itself."""
+        if not self.path.is_dir():
+            return {1: self.path}
+        found = {int(path.name): path for path in _visible(self.path) if _is_version(path)}
+        if self.is_mount:  # Its other folders, and any version's that has versions, are models.
+            return {number: path for number, path in found.items() if not _has_versions(path)}
+        if not found.keys() - {0} and (not found or _model_files(self.path)):
+            found[1] = self.path
+        return found
+
+    def files(self, named: str = "") -> dict[int, list[Path]]:
+        """Return the files that may be each version. `named` is the only file name that will do."""
+        if not self.path.is_dir():
+            return {1: [self.path]}
+        return {version: _model_files(path, named) for version, path in self.places().items()}
+
+    def config(self) -> TritonConfig | None:
+        if not self.has_config:
+            return None
+        content = self.read(triton_config.FILE, config_parsing.MOST_BYTES + 1)
+        return TritonConfig.from_text(content, from_folder=True)
+
+    def read(self, name: str, nbytes: int) -> bytes:
+        """Read up to `nbytes` of a file that a configuration names."""
+        folder = self.path if self.path.is_dir() else self.path.with_suffix("")
+        try:
+            check_regular(path := _inside(folder, name))
+            with path.open("rb") as file:
+                return file.read(nbytes)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InvalidParameter(f"cannot read {brief(name)}: {cause}") from error
+
+    @property
+    def has_config(self) -> bool:
+        # A link that leads nowhere is a configuration that cannot be read, not an absent one.
+        return os.path.lexists(self.path / triton_config.FILE)
 
     @property
     def has_files(self) -> bool:
-        return any(self.files.values())
+        with suppress(Error, OSError):
+            if any(self.files().values()):
+                return True
+            config = self.config()
+            if config and config.model_file and not config.other_runtime:
+                return any(self.files(config.model_file).values())
+        return False
 
     @property
-    def why_unsupported(self) -> str:
-        runtime = self.config and self.config.other_runtime
-        needs = f"it needs Triton's {brief(runtime)}, and " if runtime else ""
-        named = self.config and self.config.model_file
-        lacks = f"file {brief(named)}" if named and not runtime else "ONNX file"
-        return f"{needs}its folder has no {lacks}; packwell serves only ONNX models"
+    def has_adapters(self) -> bool:
+        with suppress(OSError):
+            return any(is_adapter(path) for paths in self.files().values() for path in paths)
+        return False
 
 
-def find(folder: Path, only: str | None, override: str | None) -> list[ModelFolder]:
-    """`override` is JSON to be read in place of any configuration."""
-    found = list(_scan(folder, override))
-    # One level deeper if need be: KServe's runtime links its storage into the folder.
-    if not any(each.has_files for each in found):
-        paths = (path for path in _visible(folder) if path.is_dir())
-        inner = [each for path in paths for each in _scan(path, override)]
-        found = inner if any(each.has_files for each in inner) else found
-    return [each for each in found if only in (None, each.name)]
+def find(folder: Path, only: str | None) -> list[ModelFolder] | None:
+    """Return the models, or those named `only`. None means that the folder has no model's file."""
+    roots = [folder]
+    if not _has_files(folder):
+        # One level deeper: KServe's runtime links its storage into the folder.
+        roots = [path for path in _visible(folder) if _is_folder(path)]
+        if not (roots := list(filter(_has_files, roots))):
+            return None
+    return [model for root in roots for model in scan(root, only)]
+
+
+def scan(folder: Path, only: str | None) -> Iterator[ModelFolder]:
+    """Yield what may be the models directly in a folder, whether or not they have files."""
+    own_name, has_own_versions = folder.absolute().name, False
+    for entry in _visible_names(folder):
+        may_be_own = only in (None, own_name) and _VERSION.fullmatch(entry)
+        if not may_be_own and only not in (None, entry, entry[: -len(".onnx")]):
+            continue
+        path = folder / entry
+        if not _is_folder(path):
+            if _is_onnx(path) and only in (None, path.stem):
+                yield ModelFolder(path.stem, path)
+        elif _is_version(path) and not _has_versions(path):
+            has_own_versions = True  # The folder is one model's, as KServe mounts it.
+        elif only in (None, entry):
+            yield ModelFolder(entry, path)
+    if has_own_versions and only in (None, own_name):
+        yield ModelFolder(own_name, folder, is_mount=True)
+
+
+def outline(folder: Path) -> list[tuple[Path, int, int]]:
+    """Return each model file's path, size and time, which change while a folder is filled."""
+    with suppress(OSError):
+        models = [model for model in find(folder, None) or () if model.has_files]
+        versions = (paths for model in models for paths in model.files().values())
+        places = {path.parent for paths in versions for path in paths}
+        stats = {file: file.lstat() for place in sorted(places) for file in _visible(place)}
+        return [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
+    return []
 
 
 def is_adapter(path: Path) -> bool:
     return path.name == adapter_files.CONFIG
 
 
-def _scan(folder: Path, override: str | None) -> Iterator[ModelFolder]:
-    own_versions = []
-    for path in _visible(folder):
-        if not path.is_dir():
-            if _is_onnx(path):
-                config = _config(path.with_suffix(""), override) if override else None
-                yield ModelFolder(path.stem, path, {1: [path]}, config)
-        elif versions := list(filter(_is_version, _visible(path))):
-            yield _model(path.name, path, {int(each.name): each for each in versions}, override)
-        elif _is_version(path):  # The folder is one model's, as KServe mounts it.
-            own_versions.append(path)
-        elif (model := _model(path.name, path, {1: path}, override)).has_files or model.config:
-            yield model
-    if own_versions:
-        places = {int(each.name): each for each in own_versions}
-        yield _model(folder.absolute().name, folder, places, override)
+def check_regular(path: Path) -> None:
+    """Refuse a pipe or a device, whose reading might never end."""
+    if path.exists() and not path.is_file():
+        raise InvalidParameter(f"{brief(path.name)} is not a regular file")
 
 
-def _model(name: str, path: Path, places: dict[int, Path], override: str | None) -> ModelFolder:
-    config = _config(path, override)
-    named = config.model_file if config and not config.other_runtime else ""
-    files = {version: _files(place, named) for version, place in places.items()}
-    return ModelFolder(name, path, files, config)
+def _has_files(folder: Path) -> bool:
+    with suppress(OSError):
+        return any(model.has_files for model in scan(folder, None))
+    return False
 
 
-def _config(folder: Path, override: str | None) -> TritonConfig | None:
-    if override is not None:
-        return TritonConfig.from_json(override, partial(_read, folder))
-    has_file = (folder / triton_config.FILE).exists()
-    return TritonConfig.from_file(partial(_read, folder)) if has_file else None
-
-
-def _files(place: Path, named: str) -> list[Path]:
-    every = _visible(place)
-    onnx = list(filter(_is_onnx, every))
-    files = (
-        [file for file in every if file.name == named]
-        or [file for file in onnx if file.name == "model.onnx"]
-        or onnx
-        or list(filter(is_adapter, every))
-    )
+def _model_files(place: Path, named: str = "") -> list[Path]:
+    if named:
+        path = _inside(place, named)
+        files = [path] if os.path.lexists(path) else []
+    else:
+        every = _visible(place)
+        onnx = list(filter(_is_onnx, every))
+        usual = [file for file in onnx if file.name == "model.onnx"]
+        files = usual or onnx or list(filter(is_adapter, every))
     # Triton keeps a model with external data as model.onnx/model.onnx.
     return [_within(file) if file.is_dir() else file for file in files]
 
@@ -101,31 +155,38 @@ def _within(folder: Path) -> Path:
     return own if (own := folder / folder.name).exists() else folder / "model.onnx"
 
 
-def _read(folder: Path, name: str) -> bytes:
+def _inside(folder: Path, name: str) -> Path:
     # A configuration may come with a request, and labels are sent back.
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise InvalidParameter(f"{brief(name)} is outside the model's folder")
-    try:
-        with (folder / name).open("rb") as file:
-            content = file.read(triton_config.MOST_BYTES + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise InvalidParameter(f"cannot read {brief(name)}: {cause}") from error
-    if len(content) > triton_config.MOST_BYTES:
-        raise InvalidParameter(f"{brief(name)} is past {triton_config.MOST_BYTES} bytes")
-    return content
+    return folder / name
 
 
 def _visible(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not path.name.startswith(".") and path.name != "lost+found"
-    )
+    return [folder / name for name in _visible_names(folder)]
+
+
+def _visible_names(folder: Path) -> list[str]:
+    names = os.listdir(folder)  # noqa: PTH208 - Making a path of each takes ten times as long.
+    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")
+
+
+def _is_folder(path: Path) -> bool:
+    """Say whether a path is a folder. One that cannot be looked at counts, and fails by itself."""
+    try:
+        return path.is_dir()
+    except OSError:
+        return not _is_onnx(path)
 
 
 def _is_version(path: Path) -> bool:
-    return bool(_VERSION.fullmatch(path.name)) and path.is_dir()
+    return bool(_VERSION.fullmatch(path.name)) and _is_folder(path)
+
+
+def _has_versions(folder: Path) -> bool:
+    with suppress(OSError):
+        return any(map(_is_version, _visible(folder)))
+    return False
 
 
 def _is_onnx(path: Path) -> bool:

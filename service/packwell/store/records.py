@@ -2,18 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from packwell.errors import Error, InvalidParameter, NotFound
 from packwell.graph import Model
 from packwell.operators import Operator, TensorSpec
 from packwell.store.model_config import ModelConfig
+from packwell.store.signature import ModelTensors, Signature, fit, unconfigured
 
 DEFAULT_CACHE = "default"
 MAX_VERSION = 2**63 - 1
 NAME_PATTERN = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}"
+_SHOWN_VERSIONS = 20
 
 NewVersion = int | Literal["next"] | None
 """A number, the one above the highest, or the highest. A name's first is 1."""
@@ -25,6 +29,24 @@ class EntryUse(NamedTuple):
     key: str
     bytes: int
     hit: bool
+
+
+class Withheld(StrEnum):
+    """Why a registration is stored and not served. The registry keeps these values."""
+
+    FILE_GONE = "file gone"
+    OVERRIDDEN = "overridden"
+    OUTSIDE_POLICY = "outside policy"
+    MISFIT = "misfit"
+    UNLOADED = "unloaded"
+
+
+_REASONS = {
+    Withheld.FILE_GONE: "its file is gone from the model folder; put it back, or delete it",
+    Withheld.OVERRIDDEN: "the files of a load serve in its place, until a load without files",
+    Withheld.OUTSIDE_POLICY: "it is outside the version policy",
+    Withheld.UNLOADED: "unloaded",
+}
 
 
 @dataclass(frozen=True)
@@ -46,12 +68,17 @@ class Registration:
     serial: int = 0
     """Unique in the store's history: a replacement gets a new one."""
     loaded: bool = True
+    """Whether it is in service. If it is not, `withheld` says why."""
     stamp: str | None = None
     """If it came from a model folder, how its files looked at the last scan."""
     failure: str | None = None
     """Why this process could not restore it."""
     tables: tuple[EntryUse, ...] = ()
-    config: ModelConfig = field(default_factory=ModelConfig)
+    config: ModelConfig | None = field(default=None, compare=False, repr=False)
+    """That of its name."""
+    defaults: tuple[TensorSpec, ...] = ()
+    """The further inputs for which a model has values of its own."""
+    withheld: frozenset[Withheld] = frozenset()
 
     @property
     def uses(self) -> tuple[EntryUse, ...]:
@@ -74,15 +101,46 @@ class Registration:
         return self.stamp is not None
 
     @property
-    def in_policy(self) -> bool:
-        """Whether it loads at start, and may answer a call that names no version."""
-        return not self.config.get("outside_policy")
+    def reason(self) -> str:
+        """Why it is not ready, or nothing if it is."""
+        if self.failure:
+            return self.failure
+        for cause in filter(self.withheld.__contains__, Withheld):
+            return _REASONS.get(cause) or f"it does not fit the configuration: {self.misfit}"
+        return ""
 
     @property
-    def has_batch_axis(self) -> bool:
-        """Whether every input and output starts with a free axis, and has more."""
-        specs = (*self.inputs, *self.outputs)
-        return all(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
+    def misfit(self) -> str:
+        """How it disagrees with its name's configuration, or nothing if it fits."""
+        return self._fitted if isinstance(self._fitted, str) else ""
+
+    @property
+    def signature(self) -> Signature:
+        """Its tensors as clients see them. One that does not fit is described as it is."""
+        return unconfigured(self._tensors) if isinstance(self._fitted, str) else self._fitted
+
+    def with_config(self, config: ModelConfig | None) -> Self:
+        return self if config is self.config else replace(self, config=config)
+
+    def withholding(self, cause: Withheld, is_withheld: bool = True) -> Self:
+        """Return it with this cause added or taken away."""
+        causes = self.withheld | {cause} if is_withheld else self.withheld - {cause}
+        if causes == self.withheld:
+            return self
+        return replace(self, withheld=causes, loaded=not causes)
+
+    @property
+    def _tensors(self) -> ModelTensors:
+        return ModelTensors(self.inputs, self.outputs, self.defaults)
+
+    @cached_property
+    def _fitted(self) -> Signature | str:
+        if self.config is None or self.failure:  # A lost record has no tensors to fit.
+            return unconfigured(self._tensors)
+        try:
+            return fit(self.config, self._tensors)
+        except InvalidParameter as error:
+            return str(error)
 
     @property
     def hits(self) -> int:
@@ -135,8 +193,8 @@ class Scanned:
     """One of "added", "replaced", "unchanged", "removed", "failed" and "unsupported"."""
     error: Error | None = None
     reason: str = ""
-    """Why it is unsupported: its folder is a model's, and holds no ONNX file."""
-    config_errors: tuple[str, ...] = ()
+    """Why it is not served, where that is no `error`: it is no ONNX model, or is not wanted."""
+    config_error: str = ""
     """What is wrong with the name's configuration. Only its first version has these two."""
     ignored_fields: tuple[str, ...] = ()
 
@@ -156,16 +214,18 @@ def check_version(version: NewVersion) -> None:
         raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
 
 
-def default_version(versions: Sequence[Registration]) -> Registration:
-    """The one that answers a call which names none: the highest loaded one within the policy."""
-    return max(versions, key=lambda each: (each.loaded, each.in_policy, each.version))
-
-
 def choose_version(versions: Sequence[Registration], version: int | None) -> Registration:
     """That version among the registrations of one name, or the highest for None."""
     for registration in reversed(versions):
         if version in (None, registration.version):
             return registration
-    numbers = ", ".join(str(registration.version) for registration in versions)
-    kind, name = versions[0].kind, versions[0].name
-    raise NotFound(f"{kind} {name!r} has no version {version}; it has {numbers}")
+    numbers = [registration.version for registration in versions]
+    raise no_such_version(versions[0], version, numbers)
+
+
+def no_such_version(other: Registration, version: int | None, numbers: Sequence[int]) -> NotFound:
+    """Make the error for a `version` that is not among the `numbers` of the name of `other`."""
+    shown = ", ".join(map(str, numbers[-_SHOWN_VERSIONS:]))
+    if len(numbers) > _SHOWN_VERSIONS:
+        shown = f"..., {shown}"
+    return NotFound(f"{other.kind} {other.name!r} has no version {version}; it has {shown}")

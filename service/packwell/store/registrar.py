@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from packwell.cache import EntrySource
+from packwell.cache import EntrySource, WeightsCache
 from packwell.cache.sessions import DRY_RUN
 from packwell.errors import AlreadyExists, InvalidState, MissingParts, StorageFull, Unavailable
 from packwell.graph import Model
@@ -26,11 +26,21 @@ from packwell.store.definitions import (
 from packwell.store.directory import StoreDirectory
 from packwell.store.loaded_models import LoadedModels, RegistrationRemoved
 from packwell.store.memory_budget import MemoryBudget
+from packwell.store.model_config import ModelConfig
 from packwell.store.model_loader import AdapterFiles, ModelLoader, is_current
 from packwell.store.model_parts import ModelParts
-from packwell.store.records import NewVersion, Registered, Registration, Served, check_version
+from packwell.store.name_change import NameChange
+from packwell.store.records import (
+    DEFAULT_CACHE,
+    NewVersion,
+    Registered,
+    Registration,
+    Served,
+    Withheld,
+    check_version,
+)
+from packwell.store.registry import Registry
 from packwell.store.registry_rows import LOST
-from packwell.store.triton_config import TritonConfig
 
 _PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 _SWEPT_AT_ONCE = 1000
@@ -46,10 +56,23 @@ class Destination(NamedTuple):
     stamp: str | None = None
 
 
+class StagedChange(NameChange):
+    """A change whose new versions are built, and whose sources and entries are already written."""
+
+    def __init__(self, registry: Registry, name: str, only: Collection[int] | None) -> None:
+        super().__init__(registry, name, only)
+        self.built: dict[int, Built] = {}
+        self.caches: dict[str, WeightsCache] = {}
+        self.resources = ExitStack()
+        """Holds the caches and their transactions, which fail if the change does."""
+        self.maybe_unused: set[str] = set()
+        """The blobs to remove afterwards, unless a registration then uses them."""
+
+
 class Registrar:
     """Orders the writes to the blob store, the caches and the registry.
 
-    Its puts and `delete` need the write lock.
+    `changing` needs the write lock, and so do the puts and `delete`, which use it.
     """
 
     def __init__(
@@ -84,14 +107,50 @@ class Registrar:
 
         version, old = self.place(to, "operator")
         identical = old is not None and old.cache == to.cache and is_identical(old)
-        return self._put(to, version, build, old, identical)
+        with self.changing(to.name, [version]) as change:
+            self._stage(change, to, version, build, identical)
+        return Registered(old is None, change.versions[version])
 
     def put_model(
         self, to: Destination, file: ModelParts, adapter: AdapterFiles | None = None
     ) -> Registered:
         version, old = self.place(to, "model")
-        if to.stamp is None and old and old.from_folder:
-            to = to._replace(stamp="")  # Matches no file, so the folder has the last word.
+        with self.changing(to.name, [version]) as change:
+            own = change.versions.get(-version, old)
+            if own and own.from_folder and Withheld.FILE_GONE not in own.withheld:
+                to = to._replace(stamp="")  # Matches no file, so the folder has the last word.
+            change.claim(version)
+            self.stage_model(change, to, version, old, file, adapter)
+            change.check_fits([version])
+        return Registered(old is None, change.versions[version])
+
+    def override(self, name: str, files: Mapping[int, bytes], config: ModelConfig | None) -> None:
+        """Serve these ONNX files in place of a name's versions, which are kept.
+
+        Without `config`, the name's configuration holds for them too.
+        """
+        _, highest = self.place(Destination(name, None, DEFAULT_CACHE), "model")
+        cache = highest.cache if highest else DEFAULT_CACHE
+        with self.changing(name) as change:
+            before = dict(change.versions)
+            change.begin_override(files)
+            if config:
+                change.configure(config)
+            for version, content in sorted(files.items()):
+                to, file = Destination(name, version, cache), ModelParts.of(self.blobs, content)
+                self.stage_model(change, to, version, before.get(version), file)
+            change.check_config()
+
+    def stage_model(
+        self,
+        change: StagedChange,
+        to: Destination,
+        version: int,
+        old: Registration | None,
+        file: ModelParts,
+        adapter: AdapterFiles | None = None,
+    ) -> None:
+        """Build a model, and add it to `change` as a version that takes the place of `old`."""
         same = old if old and old.cache == to.cache else None
         # A lost record has no digest. Mending it must work in any cache state.
         identical = bool(same and (not same.digest or self.is_same(same, file, adapter)))
@@ -102,7 +161,7 @@ class Registrar:
                 identical and same and not ("replaced" in self._body(same) and self._is_sound(same))
             )
             built = loader.derived(
-                file, () if imports else self._models_like(file), adapter, entries
+                file, () if imports else self._models_like(file, change), adapter, entries
             )
             try:
                 return built or loader.imported(file, adapter, entries, limited=not identical)
@@ -117,22 +176,21 @@ class Registrar:
             if adapter
             else own
         )
-        return self._put(to, version, build, old, identical, digest)
+        self._stage(change, to, version, build, identical, digest)
 
     def place(self, to: Destination, kind: str) -> tuple[int, Registration | None]:
         """The version that a put makes, and the registration that it replaces."""
-        found = self.registry.registrations(to.name)
-        if found and found[0].kind != kind:
+        highest = self.registry.highest(to.name)
+        if highest and highest.kind != kind:
             raise (AlreadyExists if to.create_only else InvalidState)(
-                f"the name {to.name!r} is held by the {found[0].kind} of that name; "
+                f"the name {to.name!r} is held by the {highest.kind} of that name; "
                 "delete it, or choose another name"
             )
-        versions = {each.version: each for each in found}
-        highest = max(versions, default=0)
-        check_version(
-            version := highest + 1 if to.version == "next" else to.version or highest or 1
-        )
-        if (old := versions.get(version)) and to.create_only:
+        number = highest.version if highest else 0
+        version = number + 1 if to.version == "next" else to.version or number or 1
+        check_version(version)
+        old = highest if version == number else self.registry.find(to.name, version)
+        if old and to.create_only:
             raise AlreadyExists(f"{kind} {old.label!r} exists, and the request was only to create")
         return version, old
 
@@ -157,24 +215,34 @@ class Registrar:
             if not is_current(self.definition(registration)):
                 self.restore(registration)
 
-    def configure(self, versions: Collection[Registration], config: TritonConfig | None) -> None:
-        """Give versions of a model a configuration, or none. It must not hold the write lock."""
-        numbers = [each.version for each in versions]
-        for old in versions:
-            if (fitted := config.fit(old, numbers) if config else {}) != old.config:
-                with self.directory.write_lock():
-                    current = self.registry.find(old.name, old.version)
-                    if current and current.serial == old.serial:
-                        self.registry.reissue_serial(current, config=fitted)
-                self.loaded_models.synchronize()
+    @contextmanager
+    def changing(self, name: str, only: Collection[int] | None = None) -> Iterator[StagedChange]:
+        """Yield a change to a name, or to `only` some of its versions, and then commit it.
 
-    def delete(self, registrations: Collection[Registration]) -> None:
-        """Delete registrations, and the blobs that only they use."""
-        serials = [registration.serial for registration in registrations]
-        tensors = {digest for serial in serials for digest in self.registry.tensors(serial)}
-        self.registry.delete(serials)
-        self.blobs.remove(self.registry.unused(tensors))
+        If the block raises, nothing changes. A crash leaves only files for `sweep`.
+        """
+        change = StagedChange(self.registry, name, only)
+        try:
+            with change.resources:
+                yield change
+                for serial in change.removed:
+                    change.maybe_unused.update(self.registry.tensors(serial))
+                change.commit()
+        except Unavailable:
+            change.maybe_unused.clear()  # A commit that failed to sync may yet be found.
+            raise
+        finally:
+            self.blobs.remove(self.registry.unused(change.maybe_unused))
+        for built in change.built.values():
+            built.release()
         self.loaded_models.synchronize()
+        for version, built in change.built.items():
+            self.loaded_models.add(Served(change.versions[version], built.runner))
+
+    def delete(self, name: str, versions: Collection[int]) -> None:
+        """Delete versions of a name, and the blobs that only they use."""
+        with self.changing(name, versions) as change:
+            change.delete(versions)
 
     def definition(self, registration: Registration) -> Definition:
         definition = self.registry.definition(registration.serial)
@@ -224,10 +292,12 @@ class Registrar:
             return False
         return True
 
-    def _models_like(self, file: ModelParts) -> Iterator[Definition]:
+    def _models_like(self, file: ModelParts, change: StagedChange) -> Iterator[Definition]:
         step = max(1, len(file.digests) // _PROBED_PARTS)
         serials = self.registry.latest_users(file.digests[::step])
-        return filter(None, map(self.registry.definition, serials))
+        yield from filter(None, map(self.registry.definition, serials))
+        if change.built:
+            yield next(reversed(change.built.values())).definition
 
     def _update_definition(self, old: Registration, built: Built) -> Registration:
         """Record how this release builds a model, so that its new entries are kept."""
@@ -235,6 +305,7 @@ class Registrar:
         changes: dict[str, Any] = {
             "inputs": built.runner.inputs,
             "outputs": built.runner.outputs,
+            "defaults": built.defaults,
             "parameters": built.definition.get("parameters", {}),
         }
         for kind, uses in built.uses.items():
@@ -246,28 +317,30 @@ class Registrar:
                 if current and current.serial == old.serial:
                     if not built.sources:
                         built = replace(built, kept=self.registry.tensors(old.serial))
-                    with self._removing_unused(old) as doubtful:
-                        return self._commit(replace(current, **changes), built, doubtful)
+                    with self.changing(old.name, [old.version]) as change:
+                        self._store(change, replace(current, **changes), built)
+                    return change.versions[old.version]
         return replace(old, **changes)
 
-    def _put(
+    def _stage(
         self,
+        change: StagedChange,
         to: Destination,
         version: int,
         build: Callable[[EntrySource, ModelLoader], Built],
-        old: Registration | None,
         identical: bool,
         digest: str = "",
-    ) -> Registered:
+    ) -> None:
         def store_table(source: Source) -> None:
-            doubtful.add(source.digest)
+            change.maybe_unused.add(source.digest)
             self.blobs.add([source])
 
-        with (
-            self._removing_unused(old) as doubtful,
-            self.caches.using(to.cache) as weights,
-            (weights.restoring() if identical else weights).transaction() as entries,
-        ):
+        if to.cache not in change.caches:
+            change.caches[to.cache] = change.resources.enter_context(self.caches.using(to.cache))
+        weights = change.caches[to.cache]
+        with ExitStack() as transaction:
+            session = weights.restoring() if identical else weights
+            entries = transaction.enter_context(session.transaction())
             built = build(entries, replace(self.loader, store_table=store_table))
             runner, uses = built.runner, built.uses
             registration = Registration(
@@ -279,34 +352,20 @@ class Registrar:
                 cache=to.cache,
                 inputs=runner.inputs,
                 outputs=runner.outputs,
+                defaults=built.defaults,
                 entries=uses["entries"],
                 tables=uses["tables"],
                 digest=digest,
                 stamp=to.stamp,
-                config=old.config if old and identical else {},
             )
             if self._budget:
                 self._budget.check(registration)
-            registration = self._commit(registration, built, doubtful)
-        built.release()
-        self.loaded_models.synchronize()
-        self.loaded_models.add(Served(registration, runner))
-        return Registered(old is None, registration)
+            self._store(change, registration, built)
+            change.built[version] = Built(runner, built.definition)  # Its sources may be large.
+            change.resources.enter_context(transaction.pop_all())
 
-    @contextmanager
-    def _removing_unused(self, old: Registration | None) -> Iterator[set[str]]:
-        """Yield the digests of `old`, for more to be added. Afterwards, the unused ones go."""
-        doubtful = set(self.registry.tensors(old.serial) if old else ())
-        try:
-            yield doubtful
-        except Unavailable:
-            doubtful.clear()  # A commit that failed to sync may yet be found after a restart.
-            raise
-        finally:
-            self.blobs.remove(self.registry.unused(doubtful))
-
-    def _commit(self, registration: Registration, built: Built, doubtful: set[str]) -> Registration:
-        """Write the blobs, then the record. A crash in between leaves only files for `sweep`."""
-        doubtful.update(digests := {source.digest for source in built.sources})
+    def _store(self, change: StagedChange, registration: Registration, built: Built) -> None:
+        """Write a registration's blobs, and add its record to the change."""
+        change.maybe_unused.update(digests := {source.digest for source in built.sources})
         self.blobs.add(built.sources)
-        return self.registry.put(registration, built.definition, {*digests, *built.kept})
+        change.put(registration, built.definition, {*digests, *built.kept})

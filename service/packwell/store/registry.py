@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 from packwell.cache.database import DamagedDatabase, Database
 from packwell.cache.disk import allocate, locked, reporting_full_disk
@@ -18,18 +19,35 @@ from packwell.cache.snapshot import snapshot
 from packwell.errors import InvalidState, NotFound
 from packwell.store import registry_repair, registry_sums
 from packwell.store import registry_rows as rows
-from packwell.store.records import Registration, check_name, check_version, choose_version
-from packwell.store.registry_rows import ANY_TENSOR, MIGRATIONS, Body, Cache, Checked, Head, Row
+from packwell.store.model_config import ModelConfig
+from packwell.store.name_record import NameRecord
+from packwell.store.records import (
+    Registration,
+    Withheld,
+    check_name,
+    check_version,
+    no_such_version,
+)
+from packwell.store.registry_formats import MIGRATIONS
+from packwell.store.registry_rows import ANY_TENSOR, Body, Cache, Checked, Head, Name, Row
 
 FILE = "registry.sqlite"
 
 _PAGE_NAMES = 128  # read in one transaction, during which this process can load no model
 _LOGGED_GENERATIONS = 4096  # A worker that is further behind checks all that it has loaded.
 _LISTED = "(SELECT value FROM json_each(?))"
-_LABEL = "iif(kind = 'model', name || ':' || version, name)"
+_LABEL = "iif(kind = 'model', name || ':' || abs(version), name)"
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+
+class Stored(NamedTuple):
+    """A registration with what restores it: its definition, and the digests of its sources."""
+
+    registration: Registration
+    definition: dict[str, Any]
+    tensors: Collection[str]
 
 
 def _repairing(
@@ -67,6 +85,7 @@ class Registry:
         self.published = memoryview(memory).cast("q")
         self.repairs: list[list[Registration]] = []
         """For each repair that this object has made, the records that it took from one copy."""
+        self._configs: WeakValueDictionary[str, ModelConfig] = WeakValueDictionary()
         self.publish_generation()
 
     @_repairing
@@ -106,7 +125,7 @@ class Registry:
     ) -> list[Registration]:
         """By name and version. `after` and `limit` count names, each with all its versions."""
         if name is not None:
-            return self._registrations("name = ?", name)
+            return self._registrations("name = ? AND version > 0", name)
         found: list[Registration] = []
         while limit is None or limit > 0:
             size = min(_PAGE_NAMES, limit or _PAGE_NAMES)
@@ -122,9 +141,8 @@ class Registry:
             where = " AND ".join(
                 ["name > ?1" if after else "?1 = ''", "name <= ?2" if last else "?2 IS NULL"]
             )
-            found += self._registrations(
-                f"{where} AND (?3 IS NULL OR kind = ?3)", after, last, kind
-            )
+            page = self._registrations(f"{where} AND (?3 IS NULL OR kind = ?3)", after, last, kind)
+            found += (each for each in page if each.version > 0)
             if last is None:
                 break
             after, limit = last, limit and limit - size
@@ -142,7 +160,18 @@ class Registry:
         # No checksum tells of a row that has gone.
         copied = connection.execute(f"SELECT serial FROM head_copies WHERE {where}", values)
         self._require({serial for (serial,) in copied} == {head.serial for head in heads})
-        return [rows.registration_of(head) for head in sorted(heads, key=lambda head: head[1:3])]
+        configs = self._configs_of(connection, {head.name for head in heads})
+        heads.sort(key=lambda head: (head.name, head.version))
+        return [rows.registration_of(head, configs.get(head.name)) for head in heads]
+
+    def stored_versions(
+        self, name: str, numbers: Collection[int] | None = None
+    ) -> list[Registration]:
+        """Return a name's versions with these `numbers`, or all, those set aside included."""
+        if numbers is None:
+            return self._registrations("name = ?", name)
+        where = f"name = ? AND version IN {_LISTED}"
+        return self._registrations(where, name, json.dumps(list(numbers)))
 
     def named(
         self, name: str, kind: str | None = None, version: int | None = None
@@ -150,13 +179,64 @@ class Registry:
         """The registrations under a name, lowest version first. NotFound if none matches."""
         check_name(name)
         check_version(version)
-        found = self.registrations(name)
-        if not found or kind not in (None, found[0].kind):
-            raise NotFound(f"there is no {kind or 'model or operator'} named {name!r}")
-        return found if version is None else [choose_version(found, version)]
+        found = self.registrations(name) if version is None else self._numbered(name, version)
+        other = found[0] if found else self.highest(name)
+        if not other or kind not in (None, other.kind):
+            raise _no_such_name(name, kind)
+        if not found:
+            raise no_such_version(other, version, self.versions(name))
+        return found
+
+    def default_version(self, name: str, kind: str | None = None) -> Registration:
+        """Return the version that answers a call which names none, or would if it were loaded.
+
+        That is the highest one in service. NotFound says why, if the name has none to offer.
+        """
+        check_name(name)
+        found = self._highest(name, "loaded") or self.highest(name)
+        if not found or kind not in (None, found.kind):
+            raise _no_such_name(name, kind)
+        if found.loaded:
+            return found
+        for each in self.highest_first(name):
+            if each.withheld <= {Withheld.UNLOADED}:
+                return each
+        raise NotFound(f"model {found.label!r} is unavailable: {found.reason}")
 
     def find(self, name: str, version: int) -> Registration | None:
-        return next((each for each in self.registrations(name) if each.version == version), None)
+        return next(iter(self._numbered(name, version)), None)
+
+    def highest(self, name: str) -> Registration | None:
+        return self._highest(name, "version > 0")
+
+    def highest_first(self, name: str) -> Iterator[Registration]:
+        """Yield a name's versions from the highest down. Each is read only when it is asked for."""
+        found = self.highest(name)
+        while found:
+            yield found
+            found = self._highest(name, "version > 0 AND version < ?", found.version)
+
+    def versions(self, name: str, *, only_loaded: bool = False) -> list[int]:
+        """Return the numbers of a name's versions, in order, without reading their records."""
+        condition = "loaded" if only_loaded else "version > 0"
+        query = (
+            f"SELECT json_group_array(version) FROM registrations WHERE name = ? AND {condition}"
+        )
+        return sorted(json.loads(self._select(query, name)[0][0]))
+
+    @_repairing
+    def name_record(self, name: str) -> NameRecord:
+        with self.database.transaction(write=False) as connection:
+            found = self._name_rows(connection, [name])
+        if not found:
+            return NameRecord()
+        record = NameRecord.from_json(found[0].record)
+        return replace(record, config=self._shared_config(found[0]))
+
+    def with_body(self, registration: Registration) -> Stored:
+        body = self._body(registration.serial)
+        assert body, "the caller holds the write lock"
+        return Stored(registration, json.loads(body.definition), json.loads(body.tensors))
 
     def definition(self, serial: int) -> dict[str, Any] | None:
         """Return what it takes to restore a registration, or None if that is gone."""
@@ -210,7 +290,8 @@ class Registry:
         """The generation, and each registration's serial, name, version, kind, cache and state."""
         columns = f"serial, name, version, kind, cache, {registry_sums.STATE}"
         with self.database.transaction(write=False) as connection:
-            return self._generation(connection), _at_once(connection, columns, "registrations")
+            listed = _at_once(connection, columns, "registrations WHERE version > 0")
+            return self._generation(connection), listed
 
     @_repairing
     def entry_sizes(self) -> list[Any]:
@@ -260,48 +341,52 @@ class Registry:
         return [row[0] for row in found]
 
     @_repairing
-    def cache_folders(self) -> dict[str, str]:
+    def cache_folders(self, name: str | None = None) -> dict[str, str]:
+        """Return each cache's folder, or only that of the cache with this name."""
+        where = ("true",) if name is None else ("name = ?", name)
         with self.database.transaction(write=False) as connection:
-            caches = self._intact(rows.caches(connection))
-            self._require(caches == self._intact(rows.copies(connection, Cache)))
+            caches = self._intact(rows.caches(connection, *where))
+            self._require(caches == self._intact(rows.copies(connection, Cache, *where)))
         return dict(caches)
 
     @_repairing
-    def put(
-        self, registration: Registration, definition: dict[str, Any], tensors: Collection[str]
-    ) -> Registration:
-        """Add a registration, or replace the one of that name and version in one step."""
-        with self._change() as (connection, serial):
-            new = replace(registration, serial=serial)
-            self._delete(connection, "name = ? AND version = ?", new.name, new.version)
-            registry_sums.count(connection, new, +1)
-            rows.insert(connection, rows.head_of(new), rows.body_of(serial, definition, tensors))
-        return new
+    def change_name(
+        self,
+        name: str,
+        record: NameRecord | None,
+        removed: Collection[int],
+        updated: Collection[Registration],
+        added: Collection[Stored],
+    ) -> list[Registration]:
+        """Make a `NameChange` in one step, and return what it adds, with the new serials.
 
-    @_repairing
-    def update(self, *registrations: Registration) -> None:
-        """Store the `loaded` and `stamp` of these registrations."""
-        with self._change() as (connection, _):
-            for each in registrations:
-                for head in self._intact(rows.heads(connection, "serial = ?", each.serial)):
-                    new = head._replace(loaded=int(each.loaded), stamp=each.stamp)
-                    rows.update(connection, new)
-                    registry_sums.count(connection, rows.registration_of(head), -1)
-                    registry_sums.count(connection, rows.registration_of(new), +1)
-                    if not each.loaded:
-                        _log_removal(connection, each.serial)
+        `record` is None if it stays as it is. It is deleted with the name's last version.
+        """
+        made = []
+        with self._change(max(1, len(added))) as (connection, generation):
+            for serial in removed:
+                self._delete(connection, serial)
+            for each in updated:
+                self._update(connection, each)
+            for serial, (each, definition, tensors) in enumerate(
+                added, generation + 1 - len(added)
+            ):
+                made.append(new := replace(each, serial=serial))
+                registry_sums.count(connection, new, +1)
+                rows.insert(
+                    connection, rows.head_of(new), rows.body_of(serial, definition, tensors)
+                )
+            query = "SELECT 1 FROM registrations WHERE name = ? LIMIT 1"
+            if record == NameRecord() or not connection.execute(query, (name,)).fetchall():
+                rows.set_name(connection, name, None)
+            elif record:
+                rows.set_name(connection, name, record.to_json())
+        return made
 
-    def reissue_serial(self, registration: Registration, **changes: Any) -> None:
+    def reissue_serial(self, registration: Registration) -> None:
         """Give a registration a new serial, so that every worker restores it afresh."""
-        current = self.find(registration.name, registration.version)
-        if current and (definition := self.definition(current.serial)):
-            self.put(replace(current, **changes), definition, self.tensors(current.serial))
-
-    @_repairing
-    def delete(self, serials: Collection[int]) -> None:
-        with self._change() as (connection, _):
-            for serial in serials:
-                self._delete(connection, "serial = ?", serial)
+        if current := self.find(registration.name, registration.version):
+            self.change_name(current.name, None, [current.serial], [], [self.with_body(current)])
 
     @_repairing
     def set_cache(self, name: str, folder: str | None) -> None:
@@ -324,16 +409,64 @@ class Registry:
         with self.database.transaction(write=False) as connection:
             return connection.execute(query, values).fetchall()
 
-    def _delete(self, connection: sqlite3.Connection, where: str, *values: object) -> None:
-        for old in self._read(connection, where, *values):
-            registry_sums.count(connection, old, -1)
-            connection.execute("DELETE FROM registrations WHERE serial = ?", (old.serial,))
-            _log_removal(connection, old.serial)
+    def _numbered(self, name: str, version: int) -> list[Registration]:
+        return self._registrations("name = ? AND version = ?", name, version)
+
+    @_repairing
+    def _highest(self, name: str, condition: str, *values: object) -> Registration | None:
+        where = f"name = ? AND {condition} ORDER BY version DESC LIMIT 1"
+        with self.database.transaction(write=False) as connection:
+            found, copied = (
+                connection.execute(
+                    f"SELECT version FROM {table} WHERE {where}", (name, *values)
+                ).fetchone()
+                for table in ("registrations", "head_copies")
+            )
+            self._require(found == copied)
+            if not found:
+                return None
+            read = self._read(connection, "name = ? AND version = ?", name, *found)
+            self._require(len(read) == 1)
+            return read[0]
+
+    def _name_rows(self, connection: sqlite3.Connection, names: Collection[str]) -> list[Name]:
+        where = f"name IN {_LISTED}", json.dumps(list(names))
+        found = self._intact(rows.names(connection, *where))
+        copied = connection.execute(f"SELECT name FROM name_copies WHERE {where[0]}", where[1:])
+        self._require({name for (name,) in copied} == {row.name for row in found})
+        return found
+
+    def _configs_of(
+        self, connection: sqlite3.Connection, names: Collection[str]
+    ) -> dict[str, ModelConfig | None]:
+        return {row.name: self._shared_config(row) for row in self._name_rows(connection, names)}
+
+    def _shared_config(self, row: Name) -> ModelConfig | None:
+        """Return one object for all that have this configuration: its labels may be large."""
+        config = self._configs.get(row.record) or NameRecord.from_json(row.record).config
+        if config:
+            self._configs[row.record] = config
+        return config
+
+    def _update(self, connection: sqlite3.Connection, new: Registration) -> None:
+        for head in self._intact(rows.heads(connection, "serial = ?", new.serial)):
+            rows.update(connection, rows.head_of(new))
+            registry_sums.count(connection, rows.registration_of(head), -1)
+            registry_sums.count(connection, new, +1)
+            if not new.loaded:
+                _log_removal(connection, new.serial)
+
+    def _delete(self, connection: sqlite3.Connection, serial: int) -> None:
+        for head in self._intact(rows.heads(connection, "serial = ?", serial)):
+            registry_sums.count(connection, rows.registration_of(head), -1)
+            connection.execute("DELETE FROM registrations WHERE serial = ?", (serial,))
+            _log_removal(connection, serial)
 
     @contextmanager
-    def _change(self) -> Iterator[tuple[sqlite3.Connection, int]]:
+    def _change(self, generations: int = 1) -> Iterator[tuple[sqlite3.Connection, int]]:
+        """Yield a transaction and its last generation. Each new registration needs its own."""
         with self.database.transaction(durable=True) as connection:
-            generation = self._generation(connection) + 1
+            generation = self._generation(connection) + generations
             connection.execute("UPDATE history SET generation = ?", (generation,))
             oldest = generation - _LOGGED_GENERATIONS
             connection.execute("DELETE FROM removals WHERE generation <= ?", (oldest,))
@@ -363,6 +496,10 @@ class Registry:
         logging.getLogger("packwell").warning("%s. It was rebuilt from its sound records", damage)
         with self.database.transaction() as connection:
             self.published[0] = self._generation(connection)
+
+
+def _no_such_name(name: str, kind: str | None) -> NotFound:
+    return NotFound(f"there is no {kind or 'model or operator'} named {name!r}")
 
 
 def _at_once(connection: sqlite3.Connection, columns: str, table: str) -> list[Any]:

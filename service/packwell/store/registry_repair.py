@@ -8,13 +8,16 @@ from itertools import zip_longest
 from sqlite3 import Connection
 from typing import Any, Generic
 
+from packwell.store import availability, format_3_configs, registry_sums
 from packwell.store import registry_rows as rows
-from packwell.store import registry_sums
+from packwell.store.model_config import ModelConfig
+from packwell.store.name_record import NameRecord
 from packwell.store.records import NAME_PATTERN
-from packwell.store.registry_rows import Body, Cache, Checked, Head, Row
+from packwell.store.registry_rows import Body, Cache, Checked, Head, Name, Row
 
 _UNREADABLE = (sqlite3.DatabaseError, UnicodeDecodeError)
-_PARTS: Any = ((Head, rows.heads), (Body, rows.bodies), (Cache, rows.caches))
+_PARTS: Any = ((Head, rows.heads), (Body, rows.bodies), (Cache, rows.caches), (Name, rows.names))
+_FIRST_FORMAT_WITH_NAMES = 4
 
 
 def is_sound(connection: Connection) -> bool:
@@ -39,10 +42,11 @@ def is_sound(connection: Connection) -> bool:
 def salvage(damaged: Connection, fresh: Connection) -> list[Head]:
     """Fill `fresh`, and return the records that were mended from one good copy."""
     damaged.text_factory = lambda text: text.decode(errors="replace")
-    heads, bodies, caches = (
+    heads, bodies, caches, names = (
         _Merged(read(damaged), rows.copies(damaged, kind)) for kind, read in _PARTS
     )
-    if not (heads.complete and caches.faultless):
+    has_names = damaged.execute("PRAGMA user_version").fetchone()[0] >= _FIRST_FORMAT_WITH_NAMES
+    if not (heads.complete and caches.faultless) or (has_names and not names.complete):
         raise sqlite3.DatabaseError("its records and their copies are both unreadable")
     for cache in caches.good.values():
         rows.insert_cache(fresh, cache)
@@ -59,6 +63,10 @@ def salvage(damaged: Connection, fresh: Connection) -> list[Head]:
             serials.add(head.serial)
     for record in records.values():
         rows.insert(fresh, *record)
+    if has_names:
+        _salvage_names(fresh, names, {name for name, _ in records})
+    else:
+        format_3_configs.move_to_names(fresh)
     registry_sums.recount(fresh)
     # The old count may be what is damaged. The clock is past every serial that a worker has seen.
     fresh.execute(
@@ -69,6 +77,18 @@ def salvage(damaged: Connection, fresh: Connection) -> list[Head]:
         for head, body in records.values()
         if head.serial in heads.single | bodies.single and body == bodies.good.get(head.serial)
     ]
+
+
+def _salvage_names(fresh: Connection, names: "_Merged[Name]", registered: set[str]) -> None:
+    """Copy the names' records. A name whose record is lost serves nothing until it gets one."""
+    for name in registered & names.good.keys():
+        rows.set_name(fresh, name, names.good[name].record)
+    lost = NameRecord(config=ModelConfig(is_lost=True))
+    for name in registered.intersection(row.name for row in names.bad) - names.good.keys():
+        rows.set_name(fresh, name, lost.to_json())
+        versions = [rows.registration_of(head) for head, _ in rows.heads(fresh, "name = ?", name)]
+        for each in availability.settled(lost.config, versions):
+            rows.update(fresh, rows.head_of(each))
 
 
 class _Merged(Generic[Row]):
@@ -94,4 +114,4 @@ class _Merged(Generic[Row]):
 
 def _has_a_name(head: Head) -> bool:
     is_name = isinstance(head.name, str) and re.fullmatch(NAME_PATTERN, head.name)
-    return bool(is_name) and isinstance(head.version, int) and head.version > 0
+    return bool(is_name) and isinstance(head.version, int) and head.version != 0

@@ -4,7 +4,7 @@ The tables of format 1 answer queries. The tables of copies are read only to che
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from sqlite3 import Connection
@@ -14,10 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from blake3 import blake3
 
-from packwell.cache.database import run_script
 from packwell.operators import TensorSpec
-from packwell.store import registry_sums
-from packwell.store.records import DEFAULT_CACHE, EntryUse, Registration
+from packwell.store.model_config import ModelConfig
+from packwell.store.records import DEFAULT_CACHE, EntryUse, Registration, Withheld
 
 ANY_TENSOR = "*"
 """What a lost record lists as its tensors, so that no source is deleted while it stands."""
@@ -52,11 +51,18 @@ class Cache(NamedTuple):
     folder: str
 
 
-Row = TypeVar("Row", Head, Body, Cache)
+class Name(NamedTuple):
+    """A `NameRecord` as JSON. A name whose record is empty has no row."""
+
+    name: str
+    record: str
+
+
+Row = TypeVar("Row", Head, Body, Cache, Name)
 Checked = Iterator[tuple[Row, bool]]
 """Rows, each with whether it matches its checksum."""
 
-_COPIES = {Head: "head_copies", Body: "body_copies", Cache: "cache_copies"}
+_COPIES = {Head: "head_copies", Body: "body_copies", Cache: "cache_copies", Name: "name_copies"}
 
 
 def heads(connection: Connection, where: str = "true", *values: object) -> Checked[Head]:
@@ -85,12 +91,18 @@ def bodies(connection: Connection, where: str = "true", *values: object) -> Chec
         yield body, _checksum(body) == stored
 
 
-def caches(connection: Connection) -> Checked[Cache]:
-    return _select(connection, Cache, "caches")
+def caches(connection: Connection, where: str = "true", *values: object) -> Checked[Cache]:
+    return _select(connection, Cache, "caches", where, values)
 
 
-def copies(connection: Connection, kind: type[Row]) -> Checked[Row]:
-    return _select(connection, kind, _COPIES[kind])
+def names(connection: Connection, where: str = "true", *values: object) -> Checked[Name]:
+    return _select(connection, Name, "names", where, values)
+
+
+def copies(
+    connection: Connection, kind: type[Row], where: str = "true", *values: object
+) -> Checked[Row]:
+    return _select(connection, kind, _COPIES[kind], where, values)
 
 
 def insert(connection: Connection, head: Head, body: Body) -> None:
@@ -111,12 +123,20 @@ def insert(connection: Connection, head: Head, body: Body) -> None:
 
 
 def update(connection: Connection, head: Head) -> None:
-    """Store a new `loaded` and `stamp`."""
+    """Store a new `loaded`, `stamp` and `summary`."""
     for table, checksum in (("registrations", "head_checksum"), (_COPIES[Head], "checksum")):
         connection.execute(
-            f"UPDATE {table} SET loaded = ?, stamp = ?, {checksum} = ? WHERE serial = ?",
-            (head.loaded, head.stamp, _checksum(head), head.serial),
+            f"UPDATE {table} SET loaded = ?, stamp = ?, summary = ?, {checksum} = ? "
+            "WHERE serial = ?",
+            (head.loaded, head.stamp, head.summary, _checksum(head), head.serial),
         )
+
+
+def set_name(connection: Connection, name: str, record: str | None) -> None:
+    for table in ("names", _COPIES[Name]):
+        connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+        if record:
+            _insert(connection, table, Name(name, record))
 
 
 def insert_cache(connection: Connection, cache: Cache) -> None:
@@ -133,8 +153,10 @@ def head_of(registration: Registration) -> Head:
     summary |= {"inputs": specs(r.inputs), "outputs": specs(r.outputs)}
     if r.tables:
         summary["tables"] = len(r.tables)  # They are the last of the entries.
-    if r.config:
-        summary["config"] = r.config
+    if r.defaults:
+        summary["defaults"] = specs(r.defaults)
+    if r.withheld - {Withheld.UNLOADED}:  # Otherwise the column `loaded` says it all.
+        summary["withheld"] = sorted(r.withheld)
     if r.failure:
         summary["failure"] = r.failure
     entries = _json((key, nbytes, int(hit)) for key, nbytes, hit in r.uses)
@@ -146,17 +168,19 @@ def body_of(serial: int, definition: dict[str, Any], tensors: Iterable[str]) -> 
     return Body(serial, json.dumps(definition), _json(sorted(set(tensors))))
 
 
-def registration_of(head: Head) -> Registration:
+def registration_of(head: Head, config: ModelConfig | None = None) -> Registration:
     fields = head._asdict()
     fields |= json.loads(fields.pop("summary"))
-    for side in ("inputs", "outputs"):
+    for side in ("inputs", "outputs", "defaults"):
         fields[side] = tuple(
             TensorSpec(tensor, np.dtype(dtype), tuple(shape))
-            for tensor, dtype, shape in fields[side]
+            for tensor, dtype, shape in fields.get(side, ())
         )
     uses = tuple(EntryUse(intern(key), n, bool(hit)) for key, n, hit in json.loads(head.entries))
     layers = len(uses) - fields.get("tables", 0)
     fields.update(entries=uses[:layers], tables=uses[layers:], loaded=bool(head.loaded))
+    causes = fields.get("withheld", () if head.loaded else [Withheld.UNLOADED])
+    fields.update(withheld=frozenset(map(Withheld, causes)), config=config)
     return Registration(**fields)
 
 
@@ -171,13 +195,16 @@ def lost(head: Head) -> tuple[Head, Body]:
     return head_of(known), body_of(head.serial, {}, [ANY_TENSOR])
 
 
-def _select(connection: Connection, kind: type[Row], table: str) -> Checked[Row]:
-    for *columns, stored in connection.execute(f"SELECT * FROM {table} ORDER BY 1"):
+def _select(
+    connection: Connection, kind: type[Row], table: str, where: str, values: Sequence[object]
+) -> Checked[Row]:
+    query = f"SELECT * FROM {table} WHERE {where} ORDER BY 1"
+    for *columns, stored in connection.execute(query, values):
         row = kind._make(columns)
         yield row, _checksum(row) == stored
 
 
-def _insert(connection: Connection, table: str, row: Head | Body | Cache) -> None:
+def _insert(connection: Connection, table: str, row: Head | Body | Cache | Name) -> None:
     connection.execute(f"INSERT INTO {table} VALUES ({'?, ' * len(row)}?)", (*row, _checksum(row)))
 
 
@@ -185,95 +212,5 @@ def _json(items: Iterable[object]) -> str:
     return json.dumps(list(items), default=repr)  # Damage can turn any column into bytes.
 
 
-def _checksum(row: Head | Body | Cache) -> bytes:
+def _checksum(row: Head | Body | Cache | Name) -> bytes:
     return blake3(_json(row).encode()).digest(16)
-
-
-def _add_checksums_and_copies(connection: Connection) -> None:
-    run_script(
-        connection,
-        """
-        ALTER TABLE caches ADD checksum BLOB;
-        ALTER TABLE registrations ADD head_checksum BLOB;
-        ALTER TABLE registrations ADD body_checksum BLOB;
-        CREATE INDEX tensors_by_digest_copy ON tensors (digest);
-        CREATE TABLE cache_copies (name TEXT PRIMARY KEY, folder TEXT, checksum BLOB);
-        CREATE TABLE head_copies (
-            serial INTEGER PRIMARY KEY REFERENCES registrations ON DELETE CASCADE,
-            name TEXT, version INTEGER, kind TEXT, cache TEXT, loaded INTEGER, stamp TEXT,
-            summary TEXT, entries TEXT, checksum BLOB
-        );
-        CREATE INDEX head_copies_by_name ON head_copies (name);
-        CREATE TABLE body_copies (
-            serial INTEGER PRIMARY KEY REFERENCES registrations ON DELETE CASCADE,
-            definition TEXT, tensors TEXT, checksum BLOB
-        )
-        """,
-    )
-    for cache, _ in list(caches(connection)):
-        connection.execute("DELETE FROM caches WHERE name = ?", (cache.name,))
-        insert_cache(connection, cache)
-    for head, _ in list(heads(connection)):
-        ((body, _),) = bodies(connection, "serial = ?", head.serial)
-        try:
-            registration_of(head)
-            json.loads(body.definition)
-        except (ValueError, TypeError, KeyError):
-            head, body = lost(head)
-        for table in ("entries", "tensors", "registrations"):
-            connection.execute(f"DELETE FROM {table} WHERE serial = ?", (head.serial,))
-        insert(connection, head, body)
-
-
-def _add_sums(connection: Connection) -> None:
-    run_script(
-        connection,
-        """
-        CREATE TABLE usage (
-            cache TEXT, key TEXT, bytes INTEGER, loaded INTEGER, total INTEGER,
-            PRIMARY KEY (cache, key)
-        ) WITHOUT ROWID;
-        CREATE TABLE sums (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID;
-        CREATE TABLE removals (generation INTEGER, serial INTEGER);
-        CREATE INDEX removals_by_generation ON removals (generation)
-        """,
-    )
-    registry_sums.recount(connection)
-
-
-# Never edit a step that has been released: append one that converts the format before it.
-MIGRATIONS = (
-    """
-    CREATE TABLE history (generation INTEGER NOT NULL);
-    INSERT INTO history VALUES (0);
-    CREATE TABLE caches (name TEXT PRIMARY KEY, folder TEXT NOT NULL);
-    CREATE TABLE registrations (
-        serial INTEGER PRIMARY KEY,
-        name TEXT NOT NULL,
-        version INTEGER NOT NULL,
-        kind TEXT NOT NULL,
-        cache TEXT NOT NULL REFERENCES caches,
-        loaded INTEGER NOT NULL,
-        stamp TEXT,
-        summary TEXT NOT NULL,
-        definition TEXT NOT NULL,
-        UNIQUE (name, version)
-    );
-    CREATE TABLE entries (
-        serial INTEGER REFERENCES registrations ON DELETE CASCADE ON UPDATE CASCADE,
-        layer INTEGER,
-        key TEXT NOT NULL,
-        bytes INTEGER NOT NULL,
-        hit INTEGER NOT NULL,
-        PRIMARY KEY (serial, layer)
-    ) WITHOUT ROWID;
-    CREATE TABLE tensors (
-        serial INTEGER REFERENCES registrations ON DELETE CASCADE ON UPDATE CASCADE,
-        digest TEXT,
-        PRIMARY KEY (serial, digest)
-    ) WITHOUT ROWID;
-    CREATE INDEX tensors_by_digest ON tensors (digest)
-    """,
-    _add_checksums_and_copies,
-    _add_sums,
-)

@@ -56,7 +56,9 @@ def references(
 
 
 def recount(connection: Connection) -> None:
-    """Fill the empty tables."""
+    """Fill the tables anew, from the records."""
+    for table in ("usage", "sums"):
+        connection.execute(f"DELETE FROM {table}")
     connection.execute(f"INSERT INTO usage {_USAGE}")
     connection.executemany("INSERT INTO sums VALUES (?, ?)", _sums(connection).items())
 

@@ -5,7 +5,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Self
 
@@ -16,13 +15,14 @@ from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
-from packwell.store import adapters, registry, repository
+from packwell.store import adapters, folder_files, registry, repository
 from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
 from packwell.store.catalogue import Catalogue
 from packwell.store.directory import StoreDirectory
 from packwell.store.loaded_models import MOST_MAPPINGS, RegistrationRemoved
 from packwell.store.memory_budget import MemoryBudget
+from packwell.store.model_config import ModelConfig
 from packwell.store.model_loader import ModelLoader
 from packwell.store.model_parts import ModelParts
 from packwell.store.records import (
@@ -32,10 +32,12 @@ from packwell.store.records import (
     Registration,
     Scanned,
     Served,
+    Withheld,
     check_name,
     check_version,
 )
 from packwell.store.registrar import Destination, Registrar
+from packwell.store.triton_config import GivenConfig
 from packwell.wire.adapter_files import read_adapter
 
 StrPath = str | os.PathLike[str]
@@ -86,7 +88,7 @@ class Store:
         return self._loaded.peek(name, version)
 
     def get(self, name: str, version: int | None = None) -> Served:
-        """Return what is served under a name, by default its highest version."""
+        """Return what is served under a name, by default its highest version in service."""
         return self._loaded.get(name, version)
 
     def running(
@@ -112,6 +114,14 @@ class Store:
         else:
             found = self._registry.named(name, kind)
         return list(map(self._loaded.with_failure, found))
+
+    def registration(
+        self, name: str, version: int | None = None, *, kind: str | None = None
+    ) -> Registration:
+        """Describe one version, by default the one that would answer, and load nothing."""
+        if version is None:
+            return self._loaded.with_failure(self._registry.default_version(name, kind))
+        return self._loaded.with_failure(self._registry.named(name, kind, version)[0])
 
     def states(self) -> Counter[tuple[str, str]]:
         """How many registrations there are of each `kind` and `state`, without listing them."""
@@ -221,17 +231,42 @@ class Store:
     def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
         """Delete one version, or all. Runs that are under way finish."""
         with self._directory.write_lock(frees=True):
-            self.registrar.delete(self._registry.named(name, kind, version))
+            found = self._registry.named(name, kind, version)
+            self.registrar.delete(name, [each.version for each in found])
 
-    def load(self, name: str) -> None:
-        """Serve all versions of an unloaded name again, and retry any that failed."""
-        for registration in self._set_loaded(name, True):
-            if registration.in_policy:
+    def load(self, name: str, config: ModelConfig | None = None) -> None:
+        """Serve a name's own versions again, and retry any that failed.
+
+        `config` replaces the name's configuration. If it does not hold, nothing changes.
+        """
+        with self._directory.write_lock(frees=not config):
+            self._registry.named(name, "model" if config else None)
+            with self.registrar.changing(name) as change:
+                change.end_override()
+                change.withhold(change.versions, Withheld.UNLOADED, False)
+                if config:
+                    change.configure(config)
+                    change.check_config()
+                change.check_serves()
+        self._loaded.forget_failures(each.serial for each in change.versions.values())
+        for registration in change.versions.values():
+            if registration.loaded:
                 self.get(name, registration.version)
+
+    def load_files(
+        self, name: str, files: Mapping[int, bytes], config: ModelConfig | None = None
+    ) -> None:
+        """Serve these ONNX files, by version, in place of a name's own, until the next `load`."""
+        check_name(name)
+        with self._directory.write_lock():
+            self.registrar.override(name, files, config)
 
     def unload(self, name: str) -> None:
         """Stop serving a name and free its memory, but keep it registered."""
-        self._set_loaded(name, False)
+        with self._directory.write_lock(frees=True):
+            self._registry.named(name)
+            with self.registrar.changing(name) as change:
+                change.withhold(change.versions, Withheld.UNLOADED)
 
     def sync_models(
         self,
@@ -239,23 +274,24 @@ class Store:
         *,
         only: str | None = None,
         progress: Progress | None = None,
-        config: str | None = None,
+        config: str | GivenConfig | None = None,
     ) -> list[Scanned]:
-        """Make the models that came from a folder agree with it. A bad file stops no other.
+        """Make the models that came from a folder agree with it. A bad model stops no other.
 
         `config` is the JSON of a Triton configuration, to be used in place of their own.
         """
         if only is not None:
             check_name(only)
-        return repository.sync(self.registrar, Path(path), only, progress, config)
+        given = GivenConfig.from_json(config, {}) if isinstance(config, str) else config
+        return repository.sync(self.registrar, Path(path), only, progress, given)
 
     def restore_all(self, progress: Progress | None = None) -> list[Registration]:
-        """Restore every loaded registration within its version policy. Return those that failed.
+        """Restore every registration that is in service. Return those that failed.
 
         Under a budget it restores none, and it stops before mappings run short.
         """
         every = [] if self.budget else self.registrations()
-        loaded = [each for each in every if each.loaded and each.in_policy]
+        loaded = [each for each in every if each.loaded]
         for registration in reporting(loaded, progress, lambda each: each.label):
             with suppress(NotFound, InvalidState):  # Deleted meanwhile, or kept as its failure.
                 if mapping_count() + len(registration.uses) <= MOST_MAPPINGS:
@@ -297,18 +333,11 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _set_loaded(self, name: str, loaded: bool) -> list[Registration]:
-        with self._directory.write_lock(frees=True):
-            found = [replace(each, loaded=loaded) for each in self._registry.named(name)]
-            self._registry.update(*found)
-        self._loaded.synchronize()
-        return found
-
 
 def _bytes_of(content: bytes | Path | IO[bytes]) -> bytes:
     if isinstance(content, bytes):
         return content
     if isinstance(content, Path):
-        return repository.read(content)[0]
+        return folder_files.read(content)[0]
     content.seek(0)
     return content.read()

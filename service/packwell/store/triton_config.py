@@ -1,72 +1,65 @@
-"""Reads Triton's ModelConfig, as protobuf text or as JSON, and fits it to a model's versions."""
+"""Turns Triton's ModelConfig message into the store's own record, or refuses it."""
 
-import json
 import math
-import re
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-from packwell.errors import Error, InvalidParameter, UnsupportedParameter
-from packwell.operators import TensorSpec
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.store import config_parsing
 from packwell.store.model_config import (
-    ANY_BATCH,
     ModelConfig,
     Side,
     TensorConfig,
+    VersionPolicy,
     WarmUp,
     WarmUpInput,
 )
-from packwell.store.records import Registration
-from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief
 
 FILE = "config.pbtxt"
-MOST_BYTES = 1 << 22
-"""Of a configuration, and of each file that is kept with it."""
 
-_REPORTED = ("platform", "version_policy", "default_model_filename")
-_USED = {*_REPORTED, "name", "backend", "max_batch_size", "input", "output", "model_warmup"}
-_USED_OF_TENSORS = {"name", "data_type", "dims", "format", "reshape", "label_filename", "optional"}
-_RUNTIMES = ("", "onnxruntime_onnx", "onnxruntime", "onnx_onnxv1", "openvino", "packwell")
-_KEPT_ELEMENTS = 4096  # of a warm-up's file. No plan depends on the values of a larger input.
+MOST_FILE_BYTES = 1 << 22
+"""Of a label file, and of all that the warm-ups keep of their files."""
+_MOST_LABEL_BYTES = 1 << 23
+_MOST_LABELS = 1 << 20
+_MOST_AXES = 32
+_MOST_WARM_UP_ELEMENTS = 1 << 31
 _MOST_WARM_UP_RUNS = 100
+_KEPT_ELEMENTS = 4096  # of a warm-up's file. No plan depends on the values of a larger input.
+_WIDEST_ELEMENT = 8
 
-Reader = Callable[[str], bytes]
-"""Gives a file by its path from the model's folder."""
+_RUNTIMES = ("", "onnxruntime_onnx", "onnxruntime", "onnx_onnxv1", "openvino", "packwell")
+_LIBRARIES = ("", "libtriton_onnxruntime.so", "libtriton_openvino.so")
+_APPLIED = {
+    *("name", "platform", "backend", "runtime", "default_model_filename", "version_policy"),
+    *("max_batch_size", "input", "output", "model_warmup"),
+    *("data_type", "dims", "format", "reshape", "label_filename", "optional"),
+}
+# These tune Triton's speed or its reports. Any other field could change an answer, and is refused.
+_IGNORED = {
+    *("instance_group", "dynamic_batching", "optimization", "parameters", "response_cache"),
+    *("cc_model_filenames", "metric_tags", "model_metrics", "is_non_linear_format_io"),
+}
+# When these are empty they ask for nothing. An empty `sequence_batching` does turn sequences on.
+_IGNORED_IF_EMPTY = {"model_transaction_policy", "model_operations", "model_repository_agents"}
+
+Reader = Callable[[str, int], bytes]
+"""Gives up to so many bytes of a file, by its path from the model's folder."""
 
 
 class TritonConfig:
-    """A parsed configuration. `problems` gains each error that is found in it, once."""
+    """A configuration that has been parsed, and not yet checked."""
 
-    def __init__(self, read: Reader) -> None:
-        from tritonclient.grpc.model_config_pb2 import ModelConfig  # Late: it imports gRPC.
-
-        self._message, self._read = ModelConfig(), read
-        self._is_parsed = False
-        self.problems: dict[str, None] = {}
+    def __init__(self, message: Any, from_folder: bool = False) -> None:
+        self._message, self._from_folder = message, from_folder
 
     @classmethod
-    def from_file(cls, read: Reader) -> Self:
-        from google.protobuf import text_format
-
-        def parse(message: Any) -> None:
-            text_format.Parse(read(FILE).decode("utf-8-sig", "replace"), message)
-
-        return cls(read)._parsed(parse, text_format.ParseError)
+    def from_text(cls, content: bytes, *, from_folder: bool = False) -> Self:
+        return cls(config_parsing.parse_text(content), from_folder)
 
     @classmethod
-    def from_json(cls, text: object, read: Reader) -> Self:
-        """It raises only if this is no ModelConfig at all."""
-        from google.protobuf import json_format
-
-        try:
-            names = (fields := json.loads(text)).keys()  # type: ignore[arg-type]
-        except (AttributeError, RecursionError, TypeError, ValueError):
-            raise InvalidParameter("config must be a string that holds a JSON object") from None
-        known = (config := cls(read))._message.DESCRIPTOR.fields
-        if unknown := names - {name for field in known for name in (field.name, field.json_name)}:
-            raise UnsupportedParameter(f"config sets {brief(min(unknown))}, which is no field")
-        return config._parsed(lambda m: json_format.ParseDict(fields, m), json_format.ParseError)
+    def from_json(cls, text: object) -> Self:
+        return cls(config_parsing.parse_json(text))
 
     @property
     def model_file(self) -> str:
@@ -75,8 +68,11 @@ class TritonConfig:
     @property
     def other_runtime(self) -> str:
         """The platform or back end that it names, unless that runs ONNX files."""
-        named = (self._message.platform, self._message.backend)
-        return next((str(each) for each in named if each not in _RUNTIMES), "")
+        message = self._message
+        others = [name for name in (message.platform, message.backend) if name not in _RUNTIMES]
+        if message.runtime not in _LIBRARIES:
+            others.append(message.runtime)
+        return str(others[0]) if others else ""
 
     @property
     def named_files(self) -> set[str]:
@@ -87,157 +83,165 @@ class TritonConfig:
     @property
     def ignored(self) -> list[str]:
         """The fields that are set, and have no effect."""
+        return list(dict.fromkeys(name for name, _ in self._set_fields() if name in _IGNORED))
+
+    def check_name(self, name: str) -> None:
+        if self._message.name not in ("", name):
+            raise InvalidParameter(f"name is {brief(self._message.name)}; the model's is {name!r}")
+
+    def checked(self, read: Reader) -> ModelConfig:
+        """Check all that does not depend on the model, and read the files that it names."""
         message = self._message
-        names = [field.name for field, _ in message.ListFields() if field.name not in _USED]
-        for tensor in (*message.input, *message.output):
-            names += [f.name for f, _ in tensor.ListFields() if f.name not in _USED_OF_TENSORS]
-        return list(dict.fromkeys(names))
+        self._check_supported()
+        if message.max_batch_size < 0:
+            raise InvalidParameter(f"max_batch_size is {message.max_batch_size}, which is negative")
+        outputs = _tensors("output", message.output)
+        warm_ups = tuple(map(_warm_up, message.model_warmup))
+        return ModelConfig(
+            policy=_policy(message),
+            max_batch_size=message.max_batch_size,
+            inputs=_tensors("input", message.input),
+            outputs=outputs,
+            warm_ups=warm_ups,
+            platform=message.platform,
+            default_model_filename=message.default_model_filename,
+            label_files=_label_files(outputs, read),
+            warm_up_files=_warm_up_files(warm_ups, read),
+            from_folder=self._from_folder,
+        )
 
-    def fit(self, record: Registration, versions: Collection[int]) -> ModelConfig:
-        """What applies to one of a name's `versions`. A part that disagrees with it is left out."""
-        from google.protobuf import json_format
+    def _set_fields(self) -> Iterable[tuple[str, Any]]:
+        for part in (self._message, *self._message.input, *self._message.output):
+            yield from ((field.name, value) for field, value in part.ListFields())
 
-        if not self._is_parsed:
-            return {}
-        message = self._message
-        if message.name not in ("", record.name):
-            self.problems[f"name is {brief(message.name)}; the model's is {record.name!r}"] = None
-        fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
-        if specific := list(message.version_policy.specific.versions):
-            fields["version_policy"]["specific"]["versions"] = specific  # Numbers, not their text.
-        config: ModelConfig = {
-            "reported": {"version_policy": {"latest": {"num_versions": 1}}}
-            | {name: fields[name] for name in _REPORTED if name in fields},
-            "outside_policy": record.version not in self._selected(versions),
-        }
-        try:
-            if self.other_runtime:
-                raise InvalidParameter(f"it is for {brief(self.other_runtime)}, not an ONNX file")
-            batch = self._max_batch_size(record)
-            inputs = self._tensors("input", record.inputs, batch)
-            outputs = self._tensors("output", record.outputs, batch)
-            config.update({"max_batch_size": batch, "input": inputs, "output": outputs})
-            config["warm_ups"] = [self._warm_up(s, record, batch) for s in message.model_warmup]
-        except InvalidParameter as error:
-            self.problems[f"version {record.version}: {error}"] = None
-        return config
-
-    def _parsed(self, parse: Callable[[Any], object], failure: type[Exception]) -> Self:
-        try:
-            parse(self._message)
-            self._is_parsed = True
-        except (failure, Error, RecursionError) as error:
-            self._message.Clear()
-            self.problems[f"it cannot be parsed: {str(error)[:300]}"] = None
-        return self
-
-    def _selected(self, versions: Collection[int]) -> Collection[int]:
-        policy = self._message.version_policy
-        if policy.HasField("all"):
-            return versions
-        if not policy.HasField("specific"):
-            return sorted(versions)[-(policy.latest.num_versions or 1) :]
-        if absent := set(policy.specific.versions) - set(versions):
-            self.problems[f"version_policy names version {min(absent)}, which is missing"] = None
-        return set(policy.specific.versions)
-
-    def _max_batch_size(self, record: Registration) -> int:
-        message, specs = self._message, (*record.inputs, *record.outputs)
-        if message.max_batch_size > 0:
-            # An output's declared size is often that of the exporter's sample.
-            if fixed := [s for s in record.inputs if s.shape[:1] != (-1,)]:
-                raise InvalidParameter(
-                    f"max_batch_size is {message.max_batch_size}, and {fixed[0].name!r} has the "
-                    f"shape {list(fixed[0].shape)}, with no free axis first"
+    def _check_supported(self) -> None:
+        if runtime := self.other_runtime:
+            raise UnsupportedParameter(
+                f"the configuration is for Triton's {brief(runtime)}; packwell serves ONNX models"
+            )
+        for name, value in self._set_fields():
+            is_empty = name in _IGNORED_IF_EMPTY and not value.ListFields()
+            if name not in _APPLIED and name not in _IGNORED and not is_empty:
+                raise UnsupportedParameter(
+                    f"the configuration sets {name}, which packwell does not implement, "
+                    "and which could change the answers"
                 )
-            return int(message.max_batch_size)
-        # Triton completes a configuration whose tensors leave the batch out, or that has none.
-        ranks = {spec.name: len(spec.shape) for spec in specs}
-        listed = (*message.input, *message.output)
-        omit = all(len(_inner_dims(tensor)) + 1 == ranks.get(tensor.name) for tensor in listed)
-        return ANY_BATCH if omit and record.has_batch_axis else 0
 
-    def _tensors(
-        self, side: Side, specs: Sequence[TensorSpec], batch: int
-    ) -> dict[str, TensorConfig]:
-        by_name, found = {spec.name: spec for spec in specs}, {}
-        for tensor in getattr(self._message, side):
-            if spec := by_name.get(tensor.name):
-                found[spec.name] = self._tensor(side, tensor, spec, [-1] * (batch > 0))
-            elif not (side == "input" and tensor.optional):  # The model has a default for that.
-                names = ", ".join(map(repr, by_name))
-                raise InvalidParameter(f"there is no {side} {brief(tensor.name)}, only {names}")
-        return found
 
-    def _tensor(self, side: Side, tensor: Any, spec: TensorSpec, batch: list[int]) -> TensorConfig:
-        place, dims, inner = f"{side} {spec.name!r}", list(tensor.dims), _inner_dims(tensor)
-        _check_type(place, tensor, spec)
-        if not _has_same_elements(dims, inner):
-            raise InvalidParameter(
-                f"{place} cannot be reshaped from {brief(dims)} to {brief(inner)}"
+class GivenConfig(NamedTuple):
+    """A configuration that came with a request, and the files that came with it."""
+
+    parsed: TritonConfig
+    files: Mapping[str, bytes]
+
+    @classmethod
+    def from_json(cls, text: object, files: Mapping[str, bytes]) -> Self:
+        return cls(TritonConfig.from_json(text), files)
+
+    def checked(self, read_other: Reader) -> ModelConfig:
+        """Check it, with `read_other` for the files that it names and that did not come."""
+
+        def read(path: str, nbytes: int) -> bytes:
+            return self.files[path][:nbytes] if path in self.files else read_other(path, nbytes)
+
+        return self.parsed.checked(read)
+
+
+def _policy(message: Any) -> VersionPolicy:
+    if not message.HasField("version_policy"):
+        return VersionPolicy(latest=1)
+    policy = message.version_policy
+    if policy.HasField("specific"):
+        if not policy.specific.versions:
+            raise InvalidParameter("version_policy selects no version: specific lists none")
+        return VersionPolicy(specific=tuple(policy.specific.versions))
+    if policy.HasField("latest"):
+        if not policy.latest.num_versions:
+            raise InvalidParameter("version_policy selects no version: num_versions is 0")
+        return VersionPolicy(latest=policy.latest.num_versions)
+    return VersionPolicy()
+
+
+def _tensors(side: Side, messages: Sequence[Any]) -> tuple[TensorConfig, ...]:
+    tensors: dict[str, TensorConfig] = {}
+    for message in messages:
+        place = f"{side} {brief(message.name)}"
+        if message.name in tensors:
+            raise InvalidParameter(f"{place} is listed twice")
+        has_reshape = message.HasField("reshape")
+        tensors[message.name] = TensorConfig(
+            name=message.name,
+            dims=_dims(place, message.dims, lowest=-1),
+            reshape=_dims(place, message.reshape.shape, lowest=-1) if has_reshape else None,
+            data_type=_enum_name(message, "data_type"),
+            format=_enum_name(message, "format") if side == "input" else "",
+            optional=side == "input" and message.optional,
+            label_filename=message.label_filename if side == "output" else "",
+        )
+    return tuple(tensors.values())
+
+
+def _dims(place: str, dims: Sequence[int], lowest: int) -> tuple[int, ...]:
+    if len(dims) > _MOST_AXES:
+        raise InvalidParameter(f"{place} has {len(dims)} dims; it may have {_MOST_AXES}")
+    if min(dims, default=0) < lowest:
+        raise InvalidParameter(f"{place} has the dims {brief(list(dims))}, with one below {lowest}")
+    return tuple(dims)
+
+
+def _warm_up(sample: Any) -> WarmUp:
+    inputs, batch_size = [], max(1, sample.batch_size)
+    for name in sorted(sample.inputs):
+        tensor = sample.inputs[name]
+        place = f"input {brief(name)} of the warm-up {brief(sample.name)}"
+        dims = _dims(place, tensor.dims, lowest=0)
+        # An axis of 0 must not hide the others, from which strides and plans are computed.
+        if batch_size * math.prod(filter(None, dims)) > _MOST_WARM_UP_ELEMENTS:
+            raise InvalidParameter(f"{place} has the dims {brief(list(dims))}, which are too large")
+        file = tensor.input_data_file if math.prod(dims) <= _KEPT_ELEMENTS else ""
+        data_type = _enum_name(tensor, "data_type")
+        inputs.append(WarmUpInput(name, dims, data_type, tensor.random_data, file))
+    runs = min(max(1, sample.count), _MOST_WARM_UP_RUNS)
+    return WarmUp(sample.name, runs, batch_size, tuple(inputs))
+
+
+def _label_files(outputs: Sequence[TensorConfig], read: Reader) -> dict[str, str]:
+    files: dict[str, str] = {}
+    nbytes = lines = 0
+    for tensor in outputs:
+        if not (name := tensor.label_filename) or name in files:
+            continue
+        try:
+            content = read(name, MOST_FILE_BYTES + 1)
+        except InvalidParameter as error:
+            raise InvalidParameter(f"output {brief(tensor.name)} has no labels: {error}") from None
+        nbytes += len(content)
+        lines += content.count(b"\n")
+        if len(content) > MOST_FILE_BYTES or nbytes > _MOST_LABEL_BYTES or lines > _MOST_LABELS:
+            raise TooLarge(
+                f"{brief(name)} is too large: a label file may have {MOST_FILE_BYTES} bytes, and "
+                f"all together {_MOST_LABEL_BYTES} bytes in {_MOST_LABELS} lines"
             )
-        if not (dims or tensor.HasField("reshape") or len(spec.shape) == len(batch)):
-            dims = inner = list(spec.shape[len(batch) :])
-        if not _is_compatible(batch + inner, spec.shape):
-            raise InvalidParameter(
-                f"{place} has the shape {brief(batch + inner)}, and the model's {list(spec.shape)}"
-            )
-        made: TensorConfig = {"shape": batch + dims}
-        if tensor.HasField("reshape"):
-            made["reshape"] = batch + inner
-        if side == "input" and tensor.format:
-            made["format"] = _enum_name(tensor, "format")
-        if side == "output" and tensor.label_filename:
-            try:
-                text = self._read(tensor.label_filename).decode("utf-8-sig", "replace")
-                made["labels"] = re.split(r"\r?\n", text)
-                made["label_filename"] = tensor.label_filename
-            except Error as error:
-                self.problems[f"{place} has no labels: {error}"] = None
-        return made
-
-    def _warm_up(self, sample: Any, record: Registration, batch: int) -> WarmUp:
-        specs, inputs = {spec.name: spec for spec in record.inputs}, dict[str, WarmUpInput]()
-        for name, tensor in sorted(sample.inputs.items()):
-            place = f"input {brief(name)} of the warm-up {brief(sample.name)}"
-            if name not in specs or min(tensor.dims, default=0) < 0:
-                raise InvalidParameter(f"{place} is not the model's, or has a free axis")
-            _check_type(place, tensor, specs[name])
-            data, count = "random" if tensor.random_data else "zero", math.prod(tensor.dims)
-            if tensor.input_data_file and count <= _KEPT_ELEMENTS:
-                content = self._read(f"warmup/{tensor.input_data_file}")
-                if len(content) < (nbytes := count * specs[name].dtype.itemsize):
-                    raise InvalidParameter(f"{place} takes {nbytes} bytes, and its file has fewer")
-                data = content[:nbytes].hex()
-            rows = [max(1, sample.batch_size)] * (batch > 0)
-            inputs[name] = {"shape": [*rows, *tensor.dims], "data": data}
-        runs = min(max(1, sample.count), _MOST_WARM_UP_RUNS)
-        return {"name": sample.name, "count": runs, "inputs": inputs}
+        files[name] = content.decode("utf-8-sig", "replace")
+    return files
 
 
-def _inner_dims(tensor: Any) -> list[int]:
-    return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+def _warm_up_files(samples: Sequence[WarmUp], read: Reader) -> dict[str, str]:
+    wanted: dict[str, int] = {}
+    for tensor in (tensor for sample in samples for tensor in sample.inputs if tensor.file):
+        nbytes = math.prod(tensor.dims) * _WIDEST_ELEMENT
+        wanted[tensor.file] = max(nbytes, wanted.get(tensor.file, 0))
+    if sum(wanted.values()) > MOST_FILE_BYTES:
+        raise TooLarge(
+            f"the warm-ups read over {MOST_FILE_BYTES // _WIDEST_ELEMENT} elements from "
+            "their files; use fewer files"
+        )
+    return {name: read(f"warmup/{name}", nbytes).hex() for name, nbytes in wanted.items()}
 
 
 def _enum_name(message: Any, field: str) -> str:
+    """Return the name of a field's value, or nothing if the field is not set."""
+    if not (number := getattr(message, field)):
+        return ""
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
-    return str(values[number].name if (number := getattr(message, field)) in values else number)
-
-
-def _check_type(place: str, tensor: Any, spec: TensorSpec) -> None:
-    given, own = _enum_name(tensor, "data_type"), f"TYPE_{datatype_of(spec.dtype)}"
-    if tensor.data_type and given != own:
-        raise InvalidParameter(f"{place} is {given}, and the model's is {own}")
-
-
-def _has_same_elements(first: list[int], second: list[int]) -> bool:
-    is_valid = min(first + second, default=0) >= -1 and first.count(-1) == second.count(-1)
-    return is_valid and math.prod(first) == math.prod(second)
-
-
-def _is_compatible(given: Sequence[int], own: Sequence[int]) -> bool:
-    """A tensor of unknown rank has one free axis. Triton gives a scalar the shape [1]."""
-    if tuple(own) == (-1,) or (not own and list(given) == [1]):
-        return True
-    pairs = zip(given, own, strict=False)
-    return len(given) == len(own) and all(-1 in pair or pair[0] == pair[1] for pair in pairs)
+    return str(values[number].name if number in values else number)

@@ -228,7 +228,7 @@ def test_unload_and_load_work_in_a_finalized_cache(server, stock, name, cache):
 
 def test_load_from_files(server, stock, model):
     stock.load_model(model, config='{"name": "m"}', files={"file:3/model.onnx": scaler(4)})
-    assert server.client.model(model)["versions"] == [3]
+    assert stock.get_model_metadata(model)["versions"] == ["3"]
     for refused, words in (
         ({"config": "{}", "files": {"file:../1/model.onnx": scaler(5)}}, "unknown"),
         ({"config": "{}", "files": {"file:1/model.onnx": b"junk"}}, "ONNX"),

@@ -35,7 +35,8 @@ async def unload(service: Service, name: Name, body: RepositoryRequest) -> None:
 async def load(service: Service, name: Name, body: RepositoryRequest) -> None:
     """Serve a name again, reading it anew from `--models`, or from `file:VERSION/model.onnx`.
 
-    `config` is the JSON of a Triton configuration.
+    Files serve in place of the name's own versions until a load without files. `config` is the
+    JSON of a Triton configuration.
     """
     parameters = await service.submit(Role.CHANGE, lambda: _decoded(body.parameters or {}))
     await service.load(name, parameters)

@@ -1,0 +1,96 @@
+"""Parses Triton's ModelConfig message from protobuf text or JSON, after counting what it holds."""
+
+import json
+import re
+from typing import Any
+
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.wire.documents import brief
+
+MOST_BYTES = 1 << 22
+MOST_TOKENS = 1 << 17
+
+# Protobuf's text parser takes memory for each blank of a run and each escape of a string, and
+# time that grows with the square of a run of backslashes.
+_LONGEST_TOKEN = 1 << 16
+_TOO_MANY_BACKSLASHES = "\\" * 33
+_TOKEN = re.compile(
+    r"""(?P<comment>\#[^\n]*+) | \s++ | [\w.+-]++
+      | "(?:[^"\\\n]++|\\.)*+"? | '(?:[^'\\\n]++|\\.)*+'? | .""",
+    re.VERBOSE,
+)
+
+
+def parse_text(content: bytes) -> Any:
+    from google.protobuf import text_format
+
+    _check_size(len(content))
+    text = content.decode("utf-8-sig", "replace")
+    _count_tokens(text)
+    try:
+        return text_format.Parse(text, _new_message())
+    except (text_format.ParseError, ValueError) as error:
+        raise _unparsable(error) from None
+
+
+def parse_json(text: object) -> Any:
+    from google.protobuf import json_format
+
+    if not isinstance(text, str):
+        raise _no_object()
+    _check_size(len(text))
+    if sum(map(text.count, "{[,:")) > MOST_TOKENS:
+        raise _too_many_tokens()
+    message = _new_message()
+    try:
+        names = json.loads(text).keys()
+    except (AttributeError, RecursionError, ValueError):
+        raise _no_object() from None
+    known = {name for field in message.DESCRIPTOR.fields for name in (field.name, field.json_name)}
+    if unknown := names - known:
+        raise UnsupportedParameter(f"config sets {brief(min(unknown))}, which is no field")
+    try:
+        return json_format.Parse(text, message)
+    except (json_format.ParseError, ArithmeticError, TypeError, ValueError) as error:
+        raise _unparsable(error) from None
+
+
+def _new_message() -> Any:
+    from tritonclient.grpc.model_config_pb2 import ModelConfig  # Late: it imports gRPC.
+
+    return ModelConfig()
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise TooLarge(f"the configuration is past {MOST_BYTES} bytes")
+
+
+def _count_tokens(text: str) -> None:
+    tokens = text.count("\n")
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if not token.isspace():
+            tokens += 1
+        if tokens > MOST_TOKENS:
+            raise _too_many_tokens()
+        if not match["comment"] and (len(token) > _LONGEST_TOKEN or _TOO_MANY_BACKSLASHES in token):
+            raise TooLarge(
+                f"the configuration has a word, a string or a gap of over {_LONGEST_TOKEN} "
+                f"characters, or {len(_TOO_MANY_BACKSLASHES)} backslashes in a row"
+            )
+
+
+def _too_many_tokens() -> TooLarge:
+    return TooLarge(f"the configuration has more than {MOST_TOKENS} words, marks and lines")
+
+
+def _no_object() -> InvalidParameter:
+    return InvalidParameter("config must be a string that holds a JSON object")
+
+
+def _unparsable(error: Exception) -> InvalidParameter:
+    # The parser quotes the whole line before it says what is wrong.
+    text = str(error).encode(errors="backslashreplace").decode()
+    shown = text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
+    return InvalidParameter(f"the configuration cannot be parsed: {shown}")

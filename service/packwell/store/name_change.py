@@ -1,0 +1,152 @@
+"""A change to one name: to its record, and to any of its versions, in one transaction."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from packwell.errors import InvalidParameter, NotFound
+from packwell.store import availability
+from packwell.store.definitions import Definition
+from packwell.store.model_config import ModelConfig
+from packwell.store.records import Registration, Withheld
+from packwell.store.registry import Registry, Stored
+
+
+class NameChange:
+    """Holds what a name is to become. Nothing is written before `commit`, which needs the lock.
+
+    `versions` has all of the name's versions, or, if the change touches `only` some, those and the
+    ones that the version policy might admit or drop as a result. A version that a `load` with
+    files has set aside, for one of the same number, is kept under the negative of that number.
+    """
+
+    def __init__(self, registry: Registry, name: str, only: Collection[int] | None = None) -> None:
+        self._registry, self.name = registry, name
+        self.record = self._old_record = registry.name_record(name)
+        found = registry.stored_versions(name) if only is None else self._affected_by(only)
+        self.versions = {each.version: each for each in found}
+        self._old = {each.serial: each for each in self.versions.values()}
+        self._bodies: dict[int, tuple[Definition, Collection[str]]] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        self._settle()
+        versions = {each.serial: each for each in self.versions.values()}
+        return self.record == self._old_record and versions == self._old
+
+    @property
+    def removed(self) -> set[int]:
+        """The serials of the registrations that it deletes or replaces."""
+        return self._old.keys() - {each.serial for each in self.versions.values()}
+
+    def put(self, new: Registration, definition: Definition, tensors: Collection[str]) -> None:
+        """Add a version, or replace the one of that number."""
+        self.versions[new.version] = replace(new, serial=0)
+        self._bodies[new.version] = definition, tensors
+
+    def claim(self, version: int) -> None:
+        """Make a version the name's own, since it was pushed. No later `load` removes it."""
+        self._forget_override_of(version)
+        if not self.record.overridden:
+            self.record = replace(self.record, temporary=())
+
+    def delete(self, versions: Iterable[int]) -> None:
+        for version in versions:
+            self.versions.pop(version, None)
+            self._forget_override_of(version)
+
+    def withhold(self, versions: Iterable[int], cause: Withheld, is_withheld: bool = True) -> None:
+        for version in list(versions):
+            self.versions[version] = self.versions[version].withholding(cause, is_withheld)
+
+    def configure(self, config: ModelConfig | None) -> None:
+        self.record = replace(self.record, config=config)
+
+    def begin_override(self, numbers: Collection[int]) -> None:
+        """Withhold all versions in favour of new ones with these numbers."""
+        record = self.record
+        own = self._own_versions()
+        if own and not record.overridden:
+            record = replace(record, overridden=True, own_config=record.config)
+        self.record = replace(record, temporary=tuple(sorted({*record.temporary, *numbers})))
+        self.withhold(self.versions, Withheld.OVERRIDDEN)
+        for number in own.intersection(numbers):
+            self.versions[-number] = replace(self.versions.pop(number), version=-number)
+
+    def end_override(self) -> None:
+        """Serve the name's own versions again, if it has any, in place of the files of a `load`."""
+        record = self.record
+        if record.overridden and self._own_versions():
+            for number in record.temporary:
+                self.versions.pop(number, None)
+                if own := self.versions.pop(-number, None):
+                    self.versions[number] = replace(own, version=number)
+            record = replace(record, config=record.own_config, temporary=())
+        self.record = replace(record, overridden=False, own_config=None)
+        self.withhold(self.versions, Withheld.OVERRIDDEN, False)
+
+    def check_fits(self, versions: Iterable[int]) -> None:
+        """Refuse the change if the policy selects one of these, and it cannot be served."""
+        self._settle()
+        for each in map(self.versions.__getitem__, versions):
+            if Withheld.MISFIT in each.withheld:
+                raise InvalidParameter(
+                    f"version {each.version} of {self.name!r} does not fit the configuration: "
+                    f"{each.misfit}"
+                )
+
+    def check_config(self) -> None:
+        """Refuse the change unless the configuration holds for the name as a whole."""
+        if config := self.record.config:
+            candidates = filter(availability.is_candidate, self.versions.values())
+            availability.check_policy(config.policy, [each.version for each in candidates])
+            self.check_fits(list(self.versions))
+
+    def check_serves(self) -> None:
+        """Refuse the change if it leaves no version in service."""
+        self._settle()
+        if not any(each.loaded for each in self.versions.values()):
+            highest = self.versions[max(self.versions)]
+            raise NotFound(f"model {highest.label!r} is unavailable: {highest.reason}")
+
+    def commit(self) -> None:
+        if self.is_empty:
+            return
+        # Workers keep what they have restored, with its configuration, for as long as its serial.
+        is_reconfigured = self.record.config != self._old_record.config
+        removed, updated, added = self.removed, [], []
+        for version, each in sorted(self.versions.items()):
+            old = self._old.get(each.serial)
+            if old is None:
+                added.append(Stored(each, *self._bodies[version]))
+            elif is_reconfigured or version != old.version:
+                removed.add(old.serial)
+                added.append(self._registry.with_body(each))
+            elif each != old:
+                updated.append(each)
+        record = None if self.record == self._old_record else self.record
+        for each in self._registry.change_name(self.name, record, removed, updated, added):
+            self.versions[each.version] = each
+
+    def _settle(self) -> None:
+        settled = availability.settled(self.record.config, self.versions.values())
+        self.versions = {each.version: each for each in settled}
+
+    def _affected_by(self, touched: Collection[int]) -> list[Registration]:
+        numbers = [*touched, *(-version for version in touched)]
+        found = self._registry.stored_versions(self.name, numbers)
+        config = self.record.config
+        if config and (wanted := config.policy.latest):
+            for each in self._registry.highest_first(self.name):
+                if availability.is_candidate(each) and each.version not in touched:
+                    found.append(each)
+                    if not (wanted := wanted - 1):
+                        break
+        return found
+
+    def _own_versions(self) -> set[int]:
+        return self.versions.keys() - set(self.record.temporary)
+
+    def _forget_override_of(self, version: int) -> None:
+        self.versions.pop(-version, None)
+        others = tuple(each for each in self.record.temporary if each != version)
+        self.record = replace(self.record, temporary=others)

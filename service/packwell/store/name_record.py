@@ -1,0 +1,30 @@
+"""What belongs to a name, and outlasts its versions."""
+
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from packwell.store.model_config import ModelConfig
+
+
+@dataclass(frozen=True)
+class NameRecord:
+    """A name's configuration, and what a `load` with files has changed for the time being."""
+
+    config: ModelConfig | None = None
+    temporary: tuple[int, ...] = ()
+    """The versions that came as the files of a `load`."""
+    overridden: bool = False
+    """Whether those serve in place of the name's own versions."""
+    own_config: ModelConfig | None = None
+    """The configuration that comes back with the name's own versions."""
+
+    def to_json(self) -> str:
+        return _JSON.dump_json(self, exclude_defaults=True).decode()
+
+    @staticmethod
+    def from_json(text: str) -> "NameRecord":
+        return _JSON.validate_json(text)
+
+
+_JSON = TypeAdapter(NameRecord)
