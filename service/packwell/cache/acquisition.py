@@ -27,6 +27,7 @@ DURABLE = "source"
 _INDEX_UNUSABLE = (StorageFull, DamagedDatabase, Unavailable)
 _KEY = re.compile(r"[0-9a-f]{2,128}")
 _LAYOUT = re.compile(r"[\w.+=-]{1,120}", re.ASCII)
+_FINGERPRINT = re.compile(r"-[0-9a-f]{8}$")  # of the packer, at the end of a layout's name
 
 
 class _Admission(NamedTuple):
@@ -215,6 +216,10 @@ class Acquisition:
                 if reason and counts:
                     index.count(f"rebuilt {reason}")
                 index.add(variant, request.nbytes)
+                for layout in layouts:
+                    if _supersedes(variant.layout, layout):
+                        self._backend.remove(retired := Variant(variant.key, layout))
+                        index.remove_variant(retired)
         # On a full disk, accepted weights go on serving from private memory.
         return pack_in_memory(request) if data is None else data
 
@@ -237,6 +242,11 @@ def _release(owner: Callable[[], Acquisition | None], lease: str, key: str) -> N
 
 def _variant(request: Request) -> Variant:
     return Variant(request.key, DURABLE if request.durable else request.layout)
+
+
+def _supersedes(layout: str, other: str) -> bool:
+    """Whether `other` is what another release's packer made of the same layout."""
+    return layout != other and _FINGERPRINT.sub("", layout) == _FINGERPRINT.sub("", other)
 
 
 def _about(request: Request, reason: str) -> str:

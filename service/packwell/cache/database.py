@@ -12,6 +12,7 @@ from pathlib import Path
 from packwell.cache.disk import locked, reporting_full_disk
 from packwell.errors import InvalidState, Unavailable
 
+_OLDEST_SQLITE = (3, 35)  # for ON CONFLICT DO UPDATE without a target
 _BUSY_SECONDS = 120
 _DAMAGE = (
     sqlite3.SQLITE_NOTADB,
@@ -49,6 +50,7 @@ class Database:
         check_new: Callable[[], None] = lambda: None,
         name: Path | None = None,
     ) -> None:
+        _check_sqlite()
         self.name = name or path
         self._check_new = check_new
         self.path = path
@@ -158,6 +160,23 @@ class Database:
         connection.execute("PRAGMA secure_delete = OFF")  # Or deleting needs room for the zeros.
         _migrate(connection, self._migrations, found)
         connection.execute("PRAGMA foreign_keys = ON")
+
+
+@cache
+def _check_sqlite() -> None:
+    """Refuse a library that would fail later, with a syntax error, at the first change."""
+    needed = (
+        f"packwell needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later with its JSON "
+        f"functions, and this Python uses SQLite {sqlite3.sqlite_version}"
+    )
+    remedy = "upgrade libsqlite3, or use a Python that brings its own, such as uv's or conda's"
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise Unavailable(f"{needed}: {remedy}")
+    with closing(sqlite3.connect(":memory:")) as connection:
+        try:
+            connection.execute("SELECT * FROM json_each('[]')")
+        except sqlite3.OperationalError as error:
+            raise Unavailable(f"{needed} without them: {remedy}") from error
 
 
 def _migrate(connection: sqlite3.Connection, migrations: Sequence[Migration], found: int) -> None:

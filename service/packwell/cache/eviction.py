@@ -1,19 +1,25 @@
 """Removes a cache's unused entries: all of them, or enough to stay within `max_bytes`."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
 
 from packwell.cache.backends import Backend, Variant
-from packwell.cache.index import Index
+from packwell.cache.index import AgedEntry, Index
 from packwell.cache.usage import Usage
 
+_PAGE = 256  # entries whose users are looked up at once
 
-@dataclass(frozen=True)
+
 class Evictor:
-    """Every method needs the index in a write transaction. Keys to `keep` count as used."""
+    """Every method needs the index in a write transaction. Keys to `keep` count as used.
 
-    backend: Backend
-    usage: Usage
+    A store's oldest entries tend to stay in use, and there may be millions. So a search starts
+    where the last one found its first unused entry, and looks again at only a page of those before.
+    """
+
+    def __init__(self, backend: Backend, usage: Usage) -> None:
+        self.backend, self.usage = backend, usage
+        self._used_until = 0  # Entries up to this age were in use when they were last seen.
+        self._rechecked_until = 0
 
     def shortfall(self, index: Index, nbytes: int, keep: Collection[str]) -> int:
         """How far `nbytes` more would exceed `max_bytes` with every unused entry evicted."""
@@ -30,17 +36,40 @@ class Evictor:
     def _candidates(
         self, index: Index, nbytes: int, keep: Collection[str]
     ) -> tuple[list[str], int]:
-        """The least recently used entries that make room, and the bytes still lacking."""
+        """Return the least recently used entries that make room, and the bytes still lacking."""
         excess = 0 if index.max_bytes is None else index.totals().bytes + nbytes - index.max_bytes
         if excess <= 0:
             return [], excess
-        sizes, candidates = index.by_age(), []
-        for key in self.usage.unused(index, [key for key in sizes if key not in keep]):
-            candidates.append(key)
-            excess -= sizes[key]
-            if excess <= 0:
-                break
-        return candidates, excess
+        self._recheck_a_page(index)
+        candidates: list[AgedEntry] = []
+        for entry in self._unused_by_age(index, self._used_until):
+            if entry.key not in keep:
+                candidates.append(entry)
+                excess -= entry.nbytes
+                if excess <= 0:
+                    break
+        if candidates:
+            self._used_until = min(entry.age for entry in candidates) - 1
+        return [entry.key for entry in candidates], excess
+
+    def _recheck_a_page(self, index: Index) -> None:
+        """Move the search's start back to an older entry that has become unused."""
+        page = index.aged(self._rechecked_until, self._used_until, _PAGE)
+        if unused := self._unused(index, page):
+            self._used_until = unused[0].age - 1
+        self._rechecked_until = page[-1].age if len(page) == _PAGE else 0
+
+    def _unused_by_age(self, index: Index, start: int) -> Iterator[AgedEntry]:
+        """Yield the unused entries after the age `start`, and then those up to it."""
+        for after, until in ((start, None), (0, start)):
+            size = _PAGE
+            while page := index.aged(after, until, size):
+                yield from self._unused(index, page)
+                after, size = page[-1].age, 2 * size
+
+    def _unused(self, index: Index, entries: list[AgedEntry]) -> list[AgedEntry]:
+        keys = set(self.usage.unused(index, [entry.key for entry in entries]))
+        return [entry for entry in entries if entry.key in keys]
 
     def _remove(self, index: Index, keys: Iterable[str]) -> None:
         # Files go before the commit: after it, another process may pack the same key anew.

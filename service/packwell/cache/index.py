@@ -58,12 +58,19 @@ MIGRATIONS = (
 )
 
 _LISTED = "(SELECT value FROM json_each(?))"
+_HIGHEST_AGE = 2**63 - 1
 
 
 class Totals(NamedTuple):
     entries: int
     bytes: int
     predates_tables: int
+
+
+class AgedEntry(NamedTuple):
+    age: int  # The entry that was looked up last has the highest.
+    key: str
+    nbytes: int
 
 
 class Index:
@@ -101,6 +108,14 @@ class Index:
     def by_age(self) -> dict[str, int]:
         """Every key's size, least recently used first."""
         return dict(self._run("SELECT key, bytes FROM entries ORDER BY age"))
+
+    def aged(self, after: int, until: int | None, limit: int) -> list[AgedEntry]:
+        """List the first entries whose ages are above `after`, and at most `until`."""
+        query = (
+            "SELECT age, key, bytes FROM entries WHERE age > ? AND age <= ? ORDER BY age LIMIT ?"
+        )
+        rows = self._run(query, (after, _HIGHEST_AGE if until is None else until, limit))
+        return [AgedEntry(*row) for row in rows]
 
     def by_key(self, after: str, limit: int | None) -> dict[str, int]:
         query = "SELECT key, bytes FROM entries WHERE key > ? ORDER BY key LIMIT ?"
@@ -155,6 +170,11 @@ class Index:
     def references(self, leases: Collection[str]) -> Counter[str]:
         query = f"SELECT key, sum(count) FROM holds WHERE holder IN {_LISTED} GROUP BY key"
         return Counter(dict(self._run(query, [json.dumps(leases)])))
+
+    def held(self, leases: Collection[str], keys: Collection[str]) -> set[str]:
+        """Return those of `keys` to which one of the leases refers."""
+        query = f"SELECT key FROM holds WHERE holder IN {_LISTED} AND key IN {_LISTED}"
+        return {key for (key,) in self._run(query, [json.dumps(leases), json.dumps(list(keys))])}
 
     def stats(self, bytes_saved: int, bytes_saved_total: int) -> CacheStats:
         totals = self.totals()

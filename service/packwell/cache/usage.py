@@ -61,8 +61,8 @@ class Usage:
     registrations: Registrations
 
     def unused(self, index: Index, keys: Collection[str]) -> list[str]:
-        held, named = index.references(self.leases.active()), self.registrations.references(keys)
-        return [key for key in keys if not (held[key] or key in named)]
+        held, named = index.held(self.leases.active(), keys), self.registrations.references(keys)
+        return [key for key in keys if key not in held and key not in named]
 
     def describe(self, index: Index, sizes: Mapping[str, int]) -> list[EntryInfo]:
         held = index.references(self.leases.active())
