@@ -1,4 +1,4 @@
-"""External data whose length is "0" or missing is as long as its tensor's shape says."""
+"""External data with no length is as long as its shape says, and a change to it is noticed."""
 
 import subprocess
 import sys
@@ -84,3 +84,16 @@ def test_a_function_may_hold_the_only_external_tensor(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     assert onnx_parts.external_files(path.read_bytes()) == ["weights.bin"]
     assert_right(pw.Model(inline_external_data(path)).run(net.feeds))
+
+
+def test_a_default_is_not_overridden_on_external_data_that_has_changed(tmp_path):
+    path, _ = save(tmp_path, None)
+    proto = onnx.load(path, load_external_data=False)
+    shift = proto.graph.initializer[1].name
+    proto.graph.input.append(helper.make_tensor_value_info(shift, 1, SHIFT.shape))
+    path.write_bytes(proto.SerializeToString())
+    first, second = pw.Model(path), pw.Model(path)
+    assert_right(first.run({"x": X, shift: SHIFT}))
+    (tmp_path / "weights.bin").write_bytes(bytes(3 * SCALE.nbytes))
+    with pytest.raises(pw.InvalidState, match=r"weights\.bin has changed"):
+        second.run({"x": X, shift: SHIFT})

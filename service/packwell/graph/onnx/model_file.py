@@ -1,6 +1,6 @@
 """Parses an ONNX file and its external data for the importer, and diagnoses other formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -53,7 +53,7 @@ class ModelFile:
             content = _read(self.path)
         self.meter, self.content = meter, content
         meter.grant(len(content))
-        self._external_files: set[Path] = set()
+        self._external_files: dict[Path, str] = {}  # each with a location that leads to it
         self._parser = Parser(content, meter.limited)
         self.raw_data = self._parser.raw_data  # of initializers, which `proto` lacks
         with suppress(DecodeError, UnicodeDecodeError):
@@ -69,7 +69,11 @@ class ModelFile:
         """A function that gives this same model later. It holds on to bytes, but not to a file."""
         if self.path is None:
             return partial(bytes, self.content.obj)
-        return partial(_unchanged, self.path.absolute(), blake3(self.content).digest())
+        model = self.path.absolute()
+        external = (model.parent / location for location in self._external_files.values())
+        digests = {model: blake3(self.content).digest()}
+        digests |= {path: blake3(_read(path)).digest() for path in external}
+        return partial(_unchanged, model, digests)
 
     def array(self, tensor: onnx.TensorProto, raw_data: memoryview | None = None) -> np.ndarray:
         """Return a tensor's values. They may be an unaligned view of the file's bytes."""
@@ -110,8 +114,8 @@ class ModelFile:
                 if not 0 <= offset <= offset + length <= size:
                     raise ValueError(f"it has {size} bytes, not {length} from offset {offset}")
                 if path not in self._external_files:
-                    self._external_files.add(path)
                     self.meter.grant(size)
+                self._external_files[path] = location
                 self.meter.charge(length)  # Many tensors may name the same bytes.
                 file.seek(offset)
                 return file.read(length)
@@ -182,10 +186,11 @@ def _read(path: Path) -> memoryview:
         raise InvalidParameter(f"cannot read {path}: {error.strerror}") from error
 
 
-def _unchanged(path: Path, digest: bytes) -> Path:
-    if blake3(_read(path)).digest() != digest:
-        raise InvalidState(f"{path} has changed since the model was loaded: load it again")
-    return path
+def _unchanged(model: Path, digests: Mapping[Path, bytes]) -> Path:
+    for path, digest in digests.items():
+        if blake3(_read(path)).digest() != digest:
+            raise InvalidState(f"{path} has changed since the model was loaded: load it again")
+    return model
 
 
 def _diagnosis(start: bytes) -> str:
