@@ -5,6 +5,7 @@ Outside a loop this grows only with the model's size. A loop repeats it, so its 
 
 _MICROSECOND = 50_000
 
+BYTE = 1  # A region writes a byte, which may take no arithmetic.
 STEP = _MICROSECOND // 50  # The scheduler starts a step.
 TENSOR = _MICROSECOND // 2  # Python passes a tensor into or out of a stage.
 CALL = 10 * _MICROSECOND  # Python runs a stage, or a NumPy function within a region.

@@ -34,6 +34,7 @@ from packwell_kernels.runtime.symbols import (
     hint,
     holds,
     is_static,
+    maximum,
     select,
 )
 from packwell_kernels.runtime.thread_pool import ThreadPool
@@ -193,7 +194,7 @@ class Recorder(Builder):
         )
 
     def matmul(self, left: View, right: View, result: View) -> None:
-        self.meter.charge(0, result.size * left.shape[-1])
+        self.meter.charge(0, result.size * maximum(left.shape[-1], 1))
         tensors = [left, right, result]
         self.native(
             tensors,

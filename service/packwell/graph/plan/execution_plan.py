@@ -154,9 +154,8 @@ class Cost(NamedTuple):
         nbytes, multiply_adds, largest, turns = frame.results[:_COST_RESULTS]
         kept = frame.table_bytes + variant.reshaper.constant_bytes
         nbytes += frame.arena_bytes + frame.table_bytes + threads * frame.scratch_bytes
-        return cls(
-            nbytes, multiply_adds, largest, turns, variant.plans_per_run, variant.overhead, kept
-        )
+        overhead = variant.overhead + overheads.BYTE * nbytes
+        return cls(nbytes, multiply_adds, largest, turns, variant.plans_per_run, overhead, kept)
 
 
 class Plan:

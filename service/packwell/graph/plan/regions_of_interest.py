@@ -40,17 +40,19 @@ def _roi_align(
     corners = boxes[:, [1, 0, 3, 2]].astype(np.float64) * spatial_scale - 0.5 * centred
     if not np.isfinite(corners).all():
         raise InvalidParameter("a box is not finite")
+    meter.charge_numpy(x.size + _PYTHON_STEP * len(boxes))
     meter.charge(x.nbytes + len(boxes) * x.shape[1] * math.prod(bins) * x.itemsize)
     pixels, held = np.ascontiguousarray(x.transpose(0, 2, 3, 1)), meter.bytes
     result = np.zeros((len(boxes), *bins, x.shape[1]), x.dtype)
     for made, image, box in zip(result, images, corners, strict=True):
+        meter.budget.check_cancelled()
         sides = box[2:] - box[:2] if centred else np.maximum(box[2:] - box[:2], 1)
         counts = [max(sampling_ratio, 0) or math.ceil(each) for each in sides / bins]
         if min(counts) < 1:
             continue
         elements, meter.bytes = 4 * made.size * math.prod(counts), held
         meter.charge(2 * x.itemsize * elements)
-        meter.charge_numpy(_PYTHON_STEP + elements)
+        meter.charge_numpy(elements)
         (rows, down), (columns, across) = map(_taps, box[:2], sides, bins, counts, x.shape[2:])
         weights = (down[..., None, None] * across)[..., None].astype(x.dtype)
         parts = pixels[image, rows[..., None, None], columns] * weights

@@ -1,6 +1,7 @@
 """The operations whose output sizes come from their data, in NumPy. Each charges first."""
 
 from collections.abc import Callable
+from math import prod
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from packwell.operators.budget import Meter
 _INDEX_BYTES = 8
 _KEPT_BOX_BYTES = 256  # as Python's objects, and then in the output
 _PYTHON_STEP = 10_000  # the elements that NumPy handles while Python makes a few calls
+
+
+def _extent(x: np.ndarray) -> int:
+    """Count a tensor's elements as if no axis were empty, since NumPy still walks the others."""
+    return prod(size or 1 for size in x.shape)
 
 
 def _non_zero(meter: Meter, x: np.ndarray) -> Arrays:
@@ -28,7 +34,7 @@ def _compress(
     x, axis = (x.reshape(-1), 0) if axis is None else (x, checked_axis(axis, x.ndim))
     condition = condition[: x.shape[axis]]
     kept = int(np.count_nonzero(condition))
-    meter.charge_numpy(x.size + condition.size)
+    meter.charge_numpy(_extent(x) + condition.size)
     meter.charge(kept * (_INDEX_BYTES + x.nbytes // max(x.shape[axis], 1)))
     return [x.compress(condition, axis)]
 
@@ -40,8 +46,8 @@ def _top_k(
     axis, count = checked_axis(axis, x.ndim), one_value(k, "K")
     if not 0 <= count <= x.shape[axis]:
         raise InvalidParameter(f"K is {count}, and axis {axis} has {x.shape[axis]} elements")
-    meter.charge_numpy(x.size * x.shape[axis].bit_length())
-    meter.charge(2 * (x.nbytes + _INDEX_BYTES * x.size))
+    meter.charge_numpy(_extent(x) * max(x.shape[axis].bit_length(), 1))
+    meter.charge(2 * (x.nbytes + _INDEX_BYTES * _extent(x)))
     rows = np.moveaxis(x, axis, -1)
     if largest:  # Sorting the reversed rows keeps NaN the largest, and needs no negation.
         order = (rows.shape[-1] - 1) - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1][
@@ -53,7 +59,7 @@ def _top_k(
 
 
 def _unique(meter: Meter, x: np.ndarray, axis: int | None = None, sorted: int = 1) -> Arrays:
-    meter.charge_numpy(8 * x.size * x.size.bit_length())
+    meter.charge_numpy(8 * _extent(x) * _extent(x).bit_length())
     meter.charge(4 * x.nbytes + 6 * _INDEX_BYTES * max(x.size, *x.shape, 1))
     x, axis = (x.reshape(-1), 0) if axis is None else (x, checked_axis(axis, x.ndim))
     values, firsts, inverse, counts = np.unique(x, True, True, True, axis)
@@ -80,8 +86,8 @@ def _non_max_suppression(
     if not 0 <= limit <= 1:
         raise InvalidParameter(f"iou_threshold is {limit}, and must be from 0 to 1")
     floor = None if least_score is None else one_value(least_score, "score_threshold")
-    meter.charge(4 * boxes.nbytes + scores.size)
-    meter.charge_numpy(scores.size)
+    meter.charge(4 * boxes.nbytes + 2 * _extent(scores))
+    meter.charge_numpy(_extent(scores))
     first, second = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
         first, second = first - second / 2, first + second / 2
