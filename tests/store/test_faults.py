@@ -39,6 +39,7 @@ WRITES = {
     "replace a model": lambda store: store.put_model("net", NETWORKS[2]),
     "add a table": lambda store: store.put_model("tuned", TUNED),
     "add an adapter": lambda store: store.put_adapter("tenant", store.path.with_name("adapter")),
+    "load files": lambda store: store.load_files("net", {1: NETWORKS[2], 2: NETWORKS[3]}),
     "delete": lambda store: store.delete("net"),
     "unload": lambda store: store.unload("net"),
     "add a cache": lambda store: store.caches.put("new", 1000),

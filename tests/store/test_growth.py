@@ -1,8 +1,9 @@
 """The work of one change or one look-up does not grow with what else is stored."""
 
 import pytest
+from google.protobuf import text_format
 
-from packwell.store import config_parsing, registry_rows
+from packwell.store import registry_rows
 from tests.server.samples import scaler
 from tests.store.repositories import ALL, ONLY_1, factor, write
 
@@ -53,9 +54,9 @@ def test_a_load_parses_no_other_model_s_configuration(store, tmp_path, monkeypat
     models = write(
         tmp_path / "models", files | {f"{n}/config.pbtxt": f'name: "{n}"' for n in "abc"}
     )
-    parsed, parse = [], config_parsing.parse_text
+    parsed, parse = [], text_format.Parse
     monkeypatch.setattr(
-        config_parsing, "parse_text", lambda text: parsed.append(text) or parse(text)
+        text_format, "Parse", lambda text, message: parsed.append(text) or parse(text, message)
     )
     store.sync_models(models, only="b")
-    assert parsed == [b'name: "b"']
+    assert parsed == ['name: "b"']

@@ -152,6 +152,7 @@ def test_a_name_whose_configuration_is_lost_serves_nothing_until_it_has_one(path
     with Store(path) as store:
         with pytest.raises(pw.NotFound, match="record is damaged"):
             store.get("net")
+        assert not all(problem.repaired for problem in verify(store))
         store.sync_models(models)
         assert (factor(store, "net"), in_service(store, "net")) == (1, [1])
 

@@ -64,6 +64,9 @@ def pack(
     with output.steps("pack") as progress:
         packed = pack_store(store, models, finalize=finalize, targets=targets, progress=progress)
     found = [{"name": m.name, "version": m.version, "action": m.action} for m in packed.models]
+    for left_out in (model for model in packed.models if model.reason):
+        label = f"{left_out.name}:{left_out.version}"
+        click.echo(output.plain(f"{label} is left out: {left_out.reason}"), err=True)
     if as_json:
         caches = cache.as_documents(packed.caches)
         output.emit({"models": found, "targets": packed.targets, "caches": caches})

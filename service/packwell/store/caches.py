@@ -61,7 +61,7 @@ class Caches:
         check_name(name, "cache name")
         check_max_bytes(max_bytes)
         with self._directory.write_lock():
-            if name not in self.names():
+            if not self._registry.cache_folders(name):
                 self._create(name, max_bytes)
                 return True
             if create_only:

@@ -1,7 +1,6 @@
 """Moves the configurations of format 3, which each version kept for itself, to their names."""
 
 import json
-from collections import defaultdict
 from sqlite3 import Connection
 from typing import Any
 
@@ -21,17 +20,19 @@ from packwell.store.registry_rows import Head
 
 def move_to_names(connection: Connection) -> None:
     # A damaged row is mended from its copy only later, so either of the two will do here.
-    checked = (*rows.heads(connection), *rows.copies(connection, Head))
-    by_name: dict[str, dict[int, Head]] = defaultdict(dict)
-    for head in (head for head, is_intact in checked if is_intact):
-        by_name[head.name][head.version] = head
-    for name, heads in by_name.items():
+    query = "SELECT name FROM {} WHERE instr(summary, '\"config\":')".format
+    names = connection.execute(f"{query('registrations')} UNION {query('head_copies')}").fetchall()
+    for (name,) in names:
+        where = "name = ?", name
+        checked = (*rows.heads(connection, *where), *rows.copies(connection, Head, *where))
+        heads = {head.version: head for head, is_intact in checked if is_intact}
         if config := _config_of([heads[version] for version in sorted(heads)]):
             rows.set_name(connection, name, NameRecord(config).to_json())
             versions = list(map(rows.registration_of, heads.values()))
             for each in availability.settled(config, versions):
                 rows.update(connection, rows.head_of(each))
-    registry_sums.recount(connection)
+    if names:
+        registry_sums.recount(connection)
 
 
 def _config_of(heads: list[Head]) -> ModelConfig | None:

@@ -74,10 +74,15 @@ def _verify_records(store: Store) -> list[Problem]:
     registry.audit()
     mended = [each for repair in registry.repairs for each in repair or (None,)]
     registry.repairs.clear()
+    lost = [each for each in registry.registrations() if each.failure or _has_lost_config(each)]
     return [
         *(problem(each, "damaged", not store.read_only) for each in mended),
-        *(problem(each, each.failure, False) for each in registry.registrations() if each.failure),
+        *(problem(each, each.reason, False) for each in lost),
     ]
+
+
+def _has_lost_config(registration: Registration) -> bool:
+    return bool(registration.config and registration.config.is_lost)
 
 
 def _verify_entries(store: Store, name: str, registrations: list[Registration]) -> list[Problem]:

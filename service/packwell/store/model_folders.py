@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter
@@ -25,8 +26,9 @@ class ModelFolder:
     is_mount: bool = False
     """Whether it is the repository itself, whose name is that of a mount point."""
 
+    @cached_property
     def places(self) -> dict[int, Path]:
-        """Return the folder of each version. Without version folders, it is version 1 itself."""
+        """The folder of each version. Without version folders, it is version 1 itself."""
         if not self.path.is_dir():
             return {1: self.path}
         found = {int(path.name): path for path in _visible(self.path) if _is_version(path)}
@@ -38,9 +40,16 @@ class ModelFolder:
 
     def files(self, named: str = "") -> dict[int, list[Path]]:
         """Return the files that may be each version. `named` is the only file name that will do."""
+        return self._files(named) if named else self._usual_files
+
+    @cached_property
+    def _usual_files(self) -> dict[int, list[Path]]:
+        return self._files("")
+
+    def _files(self, named: str) -> dict[int, list[Path]]:
         if not self.path.is_dir():
             return {1: [self.path]}
-        return {version: _model_files(path, named) for version, path in self.places().items()}
+        return {version: _model_files(path, named) for version, path in self.places.items()}
 
     def config(self) -> TritonConfig | None:
         if not self.has_config:

@@ -65,7 +65,7 @@ class NameSync:
             return
         self._note_files("")  # So that a bad configuration is reported for each version.
         check_name(self._name, "model name")
-        folder = max(self._folders, key=lambda each: each.has_config)
+        folder = next((each for each in self._folders[1:] if each.has_config), self._folders[0])
         self._parsed = self._given.parsed if self._given else folder.config()
         if not self._parsed:
             return
@@ -105,7 +105,7 @@ class NameSync:
     def _note_unsupported(self) -> None:
         """List a folder that is a model's, and holds no file that can be served."""
         for folder in self._folders:
-            places = folder.places()
+            places = folder.places
             folder.files()  # A folder that cannot be read is not an empty one.
             reason = "its folder has no ONNX file"
             try:
