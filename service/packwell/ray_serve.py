@@ -123,7 +123,13 @@ def _check(given: Mapping[str, Any]) -> None:
 def _environment() -> dict[str, str]:
     # What is served comes from the arguments alone, so that it is the same on every node.
     names = _SETTINGS - {"store", "models"}
-    return {name: value for name in names if (value := os.environ.get(variable_for(name)))}
+    given = {name: os.environ.get(variable_for(name)) for name in names}
+    # An empty variable is unset, but for a token: a missing secret must not open the server.
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None and (value or name in SECRETS)
+    }
 
 
 def _on_node(values: Mapping[str, Any], root: Path) -> Settings:

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import packwell as pw
+from packwell import ray_serve
 from packwell.ray_serve import build
 from tests.ops.support import (
     examples,
@@ -246,3 +247,15 @@ class TestOnACluster:
 def test_bad_arguments_are_refused_before_anything_is_deployed(arguments, message):
     with pytest.raises(pw.InvalidParameter, match=message):
         build(arguments)
+
+
+@pytest.mark.parametrize("variable", ["PACKWELL_TOKEN", "PACKWELL_ADMIN_TOKEN"])
+def test_an_empty_token_on_a_node_is_an_error(tmp_path, monkeypatch, variable):
+    def settings():
+        return ray_serve._on_node({"store": "s", **ray_serve._environment()}, tmp_path)
+
+    monkeypatch.setenv("PACKWELL_MAX_QUEUE", "")
+    assert settings().max_queue == 64
+    monkeypatch.setenv(variable, "")
+    with pytest.raises(pw.InvalidParameter, match=f"{variable} is empty"):
+        settings()

@@ -24,12 +24,50 @@ from packwell.server.access import Role, check
 )
 def test_the_cross_site_rule(headers, allowed):
     arguments = Settings(), {"host": "127.0.0.1:8080"} | headers, "127.0.0.1"
-    assert check(Role.RUN, *arguments) is None
+    assert check(Role.OPEN, *arguments) is None
+    for role in (Role.READ, Role.RUN, Role.CHANGE):
+        if allowed:
+            assert check(role, *arguments) is None
+        else:
+            with pytest.raises(pw.Forbidden, match="another site"):
+                check(role, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "allowed"),
+    [
+        ({}, {}, False),
+        ({}, {"host": "localhost.site.example"}, False),
+        ({}, {"host": "127.0.0.1.site.example"}, False),
+        ({}, {"host": "example."}, False),
+        (
+            {},
+            {"host": "127.0.0.1", "origin": "http://site.example", "sec-fetch-site": "none"},
+            False,
+        ),
+        ({}, {"host": "upstream:8080"}, True),
+        ({}, {"host": "192.0.2.1:8080"}, True),
+        ({"admin_token": "a"}, {}, False),
+        ({"admin_token": "a"}, {"authorization": "Bearer a"}, True),
+        ({"token": "t"}, {"authorization": "Bearer t"}, True),
+        (
+            {"allowed_hosts": "other.example, Site.Example"},
+            {"origin": "https://site.example:8080"},
+            True,
+        ),
+        ({"allowed_hosts": "site.example"}, {"sec-fetch-site": "cross-site"}, False),
+        ({"allowed_hosts": "*"}, {}, True),
+        ({"host": "0.0.0.0"}, {}, True),
+        ({"host": "0.0.0.0", "allowed_hosts": "other.example"}, {}, False),
+    ],
+)
+def test_the_hosts_by_which_a_request_without_a_token_may_come(settings, headers, allowed):
+    arguments = Settings(**settings), {"host": "site.example:8080"} | headers, "127.0.0.1"
     if allowed:
-        assert check(Role.CHANGE, *arguments) is None
+        assert check(Role.READ, *arguments) is None
     else:
         with pytest.raises(pw.Forbidden, match="another site"):
-            check(Role.CHANGE, *arguments)
+            check(Role.READ, *arguments)
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,9 @@ class Settings:
     admin_token: str | None = _setting(
         None, "The bearer token for changes. It is good for the rest too.", secret=True
     )
+    allowed_hosts: str | None = _setting(
+        None, "Host names, with commas between, by which requests without a token may come."
+    )
 
     max_request_bytes: int = _setting(256 * MIB, "A tensor request, after decompression.", min=1)
     max_json_bytes: int = _setting(64 * MIB, "The JSON part of a request.", min=1)
@@ -62,7 +65,7 @@ class Settings:
     max_multiply_adds: int = _setting(10**13, "The multiply-adds of a request.", min=1)
     max_loop_iterations: int = _setting(10**6, "The turns of all loops in a request.", min=1)
     max_queue: int = _setting(64, "Requests that may wait for a thread.", min=0)
-    max_queue_bytes: int = _setting(2 * GIB, "Bodies and unread answers held at once.", min=1)
+    max_queue_bytes: int = _setting(2 * GIB, "What a worker holds for its clients.", min=1)
     max_plans: int = _setting(256, "Operator plans kept for reuse.", min=0)
     max_model_series: int = _setting(
         1000, "Models with metric series of their own.", min=0, max=10**5

@@ -63,6 +63,22 @@ def test_another_sites_page_changes_nothing(server, cache):
     assert server.http.post(path, content=form, headers={"Origin": server.url}).is_success
 
 
+def test_a_site_that_points_its_name_at_loopback_reads_nothing(server, upsampler):
+    rebound = {"Host": "site.example", "Origin": "http://site.example"}
+    for headers in (rebound, {"Host": "site.example"}):
+        assert_refused(server.http.get("/api/v1/models", headers=headers), 403, "--allowed-hosts")
+        path, content = f"/v2/models/{upsampler}/infer", samples.npy(samples.INPUT)
+        assert_refused(server.http.post(path, content=content, headers=headers), 403)
+        assert server.http.get("/v2/health/ready", headers=headers).is_success
+
+
+def test_a_proxy_comes_in_by_an_allowed_host(tmp_path):
+    proxied = {"Host": "models.example", "X-Forwarded-For": "192.0.2.1"}
+    with Server(tmp_path, env={"PACKWELL_ALLOWED_HOSTS": "models.example"}) as server:
+        assert server.http.get("/api/v1/models", headers=proxied).json() == {"models": []}
+        assert_refused(server.http.put("/api/v1/caches/c", headers=proxied), 403, "ADMIN_TOKEN")
+
+
 def test_logs_are_json_with_request_ids_and_no_tokens(guarded):
     samples.create_upsampler(guarded.client, "up")
     given = guarded.http.get("/v2/x%0Ay?token=admin-secret", headers={"X-Request-ID": "trace-7"})
