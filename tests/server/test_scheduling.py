@@ -84,11 +84,13 @@ def test_the_queue_is_bounded_in_bytes_too(busy):
 
 def test_an_unread_answer_counts_against_the_queue(busy):
     def status():
-        return busy.http.post(RUN, content=samples.npy(INPUT)).status_code
+        return busy.http.post(path, content=samples.npy(INPUT)).status_code
 
     busy.client.create_operator("vast", "resize_bilinear2d", output_size=4000)
-    with start_request(busy, samples.npy(INPUT), path=RUN.replace("up", "vast")):
-        wait_until(lambda: status() == 503)
+    path = RUN.replace("up", "vast")
+    with start_request(busy, samples.npy(INPUT), path=path) as unread:
+        assert unread.recv(12) == b"HTTP/1.1 200"
+        assert status() == 503
     wait_until(lambda: status() == 200)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import os
+import random
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -37,12 +37,14 @@ class RequestContext:
     """The name and the version that it ran."""
     phases: Sequence[tuple[str, int, int]] = ()
     """The name, start and end of each phase of that run, by the clock of `arrived_ns`."""
+    answers_in_text = False
+    """Whether its tensors go back as JSON, which takes time for each element."""
 
     def __init__(self, headers: Mapping[str, str] = {}, peer: str | None = None) -> None:
         self.arrived_ns = time.perf_counter_ns()
         self.headers, self.peer = headers, peer
         given = headers.get("x-request-id")
-        self.id = given if given and _USABLE_ID.fullmatch(given) else os.urandom(8).hex()
+        self.id = given if given and _USABLE_ID.fullmatch(given) else _new_id()
         self.answer_headers = [("x-request-id", self.id)]
         if (parent := headers.get("traceparent")) and (match := _TRACEPARENT.fullmatch(parent)):
             self.trace_id = match[1]
@@ -82,6 +84,10 @@ class RequestContext:
             if self.trace_id:
                 fields["trace_id"] = self.trace_id
             event(level, "request", exc_info=False, **fields)
+
+
+def _new_id() -> str:
+    return f"{random.getrandbits(64):016x}"  # It is no secret, and so is spared a system call.
 
 
 current_request: ContextVar[RequestContext | None] = ContextVar("current_request", default=None)

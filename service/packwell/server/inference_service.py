@@ -7,6 +7,7 @@ then one coroutine, which waits in the queue of its role and runs on that queue'
 import logging
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, wraps
 from itertools import groupby
 from time import perf_counter_ns
@@ -16,11 +17,19 @@ import numpy as np
 
 from packwell.cache import CacheStats, EntryInfo
 from packwell.errors import Error, InvalidState
-from packwell.operators import Budget, Plan, ThreadPool, cpu_quota, target_name, work_seconds
+from packwell.operators import (
+    Budget,
+    Cancellation,
+    Plan,
+    ThreadPool,
+    cpu_quota,
+    target_name,
+    work_seconds,
+)
 from packwell.operators.process import compile_listeners, planned_runs
 from packwell.server import access
 from packwell.server.access import Role
-from packwell.server.buffers import BufferLimit
+from packwell.server.byte_account import ByteAccount, Reservation
 from packwell.server.compile_log import CompileLog
 from packwell.server.context import RequestContext, current_request
 from packwell.server.inference import Codec, Executor, InferenceRequest
@@ -44,6 +53,8 @@ Arguments = ParamSpec("Arguments")
 # Reads and changes mostly wait on files and locks, and never hold up inference.
 _SIDE_THREADS = 4
 _SIDE_ROOM = 64
+# Parsing mostly holds the GIL, so more threads would only keep the event loop waiting for it.
+_TRANSLATING_THREADS = 2
 
 
 def threads_for(settings: Settings, worker: int) -> int:
@@ -92,7 +103,7 @@ class InferenceService:
         self._memory_budget = budget
         if budget:
             budget.join(worker)
-        self.buffers = BufferLimit(max(settings.max_queue_bytes, settings.max_request_bytes))
+        self.account = ByteAccount(settings.max_queue_bytes)
         self.draining = False
         self._refusal, self._worker = refusal, worker
         self._tracer: Tracer | None = None
@@ -105,13 +116,15 @@ class InferenceService:
             Role.RUN: WorkQueue("inference", threads, settings.max_queue, report),
             Role.CHANGE: WorkQueue("change", _SIDE_THREADS, _SIDE_ROOM),
         }
+        room = settings.max_queue + 4 * _SIDE_ROOM
+        self._translations = WorkQueue("translation", _TRANSLATING_THREADS, room)
 
     def open(self) -> None:
         """Open the store, and restore what it holds in the background."""
         target_name()  # A bad PACKWELL_TARGET should stop the start, not each request.
         compile_listeners.append(self._compile_log)
         settings, pool = self.settings, ThreadPool(self._threads)
-        budget = Budget(
+        self._budget = budget = Budget(
             settings.max_run_bytes, settings.max_multiply_adds, settings.max_loop_iterations
         )
         self._executor = Executor(pool, budget, settings.max_plans)
@@ -125,7 +138,7 @@ class InferenceService:
         self._models.wait_until_ready()
 
     def close(self) -> None:
-        for queue in self._queues.values():
+        for queue in (*self._queues.values(), self._translations):
             queue.close()
         self._models.close()
         if tracer := self._tracer:
@@ -163,6 +176,10 @@ class InferenceService:
         """Raise if the queue of `role` is full, so that a transport need not read a body."""
         self._queues[role].check_room(model if role is Role.RUN else "")
 
+    def reservation(self, role: Role, model: str) -> Reservation:
+        """Open a request's part of the account. All changes are one tenant, as are all reads."""
+        return Reservation(self.account, model if role is Role.RUN else f"/{role.name}")
+
     def count(self, request: RequestContext, method: str, route: str, status: int) -> None:
         self.metrics.request(method, route, status, perf_counter_ns() - request.arrived_ns)
 
@@ -187,6 +204,10 @@ class InferenceService:
         finally:
             if role is Role.CHANGE:
                 self._count_work()
+
+    async def translate(self, work: Callable[[], Result], tenant: str = "") -> Result:
+        """Run a transport's own parsing or encoding, where it is too long for the event loop."""
+        return await self._translations.run(work, tenant)
 
     # Inference
 
@@ -219,6 +240,8 @@ class InferenceService:
                         times = queued, queued, queued
                         return self._run(served, codec, request, context, times, self._quick.budget)
 
+        cancellation = Cancellation()
+
         def work() -> Result:
             picked = perf_counter_ns()
             with self._models.running(
@@ -226,15 +249,15 @@ class InferenceService:
             ) as served:
                 times = queued, picked, perf_counter_ns()
                 try:
-                    return self._run(
-                        served, codec, codec.decode(served.registration), context, times
-                    )
+                    request = codec.decode(served.registration)
+                    budget = replace(self._budget, cancellation=cancellation)
+                    return self._run(served, codec, request, context, times, budget)
                 except Exception:
                     spent = perf_counter_ns() - context.arrived_ns
                     self.metrics.failure((served.name, served.version), spent)
                     raise
 
-        return await queue.run(work, name, codec.nbytes, codec.urgency)
+        return await queue.run(work, name, codec.nbytes, codec.urgency, cancellation.cancel)
 
     def _run(
         self,
@@ -243,15 +266,18 @@ class InferenceService:
         request: InferenceRequest,
         context: RequestContext,
         times: tuple[int, int, int],
-        budget: Budget | None = None,
+        budget: Budget,
     ) -> Result:
         record, (queued, picked, loaded), decoded = served.registration, times, perf_counter_ns()
         context.model = record.name, record.version
         response = self._executor.run(served, request, budget)
-        computed = perf_counter_ns()
+        computed, was_quick = perf_counter_ns(), budget is self._quick.budget
+        if was_quick and context.answers_in_text:
+            self._quick.check_text(response)
         encoded = codec.encode(response)
         ended = perf_counter_ns()
-        self._quick.note(served, request, ended - loaded, was_quick=budget is not None)
+        if codec.is_light:
+            self._quick.note(served, request, ended - loaded, was_quick)
         context.phases = (
             ("queue", queued, picked),
             ("load", picked, loaded),
@@ -302,6 +328,7 @@ class InferenceService:
         self._compile_log.tick()
 
     def _count_work(self) -> None:
+        self.metrics.held_bytes[self._worker] = self.account.held
         self.metrics.work(
             {**work_seconds(), **planned_runs, **self.store.registrar.loaded_models.counts}
         )

@@ -1,6 +1,5 @@
 """Starts a server for `packwell serve`: the app under uvicorn, in one process or several."""
 
-import asyncio
 import ctypes
 import gc
 import logging
@@ -14,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import uvicorn
 
@@ -29,9 +28,6 @@ from packwell.server.metrics.recorder import MetricsRecorder
 from packwell.server.settings import MIB, Settings
 from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.store.memory_budget import MemoryBudget
-
-if TYPE_CHECKING:
-    from packwell.server.grpc.server import GrpcServer
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks ten times a second.
 # glibc's mallopt parameters, by their numbers in malloc.h.
@@ -73,10 +69,11 @@ def serve(settings: Settings) -> int:
 class _Server(uvicorn.Server):
     def __init__(self, service: InferenceService) -> None:
         settings, self._most_connections = service.settings, _most_connections(service.settings)
+        connect = partial(Connection, settings, service.account, self._most_connections)
         config = uvicorn.Config(
             standalone_app(service),
             loop="uvloop",
-            http=partial(Connection, settings, self._most_connections),  # type: ignore[arg-type]
+            http=connect,  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -89,22 +86,22 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
-        self._grpc: GrpcServer | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        if port := self._service.settings.grpc_port:
-            # Imported late, because gRPC's threads would not survive a fork.
+        settings, others = self._service.settings, []
+        if settings.grpc_port:
+            # Imported late, because Triton's messages take long to import.
             from packwell.server.grpc.server import GrpcServer
 
-            address = _address(self._service.settings.host, port)
-            self._grpc = GrpcServer(self._service, address, self._most_connections // 2)
-            await self._grpc.start()
+            # Workers share the port, and the kernel gives each connection to one of them.
+            listener = _listen(settings.host, settings.grpc_port, reuse_port=True)
+            grpc = GrpcServer(self._service, self.server_state, self._most_connections)
+            others.append(await grpc.start(listener))
         await super().startup(sockets)
+        self.servers += others
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.gather(
-            super().shutdown(sockets), *([self._grpc.stop()] if self._grpc else [])
-        )
+        await super().shutdown(sockets)
         self._service.close()
 
     async def on_tick(self, counter: int) -> bool:
@@ -148,11 +145,15 @@ def _tune_allocator() -> None:
             mallopt(parameter, value)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
-            (host, port), family=family, backlog=2048, dualstack_ipv6=host == "::"
+            (host, port),
+            family=family,
+            backlog=2048,
+            reuse_port=reuse_port,
+            dualstack_ipv6=host == "::",
         )
     except (OSError, ValueError) as error:
         raise InvalidParameter(f"cannot listen on {host} port {port}: {error}") from None

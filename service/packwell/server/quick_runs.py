@@ -3,16 +3,17 @@
 `InferenceService` runs their like on the event loop.
 """
 
-from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
+from packwell.errors import TooLarge
 from packwell.operators import Budget
-from packwell.server.inference import InferenceRequest, operator_options
+from packwell.server.inference import InferenceRequest, InferenceResponse, operator_options
 from packwell.store import Served
 
 QUICK_NS = 400_000
-# A model's cost may depend on its inputs' values. Past this, the request goes to a thread.
-_BUDGET = Budget(bytes=1 << 24, multiply_adds=1 << 25, loop_iterations=32)
+# A model's cost may depend on its inputs' values. Past these, the request goes to a thread.
+_MOST_BYTES, _MOST_MULTIPLY_ADDS, _MOST_LOOP_ITERATIONS = 1 << 24, 1 << 25, 32
+_MOST_TEXT_ELEMENTS = 1 << 14
 _MOST_FORMS = 64  # for each model
 
 
@@ -21,11 +22,12 @@ class QuickRuns:
 
     def __init__(self, limits: Budget) -> None:
         self.budget = Budget(
-            min(limits.bytes, _BUDGET.bytes),
-            min(limits.multiply_adds, _BUDGET.multiply_adds),
-            min(limits.loop_iterations, _BUDGET.loop_iterations),
+            bytes=min(limits.bytes, _MOST_BYTES),
+            multiply_adds=min(limits.multiply_adds, _MOST_MULTIPLY_ADDS),
+            loop_iterations=min(limits.loop_iterations, _MOST_LOOP_ITERATIONS),
+            plans=0,
         )
-        self._forms: WeakKeyDictionary[Served, set[Hashable]] = WeakKeyDictionary()
+        self._forms: WeakKeyDictionary[Served, set[int]] = WeakKeyDictionary()
 
     def has_any(self, served: Served) -> bool:
         return bool(self._forms.get(served))
@@ -33,15 +35,23 @@ class QuickRuns:
     def has(self, served: Served, request: InferenceRequest) -> bool:
         return _form(request) in self._forms[served]
 
+    def check_text(self, response: InferenceResponse) -> None:
+        """Raise if these outputs would take too long to write as JSON on the event loop."""
+        if sum(array.size for array in response.outputs.values()) > _MOST_TEXT_ELEMENTS:
+            raise TooLarge("the outputs are too long for a quick run")
+
     def note(self, served: Served, request: InferenceRequest, ns: int, was_quick: bool) -> None:
-        if (is_quick := ns < QUICK_NS) and not was_quick:
+        if ns >= QUICK_NS:
+            if forms := self._forms.get(served):
+                forms.discard(_form(request))
+        # No budget bounds the sorting of classes.
+        elif not was_quick and not any(output.classes for output in request.outputs):
             if len(forms := self._forms.setdefault(served, set())) >= _MOST_FORMS:
                 forms.clear()
             forms.add(_form(request))
-        elif not is_quick and (slower := self._forms.get(served)):
-            slower.discard(_form(request))
 
 
-def _form(request: InferenceRequest) -> Hashable:
+def _form(request: InferenceRequest) -> int:
+    """Return a hash, so that nothing of a request is kept."""
     shapes = [(name, array.shape) for name, array in request.inputs.items()]
-    return *shapes, *request.outputs, repr(operator_options(request.parameters))
+    return hash((*shapes, *request.outputs, repr(operator_options(request.parameters))))

@@ -11,13 +11,14 @@ from queue import SimpleQueue
 from time import perf_counter_ns
 from typing import Any, NamedTuple, Self, TypeVar
 
-from packwell.errors import Error, Overloaded, TimedOut
+from packwell.errors import Cancelled, Error, Overloaded, TimedOut
 from packwell.server.context import ClientLeft, RequestContext, current_request
 from packwell.server.fair_queue import LOWEST_PRIORITY, FairQueue, Job
 
 Result = TypeVar("Result")
 
 _REVIEW_SECONDS = 0.005  # A run may turn out to be long, and others may then overtake it.
+_UNWATCHED_SECONDS = 0.05  # A shorter run is not worth a task that watches for its client leaving.
 
 
 class Urgency(NamedTuple):
@@ -42,9 +43,12 @@ async def _not_urgent() -> Urgency:
 
 
 class _Job(Job):
-    def __init__(self, work: Callable[[], Any], model: str, nbytes: int) -> None:
+    def __init__(
+        self, work: Callable[[], Any], model: str, nbytes: int, cancel: Callable[[], None] | None
+    ) -> None:
         super().__init__(model, nbytes, perf_counter_ns())
-        self.work = work
+        self.work, self.cancel = work, cancel
+        self.watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self.request = current_request.get() or RequestContext()
         self.done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
@@ -80,21 +84,34 @@ class WorkQueue:
         model: str = "",
         nbytes: int = 0,
         urgency: Callable[[], Awaitable[Urgency]] = _not_urgent,
+        cancel: Callable[[], None] | None = None,
     ) -> Result:
-        """Return the result of `work`. It is dropped if nobody awaits it when its turn comes."""
-        job = _Job(work, model, nbytes)
+        """Return the result of `work`, unless its client leaves.
+
+        Then it is dropped if it still waits, and told to stop by `cancel` if it has started.
+        """
+        job = _Job(work, model, nbytes, cancel)
         with self._lock:
             self._queue.add(job)
             self._dispatch()
         # A job that starts at once is spared the cost of a task, and of reading its urgency.
-        watcher = asyncio.create_task(self._watch(job, urgency)) if job.is_waiting else None
+        if job.is_waiting:
+            job.watcher = asyncio.create_task(self._watch_waiting(job, urgency))
+        elif cancel:
+            job.watcher = job.done.get_loop().call_later(_UNWATCHED_SECONDS, self._watch_late, job)
         try:
             result: Result = await job.done
             return result
+        except asyncio.CancelledError:
+            self._abandon(job)
+            raise
         finally:
-            if watcher:
-                watcher.cancel()
-                self._drop(job)
+            if job.watcher:
+                job.watcher.cancel()
+                job.watcher = None
+            # An error's traceback holds this frame, and the job holds the error. That cycle would
+            # keep the request's body until the collector came by.
+            del job
 
     def close(self) -> None:
         for _ in range(self._threads):
@@ -117,17 +134,29 @@ class WorkQueue:
             _settle(refused.done, refused.done.set_exception, self._full())
         self._report(len(queue.running), queue.waiting)
 
-    def _drop(self, job: _Job, error: Exception | None = None) -> None:
+    def _drop(self, job: _Job, error: Exception) -> bool:
+        """End a job with this error if it is still waiting, and return whether it was."""
         with self._lock:
-            if self._queue.remove(job):
+            if was_waiting := self._queue.remove(job):
                 self._dispatch()
-                if error:
-                    _settle(job.done, job.done.set_exception, error)
+                _settle(job.done, job.done.set_exception, error)
+        return was_waiting
 
-    async def _watch(self, job: _Job, urgency: Callable[[], Awaitable[Urgency]]) -> None:
+    def _abandon(self, job: _Job) -> None:
+        if not self._drop(job, ClientLeft()) and job.cancel:
+            job.cancel()
+
+    def _watch_late(self, job: _Job) -> None:
+        job.watcher = asyncio.create_task(self._watch_client(job))
+
+    async def _watch_client(self, job: _Job) -> None:
+        await job.request.disconnected()
+        self._abandon(job)
+
+    async def _watch_waiting(self, job: _Job, urgency: Callable[[], Awaitable[Urgency]]) -> None:
         self._review = self._review or self._review_soon()
         priority, timeout = Urgency()
-        with suppress(Error):  # Decoding it in its turn will tell what is wrong.
+        with suppress(Error, ClientLeft):  # Decoding it in its turn will tell what is wrong.
             priority, timeout = await urgency()
         if priority:
             with self._lock:
@@ -135,10 +164,11 @@ class WorkQueue:
         waited = (perf_counter_ns() - job.order[1]) / 1e9
         try:
             async with asyncio.timeout(min(timeout, 1 << 40) / 1e6 - waited if timeout else None):
-                await job.request.disconnected()
-            self._drop(job, ClientLeft())
+                await self._watch_client(job)
         except TimeoutError:
-            self._drop(job, TimedOut(f"the timeout of {timeout} microseconds passed in the queue"))
+            late = f"the timeout of {timeout} microseconds passed in the queue"
+            if not self._drop(job, TimedOut(late)):
+                await self._watch_client(job)
 
     def _review_soon(self) -> asyncio.TimerHandle:
         def review() -> None:
@@ -157,6 +187,8 @@ class WorkQueue:
         outcome: tuple[Callable[[Any], None], Any]
         try:
             outcome = job.done.set_result, job.work()
+        except Cancelled:
+            outcome = job.done.set_exception, ClientLeft()
         except Exception as error:
             outcome = job.done.set_exception, job.request.public_error(error)
         del job.work

@@ -9,6 +9,7 @@ from packwell.wire.tensors import Chunk
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _PIECE = 1 << 20
+_INPUT_PIECE = 1 << 16  # zlib copies the input that it has left after each piece.
 # Each member's end copies the input that is left, so a run of tiny members is costly.
 _MAX_MEMBERS = 1 << 14
 
@@ -26,10 +27,18 @@ class Inflater:
         self._members = 0
         self._stream: zlib._Decompress | None = None
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def feed(self, data: Chunk | bytearray) -> Iterator[Chunk | bytearray]:
         if not self.active:
             yield data
             return
+        for start in range(0, len(data), _INPUT_PIECE):
+            yield from self._inflate(bytes(data[start : start + _INPUT_PIECE]))
+
+    def finish(self) -> None:
+        if self._stream is not None and not self._stream.eof:
+            raise InvalidParameter(f"the body is not valid {self._coding}: it is cut short")
+
+    def _inflate(self, data: bytes) -> Iterator[bytes]:
         while data:
             if self._stream is None or self._stream.eof:
                 self._stream = self._next_member()
@@ -42,10 +51,6 @@ class Inflater:
                 raise InvalidParameter(f"the body is not valid {self._coding}: {error}") from None
             yield piece
             data = self._stream.unused_data
-
-    def finish(self) -> None:
-        if self._stream is not None and not self._stream.eof:
-            raise InvalidParameter(f"the body is not valid {self._coding}: it is cut short")
 
     def _next_member(self) -> "zlib._Decompress":
         self._members += 1

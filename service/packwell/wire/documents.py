@@ -1,12 +1,11 @@
 """The JSON of requests and answers: strict on the way out, and validated on the way in."""
 
 import codecs
-import gc
 import re
 import reprlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,12 +15,16 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.locks import fork_safe_lock
 from packwell.wire import json_arrays
+from packwell.wire.json_arrays import ArrayText, Text
 
-# Parsed, an array takes about 70 bytes and an object 200, though each may be written in three.
-# These caps keep the worst document near the cost of a flat list of floats of the same length.
-MAX_ARRAYS = 1 << 22
+Reserve = Callable[[int], None]
+"""Counts bytes that a reader is about to take, or raises if there is no room for them."""
+
+# These bound the time for which the parser holds the GIL. A tensor's long `data` is not counted.
+MAX_VALUES = 1 << 18
 MAX_OBJECTS = 1 << 16
-_MOST = {b"[": MAX_ARRAYS, b"{": MAX_OBJECTS, b":": MAX_OBJECTS}
+# What each takes once it is parsed and validated, though it may be written in two or three bytes.
+_VALUE_BYTES, _OBJECT_BYTES = 96, 768
 
 _SHORT_TEXT, _LONG_TEXT = 1 << 12, 1 << 22
 _parsing_long_text = fork_safe_lock()
@@ -45,27 +48,39 @@ def dumps(value: object) -> bytes:
         raise InvalidParameter(str(error)) from None
 
 
-def loads(text: bytes, schema: type[AnyDocument]) -> AnyDocument:
-    """Parse and validate `text`. An empty text counts as an empty object."""
-    counts = {mark: _count(text, mark) for mark in _MOST} if len(text) > _SHORT_TEXT else {}
-    if any(count > _MOST[mark] for mark, count in counts.items()):
-        raise TooLarge(
-            f"the JSON holds more than {MAX_ARRAYS} arrays, or {MAX_OBJECTS} objects or keys; "
-            "send the data flat, or in binary"
-        )
-    text = text.removeprefix(codecs.BOM_UTF8) or b"{}"
-    has_few_fields = counts and counts[b":"] <= 2 * json_arrays.MOST_OBJECTS
-    try:
-        with _turn_for(text):
-            value = has_few_fields and json_arrays.parse(text, counts[b"["])
-            value = value or pydantic_core.from_json(_quote_infinities(text))
-    except ValueError as error:
-        raise InvalidParameter(
-            f"the body is not valid JSON in UTF-8: {error}; it starts with {text[:16]!r}"
-        ) from None
+def uncounted(nbytes: int) -> None:
+    """The `Reserve` of a caller that keeps no account."""
+
+
+def loads(text: Text, schema: type[AnyDocument], reserve: Reserve = uncounted) -> AnyDocument:
+    """Parse and validate `text`. An empty text counts as an empty object.
+
+    In a long text, the `data` of each input is left as a `json_arrays.ArrayText`.
+    """
+    if text.startswith(codecs.BOM_UTF8):
+        reserve(len(text))
+        text = text.removeprefix(codecs.BOM_UTF8)
+    if len(text) > _SHORT_TEXT and (arrays := json_arrays.find(text)):
+        value = _parse_around(text, arrays, reserve)
+    else:
+        value = parse(text or b"{}", reserve)
     if not isinstance(value, dict):
         raise InvalidParameter(f"the body is {brief(value)}; it must be a JSON object")
     return validated(value, schema)
+
+
+def parse(text: Text, reserve: Reserve = uncounted) -> Any:
+    """Parse any JSON, after counting what that will build."""
+    if len(text) > _SHORT_TEXT:
+        reserve(_parsed_size(text))
+    try:
+        if len(text) < _LONG_TEXT:
+            return pydantic_core.from_json(_quote_infinities(text))
+        return _parse_long(text)
+    except ValueError as error:
+        raise InvalidParameter(
+            f"the body is not valid JSON in UTF-8: {error}; it starts with {bytes(text[:16])!r}"
+        ) from None
 
 
 def validated(value: object, schema: type[AnyDocument]) -> AnyDocument:
@@ -77,39 +92,56 @@ def validated(value: object, schema: type[AnyDocument]) -> AnyDocument:
         ) from None
 
 
-def _count(text: bytes, mark: bytes) -> int:
-    """For a rare byte, searching is ten times as fast as `count`."""
-    start = 0
-    for found in range(64):
-        if not (start := text.find(mark, start) + 1):
-            return found
-    return 64 + text.count(mark, start)
+def _parse_around(text: Text, arrays: Sequence[ArrayText], reserve: Reserve) -> Any:
+    """Parse all but the arrays that turn out to be the inputs' data."""
+    try:
+        value = parse(json_arrays.without(text, arrays, reserve), reserve)
+    except InvalidParameter:
+        # The whole text gives the fault's true place, or shows that an array was cut wrongly.
+        with suppress(TooLarge):
+            return parse(text, reserve)
+        raise
+    placed = json_arrays.put_back(value, arrays)
+    if len(placed) < len(arrays):
+        value = parse(json_arrays.without(text, placed, reserve), reserve)
+        json_arrays.put_back(value, placed)
+    return value
 
 
-def _turn_for(text: bytes) -> AbstractContextManager[None]:
-    return nullcontext() if len(text) < _LONG_TEXT else _parsing_alone(len(text))
+def _parsed_size(text: Text) -> int:
+    """Return a bound on the memory that parsing takes, or raise if the text is past a limit."""
+    commas, arrays, objects, keys = (
+        json_arrays.count(text, mark, 0, len(text)) for mark in (b",", b"[", b"{", b":")
+    )
+    if commas + arrays > MAX_VALUES or max(objects, keys) > MAX_OBJECTS:
+        raise TooLarge(
+            f"besides its inputs' data, the JSON holds more than {MAX_VALUES} values, or "
+            f"{MAX_OBJECTS} objects or keys"
+        )
+    # Decoding a string from base64 copies it twice. One wide character widens all the others.
+    is_narrow = text.isascii() and b"\\" not in text
+    string_bytes = len(text) * (3 if is_narrow else 7)
+    return string_bytes + (commas + arrays + keys) * _VALUE_BYTES + objects * _OBJECT_BYTES
 
 
-@contextmanager
-def _parsing_alone(length: int) -> Iterator[None]:
-    # The parser holds the GIL throughout. So long texts take turns, with a pause between them in
-    # which the event loop answers probes, and without the collector, which would triple their time.
+def _parse_long(text: Text) -> Any:
+    """Parse a text that is mostly strings, such as files in base64. Bare NaN is refused here.
+
+    The parser holds the GIL throughout. So such texts take turns, with a pause between them in
+    which the event loop answers probes.
+    """
     with _parsing_long_text:
-        collects = gc.isenabled()
-        gc.disable()
         try:
-            yield
+            return pydantic_core.from_json(text, allow_inf_nan=False)
         finally:
-            if collects:
-                gc.enable()
-            time.sleep(length * 1e-9)
+            time.sleep(len(text) * 1e-9)
 
 
-def _quote_infinities(text: bytes) -> bytes:
+def _quote_infinities(text: Text) -> Text:
     """Make strings of bare tokens, so that an infinite float can only be a number too large."""
     if b"Infinity" not in text or text.count(b"Infinity") == text.count(b'Infinity"'):
         return text
-    parts = _STRING.split(text, 2 * MAX_OBJECTS)
+    parts = _STRING.split(bytes(text), 2 * MAX_OBJECTS)
     if b'"' in parts[-1]:
         raise TooLarge(f"beside a bare Infinity, the JSON may hold {2 * MAX_OBJECTS} strings")
     parts[::2] = (

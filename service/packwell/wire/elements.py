@@ -1,7 +1,7 @@
 """A tensor's elements as JSON: flat or nested lists in, a flat list out."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain
 from operator import mul
@@ -9,28 +9,28 @@ from typing import Any
 
 import numpy as np
 import orjson
+import simdjson
 
 from packwell.errors import InvalidParameter
 from packwell.wire.datatypes import datatype_of
-from packwell.wire.documents import brief, dumps
+from packwell.wire.documents import Reserve, brief, dumps, parse
+from packwell.wire.json_arrays import ArrayText
 
 _NON_FINITE = frozenset({"NaN", "Infinity", "-Infinity"})
-# Elements handled in one go. It bounds the Python floats alive, and how long the GIL is held.
-_BLOCK, _READ_BLOCK = 1 << 15, 1 << 20
+# Elements written in one go. It bounds the Python floats alive, and how long the GIL is held.
+_BLOCK = 1 << 15
 
 
-def from_json(data: object, shape: Sequence[int], dtype: np.dtype, place: str) -> np.ndarray:
-    if isinstance(data, np.ndarray):
-        _check_nesting(data.shape, data.size, shape, place)
-        with np.errstate(over="ignore"):
-            array = data.astype(dtype, copy=False)
-        if (np.isfinite(array) if dtype.kind == "f" else array == data).all():
-            return array.reshape(shape)
-        data = data.tolist()  # The long way names the value.
+def from_json(
+    data: object, shape: Sequence[int], dtype: np.dtype, place: str, reserve: Reserve
+) -> np.ndarray:
+    """Return the tensor that `data` holds, as parsed lists or as an array's text."""
+    if isinstance(data, ArrayText):
+        if math.prod(shape):
+            return _from_text(data, shape, dtype, place, reserve)
+        data = parse(data.whole(), reserve)
     values, kinds = _flatten(data if isinstance(data, list) else [data], shape, place)
-    convert = _floats if dtype.kind == "f" else _integers
-    parts = [convert(block, kinds, dtype, place) for block in _blocks(values)]
-    return (np.concatenate(parts) if parts[1:] else parts[0]).reshape(shape)
+    return _converted(values, kinds, dtype, place).reshape(shape)
 
 
 def to_json(array: np.ndarray) -> Iterator[bytes | memoryview]:
@@ -52,27 +52,75 @@ def _text(block: np.ndarray) -> bytes:
     return orjson.dumps(np.ascontiguousarray(block, native), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _blocks(values: list[Any]) -> Iterable[list[Any]]:
-    if len(values) <= _READ_BLOCK:
-        return [values]
-    return (values[start : start + _READ_BLOCK] for start in range(0, len(values), _READ_BLOCK))
+def _from_text(
+    text: ArrayText, shape: Sequence[int], dtype: np.dtype, place: str, reserve: Reserve
+) -> np.ndarray:
+    size, parser = math.prod(shape), simdjson.Parser()
+    if text.is_one_flat_block:  # Most are, and need neither a survey nor a copy.
+        values = _plain_numbers(parser, text.whole(), dtype)
+        if values is not None and len(values) == size:
+            reserve(values.nbytes)
+            return values.reshape(shape)
+    nesting, blocks = text.survey(reserve)
+    if nesting is None:
+        raise _ragged(place)
+    _check_nesting(nesting, math.prod(nesting), shape, place)
+    reserve(size * dtype.itemsize)
+    array, filled = np.empty(size, dtype), 0
+    for block in blocks:
+        values = _plain_numbers(parser, block, dtype)
+        if values is None:
+            leaves = _leaves(parse(block), len(nesting), place)
+            values = _converted(leaves, set(map(type, leaves)), dtype, place)
+        array[filled : filled + len(values)] = values
+        filled += len(values)
+    _check_nesting(nesting, filled, shape, place)  # An empty list has left a gap.
+    return array.reshape(shape)
+
+
+def _plain_numbers(parser: simdjson.Parser, block: bytes, dtype: np.dtype) -> np.ndarray | None:
+    """Read a block with no Python object for each element, if all are numbers that fit."""
+    kind, wide_type = ("d", np.float64) if dtype.kind == "f" else ("i", np.int64)
+    try:
+        parsed: Any = parser.parse(block)
+        wide = np.frombuffer(parsed.as_buffer(of_type=kind), wide_type)
+        if dtype.kind == "f":
+            with np.errstate(over="raise"):
+                return wide.astype(dtype, copy=False)
+    except (FloatingPointError, RuntimeError, TypeError, ValueError):
+        return None
+    values = wide.astype(dtype, copy=False)
+    return values if values is wide or (values == wide).all() else None
+
+
+def _leaves(values: list[Any], depth: int, place: str) -> list[Any]:
+    """Flatten a block, whose first and last lists may be parts of longer ones."""
+    for _ in range(depth - 1):
+        if set(map(type, values)) - {list}:
+            raise _ragged(place)
+        values = list(chain.from_iterable(values))
+    return values
 
 
 def _flatten(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[Any], set[type]]:
+    """Return the elements of lists that are nested as `shape` allows, and their types."""
     nesting = [len(values)]
-    while list in (kinds := {kind for each in _blocks(values) for kind in set(map(type, each))}):
-        inner: list[Any] = []
-        for block in _blocks(values):
-            if len(kinds) > 1 or set(map(len, block)) != {len(values[0])}:
-                raise InvalidParameter(
-                    f"{place}: data is ragged at depth {len(nesting)}; "
-                    "nested lists must be of one size"
-                )
-            inner += chain.from_iterable(block)
+    while list in (kinds := set(map(type, values))):
+        if len(kinds) > 1 or len(set(map(len, values))) > 1:
+            raise _ragged(place)
         nesting.append(len(values[0]))
-        values = inner
+        values = list(chain.from_iterable(values))
     _check_nesting(nesting, len(values), shape, place)
     return values, kinds
+
+
+def _ragged(place: str) -> InvalidParameter:
+    return InvalidParameter(f"{place}: data is ragged; nested lists must be of one size")
+
+
+def _converted(values: list[Any], kinds: set[type], dtype: np.dtype, place: str) -> np.ndarray:
+    convert = _floats if dtype.kind == "f" else _integers
+    return convert(values, kinds, dtype, place)
 
 
 def _check_nesting(nesting: Sequence[int], count: int, shape: Sequence[int], place: str) -> None:

@@ -8,7 +8,7 @@ from numpy.lib import format as npy_format
 
 from packwell.errors import InvalidParameter
 from packwell.wire.datatypes import DTYPES
-from packwell.wire.documents import brief
+from packwell.wire.documents import Reserve, brief, uncounted
 from packwell.wire.tensors import MAX_RANK, Chunk, Layout, from_bytes, to_bytes
 
 MEDIA_TYPE = "application/x-npy"
@@ -21,7 +21,7 @@ _MAX_HEADER = 1024
 warnings.filterwarnings("ignore", module="<unknown>")
 
 
-def decode(body: memoryview, max_bytes: int) -> np.ndarray:
+def decode(body: memoryview, max_bytes: int, reserve: Reserve = uncounted) -> np.ndarray:
     """The file's array, in this machine's byte order."""
     layout, fortran_order, start = _read_header(body)
     if layout.dtype.kind not in "biuf" or layout.dtype.newbyteorder("<") not in DTYPES.values():
@@ -38,9 +38,11 @@ def decode(body: memoryview, max_bytes: int) -> np.ndarray:
             f"{layout.dtype} takes {layout.nbytes}"
         )
     if fortran_order:
-        array = from_bytes(body[start:], layout._replace(shape=layout.shape[::-1])).T
+        array = from_bytes(body[start:], layout._replace(shape=layout.shape[::-1]), reserve).T
     else:
-        array = from_bytes(body[start:], layout)
+        array = from_bytes(body[start:], layout, reserve)
+    if not layout.dtype.isnative:
+        reserve(layout.nbytes)
     return array.astype(layout.dtype.newbyteorder("="), copy=False)
 
 

@@ -12,11 +12,12 @@ from pydantic import ConfigDict, Field
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.wire import elements
 from packwell.wire.datatypes import DTYPES, TEXT, datatype_of, dtype_of
-from packwell.wire.documents import Document, brief, dumps
+from packwell.wire.documents import Document, Reserve, brief, dumps, uncounted
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 MAX_RANK = 16
 MAX_TENSORS = 1024
+_LONG_TEXT = 1 << 20  # It stays in pieces, since joining them would hold it twice.
 
 Chunk = bytes | memoryview
 
@@ -90,9 +91,11 @@ def layouts(tensors: Sequence[Tensor], max_bytes: int) -> dict[str, Layout]:
     return found
 
 
-def decode(tensors: Sequence[Tensor], binary: memoryview, max_bytes: int) -> dict[str, np.ndarray]:
+def decode(
+    tensors: Sequence[Tensor], binary: memoryview, max_bytes: int, reserve: Reserve = uncounted
+) -> dict[str, np.ndarray]:
     """Return the tensors' arrays by name. Those sent in binary are views of `binary` if aligned."""
-    return read(tensors, sent_layouts(tensors, max_bytes), binary)
+    return read(tensors, sent_layouts(tensors, max_bytes), binary, reserve)
 
 
 def sent_layouts(tensors: Sequence[Tensor], max_bytes: int) -> list[Layout]:
@@ -116,30 +119,34 @@ def sent_layouts(tensors: Sequence[Tensor], max_bytes: int) -> list[Layout]:
 
 
 def read(
-    tensors: Sequence[Tensor], sent: Sequence[Layout], binary: memoryview
+    tensors: Sequence[Tensor], sent: Sequence[Layout], binary: memoryview, reserve: Reserve
 ) -> dict[str, np.ndarray]:
     arrays = {}
     for tensor, layout in zip(tensors, sent, strict=True):
         if tensor.data is not None:
-            arrays[tensor.name] = elements.from_json(tensor.data, *layout, tensor.place)
+            arrays[tensor.name] = elements.from_json(tensor.data, *layout, tensor.place, reserve)
             continue
         if len(binary) < (nbytes := layout.nbytes):
             raise InvalidParameter(
                 f"{tensor.place} takes {nbytes} bytes, and {len(binary)} are left after the "
                 "JSON, whose length Inference-Header-Content-Length must give"
             )
-        arrays[tensor.name] = from_bytes(binary[:nbytes], layout)
+        arrays[tensor.name] = from_bytes(binary[:nbytes], layout, reserve)
         binary = binary[nbytes:]
     if len(binary):
         raise InvalidParameter(f"the body ends with {len(binary)} bytes that belong to no tensor")
     return arrays
 
 
-def from_bytes(data: memoryview, layout: Layout) -> np.ndarray:
-    if layout.dtype.kind == "b":  # Any byte but 0 is true, and numpy's own booleans must be 0 or 1.
-        return np.frombuffer(data, np.uint8).astype(bool).reshape(layout.shape)
+def from_bytes(data: memoryview, layout: Layout, reserve: Reserve) -> np.ndarray:
+    """Return a view of `data`, or a copy if it is not aligned or holds booleans."""
     array = np.frombuffer(data, layout.dtype).reshape(layout.shape)
-    return array if array.flags.aligned else array.copy()
+    if array.flags.aligned and layout.dtype.kind != "b":
+        return array
+    reserve(len(data))
+    if layout.dtype.kind == "b":  # Any byte but 0 is true, and numpy's own booleans must be 0 or 1.
+        return array.view(np.uint8).astype(bool)
+    return array.copy()
 
 
 def to_bytes(array: np.ndarray) -> Chunk:
@@ -168,11 +175,13 @@ def encode(
             tail.append(to_bytes(array))
             header["parameters"] = {"binary_data_size": len(tail[-1])}
     if len(tail) == len(arrays):
-        document = dumps({**fields, key: headers})
+        text: list[Chunk] = [dumps({**fields, key: headers})]
     else:
-        text: list[Chunk] = [dumps({**fields, key: []}).removesuffix(b"]}")]
+        text = [dumps({**fields, key: []}).removesuffix(b"]}")]
         for index, (header, array) in enumerate(zip(headers, arrays.values(), strict=True)):
             data = [] if "parameters" in header else [b',"data":', *elements.to_json(array)]
             text += [b"," if index else b"", dumps(header).removesuffix(b"}"), *data, b"}"]
-        document = b"".join([*text, b"]}"])
-    return Message([document, *tail], len(document) if tail else None)
+        text.append(b"]}")
+    if (length := sum(map(len, text))) < _LONG_TEXT:
+        text = [b"".join(text)]
+    return Message([*text, *tail], length if tail else None)

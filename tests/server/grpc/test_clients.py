@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 from queue import SimpleQueue
 
 import numpy as np
@@ -12,6 +14,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.ops.support import run, shell_environment
+from tests.server.grpc.raw import INFERENCE, field
 from tests.server.grpc.support import channel_to, client_of, inputs, refused
 from tests.server.samples import IMAGE, INPUT, OUTPUT, create_upsampler, scaler
 from tests.support.environments import python_with
@@ -149,6 +152,21 @@ def test_the_repository_calls(client, name):
     np.testing.assert_array_equal(client.infer(name, inputs(x=IMAGE)).as_numpy("scaled"), 5 * IMAGE)
     with refused("NOT_FOUND", "absent"):
         client.load_model("absent")
+
+
+def test_load_and_unload_in_kserves_form(server, client, name):
+    server.client.push_model(name, scaler(2))
+    with channel_to(server) as channel:
+        for method, is_ready in (("Unload", False), ("Load", True)):
+            call = channel.unary_unary(f"{INFERENCE}/RepositoryModel{method}")
+            assert call(named := field(1, name.encode())) == named + b"\x10\x01"
+            assert client.is_model_ready(name) == is_ready
+
+
+def test_the_server_needs_no_package_for_the_health_service():
+    """Its release would decide protobuf's, against the bound of `tritonclient[grpc]`."""
+    script = "import sys; sys.modules['grpc_health'] = None; import packwell.server.grpc.server"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_what_is_not_served_is_unimplemented(client):

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from tritonclient.grpc import service_pb2_grpc
@@ -46,6 +47,14 @@ def test_tokens(tmp_path):
             client.unload_model("up", headers=bearing("reader"))
         client.unload_model("up", headers=bearing("admin"))
         assert not client.is_model_ready("up", headers=bearing("reader"))
+
+
+def test_another_sites_name_gets_only_the_health(server):
+    options = [*support.OPTIONS, ("grpc.default_authority", "site.example")]
+    with triton.InferenceServerClient(server.grpc, channel_args=options) as client:
+        assert client.is_server_live()
+        with refused("PERMISSION_DENIED", "--allowed-hosts"):
+            client.get_model_repository_index()
 
 
 @pytest.fixture(scope="module")

@@ -74,10 +74,9 @@ def test_a_trickle_is_no_progress(impatient, start):
 def test_an_answer_that_is_not_read_frees_its_memory(impatient):
     parameters = {"output_size": 4000, "binary_data_output": True}
     body = json.dumps({"inputs": [tensor("input", INPUT)], "parameters": parameters}).encode()
-    small = request(b"POST /api/v1/operators/up/run", b"{}", b"Connection: close\r\n")
     with connect(impatient, request(b"POST /api/v1/operators/resize/run", body)) as deaf:
         assert deaf.recv(12) == b"HTTP/1.1 200"
-        wait_until(lambda: until_closed(connect(impatient, small))[9:12] == b"400", timeout=20)
+        wait_until(lambda: impatient.metric("packwell_queue_bytes") == 0, timeout=20)
         assert len(until_closed(deaf)) < 64_000_000
 
 

@@ -93,7 +93,7 @@ def test_compressed_bombs(capped, line, head, limit):
 
 @pytest.mark.parametrize(
     ("unit", "count", "status"),
-    [(b"[", 10**6, 400), (b'{"a":', 10**4, 400), (b"[],", 20 * MIB, 413), (b"{},", 20 * MIB, 413)],
+    [(b"[", 10**5, 400), (b'{"a":', 10**4, 400), (b"[],", 20 * MIB, 413), (b"{},", 20 * MIB, 413)],
 )
 def test_deep_or_wide_nesting(capped, unit, count, status):
     assert_refused(capped.http.post(RUN, content=b'{"inputs":[' + unit * count), status)

@@ -1,1 +1,5 @@
-"""The protocol's gRPC service. Like `http`, it only translates for `InferenceService`."""
+"""The protocol's gRPC service. Like `http`, it only translates for `InferenceService`.
+
+It speaks HTTP/2 itself. grpcio's server takes in a whole message before its size can be seen, and
+can neither reset a stream nor close a connection, so no limit could hold for what it keeps.
+"""

@@ -1,199 +1,236 @@
-"""The steps that every gRPC call takes: access, limits, errors, counting and the log.
-
-All handlers read their own messages, as a stream's do, so that a call without a token is refused
-before its message is taken in. A unary call looks the same on the wire.
-"""
+"""The steps that every gRPC call takes: access, limits, errors, counting and the log."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-from urllib.parse import unquote
+from collections import deque
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import TypeVar
 
-import grpc
-from google.protobuf.message import DecodeError
-
-from packwell import errors
+from packwell.errors import Error, InvalidParameter, NotFound, Overloaded, TooLarge, Unavailable
 from packwell.server.access import Role
-from packwell.server.context import CLIENT_LEFT, RequestContext, current_request
-from packwell.server.grpc.methods import Method
+from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
+from packwell.server.grpc import hpack, methods
+from packwell.server.grpc.methods import METHODS, Answer, Method
+from packwell.server.grpc.request import GrpcRequest
+from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Status, Stream
 from packwell.server.inference_service import InferenceService
+from packwell.wire.documents import brief
 from packwell.wire.statuses import status_of
 
+Result = TypeVar("Result")
+
 # By HTTP's status for the same error.
-_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    403: grpc.StatusCode.PERMISSION_DENIED,
-    404: grpc.StatusCode.NOT_FOUND,
-    409: grpc.StatusCode.FAILED_PRECONDITION,
-    412: grpc.StatusCode.ALREADY_EXISTS,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    422: grpc.StatusCode.UNIMPLEMENTED,
-    500: grpc.StatusCode.INTERNAL,
-    503: grpc.StatusCode.UNAVAILABLE,
-    507: grpc.StatusCode.RESOURCE_EXHAUSTED,
+_STATUSES = {
+    400: Status.INVALID_ARGUMENT,
+    401: Status.UNAUTHENTICATED,
+    403: Status.PERMISSION_DENIED,
+    404: Status.NOT_FOUND,
+    409: Status.FAILED_PRECONDITION,
+    412: Status.ALREADY_EXISTS,
+    413: Status.RESOURCE_EXHAUSTED,
+    422: Status.UNIMPLEMENTED,
+    500: Status.INTERNAL,
+    503: Status.UNAVAILABLE,
+    507: Status.RESOURCE_EXHAUSTED,
 }
-_LONGEST_MESSAGE = 2000  # bytes. Escaped, it stays within the 8 KiB of metadata that clients take.
+_LONGEST_DETAILS = 2000  # bytes. Escaped, it stays within the 8 KiB of metadata that clients take.
 _PIPELINED = 4  # requests of one stream that are served at once
-_WATCH_SECONDS = 0.1
 
 
-class Calls:
-    """Serves the calls of one method. Streams end once `stopping` is done."""
+async def serve(service: InferenceService, stream: Stream) -> None:
+    """Serve a call to its end."""
+    if (headers := stream.headers) is None:
+        limit = hpack.MOST_HEADER_BYTES
+        stream.finish(Status.RESOURCE_EXHAUSTED, f"the metadata is past the limit of {limit} bytes")
+    elif not headers.get("content-type", "").startswith("application/grpc"):
+        stream.finish(Status.INVALID_ARGUMENT, "the content-type must be application/grpc")
+    elif (method := METHODS.get(path := headers.get(":path", ""))) is None:
+        stream.finish(Status.UNIMPLEMENTED, f"the method {brief(path[-64:])} is not served")
+    elif not stream.is_closed:
+        if ":authority" in headers:
+            headers["host"] = headers[":authority"]
+        await _Call(service, method, stream).serve()
 
-    def __init__(
-        self, service: InferenceService, method: Method, stopping: asyncio.Future[None]
-    ) -> None:
-        self._service, self._method, self._stopping = service, method, stopping
 
-    async def unary(self, _: object, call: Any) -> None:
-        request = _request_of(call)
-        with _ending(call, request):
-            with self._recorded(request):
-                self._authorize(request)
-                message, nbytes = await self._read_only_message(call)
-                answer = await self._answer(message, nbytes)
-            await self._write(call, answer, getattr(message, "model_name", ""))
+class _Call:
+    """Errors are passed on as values, so that no traceback keeps a message in memory."""
 
-    async def stream(self, _: object, call: Any) -> None:
-        """Answer in the order of the requests. One that fails does not end the stream."""
-        with _ending(call, request := _request_of(call)):
-            self._authorize_stream(request)
-            await call.send_initial_metadata(request.answer_headers)
-            answers: asyncio.Queue[Any] = asyncio.Queue()
-            room = asyncio.Semaphore(_PIPELINED)
+    def __init__(self, service: InferenceService, method: Method, stream: Stream) -> None:
+        self._service, self._method, self._stream = service, method, stream
+        self._request = GrpcRequest(service, stream, method.role)
 
-            async def read(group: asyncio.TaskGroup) -> None:
-                while (
-                    await room.acquire() and (data := await self._read_until_stop(call)) is not None
-                ):
-                    answers.put_nowait(group.create_task(self._answer_in_stream(call, data)))
-                answers.put_nowait(None)
+    async def serve(self) -> None:
+        request, stream = self._request, self._stream
+        steps = {methods.STREAM_INFER: self._answer_each, methods.WATCH: self._watch}
+        try:
+            error = await _outcome(request, steps.get(self._method.path, self._answer_once)())
+        except ClientLeft:
+            return
+        finally:
+            request.release()
+        if error is None:
+            stream.finish(Status.OK, trailers=request.answer_headers)
+        else:
+            trailers = [*request.answer_headers, ("packwell-code", error.code)]
+            stream.finish(_STATUSES[status_of(error)], _text(error), trailers)
 
-            try:
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(read(group))
-                    while answer := await answers.get():
-                        await self._write(call, *await answer)
-                        room.release()
-            except* errors.Error as failures:
-                raise failures.exceptions[0] from None
-            if self._stopping.done():
-                raise errors.Unavailable("the server is stopping; open the stream again")
+    async def _answer_once(self) -> Error | None:
+        answer = await self._recorded(self._request, self._only_answer())
+        if isinstance(answer, Error):
+            return answer
+        await self._stream.send(answer)
+        return None
 
-    async def watch(self, _: object, call: Any) -> None:
+    async def _only_answer(self) -> Answer:
+        await self._authorize()
+        return await self._answer(self._request, *await self._only_message())
+
+    async def _watch(self) -> None:
         """Send the health at once, and again when it changes."""
-        with _ending(call, _request_of(call)):
-            (message, nbytes), sent = await self._read_only_message(call), None
-            while not self._stopping.done() or sent is None:
-                await asyncio.wait([self._stopping], timeout=_WATCH_SECONDS * (sent is not None))
-                try:
-                    answer = await self._answer(message, nbytes)
-                except errors.NotFound:
-                    answer = self._method.response_type(status="SERVICE_UNKNOWN")
-                if answer != sent:
-                    await self._write(call, sent := answer)
+        request, sent = self._request, None
+        await request.parse(*await self._only_message(), self._method.schema)
+        while True:
+            try:
+                answer = await self._method.handler(request)
+            except NotFound:
+                answer = [methods.SERVICE_UNKNOWN]
+            if answer != sent:
+                await self._stream.send(sent := answer)
+            elif self._stream.is_stopping:
+                return
+            else:
+                await self._stream.changed()
 
-    @contextmanager
-    def _recorded(self, request: RequestContext) -> Iterator[None]:
-        """Count and log a request by HTTP's status for its outcome. It raises only `pw.Error`s."""
-        service, path, status = self._service, self._method.path, CLIENT_LEFT
-        current_request.set(request)
+    async def _answer_each(self) -> Error | None:
+        """Answer in the order of the requests. One that fails does not end the stream."""
+        stream = self._stream
+        if refusal := await _outcome(self._request, self._authorize()):
+            self._record(self._request, refusal)  # Otherwise only its messages count.
+            return refusal
+        stream.count_ahead(self._request.reserve)
+        stream.start_answer(self._request.answer_headers)
+        started: deque[tuple[GrpcRequest, asyncio.Task[Answer | None]]] = deque()
+        reading = asyncio.create_task(_outcome(self._request, self._start_each(started)))
+        reading.add_done_callback(self._after_reading)
         try:
-            yield
-            status = 200
-        except Exception as error:
-            failure = request.public_error(error)
-            request.error_code, status = failure.code, status_of(failure)
-            raise failure from None
-        finally:
-            service.count(request, "POST", path, status)
-            service.report(request, "POST", path, path, status, self._method.role is Role.OPEN)
-
-    def _authorize(self, request: RequestContext) -> None:
-        self._service.authorize(self._method.role, request.headers, request.peer)
-
-    def _authorize_stream(self, request: RequestContext) -> None:
-        try:
-            self._authorize(request)
-        except errors.Error:
-            with self._recorded(request):  # Otherwise only its messages count.
-                raise
-
-    async def _answer(self, message: Any, nbytes: int) -> Any:
-        buffers, model = self._service.buffers, getattr(message, "model_name", "")
-        buffers.reserve(model, nbytes)
-        try:
-            answer = await self._method.handler(self._service, message, nbytes)
-        finally:
-            buffers.release(model, nbytes)
-        return self._method.response_type(**answer) if isinstance(answer, dict) else answer
-
-    async def _answer_in_stream(self, call: Any, data: bytes) -> tuple[Any, str]:
-        message = self._method.request_type()
-        try:
-            with self._recorded(_request_of(call)):
-                message = self._parse(data)
-                return await self._answer(message, len(data)), message.model_name
-        except errors.Error as error:
-            fields = {"error_message": _text(error), "infer_response": {"id": message.id}}
-            return self._method.response_type(**fields), message.model_name
-
-    async def _read_only_message(self, call: Any) -> tuple[Any, int]:
-        try:
-            async with asyncio.timeout(patience := self._service.settings.body_timeout):
-                data = await call.read()
-        except TimeoutError:
-            raise errors.InvalidParameter(f"the message took over {patience} seconds") from None
-        if data is grpc.aio.EOF:
-            raise errors.InvalidParameter("the call ended without a whole message")
-        return self._parse(data), len(data)
-
-    async def _read_until_stop(self, call: Any) -> bytes | None:
-        reading = asyncio.ensure_future(call.read())
-        try:
-            await asyncio.wait([reading, self._stopping], return_when=asyncio.FIRST_COMPLETED)
-            data = reading.result() if reading.done() else grpc.aio.EOF
-            return None if data is grpc.aio.EOF else bytes(data)
+            while started or not reading.done():
+                if started:
+                    await self._send_next(started[0][1])
+                    started.popleft()[0].release()
+                    stream.wake()
+                else:
+                    await stream.changed()
         finally:
             reading.cancel()
+            for request, task in started:
+                task.cancel()
+                request.release()
+        if stream.is_stopping:
+            return Unavailable("the server is stopping; open the stream again")
+        return reading.result()
 
-    def _parse(self, data: bytes) -> Any:
-        try:
-            return self._method.request_type.FromString(data)
-        except DecodeError as error:
-            raise errors.InvalidParameter(f"the message cannot be parsed: {error}") from None
+    def _after_reading(self, _: object) -> None:
+        self._stream.wake()
 
-    async def _write(self, call: Any, answer: Any, model: str = "") -> None:
-        buffers, patience = self._service.buffers, self._service.settings.send_timeout
-        buffers.hold(model, len(data := answer.SerializeToString()))
+    async def _start_each(
+        self, started: deque[tuple[GrpcRequest, asyncio.Task[Answer | None]]]
+    ) -> None:
+        stream = self._stream
+        with suppress(ClientLeft):
+            while prefix := await stream.read_prefix(may_idle=True):
+                started.append(await self._start(prefix))
+                stream.wake()
+                while len(started) >= _PIPELINED:
+                    await stream.changed()
+
+    async def _start(self, prefix: Prefix) -> tuple[GrpcRequest, asyncio.Task[Answer | None]]:
+        request = GrpcRequest(self._service, self._stream, self._method.role)
+        received: memoryview | Overloaded
         try:
-            async with asyncio.timeout(patience):
-                await call.write(data)
-        except TimeoutError:
-            raise errors.Unavailable(f"the answer went unread for {patience} seconds") from None
+            received = await request.receive(prefix, self._method.schema)
+        except Overloaded as error:  # The stream skips that message, and goes on.
+            received = Overloaded(str(error))
+            request.release()
+        except BaseException:
+            request.release()
+            raise
+        return request, asyncio.create_task(self._answer_in_stream(request, received, prefix))
+
+    async def _answer_in_stream(
+        self, request: GrpcRequest, received: memoryview | Overloaded, prefix: Prefix
+    ) -> Answer | None:
+        """Return None if the client has left."""
+        answer: Answer | Error
+        if isinstance(received, Overloaded):
+            self._record(request, answer := received)
+        else:
+            try:
+                answering = self._answer(request, received, prefix.is_compressed)
+                answer = await self._recorded(request, answering)
+            except ClientLeft:
+                return None
+        return (
+            methods.stream_failure(request, _text(answer)) if isinstance(answer, Error) else answer
+        )
+
+    async def _send_next(self, task: asyncio.Task[Answer | None]) -> None:
+        if (answer := await task) is None:
+            raise ClientLeft
+        await self._stream.send(answer)
+
+    async def _authorize(self) -> None:
+        self._service.authorize(self._method.role, self._request.headers, self._request.peer)
+
+    async def _only_message(self) -> tuple[memoryview, bool]:
+        """Return its bytes, and whether they are compressed."""
+        if (prefix := await self._stream.read_prefix()) is None:
+            raise InvalidParameter("the call ended without a whole message")
+        data = await self._request.receive(prefix, self._method.schema)
+        self._stream.skip()
+        return data, prefix.is_compressed
+
+    async def _answer(self, request: GrpcRequest, data: memoryview, is_compressed: bool) -> Answer:
+        self._stream.running += 1
+        try:
+            await request.parse(data, is_compressed, self._method.schema)
+            answer = await self._method.handler(request)
         finally:
-            buffers.release(model, len(data))
+            self._stream.running -= 1
+        if sum(map(len, answer)) > LONGEST_MESSAGE:
+            raise TooLarge(f"the answer is past gRPC's limit of {LONGEST_MESSAGE} bytes")
+        return answer
+
+    async def _recorded(self, request: GrpcRequest, work: Awaitable[Answer]) -> Answer | Error:
+        current_request.set(request)
+        try:
+            outcome = await _outcome(request, work)
+        except (ClientLeft, asyncio.CancelledError):
+            self._count(request, CLIENT_LEFT)
+            raise
+        self._record(request, outcome)
+        return outcome
+
+    def _record(self, request: GrpcRequest, outcome: Answer | Error) -> None:
+        """Count and log a request by HTTP's status for its outcome."""
+        if isinstance(outcome, Error):
+            request.error_code = outcome.code
+        self._count(request, status_of(outcome) if isinstance(outcome, Error) else 200)
+
+    def _count(self, request: GrpcRequest, status: int) -> None:
+        path = self._method.path
+        self._service.count(request, "POST", path, status)
+        self._service.report(request, "POST", path, path, status, self._method.role is Role.OPEN)
 
 
-def _request_of(call: Any) -> RequestContext:
-    headers = {name: value for name, value in call.invocation_metadata() if type(value) is str}
-    # As in "ipv6:%5B::1%5D:50000".
-    return RequestContext(headers, unquote(call.peer()[5:]).rpartition(":")[0].strip("[]"))
-
-
-@contextmanager
-def _ending(call: Any, request: RequestContext) -> Iterator[None]:
-    """End the call with the request's ids, and with the status of any error."""
-    call.set_trailing_metadata(request.answer_headers)
+async def _outcome(request: GrpcRequest, work: Awaitable[Result]) -> Result | Error:
+    """Return the work's result, or what the client is told of its failure."""
     try:
-        yield
-    except errors.Error as error:
-        call.set_trailing_metadata([*request.answer_headers, ("packwell-code", error.code)])
-        call.set_code(_CODES[status_of(error)])
-        call.set_details(_text(error))
+        return await work
+    except ClientLeft:
+        raise
+    except Exception as error:
+        return request.public_error(error)
 
 
-def _text(error: errors.Error) -> str:
-    return str(error).encode(errors="backslashreplace")[:_LONGEST_MESSAGE].decode(errors="ignore")
+def _text(error: Error) -> str:
+    return str(error).encode(errors="backslashreplace")[:_LONGEST_DETAILS].decode(errors="ignore")

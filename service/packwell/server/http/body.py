@@ -5,18 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
-from packwell.errors import InvalidParameter, TooLarge
+from packwell.errors import Error, InvalidParameter, TooLarge
+from packwell.server.receive_buffer import ALIGNMENT, GrowingBuffer, ReceiveBuffer, aligned
 from packwell.server.settings import Settings, flag_for
 from packwell.wire import npy
 from packwell.wire.compression import Inflater
-from packwell.wire.documents import brief
+from packwell.wire.documents import Reserve, brief, uncounted
+from packwell.wire.json_arrays import Text
 from packwell.wire.tensors import JSON_LENGTH_HEADER
 
-# Kernels read the first tensor in place, so it starts on a cache line.
-_ALIGNMENT = 64
 _LIGHT_BYTES = 1 << 14
+_LIGHT_BINARY_BYTES = 1 << 22  # Decoding may have to copy them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +23,10 @@ class Payload:
     """A whole body. A `raw` one is a tensor's bytes alone, as the binary extension allows."""
 
     form: Literal["document", "npy", "raw"]
-    document: bytes
+    document: Text
     binary: memoryview
 
-    def require_document(self) -> bytes:
+    def require_document(self) -> Text:
         if self.form != "document":
             raise InvalidParameter("the body must be JSON, or start with it")
         return self.document
@@ -57,58 +56,82 @@ def check_size(size: int, settings: Settings, limit: str, what: str) -> None:
 
 
 class Body:
-    """Collects a body on the event loop. `payload` does the slow part, and may be called again."""
+    """Collects a body on the event loop. `payload` does the slow part, once, on any thread.
 
-    def __init__(self, headers: Mapping[str, str], settings: Settings) -> None:
+    Both call `reserve` before they take memory.
+    """
+
+    def __init__(
+        self, headers: Mapping[str, str], settings: Settings, reserve: Reserve = uncounted
+    ) -> None:
         refuse_form(headers)
-        self._headers, self._settings = headers, settings
+        self._headers, self._settings, self._reserve = headers, settings, reserve
         self._media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         self._json_length = byte_count(headers, JSON_LENGTH_HEADER)
         self._coding = headers.get("content-encoding", "")
         self._is_compressed = bool(self._coding) and Inflater(self._coding).active
-        self._declared = byte_count(headers, "content-length") or 0
-        self._chunks: list[bytes] = []
-        self._joining = threading.Lock()
+        self.declared = byte_count(headers, "content-length") or 0
+        self._payload: Payload | Error | None = None
+        self._lock = threading.Lock()
         self._head = b""
         self.nbytes = 0
-        self._check(self._declared)
-        # Tensors of known length go straight to where they will be read, and so are held once.
-        self._room: memoryview | None = None
+        self._check(self.declared)
+        # Tensors of known length go straight to where they will be read.
+        self._buffer: ReceiveBuffer | GrowingBuffer
         binary = self._json_length is not None or self._is_npy()
-        if binary and self._declared > _LIGHT_BYTES and not self._is_compressed:
-            self._room = self._make_room(self._declared)
-
-    def add(self, chunk: bytes) -> None:
-        if self._room is None:
-            self._chunks.append(chunk)
+        if binary and self.declared > _LIGHT_BYTES and not self._is_compressed:
+            self._buffer = ReceiveBuffer(self.declared, self._json_length or 0, reserve)
         else:
-            self._room[self.nbytes : self.nbytes + len(chunk)] = chunk
-        self.nbytes += len(chunk)
+            self._buffer = GrowingBuffer(reserve)
+
+    def add(self, chunk: bytes | bytearray | memoryview) -> None:
         if len(self._head) < len(npy.MAGIC) and not self._is_compressed:
             self._head += chunk[: len(npy.MAGIC)]
-        self._check(max(self.nbytes, self._declared))
+        end = self.nbytes + len(chunk)
+        self._check(max(end, self.declared))
+        self._buffer.add(chunk)
+        self.nbytes = end
 
     @property
     def is_light(self) -> bool:
         """Whether it takes only microseconds to get the JSON, and to parse it."""
-        handled = self.nbytes if self._room is None else self._json_length or 0
-        return handled <= _LIGHT_BYTES and not self._is_compressed
+        if self._is_compressed or self.nbytes > _LIGHT_BINARY_BYTES:
+            return False
+        if isinstance(self._buffer, ReceiveBuffer):
+            return (self._json_length or 0) <= _LIGHT_BYTES
+        return self.nbytes <= _LIGHT_BYTES
 
     def payload(self) -> Payload:
-        if self._is_compressed:
-            return self._inflated().payload()
-        if self._json_length is None and not self._is_npy():
-            self._chunks = [document := b"".join(self._chunks)]
-            return Payload("document", document, memoryview(b""))
+        with self._lock:
+            if self._payload is None:
+                try:
+                    self._payload = self._inflate() if self._is_compressed else self._split()
+                except Error as error:
+                    self._payload = type(error)(str(error))  # without its traceback's frames
+        if isinstance(self._payload, Error):
+            raise type(self._payload)(str(self._payload))
+        return self._payload
+
+    def _split(self) -> Payload:
+        data = self._buffer.finish()
+        if isinstance(data, bytearray) and self._json_length is None and not self._is_npy():
+            return Payload("document", data, memoryview(b""))
         split = self._json_length or 0
         if split > self.nbytes:
             raise InvalidParameter(
                 f"Inference-Header-Content-Length is {split}; the body has only {self.nbytes} bytes"
             )
-        whole = self._whole()
-        if split:
-            return Payload("document", bytes(whole[:split]), whole[split:])
-        return Payload("npy" if self._json_length is None else "raw", b"", whole)
+        if isinstance(data, bytearray):
+            data += bytes(ALIGNMENT)
+            whole = aligned(memoryview(data), self.nbytes, split)
+            whole[:] = memoryview(data)[: self.nbytes]
+        else:
+            whole = data
+        if not split:
+            return Payload("npy" if self._json_length is None else "raw", b"", whole)
+        if split > _LIGHT_BYTES:
+            self._reserve(split)
+        return Payload("document", bytes(whole[:split]), whole[split:])
 
     def _is_npy(self) -> bool:
         return self._media_type == npy.MEDIA_TYPE or self._head.startswith(npy.MAGIC)
@@ -121,28 +144,14 @@ class Body:
             length = size if self._json_length is None else self._json_length
             check_size(length, self._settings, "max_json_bytes", "the JSON")
 
-    def _inflated(self) -> "Body":
-        """It is not kept: a body that waits is counted as it came."""
+    def _inflate(self) -> Payload:
         plain = {**self._headers, "content-encoding": "", "content-length": "0"}
-        body, inflater = Body(plain, self._settings), Inflater(self._coding)
-        for chunk in self._chunks:
-            for piece in inflater.feed(chunk):
+        body, inflater = Body(plain, self._settings, self._reserve), Inflater(self._coding)
+        try:
+            for piece in inflater.feed(self._buffer.finish()):
                 body.add(piece)
-        inflater.finish()
-        return body
-
-    def _make_room(self, size: int) -> memoryview:
-        room = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -(room.ctypes.data + (self._json_length or 0)) % _ALIGNMENT
-        return room.data[start : start + size]
-
-    def _whole(self) -> memoryview:
-        with self._joining:
-            if self._room is None:
-                room, end = self._make_room(self.nbytes), self.nbytes
-                while self._chunks:  # Each is freed as it is copied.
-                    chunk = self._chunks.pop()
-                    room[end - len(chunk) : end] = chunk
-                    end -= len(chunk)
-                self._room = room
-        return self._room[: self.nbytes]
+            inflater.finish()
+        except Error:
+            self._reserve(-2 * body.nbytes)  # The request may wait long before it is refused.
+            raise
+        return body.payload()

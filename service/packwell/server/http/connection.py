@@ -4,15 +4,15 @@ The app bounds the body of a request that it reads. The rest is here: the wait f
 headers, and an answer that is not being read.
 """
 
-import heapq
 import time
-from collections.abc import Collection
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from packwell.errors import Error, InvalidParameter, TooLarge
+from packwell.server.byte_account import ByteAccount
+from packwell.server.connections import Progress, make_room
 from packwell.server.http.request import BODY_ARRIVED
 from packwell.server.http.response import HttpResponse
 from packwell.server.settings import LEAST_PROGRESS, Settings
@@ -24,9 +24,13 @@ _MOST_PIPELINED = 1024
 class Connection(HttpToolsProtocol):
     """uvicorn's protocol. The server calls `check_timeouts` on each of them, every so often."""
 
-    def __init__(self, settings: Settings, most_connections: int, **options: Any) -> None:
+    def __init__(
+        self, settings: Settings, account: ByteAccount, most_connections: int, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._settings, self._most_connections = settings, most_connections
+        self._settings, self._account, self._most_connections = settings, account, most_connections
+        self._receiving = Progress()
+        self._served: Any = None  # With pipelining, `cycle` is the last request, and not this one.
         self._in_headers = False
         self._header_bytes = 0
         self.last_request = self._since = self._sending_since = time.monotonic()
@@ -34,8 +38,17 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        if len(self.connections) > self._most_connections:
-            _drop_longest_waiting(self.connections, self._most_connections // 8 + 1)
+        connections: set[Any] = self.connections
+        make_room(connections, self._most_connections)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._served and not self._served.response_complete:
+            self._served.disconnected = True
+            self._served.message_event.set()
+        super().connection_lost(exc)
+
+    def evict(self) -> None:
+        self.transport.abort()
 
     def check_timeouts(self, now: float) -> None:
         settings, unsent = self._settings, self.transport.get_write_buffer_size()
@@ -43,10 +56,11 @@ class Connection(HttpToolsProtocol):
             self._unsent, self._sending_since = unsent, now
         if unsent:
             self._since = now
-            if now - self._sending_since > settings.send_timeout:
+            if now - self._sending_since > self._account.patience(settings.send_timeout):
                 self.transport.abort()  # Closing would wait for the client to read.
         elif self._is_answering:
             self._since = now
+            self._check_body(now)
         elif self._in_headers and now - self._since > settings.header_timeout:
             late = f"the headers took more than {settings.header_timeout} seconds"
             self._refuse(408, InvalidParameter(f"{late} (--header-timeout)"))
@@ -83,6 +97,7 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
+        self._receiving.add(len(body))
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -100,6 +115,23 @@ class Connection(HttpToolsProtocol):
     @property
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+        self._served = cycle
+        self._receiving.restart()
+        super()._start_asgi_task(cycle, app)
+
+    def _check_body(self, now: float) -> None:
+        """Drop a stalled body before the app's own timeout does, if others lack its room."""
+        patience = self._account.patience(self._settings.body_timeout)
+        if self.flow.read_paused or self.cycle.waiting_for_100_continue:
+            self._receiving.restart()  # It is the server that holds the body up.
+        elif (
+            self.cycle.more_body
+            and patience < self._settings.body_timeout
+            and now - self._receiving.since > patience
+        ):
+            self.transport.abort()
 
     def _should_upgrade(self) -> bool:
         """Keep uvicorn from starting a request that `_feed` will parse again."""
@@ -152,10 +184,3 @@ class _JoinedAnswer:
             self._transport.writelines([head, data])
         else:
             self._transport.write(data)
-
-
-def _drop_longest_waiting(connections: Collection[Any], count: int) -> None:
-    """Make room for new clients, such as a liveness probe, before the descriptors run out."""
-    waiting = [each for each in connections if each.waits_for_client]
-    for each in heapq.nsmallest(count, waiting, key=lambda each: each.last_request):
-        each.transport.abort()

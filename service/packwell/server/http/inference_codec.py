@@ -1,6 +1,5 @@
 """Translates an inference between HTTP and `InferenceService`: JSON, binary, .npy or raw bytes."""
 
-import asyncio
 import math
 from collections.abc import Mapping
 from functools import lru_cache
@@ -25,6 +24,7 @@ from packwell.server.signature import is_batched, outer_specs
 from packwell.store import Registration
 from packwell.wire import npy, tensors
 from packwell.wire.documents import brief, loads
+from packwell.wire.json_arrays import search
 
 _FLOAT_TEXT_BYTES = 24  # the most that one element takes as JSON
 _KEPT_HEAD_BYTES = 1024
@@ -37,31 +37,37 @@ class HttpCodec:
         self._request, self._schema = request, schema
         self._id: str | None = None
         self._is_npy = False
+        self._document: RunRequest | None = None  # if its urgency has been read
         self._binary: set[str] = set()
+        self._body, self._reserve = request.body, request.reservation.add
         self.nbytes, self.is_light = request.body.nbytes, request.body.is_light
 
     async def urgency(self) -> Urgency:
-        return self._urgency() if self.is_light else await asyncio.to_thread(self._urgency)
+        if self.is_light:
+            return self._urgency()
+        return await self._request.service.translate(self._urgency, self._request.tenant)
 
     def decode(self, registration: Registration) -> InferenceRequest:
-        payload, query = self._request.body.payload(), self._request.query
+        payload, query = self._body.payload(), self._request.query
         max_bytes = self._request.service.settings.max_request_bytes
         parameters: dict[str, Any] = {}
         asked: list[tuple[str, Mapping[str, Any]]] = []
         if payload.form == "document":
-            repeats = len(payload.binary) and len(payload.document) <= _KEPT_HEAD_BYTES
-            parse = _parse_once if repeats else _parse
-            document, layouts = parse(payload.document, self._schema, max_bytes)
-            arrays = tensors.read(document.inputs, layouts, payload.binary)
+            if len(payload.binary) and len(payload.document) <= _KEPT_HEAD_BYTES:
+                document, layouts = _parse_once(bytes(payload.document), self._schema, max_bytes)
+            else:
+                document = self._document or loads(payload.document, self._schema, self._reserve)
+                layouts = tensors.sent_layouts(document.inputs, max_bytes)
+            arrays = tensors.read(document.inputs, layouts, payload.binary, self._reserve)
             self._id, parameters = document.id, document.parameters or {}
             asked = [(output.name, output.parameters or {}) for output in document.outputs or ()]
         elif payload.form == "npy":
             spec, self._is_npy = _only_input(registration, "a .npy body"), True
-            arrays = {spec.name: npy.decode(payload.binary, max_bytes)}
+            arrays = {spec.name: npy.decode(payload.binary, max_bytes, self._reserve)}
         else:
             spec = _only_input(registration, "a raw body")
             layout = _raw_layout(spec, registration, len(payload.binary))
-            arrays = {spec.name: tensors.from_bytes(payload.binary, layout)}
+            arrays = {spec.name: tensors.from_bytes(payload.binary, layout, self._reserve)}
 
         if not asked:
             every = (spec.name for spec in outer_specs(registration, "output"))
@@ -73,33 +79,46 @@ class HttpCodec:
             )
         binary = _flag(parameters, "binary_data_output", payload.form != "document")
         self._binary = {name for name, own in asked if _flag(own, "binary_data", binary)}
+        self._request.answers_in_text = not self._is_npy and len(self._binary) < len(asked)
         outputs = [OutputOptions.of(name, own) for name, own in asked]
         return InferenceRequest(arrays, outputs, query | parameters)
 
     def encode(self, response: InferenceResponse) -> HttpResponse:
+        request = self._request
+        text_bytes = self._longest_text(response)
+        check_text_size(response.registration, text_bytes, request.service.settings.max_run_bytes)
+        reserved = text_bytes + sum(array.nbytes for array in response.outputs.values())
+        if not request.sends_views:
+            reserved *= 2  # It will be joined.
+        self._reserve(reserved)
         if self._is_npy:
             (array,) = response.outputs.values()
             encoded = HttpResponse(npy.encode(array), {"content-type": npy.MEDIA_TYPE})
         else:
-            encoded = self._document(response)
-        accepted = self._request.headers.get("accept-encoding", "")
-        return encoded.prepare(accepted, keep_views=self._request.sends_views)
+            encoded = self._with_document(response)
+        encoded.prepare(request.headers.get("accept-encoding", ""), keep_views=request.sends_views)
+        self._reserve(encoded.size - reserved)
+        return encoded
 
     def _urgency(self) -> Urgency:
-        document = self._request.body.payload().document
-        if b'"priority"' in document or b'"timeout"' in document:
-            return Urgency.of(loads(document, self._schema).parameters or {})
-        return Urgency()
+        text = self._body.payload().document
+        if search(text, b'"priority"') < 0 and search(text, b'"timeout"') < 0:
+            return Urgency()
+        self._document = loads(text, self._schema, self._reserve)
+        return Urgency.of(self._document.parameters or {})
 
-    def _document(self, response: InferenceResponse) -> HttpResponse:
-        record, fields, text_bytes = response.registration, {}, 0
+    def _longest_text(self, response: InferenceResponse) -> int:
+        text_bytes = 0
         for name, array in response.outputs.items():
             if array.dtype.kind == "O":
                 text_bytes += array.size * CLASS_BYTES
-            elif name not in self._binary:
+            elif not self._is_npy and name not in self._binary:
                 width = _FLOAT_TEXT_BYTES if array.dtype.kind == "f" else 2 + 3 * array.itemsize
                 text_bytes += array.size * width
-        check_text_size(record, text_bytes, self._request.service.settings.max_run_bytes)
+        return text_bytes
+
+    def _with_document(self, response: InferenceResponse) -> HttpResponse:
+        record, fields = response.registration, {}
         if self._schema is InferRequest:
             fields = {"model_name": record.name, "model_version": str(record.version)}
         if self._id is not None:
@@ -108,15 +127,13 @@ class HttpCodec:
         return HttpResponse(message.chunks, message.headers)
 
 
-def _parse(
+# The JSON before binary tensors holds no values, so clients send the same one again and again.
+@lru_cache(512)
+def _parse_once(
     text: bytes, schema: type[RunRequest], max_bytes: int
 ) -> tuple[RunRequest, list[tensors.Layout]]:
     document = loads(text, schema)
     return document, tensors.sent_layouts(document.inputs, max_bytes)
-
-
-# The JSON before binary tensors holds no values, so clients send the same one again and again.
-_parse_once = lru_cache(512)(_parse)
 
 
 def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:

@@ -1,6 +1,7 @@
 """The path and query parameters that several routes take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import Path, Query
@@ -48,9 +49,12 @@ def only_creates(headers: Mapping[str, str]) -> bool:
     return headers.get("if-none-match", "").strip() == "*"
 
 
-def next_page(names: Sequence[str], limit: int | None) -> dict[str, str | None]:
+def next_page(names: Iterable[str], limit: int | None) -> dict[str, str | None]:
     """The `next` of a page, given its names and one more. A whole list has none."""
-    return {} if limit is None else {"next": names[limit - 1] if len(names) > limit else None}
+    if limit is None:
+        return {}
+    last_and_next = list(islice(names, limit - 1, limit + 1))
+    return {"next": last_and_next[0] if len(last_and_next) == 2 else None}
 
 
 def run_options(

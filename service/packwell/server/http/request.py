@@ -9,6 +9,7 @@ from urllib.parse import parse_qs
 from starlette.types import Message, Receive, Scope
 
 from packwell.errors import InvalidParameter
+from packwell.server.byte_account import Reservation
 from packwell.server.context import ClientLeft, RequestContext
 from packwell.server.http.body import Body
 from packwell.server.inference_service import InferenceService
@@ -27,6 +28,7 @@ class HttpRequest(RequestContext):
     """Made by the middleware, and completed by the route that matches."""
 
     body: Body
+    reservation: Reservation
     sends_views: bool
 
     def __init__(self, service: InferenceService, scope: Scope, receive: Receive) -> None:
@@ -44,8 +46,13 @@ class HttpRequest(RequestContext):
 
     @property
     def tenant(self) -> str:
-        """The name under which its bytes and its place in a queue are counted."""
+        """The name under which a run's bytes and its place in the queue are counted."""
         return self.path.get("name", "")
+
+    def release(self) -> None:
+        """Free the body and the reservation. A connection's timers may keep the request itself."""
+        self.reservation.close()
+        vars(self).pop("body", None)
 
     def read_query(self, *, join_repeats: bool) -> None:
         """With `join_repeats`, `a=4&a=6` is `a=4,6`: HTTP libraries write a pair that way."""

@@ -1,5 +1,6 @@
 """An HTTP response as chunks, so that a tensor is sent from where it was computed."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,10 @@ from packwell.wire.tensors import Chunk
 
 # Below this, one copy and one write cost less than a write for each chunk.
 _JOIN_BELOW = 1 << 16
+# uvicorn takes an answer as sent while this much still waits in its buffer. If that were a view of
+# a large chunk, a client that stopped reading would keep the whole chunk in memory.
+UNSENT_BYTES = 1 << 16
+_FEW_CHUNKS = 16
 # Room for a model's every unsupported node, but not for a vast value sent back whole.
 _LONGEST_MESSAGE = 1 << 16
 
@@ -56,8 +61,10 @@ class HttpResponse:
         if self.status == 200 and is_text and (coding := choose_coding(accept_encoding)):
             self.chunks = [compress(self.chunks, coding)]
             self.headers |= {"content-encoding": coding, "vary": "accept-encoding"}
-        elif not keep_views or self.size < _JOIN_BELOW:
+        if not keep_views or self.size < _JOIN_BELOW:
             self.chunks = [b"".join(self.chunks)]
+        else:
+            self.chunks = [piece for chunk in self.chunks for piece in _with_copied_end(chunk)]
         return self
 
     async def send(self, send: Send, *, more: bool = False) -> None:
@@ -68,7 +75,16 @@ class HttpResponse:
         *chunks, last = self.chunks or [b""]
         for chunk in chunks:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if len(chunk) > UNSENT_BYTES and len(chunks) > _FEW_CHUNKS:
+                await asyncio.sleep(0)  # To a quick reader, `send` never waits.
         await send({"type": "http.response.body", "body": last, "more_body": more})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.send(send)
+
+
+def _with_copied_end(chunk: Chunk) -> list[Chunk]:
+    if len(chunk) < 4 * UNSENT_BYTES:
+        return [chunk]
+    view = memoryview(chunk)
+    return [view[:-UNSENT_BYTES], bytes(view[-UNSENT_BYTES:])]

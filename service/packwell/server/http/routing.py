@@ -4,7 +4,6 @@ FastAPI validates a route's parameters, serializes its result and describes it i
 route carries tensors: its handler gets the request and gives the bytes, with no such work between.
 """
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from functools import cache, partial
 from typing import Annotated, Any, TypeVar, cast
@@ -20,13 +19,11 @@ from packwell.server.access import Role
 from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
 from packwell.server.http.body import Body
 from packwell.server.http.request import HttpRequest
-from packwell.server.http.response import HttpResponse
+from packwell.server.http.response import UNSENT_BYTES, HttpResponse
 from packwell.server.inference_service import InferenceService
 from packwell.wire.documents import brief, explain, loads
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
-
-_LARGE_RESPONSE = 1 << 20
 
 
 async def _request() -> HttpRequest:
@@ -87,33 +84,35 @@ class Route(APIRoute):
         request = cast(HttpRequest, current_request.get())
         request.route, request.path = self.path, scope["path_params"]
         request.streams_body = self.upload
+        request.reservation = request.service.reservation(self.role, request.tenant)
         try:
-            response = await self._respond(request, scope)
-        except ClientLeft:
-            response = HttpResponse(status=CLIENT_LEFT)
-        except Exception as error:
-            failure = request.public_error(error)
-            request.error_code, response = failure.code, HttpResponse.of_error(failure)
-        await _send(response, request, send)
+            try:
+                response = await self._respond(request, scope)
+            except ClientLeft:
+                response = HttpResponse(status=CLIENT_LEFT)
+            except Exception as error:
+                failure = request.public_error(error)
+                request.error_code, response = failure.code, HttpResponse.of_error(failure)
+                # A refused client may go on sending for seconds, and its bytes are of no more use.
+                request.release()
+            await _send(response, send)
+        finally:
+            request.release()
 
     async def _respond(self, request: HttpRequest, scope: Scope) -> HttpResponse:
-        service, tenant, reserved = request.service, request.tenant, 0
+        service = request.service
         service.authorize(self.role, request.headers, request.peer)
         if scope["query_string"]:
             self._read_query(request)
-        try:
-            if self.schema:
-                request.body = Body(request.headers, service.settings)
-                service.check_room(self.role, tenant)
-                async for chunk in request.chunks():
-                    request.body.add(chunk)
-                    service.buffers.reserve(tenant, len(chunk), reserved)
-                    reserved += len(chunk)
-            if self.raw:
-                return cast(HttpResponse, await self._handler(request))
-            return await self._through_fastapi(request, scope)
-        finally:
-            service.buffers.release(tenant, reserved)
+        if self.schema:
+            request.body = Body(request.headers, service.settings, request.reservation.add)
+            service.check_room(self.role, request.tenant)
+            request.reservation.check(request.body.declared)
+            async for chunk in request.chunks():
+                request.body.add(chunk)
+        if self.raw:
+            return cast(HttpResponse, await self._handler(request))
+        return await self._through_fastapi(request, scope)
 
     def _read_query(self, request: HttpRequest) -> None:
         request.read_query(join_repeats=self.role is Role.RUN)
@@ -126,7 +125,8 @@ class Route(APIRoute):
 
     async def _through_fastapi(self, request: HttpRequest, scope: Scope) -> HttpResponse:
         def parse() -> object:
-            return loads(request.body.payload().require_document(), self.schema)
+            text = request.body.payload().require_document()
+            return loads(text, self.schema, request.reservation.add)
 
         document = await request.service.submit(self.role, parse) if self.schema else None
         try:
@@ -136,8 +136,13 @@ class Route(APIRoute):
             raise InvalidParameter(explain(problems)) from None
         headers = {"content-type": made.media_type} if made.body and made.media_type else {}
         response = HttpResponse([made.body] if made.body else [], headers, made.status_code)
-        prepare = partial(response.prepare, request.headers.get("accept-encoding", ""))
-        return prepare() if response.size < _LARGE_RESPONSE else await asyncio.to_thread(prepare)
+        accepted = request.headers.get("accept-encoding", "")
+        if response.size <= UNSENT_BYTES:
+            return response.prepare(accepted)
+        if self.role is not Role.CHANGE:  # A change that has been made must be reported.
+            request.reservation.add(response.size)
+        prepare = partial(response.prepare, accepted, keep_views=request.sends_views)
+        return await request.service.translate(prepare)
 
 
 class _ParsedRequest(Request):
@@ -182,15 +187,10 @@ class Routes(list[LazyRoute]):
         return register
 
 
-async def _send(response: HttpResponse, request: HttpRequest, send: Send) -> None:
-    size, buffers = response.size, request.service.buffers
-    if size < _LARGE_RESPONSE:
+async def _send(response: HttpResponse, send: Send) -> None:
+    if response.size <= UNSENT_BYTES:
         await response.send(send)
         return
-    # The last message waits until the client has read the rest, so slow readers are counted.
-    buffers.hold(request.tenant, size)
-    try:
-        await response.send(send, more=True)
-        await send({"type": "http.response.body", "body": b""})
-    finally:
-        buffers.release(request.tenant, size)
+    # The last message waits until the client has read the rest, so slow readers stay counted.
+    await response.send(send, more=True)
+    await send({"type": "http.response.body", "body": b""})

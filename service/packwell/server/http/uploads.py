@@ -1,21 +1,19 @@
 """Receives the body of a model's upload: a file, which goes to disk, or an adapter's form."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from functools import partial
 from typing import IO
-
-from starlette.datastructures import Headers, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from packwell.errors import InvalidParameter
 from packwell.server.http.body import byte_count, check_size
 from packwell.server.http.request import HttpRequest
-from packwell.wire import adapter_files
+from packwell.server.receive_buffer import GrowingBuffer, ReceiveBuffer, inflate
+from packwell.wire import adapter_files, multipart
 from packwell.wire.compression import Inflater
+from packwell.wire.documents import Reserve
 
 # An upload is handed to a thread for writing in batches of this size.
 _BATCH_BYTES = 1 << 22
-_MOST_FORM_PARTS = 16
 
 
 def check_declared_size(request: HttpRequest) -> None:
@@ -26,63 +24,68 @@ def check_declared_size(request: HttpRequest) -> None:
 async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
     settings = request.service.settings
     inflater = Inflater(request.headers.get("content-encoding", ""))
-    batch: list[bytes] = []
-    received = written_up_to = 0
+    batch, received = bytearray(), 0
+    batch_bytes = min(_BATCH_BYTES, settings.max_queue_bytes // 64)
 
     def write_batch() -> None:
-        for chunk in batch:
-            for piece in inflater.feed(chunk):
-                check_size(file.tell() + len(piece), settings, "max_model_bytes", "the model")
-                file.write(piece)
+        for piece in inflater.feed(batch):
+            check_size(file.tell() + len(piece), settings, "max_model_bytes", "the model")
+            file.write(piece)
+        request.reservation.add(-len(batch))
         batch.clear()
 
     async for chunk in request.chunks():
-        batch.append(chunk)
         received += len(chunk)
         check_size(received, settings, "max_model_bytes", "the model")
-        if received - written_up_to >= _BATCH_BYTES:
+        request.reservation.add(len(chunk))
+        batch += chunk
+        if len(batch) >= batch_bytes:
             await asyncio.to_thread(write_batch)
-            written_up_to = received
     await asyncio.to_thread(write_batch)
     inflater.finish()
 
 
 async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
-    """Each file goes by its own name, or else by that of its field. Other files are ignored."""
-    service, inflater = request.service, Inflater(request.headers.get("content-encoding", ""))
-    reserved = 0
-
-    async def pieces() -> AsyncGenerator[bytes]:
-        nonlocal reserved
-        async for chunk in request.chunks():
-            for piece in inflater.feed(chunk):
-                check_size(
-                    reserved + len(piece), service.settings, "max_request_bytes", "the adapter"
-                )
-                service.buffers.reserve(request.tenant, len(piece), reserved)
-                reserved += len(piece)
-                yield piece
-        inflater.finish()
-
-    parser = MultiPartParser(
-        Headers(request.headers), pieces(), max_files=_MOST_FORM_PARTS, max_fields=_MOST_FORM_PARTS
+    """Return an adapter's configuration and weights, which stay counted until the answer."""
+    headers, reservation = request.headers, request.reservation
+    boundary = multipart.boundary_of(headers["content-type"])
+    coding = headers.get("content-encoding", "")
+    is_compressed = Inflater(coding).active
+    check = partial(
+        check_size, settings=request.service.settings, limit="max_request_bytes", what="the adapter"
     )
-    parser.spool_max_size = service.settings.max_request_bytes  # The disk may be read-only.
-    try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError) as error:
-        raise InvalidParameter(f"the multipart form cannot be read: {error}") from error
-    finally:
-        service.buffers.release(request.tenant, reserved)
+    check(declared := byte_count(headers, "content-length") or 0)
+    reservation.check(declared)
+    body = (
+        ReceiveBuffer(declared, 0, reservation.add) if declared else GrowingBuffer(reservation.add)
+    )
+    received = 0
+    async for chunk in request.chunks():
+        check(received := received + len(chunk))
+        body.add(chunk)
+
+    def read() -> tuple[bytes, bytes]:
+        form = memoryview(body.finish())
+        if is_compressed:
+            form = inflate(form, coding, check, reservation.add)
+        return _adapter_in(multipart.parts(form, boundary), reservation.add)
+
+    config, weights = await request.service.translate(read)
+    reservation.add(len(config) + len(weights) - reservation.size)  # The form itself goes now.
+    return config, weights
+
+
+def _adapter_in(parts: list[multipart.Part], reserve: Reserve) -> tuple[bytes, bytes]:
+    """Each file goes by its own name, or else by that of its field. Other files are ignored."""
     files = {}
-    for field, part in form.multi_items():
-        own = (part.filename or "").rpartition("/")[2] if isinstance(part, UploadFile) else ""
-        content = await part.read() if isinstance(part, UploadFile) else part.encode()
-        files[own if own in adapter_files.FILES else field] = content
-    await form.close()
+    for part in parts:
+        own = part.filename.rpartition("/")[2]
+        files[own if own in adapter_files.FILES else part.name] = part.content
     if lacking := [name for name in adapter_files.FILES if name not in files]:
         raise InvalidParameter(
             f"the body is a multipart form without {lacking[0]}, so it is no adapter; send an "
             "ONNX file itself as the body, as curl's --data-binary @FILE does"
         )
-    return files[adapter_files.CONFIG], files[adapter_files.WEIGHTS]
+    config, weights = files[adapter_files.CONFIG], files[adapter_files.WEIGHTS]
+    reserve(len(config) + len(weights))
+    return bytes(config), bytes(weights)

@@ -40,6 +40,7 @@ FAMILIES = {
     "compute_seconds": ("histogram", "How long a run computed, with its setup."),
     "queue_depth": ("gauge", "Inference requests waiting for a thread."),
     "queue_capacity": ("gauge", "Inference requests that may wait."),
+    "queue_bytes": ("gauge", "Bytes held for clients: bodies, what is parsed, and answers."),
     "running": ("gauge", "Inference requests on a thread."),
     "pack_seconds": ("counter", "Time spent packing weights."),
     "compile_seconds": ("counter", "Time spent compiling kernels."),
@@ -131,6 +132,7 @@ def _memory_samples(store: Store, report: Report) -> Iterator[Sample]:
 def _server_samples(store: Store, metrics: MetricsRecorder, settings: Settings) -> Iterator[Sample]:
     yield "queue_depth", {}, sum(metrics.waiting)
     yield "queue_capacity", {}, settings.max_queue * settings.workers
+    yield "queue_bytes", {}, sum(metrics.held_bytes)
     yield "running", {}, sum(metrics.running)
     states = store.states()
     for kind in ("operator", "model"):

@@ -80,6 +80,7 @@ class MetricsRecorder:
         self._work_ns: defaultdict[str, int] = defaultdict(int)
         # The inference requests that each worker holds. Only that worker writes its cells.
         self.running, self.waiting = shared_words(workers), shared_words(workers)
+        self.held_bytes = shared_words(workers)
 
     def queue_length(self, worker: int, running: int, waiting: int) -> None:
         self.running[worker], self.waiting[worker] = running, waiting

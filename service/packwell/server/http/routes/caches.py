@@ -2,12 +2,13 @@
 
 from typing import Annotated, NotRequired, cast
 
-from fastapi import Query
+from fastapi import Query, Response
 from typing_extensions import TypedDict
 
 from packwell.cache import EntryInfo
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
+from packwell.server.http.listing import listing
 from packwell.server.http.parameters import DIGITS, After, Limit, Name, next_page, only_creates
 from packwell.server.http.request_schemas import CacheDefinition, Finalization
 from packwell.server.http.routing import CurrentRequest, Routes, Service
@@ -52,16 +53,17 @@ async def describe_cache(service: Service, name: Name) -> schemas.Cache:
     return schemas.cache(name, await service.cache(name))
 
 
-@routes.add(f"GET {ONE}/entries", Role.READ)
+@routes.add(f"GET {ONE}/entries", Role.READ, response_model=Entries)
 async def list_entries(
-    service: Service,
+    request: CurrentRequest,
     name: Name,
     limit: Annotated[int, Query(ge=1, le=10000, description="Entries on a page."), DIGITS] = 1000,
     after: After = "",
-) -> Entries:
+) -> Response:
     """A page of a cache's entries by key, with the operators and models that use each."""
-    found = await service.cache_entries(name, after, limit + 1)
-    return {"entries": found[:limit], "next": found[limit - 1].key if len(found) > limit else None}
+    found = await request.service.cache_entries(name, after, limit + 1)
+    page = next_page((each.key for each in found), limit)
+    return await listing(request, "entries", found[:limit], page)
 
 
 @routes.add(f"POST {ONE}/finalize", Role.CHANGE)

@@ -1,6 +1,6 @@
 """The routes under /api/v1/models."""
 
-from typing import Annotated, NotRequired, cast
+from typing import Annotated, NotRequired
 
 from fastapi import Query, Response
 from typing_extensions import TypedDict
@@ -9,6 +9,7 @@ from packwell.errors import InvalidParameter
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http import uploads
+from packwell.server.http.listing import listing
 from packwell.server.http.parameters import (
     NAME_RULE,
     After,
@@ -108,16 +109,12 @@ async def missing_parts(service: Service, body: PartsQuery) -> Missing:
     return {"missing": await service.missing_parts(body.parts)}
 
 
-@routes.add("GET /api/v1/models", Role.READ)
-async def list_models(service: Service, limit: Limit = None, after: After = "") -> Models:
+@routes.add("GET /api/v1/models", Role.READ, response_model=Models)
+async def list_models(request: CurrentRequest, limit: Limit = None, after: After = "") -> Response:
     """The highest version of each model, by name."""
-    found = [
-        schemas.model(*each)
-        for each in await service.describe_all("model", after, limit and limit + 1)
-    ]
-    return cast(
-        Models, {"models": found[:limit], **next_page([each["name"] for each in found], limit)}
-    )
+    found = await request.service.describe_all("model", after, limit and limit + 1)
+    page = next_page((each.registration.name for each in found), limit)
+    return await listing(request, "models", (schemas.model(*each) for each in found[:limit]), page)
 
 
 @routes.add(f"GET {ONE}", Role.READ)

@@ -1,15 +1,16 @@
 """The routes under /api/v1/operators."""
 
-from typing import Annotated, NotRequired, cast
+from typing import Annotated, NotRequired
 
 import numpy as np
-from fastapi import Depends
+from fastapi import Depends, Response
 from typing_extensions import TypedDict
 
 from packwell.server import protocol
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.inference_codec import HttpCodec
+from packwell.server.http.listing import listing
 from packwell.server.http.parameters import After, Limit, Name, next_page, only_creates, run_options
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import OperatorDefinition, RunRequest, SetupRequest
@@ -51,8 +52,8 @@ async def put_operator(request: HttpRequest) -> HttpResponse:
 
     def decode() -> tuple[str, dict[str, object], dict[str, np.ndarray], str]:
         payload, limit = request.body.payload(), service.settings.max_request_bytes
-        given = loads(payload.require_document(), OperatorDefinition)
-        arrays = tensors.decode(given.inputs or [], payload.binary, limit)
+        given = loads(payload.require_document(), OperatorDefinition, request.reservation.add)
+        arrays = tensors.decode(given.inputs or [], payload.binary, limit, request.reservation.add)
         cache = DEFAULT_CACHE if given.cache is None else given.cache
         return given.type, given.parameters or {}, arrays, cache
 
@@ -79,15 +80,15 @@ async def run_operator(request: HttpRequest) -> HttpResponse:
     return await request.service.run_operator(request.path["name"], HttpCodec(request, RunRequest))
 
 
-@routes.add("GET /api/v1/operators", Role.READ)
-async def list_operators(service: Service, limit: Limit = None, after: After = "") -> Operators:
+@routes.add("GET /api/v1/operators", Role.READ, response_model=Operators)
+async def list_operators(
+    request: CurrentRequest, limit: Limit = None, after: After = ""
+) -> Response:
     """All operators, by name."""
-    found = await service.describe_all("operator", after, limit and limit + 1)
-    listed = [schemas.operator(each.registration) for each in found]
-    return cast(
-        Operators,
-        {"operators": listed[:limit], **next_page([each["name"] for each in listed], limit)},
-    )
+    found = await request.service.describe_all("operator", after, limit and limit + 1)
+    page = next_page((each.registration.name for each in found), limit)
+    rows = (schemas.operator(each.registration) for each in found[:limit])
+    return await listing(request, "operators", rows, page)
 
 
 @routes.add(f"GET {ONE}", Role.READ)

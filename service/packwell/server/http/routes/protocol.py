@@ -1,7 +1,8 @@
 """The routes of the Open Inference Protocol, with Triton's configuration and statistics."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, NotRequired, cast
+from itertools import groupby
+from typing import Annotated, Any, NotRequired
 
 from fastapi import Depends, Response
 from typing_extensions import TypedDict
@@ -10,6 +11,7 @@ from packwell.server import protocol
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.inference_codec import HttpCodec
+from packwell.server.http.listing import listing
 from packwell.server.http.parameters import (
     After,
     Limit,
@@ -22,7 +24,7 @@ from packwell.server.http.parameters import (
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import InferRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.http.routing import Handler, Routes, Service
+from packwell.server.http.routing import CurrentRequest, Handler, Routes, Service
 
 routes = Routes("Open Inference Protocol", example_name="upsample")
 
@@ -78,17 +80,17 @@ async def server_metadata() -> protocol.ServerMetadata:
 
 
 # Before /v2/models/{name}, which would take "stats" for a name.
-@routes.add("GET /v2/models/stats", Role.READ, name="statistics")
-async def all_statistics(service: Service, limit: Limit = None, after: After = "") -> Statistics:
+@routes.add("GET /v2/models/stats", Role.READ, name="statistics", response_model=Statistics)
+async def all_statistics(
+    request: CurrentRequest, limit: Limit = None, after: After = ""
+) -> Response:
     """Counts and times since the server started, over all workers."""
-    found = await service.statistics(None, None, after, limit and limit + 1)
-    names = list(dict.fromkeys(record.name for record, _ in found))
-    listed = [
-        protocol.statistics(record, series)
-        for record, series in found
-        if [record.name] != names[limit or len(names) :]
-    ]
-    return cast(Statistics, {"model_stats": listed, **next_page(names, limit)})
+    found = await request.service.statistics(None, None, after, limit and limit + 1)
+    page = next_page((name for name, _ in groupby(record.name for record, _ in found)), limit)
+    # Where another page follows, its first name was fetched too.
+    left_out = found[-1][0].name if page.get("next") else None
+    rows = (protocol.statistics(*each) for each in found if each[0].name != left_out)
+    return await listing(request, "model_stats", rows, page)
 
 
 @_model_route("GET MODEL/stats", Role.READ)

@@ -1,0 +1,123 @@
+"""The one account of the bytes that a worker holds for its clients, on both transports.
+
+Each request has a `Reservation`. Its body, what is parsed from it and its answer are added to that
+before their memory is taken, and all are released when the answer has been sent.
+"""
+
+import math
+import threading
+import time
+
+from packwell.errors import Overloaded
+
+SMALL_REQUEST_BYTES = 1 << 14
+"""A request that holds no more is never refused. The limit on connections bounds their sum."""
+# A tenant may hold this many times the bytes that it leaves free: 7/8 of the limit, if it is alone.
+# These are the dynamic thresholds of a network switch's shared buffer, and they always leave room.
+_SHARE_OF_FREE = 7
+_STALL_SECONDS_IN_SHORTAGE = 2
+_SHORTAGE_SECONDS = 3  # how long one refusal counts as a shortage
+
+
+class ByteAccount:
+    """Holds reservations to `limit` bytes in all, and lets one more request overflow it.
+
+    So any request within its own limits can be served, and others go on beside it.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._total = limit, 0
+        self._by_tenant: dict[str, int] = {}
+        self._counted: dict[Reservation, tuple[str, int]] = {}
+        self._overflow: Reservation | None = None
+        self._shortage_until = -math.inf
+        self.lock = threading.Lock()
+
+    @property
+    def held(self) -> int:
+        overflow = self._overflow
+        return self._total + (overflow.size if overflow else 0)
+
+    def patience(self, timeout: int) -> int:
+        """Return the seconds for which a client may stall, which are few while others lack room."""
+        if time.monotonic() < self._shortage_until:
+            return min(timeout, _STALL_SECONDS_IN_SHORTAGE)
+        return timeout
+
+    def set(self, reservation: "Reservation", tenant: str, size: int) -> None:
+        """Count a reservation at this size, or raise and change nothing. Hold the lock."""
+        overflows = self.must_overflow(reservation, tenant, size)
+        if reservation is self._overflow:
+            self._overflow = None
+        elif reservation in self._counted:
+            old_tenant, old_size = self._counted.pop(reservation)
+            self._count(old_tenant, -old_size)
+        if overflows:
+            self._overflow = reservation
+        elif size > SMALL_REQUEST_BYTES:
+            self._counted[reservation] = tenant, size
+            self._count(tenant, size)
+
+    def must_overflow(self, reservation: "Reservation", tenant: str, size: int) -> bool:
+        """Return whether that size fits only as the overflow, or raise. Hold the lock."""
+        old_tenant, old_size = self._counted.get(reservation, (tenant, 0))
+        own = old_size if old_tenant == tenant else 0
+        if size <= max(own, SMALL_REQUEST_BYTES):
+            return False
+        free = self._limit - (self._total - old_size) - size
+        beside = self._by_tenant.get(tenant, 0) - own
+        if beside + size <= _SHARE_OF_FREE * free:
+            return False
+        if reservation is self._overflow:
+            return True
+        # A tenant that has filled its share must let its own requests end first. But one that has
+        # been admitted may go on, or many that grow at once could all be refused.
+        could_ever_fit = size <= _SHARE_OF_FREE * (self._limit - size)
+        if self._overflow is None and (own or not beside or not could_ever_fit):
+            return True
+        if not beside and self._overflow and self._overflow.tenant != tenant:
+            self._shortage_until = time.monotonic() + _SHORTAGE_SECONDS
+        raise Overloaded(
+            f"the queue is full, with {self.held} bytes waiting (--max-queue-bytes); try again"
+        )
+
+    def _count(self, tenant: str, nbytes: int) -> None:
+        self._total += nbytes
+        if held := self._by_tenant.pop(tenant, 0) + nbytes:
+            self._by_tenant[tenant] = held
+
+
+class Reservation:
+    """The bytes that one request holds. Any thread may use it, and may get `Overloaded`."""
+
+    def __init__(self, account: ByteAccount, tenant: str) -> None:
+        self._account, self.tenant, self.size = account, tenant, 0
+        self._is_closed = False
+
+    def check(self, nbytes: int) -> None:
+        """Raise if `add` would, so that a request can be refused before its body is sent."""
+        if self.size + nbytes > SMALL_REQUEST_BYTES:
+            with self._account.lock:
+                self._account.must_overflow(self, self.tenant, self.size + nbytes)
+
+    def add(self, nbytes: int) -> None:
+        """Count bytes that are about to be taken, or with a negative number those now freed."""
+        with self._account.lock:
+            if self._is_closed:  # A thread may still work for a request that has been abandoned.
+                raise Overloaded("the request has ended")
+            size = self.size + nbytes
+            if size > SMALL_REQUEST_BYTES or self.size > SMALL_REQUEST_BYTES:
+                self._account.set(self, self.tenant, size)
+            self.size = size
+
+    def move_to(self, tenant: str) -> None:
+        with self._account.lock:
+            if self.size > SMALL_REQUEST_BYTES:
+                self._account.set(self, tenant, self.size)
+            self.tenant = tenant
+
+    def close(self) -> None:
+        with self._account.lock:
+            if self.size > SMALL_REQUEST_BYTES:
+                self._account.set(self, self.tenant, 0)
+            self.size, self._is_closed = 0, True

@@ -1,0 +1,91 @@
+"""One request of a gRPC call: its message, from the stream to a dict, within the limits."""
+
+from contextlib import suppress
+from functools import partial
+
+from packwell.errors import InvalidParameter, Overloaded, TooLarge, UnsupportedParameter
+from packwell.server.access import Role
+from packwell.server.context import ClientLeft, RequestContext
+from packwell.server.grpc import messages
+from packwell.server.grpc.messages import Message, Schema
+from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Stream
+from packwell.server.inference_service import InferenceService
+from packwell.server.receive_buffer import inflate
+from packwell.wire.documents import brief
+
+# Of a message that holds only a name or two. The account always has room for it.
+_MOST_PLAIN_BYTES = 1 << 12
+_FIELDS_ON_THE_LOOP = 256
+
+
+class GrpcRequest(RequestContext):
+    """A unary call has one, and a stream one for each message. `release` must end it."""
+
+    def __init__(self, service: InferenceService, stream: Stream, role: Role) -> None:
+        super().__init__(stream.headers or {}, stream.peer[0])
+        self.service, self._stream, self._role = service, stream, role
+        # Until the message has named its model, the connection is the tenant.
+        self.reservation = service.reservation(role, tenant_of(stream))
+        self.reserve = self.reservation.add
+        self.message: Message = {}
+        self.nbytes = 0
+
+    async def disconnected(self) -> None:
+        with suppress(ClientLeft):
+            while True:
+                await self._stream.changed()
+
+    async def receive(self, prefix: Prefix, schema: Schema) -> memoryview:
+        """Return the message's bytes as they came. If there is no room, the stream skips them."""
+        self._check_size(schema, prefix.size)
+        try:
+            self.reservation.check(prefix.size)
+        except Overloaded:
+            self._stream.skip(prefix.size)
+            raise
+        return await self._stream.read_message(prefix.size, self.reserve)
+
+    async def parse(self, data: memoryview, is_compressed: bool, schema: Schema) -> None:
+        """Set `message`. Only a little of the work is done on the event loop."""
+        if is_compressed and self._role is Role.OPEN:
+            data = self._inflated(data, schema)
+        elif is_compressed:
+            data = await self.service.translate(
+                partial(self._inflated, data, schema), self.reservation.tenant
+            )
+        self.nbytes = len(data)
+        read = partial(messages.read, data, schema, self.reserve)
+        try:
+            self.message = read(_FIELDS_ON_THE_LOOP)
+        except messages.TooManyFields:
+            if self._role is Role.OPEN:
+                raise
+            self.message = await self.service.translate(read, self.reservation.tenant)
+
+    def release(self) -> None:
+        self.message = {}  # Timers and tasks may keep the request itself.
+        self.reservation.close()
+
+    def _inflated(self, data: memoryview, schema: Schema) -> memoryview:
+        coding = self.headers.get("grpc-encoding", "identity")
+        if coding == "identity":
+            raise InvalidParameter("the message is compressed, and grpc-encoding does not say how")
+        if coding not in ("gzip", "deflate"):
+            raise UnsupportedParameter(f"grpc-encoding is {brief(coding)}; use gzip or deflate")
+        return inflate(data, coding, partial(self._check_size, schema), self.reserve)
+
+    def _check_size(self, schema: Schema, size: int) -> None:
+        if schema is messages.INFER or schema is messages.REPOSITORY_CHANGE:
+            limit = min(self.service.settings.max_request_bytes, LONGEST_MESSAGE)
+            if size > limit:
+                raise TooLarge(
+                    f"the message is past the limit of {limit} bytes (--max-request-bytes)"
+                )
+        elif size > _MOST_PLAIN_BYTES:
+            raise TooLarge(f"the message is past this method's limit of {_MOST_PLAIN_BYTES} bytes")
+
+
+def tenant_of(stream: Stream) -> str:
+    """Return a name for the stream's connection, which no model can have."""
+    address, port = stream.peer
+    return f"/{address}:{port}"

@@ -1,0 +1,308 @@
+"""One gRPC call on its HTTP/2 stream: messages in and out, under flow control and timeouts."""
+
+import asyncio
+import math
+import re
+import struct
+import time
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+from urllib.parse import quote
+
+from packwell.errors import Error, InvalidParameter, Overloaded, Unavailable
+from packwell.server.connections import Progress
+from packwell.server.context import ClientLeft
+from packwell.server.grpc import frames, hpack
+from packwell.server.grpc.frames import ErrorCode, FrameWriter, ProtocolError
+from packwell.server.receive_buffer import ReceiveBuffer
+from packwell.wire.documents import Reserve, uncounted
+from packwell.wire.tensors import Chunk
+
+RECEIVE_WINDOW = 1 << 18
+"""What a client may send ahead of the message that is being read."""
+LONGEST_MESSAGE = frames.LARGEST_WINDOW - RECEIVE_WINDOW
+
+_PREFIX = struct.Struct(">BI")
+_SHORT_MESSAGE = (
+    1 << 14
+)  # Copying one costs less than setting up a buffer, or a frame for each part.
+_PIECE_BYTES = 1 << 18  # what a stream writes in one turn
+_TIMEOUT = re.compile(r"([0-9]{1,8})([HMSmun])")
+_SECONDS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+_ANSWER_HEADERS = hpack.encode(
+    [
+        (":status", "200"),
+        ("content-type", "application/grpc"),
+        ("grpc-accept-encoding", "identity,deflate,gzip"),
+    ]
+)
+
+
+class Status(IntEnum):
+    OK = 0
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
+
+
+class Prefix(NamedTuple):
+    """What a client says of a message before it sends it."""
+
+    is_compressed: bool
+    size: int
+
+
+class Stream:
+    """`headers` is None if they were too long. Coroutines raise `ClientLeft` once it is closed."""
+
+    def __init__(
+        self,
+        stream_id: int,
+        headers: dict[str, str] | None,
+        peer: tuple[str | None, int],
+        writer: FrameWriter,
+        send_window: int,
+        on_close: Callable[["Stream"], None],
+    ) -> None:
+        self.id, self.headers, self.peer = stream_id, headers, peer
+        self._writer, self._on_close = writer, on_close
+        self._send_window, self._receive_window = send_window, RECEIVE_WINDOW
+        self.last_request = time.monotonic()
+        self._deadline = self.last_request + _seconds_in((headers or {}).get("grpc-timeout"))
+        self.running = 0  # its requests that are being served
+        self.is_closed = self.is_stopping = self._has_ended = self._has_answered = False
+        self._waiters: list[asyncio.Future[None]] = []
+        # Arriving bytes are skipped, or else go to the message being read, or else wait.
+        self._to_skip: float = 0
+        self._message: ReceiveBuffer | None = None
+        self._ahead = bytearray()
+        self._reserve_ahead: Reserve = uncounted
+        self._read_error: Error | None = None
+        self._receiving: Progress | None = None
+        self._sending: Progress | None = None
+
+    # Reading
+
+    async def read_prefix(self, *, may_idle: bool = False) -> Prefix | None:
+        """Return None after the last message, or with `may_idle` once the server is stopping."""
+        while len(self._ahead) < _PREFIX.size or (may_idle and self.is_stopping):
+            if (may_idle and self.is_stopping) or (self._has_ended and not self._ahead):
+                return None
+            await self._more(_PREFIX.size, is_idle=may_idle and not self._ahead)
+        self.last_request, self._receiving = time.monotonic(), None
+        is_compressed, size = _PREFIX.unpack(self._take(_PREFIX.size))
+        return Prefix(bool(is_compressed), size)
+
+    async def read_message(self, size: int, reserve: Reserve) -> memoryview:
+        """Return the message whose prefix was read. If `reserve` refuses it, it is skipped."""
+        if size <= min(len(self._ahead), _SHORT_MESSAGE):
+            data = self._take(size)
+            reserve(size)
+            return memoryview(data)
+        # A request's last field is its last tensor, which is aligned if the end is.
+        self._message = message = ReceiveBuffer(size, size, reserve)
+        self._fill(memoryview(self._take(min(size, len(self._ahead)))))
+        try:
+            while message.missing:
+                await self._more(message.missing)
+        finally:
+            self._message = self._receiving = None
+        return message.view
+
+    def skip(self, size: float = math.inf) -> None:
+        """Drop a message whose prefix was read, or by default all that may still come."""
+        self._to_skip = size - len(self._take(int(min(size, len(self._ahead)))))
+
+    def count_ahead(self, reserve: Reserve) -> None:
+        """Count the bytes that arrive ahead of their reader, from now on."""
+        reserve(len(self._ahead))
+        self._reserve_ahead = reserve
+
+    def on_data(self, data: memoryview, padded_size: int) -> None:
+        self._receive_window -= padded_size
+        if self._receive_window < 0:
+            raise ProtocolError("a stream has passed its window", ErrorCode.FLOW_CONTROL_ERROR)
+        if self._receiving:
+            self._receiving.add(len(data))
+        if self._message:
+            wanted = self._message.missing
+            self._fill(data[:wanted])
+            data = data[wanted:]
+        if self._to_skip:
+            skipped = int(min(self._to_skip, len(data)))
+            self._to_skip, data = self._to_skip - skipped, data[skipped:]
+        if data:
+            try:
+                self._reserve_ahead(len(data))
+                self._ahead += data
+            except Overloaded as error:  # With bytes lost, no later message could be found.
+                self.finish(Status.UNAVAILABLE, str(error), [("packwell-code", error.code)])
+        if not self._message or self._receive_window < self._message.missing:
+            self.wake()
+
+    def on_end(self) -> None:
+        self._has_ended = True
+        self.wake()
+
+    def _take(self, size: int) -> bytearray:
+        taken = self._ahead[:size]
+        del self._ahead[:size]
+        if not self.is_closed:
+            self._reserve_ahead(-size)
+        return taken
+
+    def _fill(self, data: memoryview) -> None:
+        assert self._message
+        try:
+            self._message.add(data)
+        except Overloaded as error:
+            self._to_skip = self._message.missing - len(data)
+            self._read_error, self._message = Overloaded(str(error)), None
+        else:
+            if not self._message.missing:
+                self._message = None
+
+    async def _more(self, wanted: int, *, is_idle: bool = False) -> None:
+        """Let the client send `wanted` bytes, and wait until some have come."""
+        if not (self._read_error or self._has_ended):
+            needed = min(int(self._to_skip) + wanted, LONGEST_MESSAGE)
+            if self._receive_window < needed + RECEIVE_WINDOW // 2:
+                self._grant(needed + RECEIVE_WINDOW - len(self._ahead) - self._receive_window)
+            self._receiving = None if is_idle else self._receiving or Progress()
+            await self.changed()
+        elif self._read_error:
+            raise self._take_read_error()
+        else:
+            raise InvalidParameter("the call ended without a whole message")
+
+    def _grant(self, nbytes: int) -> None:
+        if not self.is_closed:
+            self._receive_window += nbytes
+            self._writer.grant(self.id, nbytes)
+
+    def _take_read_error(self) -> Error:
+        """Forget the error as it is raised, since its traceback will lead back to this stream."""
+        error, self._read_error = self._read_error, None
+        assert error
+        return error
+
+    # Writing
+
+    def start_answer(self, metadata: Sequence[hpack.Header] = ()) -> None:
+        if not (self._has_answered or self.is_closed):
+            self._has_answered = True
+            self._writer.headers(self.id, _ANSWER_HEADERS + hpack.encode(metadata))
+
+    async def send(self, chunks: Sequence[Chunk]) -> None:
+        """Send one message. When it returns, only copies of the last bytes are still held."""
+        self.start_answer()
+        size = sum(map(len, chunks))
+        chunks = [_PREFIX.pack(False, size), *chunks]
+        self._sending = Progress()
+        try:
+            for chunk in [b"".join(chunks)] if size <= _SHORT_MESSAGE else chunks:
+                await self._send_chunk(memoryview(chunk), self._sending)
+        finally:
+            self._sending = None
+
+    def finish(
+        self, status: Status, details: str = "", trailers: Sequence[hpack.Header] = ()
+    ) -> None:
+        """End the call with a status, unless it has ended."""
+        if self.is_closed:
+            return
+        fields = [("grpc-status", str(status.value)), *trailers]
+        if details:
+            fields.append(("grpc-message", quote(details, safe=" !\"#$&'()*+,/:;<=>?@[]^`{|}")))
+        head = b"" if self._has_answered else _ANSWER_HEADERS
+        self._writer.headers(self.id, head + hpack.encode(fields), is_last=True)
+        if not self._has_ended:  # This tells the client to stop sending.
+            self._writer.reset(self.id, ErrorCode.NO_ERROR)
+        self.close()
+
+    def widen(self, nbytes: int) -> None:
+        self._send_window = frames.checked_window(self._send_window + nbytes)
+        if self._sending:
+            self.wake()
+
+    async def _send_chunk(self, rest: memoryview, progress: Progress) -> None:
+        writer = self._writer
+        while rest:
+            size = min(len(rest), self._send_window, writer.window, _PIECE_BYTES)
+            if size <= 0 or writer.is_full or self.is_closed:
+                writer.add_sender(self.wake)
+                try:
+                    await self.changed()
+                finally:
+                    writer.remove_sender(self.wake)
+                continue
+            writer.data(self.id, rest[:size])
+            self._send_window -= size
+            progress.add(size)
+            if rest := rest[size:]:
+                await asyncio.sleep(0)
+
+    # Waiting and ending
+
+    async def changed(self) -> None:
+        """Wait until anything happens to the stream."""
+        if not self.is_closed:
+            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            try:
+                await waiter
+            finally:
+                self._waiters.remove(waiter)
+        if self.is_closed:
+            raise ClientLeft
+
+    def wake(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def announce_stop(self) -> None:
+        self.is_stopping = True
+        self.wake()
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._on_close(self)
+            self.wake()
+
+    @property
+    def waits_for_client(self) -> bool:
+        return not self.running
+
+    def evict(self) -> None:
+        self.finish(
+            Status.UNAVAILABLE, "too many calls are open, and this one was the longest idle"
+        )
+
+    def check_timeouts(self, now: float, body_timeout: int, send_timeout: int) -> None:
+        if now > self._deadline:
+            self.finish(Status.DEADLINE_EXCEEDED, "the call's deadline has passed")
+        if self._receiving and now - self._receiving.since > body_timeout:
+            self._read_error = InvalidParameter(f"the message stalled for {body_timeout} seconds")
+            self.wake()
+        if self._sending:
+            since = self._sending.since
+            if self._send_window > 0:  # It only waits its turn, while the connection moves.
+                since = max(since, self._writer.progress.since)
+            if now - since > send_timeout:
+                details = f"the answer went unread for {send_timeout} seconds"
+                self.finish(Status.UNAVAILABLE, details, [("packwell-code", Unavailable.code)])
+
+
+def _seconds_in(timeout: str | None) -> float:
+    match = timeout and _TIMEOUT.fullmatch(timeout)
+    return int(match[1]) * _SECONDS[match[2]] if match else math.inf

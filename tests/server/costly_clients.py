@@ -1,0 +1,131 @@
+"""Clients that cost a server much, for the tests of its limits and for the benchmark."""
+
+import fcntl
+import json
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from queue import SimpleQueue
+
+import grpc
+import httpx
+import numpy as np
+
+from tests.server.grpc.raw import HEALTH, INFERENCE
+from tests.server.grpc.support import OPTIONS, message
+from tests.server.samples import INPUT, npy, tensor
+from tests.support.server import PATIENCE
+
+MIB = 1 << 20
+# Without probing, a call that is not read keeps the small window that it starts with.
+_GRPC_OPTIONS = [*OPTIONS, ("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
+
+
+def create_enlarger(client, name, answer_bytes):
+    """An operator that answers `INPUT` with about so many bytes."""
+    client.create_operator(name, "resize_bilinear2d", output_size=int((answer_bytes / 4) ** 0.5))
+    return name
+
+
+def http_request(name, body):
+    head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nHost: localhost\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def json_request(**arrays):
+    return json.dumps({"inputs": [tensor(name, x) for name, x in arrays.items()]}).encode()
+
+
+@contextmanager
+def unread_http_answer(server, name):
+    """Ask for an answer, and give its status without reading the rest."""
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
+        connection.sendall(http_request(name, npy(INPUT)))
+        yield int(connection.recv(12, socket.MSG_WAITALL)[9:])
+
+
+def http_status(server, method, path, content, headers):
+    """httpx would copy a large body again and again, and hold up this process's other threads."""
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)) as connection:
+        connection.request(method, path, content, headers)
+        response = connection.getresponse()
+        response.read()
+        return response.status
+
+
+def channel_to(server):
+    return grpc.insecure_channel(server.grpc, _GRPC_OPTIONS)
+
+
+@contextmanager
+def unread_grpc_answer(server, name):
+    """Ask for an answer on a connection of its own, and never read it."""
+    with channel_to(server) as channel:
+        request = message(name, "input", INPUT).SerializeToString()
+        call = channel.stream_stream(f"{INFERENCE}/ModelInfer")(iter([request]))
+        call.initial_metadata()  # It comes with the answer, or with the refusal.
+        yield call
+
+
+def grpc_status(server, path, data, **options):
+    """Send these bytes as a message, and return the name of the status and its details."""
+    with channel_to(server) as channel:
+        try:
+            channel.unary_unary(path)(data, timeout=PATIENCE, **options)
+        except grpc.RpcError as error:
+            return error.code().name, error.details()
+    return "OK", ""
+
+
+@contextmanager
+def watch(server, data=b""):
+    """Open a Health/Watch stream on a connection of its own, and give its first status."""
+    with channel_to(server) as channel:
+        call = channel.unary_stream(f"{HEALTH}/Watch")(data)
+        try:
+            next(call)
+            status = "OK"
+        except grpc.RpcError as error:
+            status = error.code().name
+        yield status
+
+
+@contextmanager
+def adapters_sent(server, count, nbytes):
+    """Upload forms at once, and give a queue in which their statuses arrive."""
+    config = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "absent"}).encode()
+    files = {"adapter_config.json": config, "adapter_model.safetensors": bytes(nbytes)}
+    form = httpx.Request("PUT", server.url, files=files)
+    headers, body, statuses = (
+        {"content-type": form.headers["content-type"]},
+        form.read(),
+        SimpleQueue(),
+    )
+
+    def send(number):
+        path = f"/api/v1/models/adapter-{number}"
+        statuses.put(http_status(server, "PUT", path, body, headers))
+
+    with ThreadPoolExecutor(count) as clients:
+        sent = [clients.submit(send, number) for number in range(count)]
+        yield statuses
+    for each in sent:
+        each.result()
+
+
+@contextmanager
+def write_lock_of(server):
+    """Hold the store's lock, as another worker does during a long import."""
+    folder = os.open(server.store / "sources", os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def loop_feeds(turns):
+    """The inputs of the loops in tests/graph/costly.py."""
+    return {"turns": np.array(turns, np.int64), "x": np.zeros(1, np.float32)}

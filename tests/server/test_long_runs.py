@@ -1,0 +1,124 @@
+"""A long run ends when its client has left, and none is made on the event loop."""
+
+import asyncio
+import io
+import socket
+import threading
+
+import numpy as np
+import pytest
+from tritonclient.grpc import service_pb2
+
+from packwell.operators.process import planned_runs
+from packwell.server import Settings, quick_runs
+from packwell.server.context import RequestContext, current_request
+from packwell.server.inference import Executor, InferenceRequest, OutputOptions
+from packwell.server.inference_service import InferenceService
+from packwell.wire import tensors
+from tests.graph import costly
+from tests.graph.models import Net
+from tests.server.costly_clients import http_request, json_request, loop_feeds
+from tests.server.grpc.support import stub_of
+from tests.server.test_scheduling import wait_for_load
+from tests.support.server import Server, wait_until
+
+ENDLESS = loop_feeds(10**11)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = "--max-loop-iterations", 10**12, "--max-multiply-adds", 10**18, "--drain-timeout", 1
+    store = tmp_path_factory.mktemp("long") / "store"
+    with Server(store, *flags, "--threads", 1, "--grpc-port", 0) as server:
+        server.client.push_model("loop", costly.counting_loop())
+        yield server
+
+
+def wait_until_idle(server):
+    wait_until(lambda: server.metric("packwell_running") == 0, "the run's end", 20)
+    (y,) = server.client.infer("loop", loop_feeds(3)).values()
+    assert y.tolist() == [3]
+
+
+@pytest.mark.parametrize("pipelined", [1, 2])
+def test_a_run_ends_when_its_http_client_leaves(server, pipelined):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(http_request("loop", json_request(**ENDLESS)) * pipelined)
+        wait_for_load(server, 1, 0)
+    wait_until_idle(server)
+
+
+def test_a_run_that_had_to_wait_ends_when_its_client_leaves(server):
+    first, second = (socket.create_connection(("127.0.0.1", server.port)) for _ in range(2))
+    with first, second:
+        for waiting, connection in enumerate((first, second)):
+            connection.sendall(http_request("loop", json_request(**ENDLESS)))
+            wait_for_load(server, 1, waiting)
+        first.close()
+        wait_until(lambda: server.metric("packwell_queue_depth") == 0, "its start", 20)
+    wait_until_idle(server)
+
+
+@pytest.mark.parametrize("in_stream", [False, True])
+def test_a_run_ends_when_its_grpc_call_is_cancelled(server, in_stream):
+    request = service_pb2.ModelInferRequest(
+        model_name="loop",
+        inputs=[tensors.describe(name, x.shape, x.dtype) for name, x in ENDLESS.items()],
+        raw_input_contents=[x.tobytes() for x in ENDLESS.values()],
+    )
+    with stub_of(server) as stub:
+        call = (
+            stub.ModelStreamInfer(iter([request])) if in_stream else stub.ModelInfer.future(request)
+        )
+        wait_for_load(server, 1, 0)
+        call.cancel()
+        wait_until_idle(server)
+
+
+@pytest.fixture
+def service(tmp_path, monkeypatch):
+    monkeypatch.setattr(quick_runs, "QUICK_NS", 1 << 60)  # Every run counts as a quick one.
+    service = InferenceService(Settings(store=tmp_path, threads=1))
+    service.open()
+    service.wait_until_ready()
+    yield service
+    service.close()
+
+
+def test_no_plan_is_made_on_the_event_loop(service, monkeypatch):
+    plans_on_the_loop, run = [], Executor.run
+
+    def counted_run(*arguments):
+        before = planned_runs["planned"]
+        try:
+            return run(*arguments)
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                plans_on_the_loop.append(planned_runs["planned"] - before)
+
+    monkeypatch.setattr(Executor, "run", counted_run)
+    asyncio.run(service.put_model("loop", io.BytesIO(costly.changing_slices()), "default"))
+    for turns in (0, 0, 30):
+        asyncio.run(service.infer("loop", InferenceRequest(loop_feeds(turns))))
+    assert plans_on_the_loop == [0, 0]
+
+
+@pytest.mark.parametrize("form", ["text", "classes"])
+def test_no_long_answer_is_written_on_the_event_loop(service, form):
+    class Recording(InferenceRequest):
+        def encode(self, response):
+            return threading.current_thread()
+
+    async def encoding_thread(count):
+        context = RequestContext()
+        context.answers_in_text = form == "text"
+        current_request.set(context)
+        outputs = [OutputOptions(numbers, 10**6 if form == "classes" else 0)]
+        return await service.infer("range", Recording({"n": np.array(count)}, outputs))
+
+    net = Net()
+    numbers = net.Range(0, net.input(np.int64(0), "n"), 1)
+    asyncio.run(service.put_model("range", io.BytesIO(net.file(numbers)), "default"))
+    for count in (3, 20_000, 20_000):
+        thread = asyncio.run(encoding_thread(count))
+    assert thread is not threading.main_thread()
