@@ -1,97 +1,120 @@
-"""Sends a server small inputs that could cost a great deal, while a liveness probe runs."""
+"""Sends a server each of `costly_inputs`, while probes and another tenant go on calling it.
 
-import socket
+Arguments choose the inputs whose names hold one of them.
+"""
+
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
 import httpx
 import numpy as np
 
+from benchmarks.costly_inputs import INPUTS, CostlyInput
 from benchmarks.timing import print_table
-from tests.graph import costly
-from tests.server.samples import INPUT, NPY, npy
-from tests.support.server import Server, wait_until
+from tests.server.costly_clients import MIB, channel_to
+from tests.server.grpc.raw import INFERENCE
+from tests.server.samples import create_upsampler, npy
+from tests.support.server import Server
 
-_RESIZE = "/api/v1/operators/resize/run"
-
-
-def _inputs(server: Server) -> dict[str, Callable[[], object]]:
-    """Each sends one input, and returns its outcome."""
-
-    def status(method: str, path: str, content: bytes, **headers: str) -> int:
-        return server.http.request(method, path, content=content, headers=headers).status_code
-
-    def cut_off(sent: bytes) -> str:
-        with socket.create_connection(("127.0.0.1", server.port)) as connection:
-            connection.sendall(sent)
-            return connection.recv(12)[9:].decode() or "closed"
-
-    def never_read() -> str:
-        body = npy(INPUT)
-        head = f"POST {_RESIZE}?output_size=14000 HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
-        with ExitStack() as stack:
-            for _ in range(3):
-                deaf = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-                deaf.sendall(head.encode() + body)
-                deaf.recv(1)
-            wait_until(lambda: status("POST", f"{_RESIZE}?output_size=2", body) == 200)
-        return "freed"
-
-    put, infer = partial(status, "PUT", "/api/v1/models/m"), "/v2/models/padded/infer"
-    keys = b"{%b}" % b",".join(b'"%x":0' % n for n in range(2_000_000))
-    tensor = b'{"inputs":[{"name":"input","datatype":"FP32","shape":[1,2,%d,1],"data":[%b1]}]}'
-    floats = partial(status, "POST", f"{_RESIZE}?output_size=2")
-    large = partial(status, "POST", f"{_RESIZE}?output_size=3000", npy(INPUT), **NPY)
-    return {
-        "24 nested functions": partial(put, costly.nested_functions()),
-        "12 folded ranges": partial(put, costly.folded_ranges()),
-        "20 pads to 16 million": partial(status, "POST", infer, npy(np.float32([1]))),
-        "Two million unknown keys": partial(floats, keys),
-        "A tensor of that size": partial(floats, tensor % (950_000, b"0.1234567," * 1_899_999)),
-        "A tensor of 60 MB": partial(floats, tensor % (15_000_000, b"1," * 29_999_999)),
-        "A 36 MB answer": partial(large, **{"Accept-Encoding": "identity"}),
-        "The same, accepting gzip": partial(large, **{"Accept-Encoding": "gzip"}),
-        "Three unread answers of 784 MB": never_read,
-        "Unfinished headers": partial(cut_off, b"GET / HTTP/1.1\r\n"),
-        "An idle connection": partial(cut_off, b""),
-    }
+QUEUE_MIB, THREADS = 64, 2
+_KEPT_MIB = 32  # what a worker's allocator keeps for the next requests
+_TENANTS_REQUEST = npy(np.ones((1, 200, 200, 1), np.float32))  # large enough to be counted
 
 
-def _measure(server: Server, send: Callable[[], object]) -> list[str]:
-    process, done, waits = Path(f"/proc/{server.process.pid}"), threading.Event(), [0.0]
+class _Caller(threading.Thread):
+    """Repeats a call, which says whether it succeeded, until `stop`."""
 
-    def peak_mib() -> float:
-        return int((process / "status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    def __init__(self, call: Callable[[], bool]) -> None:
+        super().__init__()
+        self._call, self._is_done = call, threading.Event()
+        self.calls = self.failures = 0
+        self.slowest = 0.0
 
-    def probe() -> None:
-        with httpx.Client(base_url=server.url, trust_env=False, verify=False, timeout=60) as http:
-            while not done.wait(0.01):
-                waits.append(http.get("/v2/health/live").elapsed.total_seconds())
+    def run(self) -> None:
+        while not (self.calls and self._is_done.wait(0.02)):
+            started = time.perf_counter()
+            try:
+                succeeded = self._call()
+            except (httpx.HTTPError, grpc.RpcError):
+                succeeded = False
+            self.slowest = max(self.slowest, time.perf_counter() - started)
+            self.calls += 1
+            if not succeeded:
+                self.failures += 1
 
-    (process / "clear_refs").write_text("5")  # Resets the peak.
-    before, prober = peak_mib(), threading.Thread(target=probe)
-    prober.start()
-    started = time.perf_counter()
-    outcome, seconds = send(), time.perf_counter() - started
-    done.set()
-    prober.join()
-    return [str(outcome), f"{seconds:.2f}", f"{peak_mib() - before:.0f}", f"{max(waits):.2f}"]
+    def stop(self) -> None:
+        self._is_done.set()
+        self.join()
+
+
+@contextmanager
+def _callers(server: Server) -> Iterator[list[_Caller]]:
+    """Start the probes of liveness over HTTP and over gRPC, and the other tenant."""
+    options = {"base_url": server.url, "trust_env": False, "verify": False, "timeout": 30}
+    with httpx.Client(**options) as http, channel_to(server) as channel:
+        server_live = channel.unary_unary(f"{INFERENCE}/ServerLive")
+        calls = [
+            lambda: http.get("/v2/health/live").is_success,
+            lambda: bool(server_live(b"", timeout=30)),
+            lambda: http.post("/v2/models/other/infer", content=_TENANTS_REQUEST).is_success,
+        ]
+        assert all(call() for call in calls)
+        callers = list(map(_Caller, calls))
+        for caller in callers:
+            caller.start()
+        try:
+            yield callers
+        finally:
+            for caller in callers:
+                caller.stop()
+
+
+def _peak_mib(workers: list[Path]) -> float:
+    peaks = ((each / "status").read_text().split("VmHWM:")[1].split()[0] for each in workers)
+    return sum(map(int, peaks)) / 1024
+
+
+def _measure(costly: CostlyInput) -> list[str]:
+    flags = "--max-queue-bytes", QUEUE_MIB * MIB, "--threads", THREADS, "--grpc-port", 0
+    with tempfile.TemporaryDirectory() as store, Server(store, *flags, *costly.flags) as server:
+        create_upsampler(server.client, "other")
+        send = costly.prepare(server)
+        workers = [Path(f"/proc/{pid}") for pid in server.worker_pids]
+        with _callers(server) as (*probes, tenant):
+            for worker in workers:
+                (worker / "clear_refs").write_text("5")  # Resets the peak.
+            before, started = _peak_mib(workers), time.perf_counter()
+            outcome, seconds = send(), time.perf_counter() - started
+        added = _peak_mib(workers) - before
+        server.kill()  # A run that goes on must not hold up the next input.
+    allowed = len(workers) * (QUEUE_MIB + _KEPT_MIB) + costly.request_mib + THREADS * costly.run_mib
+    failed_probes = sum(probe.failures for probe in probes)
+    slowest = f"{max(probe.slowest for probe in probes):.2f}"
+    return [
+        costly.name,
+        str(outcome),
+        f"{seconds:.1f}",
+        f"{slowest}, and {failed_probes} failed" if failed_probes else slowest,
+        f"{tenant.calls - tenant.failures} of {tenant.calls}",
+        f"{tenant.slowest:.2f}",
+        f"{added:.0f}",
+        f"{allowed}" if added <= allowed else f"{allowed}, exceeded",
+    ]
 
 
 def main() -> None:
-    timeouts = [f"--{stage}-timeout=3" for stage in ("idle", "header", "send")]
-    with tempfile.TemporaryDirectory() as store, Server(store, *timeouts) as server:
-        server.client.create_operator("resize", "resize_bilinear2d")
-        server.client.run("resize", INPUT, output_size=2)
-        server.client.push_model("padded", costly.padded_sums())
-        rows = [[name, *_measure(server, send)] for name, send in _inputs(server).items()]
-    print("\nCostly inputs, with timeouts of 3 seconds\n")
-    print_table(["Input", "Outcome", "Seconds", "Peak MiB added", "Slowest probe, seconds"], rows)
+    words = sys.argv[1:] or [""]
+    rows = [_measure(each) for each in INPUTS if any(word in each.name for word in words)]
+    print(f"\nCostly inputs, each to a new server with --max-queue-bytes at {QUEUE_MIB} MiB.")
+    print(f"The limit adds one such request, one such run for each thread, and {_KEPT_MIB} MiB.\n")
+    header = ["Input", "Outcome", "Seconds", "Slowest probe, s", "Other tenant served"]
+    print_table([*header, "Its slowest, s", "Peak MiB added", "Limit, MiB"], rows)
 
 
 if __name__ == "__main__":
