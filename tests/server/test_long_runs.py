@@ -38,6 +38,7 @@ def wait_until_idle(server):
     wait_until(lambda: server.metric("packwell_running") == 0, "the run's end", 20)
     (y,) = server.client.infer("loop", loop_feeds(3)).values()
     assert y.tolist() == [3]
+    assert server.metric("packwell_inferences_total", outcome="failure") == 0
 
 
 @pytest.mark.parametrize("pipelined", [1, 2])

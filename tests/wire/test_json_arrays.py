@@ -123,3 +123,9 @@ def test_any_other_value_takes_no_more_than_was_counted(value):
     text = request("[1,2,3,4]", more=f',"parameters":{{"value":{value}}}')
     with capped(len(text), uncounted_bytes=1 << 16) as reserve:
         assert len(loads(text, Request, reserve).inputs) == 1
+
+
+def test_many_faults_are_counted_and_not_described():
+    text = json.dumps({f"key{number}": 0 for number in range(60_000)}).encode()
+    with capped(len(text)) as reserve, pytest.raises(pw.InvalidParameter, match="60001 unknown"):
+        loads(text, Request, reserve)

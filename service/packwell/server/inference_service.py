@@ -16,7 +16,7 @@ from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from packwell.cache import CacheStats, EntryInfo
-from packwell.errors import Error, InvalidState
+from packwell.errors import Cancelled, Error, InvalidState
 from packwell.operators import (
     Budget,
     Cancellation,
@@ -252,6 +252,8 @@ class InferenceService:
                     request = codec.decode(served.registration)
                     budget = replace(self._budget, cancellation=cancellation)
                     return self._run(served, codec, request, context, times, budget)
+                except Cancelled:
+                    raise  # A client that has left is no failure of the model.
                 except Exception:
                     spent = perf_counter_ns() - context.arrived_ns
                     self.metrics.failure((served.name, served.version), spent)

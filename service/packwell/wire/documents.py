@@ -24,8 +24,9 @@ Reserve = Callable[[int], None]
 MAX_VALUES = 1 << 18
 MAX_OBJECTS = 1 << 16
 # What each takes once it is parsed and validated, though it may be written in two or three bytes.
-_VALUE_BYTES, _OBJECT_BYTES = 96, 768
+_VALUE_BYTES, _OBJECT_BYTES = 128, 768
 
+_MOST_EXPLAINED = 1 << 12  # pydantic describes either all its errors, or none.
 _SHORT_TEXT, _LONG_TEXT = 1 << 12, 1 << 22
 _parsing_long_text = fork_safe_lock()
 _STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
@@ -87,6 +88,10 @@ def validated(value: object, schema: type[AnyDocument]) -> AnyDocument:
     try:
         return schema.model_validate(value)
     except ValidationError as error:
+        if (faults := error.error_count()) > _MOST_EXPLAINED:
+            raise InvalidParameter(
+                f"the JSON has {faults} unknown, missing or wrong fields"
+            ) from None
         raise InvalidParameter(
             explain(error.errors(include_url=False, include_context=False))
         ) from None

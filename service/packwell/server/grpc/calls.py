@@ -196,8 +196,10 @@ class _Call:
             answer = await self._method.handler(request)
         finally:
             self._stream.running -= 1
-        if sum(map(len, answer)) > LONGEST_MESSAGE:
+        if (size := sum(map(len, answer))) > LONGEST_MESSAGE:
             raise TooLarge(f"the answer is past gRPC's limit of {LONGEST_MESSAGE} bytes")
+        if size > request.reservation.size:  # Only tensors and lists are counted as they are made.
+            request.reserve(size - request.reservation.size)
         return answer
 
     async def _recorded(self, request: GrpcRequest, work: Awaitable[Answer]) -> Answer | Error:
