@@ -95,6 +95,12 @@ class FunctionBuilder(Emitter):
             yield
 
     @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """`if condition`, with its code and its register spills kept out of the usual path."""
+        with self.builder.if_then(condition.raw, likely=False):
+            yield
+
+    @contextmanager
     def either(self, condition: Value) -> Iterator[tuple[Any, Any]]:
         """`if` and `else`. It yields the two branches, each to be entered with `with`."""
         with self.builder.if_else(condition.raw) as branches:

@@ -11,6 +11,7 @@ from packwell_kernels.codegen.math_functions import FUNCTIONS, clamp, exp, polyn
 from packwell_kernels.codegen.types import F32, F64, I32, I64, U8, Type
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import DATATYPES
+from packwell_kernels.elementwise.trigonometry import sine
 
 Formula: TypeAlias = Sequence[Sequence[Any]]
 """Terms, each a function's name and its arguments. The last term is the result.
@@ -146,19 +147,6 @@ def _exp_f64(x: Value) -> Value:
     return taylor * ((rounded.view(I64) + 1023) << 52).view(F64)
 
 
-def _sine(x: Value, half_turns: float = 0) -> Value:
-    """sin(x + pi * half_turns). The argument is reduced in f64, which holds up to 2**30 or more."""
-    wide, rounder = x.to(F64), 1.5 * 2.0**52
-    rounded = wide.multiply_add(1 / math.pi, half_turns) + rounder
-    turns = (rounded - rounder) - half_turns
-    # sin(math.pi) is the part of pi that a double lacks.
-    rest = turns.multiply_add(-math.sin(math.pi), turns.multiply_add(-math.pi, wide)).to(F32)
-    rest = clamp(rest, -math.pi / 2, math.pi / 2)
-    taylor = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-    sine = clamp(rest * polynomial(rest * rest, taylor), -1, 1)
-    return (sine.view(I32) ^ (rounded.view(I64).to(I32) << 31)).view(F32)
-
-
 def _square_root(x: Value) -> Value:
     return x.emitter.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x)
 
@@ -191,8 +179,8 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log": _log,
     "log1p": _log_one_plus,
     "softplus": lambda x: x.maximum(0) + _log_one_plus(exp(-abs(x))),
-    "sin": _sine,
-    "cos": lambda x: _sine(x, 0.5),
+    "sin": sine,
+    "cos": lambda x: sine(x, 0.5),
     "expm1": lambda x: (abs(x) < 1).select(tanh(x / 2) * (exp(x) + 1), exp(x) - 1),
     "round": _round,
     "floor": _floor,
