@@ -44,13 +44,15 @@ def requantization(
     return [Stage("requantize", (multiplier, *bounds, ROUNDER - zero_point))]
 
 
-def bias_correction(bias: Array) -> Stage:
+def bias_correction(bias: Array, middle: Array) -> Stage:
     """A stage before requantization, for an exact `bias` that is packed rounded to int32.
 
-    It adds the fraction back, and undoes the wrapping of a sum that the bias takes out of int32.
+    It adds the fraction back, and undoes the wrapping of a sum that has left int32. For that, the
+    products must sum to within 2^31 of `middle`.
     """
     whole = np.rint(bias)
-    return Stage("correct_bias", (whole.astype(np.float32), (bias - whole).astype(np.float32)))
+    origin, fraction = (whole + middle).astype(np.float32), (bias - whole).astype(np.float32)
+    return Stage("correct_bias", (origin, fraction))
 
 
 def zero_point_correction(weight_sums: Array) -> Stage:
@@ -58,9 +60,9 @@ def zero_point_correction(weight_sums: Array) -> Stage:
     return Stage(INPUT_ZERO_POINT, (weight_sums.astype(np.int32).view(np.float32),))  # as bits
 
 
-def _correct_bias(x: Value, near_bias: Value, fraction: Value) -> Value:
-    products = x - near_bias.to(I64).to(I32)  # These fit, wherever the sum has wrapped to.
-    return (products.to(F64) + near_bias.to(F64) + fraction.to(F64)).to(F32)
+def _correct_bias(x: Value, origin: Value, fraction: Value) -> Value:
+    distance = x - origin.to(I64).to(I32)  # It fits, wherever the sum has wrapped to.
+    return (distance.to(F64) + origin.to(F64) + fraction.to(F64)).to(F32)
 
 
 def _requantize(x: Value, multiplier: Value, low: Value, high: Value, origin: Value) -> Value:

@@ -8,6 +8,7 @@ import numpy as np
 from packwell.cache import EntrySource, WeightsCache
 from packwell.errors import InvalidParameter
 from packwell.operators.filter_kernels import FilterKernels, cache_key
+from packwell.operators.integer_sums import check_int32_sums, middle_of_sums
 from packwell.operators.parameters import axis_length, invalid_value
 from packwell.operators.quantization import Quantization
 from packwell.operators.source import Source
@@ -112,7 +113,10 @@ def checked_filter(
     )
     stages = list(stages)
     if quantization:
-        stages = quantization.stages(*(bounds or dtype.limits))
+        middles = middle_of_sums(filter_, sources["weights"])
+        stages = quantization.stages(*(bounds or dtype.limits), middles)
+    elif dtype.quantized:
+        check_int32_sums(filter_, sources["weights"])
     elif bounds and bounds != dtype.limits:
         stages.append(Stage("clamp", bounds))
     return CheckedFilter(filter_, stages, sources)

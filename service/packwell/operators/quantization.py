@@ -41,7 +41,10 @@ class Quantization:
             given.require("output_zero_point", zero_point, 0),
         )
 
-    def stages(self, low: float, high: float) -> list[Stage]:
+    def stages(
+        self, low: float, high: float, middles: tuple[int, ...] | None = None
+    ) -> list[Stage]:
+        """Return the epilogue. `middles` are those of sums that int32 may not hold."""
         multiplier = (
             self.input_scale * np.array(self.weights_scales, np.float64) / self.output_scale
         )
@@ -50,7 +53,10 @@ class Quantization:
                 f"input_scale * weights_scale / output_scale is {multiplier.max():g}: "
                 "it must be finite in f32"
             )
-        corrections = [bias_correction(np.array(self.exact_bias))] if self.exact_bias else []
+        corrections = []
+        if self.exact_bias or middles:
+            bias = np.array(self.exact_bias or 0.0)
+            corrections.append(bias_correction(bias, np.array(middles or 0)))
         return corrections + requantization(
             multiplier.astype(np.float32), self.output_zero_point, low, high
         )

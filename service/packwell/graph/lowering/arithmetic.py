@@ -20,6 +20,16 @@ def map_(b: Builder, *operands: View, formula: Formula, dtype: str) -> View:
     return b.apply(formula, operands, np.dtype(dtype), final=True)
 
 
+def widened(b: Builder, x: View) -> View:
+    """Return an f16 tensor as f32, for steps whose results f16 might not hold."""
+    return b.compute(["cast", x], FLOAT32) if x.dtype == np.float16 else x
+
+
+def narrowed(b: Builder, x: View, dtype: np.dtype) -> View:
+    """Return the result of such steps in the operator's own type."""
+    return x if x.dtype == dtype else b.compute(["cast", x], dtype)
+
+
 def along(b: Builder, vector: View, x: View, axis: int) -> View:
     """Reshape one value, or one for each index of an axis of `x`, to broadcast to `x`."""
     if is_one(vector.size) or (vector.rank != 1 and vector.size == 1):

@@ -1,12 +1,18 @@
 """Lowers the products of two activations: MatMul, MatMulInteger and Einsum."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
 
+import numpy as np
+
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import INT32, Builder
+from packwell.graph.lowering.arithmetic import narrowed, widened
+from packwell.graph.lowering.builder import INT32, INT64, Builder
+from packwell.graph.lowering.rare_path import RarePath
+from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, broadcast_shape
+from packwell.operators.integer_sums import SAFE_PRODUCTS
 from packwell_kernels.runtime.symbols import holds
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -41,7 +47,27 @@ def integer_product(
     b: Builder, x: View, y: View, x_zero: View | None = None, y_zero: View | None = None
 ) -> View:
     by_row = x_zero.unsqueezed(1) if x_zero and x_zero.rank == 1 and x.rank > 1 else x_zero
-    return matrix_product(b, centred(b, x, by_row), centred(b, y, y_zero))
+    depth = x.shape[-1] if x.rank else 0
+    return without_wrapping(b, matrix_product, centred(b, x, by_row), centred(b, y, y_zero), depth)
+
+
+def without_wrapping(
+    b: Builder, multiply: Callable[[Builder, View, View], View], x: View, y: View, depth: int
+) -> View:
+    """Multiply centred 8-bit values, `depth` to a sum. A sum that int32 cannot hold is an error."""
+    if holds(depth <= SAFE_PRODUCTS):
+        return multiply(b, x, y)
+    b = RarePath(b) if isinstance(b, Recorder) else b
+    sums = multiply(b, b.compute(["cast", x], INT64), b.compute(["cast", y], INT64))
+    return b.numpy(_checked_sums, [sums], sums.shape, INT32)
+
+
+def _checked_sums(sums: np.ndarray) -> np.ndarray:
+    limits = np.iinfo(INT32)
+    for total in (sums.min(), sums.max()):
+        if not limits.min <= total <= limits.max:
+            raise InvalidParameter(f"a sum of products is {total:,}, which int32 cannot hold")
+    return sums
 
 
 def centred(b: Builder, x: View, zero_point: View | None) -> View:
@@ -72,10 +98,11 @@ def einsum(b: Builder, *operands: View, equation: str) -> View:
     (x, labels), *rest = tensors
     for position, (y, others) in enumerate(rest, 1):
         later = {*wanted, *(label for _, each in rest[position:] for label in each)}
+        x, y = widened(b, x), widened(b, y)
         x, labels = _summed(b, x, labels, {*later, *others})
         x, labels = _contracted(b, x, labels, *_summed(b, y, others, {*later, *labels}), later)
     x, labels = _summed(b, x, labels, wanted)
-    return x.transposed([labels.index(label) for label in wanted])
+    return narrowed(b, x, operands[0].dtype).transposed([labels.index(label) for label in wanted])
 
 
 def _labels(term: str, rank: int) -> _Labels:

@@ -1,6 +1,7 @@
 """Lowers the convolutions that are no layers: their weights arrive with the run, or are float64."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -8,9 +9,9 @@ import numpy as np
 
 from packwell.cache.sessions import UNCACHED
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.arithmetic import along
+from packwell.graph.lowering.arithmetic import along, narrowed, widened
 from packwell.graph.lowering.builder import FLOAT32, Builder
-from packwell.graph.lowering.products import centred, matrix_product
+from packwell.graph.lowering.products import centred, matrix_product, without_wrapping
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.unfolding import unfolded
 from packwell.graph.lowering.views import Buffer, View
@@ -46,8 +47,8 @@ def convolution(
         raise InvalidParameter(f"the bias has shape {list(bias.shape)}, and must be {[*channels]}")
     if isinstance(b, Recorder) and x.dtype.kind == "f" and len(output_axes) < 3:
         return _packed_each_run(b, x, w, bias, window, output_axes, transposed)
-    y = _by_unfolding(b, x, w, Windows(**window), output_axes, transposed)
-    return b.compute(["add", y, along(b, bias, y, 1)], y.dtype) if bias else y
+    y = _by_unfolding(b, widened(b, x), widened(b, w), Windows(**window), output_axes, transposed)
+    return b.compute(["add", y, along(b, bias, y, 1)], x.dtype) if bias else narrowed(b, y, x.dtype)
 
 
 def integer_convolution(
@@ -59,7 +60,8 @@ def integer_convolution(
     **attributes: Any,
 ) -> View:
     x, w = centred(b, x, x_zero), centred(b, w, w_zero and along(b, w_zero, w, 0))
-    return convolution(b, x, w, transposed=False, **attributes)
+    multiply = partial(convolution, transposed=False, **attributes)
+    return without_wrapping(b, multiply, x, w, prod(w.shape[1:]))
 
 
 def _by_unfolding(
