@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.graph.lowering.actions import Access, NativeAction, after_writers
+from packwell.graph.lowering.arithmetic import narrowed, widened
 from packwell.graph.lowering.builder import (
     FLOAT32,
     INT32,
@@ -57,10 +58,10 @@ def attention(
         _Stage(s["kind"], s.get("formula"), [others[n] for n in s["operands"]]) for s in stages
     ]
     if (result := _in_tiles(b, q, k, v, listed, axis, empty_rows)) is not None:
-        return result if result.dtype == dtype else b.compute(["cast", result], np.dtype(dtype))
-    sides = {"query": q, "key": k}
+        return narrowed(b, result, np.dtype(dtype))
+    sides = {"query": widened(b, q), "key": widened(b, k)}
     for kind, formula, operands in (stage for stage in listed if stage.kind in sides):
-        sides[kind] = b.apply(formula, [sides[kind], *operands], q.dtype, final=False)
+        sides[kind] = b.apply(formula, [sides[kind], *operands], FLOAT32, final=False)
     x = matrix_product(b, *sides.values())
     for kind, formula, operands in (stage for stage in listed if stage.kind not in sides):
         if kind == "softmax":
@@ -73,7 +74,7 @@ def attention(
             x = b.reshaped(x, operands[0].values())
         else:
             x = b.apply(formula, [x, *operands], FLOAT32, final=False)
-    return matrix_product(b, x if x.dtype == v.dtype else b.compute(["cast", x], v.dtype), v)
+    return narrowed(b, matrix_product(b, x, widened(b, v)), np.dtype(dtype))
 
 
 def _in_tiles(
@@ -165,9 +166,7 @@ def _as_mask(b: Recorder, x: View, level: Shape | None, shape: Shape) -> View | 
 
 
 def _by_head(b: Recorder, x: View, own: Shape, batch: Shape) -> View:
-    if x.dtype != FLOAT32:
-        x = b.compute(["cast", x])
-    x = x.broadcast((*own, *x.shape[-2:]))
+    x = widened(b, x).broadcast((*own, *x.shape[-2:]))
     if len(own) != len(batch) or not _fits(own, batch):
         x = b.reshaped(x, (*batch, *x.shape[-2:]))
     return b.before_reshaping(x)

@@ -53,10 +53,11 @@ def key_mask(b: Builder, mask: View, q: View, k: View, *, dtype: str) -> View:
         mask = mask.sliced(2, keys - queries, queries).sliced(3, 0, keys)
     elif mask.rank in (2, 3):
         mask = mask.unsqueezed(1) if mask.rank == 3 else mask.unsqueezed(1).unsqueezed(1)
-    elif mask.rank == 1 and (mask.size == batch or mask.size == 2 * batch):
+    elif mask.rank == 1 and mask.size in (batch, 2 * batch, 3 * batch + 2):
+        # The ends come first. The longest form adds offsets, which only packed batches need.
         ends = b.reshaped(mask.sliced(0, 0, batch), (batch, 1, 1, 1))
         starts = View.of(np.zeros((), mask.dtype))
-        if mask.size != batch:
+        if mask.size != batch and mask.size == 2 * batch:
             starts = b.reshaped(mask.sliced(0, batch, batch), ends.shape)
         at = b.tabulated(Table(keys, INT64, lambda index: index))
         return b.compute(["where", ["less", at, starts], 0, ["less", at, ends]], BOOL)

@@ -164,4 +164,4 @@ def _example(value: Value, shape: Shape) -> View:
 
 
 def _is_number(value: Value) -> bool:
-    return value.data is not None and value.data.size == 1
+    return value.is_one_number

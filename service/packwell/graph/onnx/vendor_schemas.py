@@ -18,7 +18,8 @@ DOMAIN = "com.microsoft."
 
 _Type = onnx.defs.OpSchema.AttrType
 _NAMES_BY_TYPE = {
-    _Type.FLOAT: "activation_alpha activation_beta alpha beta clip epsilon mask_filter_value scale",
+    _Type.FLOAT: "activation_alpha activation_beta activation_gamma alpha beta clip epsilon "
+    "mask_filter_value scale",
     _Type.FLOATS: "activation_params",
     _Type.INTS: "dilations kernel_shape pads qkv_hidden_sizes strides",
     _Type.STRING: "activation auto_pad direction",
@@ -37,7 +38,8 @@ _ATTRIBUTES = {
     "hidden_size input_forget",
     "EmbedLayerNormalization": "epsilon mask_index_type",
     "FusedConv": f"{_WINDOW} activation activation_params dilations group",
-    "FusedGemm": "activation activation_alpha activation_beta alpha beta transA transB",
+    "FusedGemm": "activation activation_alpha activation_beta activation_gamma alpha beta transA "
+    "transB",
     "FusedMatMul": "alpha transA transB transBatchA transBatchB",
     "LayerNormalization": _NORMALIZATION,
     "MultiHeadAttention": _ATTENTION,

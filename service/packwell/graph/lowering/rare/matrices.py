@@ -38,6 +38,7 @@ def columns_to_image(
 
 def _summed_by_pixel(x: np.ndarray, places: np.ndarray, image: np.ndarray) -> np.ndarray:
     columns = x.reshape(-1, places.size)
-    sums = np.zeros((len(columns), image.size + 1), x.dtype)  # The last takes the padding.
+    wide = np.float32 if x.dtype == np.float16 else x.dtype
+    sums = np.zeros((len(columns), image.size + 1), wide)  # The last takes the padding.
     np.add.at(sums.T, places.astype(np.int64).ravel(), columns.T)
     return sums[:, :-1].reshape(len(x), -1, *image.shape[2:])

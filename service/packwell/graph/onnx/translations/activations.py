@@ -14,11 +14,15 @@ def elu(x: Value, alpha: float = 1.0) -> list[Any]:
     return ["where", ["less", x, 0], ["affine", ["exp", x], alpha, -alpha], x]
 
 
+def _selu(x: Value, alpha: float, gamma: float) -> list[Any]:
+    return ["mul", ["where", ["less", x, 0], ["mul", ["expm1", x], alpha], x], gamma]
+
+
 class Activation(NamedTuple):
     """One that another operator names in an attribute."""
 
     formula: Callable[..., list[Any]]
-    defaults: Sequence[float] = ()  # of its alpha and beta, if it takes them
+    defaults: Sequence[float] = ()  # of its alpha and its beta or gamma, if it takes them
 
 
 _ACTIVATIONS = {
@@ -30,8 +34,13 @@ _ACTIVATIONS = {
     "clip": Activation(lambda *given: ["clamp", *given], (-np.inf, np.inf)),
     "elu": Activation(elu, (1.0,)),
     "hardsigmoid": Activation(lambda *given: ["hard_sigmoid", *given], (0.2, 0.5)),
+    "hardswish": Activation(lambda x: ["hard_swish", x]),
     "leakyrelu": Activation(lambda *given: ["prelu", *given], (0.01,)),
+    "parametricsoftplus": Activation(
+        lambda x, alpha, beta: ["mul", ["softplus", ["mul", x, beta]], alpha], (1.0, 1.0)
+    ),
     "scaledtanh": Activation(lambda x, a, b: ["mul", ["tanh", ["mul", x, b]], a], (1.0, 1.0)),
+    "selu": Activation(_selu, (1.6732632423543772, 1.0507009873554805)),
     "softsign": Activation(lambda x: ["div", x, ["add", ["abs", x], 1]]),
     "thresholdedrelu": Activation(lambda x, alpha: ["where", ["less", alpha, x], x, 0], (1.0,)),
 }

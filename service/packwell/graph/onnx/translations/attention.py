@@ -5,6 +5,7 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import BOOL, FLOAT32
+from packwell.graph.onnx.translations.precision import check_inputs, widened
 from packwell.graph.onnx.translator import Made, Table, Translator
 
 
@@ -13,7 +14,12 @@ def split_heads(t: Translator, x: Value, heads: int | None) -> Value:
 
 
 def scaled_scores(t: Translator, q: Value, k: Value, scale: float | None) -> Value:
-    """The products of [batch, head, query, depth] and [batch, head, key, depth], scaled."""
+    """The products of [batch, head, query, depth] and [batch, head, key, depth], scaled.
+
+    The scores of f16 tensors are f32.
+    """
+    check_inputs("MatMul", q, k)
+    q, k = widened(t, q), widened(t, k)
     scores = t.MatMul(q, t.Transpose(t.node("RepeatHeads", k, q), perm=[0, 1, 3, 2]))
     if scale is not None:
         return t.compute(["mul", scores, scale])
@@ -40,7 +46,8 @@ def windowed(
 
 def weighted_values(t: Translator, weights: Value, v: Value, q: Value, like: Value) -> Value:
     """Multiply, and merge the heads again if `like`, the query as it was given, had them merged."""
-    return t.node("MergeHeads", t.MatMul(weights, t.node("RepeatHeads", v, q)), like)
+    y = t.MatMul(t.CastLike(weights, v), t.node("RepeatHeads", v, q))
+    return t.node("MergeHeads", y, like)
 
 
 def with_past(t: Translator, past: Value | None, x: Value) -> Value:
@@ -87,8 +94,9 @@ def _attention(
         t, scores, q, k, offset, left_window_size, 0 if is_causal else right_window_size
     )
     weights = t.node("Softmax", scores, axis=-1, masked_zero=1)
-    y = weighted_values(t, t.CastLike(weights, v), v, q, query)
-    return [t.CastLike(y, q), k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]]
+    y = weighted_values(t, weights, v, q, query)
+    shown = (raw, capped, scores, weights)[qk_matmul_output_mode]
+    return [t.CastLike(y, q), k, v, t.CastLike(shown, q)]
 
 
 def _rotary_embedding(

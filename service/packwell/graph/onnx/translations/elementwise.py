@@ -8,8 +8,9 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import BOOL, FLOAT32
+from packwell.graph.lowering.builder import BOOL
 from packwell.graph.onnx.translations.activations import elu
+from packwell.graph.onnx.translations.precision import widened_sum, working_dtype
 from packwell.graph.onnx.translator import Made, Table, Translator
 
 
@@ -21,12 +22,21 @@ def _variadic(name: str) -> Callable[..., Made]:
     return lambda t, *operands: reduce(lambda x, y: t.compute([name, x, y]), operands)
 
 
+def _sum(t: Translator, *terms: Value) -> Made:
+    *most, last = terms
+    return t.compute(["add", widened_sum(t, *most), last], last.dtype) if most else last
+
+
+def _mean(t: Translator, *terms: Value) -> Made:
+    return t.compute(["div", widened_sum(t, *terms), len(terms)], terms[0].dtype)
+
+
 def _clip(
     t: Translator, x: Value, low: Value | None = None, high: Value | None = None, **older: float
 ) -> Made:
     whole = x.dtype.kind != "f"
     least, most = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if whole else (-np.inf, np.inf)
-    dtype = FLOAT32 if x.dtype == np.float16 else x.dtype
+    dtype = working_dtype(x)
     low = low or Value.of(older.get("min", least), dtype)
     return t.compute(["clamp", x, low, high or Value.of(older.get("max", most), dtype)])
 
@@ -37,8 +47,9 @@ def _power(t: Translator, x: Value, y: Value) -> Made:
         2: ["mul", x, x],
         3: ["mul", ["mul", x, x], x],
     }
-    if y.data is not None and not y.data.ndim and y.data.item() in exact and x.dtype.kind == "f":
-        return t.compute(exact[y.data.item()])
+    exponent = y.data if y.rank == 0 and x.dtype.kind == "f" else None
+    if exponent is not None and exponent.item() in exact:
+        return t.compute(exact[exponent.item()])
     return t.compute(["pow", x, y])
 
 
@@ -102,7 +113,7 @@ TRANSLATIONS: Table = {
     "Less": _function("less", BOOL),
     "LessOrEqual": _at_most,
     "Max": _variadic("max"),
-    "Mean": lambda t, *operands: t.compute(["div", t.Sum(*operands), len(operands)]),
+    "Mean": _mean,
     "Min": _variadic("min"),
     "Mish": lambda t, x: t.compute(["mul", x, ["tanh", ["softplus", x]]]),
     "Mod": _modulo,
@@ -111,7 +122,7 @@ TRANSLATIONS: Table = {
     "Pow": _power,
     "Reciprocal": lambda t, x: t.compute(["div", 1, x]),
     "Sign": lambda t, x: t.compute(["where", ["less", 0, x], 1, ["where", ["less", x, 0], -1, x]]),
-    "Sum": _variadic("add"),
+    "Sum": _sum,
     "Where": lambda t, condition, x, y: t.compute(["where", condition, x, y], x.dtype),
     "Xor": lambda t, x, y: t.compute(["equal", ["equal", x, y], 0]),
 }

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import FLOAT32, INT64
+from packwell.graph.onnx.translations.precision import widened
 from packwell.graph.onnx.translator import Made, Table, Translator, direct
 
 
@@ -18,14 +17,20 @@ def _max_pool(t: Translator, x: Value, **attributes: Any) -> Made:
 
 
 def p_norm(t: Translator, x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    """Return a norm in the working type of `x`. `total` sums the powers."""
     if p < 1:
         raise InvalidParameter(f"p is {p}, and must be 1 or more")
-    powers = t.Pow(t.Abs(t.Cast(x, to=np.result_type(x.dtype, FLOAT32))), float(p))
-    return t.Cast(t.Pow(total(powers), 1 / p), to=x.dtype)
+    powers = t.Pow(t.Abs(widened(t, x)), float(p))
+    return t.Pow(total(powers), 1 / p)
 
 
 def _lp_pool(t: Translator, x: Value, *, p: int = 2, **window: Any) -> Made:
-    return p_norm(t, x, p, partial(t.node, "AveragePool", **window, count_include_pad=1, divides=0))
+    sums = partial(t.node, "AveragePool", **window, count_include_pad=1, divides=0)
+    return t.CastLike(p_norm(t, x, p, sums), x)
+
+
+def _global_lp_pool(t: Translator, x: Value, *, p: int = 2) -> Made:
+    return t.CastLike(p_norm(t, x, p, partial(t.node, "GlobalPool", function="add")), x)
 
 
 def _resize(t: Translator, x: Value, *inputs: Value | None, **attributes: Any) -> Made:
@@ -44,18 +49,17 @@ def _grid_sample(
     return t.node("GridSample", x, grid, mode=mode.removeprefix("bi"), **given)
 
 
-def _roi_align(t: Translator, *inputs: Value, **attributes: Any) -> Made:
+def _roi_align(t: Translator, x: Value, boxes: Value, images: Value, **attributes: Any) -> Made:
     default = "output_half_pixel" if t.opset < 16 else "half_pixel"
     attributes.setdefault("coordinate_transformation_mode", default)
-    return t.node("RoiAlign", *inputs, **attributes)
+    y = t.node("RoiAlign", widened(t, x), widened(t, boxes), images, **attributes)
+    return t.CastLike(y, x)
 
 
 TRANSLATIONS: Table = {
     "AveragePool": direct("AveragePool"),
     "GlobalAveragePool": direct("GlobalPool", function="mean"),
-    "GlobalLpPool": lambda t, x, p=2: p_norm(
-        t, x, p, partial(t.node, "GlobalPool", function="add")
-    ),
+    "GlobalLpPool": _global_lp_pool,
     "GlobalMaxPool": direct("GlobalPool", function="max"),
     "GridSample": _grid_sample,
     "LpPool": _lp_pool,

@@ -10,6 +10,11 @@ from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import INT32
 from packwell.graph.lowering.products import parse_equation
 from packwell.graph.lowering.windows import Windows
+from packwell.graph.onnx.translations.precision import (
+    is_model_input,
+    is_weight_matrix,
+    widened_factors,
+)
 from packwell.graph.onnx.translator import Made, Table, Translator, direct
 
 
@@ -20,12 +25,18 @@ def _gemm(t: Translator, a: Value, b: Value, c: Value | None = None, **attribute
     if a.dtype.kind != "f":  # Whole factors keep the product exact.
         alpha, beta = (int(each) if float(each).is_integer() else each for each in (alpha, beta))
     flips = {"transpose_a": attributes.get("transA", 0), "transpose_b": attributes.get("transB", 0)}
-    y = t.node("MatMul", a, b, **flips)
+    addend = c if beta else None
+    needs_room = alpha != 1 or (addend and (is_model_input(b) or flips["transpose_a"]))
+    is_layer = is_weight_matrix(b) and not flips["transpose_a"]
+    factors = widened_factors(t, a, b) if needs_room and not is_layer else (a, b)
+    y = t.node("MatMul", *factors, **flips)
     if alpha != 1:
         y = t.compute(["mul", y, alpha])
-    if c is None or beta == 0:
-        return y
-    return t.compute(["add", y, c if beta == 1 else t.compute(["mul", c, beta])])
+    if addend:
+        if beta != 1:
+            addend = t.compute(["mul", addend, beta], y.dtype)
+        y = t.compute(["add", y, addend])
+    return t.CastLike(y, a)
 
 
 def filter_(
@@ -50,7 +61,7 @@ def _deformable_conv(
     **window: Any,
 ) -> Made:
     """Sample each tap's input, and apply the weights as a pointwise layer."""
-    if not (taps := window.setdefault("kernel_shape", w.data is not None and [*w.data.shape[2:]])):
+    if not (taps := window.setdefault("kernel_shape", w.is_constant and [*w.shape[2:]])):
         raise UnsupportedParameter("it needs kernel_shape, or weights that are an initializer")
     pointwise = t.Reshape(w, [0, -1, *[1] * len(taps)])
     return t.Conv(
@@ -64,7 +75,7 @@ def _einsum(t: Translator, *operands: Value, equation: str) -> Made:
         permutations(zip(operands, terms, strict=True), 2) if len(terms) == 2 else ()
     ):
         depth = [label for label in labels if label in own]
-        is_plain = w.data is not None and w.data.ndim == len(labels) == len(set(labels) - {"."})
+        is_plain = w.is_constant and len(w.shape) == len(labels) == len(set(labels) - {"."})
         if is_plain and depth and all((label in own) != (label in output) for label in labels):
             return _einsum_layer(t, x, own, w, labels, output)
     return t.node("Einsum", *operands, equation=equation)
@@ -76,8 +87,7 @@ def _einsum_layer(t: Translator, x: Value, own: str, w: Value, labels: str, outp
         "".join(n for n in labels if (n in own) == shared) for shared in (True, False)
     )
     rows = "".join(label for label in output if label not in columns)
-    assert w.data is not None
-    sizes = dict(zip(labels, w.data.shape, strict=True))
+    sizes = dict(zip(labels, w.shape, strict=True))
     length, widths = math.prod(sizes[n] for n in depth), [sizes[n] for n in columns]
     matrix = t.Transpose(w, perm=[labels.index(label) for label in depth + columns])
     x = t.node("Einsum", x, equation=f"{own}->{rows}{depth}")

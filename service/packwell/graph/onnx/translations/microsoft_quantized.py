@@ -1,5 +1,6 @@
 """The 8-bit operators that ONNX Runtime's quantizer and optimizer write."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from packwell.errors import InvalidParameter
 from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.onnx.translations.microsoft import embedding_layer, packed_attention
+from packwell.graph.onnx.translations.precision import widened
 from packwell.graph.onnx.translations.recurrent import (
     LSTM_ACTIVATIONS,
     Product,
@@ -39,6 +41,10 @@ def _unary(
     y = t.apply(op, 1, t.moved(real, -1, 1) if channels_last else real, **attributes)[0]
     if op == "Softmax":
         t.nodes[-1].attributes["flatten"] = int(opset < 13)
+    if op == "AveragePool" and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        # Unlike AveragePool, it also counts what overhangs the padding.
+        t.nodes[-1].attributes["divides"] = 0
+        y = t.Div(y, float(math.prod(attributes["kernel_shape"])))
     return _quantized_like(t, t.moved(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
 
 
@@ -96,6 +102,9 @@ def _gemm(
         y = _product_to_float(t, a, b, a_scale, b_scale, a_zero, b_zero)
         return t.Add(y, t.Mul(t.Cast(c, to=FLOAT32), t.Mul(a_scale, b_scale))) if c else y
     weights = t.DequantizeLinear(b, b_scale, b_zero, axis=0 if flips.get("transB") else 1)
+    # C may have one value for all columns, which have their own scales.
+    if c and (c.rank != 1 or c.is_one_number):
+        c = t.Expand(c, t.Shape(b_scale))
     bias = c and t.DequantizeLinear(c, t.Mul(a_scale, b_scale), axis=-1)
     y = t.Gemm(t.DequantizeLinear(a, a_scale, a_zero), weights, bias, **flips)
     return _quantized_like(t, y, y_scale, y_zero, a)
@@ -111,8 +120,12 @@ def _product_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    sums = t.CastLike(t.MatMulInteger(a, b, a_zero, b_zero), a_scale)
-    return with_bias(t, t.Mul(sums, t.Mul(a_scale, b_scale)), bias)
+    sums = t.MatMulInteger(a, b, a_zero, b_zero)
+    scales = t.Mul(widened(t, a_scale), widened(t, b_scale))
+    y = t.Mul(t.CastLike(sums, scales), scales)
+    if (b_scale.rank or 0) > 2:  # The scales have an axis of rows, which a vector's product lacks.
+        y = t.Reshape(y, t.Shape(sums), allowzero=1)
+    return t.CastLike(with_bias(t, y, bias and widened(t, bias)), a_scale)
 
 
 def _dynamic_product(
@@ -172,8 +185,8 @@ def _attention(
     past: Value | None = None,
     **attributes: Any,
 ) -> Made:
-    projected = _product_to_float(t, x, weights, x_scale, w_scale, x_zero, w_zero, bias)
-    return packed_attention(t, projected, mask, past, None, **attributes)
+    projected = _product_to_float(t, x, weights, widened(t, x_scale), w_scale, x_zero, w_zero, bias)
+    return packed_attention(t, projected, x_scale.dtype, mask, past, None, **attributes)
 
 
 def _embedding(

@@ -1,5 +1,6 @@
 """Softmax and the normalizations."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.onnx.translations.images import p_norm
+from packwell.graph.onnx.translations.precision import widened
 from packwell.graph.onnx.translator import Made, Table, Translator, direct
 
 
@@ -27,7 +29,16 @@ def _rms_normalization(t: Translator, x: Value, scale: Value, **attributes: Any)
 
 def _lp_normalization(t: Translator, x: Value, *, axis: int = -1, p: int = 2) -> Made:
     norm = p_norm(t, x, p, lambda powers: t.ReduceSum(powers, [axis]))
-    return t.compute(["where", norm, ["div", x, norm], 0])
+    return t.compute(["where", norm, ["div", x, norm], 0], x.dtype)
+
+
+def _mean_variance_normalization(
+    t: Translator, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Made:
+    wide = widened(t, x)
+    deviation = t.Sub(wide, t.ReduceMean(wide, axes))
+    spread = t.Sqrt(t.ReduceMean(t.Mul(deviation, deviation), axes))
+    return t.CastLike(t.Div(deviation, t.Add(spread, epsilon)), x)
 
 
 def _local_response(
@@ -55,6 +66,7 @@ TRANSLATIONS: Table = {
     "LayerNormalization": _layer_normalization,
     "LogSoftmax": partial(_softmax, log=1),
     "LpNormalization": _lp_normalization,
+    "MeanVarianceNormalization": _mean_variance_normalization,
     "RMSNormalization": _rms_normalization,
     "Softmax": _softmax,
 }

@@ -8,6 +8,7 @@ import numpy as np
 
 from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import FLOAT32, INT64
+from packwell.graph.onnx.translations.precision import working_dtype
 from packwell.graph.onnx.translator import Made, Table, Translator, direct, integers, listed
 
 
@@ -19,8 +20,7 @@ def _of_sum(before: Callable[[Value], Any], after: str = "") -> Callable[..., Ma
     """A function of the sum of another. The sum of f16 terms is kept in f32."""
 
     def translate(t: Translator, x: Value, *axes: Value | None, **attributes: Any) -> Made:
-        wide = FLOAT32 if x.dtype == np.float16 else x.dtype
-        total = _reduction("add")(t, t.compute(before(x), wide), *axes, **attributes)
+        total = _reduction("add")(t, t.compute(before(x), working_dtype(x)), *axes, **attributes)
         if after and x.dtype.kind != "f":
             total = t.Cast(total, to=np.dtype(np.float64))
         return t.compute([after, total], x.dtype) if after else t.Cast(total, to=x.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import FLOAT32, INT32, INT64
+from packwell.graph.onnx.translations.precision import widened
 from packwell.graph.onnx.translator import Made, Table, Translator
 
 
@@ -29,8 +30,8 @@ def _stft(
     onesided: int = 1,
 ) -> Made:
     frames = t.node("Frames", x, step, length or (t.size(window, 0) if window else t.size(x, 1)))
-    frames = t.Mul(frames, t.Unsqueeze(window, [1])) if window else frames
-    return t.node("DFT", frames, None, Value.of(2), onesided=onesided)
+    frames = t.Mul(widened(t, frames), t.Unsqueeze(widened(t, window), [1])) if window else frames
+    return t.CastLike(t.node("DFT", frames, None, Value.of(2), onesided=onesided), x)
 
 
 def _random(
