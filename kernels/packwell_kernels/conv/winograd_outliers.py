@@ -80,7 +80,7 @@ def judge_tile(
     columns: Value,
 ) -> Value:
     """Return a tile's verdict. `pixel_at(y, x)` is the address of one of its pixels."""
-    outputs = list(product(range(MASK_SIDE), repeat=2))
+    outputs = list(product(range(MASK_SIDE), range(MASK_SIDE)))
     used = rows.minimum(scheme.outputs), columns.minimum(scheme.outputs)
     needed = _mask(_is_needed(code, outputs, *used))
     verdict = Variable((needed << DIRECT) | UNTRANSFORMED)

@@ -67,10 +67,11 @@ def transform_input(code: FunctionBuilder, scheme: Scheme, dtype: DataType, lane
             for x, value in enumerate(scheme.transform_inputs(pixels)):
                 halfway[(x * scheme.inputs + y) * lanes] = value
             code.compiler_barrier()
-        with code.loop(scheme.inputs) as x:
-            column = [(halfway + (x * scheme.inputs + y) * lanes).load(lanes) for y in side]
-            first = row + x * scheme.inputs * tiles.point_bytes
-            for y, value in enumerate(scheme.transform_inputs(column)):
+        with code.loop(scheme.inputs) as column:
+            start = column * scheme.inputs
+            values = [(halfway + (start + y) * lanes).load(lanes) for y in side]
+            first = row + start * tiles.point_bytes
+            for y, value in enumerate(scheme.transform_inputs(values)):
                 (first + tiles.point_bytes * y).pointer(F32).store(value)
 
     with code.loop(tiles.height) as down, code.loop(tiles.width) as across:
