@@ -99,6 +99,7 @@ def test_regions_without_data(name, dtype, pools):
     for image, filler in zip(x, fillers, strict=True):
         image[np.add.outer(2 * np.arange(21), np.arange(30)) < 33] = filler
         image[12:, 25] = filler
+        image[2, 7, -1] = 1  # Not every tile of the region is uniform.
     layer.check(x, pools)
 
 

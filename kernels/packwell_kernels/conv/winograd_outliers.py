@@ -11,7 +11,7 @@ from functools import reduce
 from itertools import product
 
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
-from packwell_kernels.codegen.types import F32, I32, I64, U16, U32, Type
+from packwell_kernels.codegen.types import BOOL, F32, I32, I64, U16, U32, Type
 from packwell_kernels.codegen.values import Value
 from packwell_kernels.conv.winograd_schemes import Scheme
 from packwell_kernels.datatypes import DataType
@@ -23,6 +23,7 @@ DIRECT = 0  # The output must be computed by the direct method.
 ZERO = 16  # Its window holds only zeros, so its sum is 0.
 NAN = 32  # Its window holds a NaN, so its sum is NaN.
 UNTRANSFORMED = 1 << 48  # The masks cover the whole tile, which needs no transform and no product.
+UNIFORM = 1 << 49  # All its pixels are the same, so one output's sums serve the others too.
 
 # How many times a window's energy its tile may have; on even data it has 2 to 4 times. The error
 # grows with the square root, and starts far higher where the transformed weights are f16.
@@ -86,7 +87,10 @@ def judge_tile(
     verdict = Variable((needed << DIRECT) | UNTRANSFORMED)
     # One huge value settles it, as throughout a region that is filled with the lowest float.
     sample = pixel_at(code.index(1), 1).pointer(F32)[0]
-    with code.when(~(sample * sample >= _MOST_ENERGY)):
+    is_huge = sample * sample >= _MOST_ENERGY
+    with code.when(is_huge), code.when(_is_uniform(code, scheme, lanes, channels, pixel_at)):
+        verdict.value |= UNIFORM
+    with code.when(~is_huge):
         windows, total = _window_energies(code, scheme, lanes, channels, pixel_at)
         zero, nan = needed & _mask(windows.equals(0)), needed & _mask(windows.is_nan())
         computed = needed & ~(zero | nan)
@@ -98,6 +102,28 @@ def judge_tile(
         direct = repays.select(unsafe << DIRECT, (computed << DIRECT) | UNTRANSFORMED)
         verdict.value = direct | (zero << ZERO) | (nan << NAN)
     return verdict.value
+
+
+def _is_uniform(
+    code: FunctionBuilder,
+    scheme: Scheme,
+    lanes: int,
+    channels: Value,
+    pixel_at: Callable[[Value, int], Value],
+) -> Value:
+    """Return whether every pixel of a tile has the bits of its first."""
+    y, is_alike = Variable(code.index(0)), Variable(code.constant(BOOL, 1))
+    with code.repeat(lambda: is_alike.value & (y.value < scheme.inputs)):
+        differences = Variable(code.constant(U32 * lanes, 0))
+        with code.vectors(channels, lanes) as channel:
+            first = (pixel_at(code.index(0), 0).pointer(U32) + channel).load(lanes)
+            for x in range(scheme.inputs):
+                differences.value |= first ^ (pixel_at(y.value, x).pointer(U32) + channel).load(
+                    lanes
+                )
+        is_alike.value = _mask(differences.value.differs(0)).equals(0)
+        y.value += 1
+    return is_alike.value
 
 
 def _window_energies(

@@ -21,7 +21,14 @@ from packwell_kernels.conv.blocks import Blocks, Task, task_at
 from packwell_kernels.conv.indirect_task import repeat_last_row
 from packwell_kernels.conv.staging import stage
 from packwell_kernels.conv.winograd_direct import OUTPUT_BYTES, Output, RecoveryArguments
-from packwell_kernels.conv.winograd_outliers import DIRECT, MASK_SIDE, NAN, UNTRANSFORMED, ZERO
+from packwell_kernels.conv.winograd_outliers import (
+    DIRECT,
+    MASK_SIDE,
+    NAN,
+    UNIFORM,
+    UNTRANSFORMED,
+    ZERO,
+)
 from packwell_kernels.conv.winograd_transforms import OutputArguments, Tiles
 from packwell_kernels.gemm.microkernel import MOST_ROWS, ROW_BYTES, GemmArguments, Row
 from packwell_kernels.runtime.program import Word, round_up
@@ -93,6 +100,7 @@ class _Scratch(NamedTuple):
     outputs: int  # Output records
 
 
+_ZERO_ROW, _NAN_ROW, _FIRST_DIRECT_ROW = range(3)  # of the sums of listed outputs
 _WHOLE_MASK = (1 << MASK_SIDE**2) - 1
 _PANEL_BYTES, _PART_BYTES = 8 * len(Panel._fields), 8 * len(ChannelRange._fields)
 
@@ -236,8 +244,8 @@ def _list_outputs(job: Job[int], room: _Scratch, patch: Tiles[int]) -> tuple[int
     Return both counts. The sums start with a row of zeros and one of NaNs, which outputs share.
     """
     outputs, rows, row_bytes = 0, 0, 4 * job.columns
-    fill(room.sums, 0, row_bytes)
-    fill(room.sums + row_bytes, 0xFF, row_bytes)
+    fill(room.sums + _ZERO_ROW * row_bytes, 0, row_bytes)
+    fill(room.sums + _NAN_ROW * row_bytes, 0xFF, row_bytes)
     for down in range(patch.height):
         for across in range(patch.width):
             verdict = load_word(room.verdicts, down * patch.width + across)
@@ -246,13 +254,15 @@ def _list_outputs(job: Job[int], room: _Scratch, patch: Tiles[int]) -> tuple[int
                 bit = trailing_zeros(named)
                 named &= named - 1
                 y, x = down * job.side + bit // MASK_SIDE, across * job.side + bit % MASK_SIDE
-                if verdict >> (DIRECT + bit) & 1:
-                    sums = 2 + rows
+                if verdict & UNIFORM and bit > 0:
+                    sums = _FIRST_DIRECT_ROW + rows - 1  # The tile's first output was listed last.
+                elif verdict >> (DIRECT + bit) & 1:
+                    sums = _FIRST_DIRECT_ROW + rows
                     source = y * patch.row_bytes + x * patch.pixel_bytes
                     write_record(room.rows + rows * ROW_BYTES, Row(source, sums * job.columns, 0))
                     rows += 1
                 else:
-                    sums = verdict >> (NAN + bit) & 1
+                    sums = _NAN_ROW if verdict >> (NAN + bit) & 1 else _ZERO_ROW
                 write_record(room.outputs + outputs * OUTPUT_BYTES, Output(y, x, sums * row_bytes))
                 outputs += 1
     if rows:
