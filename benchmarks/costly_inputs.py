@@ -220,8 +220,8 @@ def _waiting_adapters(server: Server) -> Send:
     def send() -> str:
         with ExitStack() as sending, clients.write_lock_of(server):
             statuses = sending.enter_context(clients.adapters_sent(server, 24, 24 * MIB))
-            time.sleep(5)
-        return _tally(statuses.get() for _ in range(24))
+            time.sleep(_HOLD_SECONDS)
+        return _tally(statuses.get(timeout=60) for _ in range(24))
 
     return send
 

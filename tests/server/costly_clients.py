@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -94,7 +95,7 @@ def watch(server, data=b""):
 
 @contextmanager
 def adapters_sent(server, count, nbytes):
-    """Upload forms at once, and give a queue in which their statuses arrive."""
+    """Upload forms one after another, and give a queue in which their statuses arrive."""
     config = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "absent"}).encode()
     files = {"adapter_config.json": config, "adapter_model.safetensors": bytes(nbytes)}
     form = httpx.Request("PUT", server.url, files=files)
@@ -104,15 +105,17 @@ def adapters_sent(server, count, nbytes):
         SimpleQueue(),
     )
 
-    def send(number):
-        path = f"/api/v1/models/adapter-{number}"
-        statuses.put(http_status(server, "PUT", path, body, headers))
+    def await_status(connection):
+        with closing(connection):
+            statuses.put(connection.getresponse().status)
 
     with ThreadPoolExecutor(count) as clients:
-        sent = [clients.submit(send, number) for number in range(count)]
+        for number in range(count):
+            connection = HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+            connection.request("PUT", f"/api/v1/models/adapter-{number}", body, headers)
+            clients.submit(await_status, connection)
+            time.sleep(0.1)  # for the server to read what the sockets hold
         yield statuses
-    for each in sent:
-        each.result()
 
 
 @contextmanager

@@ -7,7 +7,6 @@ then one coroutine, which waits in the queue of its role and runs on that queue'
 import logging
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial, wraps
 from itertools import groupby
 from time import perf_counter_ns
@@ -124,9 +123,8 @@ class InferenceService:
         target_name()  # A bad PACKWELL_TARGET should stop the start, not each request.
         compile_listeners.append(self._compile_log)
         settings, pool = self.settings, ThreadPool(self._threads)
-        self._budget = budget = Budget(
-            settings.max_run_bytes, settings.max_multiply_adds, settings.max_loop_iterations
-        )
+        limits = settings.max_run_bytes, settings.max_multiply_adds, settings.max_loop_iterations
+        budget, self._new_budget = Budget(*limits), partial(Budget, *limits)
         self._executor = Executor(pool, budget, settings.max_plans)
         self._quick, self._tracer = QuickRuns(budget), Tracer.from_environment()
         self._models = ModelManager(
@@ -250,7 +248,7 @@ class InferenceService:
                 times = queued, picked, perf_counter_ns()
                 try:
                     request = codec.decode(served.registration)
-                    budget = replace(self._budget, cancellation=cancellation)
+                    budget = self._new_budget(cancellation=cancellation)
                     return self._run(served, codec, request, context, times, budget)
                 except Cancelled:
                     raise  # A client that has left is no failure of the model.

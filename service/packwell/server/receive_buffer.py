@@ -1,5 +1,6 @@
 """Room for a body or a message, which is counted as it fills."""
 
+import ctypes
 from collections.abc import Callable
 
 import numpy as np
@@ -66,5 +67,5 @@ def inflate(
 
 def aligned(room: memoryview, size: int, offset: int) -> memoryview:
     """Return `size` bytes of `room`, which has `ALIGNMENT` more, so that `offset` is aligned."""
-    start = -(np.frombuffer(room, np.uint8).ctypes.data + offset) % ALIGNMENT
+    start = -(ctypes.addressof(ctypes.c_char.from_buffer(room)) + offset) % ALIGNMENT
     return room[start : start + size]

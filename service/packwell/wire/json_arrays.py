@@ -19,11 +19,13 @@ Text = bytes | bytearray
 BLOCK_BYTES = 1 << 17  # A block stays in the L2 cache, and holds the GIL for under a millisecond.
 _WINDOW_BYTES = 1 << 20  # what one search may read
 _SHORTEST_BYTES = 256  # The general parser is quicker on a shorter array.
+_SHORT_FOR_NUMPY = 1 << 14  # Its calls take longer than Python takes for fewer bytes.
 _MOST_KEYS = 1 << 12
 _DEEPEST = 32  # twice a tensor's greatest rank. Each depth copies the brackets and commas.
 
 _KEY = b'"data"'
 _START_OF_ARRAY = re.compile(rb"\s{0,256}:\s{0,256}\[")
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[,]"))
 
 
 class ArrayText:
@@ -51,13 +53,10 @@ class ArrayText:
             return [length], self._blocks(cuts, [1] * (len(cuts) - 2))
         punctuation, depths, depth = bytearray(), [], 0
         for before, end in pairwise(cuts):
-            start = max(before, self.start)
-            codes = np.frombuffer(self._text, np.uint8, end - start, start)
-            is_bracket = (opens := codes == ord("[")) | (closes := codes == ord("]"))
-            marks = codes[(is_bracket | (codes == ord(","))).nonzero()[0]]
+            marks = _punctuation_in(self._text, max(before, self.start), end)
             reserve(3 * len(marks))  # with the pattern that they are compared with
-            punctuation += marks.data
-            depth += int(np.count_nonzero(opens)) - int(np.count_nonzero(closes))
+            punctuation += marks
+            depth += count(marks, b"[", 0, len(marks)) - count(marks, b"]", 0, len(marks))
             depths.append(depth)
         return _nesting_of(punctuation), self._blocks(cuts, depths[:-1])
 
@@ -120,7 +119,7 @@ def put_back(document: Any, arrays: Sequence[ArrayText]) -> list[ArrayText]:
 
 def count(text: Text, mark: bytes, start: int, end: int) -> int:
     """Count one byte. NumPy does it ten times as fast as `bytes.count`, and without the GIL."""
-    if end - start < 1 << 12:
+    if end - start < _SHORT_FOR_NUMPY:
         return text.count(mark, start, end)
     total = 0
     for first in range(start, end, _WINDOW_BYTES):
@@ -135,6 +134,15 @@ def search(text: Text, wanted: bytes, start: int = 0) -> int:
         if (found := text.find(wanted, first, first + _WINDOW_BYTES + len(wanted))) >= 0:
             return found
     return -1
+
+
+def _punctuation_in(text: Text, start: int, end: int) -> Text:
+    """Return the brackets and the commas."""
+    if end - start < _SHORT_FOR_NUMPY:
+        return text[start:end].translate(None, _NOT_PUNCTUATION)
+    codes = np.frombuffer(text, np.uint8, end - start, start)
+    is_mark = (codes == ord(",")) | (codes == ord("[")) | (codes == ord("]"))
+    return codes[is_mark.nonzero()[0]].tobytes()
 
 
 def _end_of_array(text: Text, start: int) -> int:

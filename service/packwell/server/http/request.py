@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
 from contextlib import nullcontext, suppress
 from urllib.parse import parse_qs
 
@@ -41,8 +40,10 @@ class HttpRequest(RequestContext):
         self.route = "other"  # A metric's label, so it comes from a closed set.
         self.streams_body = False  # The handler reads it, so `disconnected` must not.
         self._receive = receive
-        self._unread = True
+        self.is_unread = True
         self._stalled = False
+        self._received = self._received_at_progress = 0
+        self._waited = 0.0  # for the body, since its last progress
 
     @property
     def tenant(self) -> str:
@@ -63,31 +64,33 @@ class HttpRequest(RequestContext):
                 raise InvalidParameter(f"the query gives {brief(name)} twice")
             self.query[name] = ",".join(values) if differ else values[0]
 
-    async def chunks(self) -> AsyncIterator[bytes]:
-        """Yield the body as it arrives."""
-        patience = self.service.settings.body_timeout
-        received, mark, left = 0, 0, float(patience)
-        while self._unread:
-            started = time.monotonic()
-            try:
-                async with _NO_TIMER if BODY_ARRIVED in self.scope else asyncio.timeout(left):
-                    message = await self._next()
-            except TimeoutError:
-                self._stalled = True
-                raise InvalidParameter(f"the body stalled for {patience} seconds") from None
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            received += len(chunk := message.get("body", b""))
-            left -= time.monotonic() - started
-            if received - mark >= LEAST_PROGRESS:
-                mark, left = received, patience
-            yield chunk
-        if not received and "upgrade" in self.headers and self._announces_body:
+    async def next_chunk(self) -> bytes:
+        """Return the next bytes of the body. Call it while the body `is_unread`."""
+        patience, started = self.service.settings.body_timeout, time.monotonic()
+        timer = (
+            _NO_TIMER if BODY_ARRIVED in self.scope else asyncio.timeout(patience - self._waited)
+        )
+        try:
+            async with timer:
+                message = await self._next()
+        except TimeoutError:
+            self._stalled = True
+            raise InvalidParameter(f"the body stalled for {patience} seconds") from None
+        if message["type"] == "http.disconnect":
+            raise ClientLeft
+        chunk: bytes = message.get("body", b"")
+        self._received += len(chunk)
+        self._waited += time.monotonic() - started
+        if self._received - self._received_at_progress >= LEAST_PROGRESS:
+            self._received_at_progress, self._waited = self._received, 0
+        is_empty = not (self._received or self.is_unread)
+        if is_empty and "upgrade" in self.headers and self._announces_body:
             # Only inside another program, whose server we cannot mend.
             raise InvalidParameter("the body was lost to the Upgrade header; send it as HTTP/1.1")
+        return chunk
 
     async def disconnected(self) -> None:
-        if self.streams_body and self._unread:
+        if self.streams_body and self.is_unread:
             await super().disconnected()
         while (await self._next())["type"] != "http.disconnect":
             pass
@@ -95,7 +98,7 @@ class HttpRequest(RequestContext):
     @property
     def must_close(self) -> bool:
         """Whether the rest of the body may never come, so that no request can follow it."""
-        return self._stalled or (self._unread and "expect" in self.headers)
+        return self._stalled or (self.is_unread and "expect" in self.headers)
 
     @property
     def must_linger(self) -> bool:
@@ -105,14 +108,14 @@ class HttpRequest(RequestContext):
             or self.scope["http_version"] == "1.0"
             or self.headers.get("connection", "").lower() == "close"
         )
-        return closes and self._unread
+        return closes and self.is_unread
 
     async def linger(self) -> None:
         """Read and drop the rest of the body, for a few seconds at most."""
         pause = _LINGER_PAUSE_SECONDS if self.must_close else None
         with suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
-                while self._unread:
+                while self.is_unread:
                     await asyncio.wait_for(self._next(), pause)
 
     @property
@@ -121,5 +124,5 @@ class HttpRequest(RequestContext):
 
     async def _next(self) -> Message:
         message = await self._receive()
-        self._unread = message.get("more_body", False)
+        self.is_unread = message.get("more_body", False)
         return message

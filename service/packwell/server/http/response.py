@@ -17,6 +17,7 @@ _JOIN_BELOW = 1 << 16
 # uvicorn takes an answer as sent while this much still waits in its buffer. If that were a view of
 # a large chunk, a client that stopped reading would keep the whole chunk in memory.
 UNSENT_BYTES = 1 << 16
+_LARGE_CHUNK = 1 << 20
 _FEW_CHUNKS = 16
 # Room for a model's every unsupported node, but not for a vast value sent back whole.
 _LONGEST_MESSAGE = 1 << 16
@@ -84,7 +85,7 @@ class HttpResponse:
 
 
 def _with_copied_end(chunk: Chunk) -> list[Chunk]:
-    if len(chunk) < 4 * UNSENT_BYTES:
+    if len(chunk) < _LARGE_CHUNK:
         return [chunk]
     view = memoryview(chunk)
     return [view[:-UNSENT_BYTES], bytes(view[-UNSENT_BYTES:])]

@@ -108,8 +108,8 @@ class Route(APIRoute):
             request.body = Body(request.headers, service.settings, request.reservation.add)
             service.check_room(self.role, request.tenant)
             request.reservation.check(request.body.declared)
-            async for chunk in request.chunks():
-                request.body.add(chunk)
+            while request.is_unread:
+                request.body.add(await request.next_chunk())
         if self.raw:
             return cast(HttpResponse, await self._handler(request))
         return await self._through_fastapi(request, scope)

@@ -34,7 +34,8 @@ async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
         request.reservation.add(-len(batch))
         batch.clear()
 
-    async for chunk in request.chunks():
+    while request.is_unread:
+        chunk = await request.next_chunk()
         received += len(chunk)
         check_size(received, settings, "max_model_bytes", "the model")
         request.reservation.add(len(chunk))
@@ -60,7 +61,8 @@ async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
         ReceiveBuffer(declared, 0, reservation.add) if declared else GrowingBuffer(reservation.add)
     )
     received = 0
-    async for chunk in request.chunks():
+    while request.is_unread:
+        chunk = await request.next_chunk()
         check(received := received + len(chunk))
         body.add(chunk)
 
