@@ -219,10 +219,11 @@ def _large_watches(server: Server) -> Send:
 def _waiting_adapters(server: Server) -> Send:
     def send() -> str:
         with ExitStack() as sending, clients.write_lock_of(server):
-            statuses = sending.enter_context(clients.adapters_sent(server, 24, 24 * MIB))
+            statuses = sending.enter_context(clients.adapters_sent(server, 24, form))
             time.sleep(_HOLD_SECONDS)
         return _tally(statuses.get(timeout=60) for _ in range(24))
 
+    form = clients.adapter_form(server, 24 * MIB)
     return send
 
 

@@ -4,10 +4,12 @@ import fcntl
 import json
 import os
 import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from pathlib import Path
 from queue import SimpleQueue
 
 import grpc
@@ -17,6 +19,7 @@ import numpy as np
 from tests.server.grpc.raw import HEALTH, INFERENCE
 from tests.server.grpc.support import OPTIONS, message
 from tests.server.samples import INPUT, npy, tensor
+from tests.support.encoder import QUERY_AND_VALUE, Encoder
 from tests.support.server import PATIENCE
 
 MIB = 1 << 20
@@ -93,17 +96,21 @@ def watch(server, data=b""):
         yield status
 
 
+def adapter_form(server, nbytes):
+    """Push a base, and return the request that uploads an adapter of about this size for it."""
+    base = Encoder()
+    server.client.push_model("encoder", base.content)
+    with tempfile.TemporaryDirectory() as folder:
+        base.adapter(Path(folder), r=nbytes // (len(QUERY_AND_VALUE) * 2 * base.width * 4))
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return httpx.Request("PUT", server.url, files=files)
+
+
 @contextmanager
-def adapters_sent(server, count, nbytes):
-    """Upload forms one after another, and give a queue in which their statuses arrive."""
-    config = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "absent"}).encode()
-    files = {"adapter_config.json": config, "adapter_model.safetensors": bytes(nbytes)}
-    form = httpx.Request("PUT", server.url, files=files)
-    headers, body, statuses = (
-        {"content-type": form.headers["content-type"]},
-        form.read(),
-        SimpleQueue(),
-    )
+def adapters_sent(server, count, form):
+    """Upload a form under many names in turn, and give a queue in which the statuses arrive."""
+    headers, body = {"content-type": form.headers["content-type"]}, form.read()
+    statuses = SimpleQueue()
 
     def await_status(connection):
         with closing(connection):

@@ -16,7 +16,7 @@ from tests.server.grpc import raw
 from tests.server.grpc.raw import HEALTH, INFERENCE, RawClient, field
 from tests.server.grpc.support import first_output, message, stub_of
 from tests.server.samples import INPUT, assert_refused, create_upsampler, npy, upsampled
-from tests.support.server import Server, wait_until
+from tests.support.server import PATIENCE, Server, wait_until
 
 LIMIT = 32 * MIB
 IMAGE = np.ones((1, 200, 200, 1), np.float32)  # Its request is too large to go uncounted.
@@ -178,12 +178,13 @@ def test_what_a_body_grows_to_is_counted(server):
 
 
 def test_adapters_that_wait_for_the_write_lock_are_counted(server):
+    form = clients.adapter_form(server, 8 * MIB)
     with ExitStack() as sending:
         with clients.write_lock_of(server):
-            statuses = sending.enter_context(clients.adapters_sent(server, 8, 8 * MIB))
+            statuses = sending.enter_context(clients.adapters_sent(server, 8, form))
             assert [statuses.get(timeout=20) for _ in range(4)] == [503] * 4
             assert_others_are_served(server)
-        assert {statuses.get(timeout=20) for _ in range(4)} - {503} == {404}
+        assert {statuses.get(timeout=PATIENCE) for _ in range(4)} - {503} == {201}
 
 
 def test_idle_streams_make_way_for_a_new_client(tmp_path):
