@@ -142,7 +142,7 @@ def _punctuation_in(text: Text, start: int, end: int) -> Text:
         return text[start:end].translate(None, _NOT_PUNCTUATION)
     codes = np.frombuffer(text, np.uint8, end - start, start)
     is_mark = (codes == ord(",")) | (codes == ord("[")) | (codes == ord("]"))
-    return codes[is_mark.nonzero()[0]].tobytes()
+    return bytes(codes[is_mark.nonzero()[0]].data)
 
 
 def _end_of_array(text: Text, start: int) -> int:
