@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint model-test soak image-test cluster-test arm-test bench clean
+.PHONY: serve test lint peft-test model-test soak image-test cluster-test arm-test bench clean
 
 serve: $(VENV)/.has-service
 	$(BIN)/packwell serve $(ARGS)
@@ -18,10 +18,13 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+peft-test: $(VENV)/.has-test $(VENV)/.has-export
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m peft $(ARGS)
+
 model-test: $(VENV)/.has-test $(VENV)/.has-export
 	$(BIN)/pytest -m large $(ARGS)
 
-soak: $(VENV)/.has-test $(VENV)/.has-soak
+soak: $(VENV)/.has-test $(VENV)/.has-soak $(VENV)/.has-export
 	$(BIN)/pytest -m soak $(ARGS)
 
 image-test: $(VENV)/.has-test

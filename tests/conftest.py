@@ -46,6 +46,13 @@ def pools():
     return pw.ThreadPool(1), pw.ThreadPool(2)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The tests beside PEFT import PyTorch, which only their own targets install."""
+    if collection_path.name == "peft" and config.option.markexpr not in ("peft", "soak"):
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     """Targets of one width differ only in their 8-bit products, so one of them tests the rest."""
     first = {row.lanes: row.name for row in reversed(runnable_targets()) if row.name != "generic"}

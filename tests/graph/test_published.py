@@ -93,7 +93,8 @@ def test_adapters_agree_with_peft(adapter, name):
     folder, blueprint = published.adapter(adapter), Blueprint.from_onnx(published.exported(name))
     cache, feeds = pw.WeightsCache(), published.saved_inputs(name)[1]
     base, expected = pw.Model(blueprint, cache=cache), np.load(folder / "expected.npz")
-    model = pw.Model(blueprint, cache=cache, adapter=folder)
+    ignored = ["decoder"] if adapter == "whisper-encoder" else []
+    model = pw.Model(blueprint, cache=cache, adapter=folder, ignore_modules=ignored)
     errors = {
         kind: published.relative_error(next(iter(each.run(feeds).values())), expected[kind])
         for kind, each in {"plain": base, "adapted": model}.items()

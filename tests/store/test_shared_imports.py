@@ -16,6 +16,7 @@ from tests.store.shared_imports import check_changed_tensors
 from tests.support.encoder import FEEDS, Encoder, save_adapter
 
 WIDTH = 20
+FOLLOWERS = ["Add", "Add", "Add", "Mul", "Sub", "Max", "Relu", "Residual", "Norm"]
 TENSORS = int(os.environ.get("TENSORS", 20_000))
 
 
@@ -70,29 +71,34 @@ def test_only_reading_its_values_marks_a_constant():
 
 
 def random_modules(seed, folder):
-    """Return a chain of named modules whose constants have second readers, and adapt some."""
+    """Return a chain of named modules whose values have second readers, and adapt some of them."""
     rng, net, tensors = np.random.default_rng(seed), Net(), {}
     values, vectors = [net.input(noise(3, WIDTH), "x")], []
 
     def vector():
-        if not vectors or rng.random() < 0.7:
-            vectors.append(net.constant(noise(WIDTH, seed=len(vectors))))
-        return vectors[-1] if rng.random() < 0.7 else str(rng.choice(vectors))
+        if vectors and rng.random() < 0.3:
+            return str(rng.choice(vectors))
+        vectors.append(net.constant(noise(WIDTH, seed=len(vectors))))
+        return vectors[-1]
 
     def within(module, made):
-        net.nodes[-1].name = f"/{module}/{net.nodes[-1].op_type}_{len(net.nodes)}".replace(
-            "//", "/"
-        )
+        """Give the nodes that have no module yet to this one."""
+        for node in (each for each in net.nodes if not each.name.startswith("/")):
+            node.name = "/".join(["", *filter(None, [module]), f"{node.op_type}_{node.name}"])
         return made
 
+    def product(x, number):
+        if rng.random() < 0.7:
+            return net.MatMul(x, noise(WIDTH, WIDTH, seed=number) / 4)
+        x, x_scale, zero = net.DynamicQuantizeLinear(x, outputs=3)
+        sums = net.MatMulInteger(x, integers(np.int8, WIDTH, WIDTH, seed=number), zero)
+        vectors.append(net.Mul(x_scale, noise(WIDTH, seed=20 + number) / 300))
+        return net.Mul(net.Cast(sums, to=1), vectors[-1])
+
     for number in range(4):
-        name, weights = f"fc{number}", noise(WIDTH, WIDTH, seed=number) / 4
-        y = within(name, net.MatMul(values[-1], weights))
-        has_bias = rng.random() < 0.6
-        y = within(name, net.Add(y, noise(WIDTH, seed=9 + number))) if has_bias else y
-        for op in rng.choice(
-            ["Add", "Mul", "Sub", "Max", "Relu", "Residual", "Norm"], rng.integers(4)
-        ):
+        y = product(values[-1], number)
+        y = within(name := f"fc{number}", net.Add(y, vector()) if rng.random() < 0.5 else y)
+        for op in rng.choice(FOLLOWERS, rng.integers(1, 4)):
             if op == "Norm":
                 y = within(f"norm{len(net.nodes)}", net.LayerNormalization(y, vector(), vector()))
             elif op == "Residual":
@@ -103,9 +109,9 @@ def random_modules(seed, folder):
         if number == 0 or rng.random() < 0.4:
             tensors[f"{name}.lora_A.weight"] = noise(8, WIDTH, seed=number) / 4
             tensors[f"{name}.lora_B.weight"] = noise(WIDTH, 8, seed=number) / 4
-        if rng.random() < 0.4:
-            tensors[f"{name}.weight"], tensors[f"{name}.bias"] = weights.T / 2, noise(WIDTH)
-    save_adapter(folder, {"peft_type": "LORA"}, {k: v.copy() for k, v in tensors.items()})
+        if rng.random() < 0.6:
+            tensors[f"{name}.weight"], tensors[f"{name}.bias"] = noise(WIDTH, WIDTH), noise(WIDTH)
+    save_adapter(folder, {"peft_type": "LORA"}, tensors)
     return net, values[-1:]
 
 
@@ -147,9 +153,9 @@ def check_random_graph(seed, folder, count):
     return check_changed_tensors(content, net.feeds, folder / "store", seed, count, adapter)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_graphs(seed, tmp_path):
-    assert check_random_graph(seed, tmp_path, 12).total() == 12
+    assert check_random_graph(seed, tmp_path, 20).total() == 20
 
 
 @pytest.mark.parametrize("form", ["content", "quantized"])
