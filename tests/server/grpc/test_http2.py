@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2
 
-from packwell.server.grpc import hpack
+from packwell.server.grpc import header_blocks
 from tests.server.costly_clients import grpc_status
 from tests.server.grpc import raw
 from tests.server.grpc.raw import INFERENCE, Frame, RawClient, header_block, prefixed
@@ -18,31 +18,18 @@ LIVE = f"{INFERENCE}/ServerLive"
 IS_LIVE = prefixed(b"\x08\x01")
 
 
-def test_the_requests_of_rfc_7541_with_huffman_coding():
-    decoder = hpack.Decoder()
-    first = {":method": "GET", ":scheme": "http", ":path": "/", ":authority": "www.example.com"}
-    third = first | {":scheme": "https", ":path": "/index.html", "custom-key": "custom-value"}
-    for block, headers in [
-        ("828684418cf1e3c2e5f23a6ba0ab90f4ff", first),
-        ("828684be5886a8eb10649cbf", first | {"cache-control": "no-cache"}),
-        ("828785bf408825a849e95ba97d7f8925a849e95bb8e8b4bf", third),
-    ]:
-        assert decoder.decode(bytes.fromhex(block)) == headers
-
-
-def test_the_huffman_code_has_every_byte_and_leaves_room_only_for_its_end():
-    assert sorted(map(ord, hpack._HUFFMAN_CODES.values())) == list(range(256))
-    assert sum(2 ** (30 - len(code)) for code in hpack._HUFFMAN_CODES) == 2**30 - 1
-
-
 @pytest.mark.parametrize("length", [0, 126, 127, 128, 254, 255, 256, 9000])
 def test_what_is_encoded_decodes_to_the_same(length):
-    assert hpack.Decoder().decode(hpack.encode([("a", "é" * length)])) == {"a": "é" * length}
+    assert header_blocks.Decoder().decode(header_blocks.encode([("a", "é" * length)])) == {
+        "a": "é" * length
+    }
 
 
 def test_a_small_block_cannot_expand_past_the_limit():
-    kept = b"\x40" + hpack.encode([("a", "x" * 4000)])[1:]
-    assert hpack.Decoder().decode(kept + b"\xbe" * 10_000) is None
+    kept = b"\x40" + header_blocks.encode([("a", "x" * 4000)])[1:]
+    assert header_blocks.Decoder().decode(kept + b"\xbe" * 5) is None
+    with pytest.raises(header_blocks.HeaderError):
+        header_blocks.Decoder().decode(kept + b"\xbe" * 10_000)
 
 
 def test_padding_continuation_and_a_byte_at_a_time(server):

@@ -9,7 +9,7 @@ from typing import TypeVar
 from packwell.errors import Error, InvalidParameter, NotFound, Overloaded, TooLarge, Unavailable
 from packwell.server.access import Role
 from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
-from packwell.server.grpc import hpack, methods
+from packwell.server.grpc import header_blocks, methods
 from packwell.server.grpc.methods import METHODS, Answer, Method
 from packwell.server.grpc.request import GrpcRequest
 from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Status, Stream
@@ -40,7 +40,7 @@ _PIPELINED = 4  # requests of one stream that are served at once
 async def serve(service: InferenceService, stream: Stream) -> None:
     """Serve a call to its end."""
     if (headers := stream.headers) is None:
-        limit = hpack.MOST_HEADER_BYTES
+        limit = header_blocks.MOST_HEADER_BYTES
         stream.finish(Status.RESOURCE_EXHAUSTED, f"the metadata is past the limit of {limit} bytes")
     elif not headers.get("content-type", "").startswith("application/grpc"):
         stream.finish(Status.INVALID_ARGUMENT, "the content-type must be application/grpc")

@@ -8,7 +8,7 @@ from typing import Any
 
 from packwell.server.byte_account import ByteAccount
 from packwell.server.connections import Progress, make_room
-from packwell.server.grpc import frames, hpack
+from packwell.server.grpc import frames, header_blocks
 from packwell.server.grpc.frames import ErrorCode, FrameWriter, ProtocolError
 from packwell.server.grpc.stream import RECEIVE_WINDOW, Stream
 from packwell.server.settings import Settings
@@ -16,7 +16,9 @@ from packwell.server.settings import Settings
 MOST_STREAMS = 256  # on one connection. A client holds further calls back.
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _LARGEST_FRAME = 1 << 16
-_MOST_BLOCK_BYTES = 2 * hpack.MOST_HEADER_BYTES  # Somewhat too many headers fail only their call.
+_MOST_BLOCK_BYTES = (
+    2 * header_blocks.MOST_HEADER_BYTES
+)  # Somewhat too many headers fail only their call.
 _FRAMES_PER_TURN = 256  # Then the event loop's other work comes first.
 _HEADER_BYTES_PER_FRAME = 64  # Decoding so many takes about as long as one frame.
 _MOST_UNSENT_BYTES = 1 << 19  # Past this, a client that does not read is not read either.
@@ -25,7 +27,7 @@ _OUR_SETTINGS = {
     frames.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
     frames.INITIAL_WINDOW_SIZE: RECEIVE_WINDOW,
     frames.MAX_FRAME_SIZE: _LARGEST_FRAME,
-    frames.MAX_HEADER_LIST_SIZE: hpack.MOST_HEADER_BYTES,
+    frames.MAX_HEADER_LIST_SIZE: header_blocks.MOST_HEADER_BYTES,
 }
 
 
@@ -46,7 +48,7 @@ class Http2Connection(asyncio.Protocol):
         self._settings, self._account, self._serve = settings, account, serve
         self._connections, self._most_connections = connections, most_connections
         self._streams: dict[int, Stream] = {}
-        self._decoder = hpack.Decoder()
+        self._decoder = header_blocks.Decoder()
         self._unread, self._has_preface = b"", False
         self._block: tuple[int, int, bytes] | None = None  # headers that await a CONTINUATION
         self._last_stream_id = self._received = self._frames_this_turn = 0
@@ -132,7 +134,7 @@ class Http2Connection(asyncio.Protocol):
                 self._read_preface()
             if self._has_preface:
                 self._unread = self._unread[self._read_whole_frames() :]
-        except hpack.HeaderError as error:
+        except header_blocks.HeaderError as error:
             self._fail(ErrorCode.COMPRESSION_ERROR, str(error))
         except ProtocolError as error:
             self._fail(error.code, str(error))

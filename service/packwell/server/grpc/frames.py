@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from packwell.server.connections import Progress
-from packwell.server.grpc import hpack
+from packwell.server.grpc import header_blocks
 
 HEAD = struct.Struct(">IBI")
 """A frame's length and kind in one word, its flags, and its stream."""
@@ -81,7 +81,7 @@ class FrameWriter:
         self.window, self.frame_bytes = DEFAULT_WINDOW, DEFAULT_FRAME_BYTES
         self.is_open, self.is_full = True, False
         self.written, self.progress = 0, Progress()
-        self._block_prefix = hpack.NO_TABLE
+        self._block_prefix = header_blocks.NO_TABLE
         self._senders: dict[Callable[[], None], None] = {}
 
     def frame(self, kind: int, flags: int, stream_id: int, payload: bytes | memoryview) -> None:

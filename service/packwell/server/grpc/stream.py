@@ -13,7 +13,7 @@ from urllib.parse import quote
 from packwell.errors import Error, InvalidParameter, Overloaded, Unavailable
 from packwell.server.connections import Progress
 from packwell.server.context import ClientLeft
-from packwell.server.grpc import frames, hpack
+from packwell.server.grpc import frames, header_blocks
 from packwell.server.grpc.frames import ErrorCode, FrameWriter, ProtocolError
 from packwell.server.receive_buffer import ReceiveBuffer
 from packwell.wire.documents import Reserve, uncounted
@@ -30,7 +30,7 @@ _SHORT_MESSAGE = (
 _PIECE_BYTES = 1 << 18  # what a stream writes in one turn
 _TIMEOUT = re.compile(r"([0-9]{1,8})([HMSmun])")
 _SECONDS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
-_ANSWER_HEADERS = hpack.encode(
+_ANSWER_HEADERS = header_blocks.encode(
     [
         (":status", "200"),
         ("content-type", "application/grpc"),
@@ -197,10 +197,10 @@ class Stream:
 
     # Writing
 
-    def start_answer(self, metadata: Sequence[hpack.Header] = ()) -> None:
+    def start_answer(self, metadata: Sequence[header_blocks.Header] = ()) -> None:
         if not (self._has_answered or self.is_closed):
             self._has_answered = True
-            self._writer.headers(self.id, _ANSWER_HEADERS + hpack.encode(metadata))
+            self._writer.headers(self.id, _ANSWER_HEADERS + header_blocks.encode(metadata))
 
     async def send(self, chunks: Sequence[Chunk]) -> None:
         """Send one message. When it returns, only copies of the last bytes are still held."""
@@ -215,7 +215,7 @@ class Stream:
             self._sending = None
 
     def finish(
-        self, status: Status, details: str = "", trailers: Sequence[hpack.Header] = ()
+        self, status: Status, details: str = "", trailers: Sequence[header_blocks.Header] = ()
     ) -> None:
         """End the call with a status, unless it has ended."""
         if self.is_closed:
@@ -224,7 +224,7 @@ class Stream:
         if details:
             fields.append(("grpc-message", quote(details, safe=" !\"#$&'()*+,/:;<=>?@[]^`{|}")))
         head = b"" if self._has_answered else _ANSWER_HEADERS
-        self._writer.headers(self.id, head + hpack.encode(fields), is_last=True)
+        self._writer.headers(self.id, head + header_blocks.encode(fields), is_last=True)
         if not self._has_ended:  # This tells the client to stop sending.
             self._writer.reset(self.id, ErrorCode.NO_ERROR)
         self.close()
