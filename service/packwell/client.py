@@ -1,7 +1,7 @@
 """`pw.Client`: the HTTP API on NumPy arrays. It imports only `wire`, so it loads quickly."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -163,16 +163,27 @@ class Client:
         *,
         base: str | None = None,
         base_version: int | None = None,
+        ignore_modules: Collection[str] = (),
         version: int | Literal["next"] | None = None,
         cache: str | None = None,
         create_only: bool = False,
     ) -> Json:
-        """Serve a LoRA adapter as PEFT saved it, on a model that the server has."""
+        """Serve a LoRA adapter as PEFT saved it, on a model that the server has.
+
+        The base must have all of its modules, but for the `ignore_modules`.
+        """
+        ignored = ",".join(adapter_files.module_names(ignore_modules)) or None
         files = zip(adapter_files.FILES, adapter_files.read_adapter(Path(folder)), strict=True)
         response = self._send(
             "PUT",
             _path("models", name),
-            params=_given(base=base, base_version=base_version, cache=cache, version=version),
+            params=_given(
+                base=base,
+                base_version=base_version,
+                ignore_modules=ignored,
+                cache=cache,
+                version=version,
+            ),
             headers=_CREATE_ONLY[create_only],
             files={file: (file, content) for file, content in files},
         )
@@ -203,8 +214,14 @@ class Client:
     def delete_model(self, name: str, version: int | None = None) -> None:
         self._send("DELETE", _path("models", name), params=_given(version=version))
 
-    def load(self, name: str) -> None:
-        self._send("POST", f"/v2/repository/models/{_quote(name)}/load")
+    def load(self, name: str, *, ignore_modules: Collection[str] | None = None) -> None:
+        """Serve a name again. With `ignore_modules`, its adapters ignore those from now on."""
+        path = f"/v2/repository/models/{_quote(name)}/load"
+        if ignore_modules is None:
+            self._send("POST", path)
+        else:
+            ignored = ",".join(adapter_files.module_names(ignore_modules))
+            self._send("POST", path, json={"parameters": {"ignore_modules": ignored}})
 
     def unload(self, name: str) -> None:
         """Stop serving a model or an operator, and keep its registration."""

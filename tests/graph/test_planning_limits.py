@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import packwell as pw
 from packwell.operators.process import planned_runs
@@ -104,3 +105,13 @@ def test_what_the_plans_of_many_regions_keep_counts_together():
     pw.Model(costly.folding_regions(2)).run(feeds, budget=budget)
     with pytest.raises(pw.TooLarge, match="bytes"):
         pw.Model(costly.folding_regions(30)).run(feeds, budget=budget)
+
+
+def test_a_run_that_may_not_plan_imports_nothing(monkeypatch):
+    net = Net()
+    proto = net.proto(net.Add(net.input(np.float32([1]), "x"), np.float32([2])))
+    proto.graph.input.append(helper.make_tensor_value_info("c0", TensorProto.FLOAT, [1]))
+    model = pw.Model(proto.SerializeToString())
+    monkeypatch.delattr("packwell.graph.Blueprint.from_onnx")
+    with pytest.raises(pw.TooLarge, match="plans"):
+        model.run({"x": np.float32([1]), "c0": np.float32([5])}, budget=pw.Budget(plans=0))

@@ -4,6 +4,7 @@ import asyncio
 import io
 import socket
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -16,9 +17,10 @@ from packwell.server.inference import Executor, InferenceRequest, OutputOptions
 from packwell.server.inference_service import InferenceService
 from packwell.wire import tensors
 from tests.graph import costly
-from tests.graph.models import Net
+from tests.graph.models import Net, noise
 from tests.server.costly_clients import http_request, json_request, loop_feeds
 from tests.server.grpc.support import stub_of
+from tests.server.samples import npy
 from tests.server.test_scheduling import wait_for_load
 from tests.support.server import Server, wait_until
 
@@ -74,6 +76,49 @@ def test_a_run_ends_when_its_grpc_call_is_cancelled(server, in_stream):
         wait_for_load(server, 1, 0)
         call.cancel()
         wait_until_idle(server)
+
+
+def test_an_operators_run_ends_when_its_client_leaves(server):
+    weights, x = np.ones((1, 700, 700, 1), np.float32), np.ones((1, 2000, 2000, 1), np.float32)
+    server.client.create_operator("wide", "convolution2d", weights, padding=699)
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(http_request("wide", npy(x)))
+        wait_for_load(server, 1, 0)
+    wait_until_idle(server)
+
+
+def loop_of_products(seed):
+    net = Net()
+    weights = net.constant(noise(512, 512, seed=seed))
+    turns, x = net.input(np.int64(0), "turns"), net.input(noise(1, 512), "x")
+    body = net.body([*costly.TURN, ("f4", 2)], lambda _, go, x: [go, net.MatMul(x, weights)])
+    return net.file(net.Loop(turns, "", x, body=body))
+
+
+def test_requests_that_wait_for_room_leave_their_threads_to_loaded_models(tmp_path):
+    def send(name, turns):
+        connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        feeds = {"turns": np.array(turns), "x": np.zeros((1, 512), np.float32)}
+        connection.sendall(http_request(name, json_request(**feeds)))
+        return connection
+
+    flags = "--max-loop-iterations", 10**12, "--max-multiply-adds", 10**18, "--drain-timeout", 1
+    flags += "--threads", 2, "--memory-budget", 3 << 19
+    cold = [f"cold{number}" for number in range(8)]
+    with Server(tmp_path, *flags) as server, ExitStack() as stack:
+        for seed, name in enumerate(["running", *cold]):
+            server.client.push_model(name, loop_of_products(seed))
+        server.client.push_model("small", costly.counting_loop())
+        server.client.infer("small", loop_feeds(3))
+        running = send("running", 10**11)
+        wait_for_load(server, 1, 0)
+        waiting = [send(name, 1) for name in cold]
+        wait_until(lambda: server.metric("packwell_loaded_models") == 3, "the first waiter", 20)
+        wait_for_load(server, 1, 0)  # All of them have started, and none counts as running.
+        (y,) = server.client.infer("small", loop_feeds(3)).values()
+        assert y.tolist() == [3]
+        running.close()
+        assert {connection.recv(12) for connection in waiting} == {b"HTTP/1.1 200"}
 
 
 @pytest.fixture

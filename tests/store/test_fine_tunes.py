@@ -167,6 +167,8 @@ def test_an_adapter_pins_its_base(store, tmp_path, imports):
     }
     store.put_model("encoder", PLAIN["words"].content)
     check(store, "tenant", merged)
+    with pytest.raises(pw.InvalidState, match="no ONNX file holds both: use the adapter's folder"):
+        store.onnx_file("tenant")
     for name in ("first", "encoder"):
         store.delete(name)
     store.caches.finalize("default", "hard")

@@ -38,13 +38,21 @@ def _new_version(text: str) -> int | str:
 @option("--version", type=_new_version, metavar="N|next", help="By default, the highest.")
 @option("--create-only", is_flag=True, help="Fail rather than replace a version.")
 @option("--base", help="An adapter's base; by default, the model that it names.")
-@option("--base-version", type=click.IntRange(1), help="By default, the highest.")
+@option("--base-version", type=click.IntRange(1), help="By default, the one that is served.")
+@option(
+    "--ignore-module",
+    "ignore_modules",
+    multiple=True,
+    metavar="NAME",
+    help="An adapter's module that the base need not have whole. It may be repeated.",
+)
 @_server_options
 def push(
     name: str,
     file: Path,
     base: str | None,
     base_version: int | None,
+    ignore_modules: tuple[str, ...],
     url: str,
     token: str | None,
     as_json: bool,
@@ -53,9 +61,17 @@ def push(
     """Upload an ONNX model with its external data, or the folder of a LoRA adapter."""
     with pw.Client(url, token) as client:
         if file.is_dir():
-            model = client.push_adapter(name, file, base=base, base_version=base_version, **options)
-        elif base or base_version:
-            raise pw.InvalidParameter(f"a base is for an adapter's folder, and {file} is a file")
+            model = client.push_adapter(
+                name,
+                file,
+                base=base,
+                base_version=base_version,
+                ignore_modules=ignore_modules,
+                **options,
+            )
+        elif base or base_version or ignore_modules:
+            given = "--ignore-module" if ignore_modules else "a base"
+            raise pw.InvalidParameter(f"{given} is for an adapter's folder, and {file} is a file")
         else:
             from packwell.graph import inline_external_data
 

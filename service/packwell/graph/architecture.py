@@ -8,6 +8,7 @@ from packwell.graph.lowering.precompilation import precompile
 from packwell.graph.plan import GraphRunner, rare_nodes
 from packwell.graph.serialization import digest_of
 from packwell.operators import ThreadPool
+from packwell.operators.budget import Meter
 from packwell.operators.plan_cache import PlanCache
 from packwell_kernels.runtime import direct_call
 from packwell_kernels.targets import Target
@@ -52,8 +53,9 @@ class Architecture:
         )
         precompile(nodes, self.target, pool)
 
-    def runner_for(self, outputs: tuple[str, ...]) -> GraphRunner:
+    def runner_for(self, outputs: tuple[str, ...], meter: Meter) -> GraphRunner:
         def build() -> GraphRunner:
+            meter.charge_plan()
             ports = [self.graph.outputs[self.output_names.index(name)] for name in outputs]
             graph = Graph(self.graph.inputs, ports, self.graph.nodes)
             graph.prune()

@@ -17,6 +17,7 @@ from packwell.graph.plan import ArenaPool, Plan, RunState
 from packwell.graph.serialization import Blueprint
 from packwell.graph.template import Template
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
+from packwell.operators.budget import Meter
 from packwell.operators.plan_cache import PlanCache
 from packwell.operators.process import planned_runs
 
@@ -68,10 +69,11 @@ class Model:
         budget: Budget | None = None,
     ) -> dict[str, np.ndarray]:
         """Compute the named outputs, or all. Tensors are in the model's own layout."""
-        if self.defaults and (model := self._overridden_by(inputs)) is not self:
+        state = self._new_run(budget or _NO_LIMIT)
+        if self.defaults and (model := self._overridden_by(inputs, state)) is not self:
             return model.run(inputs, outputs, budget=budget)
         arrays, names = self._checked(inputs), self._output_names(outputs)
-        runner, state = self._architecture.runner_for(names), self._new_run(budget or _NO_LIMIT)
+        runner = self._architecture.runner_for(names, state)
         try:
             return dict(zip(names, runner.run_for_caller(arrays, state), strict=True))
         finally:
@@ -83,7 +85,7 @@ class Model:
 
         A model whose sizes or branches depend on its data has no one plan, and is run instead.
         """
-        if self.defaults and (model := self._overridden_by(inputs)) is not self:
+        if self.defaults and (model := self._overridden_by(inputs, Meter(_NO_LIMIT))) is not self:
             return model.plan(inputs)
         if not (region := self._architecture.runner.only_region):
             self.run(inputs)
@@ -110,10 +112,11 @@ class Model:
     def _overrides(self) -> PlanCache["Model"]:
         return PlanCache(_KEPT_OVERRIDES)
 
-    def _overridden_by(self, inputs: Mapping[str, np.ndarray]) -> "Model":
+    def _overridden_by(self, inputs: Mapping[str, np.ndarray], meter: Meter) -> "Model":
         """The model in which the defaults that `inputs` name are inputs. It makes no look-up."""
 
         def build() -> Model:
+            meter.charge_plan()
             onnx_file, adapter = self._origin
             if onnx_file is None:
                 raise InvalidState(f"the input {names[0]!r} needs the model's ONNX file")

@@ -15,6 +15,7 @@ _REMEMBERED_MODELS = 4096
 _UNKNOWN_NS = 5_000_000  # what a model's first run is expected to take
 _LONG_NS = 10_000_000  # A shorter run is waited for: it is about one slice of the kernel's.
 _MUCH_SHORTER = 8
+_MOST_BLOCKED = 256  # Each keeps a thread.
 _LONGEST_ANTICIPATION_NS = 5_000_000
 
 
@@ -22,6 +23,7 @@ _LONGEST_ANTICIPATION_NS = 5_000_000
 class _Account:
     waiting: list["Job"] = field(default_factory=list)
     running: int = 0
+    blocked: int = 0
     charged_ns: float = 0
     ns_per_byte: float = 0
 
@@ -51,6 +53,8 @@ class FairQueue:
         self._virtual_time = 0.0
         self._anticipated = _Account(), 0  # the last to fall idle, and until when it may be back
         self.running: list[Job] = []
+        self.blocked: set[Job] = set()
+        """The jobs that have started and now wait for memory. They leave their places to others."""
         self.waiting = 0
 
     def has_waiting(self, model: str) -> bool:
@@ -97,7 +101,7 @@ class FairQueue:
     def start_next(self, now: int) -> Job | None:
         for account in sorted(self._backlog.values(), key=attrgetter("charged_ns")):
             job = account.waiting[0]
-            if self._must_leave_a_thread(account, now):
+            if account.blocked or self._must_leave_a_thread(account, now):
                 continue
             if len(self.running) < self._threads or self._may_overtake(job, now):
                 self.remove(job)
@@ -109,7 +113,23 @@ class FairQueue:
                 return job
         return None
 
+    def block(self, job: Job) -> None:
+        """Let another model's job start in place of this one, unless too many are blocked."""
+        if job not in self.blocked and len(self.blocked) < _MOST_BLOCKED:
+            self.running.remove(job)
+            self.blocked.add(job)
+            job.account.blocked += 1
+
+    def unblock(self, job: Job, now: int) -> None:
+        """Count a job as running again. Its model is not charged for the time that it waited."""
+        if job in self.blocked:
+            self.blocked.remove(job)
+            self.running.append(job)
+            job.account.blocked -= 1
+            job.started_ns = now
+
     def finish(self, job: Job, now: int) -> None:
+        self.unblock(job, now)
         account, took = job.account, now - job.started_ns
         self.running.remove(job)
         account.running -= 1

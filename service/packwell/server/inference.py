@@ -107,19 +107,20 @@ class Executor:
     def run(
         self, served: Served, request: InferenceRequest, budget: Budget | None = None
     ) -> InferenceResponse:
-        """A model may be held to a smaller `budget`."""
-        record, runner = served.registration, served.runner
+        """Run under `budget`, or by default under the worker's."""
+        record, runner, budget = served.registration, served.runner, budget or self._budget
         defaults = () if isinstance(runner, Operator) else runner.defaults
         _check_inputs(record, request.inputs, record.inputs, defaults)
         wanted = _checked_outputs(record, request.outputs)
         if isinstance(runner, Operator):
             arrays = [request.inputs[spec.name] for spec in record.inputs]
-            result = self._plan(served, arrays[0].shape, request.parameters).run(*arrays)
+            plan = self._plan(served, arrays[0].shape, request.parameters, budget)
+            result = plan.run(*arrays, budget=budget)
             results = result if isinstance(result, tuple) else (result,)
             made = {spec.name: array for spec, array in zip(record.outputs, results, strict=True)}
         else:
             given = _with_scalars((*record.inputs, *defaults), model_inputs(record, request.inputs))
-            made = runner.run(given, list(wanted), budget=budget or self._budget)
+            made = runner.run(given, list(wanted), budget=budget)
             made = answered_outputs(record, made)
         return InferenceResponse(record, self._classified(record, made, wanted))
 
@@ -129,9 +130,11 @@ class Executor:
         """Plan an operator for the shape of its first input, and keep the plan."""
         record = served.registration
         _check_inputs(record, inputs, record.inputs[:1])
-        return self._plan(served, inputs[record.inputs[0].name].shape, parameters)
+        return self._plan(served, inputs[record.inputs[0].name].shape, parameters, self._budget)
 
-    def _plan(self, served: Served, shape: tuple[int, ...], parameters: Mapping[str, Any]) -> Plan:
+    def _plan(
+        self, served: Served, shape: tuple[int, ...], parameters: Mapping[str, Any], budget: Budget
+    ) -> Plan:
         operator = served.runner
         assert isinstance(operator, Operator)
         options = operator_options(parameters)
@@ -142,7 +145,7 @@ class Executor:
             )
 
         def build() -> Plan:
-            return operator.setup(shape, pool=self.pool, budget=self._budget, **options)
+            return operator.setup(shape, pool=self.pool, budget=budget, **options)
 
         return self._plans.get(served, (shape, dumps(options) if options else b""), build)
 

@@ -41,8 +41,9 @@ from packwell.server.settings import Settings
 from packwell.server.signature import is_batched
 from packwell.server.tracing import Tracer
 from packwell.store import Registered, Registration, Served, Store, check_name
+from packwell.store.loaded_models import LoadWaits
 from packwell.store.memory_budget import MemoryBudget
-from packwell.store.records import NewVersion, choose_version
+from packwell.store.records import NewVersion
 from packwell.store.registrar import Destination
 from packwell.wire.tensors import Layout
 
@@ -219,7 +220,9 @@ class InferenceService:
 
     @_queued(Role.RUN)
     def set_up(self, name: str, inputs: Mapping[str, Layout], options: Mapping[str, Any]) -> Plan:
-        with self._models.running(name, None, self.metrics.load_wait, True) as served:
+        with self._models.running(
+            name, None, LoadWaits(ended=self.metrics.load_wait), True
+        ) as served:
             return self._executor.set_up(served, inputs, options)
 
     async def _infer(
@@ -240,11 +243,14 @@ class InferenceService:
 
         cancellation = Cancellation()
 
+        def lacks_room() -> None:
+            cancellation.check()
+            queue.block_current_job()
+
         def work() -> Result:
-            picked = perf_counter_ns()
-            with self._models.running(
-                name, version, self.metrics.load_wait, only_operator
-            ) as served:
+            picked, waits = perf_counter_ns(), LoadWaits(lacks_room, self.metrics.load_wait)
+            with self._models.running(name, version, waits, only_operator) as served:
+                queue.unblock_current_job()
                 times = queued, picked, perf_counter_ns()
                 try:
                     request = codec.decode(served.registration)
@@ -309,9 +315,10 @@ class InferenceService:
         limit: int | None = None,
     ) -> list[tuple[Registration, Series]]:
         """The counts of all workers: for a page of names, for a name's versions, or for one."""
-        records = self.store.registrations(name=name, after=after, limit=limit)
-        if version is not None:
-            records = [choose_version(records, version)]
+        if name is not None and version is not None:
+            records = [self.store.registration(name, version)]
+        else:
+            records = self.store.registrations(name=name, after=after, limit=limit)
         return [(each, self.metrics.series((each.name, each.version))) for each in records]
 
     @_queued(Role.READ)
@@ -341,7 +348,9 @@ class InferenceService:
 
     @_queued(Role.READ)
     def describe(self, kind: str, name: str, version: int | None = None) -> Description:
-        return Description.of(self.store.registrations(kind, name), version)
+        versions = self.store.registrar.registry.versions(name)
+        highest = versions[-1] if versions else None
+        return Description(self.store.registration(name, version or highest, kind=kind), versions)
 
     @_queued(Role.READ)
     def describe_all(
@@ -407,8 +416,8 @@ class InferenceService:
         return self._described(self.store.put_adapter(name, files, **options))
 
     def _described(self, made: Registered) -> tuple[bool, Description]:
-        versions = self.store.registrar.registry.registrations(made.registration.name)
-        return made.created, Description(made.registration, [each.version for each in versions])
+        versions = self.store.registrar.registry.versions(made.registration.name)
+        return made.created, Description(made.registration, versions)
 
     @_queued(Role.CHANGE)
     def delete(self, kind: str, name: str, version: int | None = None) -> None:

@@ -7,6 +7,7 @@ from packwell.errors import InvalidParameter, TooLarge
 from packwell.store import triton_config
 from packwell.store.model_config import ModelConfig
 from packwell.store.triton_config import GivenConfig, TritonConfig
+from packwell.wire.adapter_files import module_names
 from packwell.wire.documents import brief
 
 MOST_PARAMETERS = 256
@@ -29,7 +30,7 @@ class LoadRequest:
         for key, content in parameters.items():
             if key.startswith("file:") and isinstance(content, bytes):
                 files[key.removeprefix("file:")] = content
-            elif key != "config":
+            elif key not in ("config", "ignore_modules"):
                 raise _unknown(key)
         self.config: GivenConfig | None = None
         if "config" in parameters:
@@ -37,6 +38,13 @@ class LoadRequest:
         elif triton_config.FILE in files:
             self.config = GivenConfig(TritonConfig.from_text(files[triton_config.FILE]), files)
         self.models = self._models_among(files)
+        self.ignore_modules: tuple[str, ...] | None = None
+        if (ignored := parameters.get("ignore_modules")) is not None:
+            if self.models or not isinstance(ignored, str | list):
+                raise InvalidParameter(
+                    "ignore_modules must be a string of names with commas, for a stored adapter"
+                )
+            self.ignore_modules = module_names(ignored)
 
     def checked_config(self, stored: ModelConfig | None) -> ModelConfig | None:
         """Check the configuration. A label file that did not come is that of the `stored` one."""
@@ -69,6 +77,6 @@ class LoadRequest:
 
 def _unknown(key: str) -> InvalidParameter:
     return InvalidParameter(
-        f"the parameter {brief(key)} is unknown or repeats a version; a load takes config, the "
-        "files that this names, and one file:VERSION/model.onnx for each version"
+        f"the parameter {brief(key)} is unknown or repeats a version; a load takes ignore_modules, "
+        "config, the files that this names, and one file:VERSION/model.onnx for each version"
     )

@@ -20,6 +20,7 @@ from packwell.server.logs import event
 from packwell.server.settings import Settings
 from packwell.server.warm_up import warm_up
 from packwell.store import Registration, Scanned, Served, Store, check_name, model_folders
+from packwell.store.loaded_models import LoadWaits
 from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import choose_version
 from packwell.store.repository import FolderAbsent
@@ -112,7 +113,7 @@ class ModelManager:
         self,
         name: str,
         version: int | None,
-        waited: Callable[[int], None],
+        waits: LoadWaits,
         only_operator: bool = False,
     ) -> Iterator[Served]:
         """Keep a model or an operator loaded. At start, first wait for `--models` to be read."""
@@ -120,7 +121,7 @@ class ModelManager:
             self._scanned.wait()
         with ExitStack() as stack:
             try:
-                served = stack.enter_context(self.store.running(name, version, waited))
+                served = stack.enter_context(self.store.running(name, version, waits))
             except NotFound as error:
                 raise self._explained(error, name, version) from None
             if only_operator and served.registration.kind != "operator":
@@ -161,6 +162,8 @@ class ModelManager:
         """Serve a name: from the files that are given, or else after looking in `--models`."""
         check_name(name)
         request = LoadRequest(parameters)
+        if request.ignore_modules is not None:
+            self.store.load(name, ignore_modules=request.ignore_modules)
         if request.models or not self._load_from_folder(name, request):
             self._load_from_store(name, request)
         for record in self.store.registrations(name=name):

@@ -69,7 +69,7 @@ class WorkQueue:
         self._name, self._room, self._report = name, room, report
         self._lock, self._queue = threading.Lock(), FairQueue(threads, room)
         self._started: SimpleQueue[Any] = SimpleQueue()
-        self._threads = 0
+        self._threads, self._current = 0, threading.local()
         self._review: asyncio.TimerHandle | None = None
         self.has_waiting = self._queue.has_waiting
 
@@ -113,6 +113,19 @@ class WorkQueue:
             # keep the request's body until the collector came by.
             del job
 
+    def block_current_job(self) -> None:
+        """Tell the queue that the calling work only waits for now, so that others may start."""
+        if self._current.job not in self._queue.blocked:
+            with self._lock:
+                self._queue.block(self._current.job)
+                self._dispatch()
+
+    def unblock_current_job(self) -> None:
+        if self._current.job in self._queue.blocked:
+            with self._lock:
+                self._queue.unblock(self._current.job, perf_counter_ns())
+                self._dispatch()
+
     def close(self) -> None:
         for _ in range(self._threads):
             self._started.put(None)
@@ -126,7 +139,7 @@ class WorkQueue:
         queue = self._queue
         while job := queue.start_next(perf_counter_ns()):
             self._started.put(job)
-        while self._threads < len(queue.running):
+        while self._threads < len(queue.running) + len(queue.blocked):
             # A daemon, so that a long run cannot hold the process past its drain timeout.
             threading.Thread(target=self._serve, name=f"packwell-{self._name}", daemon=True).start()
             self._threads += 1
@@ -180,8 +193,9 @@ class WorkQueue:
 
     def _serve(self) -> None:
         while job := self._started.get():
+            self._current.job = job
             self._perform(job)
-            del job  # Or an idle thread would keep the last answer in memory.
+            del job, self._current.job  # Or an idle thread would keep the last answer in memory.
 
     def _perform(self, job: _Job) -> None:
         outcome: tuple[Callable[[Any], None], Any]

@@ -1,5 +1,7 @@
 """Finds the base of an adapter that is to be registered, for the store and for `repository`."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from packwell.errors import InvalidParameter, NotFound
@@ -8,7 +10,7 @@ from packwell.store.model_loader import AdapterFiles
 from packwell.store.model_parts import ModelParts
 from packwell.store.records import Registration
 from packwell.store.registrar import Registrar
-from packwell.wire.adapter_files import CONFIG, base_name, read_config
+from packwell.wire.adapter_files import CONFIG, base_name, module_names, read_config
 
 
 class AdapterRequest:
@@ -21,11 +23,13 @@ class AdapterRequest:
         weights: bytes,
         base: str | None = None,
         base_version: int | None = None,
+        ignore_modules: Collection[str] = (),
     ) -> None:
         self._registrar, self._options = registrar, read_config(config)
         self._name, self._version = base or base_name(self._options), base_version
         if not self._name:
             raise InvalidParameter(f"{CONFIG} has no base_model_name_or_path: name the base")
+        self._ignored = module_names(ignore_modules)
         self._weights = Source.of(np.frombuffer(weights, np.uint8))
         registrar.upgrade(self.base())
 
@@ -38,5 +42,5 @@ class AdapterRequest:
             raise NotFound(f"the adapter's base is missing: {error}") from None
 
     def on(self, base: Registration) -> tuple[ModelParts, AdapterFiles]:
-        files = AdapterFiles(self._options, self._weights, base.name, base.version)
+        files = AdapterFiles(self._options, self._weights, base.name, base.version, self._ignored)
         return self._registrar.base_file(base), files

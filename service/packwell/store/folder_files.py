@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from packwell.errors import NotFound
 from packwell.graph import inline_external_data
+from packwell.store import folder_options
 from packwell.store.adapters import AdapterRequest
 from packwell.store.model_folders import check_regular, is_adapter
 from packwell.store.model_loader import AdapterFiles
@@ -36,7 +37,7 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
 
     def adapter() -> Contents:
         base = request.base()
-        stamp = json.dumps(file_stats | {_BASE: [base.name, base.digest]})
+        stamp = json.dumps(file_stats | {_BASE: [base.name, base.digest, options.base_version]})
         return Contents(*request.on(base), stamp, base.cache)
 
     if not is_adapter(path):
@@ -44,8 +45,16 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
         return model
     for name in adapter_files.FILES:
         check_regular(path.parent / name)
-    file_stats = _file_stats(path.parent, adapter_files.FILES)
-    request = AdapterRequest(registrar, *adapter_files.read_adapter(path.parent))
+    names = [*adapter_files.FILES, *folder_options.places(path.parent)]
+    file_stats = _file_stats(path.parent, names)
+    options = folder_options.read_options(path.parent)
+    request = AdapterRequest(
+        registrar,
+        *adapter_files.read_adapter(path.parent),
+        options.base,
+        options.base_version,
+        options.ignore_modules,
+    )
     return adapter
 
 
@@ -63,12 +72,26 @@ def looks_unchanged(registry: Registry, old: Registration | None, path: Path) ->
     """Whether the files' sizes and times, and any base, are as recorded: they need no reading."""
     file_stats = json.loads(old.stamp) if old and old.stamp else {}
     if base := file_stats.pop(_BASE, None):
-        try:
-            if registry.default_version(base[0]).digest != base[1]:
-                return False
-        except NotFound:
+        if not _is_same_base(registry, *base):
             return False
+        # Earlier releases read no options, so their stamps do not say that there were none.
+        file_stats = dict.fromkeys(folder_options.places(path.parent)) | file_stats
     return path.name in file_stats and file_stats == _file_stats(path.parent, file_stats)
+
+
+def is_registered(registrar: Registrar, old: Registration, contents: Contents) -> bool:
+    """Return whether a version was made from these contents.
+
+    Options that name no modules to ignore leave those that a `load` has named.
+    """
+    file, adapter, _, _ = contents
+    if adapter and adapter.ignore_modules:
+        stored = AdapterFiles.stored(
+            registrar.blobs, registrar.registry.definition(old.serial) or {}
+        )
+        if not stored or stored.ignore_modules != adapter.ignore_modules:
+            return False
+    return registrar.is_same(old, file, adapter)
 
 
 def could_bring_back(registrar: Registrar, registration: Registration) -> bool:
@@ -77,6 +100,14 @@ def could_bring_back(registrar: Registrar, registration: Registration) -> bool:
     It would not if its cache is finalized, or if an upload has replaced what the file held.
     """
     return bool(registration.stamp) and registrar.caches.stats(registration.cache).state == "open"
+
+
+def _is_same_base(registry: Registry, name: str, digest: str, version: int | None = None) -> bool:
+    try:
+        base = registry.named(name, None, version)[0] if version else registry.default_version(name)
+    except NotFound:
+        return False
+    return base.digest == digest
 
 
 def _file_stats(folder: Path, names: Iterable[str]) -> dict[str, list[int] | None]:

@@ -27,6 +27,18 @@ class RegistrationRemoved(Exception):
     """The registration was replaced or deleted while it was being restored."""
 
 
+class LoadWaits(NamedTuple):
+    """What a caller wants to be told when a registration is not loaded yet."""
+
+    lacks_room: Callable[[], None] = lambda: None
+    """Is called again and again while runs hold the budget's room. It may raise to give up."""
+    ended: Callable[[int], None] = lambda _: None
+    """Gets the nanoseconds that the wait and the load took."""
+
+
+UNWATCHED = LoadWaits()
+
+
 class _Failure(NamedTuple):
     registration: Registration
     reason: str
@@ -71,18 +83,18 @@ class LoadedModels:
 
     @contextmanager
     def running(
-        self, name: str, version: int | None, waited: Callable[[int], None] = lambda _: None
+        self, name: str, version: int | None, waits: LoadWaits = UNWATCHED
     ) -> Iterator[Served]:
-        """Keep it loaded during the block. If it has to be loaded, `waited` gets the ns."""
+        """Keep a name's version loaded during the block."""
         started, served = time.perf_counter_ns(), self.peek(name, version)
         if served and not self._budget:
             self._mark_used(served)
             yield served
             return
         with ExitStack() as stack:
-            served, had_it = self._find(name, version, stack)
+            served, had_it = self._find(name, version, stack, waits)
             if not had_it:
-                waited(time.perf_counter_ns() - started)
+                waits.ended(time.perf_counter_ns() - started)
             self._mark_used(served)
             yield served
 
@@ -182,14 +194,16 @@ class LoadedModels:
                 self._view[1].pop((served.name, version), None)
         return dropped
 
-    def _find(self, name: str, version: int | None, stack: ExitStack) -> tuple[Served, bool]:
+    def _find(
+        self, name: str, version: int | None, stack: ExitStack, waits: LoadWaits
+    ) -> tuple[Served, bool]:
         """Also tell whether it was loaded already. `stack` gains the budget's hold on it."""
         while True:
             known = self.peek(name, version)
             generation, names = self._view if known else self.synchronize()
             registration = known.registration if known else self._choose(name, version)
             if self._budget:
-                stack.enter_context(self._budget.running(registration))
+                stack.enter_context(self._budget.running(registration, waits.lacks_room))
                 self.drop_evicted()
             had_it = registration.serial in self._served
             if known and had_it:

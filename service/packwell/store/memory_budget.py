@@ -1,7 +1,7 @@
 """The memory budget: which registrations are loaded, in all workers together, and which must go."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -80,9 +80,11 @@ class MemoryBudget:
             )
 
     @contextmanager
-    def running(self, registration: Registration) -> Iterator[None]:
+    def running(
+        self, registration: Registration, lacks_room: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
         """Keep it loaded during the block. If runs hold the room that it needs, wait for them."""
-        run = self._start_run(registration)
+        run = self._start_run(registration, lacks_room)
         try:
             yield
         finally:
@@ -131,7 +133,7 @@ class MemoryBudget:
             row = self._saved.find(cache)
             return self._saved[row][0] if row else 0
 
-    def _start_run(self, registration: Registration) -> _Run:
+    def _start_run(self, registration: Registration, lacks_room: Callable[[], None]) -> _Run:
         since = time.monotonic_ns()
         try:
             while True:
@@ -144,6 +146,7 @@ class MemoryBudget:
                         return _Run(
                             row, registration.serial, self._totals[_EPOCH], self._waiter[_TURN]
                         )
+                lacks_room()
                 time.sleep(_POLL_SECONDS)
         except BaseException:
             with self._lock:

@@ -80,7 +80,7 @@ class ModelLoader:
         self, file: ModelParts, adapter: AdapterFiles | None, entries: EntrySource, limited: bool
     ) -> Built:
         if file.content is None:
-            file = ModelParts.of(self.blobs, file.whole())
+            file = ModelParts.of(self.blobs, file.whole(), limited)
         blueprint = Blueprint.from_onnx(file.whole(), limited=limited)
         definition = {"parts": file.digests, "blueprint": blueprint.to_json(), "importer": IMPORTER}
         built = self._build(definition, self._new_template(blueprint), {}, file, adapter, entries)

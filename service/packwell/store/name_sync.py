@@ -163,7 +163,8 @@ class NameSync:
                 if folder_files.looks_unchanged(registrar.registry, old, path):
                     continue
                 read = folder_files.reader(registrar, path)
-                if registrar.directory.scratch and old and registrar.is_same(old, *read()[:2]):
+                is_read_only = registrar.directory.scratch
+                if is_read_only and old and folder_files.is_registered(registrar, old, read()):
                     continue  # A read-only store cannot note the file's new times.
                 registrar.directory.check_writable()
                 readers[version] = read
@@ -173,10 +174,10 @@ class NameSync:
         registrar, old = self._registrar, change.versions.get(version)
         if folder_files.looks_unchanged(registrar.registry, old, self._files[version]):
             return
-        file, adapter, stamp, cache = read()
+        file, adapter, stamp, cache = contents = read()
         to = Destination(self._name, version, old.cache if old else cache, stamp=stamp)
         registrar.place(to, "model")
-        if old and registrar.is_same(old, file, adapter):
+        if old and folder_files.is_registered(registrar, old, contents):
             change.versions[version] = replace(old, stamp=stamp)
         elif old and not old.from_folder:
             raise InvalidState(

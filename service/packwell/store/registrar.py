@@ -11,7 +11,14 @@ from blake3 import blake3
 
 from packwell.cache import EntrySource, WeightsCache
 from packwell.cache.sessions import DRY_RUN
-from packwell.errors import AlreadyExists, InvalidState, MissingParts, StorageFull, Unavailable
+from packwell.errors import (
+    AlreadyExists,
+    InvalidParameter,
+    InvalidState,
+    MissingParts,
+    StorageFull,
+    Unavailable,
+)
 from packwell.graph import Model
 from packwell.operators import Source
 from packwell.store.blobs import DamagedSource
@@ -178,6 +185,23 @@ class Registrar:
         )
         self._stage(change, to, version, build, identical, digest)
 
+    def ignore_modules(self, change: StagedChange, modules: tuple[str, ...]) -> None:
+        """Build a name's adapters again, as restores, with other modules to ignore."""
+        adapted = [each for each in change.versions.values() if "adapter" in each.parameters]
+        if not adapted:
+            raise InvalidParameter(f"{change.name!r} has no adapter, and so no modules to ignore")
+        for old in adapted:
+            definition = self.definition(old)
+            if old.version > 0 and (adapter := AdapterFiles.stored(self.blobs, definition)):
+                to = Destination(old.name, old.version, old.cache, stamp=old.stamp)
+                file = ModelParts.stored(self.blobs, definition)
+                changed = adapter._replace(ignore_modules=modules)
+                self.stage_model(change, to, old.version, old, file, changed)
+                new = change.versions[old.version]
+                change.versions[old.version] = replace(
+                    new, withheld=old.withheld, digest=old.digest
+                )
+
     def place(self, to: Destination, kind: str) -> tuple[int, Registration | None]:
         """The version that a put makes, and the registration that it replaces."""
         highest = self.registry.highest(to.name)
@@ -258,13 +282,16 @@ class Registrar:
         loader = replace(self.loader, target=target) if target else self.loader
         with self.caches.using(registration.cache) as cache:
             if registration.kind == "model":
-                built = loader.restore(definition, cache.restoring())
+                built = loader.restore(definition, cache.restoring(), self._models_like)
             else:
                 built = restore_operator(definition, self.blobs, cache.restoring(), loader.target)
         try:
             keys = [entry.key for entry in (*built.runner.entries, *built.tables)]
-            if built.sources or keys != [use.key for use in registration.uses]:
+            if built.definition is not definition:
                 registration = self._update_definition(registration, built)
+            elif keys != [use.key for use in registration.uses]:
+                kept = self.registry.tensors(registration.serial)
+                registration = self._update_definition(registration, replace(built, kept=kept))
         finally:
             built.release()
         return Served(registration, built.runner)
@@ -292,11 +319,13 @@ class Registrar:
             return False
         return True
 
-    def _models_like(self, file: ModelParts, change: StagedChange) -> Iterator[Definition]:
+    def _models_like(
+        self, file: ModelParts, change: StagedChange | None = None
+    ) -> Iterator[Definition]:
         step = max(1, len(file.digests) // _PROBED_PARTS)
         serials = self.registry.latest_users(file.digests[::step])
         yield from filter(None, map(self.registry.definition, serials))
-        if change.built:
+        if change and change.built:
             yield next(reversed(change.built.values())).definition
 
     def _update_definition(self, old: Registration, built: Built) -> Registration:
@@ -315,8 +344,6 @@ class Registrar:
             with suppress(StorageFull), self.directory.write_lock():
                 current = self.registry.find(old.name, old.version)
                 if current and current.serial == old.serial:
-                    if not built.sources:
-                        built = replace(built, kept=self.registry.tensors(old.serial))
                     with self.changing(old.name, [old.version]) as change:
                         self._store(change, replace(current, **changes), built)
                     return change.versions[old.version]

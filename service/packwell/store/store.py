@@ -20,7 +20,7 @@ from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
 from packwell.store.catalogue import Catalogue
 from packwell.store.directory import StoreDirectory
-from packwell.store.loaded_models import MOST_MAPPINGS, RegistrationRemoved
+from packwell.store.loaded_models import MOST_MAPPINGS, UNWATCHED, LoadWaits, RegistrationRemoved
 from packwell.store.memory_budget import MemoryBudget
 from packwell.store.model_config import ModelConfig
 from packwell.store.model_loader import ModelLoader
@@ -38,7 +38,7 @@ from packwell.store.records import (
 )
 from packwell.store.registrar import Destination, Registrar
 from packwell.store.triton_config import GivenConfig
-from packwell.wire.adapter_files import read_adapter
+from packwell.wire.adapter_files import module_names, read_adapter
 
 StrPath = str | os.PathLike[str]
 
@@ -92,10 +92,10 @@ class Store:
         return self._loaded.get(name, version)
 
     def running(
-        self, name: str, version: int | None = None, waited: Callable[[int], None] = lambda _: None
+        self, name: str, version: int | None = None, waits: LoadWaits = UNWATCHED
     ) -> AbstractContextManager[Served]:
         """As `get`, and no budget unloads it during the block. Blocks must not be nested."""
-        return self._loaded.running(name, version, waited)
+        return self._loaded.running(name, version, waits)
 
     def registrations(
         self,
@@ -179,19 +179,23 @@ class Store:
         *,
         base: str | None = None,
         base_version: int | None = None,
+        ignore_modules: Collection[str] = (),
         cache: str | None = None,
         version: NewVersion = None,
         create_only: bool = False,
     ) -> Registered:
         """Register a model with an adapter: its folder, or its configuration and its weights.
 
-        By default the base is the one that the adapter names, and the cache is the base's.
+        By default the base is the one that the adapter names, and the cache is the base's. The
+        base must have all of the adapter's modules, but for the `ignore_modules`.
         """
         check_name(name)
         check_version(version)
         self._directory.check_writable()
         files = adapter if isinstance(adapter, tuple) else read_adapter(Path(adapter))
-        request = adapters.AdapterRequest(self.registrar, *files, base, base_version)
+        request = adapters.AdapterRequest(
+            self.registrar, *files, base, base_version, ignore_modules
+        )
         with self._directory.write_lock():
             found = request.base()
             to = Destination(name, version, cache or found.cache, create_only)
@@ -219,8 +223,13 @@ class Store:
             yield file
 
     def onnx_file(self, name: str, version: int | None = None) -> bytes:
-        """Return a model's file, or its base's, byte for byte as it was registered."""
+        """Return a model's file, byte for byte as it was registered."""
         registration = self._registry.named(name, "model", version)[-1]
+        if "adapter" in registration.parameters:
+            raise InvalidState(
+                f"model {registration.label!r} is an adapter on a base, and no ONNX file holds "
+                "both: use the adapter's folder with the base's file, or merge them with PEFT"
+            )
         try:
             return ModelParts.stored(
                 self.registrar.blobs, self.registrar.definition(registration)
@@ -234,16 +243,25 @@ class Store:
             found = self._registry.named(name, kind, version)
             self.registrar.delete(name, [each.version for each in found])
 
-    def load(self, name: str, config: ModelConfig | None = None) -> None:
+    def load(
+        self,
+        name: str,
+        config: ModelConfig | None = None,
+        *,
+        ignore_modules: Collection[str] | None = None,
+    ) -> None:
         """Serve a name's own versions again, and retry any that failed.
 
-        `config` replaces the name's configuration. If it does not hold, nothing changes.
+        `config` replaces the name's configuration, and `ignore_modules` those that its adapters
+        ignore. If either does not hold, nothing changes.
         """
-        with self._directory.write_lock(frees=not config):
+        with self._directory.write_lock(frees=not config and ignore_modules is None):
             self._registry.named(name, "model" if config else None)
             with self.registrar.changing(name) as change:
                 change.end_override()
                 change.withhold(change.versions, Withheld.UNLOADED, False)
+                if ignore_modules is not None:
+                    self.registrar.ignore_modules(change, module_names(ignore_modules))
                 if config:
                     change.configure(config)
                     change.check_config()

@@ -73,8 +73,9 @@ class HttpCodec:
             every = (spec.name for spec in outer_specs(registration, "output"))
             asked = [(name, {}) for name in ([query["output"]] if query.get("output") else every)]
         if self._is_npy and len(asked) != 1:
+            offered = outer_specs(registration, "output")
             raise InvalidParameter(
-                f"{title(registration)} gives {listed(registration.outputs)}, and a .npy file "
+                f"{title(registration)} gives {listed(offered)}, and a .npy file "
                 "holds one array; choose with ?output=NAME"
             )
         binary = _flag(parameters, "binary_data_output", payload.form != "document")
@@ -144,11 +145,11 @@ def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:
 
 
 def _only_input(record: Registration, form: str) -> TensorSpec:
-    if len(record.inputs) != 1:
+    if len(inputs := outer_specs(record, "input")) != 1:
         raise InvalidParameter(
-            f"{title(record)} takes {listed(record.inputs)}; {form} can only be the one input"
+            f"{title(record)} takes {listed(inputs)}; {form} can only be the one input"
         )
-    return record.inputs[0]
+    return inputs[0]
 
 
 def _raw_layout(spec: TensorSpec, record: Registration, size: int) -> tensors.Layout:

@@ -9,9 +9,9 @@ from packwell.wire.documents import dumps
 
 
 async def listing(
-    request: HttpRequest, key: str, rows: Iterable[object], fields: Mapping[str, object]
+    request: HttpRequest, key: str | None, rows: Iterable[object], fields: Mapping[str, object] = {}
 ) -> Response:
-    """Answer with `rows` under `key`, and then `fields`.
+    """Answer with `rows` under `key`, and then `fields`. With no key, answer with a bare list.
 
     FastAPI would encode them all at once on the event loop. Here a thread takes one row at a time,
     so `rows` should be a generator.
@@ -22,6 +22,8 @@ async def listing(
         for row in rows:
             texts.append(text := dumps(row))
             request.reservation.add(len(text))
+        if key is None:
+            return b"[%b]" % b",".join(texts)
         end = b"],%b" % dumps(fields)[1:] if fields else b"]}"
         return b"".join([b"{%b:[" % dumps(key), b",".join(texts), end])
 

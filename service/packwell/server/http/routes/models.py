@@ -67,7 +67,13 @@ async def put_model(
             json_schema_extra=NAME_RULE,
         ),
     ] = None,
-    base_version: Annotated[Version | None, Query(description="By default, the highest.")] = None,
+    base_version: Annotated[
+        Version | None, Query(description="By default, the one that is served.")
+    ] = None,
+    ignore_modules: Annotated[
+        list[str] | None,
+        Query(description="An adapter's modules that the base need not have, with commas."),
+    ] = None,
 ) -> schemas.Model:
     """Upload an ONNX file, or as a form an adapter's two files. No request fails meanwhile.
 
@@ -86,12 +92,14 @@ async def put_model(
             await uploads.receive_adapter(request),
             base=base,
             base_version=base_version,
+            ignore_modules=ignore_modules or (),
             cache=cache,
             version=version,
             create_only=create_only,
         )
-    elif base is not None or base_version:
-        raise InvalidParameter("a base is for an adapter, whose two files come as a multipart form")
+    elif base is not None or base_version or ignore_modules:
+        given = "ignore_modules" if ignore_modules else "a base"
+        raise InvalidParameter(f"{given} is for an adapter, whose files come as a multipart form")
     else:
         with service.store.upload() as file:
             await uploads.receive_into(file, request)

@@ -9,20 +9,23 @@ from fastapi import Response
 from packwell.errors import InvalidParameter
 from packwell.server import protocol
 from packwell.server.access import Role
+from packwell.server.http.listing import listing
 from packwell.server.http.parameters import After, Limit, Name
 from packwell.server.http.request_schemas import IndexRequest, RepositoryRequest
-from packwell.server.http.routing import Routes, Service
+from packwell.server.http.routing import CurrentRequest, Routes, Service
 from packwell.wire.documents import brief
 
 routes = Routes("Model repository", example_name="upsample")
 
 
-@routes.add("POST /v2/repository/index", Role.READ)
+@routes.add("POST /v2/repository/index", Role.READ, response_model=list[protocol.IndexRow])
 async def repository_index(
-    service: Service, body: IndexRequest, limit: Limit = None, after: After = ""
-) -> list[protocol.IndexRow]:
+    request: CurrentRequest, body: IndexRequest, limit: Limit = None, after: After = ""
+) -> Response:
     """Every version of every model and operator, with its state. `after` is a page's last name."""
-    return protocol.index(await service.index(after, limit), body.ready)
+    entries = await request.service.index(after, limit)
+    rows = (row for entry in entries for row in protocol.index([entry], body.ready))
+    return await listing(request, None, rows)
 
 
 @routes.add("POST /v2/repository/models/{name}/unload", Role.CHANGE, response_class=Response)

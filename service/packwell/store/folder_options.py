@@ -1,0 +1,44 @@
+"""Reads the `packwell.json` of a model folder, which holds what `packwell push` has flags for."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AliasChoices, Field
+
+from packwell.errors import InvalidParameter, TooLarge
+from packwell.store.model_folders import check_regular
+from packwell.store.records import MAX_VERSION
+from packwell.wire.documents import Document, loads
+
+FILE = "packwell.json"
+
+_MOST_BYTES = 1 << 20
+
+
+class FolderOptions(Document):
+    """An adapter's base, and its modules that the base need not have."""
+
+    base: str | None = None
+    base_version: Annotated[int, Field(ge=1, le=MAX_VERSION)] | None = None
+    ignore_modules: list[str] | str = Field(
+        default=[], validation_alias=AliasChoices("ignore_modules", "ignore_module")
+    )
+
+
+def places(folder: Path) -> list[str]:
+    """Return where the options of a version's folder may be: in it, or else in its model's."""
+    return [FILE, f"../{FILE}"] if folder.name.isdigit() else [FILE]
+
+
+def read_options(folder: Path) -> FolderOptions:
+    for path in (folder / place for place in places(folder)):
+        if path.is_symlink() or path.exists():
+            check_regular(path)
+            if path.stat().st_size > _MOST_BYTES:
+                raise TooLarge(f"{FILE} is past the limit of {_MOST_BYTES} bytes")
+            try:
+                return loads(path.read_bytes(), FolderOptions)
+            except InvalidParameter as error:
+                known = ", ".join(FolderOptions.model_fields)
+                raise InvalidParameter(f"{FILE}, which may hold {known}: {error}") from error
+    return FolderOptions()
