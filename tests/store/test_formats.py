@@ -14,8 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import packwell as pw
 from packwell.store import Store, pack, registry, verify
 from tests.cache.weights import fingerprint, packed_files
+from tests.graph import costly
 from tests.support.encoder import FEEDS, Encoder, assert_logits
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
@@ -35,8 +37,17 @@ def test_the_current_format_has_a_fixture():
     assert f"format-{len(registry.MIGRATIONS)}" in [fixture.name for fixture in FIXTURES]
 
 
-def test_a_fine_tune_and_an_adapter_of_format_3(path, tmp_path):
-    shutil.copytree(FIXTURES[2] / "store", path)
+def test_a_names_version_policy_of_format_4(path):
+    shutil.copytree(FIXTURES[3] / "store", path)
+    with Store(path) as store:
+        assert store.get("held").version == 1
+        with pytest.raises(pw.NotFound, match="policy"):
+            store.get("held", 2)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES[2:], ids=lambda fixture: fixture.name)
+def test_a_fine_tune_and_an_adapter(fixture, path, tmp_path):
+    shutil.copytree(fixture / "store", path)
     with Store(path) as store:
         for name, model in {
             "tuned": Encoder(head=1),
@@ -59,7 +70,9 @@ def test_an_earlier_store_opens_and_answers(fixture, mode, path):
         expected = np.load(fixture / "outputs.npz")
         for name, actual in answers(store, np.load(fixture / "inputs.npz")).items():
             np.testing.assert_allclose(actual, expected[name], atol=1e-3, err_msg=name)
-        assert [each.label for each in store.registrations() if not each.loaded] == ["unloaded"]
+        assert [
+            each.label for each in store.registrations() if not each.loaded and each.name != "held"
+        ] == ["unloaded"]
         assert {
             name: (stats.state, stats.hits, stats.misses, stats.max_bytes)
             for name, stats in store.caches.all_stats().items()
@@ -104,6 +117,13 @@ def write_fixture(folder):
             store.put_model(name, Encoder(head=head).content, cache="encoders")
         Encoder().adapter(Path(models, "adapter"))
         store.put_adapter("tenant", Path(models, "adapter"))
+        held = Path(models, "repository/held")
+        for version in (1, 2):
+            (held / str(version)).mkdir(parents=True)
+            (held / f"{version}/model.onnx").write_bytes(costly.counting_loop())
+        (held / "config.pbtxt").write_text("version_policy { specific { versions: 1 } }")
+        networks[0].save(held.parent / "net.onnx")
+        store.sync_models(held.parent)
         np.savez(folder / "inputs.npz", **inputs)
         np.savez(folder / "outputs.npz", **answers(store, inputs))
         store.caches.finalize("default", "hard")
