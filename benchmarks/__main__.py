@@ -5,6 +5,7 @@ import sys
 
 PARTS = (
     "layers",
+    "outliers",
     "models",
     "published",
     "transformers",

@@ -5,13 +5,17 @@ and returns a function that sends the input and gives its outcome.
 """
 
 import base64
+import gzip
+import json
 import socket
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import grpc
@@ -23,6 +27,8 @@ from tests.server import costly_clients as clients
 from tests.server.costly_clients import MIB, grpc_status, json_request, loop_feeds
 from tests.server.grpc.raw import INFERENCE, field, varint
 from tests.server.samples import INPUT, npy, scaler
+from tests.store import costly_configs as configs
+from tests.support.encoder import Encoder
 from tests.support.server import Server, wait_until
 
 Send = Callable[[], object]
@@ -94,6 +100,10 @@ def _enlarger(server: Server, answer_mib: int) -> None:
 def _grpc_infer(server: Server, data: bytes, **options: object) -> Send:
     data = field(1, b"m") + data
     return lambda: grpc_status(server, f"{INFERENCE}/ModelInfer", data, **options)[0]
+
+
+def _load(server: Server, body: object) -> Send:
+    return http_request(server, "POST", "/v2/repository/models/m/load", json.dumps(body).encode())
 
 
 def _json_tensor(unit: bytes, count: int, *inner: int) -> bytes:
@@ -179,6 +189,37 @@ def _nested_functions(server: Server) -> Send:
 @costly("A model of 12 folded ranges", request_mib=256)  # what an import may compute
 def _folded_ranges(server: Server) -> Send:
     return http_request(server, "PUT", "/api/v1/models/m", models.folded_ranges())
+
+
+@costly("A model of 16 million empty nodes, gzipped", request_mib=32)
+def _empty_nodes(server: Server) -> Send:
+    content = gzip.compress(models.SWARMS["nodes"](16 * MIB))
+    return http_request(server, "PUT", "/api/v1/models/m", content, **{"content-encoding": "gzip"})
+
+
+@costly("A load with 1,500 warm-ups that name one file")
+def _many_warm_ups(server: Server) -> Send:
+    return _load(server, configs.many_warm_ups())
+
+
+@costly("A warm-up with the dims [0, 2^62]")
+def _absurd_warm_up(server: Server) -> Send:
+    config = configs.warm_up_with(configs.ABSURD_DIMS["empty-and-huge"]).encode()
+    files = {"config.pbtxt": config, "1/model.onnx": scaler(2)}
+    encoded = {f"file:{path}": base64.b64encode(data).decode() for path, data in files.items()}
+    return _load(server, {"parameters": encoded})
+
+
+@costly("An adapter whose rank_pattern backtracks")
+def _backtracking(server: Server) -> Send:
+    def send() -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            Encoder().adapter(Path(folder), rank_pattern={".?" * 40 + "!": 2})
+            files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        return str(server.http.put("/api/v1/models/m", files=files).status_code)
+
+    server.client.push_model("encoder", Encoder().content)
+    return send
 
 
 # Bytes that clients make a worker hold
