@@ -43,7 +43,9 @@ def test_the_curl_calls_of_the_readme(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page",
+    [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))],
+    ids=lambda page: page.name,
 )
 def test_links(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):

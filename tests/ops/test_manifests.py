@@ -117,7 +117,7 @@ def assert_valid(resource):
     ("folder", "image"),
     [
         (DEPLOY / "kubernetes/base", "my-models:v1"),
-        (DEPLOY / "kubernetes/volume", "packwell:0.1.0"),
+        (DEPLOY / "kubernetes/volume", "packwell:0.2.0"),
         (None, "registry.example.com/my-models:v1"),
     ],
 )
