@@ -105,7 +105,9 @@ def transform_output(code: FunctionBuilder, scheme: Scheme, lanes: int, epilogue
     """Transform the sums of a block's tiles, apply the epilogue, and store the outputs."""
     tiles, side = code.record(Tiles[Value], code.arguments[0]), range(scheme.inputs)
     finish, stored = code.record(OutputArguments[Value], code.arguments[1]), epilogue.dtype.stored
-    halfway = code.stack(F32, scheme.inputs * scheme.outputs * lanes, CACHE_LINE)
+    # Only a power of two of lanes moves in one instruction. The sums end in spare rows to read.
+    padded = 1 << (lanes - 1).bit_length()
+    halfway = code.stack(F32, scheme.inputs * scheme.outputs * padded, CACHE_LINE)
 
     def transform(
         row: Value, corner: Value, channel: Value, ys: Sequence[Value], inside: Value
@@ -113,17 +115,17 @@ def transform_output(code: FunctionBuilder, scheme: Scheme, lanes: int, epilogue
         for x in side:
             column = []
             for _ in side:
-                column.append(row.pointer(F32).load(lanes))
+                column.append(row.pointer(F32).load(padded))
                 row += tiles.point_bytes
             for down, value in enumerate(scheme.transform_sums(column)):
-                halfway[(x + down * scheme.inputs) * lanes] = value
+                halfway[(x + down * scheme.inputs) * padded] = value
         scale, bias = (
             (table.pointer(F32) + channel).load(lanes) for table in (finish.scales, finish.biases)
         )
         constant = finish.constants.pointer(F32) + channel
         constants = epilogue.load_constants(constant, finish.constants_pitch, lanes, code.index(0))
         with code.loop(ys[1], start=ys[0]) as y:
-            sums = [(halfway + (y * scheme.inputs + x) * lanes).load(lanes) for x in side]
+            sums = [(halfway + (y * scheme.inputs + x) * padded).load(padded) for x in side]
             line = corner + y * tiles.row_bytes + stored.size * channel
             for across, total in enumerate(scheme.transform_sums(sums)):
                 with code.when((inside & (1 << across)).differs(0)):
@@ -131,7 +133,7 @@ def transform_output(code: FunctionBuilder, scheme: Scheme, lanes: int, epilogue
                     residual = partial(
                         (pixel + finish.residual_distance).pointer(stored).load, lanes
                     )
-                    value = total.multiply_add(scale, bias)
+                    value = total.shuffle(range(lanes)).multiply_add(scale, bias)
                     pixel.pointer(stored).store(epilogue.apply(value, constants, residual))
 
     def within(first: Value, count: Value) -> tuple[Value, Value]:
