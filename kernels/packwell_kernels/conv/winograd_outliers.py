@@ -7,7 +7,7 @@ decide, so a result does not depend on how an image is divided among threads.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
@@ -30,7 +30,6 @@ UNIFORM = 1 << 49  # All its pixels are the same, so one output's sums serve the
 _LARGEST_RATIOS = {"f32": 2.0**10, "f16": 2.0**5}
 # Between these energies no square that matters underflows, and no transformed sum overflows.
 _LEAST_ENERGY, _MOST_ENERGY = 2.0**-100, 2.0**110
-_EXPONENT_BITS, _SMALLEST_NORMAL_BITS = 0x7F800000, 0x00800000
 
 
 class QuickCheck:
@@ -91,8 +90,13 @@ def judge_tile(
     with code.when(is_huge), code.when(_is_uniform(code, scheme, lanes, channels, pixel_at)):
         verdict.value |= UNIFORM
     with code.when(~is_huge):
-        windows, total = _window_energies(code, scheme, lanes, channels, pixel_at)
-        zero, nan = needed & _mask(windows.equals(0)), needed & _mask(windows.is_nan())
+        window_sums = partial(_window_sums, code, scheme, lanes, channels, pixel_at)
+        windows, total = window_sums(lambda x, energy: x.multiply_add(x, energy))
+        zeros = Variable(needed & _mask(windows.equals(0)))
+        with code.when(zeros.value.differs(0)):  # The squares of faint inputs are 0 too.
+            magnitudes, _ = window_sums(lambda x, magnitude: magnitude + abs(x))
+            zeros.value &= _mask(magnitudes.equals(0))
+        zero, nan = zeros.value, needed & _mask(windows.is_nan())
         computed = needed & ~(zero | nan)
         is_safe = _is_safe(windows, total, _LARGEST_RATIOS[dtype.name], _LEAST_ENERGY)
         unsafe = computed & ~_mask(is_safe)
@@ -126,44 +130,35 @@ def _is_uniform(
     return is_alike.value
 
 
-def _window_energies(
+def _window_sums(
     code: FunctionBuilder,
     scheme: Scheme,
     lanes: int,
     channels: Value,
     pixel_at: Callable[[Value, int], Value],
+    accumulate: Callable[[Value, Value], Value],
 ) -> tuple[Value, Value]:
-    """Return the energy of each window, in the order of a mask's bits, and that of the tile."""
-    by_row = code.stack(F32, MASK_SIDE * scheme.inputs)
-    total = Variable(code.constant(F32 * 4, 0))
+    """Sum a term of each input by window, in the order of a mask's bits, and over the tile.
+
+    `accumulate(x, total)` adds the terms of a vector of inputs to a total.
+    """
+    by_row, zero = code.stack(F32, MASK_SIDE * scheme.inputs), code.constant(F32 * lanes, 0)
+    total = Variable(zero)
     with code.loop(scheme.inputs) as y:
-        addresses = [pixel_at(y, x) for x in range(scheme.inputs)]
-        energies = [_four_lanes(each) for each in _energies(code, addresses, channels, lanes)]
-        total.value += _sum(energies)
-        across = [_sum(energies[x : x + scheme.taps]) for x in range(scheme.outputs)]
+        by_pixel = [Variable(zero) for _ in range(scheme.inputs)]
+        with code.vectors(channels, lanes) as channel:
+            for x, each in enumerate(by_pixel):
+                inputs = (pixel_at(y, x).pointer(F32) + channel).load(lanes)
+                each.value = accumulate(inputs, each.value)
+        pixels = [each.value for each in by_pixel]
+        total.value += _sum(pixels)
+        across = [_sum(pixels[x : x + scheme.taps]) for x in range(scheme.outputs)]
         by_row[MASK_SIDE * y] = _lane_sums(across)
     rows = [(by_row + MASK_SIDE * y).load(MASK_SIDE) for y in range(scheme.inputs)]
     windows = [_sum(rows[y : y + scheme.taps]) for y in range(scheme.outputs)]
     a, b, c, d = (windows * MASK_SIDE)[:MASK_SIDE]
-    return a.shuffle(range(8), b).shuffle(range(16), c.shuffle(range(8), d)), _sum(total.value)
-
-
-def _energies(
-    code: FunctionBuilder, pixels: Sequence[Value], channels: Value, lanes: int
-) -> list[Value]:
-    """Sum the squares of each pixel's channels, by lane. Only zeros give 0, however faint."""
-    squares = [Variable(code.constant(F32 * lanes, 0)) for _ in pixels]
-    bits = [Variable(code.constant(U32 * lanes, 0)) for _ in pixels]
-    with code.vectors(channels, lanes) as channel:
-        for address, total, seen in zip(pixels, squares, bits, strict=True):
-            x = (address.pointer(F32) + channel).load(lanes)
-            total.value = x.multiply_add(x, total.value)
-            seen.value |= x.view(U32)
-    floors = ((seen.value & _EXPONENT_BITS).minimum(_SMALLEST_NORMAL_BITS) for seen in bits)
-    return [
-        total.value.view(U32).maximum(floor).view(F32)
-        for total, floor in zip(squares, floors, strict=True)
-    ]
+    in_order = a.shuffle(range(8), b).shuffle(range(16), c.shuffle(range(8), d))
+    return in_order, _sum(_four_lanes(total.value))
 
 
 def _is_safe(windows: Value, total: Value, ratio: float, least: float) -> Value:
