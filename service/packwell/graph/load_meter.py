@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from packwell.errors import TooLarge
-from packwell.graph.ir import Node
 from packwell.operators.budget import Budget, Meter
 
 _NODES = 200_000
@@ -28,8 +27,6 @@ class LoadMeter(Meter):
         self._most_bytes, self._most_elements = _BYTES, _ELEMENTS
         self._weights = self._elements = self._nodes = 0
         self._set_limited(limited)
-        self.conditional_nodes: set[Node] = set()
-        """The nodes of branches and loops. A load may leave their work to a run that needs it."""
 
     def grant(self, file_bytes: int) -> None:
         """Raise the limits for a file that has been read."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.graph.ir import Node
-from packwell.graph.lowering.windows import DATATYPE_OF, Windows, grouped
+from packwell.graph.lowering.windows import DATATYPE_OF, Windows
 from packwell.operators import Quantization, Source
 from packwell.operators.filter_kernels import FilterKernels
 from packwell.operators.packed_filter import CheckedFilter, checked_filter
@@ -110,13 +110,6 @@ def layer_filter(
         weights_zero_points=tuple(weights_zero_points),
         **(_quantization(**quantization) if quantization else {}),
     )
-
-
-def arranged(node: Node, weights: np.ndarray) -> np.ndarray:
-    """The weights of a convolution or a product, as [group, output, height, width, input]."""
-    if node.op.startswith("MatMul"):
-        return (weights if node.attributes.get("transpose_b") else weights.T)[None, :, None, None]
-    return grouped(weights, node.attributes.get("group", 1), node.op == "ConvTranspose")
 
 
 def _quantization(

@@ -18,14 +18,14 @@ from packwell.graph.passes.rank_inference import infer_ranks
 from packwell.graph.passes.row_fusion import fuse_lookups, make_row_maps
 
 
-def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True) -> None:
+def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True, is_body: bool = False) -> None:
     """Run the passes in order. Without `fuse`, only fold constants and make layers."""
-    quantized = fold_constants(graph, meter)
+    quantized = fold_constants(graph, meter, is_body)
     infer_ranks(graph)
     for node in graph.nodes:
         inline_captured_constants(node)
         for body in node.bodies.values():
-            simplify(body, meter, fuse)
+            simplify(body, meter, fuse, is_body=True)
     if fuse:
         fold_normalization(graph, meter)
         fuse_activations(graph)

@@ -19,7 +19,7 @@ from packwell.operators.parameters import error_context
 _FARTHEST_MEAN = 2.0**16
 
 
-def fold_constants(graph: Graph, meter: LoadMeter) -> dict[Value, Node]:
+def fold_constants(graph: Graph, meter: LoadMeter, is_body: bool) -> dict[Value, Node]:
     """Fold nodes of constants. Return the Dequantize node of each dequantized constant.
 
     A node that fails within a branch or a loop stays, so that only a run that reaches it fails.
@@ -35,10 +35,8 @@ def fold_constants(graph: Graph, meter: LoadMeter) -> dict[Value, Node]:
 
     origins, remaining = {}, []
     for node in graph.nodes:
-        for body in node.bodies.values():
-            meter.conditional_nodes.update(body.nodes)
         if folds(node) and all(value.is_constant for value in node.operands):
-            if node in meter.conditional_nodes:
+            if is_body:
                 # With the limits, so that a stored model's next import leaves the same nodes.
                 with suppress(Error), meter.enforcing_limits():
                     fold(node)
