@@ -2,6 +2,7 @@
 
 import json
 import struct
+from functools import partial
 
 import numpy as np
 import onnx
@@ -159,6 +160,41 @@ def test_a_pattern_may_be_any_expression_that_ends_in_time(tmp_path):
     patterns = {r"(.*)*x": 5, r"(?!.*query)(layer\.\d+\.)+(value|key)": 3, "value": 99}
     edit_adapter(tmp_path, setting(alpha_pattern=patterns))
     assert_logits(pw.Model(Encoder().content, adapter=tmp_path).run(FEEDS), merged.logits)
+
+
+@pytest.mark.parametrize(
+    ("tower", "ignored", "is_served"),
+    [
+        ("bert", [], True),
+        ("text_model", [], True),
+        ("model.encoder", [], True),
+        ("vision_model", [], False),
+        ("model.decoder", [], False),
+        ("teacher", ["teacher"], False),
+    ],
+)
+def test_one_towers_adapter_is_not_applied_to_another(tower, ignored, is_served, tmp_path):
+    merged = Encoder().adapter(tmp_path, saved=())
+    edit_adapter(tmp_path, renamed("layer.", f"{tower}.layer."))
+    alone = onnx.load_from_string(Encoder().content)
+    for node in alone.graph.node:
+        node.name = node.name.removeprefix("/model")
+    load = partial(pw.Model, alone.SerializeToString(), adapter=tmp_path, ignore_modules=ignored)
+    if is_served:
+        assert_logits(load().run(FEEDS), merged.logits)
+    else:
+        with pytest.raises(pw.InvalidParameter, match="matches no module"):
+            load()
+
+
+def test_a_saved_module_must_have_all_the_parts_that_the_bases_has(tmp_path):
+    _, file = one_layer(["/head/head.0/Gemm", "/head/head.2/Gemm"], noise(20, 20), transB=1)
+    tensors = {"head.0.weight": noise(20, 20, seed=1), "head.0.bias": noise(20)}
+    save_adapter(tmp_path, {"peft_type": "LORA", "modules_to_save": ["head.0"]}, tensors)
+    assert len(pw.Model(file, adapter=tmp_path).entries) == 2
+    edit_adapter(tmp_path, setting(modules_to_save=["head"]))
+    with pytest.raises(pw.UnsupportedParameter, match=r"'head\.0': .* lacks the base's 'head\.2'"):
+        pw.Model(file, adapter=tmp_path)
 
 
 def test_a_base_with_static_ranges_is_refused(tmp_path):

@@ -170,6 +170,17 @@ HANDWRITTEN = {
         fc=lambda: linear(bias=False),
         block=lambda: Handwritten(lambda m, pair: m.own(pair[1](pair[0])), own=linear()),
     ),
+    "a-shared-block": Family(
+        lambda _: Handwritten(
+            lambda m, x: m.second(m.first(x).tanh()),
+            **dict.fromkeys(["first", "second"], Handwritten(lambda m, x: m.fc(x), fc=linear())),
+        ),
+        inputs=rows,
+    ),
+    "a-cosine-head": handwritten(
+        lambda m, x: m.head(m.fc(x)) / m.head.weight.norm(dim=1), fc=linear, head=linear
+    ),
+    "a-table-of-labels": handwritten(lambda m, x: m.fc(x) @ m.labels.T, fc=linear, labels=table),
     "a-subclass": handwritten(
         lambda m, x: m.scaled(m.fc(x).tanh()), fc=linear, scaled=lambda: ScaledLinear(32, 32)
     ),

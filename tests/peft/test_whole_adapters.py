@@ -40,6 +40,7 @@ def test_the_usual_adapter_is_served(family, tmp_path):
     [
         ("albert", {"target_modules": ["query"], "modules_to_save": ["full_layer_layer_norm"]}),
         ("called-twice", {"target_modules": ["fc"]}),
+        ("a-table-of-labels", {"target_modules": ["fc"]}),
         ("numbered-names", {"target_modules": ["fc"], "modules_to_save": ["fc_1"]}),
         ("an-offset", {"target_modules": ["fc"], "modules_to_save": ["head", "norm"]}),
         ("qwen3", {"target_modules": ["q_proj"], "modules_to_save": ["input_layernorm"]}),
@@ -99,6 +100,8 @@ def test_a_head_has_any_number_of_labels(family, labels, tmp_path):
             [f"{exporter} {step}" for exporter in EXPORTERS for step in STEPS[:2]],
             "fc",
         ),
+        ("a-shared-block", {}, ["dynamo plain"], "first.fc"),
+        ("a-cosine-head", {"modules_to_save": ["head"]}, ["legacy plain", "dynamo plain"], "head"),
         ("a-subclass", {"target_modules": ["scaled"]}, ["legacy plain", "dynamo plain"], "scaled"),
     ],
     ids=str,

@@ -86,12 +86,12 @@ def test_a_name_that_only_loads_have_filled_loses_nothing(server, client, name):
     assert answers(server, name) == [4, 1, 2, 3]
 
 
-def test_a_push_or_a_deletion_meanwhile_is_not_undone(server, client, uploaded):
+def test_a_push_meanwhile_stays_and_a_deletion_takes_only_the_loads_file(server, client, uploaded):
     load(client, uploaded, {1: 6, 2: 7, 3: 8})
     server.client.push_model(uploaded, scaler(9), version=1)
     server.client.delete_model(uploaded, version=2)
     client.load_model(uploaded)
-    assert answers(server, uploaded) == [9, 9, 404, 404]
+    assert answers(server, uploaded) == [2, 9, 2, 404]
 
 
 @pytest.mark.parametrize(

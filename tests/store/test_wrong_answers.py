@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.store import Store
+from packwell.store import Store, verify
 from tests.cache.weights import fingerprint, packed_files
 from tests.graph.models import noise, reference
 from tests.store.samples import source_files
@@ -82,6 +82,15 @@ def test_an_adapter_that_was_applied_in_part_fails_until_its_modules_are_ignored
         assert store.caches.stats(state).state == state
 
 
+@pytest.mark.parametrize("read_only", [False, True])
+def test_verify_names_the_models_that_are_now_refused(path, read_only):
+    shutil.copytree(FIXTURE, path)
+    with Store(path, read_only=read_only) as store:
+        refused = {each.users: each.reason for each in verify(store) if each.kind == "model"}
+    assert refused.keys() == {(f"{state}-partial:1",) for state in STATES}
+    assert all("'encoder.query'" in reason for reason in refused.values())
+
+
 def test_fine_tunes_share_their_new_import(path, monkeypatch):
     shutil.copytree(FIXTURE, path)
     imports, original = [], pw.graph.Blueprint.from_onnx
@@ -129,8 +138,8 @@ def test_a_model_folder_names_the_modules_to_ignore(store, tmp_path):
     assert [sync()["tenant"] for _ in range(2)] == ["added", "unchanged"]
     assert_answer(store, "tenant", ADAPTED)
     store.caches.finalize("default", "hard")
-    options.unlink()
-    (models / "tenant/packwell.json").write_text('{"ignore_modules": "encoder", "base": "other"}')
+    options.write_text('{"ignore_modules": "encoder"}')
+    (models / "tenant/packwell.json").write_text('{"ignore_modules": "none", "base": "other"}')
     assert sync()["tenant"] == "replaced"
     assert_answer(store, "tenant", ADAPTED)
 

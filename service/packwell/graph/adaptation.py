@@ -69,7 +69,7 @@ class Adaptation:
     def __init__(
         self, blueprint: Blueprint, adapter: Adapter, target: Target, pool: ThreadPool
     ) -> None:
-        modules, self._absent = find_modules(adapter, blueprint.origins)
+        modules, self._absent = find_modules(adapter, blueprint.origins, blueprint.inputs)
         editor = _Editor(unpacked := blueprint.unpacked())
         editor.check_task(adapter, modules)
         for name, module in modules.items():
@@ -172,7 +172,8 @@ class _Editor:
             if not numbers or any(self._values[n].dtype.kind != "f" for n in numbers):
                 raise UnsupportedParameter(
                     f"its {part} cannot be replaced: only those of linear layers can, and of "
-                    "normalizations and embeddings in floats, as they were before any optimizer"
+                    "normalizations and embeddings of over 16 floats that the export has kept as "
+                    "they were. Merge the adapter into its base, and export that"
                 )
             for number in numbers:
                 value = self._values[number]

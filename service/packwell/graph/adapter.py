@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.graph.adapter_patterns import CPU_SECONDS, first_matches
-from packwell.graph.module_paths import has_part
+from packwell.graph.module_paths import enclosing_paths, has_part
 from packwell.wire.adapter_files import CONFIG, WEIGHTS, module_names, read_adapter, read_config
 from packwell.wire.documents import brief
 
@@ -51,6 +51,8 @@ class Adapter:
 
     loras: Mapping[str, Lora]
     saved: Mapping[str, Mapping[str, np.ndarray]]  # whole modules: their "weight" and "bias"
+    saved_within: Mapping[str, str]
+    """For each part of a larger module in `modules_to_save`, the path of that module."""
     task: str
     """PEFT's SEQ_CLS or TOKEN_CLS, or empty for any other."""
     ignored: Sequence[str]
@@ -83,7 +85,9 @@ class Adapter:
             name: _lora(name, parts, ranks[name], alphas[name], bool(options.get("use_rslora")))
             for name, parts in factors.items()
         }
-        return cls(loras, saved, _task(options), module_names(ignored))
+        return cls(
+            loras, saved, _saved_within(saved, options), _task(options), module_names(ignored)
+        )
 
     @property
     def modules(self) -> list[str]:
@@ -99,7 +103,9 @@ class Adapter:
         saved = [
             (name, part, x.shape) for name, own in self.saved.items() for part, x in own.items()
         ]
-        return blake3(ascii((loras, saved, self.task, self.ignored)).encode()).hexdigest()
+        return blake3(
+            ascii((loras, saved, self.saved_within, self.task, self.ignored)).encode()
+        ).hexdigest()
 
 
 class AdapterSource(NamedTuple):
@@ -132,6 +138,19 @@ def _check_options(options: Mapping[str, Any]) -> None:
             f"{CONFIG} sets {listed}, which packwell does not support: "
             "merge the adapter into its base, and export that"
         )
+
+
+def _saved_within(modules: Collection[str], options: Mapping[str, Any]) -> dict[str, str]:
+    """PEFT saves the outermost module whose path ends in one of `modules_to_save`."""
+    listed = options.get("modules_to_save")
+    names = listed[:_MOST_PATTERNS] if isinstance(listed, list) else []
+    endings = tuple(name for name in names if isinstance(name, str) and name)
+    return {
+        module: outer
+        for module in modules
+        for outer in enclosing_paths(module)
+        if outer.endswith(endings)
+    }
 
 
 def _task(options: Mapping[str, Any]) -> str:

@@ -1,14 +1,17 @@
 """Finds an adapter's modules in its base, and refuses an adapter that would be applied in part."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from packwell.errors import UnsupportedParameter
 from packwell.graph.adapter import Adapter
-from packwell.graph.module_paths import has_part, match_modules
+from packwell.graph.module_paths import enclosing_paths, has_part, match_modules
 from packwell.graph.origins import ModuleRecord, Origins
+from packwell.operators import TensorSpec
 
+_CROSS_ATTENTION = re.compile("encoder_attn|cross_?attention|cross_attn|EncDecAttention")
 _MOST_REASONS, _MOST_NAMES = 6, 24  # in a message
 
 
@@ -19,16 +22,27 @@ class FoundModules(NamedTuple):
     absent: tuple[str, ...]
 
 
-def find_modules(adapter: Adapter, origins: Origins[int]) -> FoundModules:
+def find_modules(
+    adapter: Adapter, origins: Origins[int], inputs: Sequence[TensorSpec]
+) -> FoundModules:
     """Match the adapter with the base. Every module must be found whole, unless it is ignored."""
     wanted, records = adapter.modules, origins["modules"]
     ignored = set(filter(adapter.ignores, wanted))
-    matched = match_modules(wanted, records, ignored)
+    other_towers = _other_towers(records, inputs)
+
+    def may_lose(prefix: str) -> bool:
+        is_another_towers = not other_towers.isdisjoint(re.split("[._]", prefix))
+        return not is_another_towers and not adapter.ignores(prefix.rstrip("."))
+
+    matched = match_modules(wanted, records, ignored, may_lose)
     paths = {name: path for name, path in matched.items() if _is_same(name, records[path])}
     adapted, problems = set(paths.values()), {}
+    unsaved = _unsaved_neighbours(adapter, paths, records)
     for name in wanted:
         if name in paths:
             problem = _problem(records[paths[name]], name in adapter.saved, adapted, origins)
+            if not problem and name in unsaved:
+                problem = f"the module that it is saved with lacks the base's {unsaved[name]!r}"
         else:
             problem = _absence(name, origins)
         if problem and name not in ignored:
@@ -54,6 +68,36 @@ def refuse_modules(problems: Mapping[str, str]) -> None:
         "optimizer; or merge the adapter into its base, and export that. To serve it although "
         "these modules may keep the base's weights, name them with --ignore-module (ignore_modules)"
     )
+
+
+def _other_towers(paths: Collection[str], inputs: Sequence[TensorSpec]) -> set[str]:
+    """Return the words for the parts of a larger model that this graph cannot be.
+
+    One tower that is exported alone has the same paths as the model's other towers.
+    """
+    kinds = {spec.dtype.kind for spec in inputs}
+    is_decoder = any(_CROSS_ATTENTION.search(path) for path in paths)
+    words = {"encoder" if is_decoder else "decoder"}
+    if "f" not in kinds:
+        words |= {"audio", "image", "speech", "vision", "visual"}
+    if kinds == {"f"}:
+        words.add("text")
+    return words
+
+
+def _unsaved_neighbours(
+    adapter: Adapter, paths: Mapping[str, str], records: Mapping[str, ModuleRecord[int]]
+) -> dict[str, str]:
+    """For each part of a module that is saved whole, return a part that only the base has."""
+    missing, adapted = dict[str, str](), set(paths.values())
+    for path, record in records.items():
+        if path not in adapted and ("layers" in record or record.get("parameters")):
+            missing |= dict.fromkeys(enclosing_paths(path), path)
+    found = {}
+    for name, whole in adapter.saved_within.items():
+        if name in paths and (other := missing.get(paths[name].removesuffix(name[len(whole) :]))):
+            found[name] = other
+    return found
 
 
 def _is_same(name: str, record: ModuleRecord[int]) -> bool:

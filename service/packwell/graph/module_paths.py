@@ -1,20 +1,24 @@
 """Matches an adapter's modules with a graph's, whose paths a wrapper lengthens or shortens."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from packwell.errors import InvalidParameter
 
 
 def match_modules(
-    wanted: Collection[str], present: Collection[str], optional: Collection[str] = ()
+    wanted: Collection[str],
+    present: Collection[str],
+    optional: Collection[str] = (),
+    may_lose: Callable[[str], bool] = lambda _: True,
 ) -> dict[str, str]:
     """Give the graph's path for each of `wanted` that is `present`.
 
     All gain or lose the same prefix: the one that matches most of those that are not `optional`.
     """
     required = [path for path in wanted if path not in optional]
-    if not (votes := _prefix_votes(required, present) or _prefix_votes(wanted, present)):
+    votes = _prefix_votes(required, present, may_lose) or _prefix_votes(wanted, present, may_lose)
+    if not votes:
         raise InvalidParameter(
             f"the adapter matches no module of the base: it has {_example(wanted)}, "
             f"and the base has {_example(present)}"
@@ -34,7 +38,16 @@ def has_part(path: str, name: str) -> bool:
     return f".{name}." in f".{path}."
 
 
-def _prefix_votes(wanted: Collection[str], present: Collection[str]) -> Counter[tuple[str, str]]:
+def enclosing_paths(path: str) -> Iterator[str]:
+    """Yield the paths of the modules round a module, from the innermost on."""
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
+
+
+def _prefix_votes(
+    wanted: Collection[str], present: Collection[str], may_lose: Callable[[str], bool]
+) -> Counter[tuple[str, str]]:
     """Count the paths that match for each prefix that they could lose, or gain."""
     by_suffix = defaultdict(list)
     for path in sorted(present):
@@ -42,7 +55,9 @@ def _prefix_votes(wanted: Collection[str], present: Collection[str]) -> Counter[
             by_suffix[suffix].append(prefix)
     votes = Counter(("", added) for path in wanted for added in by_suffix.get(path, ()))
     cuts = (cut for path in wanted for cut in _cuts(path))
-    votes.update((lost, "") for lost, suffix in cuts if lost and suffix in present)
+    votes.update(
+        (lost, "") for lost, suffix in cuts if lost and suffix in present and may_lose(lost)
+    )
     return votes
 
 

@@ -54,7 +54,7 @@ class ModuleRecord(TypedDict, Generic[V], total=False):
     problem: str
     """Why a change to the module might not give what PyTorch gives."""
     problem_if_saved: str
-    """The same, for a change to its bias."""
+    """The same, for a change that replaces its weight and its bias."""
     namesakes: int
     """Its group among the `namesakes`."""
 

@@ -25,6 +25,10 @@ def parse_text(content: bytes) -> Any:
     from google.protobuf import text_format
 
     _check_size(len(content))
+    if b"\0" in content:
+        raise InvalidParameter(
+            "the configuration holds NUL bytes, as UTF-16 does: save it as UTF-8"
+        )
     text = content.decode("utf-8-sig", "replace")
     _count_tokens(text)
     try:

@@ -31,14 +31,20 @@ def places(folder: Path) -> list[str]:
 
 
 def read_options(folder: Path) -> FolderOptions:
-    for path in (folder / place for place in places(folder)):
+    """Read a version's options. Those that its own file leaves out are its model's."""
+    given: dict[str, object] = {}
+    for path in (folder / place for place in reversed(places(folder))):
         if path.is_symlink() or path.exists():
-            check_regular(path)
-            if path.stat().st_size > _MOST_BYTES:
-                raise TooLarge(f"{FILE} is past the limit of {_MOST_BYTES} bytes")
-            try:
-                return loads(path.read_bytes(), FolderOptions)
-            except InvalidParameter as error:
-                known = ", ".join(FolderOptions.model_fields)
-                raise InvalidParameter(f"{FILE}, which may hold {known}: {error}") from error
-    return FolderOptions()
+            given |= _read(path).model_dump(exclude_unset=True)
+    return FolderOptions.model_validate(given)
+
+
+def _read(path: Path) -> FolderOptions:
+    check_regular(path)
+    if path.stat().st_size > _MOST_BYTES:
+        raise TooLarge(f"{FILE} is past the limit of {_MOST_BYTES} bytes")
+    try:
+        return loads(path.read_bytes(), FolderOptions)
+    except InvalidParameter as error:
+        known = ", ".join(FolderOptions.model_fields)
+        raise InvalidParameter(f"{FILE}, which may hold {known}: {error}") from error

@@ -2,14 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from packwell.cache import CacheStats
 from packwell.cache.weights_cache import INDEX_FILE, check_finalization
-from packwell.errors import Error, InvalidState
+from packwell.errors import Error, InvalidParameter, InvalidState, TooLarge, UnsupportedParameter
 from packwell.graph import Model
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
@@ -28,7 +28,7 @@ class Problem:
 
     cache: str
     kind: str
-    """One of "entry", "source", "record" and "index"."""
+    """One of "entry", "source", "record" and "index", or "model" for one that is now refused."""
     key: str
     """The entry's key, the source tensor's digest, or the name of the database's file."""
     reason: str
@@ -54,6 +54,7 @@ def verify(
     """
     problems = _verify_records(store)
     for name in store.caches.names() if cache is None else [cache]:
+        problems += _verify_imports(store, name)
         registrations = [each for each in store.registrations() if each.cache == name]
         try:
             problems += _verify_entries(store, name, registrations)
@@ -79,6 +80,17 @@ def _verify_records(store: Store) -> list[Problem]:
         *(problem(each, "damaged", not store.read_only) for each in mended),
         *(problem(each, each.reason, False) for each in lost),
     ]
+
+
+def _verify_imports(store: Store, cache: str) -> Iterator[Problem]:
+    """Import again the models of an older release, and report those that are now refused."""
+    for model in (each for each in store.registrations("model") if each.cache == cache):
+        try:
+            store.registrar.upgrade(model)
+        except (InvalidParameter, TooLarge, UnsupportedParameter) as error:
+            yield Problem(cache, "model", model.digest, str(error), (model.label,), False)
+        except InvalidState:
+            continue  # It is damaged, which the other checks report.
 
 
 def _has_lost_config(registration: Registration) -> bool:

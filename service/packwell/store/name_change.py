@@ -54,6 +54,13 @@ class NameChange:
             self.versions.pop(version, None)
             self._forget_override_of(version)
 
+    def uncover(self, version: int) -> bool:
+        """Drop a `load`'s file in favour of the version that it has set aside, if there is one."""
+        if own := self.versions.get(-version):
+            self._forget_override_of(version)
+            self.versions[version] = replace(own, version=version)
+        return own is not None
+
     def withhold(self, versions: Iterable[int], cause: Withheld, is_withheld: bool = True) -> None:
         for version in list(versions):
             self.versions[version] = self.versions[version].withholding(cause, is_withheld)

@@ -79,7 +79,7 @@ class StagedChange(NameChange):
 class Registrar:
     """Orders the writes to the blob store, the caches and the registry.
 
-    `changing` needs the write lock, and so do the puts and `delete`, which use it.
+    `changing` needs the write lock, and so do the puts, which use it.
     """
 
     def __init__(
@@ -262,11 +262,6 @@ class Registrar:
         self.loaded_models.synchronize()
         for version, built in change.built.items():
             self.loaded_models.add(Served(change.versions[version], built.runner))
-
-    def delete(self, name: str, versions: Collection[int]) -> None:
-        """Delete versions of a name, and the blobs that only they use."""
-        with self.changing(name, versions) as change:
-            change.delete(versions)
 
     def definition(self, registration: Registration) -> Definition:
         definition = self.registry.definition(registration.serial)

@@ -241,7 +241,10 @@ class Store:
         """Delete one version, or all. Runs that are under way finish."""
         with self._directory.write_lock(frees=True):
             found = self._registry.named(name, kind, version)
-            self.registrar.delete(name, [each.version for each in found])
+            with self.registrar.changing(name, [each.version for each in found]) as change:
+                # A version that a `load` has set aside is not listed, so nobody can have meant it.
+                if version is None or not change.uncover(version):
+                    change.delete(each.version for each in found)
 
     def load(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -75,28 +76,57 @@ class ConstantUse:
         return min(Source.of(values).digest, Source.of(values.T).digest)
 
 
+class _Origin(NamedTuple):
+    """The constant that a value comes from, and the name by which the way to it starts."""
+
+    constant: Value
+    written: str
+    is_transposed: bool = False
+    is_changed: bool = False
+    """Whether the graph computes it from that constant and smaller ones, as `weight_norm` does."""
+
+
 def constant_uses(graph: Graph, importer: Importer) -> Iterator[ConstantUse]:
     """Yield the uses of all constants that could be parameters, in the order of the nodes."""
-    derived: dict[Value, tuple[Value, str, bool]] = {}  # the constant, its name, and if transposed
     first_names = {value: name for name, value in reversed(importer.constants.items())}
-    read_name = cache(lambda written: constant_name(written, importer.declared))
+    is_newer_export = any(scope and scope.is_exact for scope in importer.scopes.values())
+    read_name = cache(lambda written: constant_name(written, importer.declared, is_newer_export))
+    of_constants, origins = nodes_of_constants(graph), dict[Value, _Origin]()
+
+    def origin_of(node: Node, value: Value | None) -> _Origin | None:
+        if value and _could_be_parameter(value):
+            return _Origin(value, importer.constant_names.get((node.label, value), ""))
+        return origins.get(value) if value else None
+
     for node in graph.all_nodes():
-        for position, value in enumerate(node.inputs):
-            if value in derived:
-                constant, written, is_transposed = derived[value]
-            elif value and _could_be_parameter(value):
-                constant, is_transposed = value, False
-                written = importer.constant_names.get((node.label, value), "")
-            else:
-                continue
-            if node.op in (*_TRANSPOSITIONS, "Dequantize") or node.function == "cast":
-                if position == 0:
-                    is_transposed ^= node.op in _TRANSPOSITIONS
-                    derived[node.output] = constant, written, is_transposed
-            elif node.op != "Shape":
-                names = read_name(written), read_name(first_names.get(constant, ""))
-                scope = importer.scopes.get(node.label)
-                yield ConstantUse(node, position, constant, *names, scope, is_transposed)
+        found = {n: each for n, v in enumerate(node.inputs) if (each := origin_of(node, v))}
+        if node.op in (*_TRANSPOSITIONS, "Dequantize") or node.function == "cast":
+            if first := found.get(0):
+                is_transposed = first.is_transposed ^ (node.op in _TRANSPOSITIONS)
+                origins[node.output] = first._replace(is_transposed=is_transposed)
+            continue
+        if found and node in of_constants and node.op != "Shape":
+            largest = max(found.values(), key=lambda each: each.constant.size)
+            origins[node.output] = largest._replace(is_changed=True)
+        for position, (constant, written, is_transposed, is_changed) in found.items():
+            names = read_name(written), read_name(first_names.get(constant, ""))
+            if is_changed:
+                names = names[0]._replace(is_computed=True), names[1]
+            scope = importer.scopes.get(node.label)
+            use = ConstantUse(node, position, constant, *names, scope, is_transposed)
+            if node.op != "Shape" and (use.is_product_weights or not is_changed):
+                yield use
+
+
+def nodes_of_constants(graph: Graph) -> set[Node]:
+    """Return the nodes that follow from constants alone, other than through a product."""
+    nodes, made = set[Node](), set[Value]()
+    for node in graph.all_nodes():
+        is_known = all(value.is_constant or value in made for value in node.operands)
+        if is_known and node.op not in PRODUCTS and not node.bodies:
+            nodes.add(node)
+            made.update(node.outputs)
+    return nodes
 
 
 def _could_be_parameter(value: Value) -> bool:

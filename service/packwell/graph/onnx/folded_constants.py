@@ -7,23 +7,17 @@ result is recognised by its name, by being near the module, and by having rows o
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
+from packwell.graph.module_paths import enclosing_paths
 from packwell.graph.onnx.constant_uses import PRODUCTS, ConstantUse
 
 _MOST_VALUES_OF_A_MASK = 3
 _SAMPLE = 4096
 
 _Names = defaultdict[str, dict[int, str]]  # of constants, by a module's path and by a number
-
-
-def enclosing_paths(path: str) -> Iterator[str]:
-    """Yield the paths of the modules round a module, from the innermost on."""
-    while path:
-        path = path.rpartition(".")[0]
-        yield path
 
 
 class FoldedConstants:
@@ -34,6 +28,7 @@ class FoldedConstants:
         self._results_below: _Names = defaultdict(dict)
         self._look_ups_in: _Names = defaultdict(dict)
         self._copies_in: _Names = defaultdict(dict)  # by their sizes
+        self._vectors_in: _Names = defaultdict(dict)
         for use in uses:
             if use.name.is_computed and not use.name.parameters:
                 self._add(use)
@@ -50,6 +45,14 @@ class FoldedConstants:
             found += [self._look_ups_in[each].get(width) for each in (path, *around)]
         return next(filter(None, found), None)
 
+    def computed_from(self, path: str, weight: ConstantUse) -> str | None:
+        """Return the name of a constant that a parent may have computed from a linear weight."""
+        for outer in enclosing_paths(path):
+            copy = self._copies_in[outer].get(weight.constant.size)
+            if name := copy or self._vectors_in[outer].get(weight.width):
+                return name
+        return None
+
     def _add(self, use: ConstantUse) -> None:
         name, shape = use.name.name, use.constant.shape
         reader = use.scope.path if use.scope else ""
@@ -59,6 +62,8 @@ class FoldedConstants:
             return
         if not use.name.may_hide_calls:
             self._look_ups_in[maker][shape[-1]] = name
+            if use.constant.size == max(shape) > 1:
+                self._vectors_in[maker][use.constant.size] = name
             return
         if _is_mask(use):
             return

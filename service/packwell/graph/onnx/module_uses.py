@@ -9,9 +9,17 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.onnx.constant_uses import PRODUCTS, ConstantUse, constant_uses
-from packwell.graph.onnx.folded_constants import FoldedConstants, enclosing_paths
+from packwell.graph.module_paths import enclosing_paths
+from packwell.graph.onnx.constant_uses import (
+    PRODUCTS,
+    ConstantUse,
+    constant_uses,
+    nodes_of_constants,
+)
+from packwell.graph.onnx.folded_constants import FoldedConstants
 from packwell.graph.onnx.importer import Importer
 from packwell.graph.origins import ModuleRecord
 
@@ -54,6 +62,10 @@ class ModuleUses:
             identities = [key for use in biases for key in use.identities] or [f"{path}.bias"]
             if reader := self._other_reader(path, identities, weights[0].width):
                 record["problem_if_saved"] = f"{reader.node.label} reads its bias too"
+            elif weights[0].is_product_weights and (
+                name := self._folded.computed_from(path, weights[0])
+            ):
+                record["problem_if_saved"] = f"the constant {name!r} may come from its weight"
             if full_path := _full_path(path, uses, self.nodes):
                 record["full_path"] = full_path
         groups: list[list[str]] = []
@@ -110,7 +122,11 @@ class ModuleUses:
     @cached_property
     def _foreign_nodes(self) -> dict[str, str | None]:
         """For each path, the label of a node there that a linear layer would not have."""
-        return {path: _foreign_node(nodes) for path, nodes in self.nodes.items()}
+        known = nodes_of_constants(self._graph)
+        return {
+            path: _foreign_node([node for node in nodes if node not in known])
+            for path, nodes in self.nodes.items()
+        }
 
     @cached_property
     def _folded(self) -> FoldedConstants:
@@ -182,23 +198,24 @@ class ModuleUses:
     def _namesakes(self) -> Iterator[tuple[set[str], set[str]]]:
         """Yield groups of paths that may be one module, and those that no parameter's name proves.
 
-        The older exporter writes where a module was called from. So a module that is passed to
-        another has a second path, which ends in the same name.
+        A module has a second path, which ends in the same name, where its parent is shared. In the
+        older exporter's files it also has one where it is passed to another module.
         """
-        groups: dict[Hashable, dict[str, bool]] = defaultdict(dict)
+        groups: dict[Hashable, dict[str, ConstantUse]] = defaultdict(dict)
         for use in self._uses:
-            if not use.scope or use.scope.is_exact or use.role == "bias":
+            if not use.scope or use.role == "bias" or (use.scope.is_exact and not use.role):
                 continue
             path = self._owners.get(use, use.scope.path)
-            last_name = _without_number(path).rpartition(".")[2]
+            last_name = path if use.scope.is_exact else _without_number(path)
             for key in use.identities:
-                groups[key, last_name][path] = _is_named_for(use, path)
+                groups[key, last_name.rpartition(".")[2]][path] = use
             # Only one of two calls may have been quantized, from a copy with another name.
             if use.is_product_weights and self._differs_in_type_from_first_call(use, path):
-                groups[_without_number(path)] |= {path: False, _without_number(path): True}
-        for group in groups.values():
-            if len(group) > 1 and not all(group.values()):
-                yield set(group), {path for path, is_proven in group.items() if not is_proven}
+                first = _without_number(path)
+                groups[first] |= {path: use, first: self._weights_in[first][0]}
+        for group in (each for each in groups.values() if len(each) > 1):
+            if uncertain := {path for path, use in group.items() if not _is_own(use, path)}:
+                yield set(group), uncertain
 
     def _differs_in_type_from_first_call(self, use: ConstantUse, path: str) -> bool:
         first = _without_number(path)
@@ -218,6 +235,14 @@ def _suffixes(name: str) -> list[str]:
 
 def _is_named_for(use: ConstantUse, path: str) -> bool:
     return f".{use.name.name}".endswith(f".{path}.weight")
+
+
+def _is_own(use: ConstantUse, path: str) -> bool:
+    """Return whether a tensor that several paths have is surely the parameter of this one."""
+    if use.scope and use.scope.is_exact:
+        # The newer exporter merges equal tensors under one name, but only untrained ones are equal.
+        return not use.is_product_weights and np.ptp(np.asarray(use.constant.data)) == 0
+    return _is_named_for(use, path)
 
 
 def _is_same_tensor(first: ConstantUse, second: ConstantUse) -> bool:

@@ -13,6 +13,7 @@ _LONGEST_PATH = 500
 _SUFFIX_OF_FUSION = re.compile(r"/MatMulAddFusion$")  # ONNX Runtime's, on the name of a MatMul
 _SUFFIX_OF_QUANTIZATION = re.compile(r"(_Transposed)?_quantized$")
 _OLDER_OUTPUT = re.compile(r"/(.*/)?([A-Za-z]+)[_0-9]*_output_\d+")
+_NEWER_OUTPUT = re.compile(r"[a-z_]+(_\d+)?")  # as `val_7` or `permute`
 
 
 class ModuleScope(NamedTuple):
@@ -51,7 +52,9 @@ def scope_of(node: onnx.NodeProto) -> ModuleScope | None:
     return ModuleScope(_older_path(_SUFFIX_OF_FUSION.sub("", name)), is_exact=False)
 
 
-def constant_name(written: str, declared: dict[str, onnx.ValueInfoProto]) -> ConstantName:
+def constant_name(
+    written: str, declared: dict[str, onnx.ValueInfoProto], is_newer_export: bool
+) -> ConstantName:
     """Read a constant's name, with what the file has `declared` about its tensors."""
     name = _SUFFIX_OF_QUANTIZATION.sub("", written[:_LONGEST_PATH])
     entries = declared[name].metadata_props if name in declared else ()
@@ -65,8 +68,8 @@ def constant_name(written: str, declared: dict[str, onnx.ValueInfoProto]) -> Con
     if output := _OLDER_OUTPUT.fullmatch(name):
         may_hide_calls = output[2] not in ("Constant", "Gather")
         return ConstantName(name, (), True, may_hide_calls, _older_path(name))
-    if _INPUT_KIND not in metadata and re.fullmatch(r"[a-z_]+(_\d+)?", name):
-        return ConstantName(name, is_computed=True, may_hide_calls=True)  # as `val_7` or `permute`
+    if _INPUT_KIND not in metadata and _NEWER_OUTPUT.fullmatch(name) and is_newer_export:
+        return ConstantName(name, is_computed=True, may_hide_calls=True)
     return ConstantName(name)
 
 
