@@ -143,6 +143,13 @@ def _numbers_in_a_parameter(server: Server) -> Send:
     return http_request(server, "POST", _INFER, content)
 
 
+@costly("JSON: an id of 60 MB, with an emoji", request_mib=58)
+def _long_id(server: Server) -> Send:
+    _push_sum(server)
+    content = '{"inputs":[],"id":"%s\N{GRINNING FACE}"}' % ("a" * 60_000_000)
+    return http_request(server, "POST", _INFER, content.encode())
+
+
 @costly("JSON: a tensor of 60 MB", request_mib=58 + 115)
 def _flat_tensor(server: Server) -> Send:
     _push_sum(server)

@@ -129,3 +129,10 @@ def test_many_faults_are_counted_and_not_described():
     text = json.dumps({f"key{number}": 0 for number in range(60_000)}).encode()
     with capped(len(text)) as reserve, pytest.raises(pw.InvalidParameter, match="60001 unknown"):
         loads(text, Request, reserve)
+
+
+@pytest.mark.parametrize("bulk", ['"id":"%s\N{GRINNING FACE}"', '"parameters":{"%s":1}'])
+def test_a_long_text_outside_the_data_is_refused_unparsed(bulk):
+    text = '{"inputs":[],' + bulk % ("a" * 9_000_000) + "}"
+    with pytest.raises(pw.TooLarge, match="besides its inputs' data, the JSON is longer"):
+        loads(text.encode(), Request)

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from packwell.errors import Forbidden, Unauthorized
 from packwell.server.settings import Settings
-from packwell.wire.documents import brief
 
 # A proxy on this host connects by loopback, on behalf of anyone who can reach it.
 _PROXY_HEADERS = frozenset(
@@ -88,8 +87,8 @@ def _check_host(settings: Settings, headers: Mapping[str, str]) -> None:
     for header in ("host", "origin"):
         if header in headers and not _is_allowed(headers[header], settings.allowed_hosts):
             raise Forbidden(
-                f"a request for the {header} {brief(headers[header])} may come from another site's "
-                "page. For a proxy, add its name to --allowed-hosts, or set PACKWELL_TOKEN"
+                f"a request for the {header} {headers[header][:300]!r} may come from another "
+                "site's page. For a proxy, add its name to --allowed-hosts, or set PACKWELL_TOKEN"
             )
     if _is_cross_site(headers):
         raise Forbidden("a request sent by another site's page is forbidden without a token")

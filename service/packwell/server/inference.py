@@ -9,7 +9,10 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.operators import Budget, Operator, Plan, TensorSpec, ThreadPool
+from packwell.operators.budget import Meter
+from packwell.operators.parameters import error_context
 from packwell.operators.plan_cache import PlanCache
+from packwell.server.classification import top_classes
 from packwell.server.scheduling import Urgency
 from packwell.server.signature import answered_outputs, is_batched, model_inputs
 from packwell.store import Registration, Served
@@ -19,7 +22,6 @@ from packwell.wire.tensors import Layout
 
 Encoded_co = TypeVar("Encoded_co", covariant=True)
 
-CLASS_BYTES = 128  # what one class may take as a Python string
 # Request parameters that belong to the protocol or to Triton, and so are never operator options.
 _PROTOCOL_PARAMETERS = {"binary_data_output", "content_type", "output", "priority", "timeout"}
 _PROTOCOL_PREFIXES = ("sequence_", "triton_")
@@ -122,7 +124,7 @@ class Executor:
             given = _with_scalars((*record.inputs, *defaults), model_inputs(record, request.inputs))
             made = runner.run(given, list(wanted), budget=budget)
             made = answered_outputs(record, made)
-        return InferenceResponse(record, self._classified(record, made, wanted))
+        return InferenceResponse(record, _classified(record, made, wanted, budget))
 
     def set_up(
         self, served: Served, inputs: Mapping[str, Layout], parameters: Mapping[str, Any]
@@ -149,24 +151,22 @@ class Executor:
 
         return self._plans.get(served, (shape, dumps(options) if options else b""), build)
 
-    def _classified(
-        self, record: Registration, made: Mapping[str, np.ndarray], wanted: Mapping[str, int]
-    ) -> dict[str, np.ndarray]:
-        outputs, text_bytes = {}, 0
-        for name, classes in wanted.items():
-            array = made[name]
-            if classes:
-                rows = array.shape[:1] if array.ndim > 1 and _has_rows(record, name) else ()
-                array = array.reshape(*rows, math.prod(array.shape[len(rows) :]))
-                classes = min(classes, array.shape[-1])
-                text_bytes += math.prod(rows) * classes * CLASS_BYTES
-                check_text_size(record, text_bytes, self._budget.bytes)
-                order, labels = _ranked(array, classes), record.signature.labels.get(name, ())
-                text_bytes += _label_bytes(order, labels)
-                check_text_size(record, text_bytes, self._budget.bytes)
-                array = _classes_as_text(array, order, labels)
-            outputs[name] = array
+
+def _classified(
+    record: Registration, made: Mapping[str, np.ndarray], wanted: Mapping[str, int], budget: Budget
+) -> dict[str, np.ndarray]:
+    outputs = {name: made[name] for name in wanted}
+    if not any(wanted.values()):
         return outputs
+    meter = Meter(budget)
+    for name, classes in wanted.items():
+        if classes:
+            array, labels = made[name], record.signature.labels.get(name, ())
+            rows = array.shape[:1] if array.ndim > 1 and _has_rows(record, name) else ()
+            scores = array.reshape(*rows, math.prod(array.shape[len(rows) :]))
+            with error_context(f"{title(record)}: the classes of {name!r}"):
+                outputs[name] = top_classes(scores, classes, labels, meter)
+    return outputs
 
 
 def operator_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -242,29 +242,3 @@ def _has_rows(record: Registration, output: str) -> bool:
     if record.config:
         return is_batched(record)
     return any(spec.name == output and spec.shape[:1] == (-1,) for spec in record.outputs)
-
-
-def _ranked(scores: np.ndarray, count: int) -> np.ndarray:
-    """Return the indices of each row's highest scores, the lowest index first among equals."""
-    return np.argsort(-scores if scores.dtype.kind == "f" else ~scores, kind="stable")[..., :count]
-
-
-def _label_bytes(order: np.ndarray, labels: Sequence[str]) -> int:
-    """Return the size of the labels of these classes. One label may be megabytes long."""
-    if not labels:
-        return 0
-    indices, counts = np.unique(order[order < len(labels)], return_counts=True)
-    pairs = zip(indices.tolist(), counts.tolist(), strict=True)
-    return sum(len(labels[index].encode()) * int(count) for index, count in pairs)
-
-
-def _classes_as_text(scores: np.ndarray, order: np.ndarray, labels: Sequence[str]) -> np.ndarray:
-    """Return the scores that `order` picks, as "value:index:label"."""
-    is_float = scores.dtype.kind == "f"
-    best = np.take_along_axis(scores, order, -1)
-    pairs = zip(best.ravel().tolist(), order.ravel().tolist(), strict=True)
-    texts = [
-        ":".join([f"{value:{'f' if is_float else 'd'}}", str(n), *filter(None, labels[n : n + 1])])
-        for value, n in pairs
-    ]
-    return np.array(texts, object).reshape(order.shape)

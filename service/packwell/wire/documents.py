@@ -6,7 +6,7 @@ import reprlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pydantic_core
@@ -23,6 +23,7 @@ Reserve = Callable[[int], None]
 # These bound the time for which the parser holds the GIL. A tensor's long `data` is not counted.
 MAX_VALUES = 1 << 18
 MAX_OBJECTS = 1 << 16
+MAX_BYTES = 1 << 23
 # What each takes once it is parsed and validated, though it may be written in two or three bytes.
 _VALUE_BYTES, _OBJECT_BYTES = 128, 768
 
@@ -36,6 +37,8 @@ class Document(BaseModel):
     """The base of every schema."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
+    holds_files: ClassVar[bool] = False
+    """Whether its strings may be files in base64, for which `MAX_BYTES` would be too little."""
 
 
 AnyDocument = TypeVar("AnyDocument", bound=Document)
@@ -61,7 +64,9 @@ def loads(text: Text, schema: type[AnyDocument], reserve: Reserve = uncounted) -
     if text.startswith(codecs.BOM_UTF8):
         reserve(len(text))
         text = text.removeprefix(codecs.BOM_UTF8)
-    if len(text) > _SHORT_TEXT and (arrays := json_arrays.find(text)):
+    if schema.holds_files:
+        value = parse(text or b"{}", reserve, len(text))
+    elif len(text) > _SHORT_TEXT and (arrays := json_arrays.find(text)):
         value = _parse_around(text, arrays, reserve)
     else:
         value = parse(text or b"{}", reserve)
@@ -70,9 +75,11 @@ def loads(text: Text, schema: type[AnyDocument], reserve: Reserve = uncounted) -
     return validated(value, schema)
 
 
-def parse(text: Text, reserve: Reserve = uncounted) -> Any:
+def parse(text: Text, reserve: Reserve = uncounted, most_bytes: int = MAX_BYTES) -> Any:
     """Parse any JSON, after counting what that will build."""
     if len(text) > _SHORT_TEXT:
+        if len(text) > most_bytes:
+            raise TooLarge(f"besides its inputs' data, the JSON is longer than {most_bytes} bytes")
         reserve(_parsed_size(text))
     try:
         if len(text) < _LONG_TEXT:

@@ -7,11 +7,11 @@ from typing import Any
 
 from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
+from packwell.server.classification import CLASS_BYTES
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import InferRequest, RunRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.inference import (
-    CLASS_BYTES,
     InferenceRequest,
     InferenceResponse,
     OutputOptions,

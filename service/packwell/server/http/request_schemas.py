@@ -75,6 +75,7 @@ class IndexRequest(Document):
 
 class RepositoryRequest(Document):
     model_config = _example() | ConfigDict(extra="ignore")
+    holds_files = True
 
     parameters: dict[str, Any] | None = None
 
