@@ -26,6 +26,7 @@ from tests.graph.models import Net, noise
 from tests.server import costly_clients as clients
 from tests.server.costly_clients import MIB, grpc_status, json_request, loop_feeds
 from tests.server.grpc.raw import INFERENCE, field, varint
+from tests.server.grpc.support import message
 from tests.server.samples import INPUT, npy, scaler
 from tests.store import costly_configs as configs
 from tests.support.encoder import Encoder
@@ -258,6 +259,37 @@ def _many_messages(server: Server) -> Send:
     return partial(_at_once, 40, _grpc_infer(server, field(5, tensor) + field(7, bytes(30 * MIB))))
 
 
+@costly("Three uploads hold the account, at 80 KiB/s", request_mib=17)
+def _slow_uploads(server: Server) -> Send:
+    def send() -> str:
+        with ExitStack() as stack:
+            for name, mib in (("a", 51), ("b", 13), ("c", 3)):
+                stack.enter_context(clients.slow_http_body(server, name, mib * MIB))
+            time.sleep(0.5)
+            started = time.perf_counter()
+            wait_until(lambda: request() == 200, "room for another model", 30)
+            return f"10 MiB served in {time.perf_counter() - started:.1f} s"
+
+    _push_sum(server)
+    request = http_request(server, "POST", _INFER, npy(np.ones(10 * MIB // 4, np.float32)))
+    return send
+
+
+@costly("gRPC: 7,500 unread answers of 14 KB", request_mib=7500 * 12 // 1024)  # the open calls
+def _small_unread_answers(server: Server) -> Send:
+    def send() -> str:
+        with ExitStack() as stack:
+            for _ in range(30):
+                stack.enter_context(clients.unread_grpc_calls(server, "m", 250))
+            time.sleep(6)
+            return f"{server.metric('packwell_queue_bytes') / MIB:.0f} MiB counted"
+
+    clients.create_enlarger(server.client, "m", 14_000)
+    for _ in range(50):
+        server.client.run("m", INPUT)
+    return send
+
+
 @costly("gRPC: 20 Watch calls with 30 MiB each")
 def _large_watches(server: Server) -> Send:
     return partial(_held, 20, partial(clients.watch, server, field(15, bytes(30 * MIB))))
@@ -307,6 +339,20 @@ def _idle_connection(server: Server) -> Send:
 
 
 # Work
+
+
+@costly("gRPC: 20 channels make 200 tiny calls each at once")
+def _burst(server: Server) -> Send:
+    def send() -> str:
+        with ExitStack() as stack:
+            channels = [stack.enter_context(clients.channel_to(server)) for _ in range(20)]
+            methods = [channel.unary_unary(f"{INFERENCE}/ModelInfer") for channel in channels]
+            calls = [method.future(data, timeout=60) for method in methods for _ in range(200)]
+            return _tally(call.code().name for call in calls)
+
+    _push_sum(server)
+    data = message("m", "x", np.ones(9, np.float32)).SerializeToString()
+    return send
 
 
 @costly("20 pads to 16 million", run_mib=1024)

@@ -4,10 +4,12 @@ import fcntl
 import json
 import os
 import socket
+import struct
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from queue import SimpleQueue
@@ -16,7 +18,8 @@ import grpc
 import httpx
 import numpy as np
 
-from tests.server.grpc.raw import HEALTH, INFERENCE
+from tests.server.grpc import raw
+from tests.server.grpc.raw import HEALTH, INFERENCE, RawClient
 from tests.server.grpc.support import OPTIONS, message
 from tests.server.samples import INPUT, npy, tensor
 from tests.support.encoder import QUERY_AND_VALUE, Encoder
@@ -48,6 +51,59 @@ def unread_http_answer(server, name):
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
         connection.sendall(http_request(name, npy(INPUT)))
         yield int(connection.recv(12, socket.MSG_WAITALL)[9:])
+
+
+@contextmanager
+def _trickling(send):
+    """Call `send` five times a second, until the server ends the connection."""
+
+    def repeat():
+        with suppress(OSError):
+            while not is_done.wait(0.2):
+                send()
+
+    is_done = threading.Event()
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        yield "sending"
+    finally:
+        is_done.set()
+        thread.join()
+
+
+@contextmanager
+def slow_http_body(server, name, nbytes):
+    """Send so many bytes of a body at once, and 4 MiB more at 80 KiB a second."""
+    head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nHost: localhost\r\n"
+    head += f"Inference-Header-Content-Length: 100\r\nContent-Length: {nbytes + 4 * MIB}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
+        connection.sendall(head.encode() + bytes(nbytes))
+        with _trickling(lambda: connection.sendall(bytes(1 << 14))) as state:
+            yield state
+
+
+@contextmanager
+def slow_grpc_message(server, _, nbytes):
+    """Do as `slow_http_body` does. The message has yet to name its model."""
+    piece = raw.Frame(raw.DATA, 0, 1, bytes(1 << 14))
+    with RawClient(server) as client:
+        client.call(1, f"{INFERENCE}/ModelInfer", raw.prefixed(b"", nbytes + 4 * MIB), ends=False)
+        while client.next(raw.WINDOW_UPDATE).stream != 1:
+            pass
+        client.send(*[piece] * (nbytes >> 14))
+        with _trickling(lambda: client.send(piece)) as state:
+            yield state
+
+
+@contextmanager
+def unread_grpc_calls(server, name, count):
+    """Make so many calls on one connection, whose window lets no answer through."""
+    data = raw.prefixed(message(name, "input", INPUT).SerializeToString())
+    with RawClient(server) as client:
+        client.send(raw.Frame(raw.SETTINGS, 0, 0, struct.pack(">HI", 4, 0)))
+        for stream in range(1, 2 * count, 2):
+            client.call(stream, f"{INFERENCE}/ModelInfer", data)
+        yield client
 
 
 def http_status(server, method, path, content, headers):

@@ -99,6 +99,33 @@ def test_stalled_bodies_make_way_for_a_model_that_lacks_room(server):
         wait_until(is_served, "room, long before the body timeout", 20)
 
 
+@pytest.mark.parametrize("slow", [clients.slow_http_body, clients.slow_grpc_message])
+def test_slow_uploads_that_hold_much_make_way_for_a_model_that_lacks_room(server, slow):
+    def is_served():
+        return server.http.post("/v2/models/other/infer", content=content).is_success
+
+    content = npy(np.ones((1, 800, 800, 1), np.float32))
+    with slow(server, "one", 22 * MIB), slow(server, "two", 16 * MIB):
+        wait_until(lambda: server.metric("packwell_queue_bytes") >= 38 * MIB, "the bodies", 20)
+        assert not is_served()
+        wait_until(is_served, "room, long before the uploads end", 20)
+
+
+def test_small_unread_answers_add_up_and_leave_room_for_probes(tmp_path):
+    flags = "--grpc-port", 0, "--max-queue-bytes", MIB, "--max-queue", 256
+    with Server(tmp_path, *flags) as server:
+        clients.create_enlarger(server.client, "small", 14_000)
+        with clients.unread_grpc_calls(server, "small", 250) as client:
+            client.socket.settimeout(20)
+            assert b"--max-queue-bytes" in client.trailers()
+            wait_until(lambda: server.metric("packwell_queue_bytes") > MIB / 2, "the answers", 20)
+            client.call(501, f"{HEALTH}/Check", raw.prefixed(b""))
+            while (answer := client.next(raw.HEADERS)).stream != 501:
+                pass
+            assert not answer.flags & raw.END_STREAM  # as a refusal would
+            assert server.http.post("/v2/models/small/infer", content=npy(INPUT)).is_success
+
+
 def test_a_grpc_message_is_counted_while_it_arrives(server):
     with RawClient(server) as client:
         client.call(1, f"{INFERENCE}/ModelInfer", raw.prefixed(b"", 3 * MIB), ends=False)

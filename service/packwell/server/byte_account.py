@@ -9,14 +9,18 @@ import threading
 import time
 
 from packwell.errors import Overloaded
+from packwell.server.connections import Pace
+from packwell.server.settings import LEAST_PROGRESS
 
-SMALL_REQUEST_BYTES = 1 << 14
-"""A request that holds no more is never refused. The limit on connections bounds their sum."""
+ALLOWANCE_BYTES = 1 << 14
+"""What a connection's requests may hold uncounted. The limit on connections bounds the sum."""
 # A tenant may hold this many times the bytes that it leaves free: 7/8 of the limit, if it is alone.
 # These are the dynamic thresholds of a network switch's shared buffer, and they always leave room.
 _SHARE_OF_FREE = 7
 _STALL_SECONDS_IN_SHORTAGE = 2
 _SHORTAGE_SECONDS = 3  # how long one refusal counts as a shortage
+# In a shortage a transfer must move one such part of what it holds in that time, or all in 32 s.
+_PARTS_IN_SHORTAGE = 16
 
 
 class ByteAccount:
@@ -30,7 +34,7 @@ class ByteAccount:
         self._by_tenant: dict[str, int] = {}
         self._counted: dict[Reservation, tuple[str, int]] = {}
         self._overflow: Reservation | None = None
-        self._shortage_until = -math.inf
+        self._shortage_until = self._slow_make_way_until = -math.inf
         self.lock = threading.Lock()
 
     @property
@@ -38,11 +42,18 @@ class ByteAccount:
         overflow = self._overflow
         return self._total + (overflow.size if overflow else 0)
 
-    def patience(self, timeout: int) -> int:
-        """Return the seconds for which a client may stall, which are few while others lack room."""
-        if time.monotonic() < self._shortage_until:
-            return min(timeout, _STALL_SECONDS_IN_SHORTAGE)
-        return timeout
+    @property
+    def is_short(self) -> bool:
+        return time.monotonic() < self._shortage_until
+
+    def pace(self, timeout: int, held: int) -> Pace:
+        """Return what a transfer that holds so many bytes must move. A shortage raises it."""
+        if not self.is_short:
+            return Pace(LEAST_PROGRESS, timeout)
+        nbytes = LEAST_PROGRESS
+        if time.monotonic() < self._slow_make_way_until:
+            nbytes = max(nbytes, held // _PARTS_IN_SHORTAGE)
+        return Pace(nbytes, min(timeout, _STALL_SECONDS_IN_SHORTAGE))
 
     def set(self, reservation: "Reservation", tenant: str, size: int) -> None:
         """Count a reservation at this size, or raise and change nothing. Hold the lock."""
@@ -54,7 +65,7 @@ class ByteAccount:
             self._count(old_tenant, -old_size)
         if overflows:
             self._overflow = reservation
-        elif size > SMALL_REQUEST_BYTES:
+        elif size:
             self._counted[reservation] = tenant, size
             self._count(tenant, size)
 
@@ -62,7 +73,7 @@ class ByteAccount:
         """Return whether that size fits only as the overflow, or raise. Hold the lock."""
         old_tenant, old_size = self._counted.get(reservation, (tenant, 0))
         own = old_size if old_tenant == tenant else 0
-        if size <= max(own, SMALL_REQUEST_BYTES):
+        if size <= own:
             return False
         free = self._limit - (self._total - old_size) - size
         beside = self._by_tenant.get(tenant, 0) - own
@@ -75,8 +86,11 @@ class ByteAccount:
         could_ever_fit = size <= _SHARE_OF_FREE * (self._limit - size)
         if self._overflow is None and (own or not beside or not could_ever_fit):
             return True
-        if not beside and self._overflow and self._overflow.tenant != tenant:
+        if beside < size and self._overflow and self._overflow.tenant != tenant:
             self._shortage_until = time.monotonic() + _SHORTAGE_SECONDS
+            # A request that is itself too large for the account has no claim over one that moves.
+            if could_ever_fit:
+                self._slow_make_way_until = self._shortage_until
         raise Overloaded(
             f"the queue is full, with {self.held} bytes waiting (--max-queue-bytes); try again"
         )
@@ -87,16 +101,27 @@ class ByteAccount:
             self._by_tenant[tenant] = held
 
 
+class Allowance:
+    """What the requests of one connection may still hold without being counted, or refused."""
+
+    free = ALLOWANCE_BYTES
+
+
 class Reservation:
-    """The bytes that one request holds. Any thread may use it, and may get `Overloaded`."""
+    """The bytes that one request holds. Any thread may use it, and may get `Overloaded`.
+
+    They are all counted unless they fit in `allowance`. Where a connection serves many requests at
+    once, give them the same one before anything is added.
+    """
 
     def __init__(self, account: ByteAccount, tenant: str) -> None:
         self._account, self.tenant, self.size = account, tenant, 0
+        self.allowance, self._uncounted = Allowance(), 0
         self._is_closed = False
 
     def check(self, nbytes: int) -> None:
         """Raise if `add` would, so that a request can be refused before its body is sent."""
-        if self.size + nbytes > SMALL_REQUEST_BYTES:
+        if self.size + nbytes > self._uncounted + self.allowance.free:
             with self._account.lock:
                 self._account.must_overflow(self, self.tenant, self.size + nbytes)
 
@@ -105,19 +130,22 @@ class Reservation:
         with self._account.lock:
             if self._is_closed:  # A thread may still work for a request that has been abandoned.
                 raise Overloaded("the request has ended")
-            size = self.size + nbytes
-            if size > SMALL_REQUEST_BYTES or self.size > SMALL_REQUEST_BYTES:
-                self._account.set(self, self.tenant, size)
-            self.size = size
+            self._resize(self.size + nbytes)
 
     def move_to(self, tenant: str) -> None:
         with self._account.lock:
-            if self.size > SMALL_REQUEST_BYTES:
+            if self.size > self._uncounted:
                 self._account.set(self, tenant, self.size)
             self.tenant = tenant
 
     def close(self) -> None:
         with self._account.lock:
-            if self.size > SMALL_REQUEST_BYTES:
-                self._account.set(self, self.tenant, 0)
-            self.size, self._is_closed = 0, True
+            self._resize(0)
+            self._is_closed = True
+
+    def _resize(self, size: int) -> None:
+        uncounted = size if size <= self._uncounted + self.allowance.free else 0
+        if size > uncounted or self.size > self._uncounted:
+            self._account.set(self, self.tenant, size - uncounted)
+        self.allowance.free += self._uncounted - uncounted
+        self.size, self._uncounted = size, uncounted

@@ -1,10 +1,11 @@
 """What the connections of both transports share: who makes way, and what counts as a stall."""
 
+import fcntl
 import heapq
+import sys
+import termios
 import time
-from typing import Protocol, TypeVar
-
-from packwell.server.settings import LEAST_PROGRESS
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 
 class Occupant(Protocol):
@@ -33,8 +34,15 @@ def make_room(occupants: set[Kind], most: int) -> None:
             each.evict()
 
 
+class Pace(NamedTuple):
+    """A transfer has stalled if it takes longer than `seconds` to move `nbytes`."""
+
+    nbytes: int
+    seconds: int
+
+
 class Progress:
-    """Keeps the time at which a transfer began, or had last moved `LEAST_PROGRESS` bytes."""
+    """Keeps the time at which a transfer began, or was last seen to keep its pace."""
 
     def __init__(self) -> None:
         self.restart()
@@ -44,5 +52,21 @@ class Progress:
 
     def add(self, nbytes: int) -> None:
         self._moved += nbytes
-        if self._moved >= LEAST_PROGRESS:
+
+    def has_stalled(self, now: float, pace: Pace) -> bool:
+        """Call it at every check of the timeouts, since only then is progress noted."""
+        if self._moved >= pace.nbytes:
             self.restart()
+        return now - self.since > pace.seconds
+
+
+def unacknowledged_bytes(transport: Any) -> int:
+    """Return how many of the bytes written to a transport its peer has yet to acknowledge.
+
+    The transport's own buffer shrinks only when a third of the kernel's, of megabytes, is free.
+    """
+    unsent: int = transport.get_write_buffer_size()
+    if (descriptor := transport.get_extra_info("socket").fileno()) < 0:  # It has been closed.
+        return unsent
+    in_kernel = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))  # also named SIOCOUTQ
+    return unsent + int.from_bytes(in_kernel, sys.byteorder)

@@ -54,7 +54,8 @@ def test_an_answer_keeps_to_the_clients_window(server):
         client.send(Frame(raw.WINDOW_UPDATE, 0, 1, (1).to_bytes(4)))
         assert client.next(raw.DATA).payload == IS_LIVE[3:4]
         client.send(Frame(raw.SETTINGS, 0, 0, struct.pack(">HI", 4, 100)))
-        assert client.next(raw.DATA).payload == IS_LIVE[4:]
+        # What had to wait is sent in its parts: the end of the prefix, and the message.
+        assert client.next(raw.DATA).payload + client.next(raw.DATA).payload == IS_LIVE[4:]
 
 
 def test_large_calls_share_a_connection_with_many_small_ones(server, upsampler):

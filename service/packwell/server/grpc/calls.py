@@ -14,6 +14,7 @@ from packwell.server.grpc.methods import METHODS, Answer, Method
 from packwell.server.grpc.request import GrpcRequest
 from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Status, Stream
 from packwell.server.inference_service import InferenceService
+from packwell.server.turns import request_turns
 from packwell.wire.documents import brief
 from packwell.wire.statuses import status_of
 
@@ -192,6 +193,8 @@ class _Call:
     async def _answer(self, request: GrpcRequest, data: memoryview, is_compressed: bool) -> Answer:
         self._stream.running += 1
         try:
+            if self._method.role is not Role.OPEN:
+                await request_turns().take(self._stream.peer)
             await request.parse(data, is_compressed, self._method.schema)
             answer = await self._method.handler(request)
         finally:

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from packwell.server.byte_account import ByteAccount
-from packwell.server.connections import Progress, make_room
+from packwell.server.byte_account import Allowance, ByteAccount
+from packwell.server.connections import make_room
 from packwell.server.grpc import frames, header_blocks
 from packwell.server.grpc.frames import ErrorCode, FrameWriter, ProtocolError
 from packwell.server.grpc.stream import RECEIVE_WINDOW, Stream
 from packwell.server.settings import Settings
+from packwell.server.turns import FrameTurns
 
 MOST_STREAMS = 256  # on one connection. A client holds further calls back.
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -19,7 +20,7 @@ _LARGEST_FRAME = 1 << 16
 _MOST_BLOCK_BYTES = (
     2 * header_blocks.MOST_HEADER_BYTES
 )  # Somewhat too many headers fail only their call.
-_FRAMES_PER_TURN = 256  # Then the event loop's other work comes first.
+_FRAMES_PER_CALL = 12  # Opening a call takes about as long as reading so many.
 _HEADER_BYTES_PER_FRAME = 64  # Decoding so many takes about as long as one frame.
 _MOST_UNSENT_BYTES = 1 << 19  # Past this, a client that does not read is not read either.
 _LINGER_SECONDS = 1
@@ -43,18 +44,19 @@ class Http2Connection(asyncio.Protocol):
         account: ByteAccount,
         connections: set[Any],
         most_connections: int,
+        turns: FrameTurns,
         serve: Callable[[Stream], None],
     ) -> None:
         self._settings, self._account, self._serve = settings, account, serve
         self._connections, self._most_connections = connections, most_connections
+        self._turns, self._allowance = turns, Allowance()
         self._streams: dict[int, Stream] = {}
         self._decoder = header_blocks.Decoder()
         self._unread, self._has_preface = b"", False
         self._block: tuple[int, int, bytes] | None = None  # headers that await a CONTINUATION
-        self._last_stream_id = self._received = self._frames_this_turn = 0
+        self._last_stream_id = self._received = 0
         self._send_window = frames.DEFAULT_WINDOW  # of a new stream
-        self._is_paused = self._is_stopping = False
-        self._sent, self._sending = 0, Progress()
+        self._is_paused = self._awaits_turn = self._is_stopping = False
         self.last_request = self._since = time.monotonic()
 
     def connection_made(self, transport: Any) -> None:
@@ -83,7 +85,8 @@ class Http2Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writer.is_full = False
         self._writer.wake_senders()
-        self._resume_reading()
+        if not self._awaits_turn:
+            self._resume_reading()
 
     # What uvicorn and `make_room` ask of a connection
 
@@ -95,18 +98,12 @@ class Http2Connection(asyncio.Protocol):
         self._transport.abort()
 
     def check_timeouts(self, now: float) -> None:
-        settings, unsent = self._settings, self._transport.get_write_buffer_size()
-        send_timeout = self._account.patience(settings.send_timeout)
-        self._sending.add(self._writer.written - unsent - self._sent)
-        self._sent = self._writer.written - unsent
-        if not unsent:
-            self._sending.restart()
-        if now - self._sending.since > send_timeout:
+        settings = self._settings
+        if self._has_stopped_reading(now):
             self._transport.abort()  # Closing would wait for the client to read.
         elif self._streams:
-            body_timeout = self._account.patience(settings.body_timeout)
             for stream in list(self._streams.values()):
-                stream.check_timeouts(now, body_timeout, send_timeout)
+                stream.check_timeouts(now, self._account, settings)
         elif now - self._since > (
             settings.idle_timeout if self._has_preface else settings.header_timeout
         ):
@@ -125,6 +122,16 @@ class Http2Connection(asyncio.Protocol):
         if not self._streams:
             self._writer.is_open = False
             self._transport.close()
+
+    def _has_stopped_reading(self, now: float) -> bool:
+        writer, unsent = self._writer, self._transport.get_write_buffer_size()
+        senders = [stream for stream in self._streams.values() if stream.is_sending]
+        if not (unsent or senders):
+            writer.progress.restart()
+            return False
+        writer.note_progress()
+        pace = self._account.pace(self._settings.send_timeout, sum(each.held for each in senders))
+        return writer.progress.has_stalled(now, pace) and unsent > 0
 
     # Reading
 
@@ -161,19 +168,21 @@ class Http2Connection(asyncio.Protocol):
         return position
 
     def _must_pause(self) -> bool:
-        self._frames_this_turn += 1
         if self._writer.is_full and self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self._is_paused = True
-        elif self._frames_this_turn > _FRAMES_PER_TURN:
-            self._is_paused = True
-            asyncio.get_running_loop().call_soon(self._resume_reading)
+        elif self._turns.left <= 0:
+            self._is_paused = self._awaits_turn = True
+            self._turns.wait(self._resume_reading)
+        else:
+            self._turns.left -= 1
         if self._is_paused:
             self._transport.pause_reading()
         return self._is_paused
 
     def _resume_reading(self) -> None:
+        self._awaits_turn = False
         if self._is_paused and not self._transport.is_closing():
-            self._is_paused, self._frames_this_turn = False, 0
+            self._is_paused = False
             self._transport.resume_reading()
             self._read_frames()
 
@@ -220,7 +229,7 @@ class Http2Connection(asyncio.Protocol):
             self._block = first_flags, stream_id, block
             return
         self._block = None
-        self._frames_this_turn += len(block) // _HEADER_BYTES_PER_FRAME
+        self._turns.left -= len(block) // _HEADER_BYTES_PER_FRAME
         headers = self._decoder.decode(block)  # even for a closed stream, to keep the table
         if stream_id > self._last_stream_id and not self._is_stopping:
             self._open(stream_id, headers)
@@ -234,8 +243,15 @@ class Http2Connection(asyncio.Protocol):
         if len(self._streams) >= MOST_STREAMS:
             self._writer.reset(stream_id, ErrorCode.REFUSED_STREAM)
             return
+        self._turns.left -= _FRAMES_PER_CALL
         stream = Stream(
-            stream_id, headers, self._peer, self._writer, self._send_window, self._forget
+            stream_id,
+            headers,
+            self._peer,
+            self._writer,
+            self._send_window,
+            self._allowance,
+            self._forget,
         )
         self._streams[stream_id], self.last_request = stream, stream.last_request
         self._serve(stream)
@@ -261,7 +277,7 @@ class Http2Connection(asyncio.Protocol):
         for stream in self._streams.values():
             stream.widen(window - self._send_window)
         self._send_window = window
-        self._frames_this_turn += len(self._streams) + len(payload) // _HEADER_BYTES_PER_FRAME
+        self._turns.left -= len(self._streams) + len(payload) // _HEADER_BYTES_PER_FRAME
         self._writer.frame(frames.SETTINGS, frames.ACK, 0, b"")
 
     # Ending

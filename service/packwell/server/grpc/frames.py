@@ -5,7 +5,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
-from packwell.server.connections import Progress
+from packwell.server.connections import Progress, unacknowledged_bytes
 from packwell.server.grpc import header_blocks
 
 HEAD = struct.Struct(">IBI")
@@ -80,7 +80,7 @@ class FrameWriter:
         self._transport = transport
         self.window, self.frame_bytes = DEFAULT_WINDOW, DEFAULT_FRAME_BYTES
         self.is_open, self.is_full = True, False
-        self.written, self.progress = 0, Progress()
+        self.written, self.acknowledged, self.progress = 0, 0, Progress()
         self._block_prefix = header_blocks.NO_TABLE
         self._senders: dict[Callable[[], None], None] = {}
 
@@ -98,7 +98,6 @@ class FrameWriter:
             piece = payload[start : start + self.frame_bytes]
             pieces += HEAD.pack(len(piece) << 8 | DATA, 0, stream_id), piece
         self.window -= len(payload)
-        self.progress.add(len(payload))
         self._write(b"".join(pieces))
 
     def grant(self, stream_id: int, nbytes: int) -> None:
@@ -109,6 +108,12 @@ class FrameWriter:
 
     def go_away(self, last_stream_id: int, code: ErrorCode, reason: str = "") -> None:
         self.frame(GOAWAY, 0, 0, struct.pack(">II", last_stream_id, code) + reason.encode())
+
+    def note_progress(self) -> None:
+        """Add to `progress` what the client has acknowledged since the last call."""
+        acknowledged = self.written - unacknowledged_bytes(self._transport)
+        self.progress.add(acknowledged - self.acknowledged)
+        self.acknowledged = acknowledged
 
     def add_sender(self, wake: Callable[[], None]) -> None:
         """Have `wake` called once, when the connection may take more. Senders take turns."""

@@ -13,7 +13,7 @@ from packwell.server.inference_service import InferenceService
 from packwell.server.receive_buffer import inflate
 from packwell.wire.documents import brief
 
-# Of a message that holds only a name or two. The account always has room for it.
+# Of a message that holds only a name or two. A probe always has room for it.
 _MOST_PLAIN_BYTES = 1 << 12
 _FIELDS_ON_THE_LOOP = 256
 
@@ -26,6 +26,9 @@ class GrpcRequest(RequestContext):
         self.service, self._stream, self._role = service, stream, role
         # Until the message has named its model, the connection is the tenant.
         self.reservation = service.reservation(role, tenant_of(stream))
+        if role is not Role.OPEN:  # A probe keeps an allowance of its own, so it always has room.
+            self.reservation.allowance = stream.allowance
+        stream.reservations.add(self.reservation)
         self.reserve = self.reservation.add
         self.message: Message = {}
         self.nbytes = 0
@@ -65,6 +68,7 @@ class GrpcRequest(RequestContext):
     def release(self) -> None:
         self.message = {}  # Timers and tasks may keep the request itself.
         self.reservation.close()
+        self._stream.reservations.discard(self.reservation)
 
     def _inflated(self, data: memoryview, schema: Schema) -> memoryview:
         coding = self.headers.get("grpc-encoding", "identity")

@@ -11,6 +11,7 @@ from packwell.server.grpc import calls
 from packwell.server.grpc.connection import MOST_STREAMS, Http2Connection
 from packwell.server.grpc.stream import Stream
 from packwell.server.inference_service import InferenceService
+from packwell.server.turns import FrameTurns
 
 _WATCH_SECONDS = 0.1
 
@@ -32,6 +33,7 @@ class GrpcServer:
             self._service.account,
             self._state.connections,
             self._most_connections,
+            FrameTurns(),
             self._serve,
         )
         self._watch_readiness()

@@ -11,11 +11,13 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from packwell.errors import Error, InvalidParameter, Overloaded, Unavailable
+from packwell.server.byte_account import Allowance, ByteAccount, Reservation
 from packwell.server.connections import Progress
 from packwell.server.context import ClientLeft
 from packwell.server.grpc import frames, header_blocks
 from packwell.server.grpc.frames import ErrorCode, FrameWriter, ProtocolError
 from packwell.server.receive_buffer import ReceiveBuffer
+from packwell.server.settings import Settings
 from packwell.wire.documents import Reserve, uncounted
 from packwell.wire.tensors import Chunk
 
@@ -71,6 +73,7 @@ class Stream:
         peer: tuple[str | None, int],
         writer: FrameWriter,
         send_window: int,
+        allowance: Allowance,
         on_close: Callable[["Stream"], None],
     ) -> None:
         self.id, self.headers, self.peer = stream_id, headers, peer
@@ -78,6 +81,8 @@ class Stream:
         self._send_window, self._receive_window = send_window, RECEIVE_WINDOW
         self.last_request = time.monotonic()
         self._deadline = self.last_request + _seconds_in((headers or {}).get("grpc-timeout"))
+        self.allowance = allowance  # its connection's
+        self.reservations: set[Reservation] = set()
         self.running = 0  # its requests that are being served
         self.is_closed = self.is_stopping = self._has_ended = self._has_answered = False
         self._waiters: list[asyncio.Future[None]] = []
@@ -89,6 +94,7 @@ class Stream:
         self._read_error: Error | None = None
         self._receiving: Progress | None = None
         self._sending: Progress | None = None
+        self._written_until = 0  # where its last data ends, among the connection's bytes
 
     # Reading
 
@@ -207,9 +213,12 @@ class Stream:
         self.start_answer()
         size = sum(map(len, chunks))
         chunks = [_PREFIX.pack(False, size), *chunks]
+        # A copy that had to wait for the client would double what the answer holds.
+        if size <= _SHORT_MESSAGE and _PREFIX.size + size <= self._room_to_send:
+            chunks = [b"".join(chunks)]
         self._sending = Progress()
         try:
-            for chunk in [b"".join(chunks)] if size <= _SHORT_MESSAGE else chunks:
+            for chunk in chunks:
                 await self._send_chunk(memoryview(chunk), self._sending)
         finally:
             self._sending = None
@@ -234,11 +243,16 @@ class Stream:
         if self._sending:
             self.wake()
 
+    @property
+    def _room_to_send(self) -> int:
+        if self._writer.is_full or self.is_closed:
+            return 0
+        return min(self._send_window, self._writer.window, _PIECE_BYTES)
+
     async def _send_chunk(self, rest: memoryview, progress: Progress) -> None:
         writer = self._writer
         while rest:
-            size = min(len(rest), self._send_window, writer.window, _PIECE_BYTES)
-            if size <= 0 or writer.is_full or self.is_closed:
+            if (size := min(len(rest), self._room_to_send)) <= 0:
                 writer.add_sender(self.wake)
                 try:
                     await self.changed()
@@ -247,6 +261,7 @@ class Stream:
                 continue
             writer.data(self.id, rest[:size])
             self._send_window -= size
+            self._written_until = writer.written
             progress.add(size)
             if rest := rest[size:]:
                 await asyncio.sleep(0)
@@ -288,18 +303,30 @@ class Stream:
             Status.UNAVAILABLE, "too many calls are open, and this one was the longest idle"
         )
 
-    def check_timeouts(self, now: float, body_timeout: int, send_timeout: int) -> None:
+    @property
+    def is_sending(self) -> bool:
+        return self._sending is not None
+
+    @property
+    def held(self) -> int:
+        return sum(reservation.size for reservation in self.reservations)
+
+    def check_timeouts(self, now: float, account: ByteAccount, settings: Settings) -> None:
         if now > self._deadline:
             self.finish(Status.DEADLINE_EXCEEDED, "the call's deadline has passed")
-        if self._receiving and now - self._receiving.since > body_timeout:
-            self._read_error = InvalidParameter(f"the message stalled for {body_timeout} seconds")
-            self.wake()
+        if self._receiving:
+            pace = account.pace(settings.body_timeout, self.held)
+            if self._receiving.has_stalled(now, pace):
+                stalled = f"the message stalled for {pace.seconds} seconds"
+                self._read_error = InvalidParameter(stalled)
+                self.wake()
         if self._sending:
-            since = self._sending.since
-            if self._send_window > 0:  # It only waits its turn, while the connection moves.
-                since = max(since, self._writer.progress.since)
-            if now - since > send_timeout:
-                details = f"the answer went unread for {send_timeout} seconds"
+            writer, pace = self._writer, account.pace(settings.send_timeout, self.held)
+            if self._send_window > 0 or writer.acknowledged < self._written_until:
+                # It waits only for the connection, so it moves as long as that does.
+                self._sending.since = max(self._sending.since, writer.progress.since)
+            if self._sending.has_stalled(now, pace):
+                details = f"the answer went unread for {pace.seconds} seconds"
                 self.finish(Status.UNAVAILABLE, details, [("packwell-code", Unavailable.code)])
 
 

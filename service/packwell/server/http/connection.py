@@ -12,10 +12,11 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from packwell.errors import Error, InvalidParameter, TooLarge
 from packwell.server.byte_account import ByteAccount
-from packwell.server.connections import Progress, make_room
+from packwell.server.connections import Progress, make_room, unacknowledged_bytes
 from packwell.server.http.request import BODY_ARRIVED
 from packwell.server.http.response import HttpResponse
-from packwell.server.settings import LEAST_PROGRESS, Settings
+from packwell.server.http.routing import RESERVATION
+from packwell.server.settings import Settings
 
 _MOST_HEADER_BYTES = 1 << 16
 _MOST_PIPELINED = 1024
@@ -29,12 +30,12 @@ class Connection(HttpToolsProtocol):
     ) -> None:
         super().__init__(**options)
         self._settings, self._account, self._most_connections = settings, account, most_connections
-        self._receiving = Progress()
+        self._receiving, self._sending = Progress(), Progress()
         self._served: Any = None  # With pipelining, `cycle` is the last request, and not this one.
         self._in_headers = False
         self._header_bytes = 0
-        self.last_request = self._since = self._sending_since = time.monotonic()
-        self._unsent = 0
+        self.last_request = self._since = time.monotonic()
+        self._unacknowledged = 0  # as last seen, while an answer waited for its client
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -51,14 +52,16 @@ class Connection(HttpToolsProtocol):
         self.transport.abort()
 
     def check_timeouts(self, now: float) -> None:
-        settings, unsent = self._settings, self.transport.get_write_buffer_size()
-        if not (unsent and self._unsent) or abs(unsent - self._unsent) >= LEAST_PROGRESS:
-            self._unsent, self._sending_since = unsent, now
-        if unsent:
+        settings = self._settings
+        if self.transport.get_write_buffer_size():
             self._since = now
-            if now - self._sending_since > self._account.patience(settings.send_timeout):
+            self._note_sending()
+            pace = self._account.pace(settings.send_timeout, self._held)
+            if self._sending.has_stalled(now, pace):
                 self.transport.abort()  # Closing would wait for the client to read.
-        elif self._is_answering:
+            return
+        self._unacknowledged = 0
+        if self._is_answering:
             self._since = now
             self._check_body(now)
         elif self._in_headers and now - self._since > settings.header_timeout:
@@ -69,7 +72,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def waits_for_client(self) -> bool:
-        return bool(self._unsent) or not self._is_answering or self.cycle.more_body
+        return bool(self._unacknowledged) or not self._is_answering or self.cycle.more_body
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -108,9 +111,27 @@ class Connection(HttpToolsProtocol):
         self._since = time.monotonic()
         super().on_response_complete()
 
+    def pause_writing(self) -> None:
+        if self._unacknowledged:
+            self._note_sending()
+        super().pause_writing()
+
     def resume_writing(self) -> None:
-        self._unsent = 0
+        if self._unacknowledged:
+            self._note_sending()  # now, before new bytes hide those that have gone
         super().resume_writing()
+
+    def _note_sending(self) -> None:
+        before, self._unacknowledged = self._unacknowledged, unacknowledged_bytes(self.transport)
+        if before:
+            self._sending.add(max(before - self._unacknowledged, 0))
+        else:
+            self._sending.restart()
+
+    @property
+    def _held(self) -> int:
+        reservation = self._served and self._served.scope.get(RESERVATION)
+        return reservation.size if reservation else 0
 
     @property
     def _is_answering(self) -> bool:
@@ -119,17 +140,18 @@ class Connection(HttpToolsProtocol):
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
         self._served = cycle
         self._receiving.restart()
+        self._sending.restart()
         super()._start_asgi_task(cycle, app)
 
     def _check_body(self, now: float) -> None:
         """Drop a stalled body before the app's own timeout does, if others lack its room."""
-        patience = self._account.patience(self._settings.body_timeout)
+        pace = self._account.pace(self._settings.body_timeout, self._held)
         if self.flow.read_paused or self.cycle.waiting_for_100_continue:
             self._receiving.restart()  # It is the server that holds the body up.
         elif (
-            self.cycle.more_body
-            and patience < self._settings.body_timeout
-            and now - self._receiving.since > patience
+            self._receiving.has_stalled(now, pace)
+            and self.cycle.more_body
+            and self._account.is_short
         ):
             self.transport.abort()
 

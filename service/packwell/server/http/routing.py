@@ -21,9 +21,13 @@ from packwell.server.http.body import Body
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import UNSENT_BYTES, HttpResponse
 from packwell.server.inference_service import InferenceService
+from packwell.server.turns import request_turns
 from packwell.wire.documents import brief, explain, loads
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+RESERVATION = "packwell.reservation"
+"""Its key in the scope, where the connection finds how much a slow client holds."""
 
 
 async def _request() -> HttpRequest:
@@ -85,6 +89,7 @@ class Route(APIRoute):
         request.route, request.path = self.path, scope["path_params"]
         request.streams_body = self.upload
         request.reservation = request.service.reservation(self.role, request.tenant)
+        request.scope[RESERVATION] = request.reservation
         try:
             try:
                 response = await self._respond(request, scope)
@@ -110,6 +115,8 @@ class Route(APIRoute):
             request.reservation.check(request.body.declared)
             while request.is_unread:
                 request.body.add(await request.next_chunk())
+        if self.role is not Role.OPEN:
+            await request_turns().take(request)  # Its connection serves no other meanwhile.
         if self.raw:
             return cast(HttpResponse, await self._handler(request))
         return await self._through_fastapi(request, scope)
