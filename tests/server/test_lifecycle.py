@@ -194,3 +194,13 @@ def test_the_app_runs_inside_another_program(tmp_path):
     finally:
         host.should_exit = True
         thread.join()
+
+
+def test_grpc_is_imported_before_the_thread_that_reads_configurations_starts(tmp_path):
+    """Both import Triton's messages, and Python may find two such imports deadlocked."""
+    script = """if True:
+        import os, sys
+        from packwell.server import Settings, launch
+        launch.InferenceService.open = lambda _: os._exit("tritonclient.grpc" not in sys.modules)
+        launch.serve(Settings(store=sys.argv[1], port=0, grpc_port=0))"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0

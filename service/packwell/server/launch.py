@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import cast
@@ -90,7 +91,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         settings, others = self._service.settings, []
         if settings.grpc_port:
-            # Imported late, because Triton's messages take long to import.
+            # Imported only for gRPC, because Triton's messages take long to import.
             from packwell.server.grpc.server import GrpcServer
 
             # Workers share the port, and the kernel gives each connection to one of them.
@@ -117,6 +118,10 @@ class _Server(uvicorn.Server):
 
 
 def _work(service: InferenceService, listener: socket.socket) -> int:
+    if service.settings.grpc_port:
+        # The thread that reads configurations imports Triton's messages too, by another way in.
+        # Two threads that did so at once could deadlock, so this comes before it starts.
+        import_module("packwell.server.grpc.server")
     server = _Server(service)
     # uvicorn raises the signal again once it has drained. Handled, it leaves the status at 0.
     for number in STOP_SIGNALS:
