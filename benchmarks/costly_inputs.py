@@ -263,11 +263,11 @@ def _many_messages(server: Server) -> Send:
 def _slow_uploads(server: Server) -> Send:
     def send() -> str:
         with ExitStack() as stack:
-            for name, mib in (("a", 51), ("b", 13), ("c", 3)):
+            for name, mib in (("a", 53), ("b", 12), ("c", 4)):
                 stack.enter_context(clients.slow_http_body(server, name, mib * MIB))
             time.sleep(0.5)
             started = time.perf_counter()
-            wait_until(lambda: request() == 200, "room for another model", 30)
+            wait_until(lambda: request() == 200, "room for another model", 20)
             return f"10 MiB served in {time.perf_counter() - started:.1f} s"
 
     _push_sum(server)

@@ -73,9 +73,12 @@ def _trickling(send):
 
 @contextmanager
 def slow_http_body(server, name, nbytes):
-    """Send so many bytes of a body at once, and 4 MiB more at 80 KiB a second."""
+    """Send so many bytes of a body at once, and 2 MiB more at 80 KiB a second.
+
+    The server counts that far ahead, so it never has to refuse the rest.
+    """
     head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nHost: localhost\r\n"
-    head += f"Inference-Header-Content-Length: 100\r\nContent-Length: {nbytes + 4 * MIB}\r\n\r\n"
+    head += f"Inference-Header-Content-Length: 100\r\nContent-Length: {nbytes + 2 * MIB}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
         connection.sendall(head.encode() + bytes(nbytes))
         with _trickling(lambda: connection.sendall(bytes(1 << 14))) as state:
@@ -87,7 +90,7 @@ def slow_grpc_message(server, _, nbytes):
     """Do as `slow_http_body` does. The message has yet to name its model."""
     piece = raw.Frame(raw.DATA, 0, 1, bytes(1 << 14))
     with RawClient(server) as client:
-        client.call(1, f"{INFERENCE}/ModelInfer", raw.prefixed(b"", nbytes + 4 * MIB), ends=False)
+        client.call(1, f"{INFERENCE}/ModelInfer", raw.prefixed(b"", nbytes + 2 * MIB), ends=False)
         while client.next(raw.WINDOW_UPDATE).stream != 1:
             pass
         client.send(*[piece] * (nbytes >> 14))

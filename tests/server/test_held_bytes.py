@@ -106,9 +106,9 @@ def test_slow_uploads_that_hold_much_make_way_for_a_model_that_lacks_room(server
 
     content = npy(np.ones((1, 800, 800, 1), np.float32))
     with slow(server, "one", 22 * MIB), slow(server, "two", 16 * MIB):
-        wait_until(lambda: server.metric("packwell_queue_bytes") >= 38 * MIB, "the bodies", 20)
+        wait_until(lambda: server.metric("packwell_queue_bytes") >= 42 * MIB, "the bodies", 20)
         assert not is_served()
-        wait_until(is_served, "room, long before the uploads end", 20)
+        wait_until(is_served, "room, long before the uploads end", 15)
 
 
 def test_small_unread_answers_add_up_and_leave_room_for_probes(tmp_path):
