@@ -78,9 +78,10 @@ def loads(text: Text, schema: type[AnyDocument], reserve: Reserve = uncounted) -
 def parse(text: Text, reserve: Reserve = uncounted, most_bytes: int = MAX_BYTES) -> Any:
     """Parse any JSON, after counting what that will build."""
     if len(text) > _SHORT_TEXT:
+        size = _parsed_size(text)
         if len(text) > most_bytes:
             raise TooLarge(f"besides its inputs' data, the JSON is longer than {most_bytes} bytes")
-        reserve(_parsed_size(text))
+        reserve(size)
     try:
         if len(text) < _LONG_TEXT:
             return pydantic_core.from_json(_quote_infinities(text))
