@@ -3,14 +3,12 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from packwell.operators import OPERATORS
+from tests.support.paths import ROOT
 from tests.support.server import Server, clean_environment
-
-ROOT = Path(__file__).parents[1]
 
 
 def blocks(page, language):

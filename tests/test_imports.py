@@ -5,11 +5,11 @@ import subprocess
 import sys
 from collections import defaultdict
 from graphlib import TopologicalSorter
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support.paths import ROOT
+
 ORDER = ["cli", "ray_serve", "server", "store", "graph", "operators", "cache"]
 ALLOWED = {
     part: {*ORDER[place:], "errors", "locks", "progress"} for place, part in enumerate(ORDER)

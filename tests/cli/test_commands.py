@@ -14,9 +14,8 @@ from click.testing import CliRunner
 
 from packwell.cli import main
 from tests.server.samples import IMAGE, scaler
+from tests.support.paths import DOCS
 from tests.support.server import Server
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def packwell(*arguments, status=0, **environment):

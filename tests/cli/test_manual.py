@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from tests.server.samples import IMAGE, scaler
+from tests.support.paths import DOCS
 from tests.support.server import Server, clean_environment
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize("page", ["http.md", "cli.md"])

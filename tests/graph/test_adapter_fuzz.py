@@ -17,6 +17,7 @@ from packwell.graph.template import Template
 from packwell.operators import default_pool, find_target
 from packwell.wire.adapter_files import FILES, read_config
 from tests.support.encoder import Encoder
+from tests.support.paths import ROOT
 
 ODD_VALUES = [None, True, 0, -1, 1.5, 2**63, 1e308, float("nan"), "", "\ud800", "x" * 5000, [], {}]
 ODD_VALUES += [[0], [2**40, 0], [1] * 100, [[1]], {"(": 1}, {"a{9999999999}": 1}, {"\ud800": None}]
@@ -83,7 +84,7 @@ def fuzz(cases):
 @pytest.mark.parametrize("cases", [400, pytest.param(20_000, marks=pytest.mark.soak)])
 def test_mutated_adapters(cases):
     command = [sys.executable, "-m", __name__, str(cases)]
-    assert 0 < int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) < cases
+    assert 0 < int(subprocess.check_output(command, cwd=ROOT)) < cases
 
 
 def test_a_long_list_of_tensors_is_refused_unread():

@@ -13,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
-REPOSITORY = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
+REPOSITORY = ROOT
 VOLUME = "/var/lib/packwell"
 
 

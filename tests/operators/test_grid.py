@@ -1,14 +1,14 @@
 """The geometries of XNNPACK's deconvolution tests, where that file is at hand."""
 
 import csv
-from pathlib import Path
 
 import pytest
 
 from tests.operators.checks import TYPES
 from tests.operators.problems import Problem
+from tests.support.paths import SHARED
 
-GRID = Path(__file__).parents[3] / "shared/cases/deconvolution-grid.csv"
+GRID = SHARED / "cases/deconvolution-grid.csv"
 
 
 def problem_of(number, row):

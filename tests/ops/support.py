@@ -16,9 +16,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.paths import ROOT
 from tests.support.server import PATIENCE, clean_environment
 
-ROOT = Path(__file__).parents[2]
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 
 

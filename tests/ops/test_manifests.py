@@ -14,10 +14,11 @@ import yaml
 
 from packwell.server import Settings
 from packwell.store import pack
-from tests.ops.support import ROOT, examples, program, run, shell_environment
+from tests.ops.support import examples, program, run, shell_environment
 from tests.server.grpc.support import client_of
 from tests.server.samples import IMAGE, scaler
 from tests.support import zoo
+from tests.support.paths import ROOT
 from tests.support.server import Server
 
 DEPLOY = ROOT / "deploy"

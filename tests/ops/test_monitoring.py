@@ -13,8 +13,9 @@ import yaml
 import packwell as pw
 from packwell.server.metrics.prometheus import FAMILIES
 from packwell.store import pack
-from tests.ops.support import ROOT, free_port, program, run, running
+from tests.ops.support import free_port, program, run, running
 from tests.server.samples import IMAGE, scaler
+from tests.support.paths import ROOT
 from tests.support.server import PATIENCE, Server, wait_until
 
 DOCKER = ROOT / "docker"

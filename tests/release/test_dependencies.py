@@ -14,9 +14,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import packwell as pw
+from tests.support.paths import ROOT
 from tests.support.server import Server, clean_environment
 
-ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Extras bring the first two, and pydantic fixes the version of its core.
 UNDECLARED = {"opentelemetry", "ray", "pydantic_core", "packwell", "packwell_kernels"}

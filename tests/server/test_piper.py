@@ -2,14 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support import zoo
+from tests.support.paths import ROOT
 from tests.support.server import Server, clean_environment
-
-ROOT = Path(__file__).parents[2]
 
 
 def run(*command, cwd):

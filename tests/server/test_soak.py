@@ -13,11 +13,10 @@ import pytest
 
 import packwell as pw
 from tests.server import samples
+from tests.support.paths import ROOT
 from tests.support.server import PATIENCE, Server
 
 pytestmark = pytest.mark.soak
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_64_clients_beyond_capacity(tmp_path):

@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from packwell.operators import Source
 from packwell.store.blobs import BlobStore
 from packwell.store.model_parts import ModelParts
 from tests.graph import costly
+from tests.support.paths import ROOT
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_stored_part_that_is_named_many_times_is_held_once(tmp_path, peak_byte
 @pytest.mark.parametrize("cases", [400, pytest.param(30_000, marks=pytest.mark.soak)])
 def test_fuzzing(cases, tmp_path):
     command = [sys.executable, "-m", "tests.store.fuzz_parts", tmp_path, "0", str(cases)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     assert json.loads(done.stdout).keys() == {
         "read",

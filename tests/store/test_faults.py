@@ -22,6 +22,7 @@ import packwell as pw
 from packwell.store import Store, verify
 from tests.store.samples import Network, Upsampler, in_format_1, noise
 from tests.support.encoder import FEEDS, Encoder
+from tests.support.paths import ROOT
 
 FAULTS = ("error", "full", "kill")
 ONE_THREAD = pw.ThreadPool(1)
@@ -157,7 +158,7 @@ def test_a_fault_at_each_file_operation(library, tmp_path, stride):
     subprocess.run(
         [sys.executable, "-m", __name__, tmp_path, str(stride)],
         env=os.environ | {"LD_PRELOAD": str(library)},
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         check=True,
     )
 

@@ -1,7 +1,6 @@
 """Fine-tunes and adapters in a store: what they cost, and that each stands on its own."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,10 +12,11 @@ from tests.cache.weights import packed_files
 from tests.graph.models import noise
 from tests.store.samples import size_of, source_files
 from tests.support.encoder import FEEDS, Encoder, assert_logits
+from tests.support.paths import STORE_FIXTURES
 
 BASE = Encoder()
 TABLE_BYTES = 500 * 40 * 4
-FIXTURE = Path(__file__).parent / "fixtures/tables-of-format-1"
+FIXTURE = STORE_FIXTURES / "tables-of-format-1"
 
 
 def check(store, name, model):

@@ -19,8 +19,9 @@ from packwell.store import Store, pack, registry, verify
 from tests.cache.weights import fingerprint, packed_files
 from tests.graph import costly
 from tests.support.encoder import FEEDS, Encoder, assert_logits
+from tests.support.paths import STORE_FIXTURES
 
-FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
+FIXTURES = sorted(STORE_FIXTURES.glob("format-*"))
 
 
 def answers(store, inputs):

@@ -1,7 +1,6 @@
 """A configuration belongs to its name, and holds through pushes, deletions and restarts."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +10,9 @@ from tests.server.samples import scaler
 from tests.store.repositories import ALL, ONLY_1, factor, in_service, write
 from tests.store.test_recovery import edit_registry
 from tests.support.encoder import FEEDS, Encoder, assert_logits
+from tests.support.paths import STORE_FIXTURES
 
-FORMAT_3 = Path(__file__).parent / "fixtures/configurations-of-format-3"
+FORMAT_3 = STORE_FIXTURES / "configurations-of-format-3"
 THREE_CHANNELS = 'max_batch_size: 8 input { name: "x" dims: [3, -1, -1] }'
 
 

@@ -20,9 +20,10 @@ from tests.graph.models import noise, reference
 from tests.store.samples import source_files
 from tests.store.test_shared_imports import WIDTH, head_and_offset, per_channel_scales
 from tests.support.encoder import save_adapter
+from tests.support.paths import STORE_FIXTURES
 from tests.support.server import Server
 
-FIXTURE = Path(__file__).parent / "fixtures/wrong-answers-of-format-3"
+FIXTURE = STORE_FIXTURES / "wrong-answers-of-format-3"
 STATES = ("open", "soft", "hard")
 FEEDS = {"x": noise(2, WIDTH)}
 HEAD = noise(3, WIDTH, seed=1)

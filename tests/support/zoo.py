@@ -19,8 +19,9 @@ import onnx
 from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
 
+from tests.support.paths import SHARED
+
 CACHE = Path(os.environ.get("PACKWELL_TEST_CACHE", Path.home() / ".cache" / "packwell-tests"))
-SHARED = Path(__file__).resolve().parents[3] / "shared"
 
 
 class Unavailable(unittest.SkipTest):

@@ -1,11 +1,9 @@
 """The OpenAPI document, and the manual, agree with the server."""
 
 import re
-from pathlib import Path
 
 from tests.server.samples import assert_refused, scaler
-
-DOCS = Path(__file__).parents[3] / "docs"
+from tests.support.paths import DOCS
 
 
 def test_every_example_works(server):
