@@ -11,8 +11,8 @@ from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.filters import Filter, Method, Problem
 from packwell_kernels.conv.indirect import IndirectGemm
 from packwell_kernels.conv.staging import staging_kernel
-from packwell_kernels.conv.winograd import WinogradGemm
-from packwell_kernels.conv.winograd_schemes import Scheme
+from packwell_kernels.conv.winograd.method import WinogradGemm
+from packwell_kernels.conv.winograd.schemes import Scheme
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage
 from packwell_kernels.geometry import Image, Window

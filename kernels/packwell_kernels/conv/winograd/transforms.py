@@ -9,8 +9,8 @@ from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.math_functions import clamp
 from packwell_kernels.codegen.types import F32, I64
 from packwell_kernels.codegen.values import Value
-from packwell_kernels.conv.winograd_outliers import UNTRANSFORMED, QuickCheck, judge_tile
-from packwell_kernels.conv.winograd_schemes import Scheme
+from packwell_kernels.conv.winograd.outliers import UNTRANSFORMED, QuickCheck, judge_tile
+from packwell_kernels.conv.winograd.schemes import Scheme
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.runtime.program import CACHE_LINE, Word

@@ -12,8 +12,8 @@ from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.types import F32
 from packwell_kernels.codegen.values import Value
-from packwell_kernels.conv.winograd_schemes import Scheme
-from packwell_kernels.conv.winograd_transforms import OutputArguments, Tiles
+from packwell_kernels.conv.winograd.schemes import Scheme
+from packwell_kernels.conv.winograd.transforms import OutputArguments, Tiles
 from packwell_kernels.datatypes import DataType
 from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.runtime.program import Word

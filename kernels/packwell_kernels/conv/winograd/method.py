@@ -14,10 +14,10 @@ from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.blocks import ROW_MULTIPLE, Blocks, partition
 from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.staging import Staging
-from packwell_kernels.conv.winograd_direct import finish_outputs, recover_panel
-from packwell_kernels.conv.winograd_schemes import Scheme
-from packwell_kernels.conv.winograd_task import ChannelRange, Job, convolve_block, lists_bytes
-from packwell_kernels.conv.winograd_transforms import transform_input, transform_output
+from packwell_kernels.conv.winograd.direct import finish_outputs, recover_panel
+from packwell_kernels.conv.winograd.schemes import Scheme
+from packwell_kernels.conv.winograd.task import ChannelRange, Job, convolve_block, lists_bytes
+from packwell_kernels.conv.winograd.transforms import transform_input, transform_output
 from packwell_kernels.datatypes import FLOAT32, Array
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.microkernel import MOST_ROWS, Stores

@@ -13,7 +13,7 @@ from itertools import product
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.types import BOOL, F32, I32, I64, U16, U32, Type
 from packwell_kernels.codegen.values import Value
-from packwell_kernels.conv.winograd_schemes import Scheme
+from packwell_kernels.conv.winograd.schemes import Scheme
 from packwell_kernels.datatypes import DataType
 
 # A verdict is a word for each tile. It is 0 if the transforms give all of the tile's outputs.

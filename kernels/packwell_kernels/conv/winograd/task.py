@@ -20,8 +20,8 @@ from packwell_kernels.codegen.numba_support import (
 from packwell_kernels.conv.blocks import Blocks, Task, task_at
 from packwell_kernels.conv.indirect_task import repeat_last_row
 from packwell_kernels.conv.staging import stage
-from packwell_kernels.conv.winograd_direct import OUTPUT_BYTES, Output, RecoveryArguments
-from packwell_kernels.conv.winograd_outliers import (
+from packwell_kernels.conv.winograd.direct import OUTPUT_BYTES, Output, RecoveryArguments
+from packwell_kernels.conv.winograd.outliers import (
     DIRECT,
     MASK_SIDE,
     NAN,
@@ -29,7 +29,7 @@ from packwell_kernels.conv.winograd_outliers import (
     UNTRANSFORMED,
     ZERO,
 )
-from packwell_kernels.conv.winograd_transforms import OutputArguments, Tiles
+from packwell_kernels.conv.winograd.transforms import OutputArguments, Tiles
 from packwell_kernels.gemm.microkernel import MOST_ROWS, ROW_BYTES, GemmArguments, Row
 from packwell_kernels.runtime.program import Word, round_up
 

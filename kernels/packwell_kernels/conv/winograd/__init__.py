@@ -1,0 +1,1 @@
+"""Winograd's method, which computes small dense filters with fewer multiplies."""
