@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 import packwell as pw
-from packwell.operators.filter_kernels import FilterKernels
+from packwell.operators.filters.filter_kernels import FilterKernels
 from packwell.operators.process import planned_runs
 from tests.graph.models import Net, assert_agree, noise, reference
 

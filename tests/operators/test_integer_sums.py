@@ -79,7 +79,7 @@ def test_only_weights_that_could_overflow_are_refused():
 def test_a_stored_operator_is_right_or_fails_by_name(tmp_path, monkeypatch):
     depths = {"deep": 40_000, "too-deep": 70_000}
     with Store(tmp_path) as store, monkeypatch.context() as earlier_release:
-        earlier_release.setattr("packwell.operators.integer_sums.SAFE_PRODUCTS", 10**9)
+        earlier_release.setattr("packwell.operators.filters.integer_sums.SAFE_PRODUCTS", 10**9)
         for name, taps in depths.items():
             tensors = {"weights": np.full((1, taps), 255, np.uint8)}
             store.put_operator(name, "fully_connected", {"dtype": "qu8", **scales(taps)}, tensors)

@@ -1,6 +1,6 @@
 import weakref
 
-from packwell.operators.plan_cache import PlanCache
+from packwell.lru_cache import PlanCache
 
 
 class Thing:

@@ -7,9 +7,9 @@ from packwell.graph.ir import Graph
 from packwell.graph.lowering.precompilation import precompile
 from packwell.graph.plan import GraphRunner, rare_nodes
 from packwell.graph.serialization import digest_of
+from packwell.lru_cache import PlanCache
 from packwell.operators import ThreadPool
 from packwell.operators.budget import Meter
-from packwell.operators.plan_cache import PlanCache
 from packwell_kernels.runtime import direct_call
 from packwell_kernels.targets import Target
 

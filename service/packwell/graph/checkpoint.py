@@ -20,7 +20,7 @@ from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer, layer_filter
 from packwell.graph.plan import Weights
 from packwell.graph.serialization import Unpacked, bytes_of, read_table
 from packwell.operators import Source, TensorSpec, ThreadPool
-from packwell.operators.filter_kernels import FilterKernels, cache_key
+from packwell.operators.filters.filter_kernels import FilterKernels, cache_key
 from packwell.operators.parameters import error_context
 from packwell_kernels.runtime.program import aligned_empty
 from packwell_kernels.targets import Target

@@ -16,9 +16,9 @@ from packwell.graph.ir import Port
 from packwell.graph.plan import ArenaPool, Plan, RunState
 from packwell.graph.serialization import Blueprint
 from packwell.graph.template import Template
+from packwell.lru_cache import PlanCache
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
 from packwell.operators.budget import Meter
-from packwell.operators.plan_cache import PlanCache
 from packwell.operators.process import planned_runs
 
 _KEPT_OVERRIDES = 4  # for requests that name inputs with defaults

@@ -17,8 +17,8 @@ from packwell.graph.ir import TABLE_BYTES
 from packwell.graph.magnitudes import is_moderate
 from packwell.graph.origins import InitializerRecord
 from packwell.graph.serialization import Blueprint
+from packwell.lru_cache import PlanCache
 from packwell.operators import Source, ThreadPool
-from packwell.operators.plan_cache import PlanCache
 from packwell_kernels.targets import Target
 
 _KEPT_ADAPTATIONS = 16  # shapes of adapters

@@ -6,10 +6,11 @@ Each validates its parameters, looks up its weights, and plans kernels for an in
 from packwell.operators.base import Operator, TensorSpec
 from packwell.operators.budget import Budget
 from packwell.operators.cancellation import Cancellation
-from packwell.operators.convolution import Convolution2D
-from packwell.operators.deconvolution import Deconvolution2D
-from packwell.operators.fully_connected import FullyConnected
-from packwell.operators.packed_filter import PackedFilter
+from packwell.operators.filters.convolution import Convolution2D
+from packwell.operators.filters.deconvolution import Deconvolution2D
+from packwell.operators.filters.fully_connected import FullyConnected
+from packwell.operators.filters.packed_filter import PackedFilter
+from packwell.operators.filters.quantization import Quantization
 from packwell.operators.plan import Plan
 from packwell.operators.pooling import ArgmaxPooling2D, AveragePooling2D, MaxPooling2D
 from packwell.operators.process import (
@@ -19,7 +20,6 @@ from packwell.operators.process import (
     target_name,
     work_seconds,
 )
-from packwell.operators.quantization import Quantization
 from packwell.operators.registry import OPERATORS, create, sources_of
 from packwell.operators.resize import ResizeBilinear2D
 from packwell.operators.source import Source

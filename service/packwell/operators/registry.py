@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter
 from packwell.operators.base import Operator
-from packwell.operators.convolution import Convolution2D
-from packwell.operators.deconvolution import Deconvolution2D
-from packwell.operators.fully_connected import FullyConnected
-from packwell.operators.packed_filter import filter_sources
+from packwell.operators.filters.convolution import Convolution2D
+from packwell.operators.filters.deconvolution import Deconvolution2D
+from packwell.operators.filters.fully_connected import FullyConnected
+from packwell.operators.filters.packed_filter import filter_sources
 from packwell.operators.parameters import Parameters, error_context, one_of, read_dtype
 from packwell.operators.pooling import ArgmaxPooling2D, AveragePooling2D, MaxPooling2D
 from packwell.operators.resize import ResizeBilinear2D

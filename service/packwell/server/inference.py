@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.lru_cache import PlanCache
 from packwell.operators import Budget, Operator, Plan, TensorSpec, ThreadPool
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import error_context
-from packwell.operators.plan_cache import PlanCache
 from packwell.server.classification import top_classes
 from packwell.server.scheduling import Urgency
 from packwell.server.signature import answered_outputs, is_batched, model_inputs

@@ -20,8 +20,8 @@ from packwell.graph import Blueprint, Model
 from packwell.graph.adapter import Adapter, AdapterSource
 from packwell.graph.serialization import IMPORTER
 from packwell.graph.template import Template
+from packwell.lru_cache import PlanCache
 from packwell.operators import Source, ThreadPool, default_pool, find_target
-from packwell.operators.plan_cache import PlanCache
 from packwell.store.blobs import BlobStore, DamagedSource
 from packwell.store.definitions import Built, Definition
 from packwell.store.model_parts import ModelParts

@@ -5,7 +5,7 @@ import pytest
 
 from packwell.graph.lowering.layer import layer_filter
 from packwell.operators import Source, find_target
-from packwell.operators.filter_kernels import FilterKernels
+from packwell.operators.filters.filter_kernels import FilterKernels
 from packwell_kernels.gemm.epilogue import LOW_RANK, RESIDUAL
 from packwell_kernels.gemm.low_rank import Factors, LowRank
 from packwell_kernels.geometry import Image

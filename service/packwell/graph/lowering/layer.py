@@ -9,8 +9,8 @@ import numpy as np
 from packwell.graph.ir import Node
 from packwell.graph.lowering.windows import DATATYPE_OF, Windows
 from packwell.operators import Quantization, Source
-from packwell.operators.filter_kernels import FilterKernels
-from packwell.operators.packed_filter import CheckedFilter, checked_filter
+from packwell.operators.filters.filter_kernels import FilterKernels
+from packwell.operators.filters.packed_filter import CheckedFilter, checked_filter
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.filters import Filter
 from packwell_kernels.gemm.epilogue import (

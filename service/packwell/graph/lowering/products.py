@@ -12,7 +12,7 @@ from packwell.graph.lowering.builder import INT32, INT64, Builder
 from packwell.graph.lowering.rare_path import RarePath
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, broadcast_shape
-from packwell.operators.integer_sums import SAFE_PRODUCTS
+from packwell.operators.filters.integer_sums import SAFE_PRODUCTS
 from packwell_kernels.runtime.symbols import holds
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")

@@ -17,7 +17,7 @@ from packwell.graph.lowering.windows import window_of
 from packwell.graph.magnitudes import cancels, is_moderate
 from packwell.graph.passes.quantization import QuantizationParameters, are_normal
 from packwell.operators import Source
-from packwell.operators.quantization import can_overflow
+from packwell.operators.filters.quantization import can_overflow
 from packwell_kernels.gemm.epilogue import Stage
 from packwell_kernels.runtime.program import round_up
 

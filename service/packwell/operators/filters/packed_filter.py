@@ -7,10 +7,10 @@ import numpy as np
 
 from packwell.cache import EntrySource, WeightsCache
 from packwell.errors import InvalidParameter
-from packwell.operators.filter_kernels import FilterKernels, cache_key
-from packwell.operators.integer_sums import check_int32_sums, middle_of_sums
+from packwell.operators.filters.filter_kernels import FilterKernels, cache_key
+from packwell.operators.filters.integer_sums import check_int32_sums, middle_of_sums
+from packwell.operators.filters.quantization import Quantization
 from packwell.operators.parameters import axis_length, invalid_value
-from packwell.operators.quantization import Quantization
 from packwell.operators.source import Source
 from packwell.operators.windows import windows_of
 from packwell_kernels.conv.filters import Filter

@@ -8,7 +8,8 @@ from typing import Any
 from packwell.cache import EntrySource
 from packwell.operators import parameters
 from packwell.operators.base import Operator, Outline
-from packwell.operators.packed_filter import PackedFilter, filter_shape, filter_sources
+from packwell.operators.filters.packed_filter import PackedFilter, filter_shape, filter_sources
+from packwell.operators.filters.quantization import Quantization, can_overflow
 from packwell.operators.parameters import (
     IntOrPair,
     Parameters,
@@ -17,7 +18,6 @@ from packwell.operators.parameters import (
     pair,
     read_bounds,
 )
-from packwell.operators.quantization import Quantization, can_overflow
 from packwell.operators.source import Source
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.datatypes import Array

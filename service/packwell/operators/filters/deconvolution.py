@@ -7,9 +7,9 @@ from types import MappingProxyType
 from typing import Any
 
 from packwell.operators.base import Outline
+from packwell.operators.filters.weighted import FilterOperator
 from packwell.operators.parameters import invalid_value, pair
 from packwell.operators.plan import Shape
-from packwell.operators.weighted import FilterOperator
 from packwell.operators.windows import OutputAxis, cropped_output
 from packwell_kernels.geometry import Pair
 from packwell_kernels.runtime.program import divide_up

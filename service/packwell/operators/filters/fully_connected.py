@@ -6,10 +6,10 @@ from typing import Any
 
 from packwell.cache import EntrySource
 from packwell.operators.base import Outline
+from packwell.operators.filters.weighted import WeightedOperator
 from packwell.operators.parameters import invalid_value
 from packwell.operators.plan import Shape, Signature
 from packwell.operators.source import Source
-from packwell.operators.weighted import WeightedOperator
 from packwell_kernels.datatypes import Array
 from packwell_kernels.geometry import Image
 

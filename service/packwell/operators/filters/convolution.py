@@ -3,8 +3,8 @@
 from typing import Any
 
 from packwell.operators.base import Outline
+from packwell.operators.filters.weighted import FilterOperator
 from packwell.operators.plan import Shape
-from packwell.operators.weighted import FilterOperator
 from packwell.operators.windows import sliding_output
 
 

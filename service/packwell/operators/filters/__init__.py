@@ -1,0 +1,1 @@
+"""The operators that have weights, and the parts that they share with models' layers."""
