@@ -13,7 +13,9 @@ import numpy as np
 from pydantic import ConfigDict
 
 from packwell.errors import AlreadyExists, Error, InvalidParameter, MissingParts, NotFound
-from packwell.wire import adapter_files, onnx_parts, tensors
+from packwell.formats.onnx import parts as onnx_parts
+from packwell.formats.peft import files as adapter_files
+from packwell.wire import tensors
 from packwell.wire.documents import Document, dumps, loads
 from packwell.wire.statuses import error_of
 

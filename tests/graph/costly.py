@@ -5,7 +5,7 @@ import json
 import numpy as np
 from onnx import helper
 
-from packwell.wire import onnx_parts
+from packwell.formats.onnx import parts as onnx_parts
 from tests.graph.models import Net
 
 

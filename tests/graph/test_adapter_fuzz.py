@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 import packwell as pw
-from packwell.graph.adapter import Adapter, AdapterSource
-from packwell.graph.template import Template
+from packwell.formats.peft.adapter import Adapter, AdapterSource
+from packwell.formats.peft.files import FILES, read_config
+from packwell.models.shared_import import Template
 from packwell.operators import default_pool, find_target
-from packwell.wire.adapter_files import FILES, read_config
 from tests.support.encoder import Encoder
 from tests.support.paths import ROOT
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from packwell.graph.onnx.translations import TRANSLATIONS
+from packwell.formats.onnx.translations import TRANSLATIONS
 from tests.graph.models import Net, noise
 from tests.support import zoo
 from tests.support.server import Server, clean_environment

@@ -19,12 +19,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 import packwell as pw
+from packwell.formats.onnx import parts as onnx_parts
+from packwell.formats.onnx.model_file import ModelFile
 from packwell.graph.load_meter import LoadMeter
-from packwell.graph.onnx.model_file import ModelFile
 from packwell.operators import Source
 from packwell.store.blobs import BlobStore
 from packwell.store.model_parts import ModelParts
-from packwell.wire import onnx_parts
 from tests.graph import costly
 from tests.graph.models import Net, noise
 

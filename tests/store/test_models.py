@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import packwell as pw
+from packwell.formats.onnx import parts as onnx_parts
 from packwell.store import Store
-from packwell.wire import onnx_parts
 from tests.cache.weights import packed_files
 from tests.store.samples import Network, noise, size_of, source_files
 

@@ -4,8 +4,8 @@
 turns it into kernel steps, and `plan` lays out their memory and runs them.
 """
 
-from packwell.graph.inspection import FileReport, Inspection, inline_external_data, inspect
-from packwell.graph.model import Model
 from packwell.graph.serialization import Blueprint
+from packwell.models.inspection import FileReport, Inspection, inline_external_data, inspect
+from packwell.models.model import Model
 
 __all__ = ["Blueprint", "FileReport", "Inspection", "Model", "inline_external_data", "inspect"]

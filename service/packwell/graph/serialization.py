@@ -57,9 +57,9 @@ class Blueprint:
         Without `fuse`, no nodes are fused. Without `limited`, the limits on loading are lifted.
         The initializers that are `overridden` become inputs.
         """
-        from packwell.graph.onnx.importer import Importer  # a restart need not import onnx
-        from packwell.graph.onnx.model_file import ModelFile
-        from packwell.graph.onnx.provenance import Provenance
+        from packwell.formats.onnx.importer import Importer  # a restart need not import onnx
+        from packwell.formats.onnx.model_file import ModelFile
+        from packwell.formats.onnx.provenance.recording import Provenance
         from packwell.graph.passes import simplify
 
         meter = LoadMeter(limited)

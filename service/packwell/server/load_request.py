@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 
 from packwell.errors import InvalidParameter, TooLarge
+from packwell.formats.peft.files import module_names
 from packwell.store import triton_config
 from packwell.store.model_config import ModelConfig
 from packwell.store.triton_config import GivenConfig, TritonConfig
-from packwell.wire.adapter_files import module_names
 from packwell.wire.documents import brief
 
 MOST_PARAMETERS = 256

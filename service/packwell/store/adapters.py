@@ -5,12 +5,12 @@ from collections.abc import Collection
 import numpy as np
 
 from packwell.errors import InvalidParameter, NotFound
+from packwell.formats.peft.files import CONFIG, base_name, module_names, read_config
 from packwell.operators import Source
 from packwell.store.model_loader import AdapterFiles
 from packwell.store.model_parts import ModelParts
 from packwell.store.records import Registration
 from packwell.store.registrar import Registrar
-from packwell.wire.adapter_files import CONFIG, base_name, module_names, read_config
 
 
 class AdapterRequest:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from packwell.errors import NotFound
+from packwell.formats.onnx.parts import external_files
+from packwell.formats.peft import files as adapter_files
 from packwell.graph import inline_external_data
 from packwell.store import folder_options
 from packwell.store.adapters import AdapterRequest
@@ -15,8 +17,6 @@ from packwell.store.model_parts import ModelParts
 from packwell.store.records import DEFAULT_CACHE, Registration
 from packwell.store.registrar import Registrar
 from packwell.store.registry import Registry
-from packwell.wire import adapter_files
-from packwell.wire.onnx_parts import external_files
 
 _BASE = "/base"  # in an adapter's stamp, where no file can have this name
 

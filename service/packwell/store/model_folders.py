@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter
+from packwell.formats.peft import files as adapter_files
 from packwell.store import config_parsing, triton_config
 from packwell.store.triton_config import TritonConfig
-from packwell.wire import adapter_files
 from packwell.wire.documents import brief
 
 _VERSION = re.compile(r"0|[1-9][0-9]*")

@@ -16,11 +16,11 @@ import numpy as np
 
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, InvalidState, UnsupportedParameter
+from packwell.formats.peft.adapter import Adapter, AdapterSource
 from packwell.graph import Blueprint, Model
-from packwell.graph.adapter import Adapter, AdapterSource
 from packwell.graph.serialization import IMPORTER
-from packwell.graph.template import Template
 from packwell.lru_cache import PlanCache
+from packwell.models.shared_import import Template
 from packwell.operators import Source, ThreadPool, default_pool, find_target
 from packwell.store.blobs import BlobStore, DamagedSource
 from packwell.store.definitions import Built, Definition

@@ -11,9 +11,10 @@ from blake3 import blake3
 from pydantic import Field
 
 from packwell.errors import InvalidParameter, MissingParts, TooLarge
+from packwell.formats.onnx import parts as onnx_parts
 from packwell.operators import Source
 from packwell.store.blobs import BlobStore
-from packwell.wire import onnx_parts, protobuf
+from packwell.wire import protobuf
 from packwell.wire.documents import Document, loads
 
 MOST_PARTS = 1 << 16

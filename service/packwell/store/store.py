@@ -13,6 +13,7 @@ import numpy as np
 from packwell.cache.disk import reporting_full_disk
 from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound
+from packwell.formats.peft.files import module_names, read_adapter
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
 from packwell.store import adapters, folder_files, registry, repository
@@ -38,7 +39,6 @@ from packwell.store.records import (
 )
 from packwell.store.registrar import Destination, Registrar
 from packwell.store.triton_config import GivenConfig
-from packwell.wire.adapter_files import module_names, read_adapter
 
 StrPath = str | os.PathLike[str]
 

@@ -9,8 +9,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import packwell as pw
+from packwell.formats.onnx import parts as onnx_parts
 from packwell.graph import inline_external_data
-from packwell.wire import onnx_parts
 from tests.graph.models import Net, noise, reference
 from tests.support.server import Server, clean_environment
 

@@ -11,8 +11,8 @@ import safetensors.numpy
 from onnx import TensorProto, helper
 
 import packwell as pw
+from packwell.formats.onnx.schemas import FIRST_OPSET
 from packwell.graph import Blueprint, inline_external_data
-from packwell.graph.onnx.schemas import FIRST_OPSET
 from tests.graph.models import Net, assert_agree, noise, reference
 
 

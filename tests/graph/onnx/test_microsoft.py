@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.graph.onnx.translations import TRANSLATIONS
+from packwell.formats.onnx.translations import TRANSLATIONS
 from tests.graph.models import Net, integers, noise
 
 OWN = {"domain": "com.microsoft"}

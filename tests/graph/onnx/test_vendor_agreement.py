@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.graph.onnx.translations import TRANSLATIONS
-from packwell.graph.onnx.vendor_schemas import DOMAIN
+from packwell.formats.onnx.translations import TRANSLATIONS
+from packwell.formats.onnx.vendor_schemas import DOMAIN
 from tests.graph.models import Net, assert_agree, noise, reference
 from tests.graph.onnx.vendor_nodes import GEMM_ACTIVATIONS, VendorNode
 

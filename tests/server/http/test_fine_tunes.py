@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import packwell as pw
-from packwell.wire import onnx_parts
+from packwell.formats.onnx import parts as onnx_parts
 from tests.graph.models import noise
 from tests.server.samples import assert_refused, create_upsampler
 from tests.store.samples import source_files

@@ -6,12 +6,13 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 
 from packwell import __version__
+from packwell.formats.peft import files as adapter_files
 from packwell.server.access import Role
 from packwell.server.http.request_schemas import RunRequest
 from packwell.server.http.response_schemas import Failure
 from packwell.server.http.routes import SECTIONS
 from packwell.server.http.routing import Route
-from packwell.wire import adapter_files, npy
+from packwell.wire import npy
 
 _DESCRIPTION = """\
 Neural-network operators and ONNX models on CPUs, with each weight packed once and shared.

@@ -6,6 +6,7 @@ from fastapi import Query, Response
 from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter
+from packwell.formats.onnx import parts as onnx_parts
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http import uploads
@@ -24,7 +25,6 @@ from packwell.server.http.request_schemas import PartsQuery
 from packwell.server.http.routing import CurrentRequest, Routes, Service
 from packwell.store import DEFAULT_CACHE, check_name
 from packwell.store.registrar import Destination
-from packwell.wire import onnx_parts
 
 routes = Routes("Models", example_name="net")
 

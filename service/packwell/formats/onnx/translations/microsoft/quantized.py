@@ -1,0 +1,229 @@
+"""The 8-bit operators that ONNX Runtime's quantizer and optimizer write."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from packwell.errors import InvalidParameter
+from packwell.formats.onnx.translations.microsoft.floats import embedding_layer, packed_attention
+from packwell.formats.onnx.translations.precision import widened
+from packwell.formats.onnx.translations.recurrent import (
+    LSTM_ACTIVATIONS,
+    Product,
+    lstm_turn,
+    recurrent_layer,
+    with_bias,
+)
+from packwell.formats.onnx.translator import Made, Table, Translator
+from packwell.graph.ir import Value
+from packwell.graph.lowering.builder import FLOAT32
+
+
+def _quantized_like(t: Translator, y: Value, scale: Value, zero: Value | None, like: Value) -> Made:
+    return t.QuantizeLinear(y, scale, zero or Value.of(0, like.dtype))
+
+
+def _unary(
+    op: str,
+    t: Translator,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    channels_last: int = 0,
+    opset: int = 13,
+    **attributes: Any,
+) -> Made:
+    real = t.DequantizeLinear(x, x_scale, x_zero)
+    y = t.apply(op, 1, t.moved(real, -1, 1) if channels_last else real, **attributes)[0]
+    if op == "Softmax":
+        t.nodes[-1].attributes["flatten"] = int(opset < 13)
+    if op == "AveragePool" and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        # Unlike AveragePool, it also counts what overhangs the padding.
+        t.nodes[-1].attributes["divides"] = 0
+        y = t.Div(y, float(math.prod(attributes["kernel_shape"])))
+    return _quantized_like(t, t.moved(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
+
+
+def _binary(
+    op: str,
+    t: Translator,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+) -> Made:
+    y = getattr(t, op)(
+        t.DequantizeLinear(a, a_scale, a_zero), t.DequantizeLinear(b, b_scale, b_zero)
+    )
+    return _quantized_like(t, y, y_scale, y_zero, a)
+
+
+def _dequantized_triples(t: Translator, inputs: Sequence[Value]) -> list[Value]:
+    return [t.DequantizeLinear(*inputs[n : n + 3]) for n in range(0, len(inputs), 3)]
+
+
+def _concat(t: Translator, y_scale: Value, y_zero: Value, *inputs: Value, axis: int) -> Made:
+    parts = (t.QuantizeLinear(each, y_scale, y_zero) for each in _dequantized_triples(t, inputs))
+    return t.Concat(*parts, axis=axis)
+
+
+def _where(t: Translator, condition: Value, *inputs: Value) -> Made:
+    return t.QuantizeLinear(t.Where(condition, *_dequantized_triples(t, inputs[:6])), *inputs[6:])
+
+
+def _gemm(
+    t: Translator,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    **flips: int,
+) -> Made:
+    b_scale = b_scale if alpha == 1 else t.Mul(b_scale, alpha)
+    if not y_scale:
+        a, b = (
+            t.Transpose(x) if flips.get(f"trans{side}") else x for x, side in ((a, "A"), (b, "B"))
+        )
+        y = _product_to_float(t, a, b, a_scale, b_scale, a_zero, b_zero)
+        return t.Add(y, t.Mul(t.Cast(c, to=FLOAT32), t.Mul(a_scale, b_scale))) if c else y
+    weights = t.DequantizeLinear(b, b_scale, b_zero, axis=0 if flips.get("transB") else 1)
+    # C may have one value for all columns, which have their own scales.
+    if c and (c.rank != 1 or c.is_one_number):
+        c = t.Expand(c, t.Shape(b_scale))
+    bias = c and t.DequantizeLinear(c, t.Mul(a_scale, b_scale), axis=-1)
+    y = t.Gemm(t.DequantizeLinear(a, a_scale, a_zero), weights, bias, **flips)
+    return _quantized_like(t, y, y_scale, y_zero, a)
+
+
+def _product_to_float(
+    t: Translator,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    sums = t.MatMulInteger(a, b, a_zero, b_zero)
+    scales = t.Mul(widened(t, a_scale), widened(t, b_scale))
+    y = t.Mul(t.CastLike(sums, scales), scales)
+    if (b_scale.rank or 0) > 2:  # The scales have an axis of rows, which a vector's product lacks.
+        y = t.Reshape(y, t.Shape(sums), allowzero=1)
+    return t.CastLike(with_bias(t, y, bias and widened(t, bias)), a_scale)
+
+
+def _dynamic_product(
+    t: Translator,
+    a: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    steps, a_scale, a_zero = t.apply("DynamicQuantizeLinear", 3, a)
+    return _product_to_float(t, steps, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _dynamic_lstm(
+    t: Translator,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    h: Value | None,
+    c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> Made:
+    def product(weights: Sequence[Value], inner: Translator, rows: Value) -> Value:
+        return _dynamic_product(inner, rows, *weights)
+
+    def products(direction: int) -> list[Product]:
+        both = (w, w_scale, w_zero), (r, r_scale, r_zero)
+        return [partial(product, [t.Gather(each, direction) for each in own]) for own in both]
+
+    turn = partial(lstm_turn, peepholes, input_forget)
+    attributes.setdefault("hidden_size", t.size(r, 1))
+    return recurrent_layer(
+        t, turn, LSTM_ACTIVATIONS, x, products, bias, lengths, [h, c], **attributes
+    )
+
+
+def _attention(
+    t: Translator,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> Made:
+    projected = _product_to_float(t, x, weights, widened(t, x_scale), w_scale, x_zero, w_zero, bias)
+    return packed_attention(t, projected, x_scale.dtype, mask, past, None, **attributes)
+
+
+def _embedding(
+    t: Translator, ids: Value, segments: Value | None, *inputs: Value | None, epsilon: float = 1e-12
+) -> Made:
+    """Five tensors come first, then the mask, their five scales and their five zero points."""
+    if len(inputs) != 16:
+        raise InvalidParameter(f"the operator cannot take {len(inputs) + 2} inputs")
+
+    def look_up(table: int, indices: Value | None = None) -> Value:
+        rows = t.Gather(inputs[table], indices) if indices else inputs[table]
+        return t.DequantizeLinear(rows, inputs[6 + table], inputs[11 + table])
+
+    return embedding_layer(
+        t, look_up, ids, segments, None, inputs[5], look_up(3), look_up(4), epsilon=epsilon
+    )[:2]
+
+
+def _standard(op: str, t: Translator, *inputs: Value | None, **attributes: Any) -> Made:
+    return t.apply(op, 1, *inputs, **attributes)[0]
+
+
+_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
+
+TRANSLATIONS: Table = {
+    **{f"com.microsoft.QLinear{op}": partial(_unary, op) for op in _UNARY},
+    **{f"com.microsoft.QLinear{op}": partial(_binary, op) for op in ("Add", "Mul")},
+    **{
+        f"com.microsoft.{op}": partial(_standard, op)
+        for op in ("DequantizeLinear", "QuantizeLinear")
+    },
+    "com.microsoft.DynamicQuantizeLSTM": _dynamic_lstm,
+    "com.microsoft.DynamicQuantizeMatMul": _dynamic_product,
+    "com.microsoft.MatMulIntegerToFloat": _product_to_float,
+    "com.microsoft.QAttention": _attention,
+    "com.microsoft.QEmbedLayerNormalization": _embedding,
+    "com.microsoft.QGemm": _gemm,
+    "com.microsoft.QLinearConcat": _concat,
+    "com.microsoft.QLinearWhere": _where,
+}

@@ -1,0 +1,72 @@
+"""Softmax and the normalizations."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packwell.formats.onnx.translations.images import p_norm
+from packwell.formats.onnx.translations.precision import widened
+from packwell.formats.onnx.translator import Made, Table, Translator, direct
+from packwell.graph.ir import Value
+from packwell.graph.lowering.builder import FLOAT32
+
+
+def _softmax(t: Translator, x: Value, *, axis: int | None = None, log: int = 0) -> Made:
+    default = 1 if t.opset < 13 else -1
+    axis = default if axis is None else axis
+    return t.node("Softmax", x, axis=axis, flatten=int(t.opset < 13), log=log)
+
+
+def _layer_normalization(t: Translator, x: Value, *inputs: Value | None, **attributes: Any) -> Made:
+    return t.several("LayerNormalization", [x, *inputs], [x.dtype, FLOAT32, FLOAT32], **attributes)
+
+
+def _rms_normalization(t: Translator, x: Value, scale: Value, **attributes: Any) -> Made:
+    return t.several("RMSNormalization", [x, scale], [scale.dtype], **attributes)
+
+
+def _lp_normalization(t: Translator, x: Value, *, axis: int = -1, p: int = 2) -> Made:
+    norm = p_norm(t, x, p, lambda powers: t.ReduceSum(powers, [axis]))
+    return t.compute(["where", norm, ["div", x, norm], 0], x.dtype)
+
+
+def _mean_variance_normalization(
+    t: Translator, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Made:
+    wide = widened(t, x)
+    deviation = t.Sub(wide, t.ReduceMean(wide, axes))
+    spread = t.Sqrt(t.ReduceMean(t.Mul(deviation, deviation), axes))
+    return t.CastLike(t.Div(deviation, t.Add(spread, epsilon)), x)
+
+
+def _local_response(
+    t: Translator,
+    x: Value,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+) -> Made:
+    squares = t.Unsqueeze(
+        t.Reshape(t.compute(["mul", x, x], np.result_type(x.dtype, FLOAT32)), [0, 0, -1]), [1]
+    )
+    window = {"kernel_shape": [size, 1], "pads": [(size - 1) // 2, 0, size // 2, 0]}
+    means = t.Reshape(t.AveragePool(squares, **window, count_include_pad=1), t.Shape(x))
+    return t.compute(["div", x, ["pow", ["affine", means, alpha, bias], beta]], x.dtype)
+
+
+TRANSLATIONS: Table = {
+    "BatchNormalization": direct("BatchNormalization"),
+    "GroupNormalization": direct("GroupNormalization"),
+    "InstanceNormalization": direct("InstanceNormalization"),
+    "LRN": _local_response,
+    "LayerNormalization": _layer_normalization,
+    "LogSoftmax": partial(_softmax, log=1),
+    "LpNormalization": _lp_normalization,
+    "MeanVarianceNormalization": _mean_variance_normalization,
+    "RMSNormalization": _rms_normalization,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,83 @@
+"""Checks the nodes of ONNX Runtime's own domain, for which the `onnx` package has no schemas.
+
+A translation's signature says which inputs it needs, and the operators that it uses check types.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import onnx
+
+from packwell.errors import InvalidParameter
+from packwell.formats.onnx.schemas import AttributeReader
+from packwell.formats.onnx.translations import TRANSLATIONS
+from packwell.graph.ir import Value
+
+DOMAIN = "com.microsoft."
+
+_Type = onnx.defs.OpSchema.AttrType
+_NAMES_BY_TYPE = {
+    _Type.FLOAT: "activation_alpha activation_beta activation_gamma alpha beta clip epsilon "
+    "mask_filter_value scale",
+    _Type.FLOATS: "activation_params",
+    _Type.INTS: "dilations kernel_shape pads qkv_hidden_sizes strides",
+    _Type.STRING: "activation auto_pad direction",
+    _Type.STRINGS: "activations",
+}
+_TYPES = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}  # or INT
+
+_ATTENTION = "num_heads! scale mask_filter_value unidirectional"
+_WINDOW = "auto_pad kernel_shape pads strides"
+_NORMALIZATION = "axis epsilon stash_type"
+# Those with a "!" are required.
+_ATTRIBUTES = {
+    "Attention": f"{_ATTENTION} do_rotary past_present_share_buffer qkv_hidden_sizes",
+    "DequantizeLinear": "axis",
+    "DynamicQuantizeLSTM": "activation_alpha activation_beta activations clip direction "
+    "hidden_size input_forget",
+    "EmbedLayerNormalization": "epsilon mask_index_type",
+    "FusedConv": f"{_WINDOW} activation activation_params dilations group",
+    "FusedGemm": "activation activation_alpha activation_beta activation_gamma alpha beta transA "
+    "transB",
+    "FusedMatMul": "alpha transA transB transBatchA transBatchB",
+    "LayerNormalization": _NORMALIZATION,
+    "MultiHeadAttention": _ATTENTION,
+    "QAttention": f"{_ATTENTION} do_rotary past_present_share_buffer",
+    "QEmbedLayerNormalization": "epsilon",
+    "QGemm": "alpha transA transB",
+    "QLinearAveragePool": f"{_WINDOW} kernel_shape! ceil_mode channels_last count_include_pad",
+    "QLinearConcat": "axis!",
+    "QLinearGlobalAveragePool": "channels_last",
+    "QLinearLeakyRelu": "alpha",
+    "QLinearSoftmax": "axis opset",
+    "QuantizeLinear": "axis",
+    "QuickGelu": "alpha",
+    "SimplifiedLayerNormalization": _NORMALIZATION,
+    "SkipLayerNormalization": "epsilon",
+    "SkipSimplifiedLayerNormalization": "epsilon",
+}
+
+
+class VendorSchema(AttributeReader):
+    def __init__(self, op: str) -> None:
+        listed = _ATTRIBUTES.get(op.removeprefix(DOMAIN), "").split()
+        types = {name: _TYPES.get(name, _Type.INT) for name in (n.rstrip("!") for n in listed)}
+        if "activations" in types:  # Then there is a parameter for each.
+            types |= dict.fromkeys(("activation_alpha", "activation_beta"), _Type.FLOATS)
+        super().__init__(op, types, [name[:-1] for name in listed if name.endswith("!")])
+        self._signature = inspect.signature(TRANSLATIONS[op])
+
+    def check_inputs(self, inputs: Sequence[Value | None]) -> None:
+        try:
+            bound = self._signature.bind(None, *inputs, **dict.fromkeys(self.required))
+        except TypeError as error:
+            raise InvalidParameter(f"the operator cannot take {len(inputs)} inputs") from error
+        for position, (name, value) in enumerate(bound.arguments.items()):
+            if value is None and self._signature.parameters[name].annotation is Value:
+                raise InvalidParameter(f"input number {position - 1} is missing")
+        if any(value and value.element for value in inputs):
+            raise InvalidParameter("the operator takes no sequence")
+
+
+vendor_schema: Callable[[str], VendorSchema] = cache(VendorSchema)

@@ -1,0 +1,1 @@
+"""Reads LoRA adapters as PEFT saves them."""

@@ -1,0 +1,239 @@
+"""Reads a LoRA adapter as PEFT saves it, and refuses whatever would give another result."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+from blake3 import blake3
+
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.formats.peft.files import CONFIG, WEIGHTS, module_names, read_adapter, read_config
+from packwell.formats.peft.patterns import CPU_SECONDS, first_matches
+from packwell.graph.module_paths import enclosing_paths, has_part
+from packwell.wire.documents import brief
+
+# These are read below, or only matter to training, or show in the tensors that are saved. Any other
+# option must be off.
+_KNOWN_OPTIONS = """alpha_pattern auto_mapping base_model_name_or_path corda_config
+    ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights
+    layers_pattern layers_to_transform loftq_config lora_alpha lora_dropout megatron_core
+    merge_weights modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision
+    runtime_config target_modules task_type use_rslora"""
+# The initializations that leave the base's weights as they are.
+_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_TASKS_OF_CLASSES = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
+_KEY = re.compile(
+    r"base_model\.model\.(.{1,300}?)(?:\.base_layer)?\.(lora_[AB]\.weight|weight|bias)"
+)
+_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_MOST_TENSORS, _MOST_AXES, _MOST_PATTERNS = 4096, 16, 500
+_MOST_HEADER_BYTES = 512 * _MOST_TENSORS
+_DEFAULT_RANK_AND_ALPHA = 8
+
+
+class Lora(NamedTuple):
+    """A module's output gains `scaling * x @ down.T @ up.T`."""
+
+    down: np.ndarray
+    up: np.ndarray
+    scaling: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Its tensors are f32, and go by their modules' dotted paths."""
+
+    loras: Mapping[str, Lora]
+    saved: Mapping[str, Mapping[str, np.ndarray]]  # whole modules: their "weight" and "bias"
+    saved_within: Mapping[str, str]
+    """For each part of a larger module in `modules_to_save`, the path of that module."""
+    task: str
+    """PEFT's SEQ_CLS or TOKEN_CLS, or empty for any other."""
+    ignored: Sequence[str]
+    """Parts of the paths of modules that the base need not have whole."""
+
+    @classmethod
+    def read(cls, folder: str | PathLike[str], ignored: Collection[str] = ()) -> "Adapter":
+        config, weights = read_adapter(Path(folder))
+        return cls.parse(read_config(config), weights, ignored)
+
+    @classmethod
+    def parse(
+        cls, options: Mapping[str, Any], weights: bytes, ignored: Collection[str] = ()
+    ) -> "Adapter":
+        _check_options(options)
+        factors: dict[str, dict[str, np.ndarray]] = {}
+        saved: dict[str, dict[str, np.ndarray]] = {}
+        for key, tensor in _tensors(weights).items():
+            if not (match := _KEY.fullmatch(key)) or ".lora_" in match[1]:
+                raise UnsupportedParameter(
+                    f"{WEIGHTS} holds {key[:300]!r}: an adapter may hold lora_A and lora_B of "
+                    "linear layers, and the weights and biases of modules_to_save"
+                )
+            parts = (factors if match[2].startswith("lora_") else saved).setdefault(match[1], {})
+            if parts.setdefault(match[2], tensor) is not tensor:
+                raise InvalidParameter(f"{WEIGHTS} holds the {match[2]} of {match[1]!r} twice")
+        ranks = _settings(list(factors), options, "r", "rank_pattern")
+        alphas = _settings(list(factors), options, "lora_alpha", "alpha_pattern")
+        loras = {
+            name: _lora(name, parts, ranks[name], alphas[name], bool(options.get("use_rslora")))
+            for name, parts in factors.items()
+        }
+        return cls(
+            loras, saved, _saved_within(saved, options), _task(options), module_names(ignored)
+        )
+
+    @property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys([*self.loras, *self.saved]))
+
+    def ignores(self, module: str) -> bool:
+        return any(has_part(module, name) for name in self.ignored)
+
+    @property
+    def shape(self) -> str:
+        """A digest that is equal for adapters that differ only in their numbers."""
+        loras = [(name, lora.down.shape, lora.up.shape) for name, lora in self.loras.items()]
+        saved = [
+            (name, part, x.shape) for name, own in self.saved.items() for part, x in own.items()
+        ]
+        return blake3(
+            ascii((loras, saved, self.saved_within, self.task, self.ignored)).encode()
+        ).hexdigest()
+
+
+class AdapterSource(NamedTuple):
+    """An adapter that is read only if it must be. `read` is called often, so it keeps its result.
+
+    `digests` are those of an earlier checkpoint on the same base, or empty. They give its keys.
+    """
+
+    read: Callable[[], Adapter]
+    digests: Mapping[str, str]
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    if options["peft_type"] != "LORA":
+        raise UnsupportedParameter(f"peft_type is {brief(options['peft_type'])}: it must be 'LORA'")
+    known = _KNOWN_OPTIONS.split()
+    refused = [
+        name for name, value in options.items() if name not in known and value and value != "none"
+    ]
+    initialization = options.get("init_lora_weights")
+    if isinstance(initialization, str):
+        initialization = initialization.lower()
+    if initialization not in _KEEP_THE_BASE:
+        refused.append("init_lora_weights")
+    if refused:
+        listed = ", ".join(
+            f"{ascii(name[:60])[1:-1]} to {brief(options[name])}" for name in refused[:8]
+        )
+        raise UnsupportedParameter(
+            f"{CONFIG} sets {listed}, which packwell does not support: "
+            "merge the adapter into its base, and export that"
+        )
+
+
+def _saved_within(modules: Collection[str], options: Mapping[str, Any]) -> dict[str, str]:
+    """PEFT saves the outermost module whose path ends in one of `modules_to_save`."""
+    listed = options.get("modules_to_save")
+    names = listed[:_MOST_PATTERNS] if isinstance(listed, list) else []
+    endings = tuple(name for name in names if isinstance(name, str) and name)
+    return {
+        module: outer
+        for module in modules
+        for outer in enclosing_paths(module)
+        if outer.endswith(endings)
+    }
+
+
+def _task(options: Mapping[str, Any]) -> str:
+    """Without a `task_type`, PEFT writes the class of the model in `auto_mapping`."""
+    mapping = options.get("auto_mapping")
+    model_class = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
+    for suffix, task in _TASKS_OF_CLASSES.items():
+        if options.get("task_type") == task or model_class.endswith(suffix):
+            return task
+    return ""
+
+
+def _tensors(weights: bytes) -> dict[str, np.ndarray]:
+    if _MOST_HEADER_BYTES < (header := int.from_bytes(weights[:8], "little")) < len(weights):
+        raise TooLarge(
+            f"{WEIGHTS} lists its tensors in {header} bytes, and the limit is {_MOST_HEADER_BYTES}"
+        )
+    try:
+        found = safetensors.deserialize(weights)  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        is_pointer = weights.startswith(b"version https://git-lfs")
+        cause = "a Git LFS pointer: run `git lfs pull`" if is_pointer else f"damaged: {error}"
+        raise InvalidParameter(f"{WEIGHTS} is {cause}") from error
+    if len(found) > _MOST_TENSORS:
+        raise TooLarge(f"{WEIGHTS} holds {len(found)} tensors, and the limit is {_MOST_TENSORS}")
+    tensors = {}
+    for key, tensor in sorted(found, key=lambda each: each[0]):
+        values: np.ndarray
+        if tensor["dtype"] == "BF16":
+            values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+        elif tensor["dtype"] in _FLOATS:
+            values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]])
+        else:
+            raise UnsupportedParameter(f"{key[:300]!r} is {tensor['dtype']}: it must hold floats")
+        if not values.size or len(tensor["shape"]) > _MOST_AXES:
+            raise InvalidParameter(f"{key[:300]!r} has the shape {brief(tensor['shape'])}")
+        with np.errstate(over="ignore"):
+            tensors[key] = np.asarray(values, np.float32).reshape(tensor["shape"])
+    return tensors
+
+
+def _lora(
+    name: str, parts: Mapping[str, np.ndarray], rank: float, alpha: float, use_rslora: bool
+) -> Lora:
+    down, up = parts.get("lora_A.weight"), parts.get("lora_B.weight")
+    if down is None or up is None:
+        raise InvalidParameter(f"module {name!r} has only one of lora_A and lora_B")
+    if down.ndim != 2 or up.ndim != 2:
+        raise UnsupportedParameter(f"module {name!r} has a LoRA, and is no linear layer")
+    if not 0 < rank == len(down) == up.shape[1]:
+        raise InvalidParameter(
+            f"module {name!r} has factors of shapes {list(down.shape)} and {list(up.shape)}, "
+            f"and {CONFIG} gives it the rank {rank:g}"
+        )
+    return Lora(down, up, alpha / (math.sqrt(rank) if use_rslora else rank))
+
+
+def _settings(
+    modules: Sequence[str], options: Mapping[str, Any], name: str, by_pattern: str
+) -> dict[str, float]:
+    """Return each module's rank or alpha: that of its first matching pattern, or the common one."""
+    patterns = options.get(by_pattern) or {}
+    if not isinstance(patterns, dict) or len(patterns) > _MOST_PATTERNS:
+        raise InvalidParameter(
+            f"{by_pattern} must be an object of at most {_MOST_PATTERNS} patterns"
+        )
+    try:
+        places = first_matches(list(patterns), modules)
+    except re.error as error:
+        message = f"the pattern {brief(error.pattern)} of {by_pattern} is not valid: {error.msg}"
+        raise InvalidParameter(message) from error
+    except TimeoutError:
+        raise TooLarge(
+            f"matching {by_pattern} takes over {CPU_SECONDS} s, or too much memory: "
+            "write its patterns so that they need not backtrack"
+        ) from None
+    values, common = list(patterns.values()), options.get(name, _DEFAULT_RANK_AND_ALPHA)
+    settings = {}
+    for module, place in zip(modules, places, strict=True):
+        value = common if place is None else values[place]
+        if type(value) not in (int, float) or not abs(value) < 2**31:
+            raise InvalidParameter(
+                f"{name} of module {module!r} is {brief(value)}: it must be a number"
+            )
+        settings[module] = float(value)
+    return settings

@@ -1,0 +1,1 @@
+"""Applies LoRA adapters to a base."""

@@ -1,0 +1,239 @@
+"""Fits adapters of one shape to a base: the graph changes once, and each gives its tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from blake3 import blake3
+
+from packwell.cache.records import Request
+from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.formats.peft.adapter import Adapter, AdapterSource, Lora
+from packwell.graph.ir import Graph, Node, Value
+from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.lowering.layer import LINEAR_STAGES, LayerLowRank
+from packwell.graph.origins import LayerRecord, ModuleRecord
+from packwell.graph.serialization import Blueprint, Unpacked
+from packwell.models.adapters.head import change_labels, is_head, task_problem
+from packwell.models.adapters.modules import find_modules, refuse_modules
+from packwell.models.checkpoint import Checkpoint
+from packwell.operators import Source, ThreadPool
+from packwell.operators.parameters import error_context
+from packwell_kernels.gemm import low_rank
+from packwell_kernels.gemm.epilogue import INPUT_SCALE, LOW_RANK
+from packwell_kernels.targets import Target
+
+
+class _LoraPlace(NamedTuple):
+    module: str
+    place: LayerLowRank
+    scale: np.ndarray  # what the layer's weights were multiplied by
+
+
+class _LayerPlace(NamedTuple):
+    module: str
+    value: int
+    shapes: Mapping[str, tuple[int, ...]]  # of its "weights" and its "bias"
+    scale: np.ndarray
+    shift: np.ndarray
+    is_transposed: bool
+
+    def tensor(self, adapter: AdapterSource, role: str) -> np.ndarray:
+        parts = adapter.read().saved[self.module]
+        if role == "bias":
+            bias = parts.get("bias", np.zeros(self.shapes[role]))
+            return np.asarray(bias * self.scale + self.shift, FLOAT32)
+        weights = parts["weight"].T if self.is_transposed else parts["weight"]
+        return np.asarray(weights * self.scale.astype(FLOAT32).reshape(-1, 1), order="C")
+
+    def sources(self, adapter: AdapterSource) -> dict[str, Source]:
+        load, digests = partial(self.tensor, adapter), adapter.digests
+        return {
+            role: Source(shape, FLOAT32, digests[f"{role} {self.value}"], partial(load, role))
+            for role, shape in self.shapes.items()
+        }
+
+
+class _ConstantPlace(NamedTuple):
+    module: str
+    part: str
+    value: int
+    dtype: np.dtype
+
+
+class Adaptation:
+    """`base` has the adapted architecture, and the base's weights. It keeps none of `adapter`'s."""
+
+    def __init__(
+        self, blueprint: Blueprint, adapter: Adapter, target: Target, pool: ThreadPool
+    ) -> None:
+        modules, self._absent = find_modules(adapter, blueprint.origins, blueprint.inputs)
+        editor = _Editor(unpacked := blueprint.unpacked())
+        editor.check_task(adapter, modules)
+        for name, module in modules.items():
+            with error_context(f"module {name!r}"):
+                if name in adapter.saved:
+                    editor.replace_module(name, module, adapter.saved[name])
+                if name in adapter.loras:
+                    editor.add_lora(name, module, adapter.loras[name])
+        unpacked.graph.prune()
+        self._loras, self._layers, self._constants = editor.loras, editor.layers, editor.constants
+        self.base = Checkpoint.of(unpacked, target, pool)
+
+    def apply(self, base: Checkpoint, adapter: AdapterSource) -> Checkpoint:
+        """Give an adapter's tensors to `base`, or to a checkpoint derived from it."""
+        adapter = adapter._replace(digests=adapter.digests or self._digests(adapter))
+        constants = {
+            number: adapter.read().saved[name][part].astype(dtype)
+            for name, part, number, dtype in self._constants
+        }
+        return replace(
+            base.replaced(constants, {each.value: each.sources(adapter) for each in self._layers}),
+            low_rank=self._request(adapter) if self._loras else None,
+            adapter=adapter,
+            absent_modules=self._absent,
+        )
+
+    def _digests(self, adapter: AdapterSource) -> dict[str, str]:
+        factors = blake3(b"lora")
+        for place, down, up in self._factors(adapter.read()):
+            for part in (np.array(place.factors), down, up):
+                factors.update(part.reshape(-1).view(np.uint8).data)
+        return {"shape": adapter.read().shape, "factors": factors.hexdigest()} | {
+            f"{role} {each.value}": Source.of(each.tensor(adapter, role)).digest
+            for each in self._layers
+            for role in each.shapes
+        }
+
+    def _request(self, adapter: AdapterSource) -> Request:
+        """One entry for all of an adapter's factors, since an entry takes a file and a mapping."""
+
+        def pack(packed: np.ndarray) -> None:
+            for (factors, offset), down, up in self._factors(adapter.read()):
+                factors.pack(down, up, packed[offset:])
+
+        key, label = adapter.digests["factors"], "the adapter's factors"
+        return Request(key, low_rank.LAYOUT, _end_of(self._loras), pack, label)
+
+    def _factors(self, adapter: Adapter) -> Iterator[tuple[LayerLowRank, np.ndarray, np.ndarray]]:
+        for name, place, scale in self._loras:
+            down, up, scaling = adapter.loras[name]
+            yield place, down, np.multiply(up.T, (scaling * scale).astype(FLOAT32), order="C")
+
+
+class _Editor:
+    """Changes a base's graph, module by module, and lists where the adapter's tensors go."""
+
+    def __init__(self, unpacked: Unpacked) -> None:
+        self._graph: Graph = unpacked.graph
+        self._values = unpacked.values
+        self._makers = {value: node for node in self._graph.all_nodes() for value in node.outputs}
+        self.loras: list[_LoraPlace] = []
+        self.layers: list[_LayerPlace] = []
+        self.constants: list[_ConstantPlace] = []
+
+    def check_task(self, adapter: Adapter, modules: Mapping[str, ModuleRecord[int]]) -> None:
+        """Refuse a head for texts on a base for tokens, and the reverse."""
+        heads = [name for name in modules if is_head(name) and not adapter.ignores(name)]
+        layers = (record for name in heads for record in modules[name].get("layers", ()))
+        ranks = {self._values[record["value"]]: record["rank"] for record in layers}
+        if problem := task_problem(self._graph, ranks, adapter.task):
+            refuse_modules(dict.fromkeys(heads, problem))
+
+    def add_lora(self, name: str, module: ModuleRecord[int], lora: Lora) -> None:
+        if "layers" not in module:
+            raise UnsupportedParameter("it is in the base, but not as a linear layer")
+        for record in module["layers"]:
+            x = self._float_input(node := self._node(record))
+            outputs, inputs = node.attributes["weights"].shape
+            _check_shape("its update", (len(lora.up), lora.down.shape[1]), (outputs, inputs))
+            # It joins the sums as soon as they are floats.
+            if x is node.inputs[0]:
+                node.attributes["stages"].insert(0, [LOW_RANK])
+            else:
+                node.attributes["stages"].insert(2, [LOW_RANK])
+                node.inputs.append(x)
+            factors = low_rank.Factors(len(lora.down), inputs, outputs)
+            node.attributes["low_rank"] = place = LayerLowRank(factors, _end_of(self.loras))
+            replaced = (each.scale for each in self.layers if each.value == record["value"])
+            self.loras.append(_LoraPlace(name, place, next(replaced, record["folded_scale"])))
+
+    def replace_module(
+        self, name: str, module: ModuleRecord[int], parts: Mapping[str, np.ndarray]
+    ) -> None:
+        if "layers" in module:
+            for record in module["layers"]:
+                self._replace_layer(name, record, parts)
+            return
+        for part, tensor in parts.items():
+            numbers = module.get("parameters", {}).get(part, ())
+            if not numbers or any(self._values[n].dtype.kind != "f" for n in numbers):
+                raise UnsupportedParameter(
+                    f"its {part} cannot be replaced: only those of linear layers can, and of "
+                    "normalizations and embeddings of over 16 floats that the export has kept as "
+                    "they were. Merge the adapter into its base, and export that"
+                )
+            for number in numbers:
+                value = self._values[number]
+                _check_shape(f"its {part}", tensor.shape, value.shape)
+                self.constants.append(_ConstantPlace(name, part, number, value.dtype))
+
+    def _replace_layer(
+        self, name: str, record: LayerRecord[int], parts: Mapping[str, np.ndarray]
+    ) -> None:
+        """Make it a layer in f32, whose weights and bias take in the scales and shifts after it."""
+        x, stages = self._float_input(node := self._node(record)), node.attributes["stages"]
+        if not record["after"]:
+            raise UnsupportedParameter("the base has merged it with its neighbours")
+        if "weight" not in parts or (record["has_bias"] and "bias" not in parts):
+            raise InvalidParameter("the adapter must hold both its weight and its bias")
+        while stages and stages[0][0] in LINEAR_STAGES:
+            del stages[0]
+        (base_outputs, inputs), given = node.attributes["weights"].shape, parts["weight"].shape
+        is_transposed = record["inputs_first"]
+        outputs = given[-1 if is_transposed else 0] if len(given) == 2 else base_outputs
+        _check_shape("its weight", given, (inputs, outputs) if is_transposed else (outputs, inputs))
+        if "bias" in parts:
+            _check_shape("its bias", parts["bias"].shape, (outputs,))
+        scale, shift = record["after"]
+        if outputs != base_outputs:
+            constants = [scale, shift, *(each for _, *own in stages for each in own)]
+            is_by_channel = any(np.size(each) > 1 for each in constants)
+            if is_by_channel or node.input(1) or node not in self._graph.nodes:
+                raise InvalidParameter(
+                    f"it has {outputs} outputs, and what follows in the base needs {base_outputs}"
+                )
+            change_labels(self._graph, node, base_outputs, outputs)
+        node.inputs = [x, *filter(None, [node.input(1)])]
+        node.attributes.pop("weights_zero_points", None)
+        shapes = {"weights": (outputs, inputs), "bias": (outputs,)}
+        node.attributes |= {role: _blank(own) for role, own in shapes.items()}
+        self.layers.append(_LayerPlace(name, record["value"], shapes, scale, shift, is_transposed))
+
+    def _node(self, record: LayerRecord[int]) -> Node:
+        return self._makers[self._values[record["value"]]]
+
+    def _float_input(self, node: Node) -> Value:
+        """A linear layer's input in f32: for an integer layer, from before its quantization."""
+        x, stages = node.operands[0], [name for name, *_ in node.attributes.get("stages", ())]
+        maker = self._makers.get(x)
+        if INPUT_SCALE in stages and maker and maker.op == "DynamicQuantize":
+            x = maker.operands[0]
+        if node.attributes["kind"] != "fully_connected" or x.dtype != FLOAT32:
+            raise UnsupportedParameter("it must be a linear layer in f32, or dynamically quantized")
+        return x
+
+
+def _end_of(loras: Sequence[_LoraPlace]) -> int:
+    return loras[-1].place.offset + loras[-1].place.factors.nbytes if loras else 0
+
+
+def _blank(shape: tuple[int, ...]) -> Source:
+    return Source(shape, FLOAT32, "", lambda: np.zeros(shape, FLOAT32))
+
+
+def _check_shape(what: str, given: Sequence[int], wanted: Sequence[int]) -> None:
+    if tuple(given) != tuple(wanted):
+        raise InvalidParameter(f"{what} has shape {list(given)}, and the base's is {list(wanted)}")
