@@ -4,8 +4,8 @@ import weakref
 from functools import cached_property
 
 from packwell.graph.ir import Graph
-from packwell.graph.lowering.precompilation import precompile
 from packwell.graph.plan import GraphRunner, rare_nodes
+from packwell.graph.plan.precompilation import precompile
 from packwell.graph.serialization import digest_of
 from packwell.lru_cache import PlanCache
 from packwell.operators import ThreadPool

@@ -9,10 +9,10 @@ import pytest
 
 from packwell.graph.lowering.actions import NativeAction
 from packwell.graph.lowering.builder import IndexCheck
-from packwell.graph.lowering.indexing import gather
-from packwell.graph.lowering.pooling import max_unpool
-from packwell.graph.lowering.products import matrix_product
-from packwell.graph.lowering.quantization import dynamic_quantization
+from packwell.graph.lowering.ops.images.pooling import max_unpool
+from packwell.graph.lowering.ops.indexing import gather
+from packwell.graph.lowering.ops.products import matrix_product
+from packwell.graph.lowering.ops.quantization import dynamic_quantization
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View
 from packwell.operators import Budget, find_target

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from packwell.graph.lowering.attention import attention
-from packwell.graph.lowering.row_map import row_map
+from packwell.graph.lowering.ops.attention import attention
+from packwell.graph.lowering.ops.row_map import row_map
 from packwell.graph.lowering.views import View
 from tests.graph.lowering.test_primitives import Bench
 

@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.onnx.model_file import ModelFile
 from packwell.graph.ir import Value
-from packwell.graph.lowering.movement import PAD_MODES
-from packwell.graph.lowering.resampling import COORDINATES, POLICIES, ROUNDINGS
-from packwell.graph.lowering.sampling import PADDING_MODES
+from packwell.graph.lowering.ops.images.sampling import PADDING_MODES
+from packwell.graph.lowering.ops.movement import PAD_MODES
 from packwell.graph.lowering.windows import AUTO_PADS, Windows
+from packwell.graph.resampling import COORDINATES, POLICIES, ROUNDINGS
 
 FIRST_OPSET = 7
 LAST_REVIEWED = 29  # an operator that changed in a later opset is refused until it is read again

@@ -10,7 +10,7 @@ import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.builder import INT64, with_first
-from packwell.graph.lowering.operations import lacks_kernel
+from packwell.graph.lowering.ops.table import lacks_kernel
 from packwell_kernels.attention.scores import MOST_MASKS
 
 _LONGEST_CHAIN = 16

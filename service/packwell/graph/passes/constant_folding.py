@@ -9,8 +9,8 @@ from packwell.errors import Error
 from packwell.graph.ir import Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.constant_folder import ConstantFolder
-from packwell.graph.lowering.operations import folds, lower
+from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
+from packwell.graph.lowering.ops.table import folds, lower
 from packwell.graph.lowering.views import View
 from packwell.graph.magnitudes import is_moderate
 from packwell.operators.parameters import error_context

@@ -14,7 +14,7 @@ from packwell.formats.onnx.translations.precision import (
 from packwell.formats.onnx.translator import Made, Table, Translator, direct
 from packwell.graph.ir import Value
 from packwell.graph.lowering.builder import INT32
-from packwell.graph.lowering.products import parse_equation
+from packwell.graph.lowering.ops.products import parse_equation
 from packwell.graph.lowering.windows import Windows
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import Builder
-from packwell.graph.lowering.shapes import scalar
+from packwell.graph.lowering.ops.shapes import scalar
 from packwell.graph.lowering.views import View, resized
 
 _PASSES = 8  # over its elements that a transform costs, roughly

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.graph.lowering.actions import Access, NativeAction, after_writers
-from packwell.graph.lowering.arithmetic import narrowed, widened
 from packwell.graph.lowering.builder import (
     FLOAT32,
     INT32,
@@ -15,8 +14,9 @@ from packwell.graph.lowering.builder import (
     flattened,
     with_first,
 )
-from packwell.graph.lowering.normalization import softmax
-from packwell.graph.lowering.products import matrix_product
+from packwell.graph.lowering.ops.arithmetic import narrowed, widened
+from packwell.graph.lowering.ops.normalization import softmax
+from packwell.graph.lowering.ops.products import matrix_product
 from packwell.graph.lowering.recorder import Recorder, as_number
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
 from packwell_kernels.attention.scores import Modifier

@@ -8,7 +8,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import Builder
-from packwell.graph.lowering.shapes import scalar
+from packwell.graph.lowering.ops.shapes import scalar
 from packwell.graph.lowering.views import View, channels_last, checked_axes, resized
 from packwell_kernels.runtime.symbols import (
     clip,

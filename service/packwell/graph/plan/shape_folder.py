@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.ir import Node
-from packwell.graph.lowering.array_functions import exact_type
 from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.constant_folder import ConstantFolder
-from packwell.graph.lowering.operations import lower
+from packwell.graph.lowering.numpy.array_functions import exact_type
+from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
+from packwell.graph.lowering.ops.table import lower
 from packwell.graph.lowering.views import View
 from packwell_kernels.elementwise import Formula, evaluate
 from packwell_kernels.runtime.symbols import (

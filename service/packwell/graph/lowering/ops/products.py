@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.arithmetic import narrowed, widened
 from packwell.graph.lowering.builder import INT32, INT64, Builder
-from packwell.graph.lowering.rare_path import RarePath
+from packwell.graph.lowering.numpy.rare_path import RarePath
+from packwell.graph.lowering.ops.arithmetic import narrowed, widened
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, broadcast_shape
 from packwell.operators.filters.integer_sums import SAFE_PRODUCTS

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.arithmetic import float_indices
 from packwell.graph.lowering.builder import Builder
-from packwell.graph.lowering.unfolding import unfolded
+from packwell.graph.lowering.ops.arithmetic import float_indices
+from packwell.graph.lowering.ops.images.unfolding import unfolded
 from packwell.graph.lowering.views import View
 from packwell.graph.lowering.windows import Windows
 

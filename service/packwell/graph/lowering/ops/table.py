@@ -10,27 +10,23 @@ from functools import partial
 from typing import Any
 
 from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering import (
+from packwell.graph.lowering.builder import Builder
+from packwell.graph.lowering.numpy.array_functions import EXACT_FUNCTIONS
+from packwell.graph.lowering.numpy.rare_path import RarePath
+from packwell.graph.lowering.ops import (
     arithmetic,
     attention,
-    filters,
     heads,
     indexing,
     movement,
     normalization,
-    pooling,
     products,
     quantization,
-    resize,
     row_map,
-    runtime_filters,
-    sampling,
     shapes,
 )
-from packwell.graph.lowering.array_functions import EXACT_FUNCTIONS
-from packwell.graph.lowering.builder import Builder
-from packwell.graph.lowering.rare import cumulative, matrices, random, signal
-from packwell.graph.lowering.rare_path import RarePath
+from packwell.graph.lowering.ops.images import filters, pooling, resize, runtime_filters, sampling
+from packwell.graph.lowering.ops.rare import cumulative, matrices, random, signal
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View
 from packwell.operators.parameters import error_context

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from packwell.graph.lowering import indexing, normalization
 from packwell.graph.lowering.actions import Access, NativeAction, conditional_inputs
 from packwell.graph.lowering.builder import IndexCheck, expression_of, flattened
+from packwell.graph.lowering.ops import indexing, normalization
 from packwell.graph.lowering.recorder import Recorder, as_number
 from packwell.graph.lowering.views import View, broadcast_shape
 from packwell_kernels.elementwise import Formula

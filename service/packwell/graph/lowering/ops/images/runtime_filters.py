@@ -9,11 +9,11 @@ import numpy as np
 
 from packwell.cache.sessions import UNCACHED
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.arithmetic import along, narrowed, widened
 from packwell.graph.lowering.builder import FLOAT32, Builder
-from packwell.graph.lowering.products import centred, matrix_product, without_wrapping
+from packwell.graph.lowering.ops.arithmetic import along, narrowed, widened
+from packwell.graph.lowering.ops.images.unfolding import unfolded
+from packwell.graph.lowering.ops.products import centred, matrix_product, without_wrapping
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.unfolding import unfolded
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.lowering.windows import (
     DATATYPE_OF,

@@ -10,8 +10,8 @@ from packwell.graph.ir import Weight
 from packwell.graph.lowering.actions import Access, NativeAction
 from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer
+from packwell.graph.lowering.ops.images.unfolding import batch_as_depth, depth_as_batch, unfolded
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.unfolding import batch_as_depth, depth_as_batch, unfolded
 from packwell.graph.lowering.views import Shape, View, broadcast_shape, channels_last
 from packwell.graph.lowering.windows import as_pixels, check_channels, image, new_pixels
 from packwell.operators.windows import OutputAxis, leading_padding

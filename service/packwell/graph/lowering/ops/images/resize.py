@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.arithmetic import along
 from packwell.graph.lowering.builder import BOOL, Builder, working_type
+from packwell.graph.lowering.ops.arithmetic import along
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.resampling import (
+from packwell.graph.lowering.views import Shape, View, checked_axes, resized
+from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
+from packwell.graph.resampling import (
     COORDINATES,
     POLICIES,
     ROUNDINGS,
@@ -21,8 +23,6 @@ from packwell.graph.lowering.resampling import (
     corners,
     cropped,
 )
-from packwell.graph.lowering.views import Shape, View, checked_axes, resized
-from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
 from packwell_kernels.elementwise import MAX_TABLES
 from packwell_kernels.runtime.program import Table
 from packwell_kernels.runtime.symbols import (

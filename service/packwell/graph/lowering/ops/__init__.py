@@ -1,0 +1,1 @@
+"""Lowers each operation of the IR to the primitives of a builder."""

@@ -1,0 +1,1 @@
+"""Lowers the operations that slide a window over an image, or sample it."""
