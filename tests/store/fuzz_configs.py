@@ -19,9 +19,9 @@ from google.protobuf import json_format
 import packwell as pw
 from packwell.operators import TensorSpec
 from packwell.server.load_request import LoadRequest
-from packwell.store import config_parsing
-from packwell.store.name_record import NameRecord
-from packwell.store.signature import ModelTensors, fit
+from packwell.store.configuration import parsing as config_parsing
+from packwell.store.configuration.signature import ModelTensors, fit
+from packwell.store.registry.name_record import NameRecord
 from tests.store.costly_configs import COSTLY_JSON, COSTLY_TEXTS, MIB
 
 MOST_BYTES, MOST_SECONDS = 160 * MIB, 5

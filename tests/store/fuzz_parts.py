@@ -24,7 +24,7 @@ from packwell.formats.onnx.model_file import ModelFile
 from packwell.graph.load_meter import LoadMeter
 from packwell.operators import Source
 from packwell.store.blobs import BlobStore
-from packwell.store.model_parts import ModelParts
+from packwell.store.loading.model_parts import ModelParts
 from tests.graph import costly
 from tests.graph.models import Net, noise
 

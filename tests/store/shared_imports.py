@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import packwell as pw
 from packwell.store import Store
-from packwell.store.model_loader import ModelLoader
+from packwell.store.loading.model_loader import ModelLoader
 
 
 class NeedsImportError(Exception):

@@ -12,7 +12,7 @@ import pytest
 import packwell as pw
 from packwell.operators import Source
 from packwell.store.blobs import BlobStore
-from packwell.store.model_parts import ModelParts
+from packwell.store.loading.model_parts import ModelParts
 from tests.graph import costly
 from tests.support.paths import ROOT
 

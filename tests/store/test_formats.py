@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.store import Store, pack, registry, verify
+from packwell.store import Store, pack, verify
+from packwell.store.registry import registry
 from tests.cache.weights import fingerprint, packed_files
 from tests.graph import costly
 from tests.support.encoder import FEEDS, Encoder, assert_logits

@@ -3,7 +3,7 @@
 import pytest
 from google.protobuf import text_format
 
-from packwell.store import registry_rows
+from packwell.store.registry import rows as registry_rows
 from tests.server.samples import scaler
 from tests.store.repositories import ALL, ONLY_1, factor, write
 

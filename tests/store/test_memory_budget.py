@@ -10,8 +10,9 @@ import pytest
 
 import packwell as pw
 from packwell.cache.mapping import mapping_count
-from packwell.store import Store, loaded_models
-from packwell.store.memory_budget import MemoryBudget
+from packwell.store import Store
+from packwell.store.residency import loaded_models
+from packwell.store.residency.memory_budget import MemoryBudget
 from tests.server.samples import scaler
 from tests.store.samples import Network
 from tests.support.server import wait_until

@@ -41,10 +41,10 @@ from packwell.server.settings import Settings
 from packwell.server.signature import is_batched
 from packwell.server.tracing import Tracer
 from packwell.store import Registered, Registration, Served, Store, check_name
-from packwell.store.loaded_models import LoadWaits
-from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import NewVersion
 from packwell.store.registrar import Destination
+from packwell.store.residency.loaded_models import LoadWaits
+from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.wire.tensors import Layout
 
 Result = TypeVar("Result")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.formats.peft.files import module_names
-from packwell.store import triton_config
-from packwell.store.model_config import ModelConfig
-from packwell.store.triton_config import GivenConfig, TritonConfig
+from packwell.store.configuration import triton_config
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.configuration.triton_config import GivenConfig, TritonConfig
 from packwell.wire.documents import brief
 
 MOST_PARAMETERS = 256

@@ -19,11 +19,12 @@ from packwell.server.load_request import LoadRequest
 from packwell.server.logs import event
 from packwell.server.settings import Settings
 from packwell.server.warm_up import warm_up
-from packwell.store import Registration, Scanned, Served, Store, check_name, model_folders
-from packwell.store.loaded_models import LoadWaits
-from packwell.store.memory_budget import MemoryBudget
+from packwell.store import Registration, Scanned, Served, Store, check_name
 from packwell.store.records import choose_version
-from packwell.store.repository import FolderAbsent
+from packwell.store.repository import model_folders
+from packwell.store.repository.scan import FolderAbsent
+from packwell.store.residency.loaded_models import LoadWaits
+from packwell.store.residency.memory_budget import MemoryBudget
 
 # How long an idle worker may keep in memory what another has deleted.
 _REFRESH_SECONDS = 0.5

@@ -11,8 +11,8 @@ from packwell.server.metrics.recorder import Series
 from packwell.server.model_manager import IndexEntry
 from packwell.server.signature import outer_specs
 from packwell.store import Registration
-from packwell.store.model_config import ModelConfig
-from packwell.store.signature import ServedTensor
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.configuration.signature import ServedTensor
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.tensors import describe
 

@@ -7,8 +7,8 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
 from packwell.store import Registration
-from packwell.store.model_config import Side
-from packwell.store.signature import ServedTensor, Shape, has_shape
+from packwell.store.configuration.model_config import Side
+from packwell.store.configuration.signature import ServedTensor, Shape, has_shape
 from packwell.wire.documents import brief
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from packwell.errors import InvalidParameter, NotFound
 from packwell.formats.peft.files import CONFIG, base_name, module_names, read_config
 from packwell.operators import Source
-from packwell.store.model_loader import AdapterFiles
-from packwell.store.model_parts import ModelParts
+from packwell.store.loading.model_loader import AdapterFiles
+from packwell.store.loading.model_parts import ModelParts
 from packwell.store.records import Registration
 from packwell.store.registrar import Registrar
 

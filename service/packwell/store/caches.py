@@ -14,10 +14,10 @@ from packwell.cache.weights_cache import check_max_bytes
 from packwell.errors import AlreadyExists, InvalidState, NotFound, Unavailable
 from packwell.locks import fork_safe_lock
 from packwell.store.directory import StoreDirectory
-from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import DEFAULT_CACHE, check_name
-from packwell.store.registry import Registry
-from packwell.store.registry_sums import saved_names
+from packwell.store.registry.registry import Registry
+from packwell.store.registry.sums import saved_names
+from packwell.store.residency.memory_budget import MemoryBudget
 
 # Folders with other names are somebody else's, and are never removed.
 _ANY_FOLDER = "*." + "[0-9a-f]" * 8

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from packwell.locks import fork_safe_lock
 from packwell.store.families import Family, families_of
-from packwell.store.registry import Registry
+from packwell.store.registry.registry import Registry
 
 _NUMBER = re.compile(r"\d+")
 

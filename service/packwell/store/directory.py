@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packwell.cache.disk import allocate, locked, reporting_full_disk, sync
 from packwell.errors import InvalidState, NotFound, Unavailable
-from packwell.store import registry
-from packwell.store.registry import Registry
+from packwell.store.registry import registry
+from packwell.store.registry.registry import Registry
 
 # Deleting needs room too, for the registry's log. This much is set aside for it.
 _RESERVE_BYTES = 512 * 1024

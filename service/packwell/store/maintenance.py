@@ -14,11 +14,11 @@ from packwell.graph import Model
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
-from packwell.store import folder_files
 from packwell.store.blobs import DamagedSource
-from packwell.store.loaded_models import RegistrationRemoved
 from packwell.store.records import Registration, Scanned, Withheld
-from packwell.store.registry import FILE
+from packwell.store.registry.registry import FILE
+from packwell.store.repository import folder_files
+from packwell.store.residency.loaded_models import RegistrationRemoved
 from packwell.store.store import Store
 
 

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple, Self
 from packwell.errors import Error, InvalidParameter, NotFound
 from packwell.graph import Model
 from packwell.operators import Operator, TensorSpec
-from packwell.store.model_config import ModelConfig
-from packwell.store.signature import ModelTensors, Signature, fit, unconfigured
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.configuration.signature import ModelTensors, Signature, fit, unconfigured
 
 DEFAULT_CACHE = "default"
 MAX_VERSION = 2**63 - 1

@@ -23,20 +23,17 @@ from packwell.graph import Model
 from packwell.operators import Source
 from packwell.store.blobs import DamagedSource
 from packwell.store.caches import Caches
-from packwell.store.definitions import (
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.directory import StoreDirectory
+from packwell.store.loading.definitions import (
     Built,
     Definition,
     build_operator,
     describe_tensors,
     restore_operator,
 )
-from packwell.store.directory import StoreDirectory
-from packwell.store.loaded_models import LoadedModels, RegistrationRemoved
-from packwell.store.memory_budget import MemoryBudget
-from packwell.store.model_config import ModelConfig
-from packwell.store.model_loader import AdapterFiles, ModelLoader, is_current
-from packwell.store.model_parts import ModelParts
-from packwell.store.name_change import NameChange
+from packwell.store.loading.model_loader import AdapterFiles, ModelLoader, is_current
+from packwell.store.loading.model_parts import ModelParts
 from packwell.store.records import (
     DEFAULT_CACHE,
     NewVersion,
@@ -46,8 +43,11 @@ from packwell.store.records import (
     Withheld,
     check_version,
 )
-from packwell.store.registry import Registry
-from packwell.store.registry_rows import LOST
+from packwell.store.registry.name_change import NameChange
+from packwell.store.registry.registry import Registry
+from packwell.store.registry.rows import LOST
+from packwell.store.residency.loaded_models import LoadedModels, RegistrationRemoved
+from packwell.store.residency.memory_budget import MemoryBudget
 
 _PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 _SWEPT_AT_ONCE = 1000

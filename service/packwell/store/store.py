@@ -16,16 +16,15 @@ from packwell.errors import InvalidState, NotFound
 from packwell.formats.peft.files import module_names, read_adapter
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
-from packwell.store import adapters, folder_files, registry, repository
+from packwell.store import adapters
 from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
 from packwell.store.catalogue import Catalogue
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.configuration.triton_config import GivenConfig
 from packwell.store.directory import StoreDirectory
-from packwell.store.loaded_models import MOST_MAPPINGS, UNWATCHED, LoadWaits, RegistrationRemoved
-from packwell.store.memory_budget import MemoryBudget
-from packwell.store.model_config import ModelConfig
-from packwell.store.model_loader import ModelLoader
-from packwell.store.model_parts import ModelParts
+from packwell.store.loading.model_loader import ModelLoader
+from packwell.store.loading.model_parts import ModelParts
 from packwell.store.records import (
     DEFAULT_CACHE,
     NewVersion,
@@ -38,7 +37,16 @@ from packwell.store.records import (
     check_version,
 )
 from packwell.store.registrar import Destination, Registrar
-from packwell.store.triton_config import GivenConfig
+from packwell.store.registry import registry
+from packwell.store.repository import folder_files
+from packwell.store.repository import scan as repository
+from packwell.store.residency.loaded_models import (
+    MOST_MAPPINGS,
+    UNWATCHED,
+    LoadWaits,
+    RegistrationRemoved,
+)
+from packwell.store.residency.memory_budget import MemoryBudget
 
 StrPath = str | os.PathLike[str]
 

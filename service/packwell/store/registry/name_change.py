@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from packwell.errors import InvalidParameter, NotFound
-from packwell.store import availability
-from packwell.store.definitions import Definition
-from packwell.store.model_config import ModelConfig
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.loading.definitions import Definition
 from packwell.store.records import Registration, Withheld
-from packwell.store.registry import Registry, Stored
+from packwell.store.registry import availability
+from packwell.store.registry.registry import Registry, Stored
 
 
 class NameChange:

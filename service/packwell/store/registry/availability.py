@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from packwell.errors import InvalidParameter
-from packwell.store.model_config import ModelConfig, VersionPolicy
+from packwell.store.configuration.model_config import ModelConfig, VersionPolicy
 from packwell.store.records import Registration, Withheld
 
 

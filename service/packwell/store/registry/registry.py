@@ -17,10 +17,8 @@ from packwell.cache.database import DamagedDatabase, Database
 from packwell.cache.disk import allocate, locked, reporting_full_disk
 from packwell.cache.snapshot import snapshot
 from packwell.errors import InvalidState, NotFound
-from packwell.store import registry_repair, registry_sums
-from packwell.store import registry_rows as rows
-from packwell.store.model_config import ModelConfig
-from packwell.store.name_record import NameRecord
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.loading.upgrades.registry_formats import MIGRATIONS
 from packwell.store.records import (
     Registration,
     Withheld,
@@ -28,8 +26,11 @@ from packwell.store.records import (
     check_version,
     no_such_version,
 )
-from packwell.store.registry_formats import MIGRATIONS
-from packwell.store.registry_rows import ANY_TENSOR, Body, Cache, Checked, Head, Name, Row
+from packwell.store.registry import repair as registry_repair
+from packwell.store.registry import rows
+from packwell.store.registry import sums as registry_sums
+from packwell.store.registry.name_record import NameRecord
+from packwell.store.registry.rows import ANY_TENSOR, Body, Cache, Checked, Head, Name, Row
 
 FILE = "registry.sqlite"
 

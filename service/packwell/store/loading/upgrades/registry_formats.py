@@ -4,8 +4,9 @@ import json
 from sqlite3 import Connection
 
 from packwell.cache.database import run_script
-from packwell.store import format_3_configs, registry_sums
-from packwell.store import registry_rows as rows
+from packwell.store.loading.upgrades import format_3_configs
+from packwell.store.registry import rows
+from packwell.store.registry import sums as registry_sums
 
 
 def _add_checksums_and_copies(connection: Connection) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
-from packwell.store.model_config import ANY_BATCH, ModelConfig, Side, TensorConfig
+from packwell.store.configuration.model_config import ANY_BATCH, ModelConfig, Side, TensorConfig
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief
 

@@ -15,7 +15,7 @@ import numpy as np
 from blake3 import blake3
 
 from packwell.operators import TensorSpec
-from packwell.store.model_config import ModelConfig
+from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.records import DEFAULT_CACHE, EntryUse, Registration, Withheld
 
 ANY_TENSOR = "*"

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from packwell.cache.mapping import mapping_count
 from packwell.errors import Error, InvalidState, NotFound, TooLarge, Unavailable
 from packwell.locks import fork_safe_lock
-from packwell.store.memory_budget import MemoryBudget
 from packwell.store.records import Registration, Served, Withheld
-from packwell.store.registry import Registry
+from packwell.store.registry.registry import Registry
+from packwell.store.residency.memory_budget import MemoryBudget
 
 # Linux allows a process 65,530 by default, and its code and heaps need some.
 MOST_MAPPINGS = 48_000

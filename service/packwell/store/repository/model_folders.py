@@ -10,8 +10,9 @@ from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter
 from packwell.formats.peft import files as adapter_files
-from packwell.store import config_parsing, triton_config
-from packwell.store.triton_config import TritonConfig
+from packwell.store.configuration import parsing as config_parsing
+from packwell.store.configuration import triton_config
+from packwell.store.configuration.triton_config import TritonConfig
 from packwell.wire.documents import brief
 
 _VERSION = re.compile(r"0|[1-9][0-9]*")

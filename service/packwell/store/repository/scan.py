@@ -5,12 +5,12 @@ from pathlib import Path
 
 from packwell.errors import NotFound
 from packwell.progress import Progress, reporting
-from packwell.store import model_folders
-from packwell.store.model_folders import ModelFolder
-from packwell.store.name_sync import NameSync
+from packwell.store.configuration.triton_config import GivenConfig
 from packwell.store.records import Scanned, Withheld
 from packwell.store.registrar import Registrar
-from packwell.store.triton_config import GivenConfig
+from packwell.store.repository import model_folders
+from packwell.store.repository.model_folders import ModelFolder
+from packwell.store.repository.name_sync import NameSync
 
 
 class FolderAbsent(NotFound):

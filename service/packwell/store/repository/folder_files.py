@@ -9,14 +9,14 @@ from packwell.errors import NotFound
 from packwell.formats.onnx.parts import external_files
 from packwell.formats.peft import files as adapter_files
 from packwell.graph import inline_external_data
-from packwell.store import folder_options
 from packwell.store.adapters import AdapterRequest
-from packwell.store.model_folders import check_regular, is_adapter
-from packwell.store.model_loader import AdapterFiles
-from packwell.store.model_parts import ModelParts
+from packwell.store.loading.model_loader import AdapterFiles
+from packwell.store.loading.model_parts import ModelParts
 from packwell.store.records import DEFAULT_CACHE, Registration
 from packwell.store.registrar import Registrar
-from packwell.store.registry import Registry
+from packwell.store.registry.registry import Registry
+from packwell.store.repository import folder_options
+from packwell.store.repository.model_folders import check_regular, is_adapter
 
 _BASE = "/base"  # in an adapter's stamp, where no file can have this name
 

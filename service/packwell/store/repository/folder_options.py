@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import AliasChoices, Field
 
 from packwell.errors import InvalidParameter, TooLarge
-from packwell.store.model_folders import check_regular
 from packwell.store.records import MAX_VERSION
+from packwell.store.repository.model_folders import check_regular
 from packwell.wire.documents import Document, loads
 
 FILE = "packwell.json"

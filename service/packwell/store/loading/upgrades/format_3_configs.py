@@ -4,9 +4,7 @@ import json
 from sqlite3 import Connection
 from typing import Any
 
-from packwell.store import availability, registry_sums
-from packwell.store import registry_rows as rows
-from packwell.store.model_config import (
+from packwell.store.configuration.model_config import (
     ANY_BATCH,
     ModelConfig,
     TensorConfig,
@@ -14,8 +12,10 @@ from packwell.store.model_config import (
     WarmUp,
     WarmUpInput,
 )
-from packwell.store.name_record import NameRecord
-from packwell.store.registry_rows import Head
+from packwell.store.registry import availability, rows
+from packwell.store.registry import sums as registry_sums
+from packwell.store.registry.name_record import NameRecord
+from packwell.store.registry.rows import Head
 
 
 def move_to_names(connection: Connection) -> None:

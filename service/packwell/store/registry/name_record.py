@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from packwell.store.model_config import ModelConfig
+from packwell.store.configuration.model_config import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter, InvalidState, Unavailable
-from packwell.store import availability, folder_files
-from packwell.store.folder_files import Contents
-from packwell.store.model_config import ModelConfig
-from packwell.store.model_folders import ModelFolder
-from packwell.store.name_change import NameChange
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.configuration.triton_config import GivenConfig, TritonConfig
 from packwell.store.records import Registration, Scanned, Withheld, check_name, check_version
 from packwell.store.registrar import Destination, Registrar, StagedChange
-from packwell.store.triton_config import GivenConfig, TritonConfig
+from packwell.store.registry import availability
+from packwell.store.registry.name_change import NameChange
+from packwell.store.repository import folder_files
+from packwell.store.repository.folder_files import Contents
+from packwell.store.repository.model_folders import ModelFolder
 from packwell.wire.documents import brief
 
 _VERSION_0 = "versions start at 1; give the folder another number"

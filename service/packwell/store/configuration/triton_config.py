@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
-from packwell.store import config_parsing
-from packwell.store.model_config import (
+from packwell.store.configuration import parsing as config_parsing
+from packwell.store.configuration.model_config import (
     ModelConfig,
     Side,
     TensorConfig,

@@ -8,12 +8,13 @@ from itertools import zip_longest
 from sqlite3 import Connection
 from typing import Any, Generic
 
-from packwell.store import availability, format_3_configs, registry_sums
-from packwell.store import registry_rows as rows
-from packwell.store.model_config import ModelConfig
-from packwell.store.name_record import NameRecord
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.loading.upgrades import format_3_configs
 from packwell.store.records import NAME_PATTERN
-from packwell.store.registry_rows import Body, Cache, Checked, Head, Name, Row
+from packwell.store.registry import availability, rows
+from packwell.store.registry import sums as registry_sums
+from packwell.store.registry.name_record import NameRecord
+from packwell.store.registry.rows import Body, Cache, Checked, Head, Name, Row
 
 _UNREADABLE = (sqlite3.DatabaseError, UnicodeDecodeError)
 _PARTS: Any = ((Head, rows.heads), (Body, rows.bodies), (Cache, rows.caches), (Name, rows.names))

@@ -23,8 +23,8 @@ from packwell.lru_cache import PlanCache
 from packwell.models.shared_import import Template
 from packwell.operators import Source, ThreadPool, default_pool, find_target
 from packwell.store.blobs import BlobStore, DamagedSource
-from packwell.store.definitions import Built, Definition
-from packwell.store.model_parts import ModelParts
+from packwell.store.loading.definitions import Built, Definition
+from packwell.store.loading.model_parts import ModelParts
 
 _FILE = {"parts", "skeleton", "pieces"}
 _LONGEST_COPIED = 8192  # A longer blueprint is stored once, for all that follow from it.

@@ -1,0 +1,1 @@
+"""Reads a model's Triton configuration, and fits it to the model's tensors."""

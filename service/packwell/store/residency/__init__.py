@@ -1,0 +1,1 @@
+"""Decides which operators and models are in memory."""
