@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from packwell.errors import InvalidParameter
 from packwell.server import Settings, logs
 from packwell.server.http.app import embedded_app
-from packwell.server.inference_service import InferenceService
+from packwell.server.inference.service import InferenceService
 from packwell.server.settings import SECRETS, variable_for
 
 __all__ = ["build"]

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import packwell as pw
-from packwell.server.metrics.prometheus import FAMILIES
+from packwell.server.monitoring.prometheus import FAMILIES
 from packwell.store import pack
 from tests.ops.support import free_port, program, run, running
 from tests.server.samples import IMAGE, scaler

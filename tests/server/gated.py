@@ -21,8 +21,8 @@ def closed(gate):
 
 if __name__ == "__main__":
     from packwell.cli import main
-    from packwell.server import quick_runs
-    from packwell.server.inference import Executor
+    from packwell.server.inference import quick_runs
+    from packwell.server.inference.execution import Executor
 
     compute = Executor.run
 

@@ -6,7 +6,12 @@ import random
 import pytest
 
 import packwell as pw
-from packwell.server.byte_account import ALLOWANCE_BYTES, Allowance, ByteAccount, Reservation
+from packwell.server.transport.byte_account import (
+    ALLOWANCE_BYTES,
+    Allowance,
+    ByteAccount,
+    Reservation,
+)
 
 MIB = 1 << 20
 

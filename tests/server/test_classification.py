@@ -5,7 +5,7 @@ import pytest
 
 import packwell as pw
 from packwell.operators.budget import Meter
-from packwell.server.classification import top_classes
+from packwell.server.inference.classification import top_classes
 from tests.graph.models import noise
 
 

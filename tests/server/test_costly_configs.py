@@ -5,9 +5,10 @@ import threading
 import numpy as np
 import pytest
 
-from packwell.server import Settings, model_manager
-from packwell.server.inference import Executor
-from packwell.server.inference_service import InferenceService
+from packwell.server import Settings
+from packwell.server.inference.execution import Executor
+from packwell.server.inference.service import InferenceService
+from packwell.server.management import model_manager
 from tests.server.samples import assert_refused, binary_request
 from tests.store import costly_configs
 from tests.store.costly_configs import ABSURD_DIMS, COSTLY_JSON, MIB, warm_up_with

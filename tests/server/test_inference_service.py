@@ -10,8 +10,8 @@ import pytest
 
 import packwell as pw
 from packwell.server import Settings
-from packwell.server.inference import InferenceRequest, OutputOptions
-from packwell.server.inference_service import InferenceService
+from packwell.server.inference.execution import InferenceRequest, OutputOptions
+from packwell.server.inference.service import InferenceService
 from tests.server.samples import IMAGE, INPUT, OUTPUT, WEIGHTS, scaler
 
 
@@ -65,7 +65,7 @@ def test_admission_is_inside_the_service(service):
 
 def test_the_service_imports_no_transport():
     script = (
-        "import sys, packwell.server.inference_service;"
+        "import sys, packwell.server.inference.service;"
         "print({'fastapi', 'starlette', 'uvicorn', 'packwell.server.http'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

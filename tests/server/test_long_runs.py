@@ -11,10 +11,11 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 from packwell.operators.process import planned_runs
-from packwell.server import Settings, quick_runs
+from packwell.server import Settings
 from packwell.server.context import RequestContext, current_request
-from packwell.server.inference import Executor, InferenceRequest, OutputOptions
-from packwell.server.inference_service import InferenceService
+from packwell.server.inference import quick_runs
+from packwell.server.inference.execution import Executor, InferenceRequest, OutputOptions
+from packwell.server.inference.service import InferenceService
 from packwell.wire import tensors
 from tests.graph import costly
 from tests.graph.models import Net, noise

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from packwell.server.tracing import Tracer
+from packwell.server.monitoring.tracing import Tracer
 from tests.server.grpc.support import message, stub_of
 from tests.server.samples import INPUT, create_upsampler, tensor
 from tests.support.server import Server, wait_until

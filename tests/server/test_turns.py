@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
-from packwell.server.turns import FrameTurns, RequestTurns
+from packwell.server.transport.turns import FrameTurns, RequestTurns
 from tests.server.grpc import raw
 from tests.server.grpc.raw import INFERENCE, RawClient
 from tests.server.grpc.support import message

@@ -18,7 +18,7 @@ from google.protobuf import json_format
 
 import packwell as pw
 from packwell.operators import TensorSpec
-from packwell.server.load_request import LoadRequest
+from packwell.server.management.load_request import LoadRequest
 from packwell.store.configuration import parsing as config_parsing
 from packwell.store.configuration.signature import ModelTensors, fit
 from packwell.store.registry.name_record import NameRecord

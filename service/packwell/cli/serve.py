@@ -48,6 +48,6 @@ def serve(as_json: bool, **values: Any) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # numpy's BLAS does none of the work here, but would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from packwell.server import launch
+    from packwell.server.process import launch
 
     sys.exit(launch.serve(settings))

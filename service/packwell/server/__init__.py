@@ -10,7 +10,7 @@ from packwell.server.settings import Settings
 
 if TYPE_CHECKING:
     from packwell.server.http.app import create_app
-    from packwell.server.launch import serve
+    from packwell.server.process.launch import serve
 
 __all__ = ["Settings", "create_app", "serve"]
 

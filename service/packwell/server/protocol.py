@@ -7,9 +7,9 @@ from typing_extensions import TypedDict  # pydantic refuses typing's own before 
 
 from packwell import __version__
 from packwell.operators import TensorSpec
-from packwell.server.metrics.recorder import Series
-from packwell.server.model_manager import IndexEntry
-from packwell.server.signature import outer_specs
+from packwell.server.inference.signature import outer_specs
+from packwell.server.management.model_manager import IndexEntry
+from packwell.server.monitoring.recorder import Series
 from packwell.store import Registration
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.signature import ServedTensor

@@ -1,4 +1,4 @@
-from packwell.server.metrics.recorder import MetricsRecorder, Phases
+from packwell.server.monitoring.recorder import MetricsRecorder, Phases
 
 
 def test_a_forgotten_name_starts_from_zero_and_its_row_is_reused():

@@ -13,8 +13,8 @@ from packwell.server.grpc import header_blocks, methods
 from packwell.server.grpc.methods import METHODS, Answer, Method
 from packwell.server.grpc.request import GrpcRequest
 from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Status, Stream
-from packwell.server.inference_service import InferenceService
-from packwell.server.turns import request_turns
+from packwell.server.inference.service import InferenceService
+from packwell.server.transport.turns import request_turns
 from packwell.wire.documents import brief
 from packwell.wire.statuses import status_of
 

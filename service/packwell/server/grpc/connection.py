@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from packwell.server.byte_account import Allowance, ByteAccount
-from packwell.server.connections import make_room
 from packwell.server.grpc import frames, header_blocks
 from packwell.server.grpc.frames import ErrorCode, FrameWriter, ProtocolError
 from packwell.server.grpc.stream import RECEIVE_WINDOW, Stream
 from packwell.server.settings import Settings
-from packwell.server.turns import FrameTurns
+from packwell.server.transport.byte_account import Allowance, ByteAccount
+from packwell.server.transport.connections import make_room
+from packwell.server.transport.turns import FrameTurns
 
 MOST_STREAMS = 256  # on one connection. A client holds further calls back.
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

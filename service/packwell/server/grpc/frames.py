@@ -5,8 +5,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
-from packwell.server.connections import Progress, unacknowledged_bytes
 from packwell.server.grpc import header_blocks
+from packwell.server.transport.connections import Progress, unacknowledged_bytes
 
 HEAD = struct.Struct(">IBI")
 """A frame's length and kind in one word, its flags, and its stream."""

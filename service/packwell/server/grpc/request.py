@@ -9,8 +9,8 @@ from packwell.server.context import ClientLeft, RequestContext
 from packwell.server.grpc import messages
 from packwell.server.grpc.messages import Message, Schema
 from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Stream
-from packwell.server.inference_service import InferenceService
-from packwell.server.receive_buffer import inflate
+from packwell.server.inference.service import InferenceService
+from packwell.server.transport.receive_buffer import inflate
 from packwell.wire.documents import brief
 
 # Of a message that holds only a name or two. A probe always has room for it.

@@ -6,12 +6,12 @@ from functools import partial
 
 from uvicorn.server import ServerState
 
-from packwell.server.connections import make_room
 from packwell.server.grpc import calls
 from packwell.server.grpc.connection import MOST_STREAMS, Http2Connection
 from packwell.server.grpc.stream import Stream
-from packwell.server.inference_service import InferenceService
-from packwell.server.turns import FrameTurns
+from packwell.server.inference.service import InferenceService
+from packwell.server.transport.connections import make_room
+from packwell.server.transport.turns import FrameTurns
 
 _WATCH_SECONDS = 0.1
 

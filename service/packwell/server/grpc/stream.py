@@ -11,13 +11,13 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from packwell.errors import Error, InvalidParameter, Overloaded, Unavailable
-from packwell.server.byte_account import Allowance, ByteAccount, Reservation
-from packwell.server.connections import Progress
 from packwell.server.context import ClientLeft
 from packwell.server.grpc import frames, header_blocks
 from packwell.server.grpc.frames import ErrorCode, FrameWriter, ProtocolError
-from packwell.server.receive_buffer import ReceiveBuffer
 from packwell.server.settings import Settings
+from packwell.server.transport.byte_account import Allowance, ByteAccount, Reservation
+from packwell.server.transport.connections import Progress
+from packwell.server.transport.receive_buffer import ReceiveBuffer
 from packwell.wire.documents import Reserve, uncounted
 from packwell.wire.tensors import Chunk
 

@@ -19,7 +19,7 @@ from packwell.server.http import openapi
 from packwell.server.http.middleware import RequestMiddleware
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes import SECTIONS
-from packwell.server.inference_service import InferenceService
+from packwell.server.inference.service import InferenceService
 from packwell.server.settings import Settings
 from packwell.wire.documents import brief
 

@@ -6,8 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packwell.errors import Error, InvalidParameter, TooLarge
-from packwell.server.receive_buffer import ALIGNMENT, GrowingBuffer, ReceiveBuffer, aligned
 from packwell.server.settings import Settings, flag_for
+from packwell.server.transport.receive_buffer import (
+    ALIGNMENT,
+    GrowingBuffer,
+    ReceiveBuffer,
+    aligned,
+)
 from packwell.wire import npy
 from packwell.wire.compression import Inflater
 from packwell.wire.documents import Reserve, brief, uncounted

@@ -11,12 +11,12 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from packwell.errors import Error, InvalidParameter, TooLarge
-from packwell.server.byte_account import ByteAccount
-from packwell.server.connections import Progress, make_room, unacknowledged_bytes
 from packwell.server.http.request import BODY_ARRIVED
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routing import RESERVATION
 from packwell.server.settings import Settings
+from packwell.server.transport.byte_account import ByteAccount
+from packwell.server.transport.connections import Progress, make_room, unacknowledged_bytes
 
 _MOST_HEADER_BYTES = 1 << 16
 _MOST_PIPELINED = 1024

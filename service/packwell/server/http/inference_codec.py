@@ -7,11 +7,11 @@ from typing import Any
 
 from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
-from packwell.server.classification import CLASS_BYTES
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import InferRequest, RunRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.inference import (
+from packwell.server.inference.classification import CLASS_BYTES
+from packwell.server.inference.execution import (
     InferenceRequest,
     InferenceResponse,
     OutputOptions,
@@ -19,8 +19,8 @@ from packwell.server.inference import (
     listed,
     title,
 )
-from packwell.server.scheduling import Urgency
-from packwell.server.signature import is_batched, outer_specs
+from packwell.server.inference.scheduling import Urgency
+from packwell.server.inference.signature import is_batched, outer_specs
 from packwell.store import Registration
 from packwell.wire import npy, tensors
 from packwell.wire.documents import brief, loads

@@ -6,7 +6,7 @@ from packwell.errors import InvalidParameter
 from packwell.server.context import CLIENT_LEFT, current_request
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.inference_service import InferenceService
+from packwell.server.inference.service import InferenceService
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
 # Machines ask for these every few seconds.

@@ -8,11 +8,11 @@ from urllib.parse import parse_qs
 from starlette.types import Message, Receive, Scope
 
 from packwell.errors import InvalidParameter
-from packwell.server.byte_account import Reservation
 from packwell.server.context import ClientLeft, RequestContext
 from packwell.server.http.body import Body
-from packwell.server.inference_service import InferenceService
+from packwell.server.inference.service import InferenceService
 from packwell.server.settings import LEAST_PROGRESS
+from packwell.server.transport.byte_account import Reservation
 from packwell.wire.documents import brief
 
 BODY_ARRIVED = "packwell.body_arrived"

@@ -20,8 +20,8 @@ from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
 from packwell.server.http.body import Body
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import UNSENT_BYTES, HttpResponse
-from packwell.server.inference_service import InferenceService
-from packwell.server.turns import request_turns
+from packwell.server.inference.service import InferenceService
+from packwell.server.transport.turns import request_turns
 from packwell.wire.documents import brief, explain, loads
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])

@@ -8,7 +8,7 @@ from packwell.errors import InvalidParameter
 from packwell.formats.peft import files as adapter_files
 from packwell.server.http.body import byte_count, check_size
 from packwell.server.http.request import HttpRequest
-from packwell.server.receive_buffer import GrowingBuffer, ReceiveBuffer, inflate
+from packwell.server.transport.receive_buffer import GrowingBuffer, ReceiveBuffer, inflate
 from packwell.wire import multipart
 from packwell.wire.compression import Inflater
 from packwell.wire.documents import Reserve

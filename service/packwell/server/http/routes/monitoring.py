@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import Depends, Query
 from fastapi.responses import PlainTextResponse
 
-from packwell.server import listings, overview
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.parameters import DIGITS, Name, Version
 from packwell.server.http.routing import CurrentRequest, Routes, Service
-from packwell.server.metrics.prometheus import MEDIA_TYPE
+from packwell.server.monitoring import listings, overview
+from packwell.server.monitoring.prometheus import MEDIA_TYPE
 
 routes = Routes("Monitoring", example_name="net")
 

@@ -23,11 +23,11 @@ from packwell.errors import Error, InvalidParameter
 from packwell.server.access import is_loopback
 from packwell.server.http.app import standalone_app
 from packwell.server.http.connection import Connection
-from packwell.server.inference_service import InferenceService
+from packwell.server.inference.service import InferenceService
 from packwell.server.logs import event
-from packwell.server.metrics.recorder import MetricsRecorder
+from packwell.server.monitoring.recorder import MetricsRecorder
+from packwell.server.process.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.server.settings import MIB, Settings
-from packwell.server.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.store.residency.memory_budget import MemoryBudget
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks ten times a second.

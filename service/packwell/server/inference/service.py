@@ -28,18 +28,18 @@ from packwell.operators import (
 from packwell.operators.process import compile_listeners, planned_runs
 from packwell.server import access
 from packwell.server.access import Role
-from packwell.server.byte_account import ByteAccount, Reservation
-from packwell.server.compile_log import CompileLog
 from packwell.server.context import RequestContext, current_request
-from packwell.server.inference import Codec, Executor, InferenceRequest
-from packwell.server.metrics import prometheus
-from packwell.server.metrics.recorder import MetricsRecorder, Phases, Report, Series
-from packwell.server.model_manager import Description, IndexEntry, ModelManager
-from packwell.server.quick_runs import QuickRuns
-from packwell.server.scheduling import WorkQueue
+from packwell.server.inference.execution import Codec, Executor, InferenceRequest
+from packwell.server.inference.quick_runs import QuickRuns
+from packwell.server.inference.scheduling import WorkQueue
+from packwell.server.inference.signature import is_batched
+from packwell.server.management.model_manager import Description, IndexEntry, ModelManager
+from packwell.server.monitoring import prometheus
+from packwell.server.monitoring.compile_log import CompileLog
+from packwell.server.monitoring.recorder import MetricsRecorder, Phases, Report, Series
+from packwell.server.monitoring.tracing import Tracer
 from packwell.server.settings import Settings
-from packwell.server.signature import is_batched
-from packwell.server.tracing import Tracer
+from packwell.server.transport.byte_account import ByteAccount, Reservation
 from packwell.store import Registered, Registration, Served, Store, check_name
 from packwell.store.records import NewVersion
 from packwell.store.registrar import Destination

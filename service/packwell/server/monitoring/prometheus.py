@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from packwell import __version__
 from packwell.errors import InvalidState, NotFound
 from packwell.operators import target_name
-from packwell.server.metrics.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
+from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
 from packwell.server.settings import Settings
 from packwell.store import Store
 

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple, TypeVar
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.errors import NotFound
-from packwell.server.inference_service import InferenceService
-from packwell.server.metrics.recorder import BUCKET_SECONDS, Series
-from packwell.server.overview import Traffic, traffic
+from packwell.server.inference.service import InferenceService
+from packwell.server.monitoring.overview import Traffic, traffic
+from packwell.server.monitoring.recorder import BUCKET_SECONDS, Series
 from packwell.store import Registration, Store
 from packwell.store.catalogue import Listed, Listing
 from packwell.store.families import Family, Share

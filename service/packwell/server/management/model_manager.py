@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from packwell.errors import Error, InvalidState, NotFound, UnsupportedParameter
 from packwell.operators import target_name
-from packwell.server.inference import Executor
-from packwell.server.load_request import LoadRequest
+from packwell.server.inference.execution import Executor
+from packwell.server.inference.warm_up import warm_up
 from packwell.server.logs import event
+from packwell.server.management.load_request import LoadRequest
 from packwell.server.settings import Settings
-from packwell.server.warm_up import warm_up
 from packwell.store import Registration, Scanned, Served, Store, check_name
 from packwell.store.records import choose_version
 from packwell.store.repository import model_folders

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from packwell.errors import Error, InvalidParameter
-from packwell.server.inference import Executor, InferenceRequest
+from packwell.server.inference.execution import Executor, InferenceRequest
 from packwell.server.logs import event
 from packwell.store import Registration, Store
 from packwell.store.configuration.model_config import WarmUp, WarmUpInput

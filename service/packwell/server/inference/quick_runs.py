@@ -7,7 +7,11 @@ from weakref import WeakKeyDictionary
 
 from packwell.errors import TooLarge
 from packwell.operators import Budget
-from packwell.server.inference import InferenceRequest, InferenceResponse, operator_options
+from packwell.server.inference.execution import (
+    InferenceRequest,
+    InferenceResponse,
+    operator_options,
+)
 from packwell.store import Served
 
 QUICK_NS = 400_000

@@ -12,8 +12,8 @@ from packwell.operators import target_name
 from packwell.server import access
 from packwell.server.access import Role
 from packwell.server.context import RequestContext
-from packwell.server.inference_service import InferenceService
-from packwell.server.metrics.recorder import BUCKET_SECONDS, Series
+from packwell.server.inference.service import InferenceService
+from packwell.server.monitoring.recorder import BUCKET_SECONDS, Series
 from packwell.store import Store
 
 

@@ -9,8 +9,8 @@ import threading
 import time
 
 from packwell.errors import Overloaded
-from packwell.server.connections import Pace
 from packwell.server.settings import LEAST_PROGRESS
+from packwell.server.transport.connections import Pace
 
 ALLOWANCE_BYTES = 1 << 14
 """What a connection's requests may hold uncounted. The limit on connections bounds the sum."""

@@ -1,0 +1,1 @@
+"""Queues inference requests, and runs them."""

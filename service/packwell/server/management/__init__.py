@@ -1,0 +1,1 @@
+"""Registers, loads and describes models and operators, and manages the caches."""

@@ -1,0 +1,1 @@
+"""Starts a server's processes, and replaces those that die."""

@@ -1,0 +1,1 @@
+"""What the transports share: limits on connections, and on the bytes that they hold."""
