@@ -28,7 +28,7 @@ from tests.server.costly_clients import MIB, grpc_status, json_request, loop_fee
 from tests.server.grpc.raw import INFERENCE, field, varint
 from tests.server.grpc.support import message
 from tests.server.samples import INPUT, npy, scaler
-from tests.store import costly_configs as configs
+from tests.store.configuration import costly_configs as configs
 from tests.support.encoder import Encoder
 from tests.support.server import Server, wait_until
 

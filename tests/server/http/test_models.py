@@ -9,8 +9,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 import packwell as pw
-from tests.graph import test_defaults as defaults
 from tests.graph.models import Net
+from tests.models import test_defaults as defaults
 from tests.server import samples
 from tests.server.samples import IMAGE, assert_refused, scaler
 

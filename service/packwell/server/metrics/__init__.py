@@ -1,1 +1,0 @@
-"""What the workers count, kept in memory that they share and exported for Prometheus."""
