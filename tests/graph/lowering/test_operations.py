@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import packwell as pw
-from packwell.graph.resampling import COORDINATES, ROUNDINGS
+from packwell.graph.operations.resampling import COORDINATES, ROUNDINGS
 from tests.graph.models import Net, assert_agree, noise, reference
 
 

@@ -14,7 +14,7 @@ from packwell.graph.ir import Value
 from packwell.graph.lowering.ops.images.sampling import PADDING_MODES
 from packwell.graph.lowering.ops.movement import PAD_MODES
 from packwell.graph.lowering.windows import AUTO_PADS, Windows
-from packwell.graph.resampling import COORDINATES, POLICIES, ROUNDINGS
+from packwell.graph.operations.resampling import COORDINATES, POLICIES, ROUNDINGS
 
 FIRST_OPSET = 7
 LAST_REVIEWED = 29  # an operator that changed in a later opset is refused until it is read again

@@ -13,7 +13,7 @@ from packwell.graph.lowering.ops.arithmetic import along
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View, checked_axes, resized
 from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
-from packwell.graph.resampling import (
+from packwell.graph.operations.resampling import (
     COORDINATES,
     POLICIES,
     ROUNDINGS,

@@ -1,0 +1,1 @@
+"""What the IR's operations and their attributes mean, for importers, passes and lowering."""
