@@ -48,7 +48,7 @@ def pools():
 
 def pytest_ignore_collect(collection_path, config):
     """The tests beside PEFT import PyTorch, which only their own targets install."""
-    if collection_path.name == "peft" and config.option.markexpr not in ("peft", "soak"):
+    if collection_path.name == "against_peft" and config.option.markexpr not in ("peft", "soak"):
         return True
     return None
 

@@ -254,7 +254,7 @@ def test_a_restored_blueprint_reads_no_weights():
 
 def test_a_stored_blueprint_still_opens(file):
     """It also shows that folding gives the digests that it gave then. Never regenerate the file."""
-    text = Path(__file__).with_name("blueprint-format-1.json").read_text()
+    text = Path(__file__).with_name("graph-format-1.json").read_text()
     tensors, feeds = Blueprint.from_onnx(file).tensors, {"image": noise(2, 3, 7, 5)}
     model = pw.Model(Blueprint.from_json(text, lambda digest, *_: tensors[digest]))
     assert_agree(model.run(feeds), reference(file, feeds), 1e-4)

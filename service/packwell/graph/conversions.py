@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from packwell.graph.lowering.windows import grouped
+from packwell.graph.operations.windows import grouped
 
 
 class WeightsConversion(NamedTuple):

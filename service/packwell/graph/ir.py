@@ -13,6 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from packwell.graph.magnitudes import is_moderate
 from packwell.operators import Source, TensorSpec
 
+FLOAT32 = np.dtype(np.float32)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+BOOL = np.dtype(np.bool_)
+
 TABLE_BYTES = 1 << 16
 """A constant of this size, if it is no layer's weights, is a cache entry of its own."""
 

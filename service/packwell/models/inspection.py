@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from packwell.graph.ir import TABLE_BYTES, Graph, Node
 from packwell.graph.load_meter import LoadMeter
-from packwell.graph.lowering.layer import layer_identity
+from packwell.graph.operations.layers import layer_identity
 from packwell.graph.plan import rare_nodes
 from packwell.graph.serialization import bytes_of
 from packwell.operators import Source, TensorSpec

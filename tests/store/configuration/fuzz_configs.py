@@ -1,4 +1,6 @@
-"""Seeded fuzzing of the readers of configurations: python -m tests.store.configuration.fuzz_configs FIRST LAST
+"""Seeded fuzzing of the readers of configurations.
+
+    python -m tests.store.configuration.fuzz_configs FIRST LAST
 
 Each seed mutates a config.pbtxt, its JSON, and the parameters of a `load`. Each must be refused
 with a short `pw.Error`, or give a configuration that can be stored and fitted to a model. The

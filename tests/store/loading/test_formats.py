@@ -2,8 +2,8 @@
 
 Never make a fixture again once it is released: add a folder for each new format.
 Wrong answers mean that a packed layout has changed while its name has not.
-`python -m tests.store.loading.test_formats FOLDER` writes one. In `tables-of-format-1`, 80f7f15 registered
-`Encoder()` in four caches, which are named for their states. Their entries are left out.
+`python -m tests.store.loading.test_formats FOLDER` writes one. In `tables-of-format-1`, 80f7f15
+registered `Encoder()` in four caches, which are named for their states. Their entries are left out.
 """
 
 import shutil

@@ -1,7 +1,7 @@
 """What release 3b4fd69 stored and answered wrongly is mended, or fails by name and keeps its files.
 
-That release wrote the fixture with `python -m tests.store.loading.test_wrong_answers FOLDER`. It has the
-same models in three caches, which are named for their states. Their entries are left out.
+That release wrote the fixture with `python -m tests.store.loading.test_wrong_answers FOLDER`. It
+has the same models in three caches, which are named for their states. Their entries are left out.
 """
 
 import json

@@ -11,10 +11,14 @@ from onnx import TensorProto, helper
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.onnx.model_file import ModelFile
 from packwell.graph.ir import Value
-from packwell.graph.lowering.ops.images.sampling import PADDING_MODES
-from packwell.graph.lowering.ops.movement import PAD_MODES
-from packwell.graph.lowering.windows import AUTO_PADS, Windows
-from packwell.graph.operations.resampling import COORDINATES, POLICIES, ROUNDINGS
+from packwell.graph.operations.resampling import (
+    COORDINATES,
+    PAD_MODES,
+    PADDING_MODES,
+    POLICIES,
+    ROUNDINGS,
+)
+from packwell.graph.operations.windows import AUTO_PADS, Windows
 
 FIRST_OPSET = 7
 LAST_REVIEWED = 29  # an operator that changed in a later opset is refused until it is read again

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from packwell.formats.onnx.schemas import LAST_REVIEWED, operator_schema
-from packwell.graph.ir import Graph, Node, Port, Value
-from packwell.graph.lowering.builder import FLOAT32, INT64, flattened
+from packwell.graph.ir import FLOAT32, INT64, Graph, Node, Port, Value
+from packwell.graph.operations.formulas import flattened
 
 Made = Value | Sequence[Value]
 Table = dict[str, Callable[..., Made]]

@@ -5,7 +5,7 @@ into NumPy calls. So an operation is written once, and serves constant folding a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
+from packwell.graph.ir import FLOAT32
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
+from packwell.graph.operations.formulas import flattened
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import SIDE_LIMIT
-from packwell_kernels.elementwise import Formula, Positions, evaluate
+from packwell_kernels.elementwise import Formula, Positions
 from packwell_kernels.runtime.program import Table
 from packwell_kernels.runtime.symbols import (
     hint,
@@ -24,9 +26,6 @@ from packwell_kernels.runtime.symbols import (
 )
 
 MAX_RANK = 16
-FLOAT32 = np.dtype(np.float32)
-INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
-BOOL = np.dtype(np.bool_)
 _TEMPORARY_BYTES = 32  # for each element that a NumPy function reads or writes
 
 
@@ -44,48 +43,6 @@ class IndexCheck(NamedTuple):
         for index in (indices.min(), indices.max()) if indices.size else ():
             if not -size * self.from_end <= int(index) < size:
                 raise self.error(index, size)
-
-
-def flattened(expression: list[Any]) -> tuple[list[list[Any]], list[Any]]:
-    """Turn an expression such as ["exp", ["sub", x, 1.0]] into a formula and its operands."""
-    name, *parts = expression
-    if not any(isinstance(part, list) for part in parts):
-        return [[name, *range(len(parts))]], parts  # as they stand, so that patterns can match
-    terms = list(_terms(expression, set()))
-    parts = [part for _, *arguments in terms for part in arguments]
-    leaves = list({id(part): part for part in parts if not isinstance(part, list)}.values())
-    places = {id(part): place for place, part in enumerate([*leaves, *terms])}
-    return [[name, *(places[id(part)] for part in rest)] for name, *rest in terms], leaves
-
-
-def with_first(
-    formula: Formula, operands: Sequence[Any], first: Any
-) -> tuple[list[list[Any]], list[Any]]:
-    """The formula with `first` moved to the front of its operands, and the others."""
-    position = next(n for n, each in enumerate(operands) if each is first)
-    places = [*range(1, position + 1), 0, *range(position + 1, len(operands) + len(formula))]
-    moved = [[name, *(places[n] for n in arguments)] for name, *arguments in formula]
-    return moved, [*operands[:position], *operands[position + 1 :]]
-
-
-class _Symbolic(dict[str, Callable[..., Any]]):
-    def __missing__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments: [name, *arguments]
-
-
-def expression_of(
-    formula: Formula, operands: Sequence[Any], **functions: Callable[..., Any]
-) -> Any:
-    """The reverse of `flattened`. The given `functions` replace the terms of those names."""
-    return evaluate(formula, operands, _Symbolic(functions))
-
-
-def _terms(expression: list[Any], seen: set[int]) -> Iterator[list[Any]]:
-    seen.add(id(expression))
-    for part in expression:
-        if isinstance(part, list) and id(part) not in seen:
-            yield from _terms(part, seen)
-    yield expression
 
 
 def working_type(x: View) -> np.dtype:

@@ -2,36 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from packwell.graph.ir import Node
-from packwell.graph.lowering.windows import DATATYPE_OF, Windows
+from packwell.graph.lowering.windows import DATATYPE_OF
+from packwell.graph.operations.layers import LayerLowRank
+from packwell.graph.operations.windows import Windows
 from packwell.operators import Quantization, Source
 from packwell.operators.filters.filter_kernels import FilterKernels
 from packwell.operators.filters.packed_filter import CheckedFilter, checked_filter
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.filters import Filter
 from packwell_kernels.gemm.epilogue import (
-    INPUT_SCALE,
-    INPUT_ZERO_POINT,
     RESIDUAL,
     Stage,
     constants_by_channel,
 )
-from packwell_kernels.gemm.low_rank import Factors
 from packwell_kernels.runtime.program import Parameter
 from packwell_kernels.targets import Target
 
-LINEAR_STAGES = (INPUT_ZERO_POINT, INPUT_SCALE, "affine")
 LOW_RANK_WEIGHTS = 0
 """The place of an adapter's factors, for all its layers, in a model's `Weights`."""
-
-
-class LayerLowRank(NamedTuple):
-    factors: Factors
-    offset: int  # among the adapter's packed factors
 
 
 class Layer:
@@ -129,17 +121,3 @@ def _quantization(
         **rest,
     )
     return {"quantization": quantization, "bounds": (output_min, output_max)}
-
-
-def layer_identity(node: Node) -> str:
-    """A text that is equal for two Layer nodes if they are one entry of a cache."""
-    layer, window = node.attributes, node.attributes["window"]
-    digests = [layer[name].digest for name in ("weights", "bias") if layer[name]]
-    steps = [[1, 1, *window.get(name, ())][-2:] for name in ("strides", "dilations")]
-    quantization = layer.get("quantization", {})
-    zeros = (
-        quantization.get("input_zero_point"),
-        np.asarray(quantization.get("weights_zero_point")).tolist(),
-        layer.get("weights_zero_points"),
-    )
-    return repr((layer["kind"], layer["groups"], digests, steps, zeros))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packwell.graph.ir import FLOAT32, INT64
 from packwell.graph.lowering.actions import (
     Access,
     Action,
@@ -15,7 +16,7 @@ from packwell.graph.lowering.actions import (
     conditional_inputs,
     without_unread,
 )
-from packwell.graph.lowering.builder import FLOAT32, INT64, Builder, IndexCheck
+from packwell.graph.lowering.builder import Builder, IndexCheck
 from packwell.graph.lowering.views import Buffer, Shape, View
 from packwell.operators.budget import Meter
 from packwell_kernels import elementwise

@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from packwell_kernels.runtime.symbols import ceil, floor, maximum, minimum, select, single
+from packwell_kernels.runtime.symbols import (
+    ceil,
+    clip,
+    floor,
+    maximum,
+    minimum,
+    select,
+    single,
+)
 
 _TIE = 1e-6  # so near to a half, a coordinate is taken to be one that f32 has missed
 
@@ -76,3 +84,13 @@ ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "ceil": ceil,
 }
 POLICIES = {"not_larger": minimum, "not_smaller": maximum}
+
+# For each of Pad's modes, the element that stands at a position outside an axis of some size.
+PAD_MODES: dict[str, Callable[[int, int], int]] = {
+    "constant": lambda at, size: select(at < size, maximum(at, -1), -1),
+    "edge": lambda at, size: clip(at, 0, size - 1),
+    "wrap": lambda at, size: at % size,
+    "reflect": lambda at, size: size - 1 - abs(at % maximum(2 * size - 2, 1) - (size - 1)),
+}
+
+PADDING_MODES = ("zeros", "border", "reflection")

@@ -6,9 +6,8 @@ from functools import cache
 import numpy as np
 
 from packwell.errors import Error
-from packwell.graph.ir import Graph, Node, Value, pointwise
+from packwell.graph.ir import FLOAT32, Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
-from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
 from packwell.graph.lowering.ops.table import folds, lower
 from packwell.graph.lowering.views import View

@@ -10,11 +10,10 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.graph.conversions import BiasConversion, WeightsConversion
-from packwell.graph.ir import Node, Value
-from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.layer import LINEAR_STAGES
-from packwell.graph.lowering.windows import window_of
+from packwell.graph.ir import FLOAT32, Node, Value
 from packwell.graph.magnitudes import cancels, is_moderate
+from packwell.graph.operations.layers import LINEAR_STAGES
+from packwell.graph.operations.windows import window_of
 from packwell.graph.passes.quantization import QuantizationParameters, are_normal
 from packwell.operators import Source
 from packwell.operators.filters.quantization import can_overflow

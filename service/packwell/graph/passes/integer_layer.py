@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packwell.graph.ir import Node, Value
-from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.windows import window_of
+from packwell.graph.ir import FLOAT32, Node, Value
+from packwell.graph.operations.windows import window_of
 from packwell.graph.passes.fused_layer import FusedLayer
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, Stage, zero_point_correction
 

@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from packwell.graph.ir import Graph, Node, Value, pointwise
+from packwell.graph.ir import FLOAT32, Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
-from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.layer import layer_identity
 from packwell.graph.magnitudes import is_moderate, largest
+from packwell.graph.operations.layers import layer_identity
 from packwell.graph.passes.fused_layer import FusedLayer
 from packwell.graph.passes.integer_layer import IntegerLayer
 from packwell.graph.passes.quantization import QuantizationParameters

@@ -2,8 +2,7 @@
 
 import heapq
 
-from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.ir import FLOAT32, Graph, Node, Value
 
 _HEAVY = ("Attention", "Layer")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering.builder import flattened
 from packwell.graph.lowering.ops.quantization import dequantization, quantization
+from packwell.graph.operations.formulas import flattened
 
 # These choose among their input's elements, so they commute with quantization.
 _SELECTIONS = "DepthToSpace Flatten MaxPool Reshape Resize Slice Squeeze Transpose Unsqueeze"

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering.builder import FLOAT32, flattened
+from packwell.graph.ir import FLOAT32, Graph, Node, Value
 from packwell.graph.lowering.ops.table import lacks_kernel
+from packwell.graph.operations.formulas import flattened
 from packwell_kernels.runtime.program import MAX_OPERANDS
 
 _FLOATS = ("float16", "float32")

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import Error
-from packwell.graph.ir import Node, Value
+from packwell.graph.ir import FLOAT32, Node, Value
 from packwell.graph.lowering.actions import NativeAction
-from packwell.graph.lowering.builder import FLOAT32, MAX_RANK
+from packwell.graph.lowering.builder import MAX_RANK
 from packwell.graph.lowering.ops.images.filters import add_residual
 from packwell.graph.lowering.ops.table import lower, planned_inputs
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View
-from packwell.graph.lowering.windows import Windows
+from packwell.graph.operations.windows import Windows
 from packwell.operators.budget import Budget, Meter
 from packwell_kernels.elementwise import copy_kernel, gather_kernel
 from packwell_kernels.rows.selection import selection_kernel

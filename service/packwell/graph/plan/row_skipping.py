@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from packwell.graph.ir import BOOL, INT64
 from packwell.graph.lowering.actions import Access, Action, NativeAction, access_of, after_writers
-from packwell.graph.lowering.builder import BOOL, INT64
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Buffer, View, dense_strides
 from packwell_kernels.rows.selection import list_words, selection_step

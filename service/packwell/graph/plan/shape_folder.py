@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell.graph.ir import Node
-from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.ir import FLOAT32, Node
 from packwell.graph.lowering.numpy.array_functions import exact_type
 from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
 from packwell.graph.lowering.ops.table import lower

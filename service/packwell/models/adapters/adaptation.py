@@ -11,9 +11,8 @@ from blake3 import blake3
 from packwell.cache.records import Request
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.peft.adapter import Adapter, AdapterSource, Lora
-from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering.builder import FLOAT32
-from packwell.graph.lowering.layer import LINEAR_STAGES, LayerLowRank
+from packwell.graph.ir import FLOAT32, Graph, Node, Value
+from packwell.graph.operations.layers import LINEAR_STAGES, LayerLowRank
 from packwell.graph.origins import LayerRecord, ModuleRecord
 from packwell.graph.serialization import Blueprint, Unpacked
 from packwell.models.adapters.head import change_labels, is_head, task_problem

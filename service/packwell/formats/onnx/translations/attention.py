@@ -5,8 +5,7 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.precision import check_inputs, widened
 from packwell.formats.onnx.translator import Made, Table, Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import BOOL, FLOAT32
+from packwell.graph.ir import BOOL, FLOAT32, Value
 
 
 def split_heads(t: Translator, x: Value, heads: int | None) -> Value:

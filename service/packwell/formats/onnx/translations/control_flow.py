@@ -7,8 +7,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.onnx.translator import Body, Made, Table, Translator
-from packwell.graph.ir import Port, Value
-from packwell.graph.lowering.builder import BOOL, FLOAT32, INT64
+from packwell.graph.ir import BOOL, FLOAT32, INT64, Port, Value
 
 
 def _control_flow(

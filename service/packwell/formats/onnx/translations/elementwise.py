@@ -10,8 +10,7 @@ from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.activations import elu
 from packwell.formats.onnx.translations.precision import widened_sum, working_dtype
 from packwell.formats.onnx.translator import Made, Table, Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import BOOL
+from packwell.graph.ir import BOOL, Value
 
 
 def _function(name: str, dtype: np.dtype | None = None) -> Callable[..., Made]:

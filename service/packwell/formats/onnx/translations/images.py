@@ -7,8 +7,7 @@ from typing import Any
 from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.precision import widened
 from packwell.formats.onnx.translator import Made, Table, Translator, direct
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import FLOAT32, INT64
+from packwell.graph.ir import FLOAT32, INT64, Value
 
 
 def _max_pool(t: Translator, x: Value, **attributes: Any) -> Made:

@@ -12,10 +12,9 @@ from packwell.formats.onnx.translations.precision import (
     widened_factors,
 )
 from packwell.formats.onnx.translator import Made, Table, Translator, direct
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import INT32
-from packwell.graph.lowering.ops.products import parse_equation
-from packwell.graph.lowering.windows import Windows
+from packwell.graph.ir import INT32, Value
+from packwell.graph.operations.einsum import parse_equation
+from packwell.graph.operations.windows import Windows
 
 
 def _gemm(t: Translator, a: Value, b: Value, c: Value | None = None, **attributes: Any) -> Made:

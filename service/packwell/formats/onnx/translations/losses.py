@@ -5,8 +5,7 @@ from typing import Any
 from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.precision import widened
 from packwell.formats.onnx.translator import Made, Table, Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import INT64
+from packwell.graph.ir import INT64, Value
 
 _REDUCTIONS = ("mean", "none", "sum")
 

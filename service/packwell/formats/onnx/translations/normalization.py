@@ -9,8 +9,7 @@ import numpy as np
 from packwell.formats.onnx.translations.images import p_norm
 from packwell.formats.onnx.translations.precision import widened
 from packwell.formats.onnx.translator import Made, Table, Translator, direct
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.ir import FLOAT32, Value
 
 
 def _softmax(t: Translator, x: Value, *, axis: int | None = None, log: int = 0) -> Made:

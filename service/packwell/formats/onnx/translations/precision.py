@@ -10,8 +10,7 @@ import numpy as np
 
 from packwell.formats.onnx.schemas import LAST_REVIEWED, operator_schema
 from packwell.formats.onnx.translator import Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.ir import FLOAT32, Value
 
 
 def working_dtype(x: Value) -> np.dtype:

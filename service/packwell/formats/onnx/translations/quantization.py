@@ -9,8 +9,7 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.layers import filter_
 from packwell.formats.onnx.translator import Made, Table, Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import FLOAT32, INT32
+from packwell.graph.ir import FLOAT32, INT32, Value
 
 
 def _parameters(attributes: Mapping[str, Any]) -> dict[str, Any]:

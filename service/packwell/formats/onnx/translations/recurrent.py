@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.activations import activation
 from packwell.formats.onnx.translator import Made, Table, Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import INT64
+from packwell.graph.ir import INT64, Value
 
 DIRECTIONS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
 

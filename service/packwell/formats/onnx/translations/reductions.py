@@ -8,8 +8,7 @@ import numpy as np
 
 from packwell.formats.onnx.translations.precision import working_dtype
 from packwell.formats.onnx.translator import Made, Table, Translator, direct, integers, listed
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import FLOAT32, INT64
+from packwell.graph.ir import FLOAT32, INT64, Value
 
 
 def _reduction(function: str) -> Callable[..., Value]:

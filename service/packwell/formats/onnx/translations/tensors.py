@@ -6,8 +6,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.onnx.translator import Made, Table, Translator, direct, integers, listed
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import BOOL, FLOAT32, INT64
+from packwell.graph.ir import BOOL, FLOAT32, INT64, Value
 
 
 def _dropout(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell.graph.lowering.builder import FLOAT32, INT64
+from packwell.graph.ir import FLOAT32, INT64
 from packwell.graph.lowering.views import View
 from packwell_kernels.elementwise import Formula
 

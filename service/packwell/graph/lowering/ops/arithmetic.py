@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.graph.lowering.builder import BOOL, FLOAT32, INT64, Builder, working_type
+from packwell.graph.ir import BOOL, FLOAT32, INT64
+from packwell.graph.lowering.builder import Builder, working_type
 from packwell.graph.lowering.views import View, checked_axes
 from packwell_kernels.elementwise import Formula
 from packwell_kernels.runtime.program import Table

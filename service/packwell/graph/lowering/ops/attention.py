@@ -5,20 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from packwell.graph.ir import FLOAT32, INT32, INT64
 from packwell.graph.lowering.actions import Access, NativeAction, after_writers
-from packwell.graph.lowering.builder import (
-    FLOAT32,
-    INT32,
-    INT64,
-    expression_of,
-    flattened,
-    with_first,
-)
 from packwell.graph.lowering.ops.arithmetic import narrowed, widened
 from packwell.graph.lowering.ops.normalization import softmax
 from packwell.graph.lowering.ops.products import matrix_product
 from packwell.graph.lowering.recorder import Recorder, as_number
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
+from packwell.graph.operations.formulas import expression_of, flattened, with_first
 from packwell_kernels.attention.scores import Modifier
 from packwell_kernels.attention.survey import survey_step, surveyed_queries
 from packwell_kernels.attention.tiles import attention_step

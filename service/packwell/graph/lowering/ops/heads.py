@@ -3,7 +3,8 @@
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import BOOL, INT64, Builder
+from packwell.graph.ir import BOOL, INT64
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.views import View, resized
 from packwell_kernels.runtime.program import Table
 from packwell_kernels.runtime.symbols import holds, select

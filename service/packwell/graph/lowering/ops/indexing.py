@@ -5,7 +5,8 @@ from math import prod
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import INT64, Builder, IndexCheck
+from packwell.graph.ir import INT64
+from packwell.graph.lowering.builder import Builder, IndexCheck
 from packwell.graph.lowering.ops.shapes import scalar
 from packwell.graph.lowering.views import View, resized
 from packwell_kernels.runtime.symbols import is_static, select

@@ -1,6 +1,6 @@
 """Lowers the operations that move elements without changing them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -10,22 +10,13 @@ from packwell.errors import InvalidParameter
 from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.ops.shapes import scalar
 from packwell.graph.lowering.views import View, channels_last, checked_axes, resized
+from packwell.graph.operations.resampling import PAD_MODES
 from packwell_kernels.runtime.symbols import (
-    clip,
     is_one,
     is_static,
     maximum,
     minimum,
-    select,
 )
-
-# For each of Pad's modes, the element that stands at a position outside an axis of some size.
-PAD_MODES: dict[str, Callable[[int, int], int]] = {
-    "constant": lambda at, size: select(at < size, maximum(at, -1), -1),
-    "edge": lambda at, size: clip(at, 0, size - 1),
-    "wrap": lambda at, size: at % size,
-    "reflect": lambda at, size: size - 1 - abs(at % maximum(2 * size - 2, 1) - (size - 1)),
-}
 
 
 def concat(b: Builder, *parts: View, axis: int) -> View:

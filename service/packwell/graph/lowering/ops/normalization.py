@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import FLOAT32, Builder, working_type
+from packwell.graph.ir import FLOAT32
+from packwell.graph.lowering.builder import Builder, working_type
 from packwell.graph.lowering.ops.arithmetic import along, need_rank
 from packwell.graph.lowering.views import View
 

@@ -1,21 +1,20 @@
 """Lowers the products of two activations: MatMul, MatMulInteger and Einsum."""
 
-import re
 from collections.abc import Callable, Collection, Sequence
 from math import prod
 
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import INT32, INT64, Builder
+from packwell.graph.ir import INT32, INT64
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.numpy.rare_path import RarePath
 from packwell.graph.lowering.ops.arithmetic import narrowed, widened
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, broadcast_shape
+from packwell.graph.operations.einsum import parse_equation
 from packwell.operators.filters.integer_sums import SAFE_PRODUCTS
 from packwell_kernels.runtime.symbols import holds
-
-_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 _Labels = list[str | int]  # of a tensor's axes. Those of an ellipsis count back from -1.
 
@@ -73,20 +72,6 @@ def _checked_sums(sums: np.ndarray) -> np.ndarray:
 def centred(b: Builder, x: View, zero_point: View | None) -> View:
     """8-bit values less their zero point, as int32."""
     return b.compute(["sub", x, zero_point.broadcast(x.shape) if zero_point else 0], INT32)
-
-
-def parse_equation(equation: str, count: int) -> tuple[list[str], str]:
-    """The terms of an Einsum's `count` inputs, and of its output."""
-    given, arrow, output = equation.replace(" ", "").partition("->")
-    terms = given.split(",")
-    if not arrow:
-        once = sorted(each for each in set(given) if each.isalpha() and given.count(each) == 1)
-        output = "..." * ("..." in given) + "".join(once)
-    letters = output.replace("...", "")
-    is_valid = all(map(_TERM.fullmatch, [*terms, output])) and set(letters) <= set(given)
-    if not is_valid or len(terms) != count or len(set(letters)) < len(letters):
-        raise InvalidParameter(f"{equation!r} is no equation for {count} inputs")
-    return terms, output
 
 
 def einsum(b: Builder, *operands: View, equation: str) -> View:

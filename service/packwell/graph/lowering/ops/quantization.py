@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import FLOAT32, Builder
+from packwell.graph.ir import FLOAT32
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.ops.arithmetic import along
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View, resized

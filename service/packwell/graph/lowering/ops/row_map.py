@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.lowering.actions import Access, NativeAction, conditional_inputs
-from packwell.graph.lowering.builder import IndexCheck, expression_of, flattened
+from packwell.graph.lowering.builder import IndexCheck
 from packwell.graph.lowering.ops import indexing, normalization
 from packwell.graph.lowering.recorder import Recorder, as_number
 from packwell.graph.lowering.views import View, broadcast_shape
+from packwell.graph.operations.formulas import expression_of, flattened
 from packwell_kernels.elementwise import Formula
 from packwell_kernels.rows.row_map import LONGEST_ROW, ROW_FUNCTIONS, Lookup, row_map_step
 from packwell_kernels.runtime.program import Step

@@ -6,7 +6,8 @@ from math import prod
 from typing import Any
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import INT64, Builder
+from packwell.graph.ir import INT64
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.views import View, broadcast_shape, channels_last, checked_axes
 from packwell_kernels.runtime.program import Table, divide_up
 from packwell_kernels.runtime.symbols import (

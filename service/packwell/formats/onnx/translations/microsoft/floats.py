@@ -25,8 +25,7 @@ from packwell.formats.onnx.translations.precision import (
 )
 from packwell.formats.onnx.translations.recurrent import with_bias
 from packwell.formats.onnx.translator import Made, Table, Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import FLOAT32, INT32
+from packwell.graph.ir import FLOAT32, INT32, Value
 
 
 def _fused_conv(

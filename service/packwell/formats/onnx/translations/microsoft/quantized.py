@@ -16,8 +16,7 @@ from packwell.formats.onnx.translations.recurrent import (
     with_bias,
 )
 from packwell.formats.onnx.translator import Made, Table, Translator
-from packwell.graph.ir import Value
-from packwell.graph.lowering.builder import FLOAT32
+from packwell.graph.ir import FLOAT32, Value
 
 
 def _quantized_like(t: Translator, y: Value, scale: Value, zero: Value | None, like: Value) -> Made:

@@ -6,9 +6,8 @@ from math import prod
 from typing import Any
 
 from packwell.errors import InvalidParameter
-from packwell.graph.ir import Weight
+from packwell.graph.ir import FLOAT32, Weight
 from packwell.graph.lowering.actions import Access, NativeAction
-from packwell.graph.lowering.builder import FLOAT32
 from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer
 from packwell.graph.lowering.ops.images.unfolding import batch_as_depth, depth_as_batch, unfolded
 from packwell.graph.lowering.recorder import Recorder

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import BOOL, Builder, working_type
+from packwell.graph.ir import BOOL
+from packwell.graph.lowering.builder import Builder, working_type
 from packwell.graph.lowering.ops.arithmetic import along
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View, checked_axes, resized

@@ -9,7 +9,8 @@ import numpy as np
 
 from packwell.cache.sessions import UNCACHED
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import FLOAT32, Builder
+from packwell.graph.ir import FLOAT32
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.ops.arithmetic import along, narrowed, widened
 from packwell.graph.lowering.ops.images.unfolding import unfolded
 from packwell.graph.lowering.ops.products import centred, matrix_product, without_wrapping
@@ -17,15 +18,12 @@ from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.lowering.windows import (
     DATATYPE_OF,
-    Windows,
     as_pixels,
     check_channels,
-    check_groups,
-    grouped,
     image,
     new_pixels,
-    window_of,
 )
+from packwell.graph.operations.windows import Windows, check_groups, grouped, window_of
 from packwell.operators import PackedFilter
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.geometry import Image

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import INT64, Builder, IndexCheck, working_type
+from packwell.graph.ir import INT64
+from packwell.graph.lowering.builder import Builder, IndexCheck, working_type
 from packwell.graph.lowering.views import View, channels_last, resized
-from packwell.graph.lowering.windows import Windows, as_pixels
+from packwell.graph.lowering.windows import as_pixels
+from packwell.graph.operations.windows import Windows
 from packwell_kernels.runtime.program import Table
 from packwell_kernels.runtime.symbols import maximum, to_float
 
 TAP_OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
-PADDING_MODES = ("zeros", "border", "reflection")
 
 
 def grid_sample(b: Builder, x: View, grid: View, *, align_corners: int = 0, **modes: str) -> View:

@@ -10,7 +10,7 @@ from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.ops.arithmetic import float_indices
 from packwell.graph.lowering.ops.images.unfolding import unfolded
 from packwell.graph.lowering.views import View
-from packwell.graph.lowering.windows import Windows
+from packwell.graph.operations.windows import Windows
 
 
 def determinant(b: Builder, x: View) -> View:

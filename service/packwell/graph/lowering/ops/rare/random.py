@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.graph.lowering.builder import FLOAT32, Builder
+from packwell.graph.ir import FLOAT32
+from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.views import View
 
 
