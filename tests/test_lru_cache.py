@@ -1,6 +1,6 @@
 import weakref
 
-from packwell.lru_cache import PlanCache
+from packwell.lru_cache import LruCache
 
 
 class Thing:
@@ -8,7 +8,7 @@ class Thing:
 
 
 def test_the_plan_cache_keeps_those_last_used():
-    plans, owner = PlanCache(2), Thing()
+    plans, owner = LruCache(2), Thing()
     first, second = (plans.get(owner, key, Thing) for key in "ab")
     assert plans.get(owner, "a", Thing) is first
     plans.get(owner, "c", Thing)
@@ -17,7 +17,7 @@ def test_the_plan_cache_keeps_those_last_used():
 
 
 def test_plans_go_with_their_owner():
-    plans, owner = PlanCache(1), Thing()
+    plans, owner = LruCache(1), Thing()
     plan = weakref.ref(plans.get(owner, "a", Thing))
     assert plan() is not None
     del owner

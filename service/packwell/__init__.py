@@ -27,7 +27,7 @@ from packwell.errors import (
 if TYPE_CHECKING:
     from packwell.cache import WeightsCache
     from packwell.client import Client
-    from packwell.graph import Model
+    from packwell.models import Model
     from packwell.operators import (
         ArgmaxPooling2D,
         AveragePooling2D,
@@ -75,7 +75,7 @@ __all__ = [
     "WeightsCache",
 ]
 
-_MODULES = {"Client": "client", "Model": "graph", "WeightsCache": "cache"}
+_MODULES = {"Client": "client", "Model": "models", "WeightsCache": "cache"}
 
 
 def __getattr__(name: str) -> object:

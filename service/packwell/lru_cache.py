@@ -10,7 +10,7 @@ from packwell.locks import fork_safe_lock
 Plan = TypeVar("Plan")
 
 
-class PlanCache(Generic[Plan]):
+class LruCache(Generic[Plan]):
     """Keeps the `size` plans last used. It holds owners weakly, and their plans go with them."""
 
     def __init__(self, size: int) -> None:

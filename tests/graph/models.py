@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
 from packwell_kernels.codegen import compiler
 
 
@@ -72,7 +72,7 @@ class Net:
         return self.proto(*outputs).SerializeToString()
 
     def run(self, *outputs, fuse=True, **options):
-        model = pw.Model(Blueprint.from_onnx(self.file(*outputs), fuse=fuse), **options)
+        model = pw.Model(self.file(*outputs), fuse=fuse, **options)
         results = list(model.run(self.feeds).values())
         return results[0] if len(outputs) == 1 else results
 
@@ -81,7 +81,7 @@ class Net:
         file = self.file(*outputs)
         expected = reference(file, self.feeds)
         for fuse in (True, False):
-            model = pw.Model(Blueprint.from_onnx(file, fuse=fuse), **options)
+            model = pw.Model(file, fuse=fuse, **options)
             assert_agree(model.run(self.feeds), expected, tolerance)
 
     def check_cached(self, *outputs, layers, rare=0, **options):
@@ -97,7 +97,7 @@ class Net:
 
     def ops(self, *outputs):
         """The operations that are left after simplification."""
-        return [node.op for node in Blueprint.from_onnx(self.file(*outputs)).graph().nodes]
+        return [node.op for node in import_onnx(self.file(*outputs)).graph().nodes]
 
 
 def reference(model, feeds, optimize=False):

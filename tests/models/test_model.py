@@ -12,7 +12,8 @@ import pytest
 from onnx import TensorProto
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
+from packwell.graph.serialization import SerializedGraph
 from packwell_kernels.codegen import compiler
 from packwell_kernels.targets import TARGETS
 from tests.graph.models import Net, assert_agree, noise, reference
@@ -238,7 +239,7 @@ def test_a_target_that_this_cpu_lacks_only_packs(file):
 def test_a_restored_blueprint_reads_no_weights():
     cache, net = pw.WeightsCache(), Net()
     y = net.Add(net.Conv(net.input(noise(1, 3, 40, 40)), noise(8, 3, 1, 1)), noise(8, 40, 40))
-    blueprint = Blueprint.from_onnx(net.file(y))
+    blueprint = import_onnx(net.file(y))
     first = pw.Model(blueprint, cache=cache)
 
     def find(digest, shape, dtype):
@@ -246,7 +247,7 @@ def test_a_restored_blueprint_reads_no_weights():
         assert (source.shape, source.dtype) == (shape, dtype)
         return source if digest in blueprint.constants else replace(source, load=pytest.fail)
 
-    restored = pw.Model(Blueprint.from_json(blueprint.to_json(), find), cache=cache)
+    restored = pw.Model(SerializedGraph.from_json(blueprint.to_json(), find), cache=cache)
     assert (len(blueprint.tensors), len(blueprint.constants)) == (2, 1)
     assert (restored.inputs, restored.outputs) == (blueprint.inputs, blueprint.outputs)
     assert_agree(restored.run(net.feeds), first.run(net.feeds), 0)
@@ -255,11 +256,11 @@ def test_a_restored_blueprint_reads_no_weights():
 def test_a_stored_blueprint_still_opens(file):
     """It also shows that folding gives the digests that it gave then. Never regenerate the file."""
     text = Path(__file__).with_name("graph-format-1.json").read_text()
-    tensors, feeds = Blueprint.from_onnx(file).tensors, {"image": noise(2, 3, 7, 5)}
-    model = pw.Model(Blueprint.from_json(text, lambda digest, *_: tensors[digest]))
+    tensors, feeds = import_onnx(file).tensors, {"image": noise(2, 3, 7, 5)}
+    model = pw.Model(SerializedGraph.from_json(text, lambda digest, *_: tensors[digest]))
     assert_agree(model.run(feeds), reference(file, feeds), 1e-4)
     with pytest.raises(pw.InvalidState, match="newer packwell"):
-        Blueprint.from_json(json.dumps(json.loads(text) | {"format": 99}), pytest.fail)
+        SerializedGraph.from_json(json.dumps(json.loads(text) | {"format": 99}), pytest.fail)
 
 
 def test_a_residual_that_broadcasts_and_a_range_of_one_compile_nothing():

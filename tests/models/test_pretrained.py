@@ -5,7 +5,7 @@ import pytest
 from onnxruntime import quantization
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
 from packwell.operators.process import planned_runs
 from packwell_kernels.codegen import compiler
 from tests.graph.models import assert_agree, reference
@@ -60,7 +60,7 @@ def test_resnet_from_the_static_quantizer(tmp_path, activations, per_channel):
     options = {"activation_type": quantization.QuantType[activations], "per_channel": per_channel}
     quantization.quantize_static(folded, quantized, Calibration(feeds), **options)
 
-    blueprint = Blueprint.from_onnx(quantized)
+    blueprint = import_onnx(quantized)
     layers = [node.attributes for node in blueprint.graph().nodes if node.op == "Layer"]
     assert [layer["weights"].dtype.itemsize for layer in layers] == [1] * 21
     assert_agree(pw.Model(blueprint).run(feeds), reference(quantized, feeds), 2e-2)

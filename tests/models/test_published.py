@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
 from packwell.operators.process import planned_runs
 from packwell_kernels.codegen import compiler
 from tests.graph.models import reference
@@ -18,7 +18,7 @@ _QUICK = ("silero", "aecmos", "minilm-int8")
 
 def loaded_twice(path):
     """Every product with weights is a cache entry, which a second copy hits."""
-    cache, graph = pw.WeightsCache(), Blueprint.from_onnx(path).graph()
+    cache, graph = pw.WeightsCache(), import_onnx(path).graph()
     products = (n for n in graph.all_nodes() if n.op.startswith(("Conv", "MatMul", "Einsum")))
     assert not [n.label for n in products if n.constant(1) is not None and n.constant(1).ndim == 2]
     first = pw.Model(path, cache=cache)
@@ -90,7 +90,7 @@ def test_exports(name):
     ],
 )
 def test_adapters_agree_with_peft(adapter, name):
-    folder, blueprint = published.adapter(adapter), Blueprint.from_onnx(published.exported(name))
+    folder, blueprint = published.adapter(adapter), import_onnx(published.exported(name))
     cache, feeds = pw.WeightsCache(), published.saved_inputs(name)[1]
     base, expected = pw.Model(blueprint, cache=cache), np.load(folder / "expected.npz")
     ignored = ["decoder"] if adapter == "whisper-encoder" else []

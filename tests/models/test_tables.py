@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.graph import inspect
+from packwell.models.inspection import inspect
 from packwell.operators.process import planned_runs
 from tests.graph.models import Net, assert_agree, noise, reference
 from tests.support.encoder import FEEDS, Encoder, assert_logits

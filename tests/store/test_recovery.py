@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 import packwell as pw
+from packwell.formats.onnx.reader import import_onnx
 from packwell.operators import target_name
 from packwell.store import Store, pack, verify
 from tests.cache.weights import DAMAGE, fingerprint, flip_a_bit, packed_files
@@ -122,7 +123,7 @@ def test_a_model_that_an_older_release_folded_differently_is_imported_again(path
     fill(path, "hard")
     ((text,),) = edit_registry(path, "SELECT definition FROM registrations WHERE name = 'net'")
     definition = json.loads(text)
-    for digest in pw.graph.Blueprint.from_onnx(SAMPLES["net"].content).tensors:
+    for digest in import_onnx(SAMPLES["net"].content).tensors:
         definition["blueprint"] = definition["blueprint"].replace(digest, digest[::-1])
     edit_registry(
         path, "UPDATE registrations SET definition = ? WHERE name = 'net'", json.dumps(definition)

@@ -26,11 +26,11 @@ def inspect(files: tuple[Path, ...], as_json: bool) -> None:
 
     The exit status is 1 if any of them cannot be served.
     """
-    from packwell import graph
+    from packwell.models import inspection
     from packwell.server.protocol import tensors
 
     with output.steps("inspect") as progress:
-        found = graph.inspect(files, progress)
+        found = inspection.inspect(files, progress)
     reports = [
         vars(file) | {"inputs": tensors(file.inputs), "outputs": tensors(file.outputs)}
         for file in found.files

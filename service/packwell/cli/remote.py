@@ -73,7 +73,7 @@ def push(
             given = "--ignore-module" if ignore_modules else "a base"
             raise pw.InvalidParameter(f"{given} is for an adapter's folder, and {file} is a file")
         else:
-            from packwell.graph import inline_external_data
+            from packwell.formats.onnx.reader import inline_external_data
 
             content = inline_external_data(file)
             with output.bar(

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from blake3 import blake3
 
 from packwell.errors import InvalidState
 from packwell.graph.ir import TABLE_BYTES, Graph, Node, Port, Value, Weight
-from packwell.graph.load_meter import LoadMeter
 from packwell.graph.origins import Origins
 from packwell.operators import Source, TensorSpec
 
@@ -30,7 +29,7 @@ class Unpacked(NamedTuple):
     tables: dict[int, Source]  # their bytes, by their values' numbers
 
 
-class Blueprint:
+class SerializedGraph:
     """A simplified model as data. It depends on no CPU target and no packed layout.
 
     `tensors` are by digest. Every load reads or maps the `constants` among them; the rest are
@@ -44,36 +43,9 @@ class Blueprint:
         """Gives the file again, if it has inputs with defaults that a request may override."""
 
     @classmethod
-    def from_onnx(
-        cls,
-        source: str | PathLike[str] | bytes,
-        *,
-        fuse: bool = True,
-        limited: bool = True,
-        overridden: Collection[str] = (),
-    ) -> "Blueprint":
-        """Import and simplify a path or a file's bytes.
-
-        Without `fuse`, no nodes are fused. Without `limited`, the limits on loading are lifted.
-        The initializers that are `overridden` become inputs.
-        """
-        from packwell.formats.onnx.importer import Importer  # a restart need not import onnx
-        from packwell.formats.onnx.model_file import ModelFile
-        from packwell.formats.onnx.provenance.recording import Provenance
-        from packwell.graph.passes import simplify
-
-        meter = LoadMeter(limited)
-        importer = Importer(file := ModelFile(source, meter), overridden)
-        provenance = Provenance(graph := importer.whole_graph(), importer)
-        simplify(graph, meter, fuse)
-        blueprint = cls.from_graph(graph, importer.defaults, provenance.records())
-        blueprint.onnx_file = file.source_again() if importer.defaults else None
-        return blueprint
-
-    @classmethod
     def from_graph(
         cls, graph: Graph, defaults: Sequence[Port] = (), origins: Origins[Value] | None = None
-    ) -> "Blueprint":
+    ) -> "SerializedGraph":
         writer = _Writer()
         document = {"format": FORMAT, **writer.graph(graph), "values": writer.values}
         document["defaults"] = [writer.port(port) for port in defaults]
@@ -84,7 +56,7 @@ class Blueprint:
     @classmethod
     def from_json(
         cls, text: str, tensor: Callable[[str, tuple[int, ...], np.dtype], Source]
-    ) -> "Blueprint":
+    ) -> "SerializedGraph":
         """Read what `to_json` wrote. `tensor(digest, shape, dtype)` finds each of `tensors`."""
         document = json.loads(text)
         if document["format"] > FORMAT:

@@ -7,7 +7,7 @@ from packwell.graph.ir import Graph
 from packwell.graph.plan import GraphRunner, rare_nodes
 from packwell.graph.plan.precompilation import precompile
 from packwell.graph.serialization import digest_of
-from packwell.lru_cache import PlanCache
+from packwell.lru_cache import LruCache
 from packwell.operators import ThreadPool
 from packwell.operators.budget import Meter
 from packwell_kernels.runtime import direct_call
@@ -27,7 +27,7 @@ class Architecture:
         self.outputs = tuple(port.spec for port in graph.outputs)
         self.output_names = tuple(port.name for port in graph.outputs)
         self.runner = GraphRunner(graph, target)
-        self._partial_runners: PlanCache[GraphRunner] = PlanCache(_KEPT_RUNNERS)
+        self._partial_runners: LruCache[GraphRunner] = LruCache(_KEPT_RUNNERS)
 
     @classmethod
     def shared(cls, graph: Graph, target: Target, pool: ThreadPool) -> "Architecture":

@@ -69,13 +69,6 @@ def inspect(paths: Sequence[str | PathLike[str]], progress: Progress | None = No
     return Inspection(reports, total, distinct, total - distinct)
 
 
-def inline_external_data(path: str | PathLike[str]) -> bytes:
-    """Return the model as one file, with its external data inside."""
-    from packwell.formats.onnx.model_file import inlined
-
-    return inlined(path)
-
-
 def _read(path: str | PathLike[str]) -> _Contents:
     from packwell.formats.onnx.importer import Importer
     from packwell.formats.onnx.model_file import ModelFile

@@ -10,13 +10,14 @@ from packwell.cache import EntrySource, WeightsCache
 from packwell.cache.mapping import trim_heap
 from packwell.cache.sessions import borrowing
 from packwell.errors import InvalidParameter, InvalidState
+from packwell.formats.onnx.reader import import_onnx
 from packwell.formats.peft.adapter import Adapter, AdapterSource
 from packwell.graph.ir import Port
 from packwell.graph.plan import ArenaPool, Plan, RunState
-from packwell.graph.serialization import Blueprint
-from packwell.lru_cache import PlanCache
+from packwell.graph.serialization import SerializedGraph
+from packwell.lru_cache import LruCache
 from packwell.models.checkpoint import Checkpoint
-from packwell.models.shared_import import Template
+from packwell.models.shared_import import SharedImport
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
 from packwell.operators.budget import Meter
 from packwell.operators.process import planned_runs
@@ -35,22 +36,29 @@ class Model:
 
     def __init__(
         self,
-        source: str | PathLike[str] | bytes | Blueprint | Checkpoint,
+        source: str | PathLike[str] | bytes | SerializedGraph | Checkpoint,
         *,
         cache: EntrySource | None = None,
         pool: ThreadPool | None = None,
         target: str | None = None,
         adapter: str | PathLike[str] | Adapter | None = None,
         ignore_modules: Collection[str] = (),
+        fuse: bool = True,
+        limited: bool = True,
     ) -> None:
         self._pool, self._arenas = pool, ArenaPool.shared()
         if adapter is None and ignore_modules:
             raise InvalidParameter("ignore_modules names modules of an adapter, and there is none")
         if adapter is not None and not isinstance(adapter, Adapter):
             adapter = Adapter.read(adapter, ignore_modules)
-        found = (
-            source if isinstance(source, Checkpoint) else _checkpoint(source, target, pool, adapter)
-        )
+        if isinstance(source, Checkpoint):
+            found = source
+        elif isinstance(source, SerializedGraph):
+            found = _checkpoint(source, target, pool, adapter)
+        else:
+            found = _checkpoint(
+                import_onnx(source, fuse=fuse, limited=limited), target, pool, adapter
+            )
         self._architecture = architecture = found.architecture
         self.inputs, self.outputs = architecture.inputs, architecture.outputs
         self.defaults, self.absent_modules = found.defaults, found.absent_modules
@@ -58,7 +66,7 @@ class Model:
         with (WeightsCache() if cache is None else cache).transaction() as entries:
             self._weights, self.entries, self.tables = found.load(entries)
         del found  # and with it the file's bytes
-        if not isinstance(source, Blueprint | Checkpoint):
+        if not isinstance(source, SerializedGraph | Checkpoint):
             trim_heap()
 
     def run(
@@ -109,8 +117,8 @@ class Model:
         self._architecture.precompile(self._pool or default_pool())
 
     @cached_property
-    def _overrides(self) -> PlanCache["Model"]:
-        return PlanCache(_KEPT_OVERRIDES)
+    def _overrides(self) -> LruCache["Model"]:
+        return LruCache(_KEPT_OVERRIDES)
 
     def _overridden_by(self, inputs: Mapping[str, np.ndarray], meter: Meter) -> "Model":
         """The model in which the defaults that `inputs` name are inputs. It makes no look-up."""
@@ -121,7 +129,7 @@ class Model:
             if onnx_file is None:
                 raise InvalidState(f"the input {names[0]!r} needs the model's ONNX file")
             cache, target = borrowing((*self.entries, *self.tables)), self._architecture.target.name
-            blueprint = Blueprint.from_onnx(onnx_file(), overridden=names)
+            blueprint = import_onnx(onnx_file(), overridden=names)
             parsed = adapter.read() if adapter else None
             return Model(blueprint, cache=cache, pool=self._pool, target=target, adapter=parsed)
 
@@ -153,15 +161,14 @@ class Model:
 
 
 def _checkpoint(
-    source: str | PathLike[str] | bytes | Blueprint,
+    blueprint: SerializedGraph,
     target: str | None,
     pool: ThreadPool | None,
     adapter: Adapter | None,
 ) -> Checkpoint:
     row = find_target(target)
-    blueprint = source if isinstance(source, Blueprint) else Blueprint.from_onnx(source)
     given = AdapterSource(lambda: adapter, {}) if adapter else None
-    return Template(blueprint, row, pool or default_pool()).checkpoint(adapter=given)
+    return SharedImport(blueprint, row, pool or default_pool()).checkpoint(adapter=given)
 
 
 def _checked_input(array: np.ndarray, port: Port) -> np.ndarray:

@@ -14,8 +14,8 @@ from packwell.graph.conversions import CONVERSIONS
 from packwell.graph.ir import TABLE_BYTES
 from packwell.graph.magnitudes import is_moderate
 from packwell.graph.origins import InitializerRecord
-from packwell.graph.serialization import Blueprint
-from packwell.lru_cache import PlanCache
+from packwell.graph.serialization import SerializedGraph
+from packwell.lru_cache import LruCache
 from packwell.models.adapters.adaptation import Adaptation
 from packwell.models.checkpoint import Checkpoint, Constant
 from packwell.operators import Source, ThreadPool
@@ -24,13 +24,13 @@ from packwell_kernels.targets import Target
 _KEPT_ADAPTATIONS = 16  # shapes of adapters
 
 
-class Template:
+class SharedImport:
     """An initializer goes by the offset of its bytes, which is the same in all their files."""
 
-    def __init__(self, blueprint: Blueprint, target: Target, pool: ThreadPool) -> None:
+    def __init__(self, blueprint: SerializedGraph, target: Target, pool: ThreadPool) -> None:
         self.blueprint, self._target, self._pool = blueprint, target, pool
         self._defaults = blueprint.defaults
-        self._adaptations: PlanCache[Adaptation] = PlanCache(_KEPT_ADAPTATIONS)
+        self._adaptations: LruCache[Adaptation] = LruCache(_KEPT_ADAPTATIONS)
 
     def checkpoint(
         self,

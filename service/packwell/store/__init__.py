@@ -9,7 +9,7 @@ from packwell.store.records import (
     Registered,
     Registration,
     Scanned,
-    Served,
+    Servable,
     check_name,
 )
 from packwell.store.store import Store
@@ -24,7 +24,7 @@ __all__ = [
     "Registered",
     "Registration",
     "Scanned",
-    "Served",
+    "Servable",
     "Store",
     "check_name",
     "pack",

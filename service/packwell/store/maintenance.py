@@ -10,7 +10,7 @@ from pathlib import Path
 from packwell.cache import CacheStats
 from packwell.cache.weights_cache import INDEX_FILE, check_finalization
 from packwell.errors import Error, InvalidParameter, InvalidState, TooLarge, UnsupportedParameter
-from packwell.graph import Model
+from packwell.models import Model
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from packwell.errors import Error, InvalidParameter, NotFound
-from packwell.graph import Model
+from packwell.models import Model
 from packwell.operators import Operator, TensorSpec
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.signature import ModelTensors, Signature, fit, unconfigured
@@ -160,7 +160,7 @@ class Registration:
 
 
 @dataclass(frozen=True, eq=False)
-class Served:
+class Servable:
     """A registration that is ready to run. It keeps working after it is replaced or deleted."""
 
     registration: Registration

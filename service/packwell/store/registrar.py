@@ -19,7 +19,7 @@ from packwell.errors import (
     StorageFull,
     Unavailable,
 )
-from packwell.graph import Model
+from packwell.models import Model
 from packwell.operators import Source
 from packwell.store.blobs import DamagedSource
 from packwell.store.caches import Caches
@@ -39,7 +39,7 @@ from packwell.store.records import (
     NewVersion,
     Registered,
     Registration,
-    Served,
+    Servable,
     Withheld,
     check_version,
 )
@@ -261,7 +261,7 @@ class Registrar:
             built.release()
         self.loaded_models.synchronize()
         for version, built in change.built.items():
-            self.loaded_models.add(Served(change.versions[version], built.runner))
+            self.loaded_models.add(Servable(change.versions[version], built.runner))
 
     def definition(self, registration: Registration) -> Definition:
         definition = self.registry.definition(registration.serial)
@@ -271,7 +271,7 @@ class Registrar:
             raise InvalidState(LOST)
         return definition
 
-    def restore(self, registration: Registration, target: str | None = None) -> Served:
+    def restore(self, registration: Registration, target: str | None = None) -> Servable:
         """Build a registration from its stored definition, in any cache state."""
         definition = self.definition(registration)
         loader = replace(self.loader, target=target) if target else self.loader
@@ -289,7 +289,7 @@ class Registrar:
                 registration = self._update_definition(registration, replace(built, kept=kept))
         finally:
             built.release()
-        return Served(registration, built.runner)
+        return Servable(registration, built.runner)
 
     def sweep(self) -> None:
         """Remove what a crash has left. Changes wait only for what is found."""

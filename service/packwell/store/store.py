@@ -31,7 +31,7 @@ from packwell.store.records import (
     Registered,
     Registration,
     Scanned,
-    Served,
+    Servable,
     Withheld,
     check_name,
     check_version,
@@ -91,17 +91,17 @@ class Store:
     def exists(path: StrPath) -> bool:
         return Path(path, registry.FILE).exists()
 
-    def peek(self, name: str, version: int | None = None) -> Served | None:
+    def peek(self, name: str, version: int | None = None) -> Servable | None:
         """Answer as `get` would, if that takes no work. It never blocks or raises."""
         return self._loaded.peek(name, version)
 
-    def get(self, name: str, version: int | None = None) -> Served:
+    def get(self, name: str, version: int | None = None) -> Servable:
         """Return what is served under a name, by default its highest version in service."""
         return self._loaded.get(name, version)
 
     def running(
         self, name: str, version: int | None = None, waits: LoadWaits = UNWATCHED
-    ) -> AbstractContextManager[Served]:
+    ) -> AbstractContextManager[Servable]:
         """As `get`, and no budget unloads it during the block. Blocks must not be nested."""
         return self._loaded.running(name, version, waits)
 

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import packwell as pw
 from packwell.formats.onnx import parts as onnx_parts
-from packwell.graph import inline_external_data
+from packwell.formats.onnx.reader import inline_external_data
 from tests.graph.models import Net, noise, reference
 from tests.support.server import Server, clean_environment
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
 from tests.graph import costly
 from tests.graph.models import Net, integers, noise
 
@@ -24,7 +24,7 @@ def test_a_swarm_of_empty_things_is_refused(kind):
 def test_a_stored_model_is_not_counted():
     file = costly.SWARMS["packed attribute"](4_100_000)
     with pytest.raises(pw.UnsupportedParameter, match="operator is not supported"):
-        Blueprint.from_onnx(file, limited=False)
+        import_onnx(file, limited=False)
 
 
 @pytest.mark.parametrize(("number", "reason"), [(7, "int64_data"), (12, "holds no weights")])

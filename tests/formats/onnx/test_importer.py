@@ -11,8 +11,8 @@ import safetensors.numpy
 from onnx import TensorProto, helper
 
 import packwell as pw
+from packwell.formats.onnx.reader import import_onnx, inline_external_data
 from packwell.formats.onnx.schemas import FIRST_OPSET
-from packwell.graph import Blueprint, inline_external_data
 from tests.graph.models import Net, assert_agree, noise, reference
 
 
@@ -91,7 +91,7 @@ def test_damaged_files_load_or_are_refused():
         damaged = bytearray(content)
         damaged[rng.integers(len(content))] = rng.choice([0, 1, 2, 3, 7, 127, 255])
         try:
-            blueprint = Blueprint.from_onnx(bytes(damaged))
+            blueprint = import_onnx(bytes(damaged))
             blueprint.to_json()
             pw.Model(blueprint).run(net.feeds, budget=pw.Budget(1 << 20, 1 << 20))
             ran += 1

@@ -7,7 +7,8 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
+from packwell.models.inspection import inspect
 from tests.graph.models import Net, assert_agree, integers, noise, reference
 from tests.models.test_pretrained import Calibration
 
@@ -96,11 +97,11 @@ def _quantized(tmp_path, quantize, **options):
     plain.write_bytes(proto.SerializeToString())
     reader = [Calibration(net.feeds)] * (quantize is quantization.quantize_static)
     quantize(plain, made, *reader, reduce_range=True, **options)
-    layers = [n.attributes for n in Blueprint.from_onnx(made).graph().nodes if n.op == "Layer"]
+    layers = [n.attributes for n in import_onnx(made).graph().nodes if n.op == "Layer"]
     assert [layer["weights"].dtype.itemsize for layer in layers] == [1] * 4
     # Three steps of 255: a value that rounds the other way spreads.
     assert_agree(pw.Model(made).run(net.feeds), reference(made, net.feeds), 1.2e-2)
-    return set(pw.graph.inspect([made]).files[0].operators)
+    return set(inspect([made]).files[0].operators)
 
 
 @pytest.mark.parametrize(("activations", "per_channel"), [("QUInt8", True), ("QInt8", False)])

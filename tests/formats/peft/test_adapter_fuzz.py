@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 import packwell as pw
+from packwell.formats.onnx.reader import import_onnx
 from packwell.formats.peft.adapter import Adapter, AdapterSource
 from packwell.formats.peft.files import FILES, read_config
-from packwell.models.shared_import import Template
+from packwell.models.shared_import import SharedImport
 from packwell.operators import default_pool, find_target
 from tests.support.encoder import Encoder
 from tests.support.paths import ROOT
@@ -64,8 +65,8 @@ def fuzz(cases):
     with tempfile.TemporaryDirectory() as folder:
         Encoder().adapter(Path(folder), saved=("classifier", "layer.0.norm"))
         files = [Path(folder, name).read_bytes() for name in FILES]
-    blueprint = pw.graph.Blueprint.from_onnx(Encoder().content)
-    template = Template(blueprint, find_target(None), default_pool())
+    blueprint = import_onnx(Encoder().content)
+    template = SharedImport(blueprint, find_target(None), default_pool())
     template.checkpoint()
     held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_DATA, (held + (256 << 20),) * 2)

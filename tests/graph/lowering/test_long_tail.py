@@ -6,6 +6,7 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import packwell as pw
+from packwell.models.inspection import inspect
 from tests.graph.models import Net, assert_agree, integers, noise, reference
 
 INTEGERS = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
@@ -203,7 +204,7 @@ def test_the_rare_path_is_reported_and_stays_within_its_region(tmp_path):
     y = net.Relu(net.Atan(net.Reshape(x, net.Unsqueeze(net.Size(x), [0]))))
     (path := tmp_path / "net.onnx").write_bytes(net.file(y))
     model = pw.Model(path)
-    assert model.rare_path == pw.graph.inspect([path]).files[0].rare_path == ("Atan node 'n3'",)
+    assert model.rare_path == inspect([path]).files[0].rare_path == ("Atan node 'n3'",)
     assert len(model.plan(net.feeds).segments) == 2
     assert_agree(model.run(net.feeds), reference(path, net.feeds), 1e-6)
 

@@ -7,7 +7,8 @@ import pytest
 from onnx import TensorProto
 
 import packwell as pw
-from packwell.graph import Blueprint, inspect
+from packwell.formats.onnx.reader import import_onnx
+from packwell.models.inspection import inspect
 from tests.graph.models import Net, noise
 
 
@@ -21,7 +22,7 @@ def normalized(net, x, seed=0):
 
 
 def stages(net, y):
-    (layer,) = Blueprint.from_onnx(net.file(y)).graph().nodes
+    (layer,) = import_onnx(net.file(y)).graph().nodes
     return [name for name, *_ in layer.attributes["stages"]]
 
 
@@ -123,7 +124,7 @@ def test_quantized_convolutions_run_exactly_on_integers(given, weights, made):
         net.DequantizeLinear(bias, x_scale * w_scale, axis=0),
     )
     y = net.QuantizeLinear(net.Relu(y), y_scale, made(20))
-    layer = Blueprint.from_onnx(net.file(y)).graph().nodes[0]
+    layer = import_onnx(net.file(y)).graph().nodes[0]
     assert layer.attributes["weights"].dtype == given
 
     centred = w[..., 0, 0].astype(int) - w_zero[:, None]

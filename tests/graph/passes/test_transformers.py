@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
 from tests.graph.models import Net, noise
 from tests.test_docs import ROOT
 
@@ -154,7 +154,7 @@ def test_attention_within_a_scan():
 
     body = net.body([("f4", 2), ("f4", 2)], turn)
     y = net.Scan(net.input(noise(5, DEPTH)), mask, body=body, num_scan_inputs=1)
-    assert "Attention" in [node.op for node in Blueprint.from_onnx(net.file(y)).graph().all_nodes()]
+    assert "Attention" in [node.op for node in import_onnx(net.file(y)).graph().all_nodes()]
     net.check(y)
 
 

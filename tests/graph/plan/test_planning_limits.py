@@ -112,6 +112,6 @@ def test_a_run_that_may_not_plan_imports_nothing(monkeypatch):
     proto = net.proto(net.Add(net.input(np.float32([1]), "x"), np.float32([2])))
     proto.graph.input.append(helper.make_tensor_value_info("c0", TensorProto.FLOAT, [1]))
     model = pw.Model(proto.SerializeToString())
-    monkeypatch.delattr("packwell.graph.Blueprint.from_onnx")
+    monkeypatch.delattr("packwell.formats.onnx.importer.Importer")
     with pytest.raises(pw.TooLarge, match="plans"):
         model.run({"x": np.float32([1]), "c0": np.float32([5])}, budget=pw.Budget(plans=0))

@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
 from packwell.operators.process import planned_runs
 from packwell.store import Store
 from packwell_kernels.codegen import compiler
@@ -313,4 +313,4 @@ def test_bodies_nest_only_so_deep():
         return net.If(condition, then_branch=inner, else_branch=net.body([], lambda: [x]))
 
     with pytest.raises(pw.TooLarge, match="nest deeper"):
-        Blueprint.from_onnx(net.file(nest(25)))
+        import_onnx(net.file(nest(25)))

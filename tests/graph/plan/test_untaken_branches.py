@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.graph import Blueprint
 from tests.graph.costly import TURN
 from tests.graph.models import Net
 
@@ -67,7 +66,7 @@ def check(failure, guard, limited=True):
     net = Net()
     x = net.input(np.float32([0]))
     y = guard(net, x, lambda: net.Add(x, net.ReduceSum(FAILURES[failure](net), keepdims=0)))
-    model = pw.Model(Blueprint.from_onnx(net.file(y), limited=limited))
+    model = pw.Model(net.file(y), limited=limited)
     assert model.run({x: np.float32([-5])}, budget=BUDGET)[y].tolist() == [-5]
     with pytest.raises((pw.InvalidParameter, pw.TooLarge), match=f"{failure} node"):
         model.run({x: np.float32([1, 1])}, budget=BUDGET)

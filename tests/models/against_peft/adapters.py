@@ -13,7 +13,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 import packwell as pw
-from packwell.graph import Blueprint
+from packwell.formats.onnx.reader import import_onnx
 from tests.models.against_peft.families import FAMILIES, answer, exported, inputs_of, model_of
 from tests.support.published import relative_error
 
@@ -46,7 +46,7 @@ class Trained:
 
 @cache
 def _blueprint(file):
-    return Blueprint.from_onnx(file)
+    return import_onnx(file)
 
 
 def _feeds(family, model):

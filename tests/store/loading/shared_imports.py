@@ -8,6 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 import packwell as pw
+from packwell.formats.onnx.reader import import_onnx
 from packwell.store import Store
 from packwell.store.loading.model_loader import ModelLoader
 
@@ -76,7 +77,7 @@ def check_changed_tensors(content, feeds, path, seed, count, adapter=None):
                 counts["imported"] += 1
                 continue
             counts["shared"] += 1
-            fresh = pw.graph.Blueprint.from_onnx(variant)
+            fresh = import_onnx(variant)
             expected = outcome(lambda: pw.Model(fresh), feeds)  # noqa: B023
             assert outcome(lambda: served("variant"), feeds) == expected, tensor.name
             if adapter:

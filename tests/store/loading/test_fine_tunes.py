@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.graph import Blueprint
 from packwell.store import Store, pack, verify
 from tests.cache.weights import packed_files
 from tests.graph.models import noise
 from tests.store.samples import size_of, source_files
 from tests.support.encoder import FEEDS, Encoder, assert_logits
+from tests.support.imports import counted_imports
 from tests.support.paths import STORE_FIXTURES
 
 BASE = Encoder()
@@ -25,10 +25,7 @@ def check(store, name, model):
 
 @pytest.fixture
 def imports(monkeypatch):
-    found, original = [], Blueprint.from_onnx.__func__
-    counting = classmethod(lambda *given, **options: found.append(1) or original(*given, **options))
-    monkeypatch.setattr(Blueprint, "from_onnx", counting)
-    return found
+    return counted_imports(monkeypatch)
 
 
 PLAIN = {

@@ -20,6 +20,7 @@ from tests.graph.models import noise, reference
 from tests.store.loading.test_shared_imports import WIDTH, head_and_offset, per_channel_scales
 from tests.store.samples import source_files
 from tests.support.encoder import save_adapter
+from tests.support.imports import counted_imports
 from tests.support.paths import STORE_FIXTURES
 from tests.support.server import Server
 
@@ -94,10 +95,7 @@ def test_verify_names_the_models_that_are_now_refused(path, read_only):
 
 def test_fine_tunes_share_their_new_import(path, monkeypatch):
     shutil.copytree(FIXTURE, path)
-    imports, original = [], pw.graph.Blueprint.from_onnx
-    monkeypatch.setattr(
-        pw.graph.Blueprint, "from_onnx", lambda *a, **k: imports.append(1) or original(*a, **k)
-    )
+    imports = counted_imports(monkeypatch)
     with Store(path) as store:
         for name in ("open-offset-b", "open-whole", "soft-whole", "hard-pooler"):
             store.get(name)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import packwell as pw
+from packwell.formats.onnx.reader import import_onnx
 from packwell.graph import load_meter
 from packwell.store import Store, verify
 from tests.cache.weights import fingerprint
@@ -107,7 +108,7 @@ def test_a_graph_from_an_older_importer_is_imported_again(path, state):
     in_format_1(path)
     query = "SELECT definition FROM registrations WHERE name = 'leaky'"
     definition = json.loads(edit_registry(path, query)[0][0])
-    wrong = pw.graph.Blueprint.from_onnx(leaky_function(18, slope=0.01)).to_json()
+    wrong = import_onnx(leaky_function(18, slope=0.01)).to_json()
     change = "UPDATE registrations SET definition = ? WHERE name = 'leaky'"
     edit_registry(path, change, json.dumps(definition | {"blueprint": wrong}))
     before = fingerprint(path)

@@ -14,7 +14,7 @@ from packwell.formats.peft.adapter import Adapter, AdapterSource, Lora
 from packwell.graph.ir import FLOAT32, Graph, Node, Value
 from packwell.graph.operations.layers import LINEAR_STAGES, LayerLowRank
 from packwell.graph.origins import LayerRecord, ModuleRecord
-from packwell.graph.serialization import Blueprint, Unpacked
+from packwell.graph.serialization import SerializedGraph, Unpacked
 from packwell.models.adapters.head import change_labels, is_head, task_problem
 from packwell.models.adapters.modules import find_modules, refuse_modules
 from packwell.models.checkpoint import Checkpoint
@@ -66,7 +66,7 @@ class Adaptation:
     """`base` has the adapted architecture, and the base's weights. It keeps none of `adapter`'s."""
 
     def __init__(
-        self, blueprint: Blueprint, adapter: Adapter, target: Target, pool: ThreadPool
+        self, blueprint: SerializedGraph, adapter: Adapter, target: Target, pool: ThreadPool
     ) -> None:
         modules, self._absent = find_modules(adapter, blueprint.origins, blueprint.inputs)
         editor = _Editor(unpacked := blueprint.unpacked())

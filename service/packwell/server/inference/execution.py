@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
-from packwell.lru_cache import PlanCache
+from packwell.lru_cache import LruCache
 from packwell.operators import Budget, Operator, Plan, TensorSpec, ThreadPool
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import error_context
 from packwell.server.inference.classification import top_classes
 from packwell.server.inference.scheduling import Urgency
 from packwell.server.inference.signature import answered_outputs, is_batched, model_inputs
-from packwell.store import Registration, Served
+from packwell.store import Registration, Servable
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief, dumps
 from packwell.wire.tensors import Layout
@@ -104,10 +104,10 @@ class Executor:
 
     def __init__(self, pool: ThreadPool, budget: Budget, max_plans: int) -> None:
         self.pool, self._budget = pool, budget
-        self._plans: PlanCache[Plan] = PlanCache(max_plans)
+        self._plans: LruCache[Plan] = LruCache(max_plans)
 
     def run(
-        self, served: Served, request: InferenceRequest, budget: Budget | None = None
+        self, served: Servable, request: InferenceRequest, budget: Budget | None = None
     ) -> InferenceResponse:
         """Run under `budget`, or by default under the worker's."""
         record, runner, budget = served.registration, served.runner, budget or self._budget
@@ -127,7 +127,7 @@ class Executor:
         return InferenceResponse(record, _classified(record, made, wanted, budget))
 
     def set_up(
-        self, served: Served, inputs: Mapping[str, Layout], parameters: Mapping[str, Any]
+        self, served: Servable, inputs: Mapping[str, Layout], parameters: Mapping[str, Any]
     ) -> Plan:
         """Plan an operator for the shape of its first input, and keep the plan."""
         record = served.registration
@@ -135,7 +135,11 @@ class Executor:
         return self._plan(served, inputs[record.inputs[0].name].shape, parameters, self._budget)
 
     def _plan(
-        self, served: Served, shape: tuple[int, ...], parameters: Mapping[str, Any], budget: Budget
+        self,
+        served: Servable,
+        shape: tuple[int, ...],
+        parameters: Mapping[str, Any],
+        budget: Budget,
     ) -> Plan:
         operator = served.runner
         assert isinstance(operator, Operator)

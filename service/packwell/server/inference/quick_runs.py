@@ -12,7 +12,7 @@ from packwell.server.inference.execution import (
     InferenceResponse,
     operator_options,
 )
-from packwell.store import Served
+from packwell.store import Servable
 
 QUICK_NS = 400_000
 # A model's cost may depend on its inputs' values. Past these, the request goes to a thread.
@@ -31,26 +31,26 @@ class QuickRuns:
             loop_iterations=min(limits.loop_iterations, _MOST_LOOP_ITERATIONS),
             plans=0,
         )
-        self._forms: WeakKeyDictionary[Served, set[int]] = WeakKeyDictionary()
+        self._forms: WeakKeyDictionary[Servable, set[int]] = WeakKeyDictionary()
 
-    def has_any(self, served: Served) -> bool:
-        return bool(self._forms.get(served))
+    def has_any(self, servable: Servable) -> bool:
+        return bool(self._forms.get(servable))
 
-    def has(self, served: Served, request: InferenceRequest) -> bool:
-        return _form(request) in self._forms[served]
+    def has(self, servable: Servable, request: InferenceRequest) -> bool:
+        return _form(request) in self._forms[servable]
 
     def check_text(self, response: InferenceResponse) -> None:
         """Raise if these outputs would take too long to write as JSON on the event loop."""
         if sum(array.size for array in response.outputs.values()) > _MOST_TEXT_ELEMENTS:
             raise TooLarge("the outputs are too long for a quick run")
 
-    def note(self, served: Served, request: InferenceRequest, ns: int, was_quick: bool) -> None:
+    def note(self, servable: Servable, request: InferenceRequest, ns: int, was_quick: bool) -> None:
         if ns >= QUICK_NS:
-            if forms := self._forms.get(served):
+            if forms := self._forms.get(servable):
                 forms.discard(_form(request))
         # No budget bounds the sorting of classes.
         elif not was_quick and not any(output.classes for output in request.outputs):
-            if len(forms := self._forms.setdefault(served, set())) >= _MOST_FORMS:
+            if len(forms := self._forms.setdefault(servable, set())) >= _MOST_FORMS:
                 forms.clear()
             forms.add(_form(request))
 

@@ -40,7 +40,7 @@ from packwell.server.monitoring.recorder import MetricsRecorder, Phases, Report,
 from packwell.server.monitoring.tracing import Tracer
 from packwell.server.settings import Settings
 from packwell.server.transport.byte_account import ByteAccount, Reservation
-from packwell.store import Registered, Registration, Served, Store, check_name
+from packwell.store import Registered, Registration, Servable, Store, check_name
 from packwell.store.records import NewVersion
 from packwell.store.registrar import Destination
 from packwell.store.residency.loaded_models import LoadWaits
@@ -267,7 +267,7 @@ class InferenceService:
 
     def _run(
         self,
-        served: Served,
+        served: Servable,
         codec: Codec[Result],
         request: InferenceRequest,
         context: RequestContext,

@@ -19,7 +19,7 @@ from packwell.server.inference.warm_up import warm_up
 from packwell.server.logs import event
 from packwell.server.management.load_request import LoadRequest
 from packwell.server.settings import Settings
-from packwell.store import Registration, Scanned, Served, Store, check_name
+from packwell.store import Registration, Scanned, Servable, Store, check_name
 from packwell.store.records import choose_version
 from packwell.store.repository import model_folders
 from packwell.store.repository.scan import FolderAbsent
@@ -104,7 +104,7 @@ class ModelManager:
         if self._restored.is_set():  # Otherwise the thread still uses it, and exit will close it.
             self.store.close()
 
-    def peek(self, name: str, version: int | None, only_operator: bool) -> Served | None:
+    def peek(self, name: str, version: int | None, only_operator: bool) -> Servable | None:
         """What `running` would give, if that takes no work. It never blocks."""
         served = self.store.peek(name, version) if self._scanned.is_set() else None
         return None if served and only_operator and served.registration.kind == "model" else served
@@ -116,7 +116,7 @@ class ModelManager:
         version: int | None,
         waits: LoadWaits,
         only_operator: bool = False,
-    ) -> Iterator[Served]:
+    ) -> Iterator[Servable]:
         """Keep a model or an operator loaded. At start, first wait for `--models` to be read."""
         if not (only_operator or self._scanned.is_set()):
             self._scanned.wait()

@@ -11,7 +11,7 @@ import numpy as np
 
 from packwell.cache import Entry, EntrySource
 from packwell.cache.sessions import release_all
-from packwell.graph import Model
+from packwell.models import Model
 from packwell.operators import Operator, Source, TensorSpec, create
 from packwell.store.blobs import BlobStore
 from packwell.store.records import EntryUse

@@ -16,11 +16,12 @@ import numpy as np
 
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, InvalidState, UnsupportedParameter
+from packwell.formats.onnx.reader import import_onnx
 from packwell.formats.peft.adapter import Adapter, AdapterSource
-from packwell.graph import Blueprint, Model
-from packwell.graph.serialization import IMPORTER
-from packwell.lru_cache import PlanCache
-from packwell.models.shared_import import Template
+from packwell.graph.serialization import IMPORTER, SerializedGraph
+from packwell.lru_cache import LruCache
+from packwell.models import Model
+from packwell.models.shared_import import SharedImport
 from packwell.operators import Source, ThreadPool, default_pool, find_target
 from packwell.store.blobs import BlobStore, DamagedSource
 from packwell.store.loading.definitions import Built, Definition
@@ -74,14 +75,14 @@ class ModelLoader:
     target: str | None
     store_table: Callable[[Source], None] | None = None
     """Adds a blob, during a change. Without it, a table that has none is held in private memory."""
-    templates: PlanCache[Template] = field(default_factory=lambda: PlanCache(_KEPT_TEMPLATES))
+    templates: LruCache[SharedImport] = field(default_factory=lambda: LruCache(_KEPT_TEMPLATES))
 
     def imported(
         self, file: ModelParts, adapter: AdapterFiles | None, entries: EntrySource, limited: bool
     ) -> Built:
         if file.content is None:
             file = ModelParts.of(self.blobs, file.whole(), limited)
-        blueprint = Blueprint.from_onnx(file.whole(), limited=limited)
+        blueprint = import_onnx(file.whole(), limited=limited)
         definition = {"parts": file.digests, "blueprint": blueprint.to_json(), "importer": IMPORTER}
         built = self._build(definition, self._new_template(blueprint), {}, file, adapter, entries)
         # Layer weights are not stored a second time in their imported form: they are only read to
@@ -156,13 +157,13 @@ class ModelLoader:
             )
         return self.imported(file, adapter, entries, limited=False)
 
-    def _new_template(self, blueprint: Blueprint) -> Template:
-        return Template(blueprint, find_target(self.target), self.pool or default_pool())
+    def _new_template(self, blueprint: SerializedGraph) -> SharedImport:
+        return SharedImport(blueprint, find_target(self.target), self.pool or default_pool())
 
-    def _template(self, definition: Definition) -> tuple[Template, Source]:
-        def parse() -> Template:
+    def _template(self, definition: Definition) -> tuple[SharedImport, Source]:
+        def parse() -> SharedImport:
             return self._new_template(
-                Blueprint.from_json(source.load().tobytes().decode(), self.blobs.source)
+                SerializedGraph.from_json(source.load().tobytes().decode(), self.blobs.source)
             )
 
         if "template" in definition:
@@ -174,7 +175,7 @@ class ModelLoader:
         ), source
 
     def _replaced(
-        self, template: Template, definition: Definition, file: ModelParts
+        self, template: SharedImport, definition: Definition, file: ModelParts
     ) -> dict[int, Source]:
         digests = {int(offset): digest for offset, digest in definition.get("replaced", {}).items()}
         found = {at: template.tensor(at, partial(file.tensor, at), digests[at]) for at in digests}
@@ -183,7 +184,7 @@ class ModelLoader:
     def _build(
         self,
         definition: Definition,
-        template: Template,
+        template: SharedImport,
         tensors: Mapping[int, Source],
         file: ModelParts,
         adapter: AdapterFiles | None,
@@ -217,10 +218,10 @@ class _Reader:
     """Finds a model's tensors: in its request, in the blob store, in its file, or by an import."""
 
     def __init__(
-        self, file: ModelParts, template: Template, store_table: Callable[[Source], None] | None
+        self, file: ModelParts, template: SharedImport, store_table: Callable[[Source], None] | None
     ) -> None:
         self._file, self._template, self._store_table = file, template, store_table
-        self._imported: Blueprint | None = None
+        self._imported: SerializedGraph | None = None
         self.unstored: list[Source] = []
 
     def read(self, source: Source) -> np.ndarray:
@@ -230,7 +231,7 @@ class _Reader:
             found = self._template.tensor(offset, partial(self._file.tensor, offset))
             if found and found.digest == source.digest:
                 return found.load()
-        self._imported = self._imported or Blueprint.from_onnx(self._file.whole(), limited=False)
+        self._imported = self._imported or import_onnx(self._file.whole(), limited=False)
         if source.digest not in self._imported.tensors:
             raise _Outdated("the model was imported by another release; load it again")
         return self._imported.tensors[source.digest].load()

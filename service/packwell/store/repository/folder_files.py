@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from packwell.errors import NotFound
 from packwell.formats.onnx.parts import external_files
+from packwell.formats.onnx.reader import inline_external_data
 from packwell.formats.peft import files as adapter_files
-from packwell.graph import inline_external_data
 from packwell.store.adapters import AdapterRequest
 from packwell.store.loading.model_loader import AdapterFiles
 from packwell.store.loading.model_parts import ModelParts

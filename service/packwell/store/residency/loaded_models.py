@@ -13,14 +13,14 @@ from typing import NamedTuple
 from packwell.cache.mapping import mapping_count
 from packwell.errors import Error, InvalidState, NotFound, TooLarge, Unavailable
 from packwell.locks import fork_safe_lock
-from packwell.store.records import Registration, Served, Withheld
+from packwell.store.records import Registration, Servable, Withheld
 from packwell.store.registry.registry import Registry
 from packwell.store.residency.memory_budget import MemoryBudget
 
 # Linux allows a process 65,530 by default, and its code and heaps need some.
 MOST_MAPPINGS = 48_000
 
-_Names = dict[tuple[str, int | None], Served]
+_Names = dict[tuple[str, int | None], Servable]
 
 
 class RegistrationRemoved(Exception):
@@ -54,7 +54,7 @@ class LoadedModels:
     def __init__(
         self,
         registry: Registry,
-        restore: Callable[[Registration], Served],
+        restore: Callable[[Registration], Servable],
         budget: MemoryBudget | None,
     ) -> None:
         self._registry = registry
@@ -64,9 +64,9 @@ class LoadedModels:
         self._restoring: weakref.WeakValueDictionary[int, threading.Lock] = (
             weakref.WeakValueDictionary()
         )
-        self._served: OrderedDict[int, Served] = OrderedDict()
+        self._served: OrderedDict[int, Servable] = OrderedDict()
         self._failures: dict[int, _Failure] = {}
-        self._dropped: weakref.WeakSet[Served] = weakref.WeakSet()
+        self._dropped: weakref.WeakSet[Servable] = weakref.WeakSet()
         # The answers that are right for one generation. One attribute, so `peek` needs no lock.
         self._view: tuple[int, _Names] = (-1, {})
         self._removals = 0  # the budget's, when they were last followed
@@ -77,14 +77,14 @@ class LoadedModels:
     def stale(self) -> bool:
         return self._published[0] != self._view[0]
 
-    def peek(self, name: str, version: int | None = None) -> Served | None:
+    def peek(self, name: str, version: int | None = None) -> Servable | None:
         generation, names = self._view
         return names.get((name, version)) if self._published[0] == generation else None
 
     @contextmanager
     def running(
         self, name: str, version: int | None, waits: LoadWaits = UNWATCHED
-    ) -> Iterator[Served]:
+    ) -> Iterator[Servable]:
         """Keep a name's version loaded during the block."""
         started, served = time.perf_counter_ns(), self.peek(name, version)
         if served and not self._budget:
@@ -98,7 +98,7 @@ class LoadedModels:
             self._mark_used(served)
             yield served
 
-    def get(self, name: str, version: int | None) -> Served:
+    def get(self, name: str, version: int | None) -> Servable:
         with self.running(name, version) as served:
             return served
 
@@ -138,7 +138,7 @@ class LoadedModels:
             self._dropped.clear()
         gc.collect()
 
-    def add(self, served: Served) -> Served:
+    def add(self, served: Servable) -> Servable:
         """Keep what was just built, unless the same is already here or it is not to be loaded."""
         serial = served.registration.serial
         with self._lock:
@@ -183,11 +183,11 @@ class LoadedModels:
     def _serials(self) -> set[int]:
         return {*self._served, *self._failures, *(self._budget.serials() if self._budget else ())}
 
-    def _mark_used(self, served: Served) -> None:
+    def _mark_used(self, served: Servable) -> None:
         with suppress(KeyError):
             self._served.move_to_end(served.registration.serial)
 
-    def _drop(self, serials: Iterable[int]) -> list[Served]:
+    def _drop(self, serials: Iterable[int]) -> list[Servable]:
         dropped = [served for serial in serials if (served := self._served.pop(serial, None))]
         for served in dropped:
             for version in (None, served.version):
@@ -196,7 +196,7 @@ class LoadedModels:
 
     def _find(
         self, name: str, version: int | None, stack: ExitStack, waits: LoadWaits
-    ) -> tuple[Served, bool]:
+    ) -> tuple[Servable, bool]:
         """Also tell whether it was loaded already. `stack` gains the budget's hold on it."""
         while True:
             known = self.peek(name, version)
@@ -233,7 +233,7 @@ class LoadedModels:
             raise NotFound(f"{found.kind} {name!r} is unloaded; load it first")
         raise NotFound(f"{found.kind} {found.label!r} is unavailable: {found.reason}")
 
-    def _serve(self, registration: Registration, generation: int) -> Served:
+    def _serve(self, registration: Registration, generation: int) -> Servable:
         serial = registration.serial
         with self._lock:
             restoring = self._restoring.setdefault(serial, fork_safe_lock())
