@@ -80,7 +80,7 @@ def test_a_model_that_fails_halfway_leaves_nothing(store):
 
 
 def test_the_same_file_again_is_a_restore(store):
-    with store.upload() as file:
+    with store.uploads.temporary_file() as file:
         file.write(Network(1).content)
         store.put_model("net", file)
     store.caches.finalize("default", "hard")

@@ -10,9 +10,7 @@ from packwell.operators import TensorSpec
 from packwell.server.inference.signature import outer_specs
 from packwell.server.management.model_manager import IndexEntry
 from packwell.server.monitoring.recorder import Series
-from packwell.store import Registration
-from packwell.store.configuration.model_config import ModelConfig
-from packwell.store.configuration.signature import ServedTensor
+from packwell.store import ModelConfig, Registration, ServedTensor
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.tensors import describe
 

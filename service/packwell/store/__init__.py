@@ -1,32 +1,67 @@
-"""The store, between the server and the models: names, source weights and caches, on disk."""
+"""The store keeps names, source weights and caches on disk, and loads models from them.
 
-from packwell.progress import Progress
-from packwell.store.caches import Caches
-from packwell.store.maintenance import Packed, Problem, pack, verify
+The layers above use it through `Store`, with the records and rules that are named here.
+"""
+
+from packwell.store.catalogue import Listed, Listing
+from packwell.store.configuration.model_config import ModelConfig, Side, WarmUp, WarmUpInput
+from packwell.store.configuration.signature import ServedTensor, Shape, has_shape
+from packwell.store.configuration.triton_config import CONFIG_FILE, GivenConfig, TritonConfig
+from packwell.store.families import Family, Share
+from packwell.store.loading.model_parts import MOST_PARTS, Digest
+from packwell.store.maintenance import Finding, Packed, pack, verify
 from packwell.store.records import (
     DEFAULT_CACHE,
-    EntryUse,
+    NAME_PATTERN,
+    Destination,
+    NewVersion,
     Registered,
     Registration,
     Scanned,
     Servable,
     check_name,
+    choose_version,
 )
+from packwell.store.repository.model_folders import list_model_files
+from packwell.store.repository.scan import FolderAbsent
+from packwell.store.residency.loaded_models import LoadWaits
+from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.store import Store
 
 __all__ = [
+    "CONFIG_FILE",
     "DEFAULT_CACHE",
-    "Caches",
-    "EntryUse",
+    "MOST_PARTS",
+    "NAME_PATTERN",
+    "Destination",
+    "Digest",
+    "Family",
+    "Finding",
+    "FolderAbsent",
+    "GivenConfig",
+    "Listed",
+    "Listing",
+    "LoadWaits",
+    "MemoryBudget",
+    "ModelConfig",
+    "NewVersion",
     "Packed",
-    "Problem",
-    "Progress",
     "Registered",
     "Registration",
     "Scanned",
     "Servable",
+    "ServedTensor",
+    "Shape",
+    "Share",
+    "Side",
     "Store",
+    "TritonConfig",
+    "WarmUp",
+    "WarmUpInput",
     "check_name",
+    "choose_version",
+    "has_shape",
+    "list_model_files",
     "pack",
     "verify",
 ]

@@ -51,6 +51,22 @@ class Caches:
                 stats[name] = self.stats(name)
         return stats
 
+    def all_stats_with_unused(self) -> list[tuple[str, CacheStats, Collection[int]]]:
+        """Return each cache's name, its counters, and the sizes of the entries that nothing uses.
+
+        A cache that is damaged, or is deleted meanwhile, is left out.
+        """
+        in_use, found = (
+            self._registry.entry_counts(),
+            list[tuple[str, CacheStats, Collection[int]]](),
+        )
+        for name in self.names():
+            with suppress(NotFound, InvalidState), self.using(name) as cache:
+                stats = cache.stats()
+                unused = cache.unused() if stats.entries != in_use.get(name, 0) else {}
+                found.append((name, stats, unused.values()))
+        return found
+
     def entries(self, name: str, *, after: str = "", limit: int | None = None) -> list[EntryInfo]:
         """List a page of entries by key. `after` is the last key of the page before."""
         with self.using(name) as cache:

@@ -1,16 +1,22 @@
-"""Every registration and its family, for searching and sorting thousands of them.
+"""Answers questions about what is registered, without loading any of it.
 
-Both are read at first use. After a change, only the entries of new registrations are read.
+The listing and the families serve to search and sort thousands of registrations. Both are read at
+their first use. After a change, only the entries of new registrations are read.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from sys import intern
 from typing import NamedTuple
 
 from packwell.locks import fork_safe_lock
-from packwell.store.families import Family, families_of
+from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.families import Family, Share, families_of
+from packwell.store.records import Registration
 from packwell.store.registry.registry import Registry
+from packwell.store.residency.loaded_models import LoadedModels
+from packwell.store.residency.memory_budget import MemoryBudget
 
 _NUMBER = re.compile(r"\d+")
 
@@ -22,7 +28,6 @@ class Listed(NamedTuple):
     kind: str
     cache: str
     state: str
-    """By the registry and the memory budget. A process may know of further failures."""
 
     @property
     def label(self) -> str:
@@ -34,21 +39,61 @@ Listing = dict[int, Listed]
 
 
 class Catalogue:
-    def __init__(self, registry: Registry, budget: int | None) -> None:
-        self._registry, self._budget = registry, budget
+    """Reads a store's registry, and adds the failures that this process knows of."""
+
+    def __init__(
+        self, registry: Registry, loaded: LoadedModels, budget: MemoryBudget | None
+    ) -> None:
+        self._registry, self._loaded, self._budget = registry, loaded, budget
         self._listing_lock, self._families_lock = fork_safe_lock(), fork_safe_lock()
         self._generation, self._listing = -1, Listing()
         self._too_large: set[int] = set()
         self._keys: dict[int, tuple[str, ...]] = {}
         self._families: tuple[Listing, dict[int, Family]] = {}, {}
 
+    @property
+    def generation(self) -> int:
+        """A number that grows with each change to the store."""
+        return self._registry.published[0]
+
+    def find(self, name: str, version: int) -> Registration | None:
+        """Return one version of a name, or None if there is no such version."""
+        found = self._registry.find(name, version)
+        return found and self._loaded.with_failure(found)
+
+    def versions(self, name: str, *, only_loaded: bool = False) -> list[int]:
+        """Return the numbers of a name's versions, in order. An unknown name has none."""
+        return self._registry.versions(name, only_loaded=only_loaded)
+
+    def existing(self, versions: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
+        """Return those of these names and versions that are registered."""
+        return self._registry.existing(versions)
+
+    def config(self, name: str) -> ModelConfig | None:
+        """Return a name's configuration, if it has one."""
+        return self._registry.name_record(name).config
+
+    def share(self, registration: Registration) -> Share:
+        """Return how many of its bytes another registration reads too, and how many none does."""
+        sizes = {use.key: use.bytes for use in registration.uses}
+        own_uses = Counter(use.key for use in registration.uses)
+        references = self._registry.references(registration.cache, sizes)
+        shared = sum(sizes[key] for key, _, total in references if total > own_uses[key])
+        return Share((), shared, sum(sizes.values()) - shared)
+
     def listing(self) -> Listing:
+        """Return a short row for every registration."""
+        listing = self._stored_listing()
+        failed = {each.serial for each in self._loaded.failed()} & listing.keys()
+        return listing | {serial: listing[serial]._replace(state="failed") for serial in failed}
+
+    def _stored_listing(self) -> Listing:
         with self._listing_lock:
             if self._generation != self._registry.published[0]:
                 generation, heads = self._registry.outline()
                 if self._budget:  # A serial is the generation that added it.
                     self._too_large.update(
-                        self._registry.larger_than(self._budget, self._generation)
+                        self._registry.larger_than(self._budget.limit, self._generation)
                     )
                 heads.sort(key=lambda head: (_NUMBER.sub(_padded, head[1].lower()), *head[1:3]))
                 listing = {head[0]: Listed._make(head) for head in heads}
@@ -61,7 +106,7 @@ class Catalogue:
     def families(self) -> tuple[Listing, dict[int, Family]]:
         """A listing, and the family of each of its serials that has weights. It takes longer."""
         with self._families_lock:
-            if (listing := self.listing()) is not self._families[0]:
+            if (listing := self._stored_listing()) is not self._families[0]:
                 self._families = listing, self._read_families(listing)
             return self._families
 

@@ -23,7 +23,7 @@ from packwell.store.store import Store
 
 
 @dataclass(frozen=True)
-class Problem:
+class Finding:
     """One damaged thing that `verify` found."""
 
     cache: str
@@ -47,7 +47,7 @@ class Packed:
 
 def verify(
     store: Store, cache: str | None = None, *, progress: Progress | None = None
-) -> list[Problem]:
+) -> list[Finding]:
     """Check every record, entry and source against its checksum, and mend what can be.
 
     A damaged source or a lost record is mended by registering the same operator or model again.
@@ -59,17 +59,17 @@ def verify(
         try:
             problems += _verify_entries(store, name, registrations)
         except InvalidState as error:
-            problems.append(Problem(name, "index", INDEX_FILE, str(error), (), False))
+            problems.append(Finding(name, "index", INDEX_FILE, str(error), (), False))
         problems += _verify_sources(store, name, registrations, progress)
     return problems
 
 
-def _verify_records(store: Store) -> list[Problem]:
+def _verify_records(store: Store) -> list[Finding]:
     """Report the repairs since the store was opened, and the records that are past repair."""
 
-    def problem(registration: Registration | None, reason: str, repaired: bool) -> Problem:
+    def problem(registration: Registration | None, reason: str, repaired: bool) -> Finding:
         cache, users = (registration.cache, (registration.label,)) if registration else ("", ())
-        return Problem(cache, "record", FILE, reason, users, repaired)
+        return Finding(cache, "record", FILE, reason, users, repaired)
 
     registry = store.registrar.registry
     registry.audit()
@@ -82,13 +82,13 @@ def _verify_records(store: Store) -> list[Problem]:
     ]
 
 
-def _verify_imports(store: Store, cache: str) -> Iterator[Problem]:
+def _verify_imports(store: Store, cache: str) -> Iterator[Finding]:
     """Import again the models of an older release, and report those that are now refused."""
     for model in (each for each in store.registrations("model") if each.cache == cache):
         try:
             store.registrar.upgrade(model)
         except (InvalidParameter, TooLarge, UnsupportedParameter) as error:
-            yield Problem(cache, "model", model.digest, str(error), (model.label,), False)
+            yield Finding(cache, "model", model.digest, str(error), (model.label,), False)
         except InvalidState:
             continue  # It is damaged, which the other checks report.
 
@@ -97,7 +97,7 @@ def _has_lost_config(registration: Registration) -> bool:
     return bool(registration.config and registration.config.is_lost)
 
 
-def _verify_entries(store: Store, name: str, registrations: list[Registration]) -> list[Problem]:
+def _verify_entries(store: Store, name: str, registrations: list[Registration]) -> list[Finding]:
     with store.caches.using(name) as cache:
         found = cache.verify()
     users: dict[str, list[Registration]] = {damage.key: [] for damage in found}
@@ -117,7 +117,7 @@ def _verify_entries(store: Store, name: str, registrations: list[Registration]) 
             for damage in remaining:
                 cache.discard(damage)
     return [
-        Problem(
+        Finding(
             name,
             "entry",
             damage.key,
@@ -140,7 +140,7 @@ def _rebuild(store: Store, registration: Registration) -> None:
 
 def _verify_sources(
     store: Store, name: str, registrations: list[Registration], progress: Progress | None
-) -> list[Problem]:
+) -> list[Finding]:
     registry = store.registrar.registry
     users = defaultdict(list)
     for registration in registrations:
@@ -153,7 +153,7 @@ def _verify_sources(
         except DamagedSource as error:
             if not registry.unused([digest]):  # Else its users were deleted meanwhile.
                 problems.append(
-                    Problem(name, "source", digest, str(error), tuple(users[digest]), False)
+                    Finding(name, "source", digest, str(error), tuple(users[digest]), False)
                 )
     return problems
 

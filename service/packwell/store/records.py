@@ -8,7 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-from packwell.errors import Error, InvalidParameter, NotFound
+from packwell.errors import (
+    Error,
+    InvalidParameter,
+    NotFound,
+)
 from packwell.models import Model
 from packwell.operators import Operator, TensorSpec
 from packwell.store.configuration.model_config import ModelConfig
@@ -229,3 +233,13 @@ def no_such_version(other: Registration, version: int | None, numbers: Sequence[
     if len(numbers) > _SHOWN_VERSIONS:
         shown = f"..., {shown}"
     return NotFound(f"{other.kind} {other.name!r} has no version {version}; it has {shown}")
+
+
+class Destination(NamedTuple):
+    """Where a change puts a registration. `stamp` is given for one in a model repository."""
+
+    name: str
+    version: NewVersion
+    cache: str
+    create_only: bool = False
+    stamp: str | None = None

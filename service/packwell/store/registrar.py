@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from blake3 import blake3
 
@@ -36,7 +36,7 @@ from packwell.store.loading.model_loader import AdapterFiles, ModelLoader, is_cu
 from packwell.store.loading.model_parts import ModelParts
 from packwell.store.records import (
     DEFAULT_CACHE,
-    NewVersion,
+    Destination,
     Registered,
     Registration,
     Servable,
@@ -51,16 +51,6 @@ from packwell.store.residency.memory_budget import MemoryBudget
 
 _PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 _SWEPT_AT_ONCE = 1000
-
-
-class Destination(NamedTuple):
-    """Where a change puts a registration. `stamp` is given for one in a model repository."""
-
-    name: str
-    version: NewVersion
-    cache: str
-    create_only: bool = False
-    stamp: str | None = None
 
 
 class StagedChange(NameChange):

@@ -1,16 +1,14 @@
 """`Store`, through which a server or a program uses the store."""
 
 import os
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Self
 
 import numpy as np
 
-from packwell.cache.disk import reporting_full_disk
 from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound
 from packwell.formats.peft.files import module_names, read_adapter
@@ -27,6 +25,7 @@ from packwell.store.loading.model_loader import ModelLoader
 from packwell.store.loading.model_parts import ModelParts
 from packwell.store.records import (
     DEFAULT_CACHE,
+    Destination,
     NewVersion,
     Registered,
     Registration,
@@ -36,7 +35,7 @@ from packwell.store.records import (
     check_name,
     check_version,
 )
-from packwell.store.registrar import Destination, Registrar
+from packwell.store.registrar import Registrar
 from packwell.store.registry import registry
 from packwell.store.repository import folder_files
 from packwell.store.repository import scan as repository
@@ -47,6 +46,7 @@ from packwell.store.residency.loaded_models import (
     RegistrationRemoved,
 )
 from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.store.uploads import Uploads
 
 StrPath = str | os.PathLike[str]
 
@@ -84,7 +84,9 @@ class Store:
         self.registrar = Registrar(self._directory, self.caches, loader, self.budget)
         self._registry = self._directory.registry
         self._loaded = self.registrar.loaded_models
-        self.catalogue = Catalogue(self._registry, self.budget.limit if self.budget else None)
+        self.catalogue = Catalogue(self._registry, self._loaded, self.budget)
+        self.uploads = Uploads(self.registrar)
+        self.load_counts = self._loaded.counts
         self._refreshed = -1
 
     @staticmethod
@@ -173,9 +175,6 @@ class Store:
         to = Destination(name, version, cache, create_only)
         return self._put_model(to, lambda blobs: ModelParts.of(blobs, _bytes_of(content)))
 
-    def missing_parts(self, digests: Collection[str]) -> list[str]:
-        return [digest for digest in dict.fromkeys(digests) if not self.registrar.blobs.has(digest)]
-
     def put_parts(self, to: Destination, upload: IO[bytes], max_bytes: int) -> Registered:
         """Register an ONNX file from an upload of its `missing_parts`."""
         return self._put_model(to, lambda blobs: ModelParts.received(blobs, upload, max_bytes))
@@ -222,13 +221,6 @@ class Store:
         if size > _TRIMMED_AFTER_BYTES:
             trim_heap()
         return registered
-
-    @contextmanager
-    def upload(self) -> Iterator[IO[bytes]]:
-        """Yield a temporary file on the store's disk, for a model on its way to `put_model`."""
-        self._directory.check_writable()
-        with reporting_full_disk(), tempfile.TemporaryFile(dir=self.path) as file:
-            yield file
 
     def onnx_file(self, name: str, version: int | None = None) -> bytes:
         """Return a model's file, byte for byte as it was registered."""

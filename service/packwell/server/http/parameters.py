@@ -8,7 +8,7 @@ from fastapi import Path, Query
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from packwell.errors import InvalidParameter
-from packwell.store.records import NAME_PATTERN
+from packwell.store import NAME_PATTERN
 from packwell.wire.documents import explain
 
 

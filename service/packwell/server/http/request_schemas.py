@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from packwell.operators import OPERATORS
-from packwell.store.loading.model_parts import MOST_PARTS, Digest
+from packwell.store import MOST_PARTS, Digest
 from packwell.wire.documents import Document
 from packwell.wire.tensors import MAX_TENSORS, Tensor
 

@@ -40,11 +40,17 @@ from packwell.server.monitoring.recorder import MetricsRecorder, Phases, Report,
 from packwell.server.monitoring.tracing import Tracer
 from packwell.server.settings import Settings
 from packwell.server.transport.byte_account import ByteAccount, Reservation
-from packwell.store import Registered, Registration, Servable, Store, check_name
-from packwell.store.records import NewVersion
-from packwell.store.registrar import Destination
-from packwell.store.residency.loaded_models import LoadWaits
-from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.store import (
+    Destination,
+    LoadWaits,
+    MemoryBudget,
+    NewVersion,
+    Registered,
+    Registration,
+    Servable,
+    Store,
+    check_name,
+)
 from packwell.wire.tensors import Layout
 
 Result = TypeVar("Result")
@@ -328,7 +334,7 @@ class InferenceService:
     def counts(self) -> Report:
         """Those of all workers. It blocks."""
         self._count_work()
-        return self.metrics.report(self.store.registrar.registry.existing)
+        return self.metrics.report(self.store.catalogue.existing)
 
     def _tick(self) -> None:
         self._count_work()
@@ -336,9 +342,7 @@ class InferenceService:
 
     def _count_work(self) -> None:
         self.metrics.held_bytes[self._worker] = self.account.held
-        self.metrics.work(
-            {**work_seconds(), **planned_runs, **self.store.registrar.loaded_models.counts}
-        )
+        self.metrics.work({**work_seconds(), **planned_runs, **self.store.load_counts})
 
     # The repository. `kind` is "operator" or "model".
 
@@ -348,7 +352,7 @@ class InferenceService:
 
     @_queued(Role.READ)
     def describe(self, kind: str, name: str, version: int | None = None) -> Description:
-        versions = self.store.registrar.registry.versions(name)
+        versions = self.store.catalogue.versions(name)
         highest = versions[-1] if versions else None
         return Description(self.store.registration(name, version or highest, kind=kind), versions)
 
@@ -379,12 +383,11 @@ class InferenceService:
     @_queued(Role.READ)
     def check_destination(self, to: Destination) -> None:
         """Raise what a put would for its cache or its name, so that nothing need be sent."""
-        with self.store.caches.using(to.cache):
-            self.store.registrar.place(to, "model")
+        self.store.uploads.check_destination(to)
 
     @_queued(Role.CHANGE)
     def missing_parts(self, digests: Collection[str]) -> list[str]:
-        return self.store.missing_parts(digests)
+        return self.store.uploads.missing_parts(digests)
 
     @_queued(Role.CHANGE)
     def put_model(
@@ -416,7 +419,7 @@ class InferenceService:
         return self._described(self.store.put_adapter(name, files, **options))
 
     def _described(self, made: Registered) -> tuple[bool, Description]:
-        versions = self.store.registrar.registry.versions(made.registration.name)
+        versions = self.store.catalogue.versions(made.registration.name)
         return made.created, Description(made.registration, versions)
 
     @_queued(Role.CHANGE)

@@ -6,9 +6,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
-from packwell.store import Registration
-from packwell.store.configuration.model_config import Side
-from packwell.store.configuration.signature import ServedTensor, Shape, has_shape
+from packwell.store import Registration, ServedTensor, Shape, Side, has_shape
 from packwell.wire.documents import brief
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from packwell.errors import Error, InvalidParameter
 from packwell.server.inference.execution import Executor, InferenceRequest
 from packwell.server.logs import event
-from packwell.store import Registration, Store
-from packwell.store.configuration.model_config import WarmUp, WarmUpInput
+from packwell.store import Registration, Store, WarmUp, WarmUpInput
 
 MOST_SECONDS = 30
 """For one version. No run starts after that: a warm-up only tunes speed."""

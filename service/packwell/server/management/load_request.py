@@ -5,9 +5,7 @@ from collections.abc import Mapping
 
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.formats.peft.files import module_names
-from packwell.store.configuration import triton_config
-from packwell.store.configuration.model_config import ModelConfig
-from packwell.store.configuration.triton_config import GivenConfig, TritonConfig
+from packwell.store import CONFIG_FILE, GivenConfig, ModelConfig, TritonConfig
 from packwell.wire.documents import brief
 
 MOST_PARAMETERS = 256
@@ -35,8 +33,8 @@ class LoadRequest:
         self.config: GivenConfig | None = None
         if "config" in parameters:
             self.config = GivenConfig.from_json(parameters["config"], files)
-        elif triton_config.FILE in files:
-            self.config = GivenConfig(TritonConfig.from_text(files[triton_config.FILE]), files)
+        elif CONFIG_FILE in files:
+            self.config = GivenConfig(TritonConfig.from_text(files[CONFIG_FILE]), files)
         self.models = self._models_among(files)
         self.ignore_modules: tuple[str, ...] | None = None
         if (ignored := parameters.get("ignore_modules")) is not None:
@@ -58,7 +56,7 @@ class LoadRequest:
 
     def _models_among(self, files: Mapping[str, bytes]) -> dict[int, bytes]:
         parsed = self.config.parsed if self.config else None
-        others = {triton_config.FILE, *(parsed.named_files if parsed else ())}
+        others = {CONFIG_FILE, *(parsed.named_files if parsed else ())}
         named = parsed.model_file if parsed else ""
         models: dict[int, bytes] = {}
         for path in sorted(files.keys() - others):

@@ -19,12 +19,18 @@ from packwell.server.inference.warm_up import warm_up
 from packwell.server.logs import event
 from packwell.server.management.load_request import LoadRequest
 from packwell.server.settings import Settings
-from packwell.store import Registration, Scanned, Servable, Store, check_name
-from packwell.store.records import choose_version
-from packwell.store.repository import model_folders
-from packwell.store.repository.scan import FolderAbsent
-from packwell.store.residency.loaded_models import LoadWaits
-from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.store import (
+    FolderAbsent,
+    LoadWaits,
+    MemoryBudget,
+    Registration,
+    Scanned,
+    Servable,
+    Store,
+    check_name,
+    choose_version,
+    list_model_files,
+)
 
 # How long an idle worker may keep in memory what another has deleted.
 _REFRESH_SECONDS = 0.5
@@ -132,8 +138,8 @@ class ModelManager:
     def describe(self, name: str, version: int | None) -> Description:
         """Describe a version, by default the one that would answer, and list those in service."""
         self._scanned.wait()
-        record, registry = self._registration(name, version), self.store.registrar.registry
-        return Description(record, registry.versions(name, only_loaded=record.loaded))
+        record = self._registration(name, version)
+        return Description(record, self.store.catalogue.versions(name, only_loaded=record.loaded))
 
     def check_ready(self, name: str, version: int | None) -> None:
         if not self._scanned.is_set():
@@ -184,12 +190,12 @@ class ModelManager:
         if any(result.path and not result.reason for result in results):
             self.store.load(name)
             return True
-        if results and not self.store.registrar.registry.highest(name):
+        if results and not self.store.catalogue.versions(name):
             raise UnsupportedParameter(f"model {name!r}: {results[0].reason}")
         return False
 
     def _load_from_store(self, name: str, request: LoadRequest) -> None:
-        config = request.checked_config(self.store.registrar.registry.name_record(name).config)
+        config = request.checked_config(self.store.catalogue.config(name))
         if request.models:  # The configuration came with them, so it is theirs whatever its name.
             self.store.load_files(name, request.models, config)
         else:
@@ -219,8 +225,9 @@ class ModelManager:
         refused = [file for name in names for file in self._refused.get(name, ())]
         if not refused:
             return []
-        registry = self.store.registrar.registry
-        registered = registry.existing([(_printable(file.name), file.version) for file in refused])
+        registered = self.store.catalogue.existing(
+            [(_printable(file.name), file.version) for file in refused]
+        )
         return [file for file in refused if (file.name, file.version) not in registered]
 
     def _explained(self, error: NotFound, name: str, version: int | None) -> NotFound:
@@ -271,7 +278,7 @@ class ModelManager:
         """
         previous = scanned = None
         while not self._closed.wait(_RESCAN_SECONDS):
-            state = model_folders.outline(folder), self.store.registrar.registry.published[0]
+            state = list_model_files(folder), self.store.catalogue.generation
             if previous and state[0] == previous[0] and state != scanned:
                 if self._scan():
                     return True

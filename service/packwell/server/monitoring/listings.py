@@ -10,9 +10,7 @@ from packwell.errors import NotFound
 from packwell.server.inference.service import InferenceService
 from packwell.server.monitoring.overview import Traffic, traffic
 from packwell.server.monitoring.recorder import BUCKET_SECONDS, Series
-from packwell.store import Registration, Store
-from packwell.store.catalogue import Listed, Listing
-from packwell.store.families import Family, Share
+from packwell.store import Family, Listed, Listing, Registration, Share, Store
 
 Item = TypeVar("Item")
 Order = Literal["state", "name", "newest", "own_bytes", "runs", "failures", "latency", "waiting"]
@@ -111,12 +109,7 @@ class FamilyPage(FamilySums):
 
 def registrations(service: InferenceService, selection: Selection, order: Order) -> Registrations:
     store, series = service.store, service.metrics.every_series()
-    loaded = store.registrar.loaded_models
-    failed = {record.serial for record in loaded.failed()}
-    every = [
-        each._replace(state="failed") if each.serial in failed else each
-        for each in store.catalogue.listing().values()
-    ]
+    every = store.catalogue.listing().values()
     found = selection.matching(every)
     if order == "own_bytes":  # No other order has to wait for the families.
         _, by_serial = store.catalogue.families()
@@ -126,14 +119,14 @@ def registrations(service: InferenceService, selection: Selection, order: Order)
         key = _ORDERS[order]
         found.sort(key=lambda each: key(each, series.get(each[1:3], _UNCALLED)), reverse=True)
     # Unless one was deleted meanwhile.
-    records = (store.registrar.registry.find(*each[1:3]) for each in selection.page(found))
+    records = (store.catalogue.find(*each[1:3]) for each in selection.page(found))
     states = Counter(each.state for each in every)
     return {
         "total": len(found),
         "states": {state: states[state] for state in _STATES},
         "latency_bounds": list(BUCKET_SECONDS),
         "registrations": [
-            _row(store, loaded.with_failure(r), series.get((r.name, r.version), _UNCALLED))
+            _row(store, r, series.get((r.name, r.version), _UNCALLED))
             for r in filter(None, records)
         ],
     }
@@ -150,8 +143,7 @@ def families(store: Store, selection: Selection) -> Families:
 
 def family(store: Store, name: str, version: int | None, selection: Selection) -> FamilyPage:
     """That of one registration. The members that add most come first."""
-    registry = store.registrar.registry
-    record = registry.named(name, version=version or max(registry.versions(name), default=None))[0]
+    record = store.registration(name, version or max(store.catalogue.versions(name), default=None))
     listing, by_serial = store.catalogue.families()
     if not (found := by_serial.get(record.serial)):
         raise NotFound(f"{record.kind} {record.label!r} has no weights, and so no family")
@@ -175,11 +167,8 @@ def family(store: Store, name: str, version: int | None, selection: Selection) -
 
 
 def _row(store: Store, record: Registration, series: Series) -> Row:
-    sizes, uses = {use.key: use.bytes for use in record.uses}, Counter(u.key for u in record.uses)
-    references = store.registrar.registry.references(record.cache, sizes)
-    shared = sum(sizes[key] for key, _, total in references if total > uses[key])
     return {
-        **_member(record, Share((), shared, sum(sizes.values()) - shared)),
+        **_member(record, store.catalogue.share(record)),
         "type": record.type,
         "cache": record.cache,
         "state": record.state,

@@ -1,20 +1,17 @@
 """A server's totals, in a size that does not grow with its models."""
 
 from collections.abc import Collection
-from contextlib import suppress
 
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell import __version__
-from packwell.cache import CacheStats
-from packwell.errors import Error, InvalidState, NotFound
+from packwell.errors import Error
 from packwell.operators import target_name
 from packwell.server import access
 from packwell.server.access import Role
 from packwell.server.context import RequestContext
 from packwell.server.inference.service import InferenceService
 from packwell.server.monitoring.recorder import BUCKET_SECONDS, Series
-from packwell.store import Store
 
 
 class Traffic(TypedDict):
@@ -81,18 +78,6 @@ def traffic(every: Collection[Series]) -> Traffic:
         "queue_seconds": sum(each.phases.queue for each in every) / 1e9,
         "latency_buckets": list(map(sum, zip(*(each.buckets for each in every), strict=True))),
     }
-
-
-def caches(store: Store) -> list[tuple[str, CacheStats, Collection[int]]]:
-    """Each one's name, its counters, and the sizes of its unused entries."""
-    in_use, found = store.registrar.registry.entry_counts(), []
-    for name in store.caches.names():
-        # Deleted meanwhile, or damaged: the others still count.
-        with suppress(NotFound, InvalidState), store.caches.using(name) as cache:
-            stats = cache.stats()
-            unused = cache.unused() if stats.entries != in_use.get(name, 0) else {}
-            found.append((name, stats, unused.values()))
-    return list(found)
 
 
 def _access(service: InferenceService, request: RequestContext) -> Access:

@@ -28,7 +28,7 @@ from packwell.server.logs import event
 from packwell.server.monitoring.recorder import MetricsRecorder
 from packwell.server.process.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.server.settings import MIB, Settings
-from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.store import MemoryBudget
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks ten times a second.
 # glibc's mallopt parameters, by their numbers in malloc.h.

@@ -16,7 +16,7 @@ from packwell.store.configuration.model_config import (
 )
 from packwell.wire.documents import brief
 
-FILE = "config.pbtxt"
+CONFIG_FILE = "config.pbtxt"
 
 MOST_FILE_BYTES = 1 << 22
 """Of a label file, and of all that the warm-ups keep of their files."""

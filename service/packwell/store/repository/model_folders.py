@@ -55,7 +55,7 @@ class ModelFolder:
     def config(self) -> TritonConfig | None:
         if not self.has_config:
             return None
-        content = self.read(triton_config.FILE, config_parsing.MOST_BYTES + 1)
+        content = self.read(triton_config.CONFIG_FILE, config_parsing.MOST_BYTES + 1)
         return TritonConfig.from_text(content, from_folder=True)
 
     def read(self, name: str, nbytes: int) -> bytes:
@@ -72,7 +72,7 @@ class ModelFolder:
     @property
     def has_config(self) -> bool:
         # A link that leads nowhere is a configuration that cannot be read, not an absent one.
-        return os.path.lexists(self.path / triton_config.FILE)
+        return os.path.lexists(self.path / triton_config.CONFIG_FILE)
 
     @property
     def has_files(self) -> bool:
@@ -121,7 +121,7 @@ def scan(folder: Path, only: str | None) -> Iterator[ModelFolder]:
         yield ModelFolder(own_name, folder, is_mount=True)
 
 
-def outline(folder: Path) -> list[tuple[Path, int, int]]:
+def list_model_files(folder: Path) -> list[tuple[Path, int, int]]:
     """Return each model file's path, size and time, which change while a folder is filled."""
     with suppress(OSError):
         models = [model for model in find(folder, None) or () if model.has_files]

@@ -9,8 +9,15 @@ from pathlib import Path
 from packwell.errors import Error, InvalidParameter, InvalidState, Unavailable
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.triton_config import GivenConfig, TritonConfig
-from packwell.store.records import Registration, Scanned, Withheld, check_name, check_version
-from packwell.store.registrar import Destination, Registrar, StagedChange
+from packwell.store.records import (
+    Destination,
+    Registration,
+    Scanned,
+    Withheld,
+    check_name,
+    check_version,
+)
+from packwell.store.registrar import Registrar, StagedChange
 from packwell.store.registry import availability
 from packwell.store.registry.name_change import NameChange
 from packwell.store.repository import folder_files

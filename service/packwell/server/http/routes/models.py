@@ -23,8 +23,7 @@ from packwell.server.http.parameters import (
 )
 from packwell.server.http.request_schemas import PartsQuery
 from packwell.server.http.routing import CurrentRequest, Routes, Service
-from packwell.store import DEFAULT_CACHE, check_name
-from packwell.store.registrar import Destination
+from packwell.store import DEFAULT_CACHE, Destination, check_name
 
 routes = Routes("Models", example_name="net")
 
@@ -101,7 +100,7 @@ async def put_model(
         given = "ignore_modules" if ignore_modules else "a base"
         raise InvalidParameter(f"{given} is for an adapter, whose files come as a multipart form")
     else:
-        with service.store.upload() as file:
+        with service.store.uploads.temporary_file() as file:
             await uploads.receive_into(file, request)
             in_parts = media_type == onnx_parts.MEDIA_TYPE
             created, description = await service.put_model(

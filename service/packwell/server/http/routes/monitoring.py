@@ -49,7 +49,7 @@ async def server_overview(request: CurrentRequest) -> Overview:
     def read() -> Overview:
         caches: list[CacheInUse] = [
             {**schemas.cache(name, stats), "unused_entries": len(sizes), "unused_bytes": sum(sizes)}
-            for name, stats, sizes in overview.caches(request.service.store)
+            for name, stats, sizes in request.service.store.caches.all_stats_with_unused()
         ]
         return {**overview.totals(request.service, request), "caches": caches}
 

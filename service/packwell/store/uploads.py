@@ -1,0 +1,35 @@
+"""What a client asks of the store before it sends a model."""
+
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from packwell.cache.disk import reporting_full_disk
+from packwell.store.records import Destination
+from packwell.store.registrar import Registrar
+
+
+class Uploads:
+    """Prepares for `Store.put_model` and `Store.put_parts`. Nothing here changes the store."""
+
+    def __init__(self, registrar: Registrar) -> None:
+        self._registrar = registrar
+
+    def check_destination(self, to: Destination) -> None:
+        """Raise what a put would raise for its cache or its name, so that nothing need be sent."""
+        with self._registrar.caches.using(to.cache):
+            self._registrar.place(to, "model")
+
+    def missing_parts(self, digests: Collection[str]) -> list[str]:
+        """Return those of a file's parts that the store lacks, each once."""
+        blobs = self._registrar.blobs
+        return [digest for digest in dict.fromkeys(digests) if not blobs.has(digest)]
+
+    @contextmanager
+    def temporary_file(self) -> Iterator[IO[bytes]]:
+        """Yield a file on the store's disk, for an upload that is still arriving."""
+        directory = self._registrar.directory
+        directory.check_writable()
+        with reporting_full_disk(), tempfile.TemporaryFile(dir=directory.path) as file:
+            yield file
