@@ -60,7 +60,7 @@ def parse_json(text: object) -> Any:
 
 
 def _new_message() -> Any:
-    from tritonclient.grpc.model_config_pb2 import ModelConfig  # Late: it imports gRPC.
+    from packwell.wire.triton.model_config import ModelConfig
 
     return ModelConfig()
 
