@@ -96,8 +96,8 @@ def attention_step(
         value_step=v.strides[-1],
         result_pitch=result.strides[-2],
         result_step=result.strides[-1],
-        listed_queries=batch[0] * queries * is_listed,
-        listed_keys=batch[0] * keys * bool(modifier.masks),
+        listed_queries=batch[0] * queries if is_listed else 0,
+        listed_keys=batch[0] * keys if modifier.masks else 0,
         surveyed=surveyed_queries(modifier) if modifier.masks else 0,
         numbers=modifier.numbers,
         mask_strides=modifier.strides,
@@ -261,11 +261,12 @@ class _Block:
                 ):
                     place.store(line)
             with by_elements, code.loop(vectors * lanes) as column, code.loop(depth) as n:
-                ends = (
-                    tensor + (self.query_rows[column] * pitch + n * step),
-                    staged + (n * self.pitch + column),
-                )
-                ends[reads].store(ends[not reads].load())
+                in_tensor = tensor + (self.query_rows[column] * pitch + n * step)
+                in_scratch = staged + (n * self.pitch + column)
+                if reads:
+                    in_scratch.store(in_tensor.load())
+                else:
+                    in_tensor.store(in_scratch.load())
 
     def attend(self, width: int) -> None:
         """Go through the keys, a tile at a time, for a block of `width` vectors."""

@@ -13,15 +13,15 @@ from typing import Any, Concatenate, ParamSpec
 
 import llvmlite.binding as llvm
 from blake3 import blake3
-from numba.core.compiler_lock import global_compiler_lock
 
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.code_cache import read_code, write_code
+from packwell_kernels.codegen.numba_internals import global_compiler_lock
 from packwell_kernels.targets import HOST_ARCHITECTURE, Target
 
 Specification = ParamSpec("Specification")
 
-TASK_ARITY = 4  # job, operands, index, scratch: see program.py
+TASK_ARITY = 4  # job, operands, index, scratch: see runtime/program.py
 
 # One lock serves numba and our own use of LLVM. A fork waits for it, to copy LLVM at rest.
 os.register_at_fork(

@@ -3,30 +3,26 @@
 They give raw memory, atomics and calls by address. Compiled functions take only integers.
 """
 
-import pickle
-import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, Protocol, TypeVar, cast
 
-import numba
-from blake3 import blake3
 from llvmlite import ir
-from numba.core import cgutils, serialize, types
-from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
-from numba.core.compiler_lock import global_compiler_lock
+from numba import types
 from numba.extending import intrinsic
 
-from packwell_kernels.codegen.code_cache import read_code, write_code
+from packwell_kernels.codegen.numba_internals import (
+    cgutils,
+    compile_c_function,
+    global_compiler_lock,
+    jit_entry,
+    jit_helper,
+)
 from packwell_kernels.targets import HOST_ARCHITECTURE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Record = TypeVar("Record")
 
-# Without numba's runtime nothing allocates or counts references, and nothing raises.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)
 
@@ -35,13 +31,12 @@ _compilers: list[Callable[[], object]] = []
 
 def native_helper(function: Function) -> Function:
     """Compile `function` for calls from other native functions only."""
-    return cast(Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+    return cast(Function, jit_helper(function))
 
 
 def native_entry(function: Function) -> Function:
     """Compile `function` for calls from Python, which release the GIL."""
-    dispatcher = numba.njit(**_OPTIONS, nogil=True)(function)
-    dispatcher._cache = _CheckedCache(function)
+    dispatcher = jit_entry(function)
     _compilers.append(lambda: compiled(dispatcher))
     return cast(Function, dispatcher)
 
@@ -60,7 +55,7 @@ def compile_all() -> None:
 
 
 class NativeTask:
-    """A task (see program.py) written in Python for numba."""
+    """A task (see runtime/program.py) written in Python for numba."""
 
     def __init__(self, function: Callable[[int, int, int, int], None]) -> None:
         self._function = function
@@ -69,37 +64,11 @@ class NativeTask:
 
     @property
     def address(self) -> int:
-        with global_compiler_lock if self._compiled is None else nullcontext():
-            if self._compiled is None:
-                options = {**_OPTIONS, "no_cfunc_wrapper": False}
-                task = CFunc(self._function, ((types.int64,) * 4, types.void), {}, options)
-                task._cache = _CheckedCache(self._function)
-                task.compile()
-                self._compiled = task
+        if self._compiled is None:
+            with global_compiler_lock:
+                if self._compiled is None:
+                    self._compiled = compile_c_function(self._function, arity=4)
         return int(self._compiled.address)
-
-
-class _CheckedCache:
-    """Keeps a function in our code cache. numba's own would load a damaged file, and crash."""
-
-    cache_path = None
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        code = read_code(self._name(signature, context))
-        return code and CompileResult._rebuild(context, *pickle.loads(code))
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        write_code(self._name(signature, result.target_context), serialize.dumps(result._reduce()))
-
-    def _name(self, signature: Any, context: Any) -> str:
-        arguments = [str(each) for each in getattr(signature, "args", signature)]
-        tools = numba.__version__, sys.implementation.cache_tag, context.codegen().magic_tuple()
-        identity = repr((self._function.__module__, arguments, tools))
-        return f"{self._function.__name__.strip('_')}_{blake3(identity.encode()).hexdigest(12)}"
 
 
 def _primitive(emit: Callable[..., Any]) -> Callable[..., int]:

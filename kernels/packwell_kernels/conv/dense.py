@@ -81,8 +81,8 @@ class Dense(Method):
             ]
             pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
             self.name = "gemm" if pointwise else "igemm"
-            narrow = "n" * any(each.is_narrow for each in products)
-            spread = "s" * (filter_.operands(target).column_lanes > 1)
+            narrow = "n" if any(each.is_narrow for each in products) else ""
+            spread = "s" if filter_.operands(target).column_lanes > 1 else ""
             self.layout = f"gemm1{narrow}{spread}-{target.base.name}"
         *self._offsets, self.nbytes = 0, *accumulate(each.nbytes for each in self._products)
         # Phases that take turns read and write a band while it is in the cache, with their weights.
@@ -91,7 +91,8 @@ class Dense(Method):
         self._interleaves = (
             len(subconvolutions) > 1 and not has_gaps and self.nbytes <= _INTERLEAVED_BYTES
         )
-        self.tasks = (self._products[0].task, *[run_shares] * self._interleaves)
+        task = self._products[0].task
+        self.tasks = (task, run_shares) if self._interleaves else (task,)
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         for product, offset in zip(self._products, self._offsets, strict=True):

@@ -67,7 +67,7 @@ class _WeightedSum:
         pitch, made = channels * tables.multiplier, self.epilogue.result.stored
         constants = self.epilogue.load_constants(first, pitch, lanes, strip.code.arguments[1])
         result = strip.code.operand(1, made)
-        residual = strip.code.operand(1 + self.epilogue.has_residual, made)
+        residual = strip.code.operand(2 if self.epilogue.has_residual else 1, made)
         for output, total in enumerate(sums):
             pixel = strip.result_offset(output)
             if self.multiplies:

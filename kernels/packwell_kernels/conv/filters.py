@@ -97,7 +97,8 @@ class Filter:
         reached = sum(y.width for y in rows) * sum(x.width for x in columns)
         has_gaps = reached < self.windows[0].stride * self.windows[1].stride
         # Outputs that no tap reaches get the bias alone, from a first pass over all of them.
-        return [(_NO_TAPS, _NO_TAPS)] * has_gaps + list(product(rows, columns))
+        first_pass = [(_NO_TAPS, _NO_TAPS)] if has_gaps else []
+        return first_pass + list(product(rows, columns))
 
     def position_range(self, phases: Phases, padding: int, outputs: int) -> PositionRange:
         """The positions at which `phases` contribute to an output of this size and padding."""

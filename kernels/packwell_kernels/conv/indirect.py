@@ -74,7 +74,9 @@ class IndirectGemm:
             kernels += [*panels.kernels(epilogue, stores, widened=True), self._widen]
         if epilogue.has_low_rank:
             kernels += low_rank.kernels(self._target)
-        return kernels + [amx.gather_rows(self._target)] * panels.on_amx
+        if panels.on_amx:
+            kernels.append(amx.gather_rows(self._target))
+        return kernels
 
     @property
     def _widen(self) -> Kernel:
@@ -138,7 +140,7 @@ class IndirectGemm:
             positions * source.pixel_stride if shrinks else _block_outputs(blocks, result, y, x)
         )
         # With few weights, it is the larger of the input and the output that waits for memory.
-        prefetched = elements * epilogue.result.size * (self.nbytes <= _RESIDENT_BYTES)
+        prefetched = elements * epilogue.result.size if self.nbytes <= _RESIDENT_BYTES else 0
         workspace = round_up(
             amx.workspace_bytes(positions, self._depth) if gathers else self.panels.widened_bytes
         )

@@ -85,9 +85,8 @@ class _Sum:
         constants = self.epilogue.load_constants(first, tables.outputs, lanes, code.arguments[1])
         for output, total in enumerate(sums):
             place = strip.result_offset(output) + channel
-            residual = partial(
-                (code.operand(1 + self.epilogue.has_residual, stored) + place).load, lanes
-            )
+            residuals = code.operand(2 if self.epilogue.has_residual else 1, stored)
+            residual = partial((residuals + place).load, lanes)
             code.operand(1, stored)[place] = self.epilogue.apply(
                 total + bias.load(lanes), constants, residual
             )

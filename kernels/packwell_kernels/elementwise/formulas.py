@@ -45,8 +45,8 @@ def split_operands(
 
 def in_order(dtypes: Sequence[object], tensors: Iterable[T], numbers: Iterable[T]) -> list[T]:
     """Undo `split_operands`."""
-    remaining = iter(tensors), iter(numbers)
-    return [next(remaining[dtype is None]) for dtype in dtypes]
+    tensors, numbers = iter(tensors), iter(numbers)
+    return [next(numbers if dtype is None else tensors) for dtype in dtypes]
 
 
 def computed_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:

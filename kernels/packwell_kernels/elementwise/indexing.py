@@ -82,8 +82,12 @@ def _index(code: FunctionBuilder, bits: np.dtype[Any], index: np.dtype[Any], put
                 with code.either((given >= lowest) & (given < size)) as (inside, outside):
                     with inside, code.vectors(run, lanes) as n:
                         position = (given < 0).select(given + size, given)
-                        places = indexed + (own + position * stride + n), values + (other + n)
-                        places[not puts].store(places[puts].load(lanes))
+                        element = indexed + (own + position * stride + n)
+                        value = values + (other + n)
+                        if puts:
+                            element.store(value.load(lanes))
+                        else:
+                            value.store(element.load(lanes))
                     with outside:
                         report(code, status, check, given, size)
 

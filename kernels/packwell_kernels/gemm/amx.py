@@ -70,7 +70,7 @@ def multiply_tiles(
     job, width = code.record(GemmArguments[Value], code.arguments[0]), variant.vectors * _SIDE
     steps = job.end_tap * job.steps
     pitch, sums = _pitch(steps), code.stack(I32, _ROWS * width, CACHE_LINE)
-    weights = job.panel.pointer(I32) + width * (1 + operands.offset_weights)
+    weights = job.panel.pointer(I32) + width * operands.header_rows
     _configure(code, chunk := steps.minimum(_SIDE))
     products = (job.row_count + (_ROWS - 1)) // _ROWS * ((steps + (_SIDE - 1)) // _SIDE)
     lines = job.prefetch_bytes // (products * ((variant.vectors + 1) // 2) * CACHE_LINE) + 1

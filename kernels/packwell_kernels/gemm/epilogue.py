@@ -126,7 +126,7 @@ class Epilogue:
         """
         names = [name for name, count in self.stages for _ in range(count)]
         rows = [(first + pitch * row).load(lanes) for row in range(len(names))]
-        given = operands.pointer(I64) + (2 + self.has_residual)
+        given = operands.pointer(I64) + (3 if self.has_residual else 2)
         for row, name in enumerate(names):
             if name == INPUT_ZERO_POINT:
                 rows[row] = rows[row].view(I32) * self.dtype.load(

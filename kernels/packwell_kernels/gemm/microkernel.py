@@ -88,8 +88,8 @@ ROW_BYTES, SEGMENT_BYTES = 8 * len(Row._fields), 8 * len(Segment._fields)
 
 def tile_rows(target: Target, operands: Operands, vectors: int) -> int:
     """The most rows whose sums fit in registers beside the weights and one input."""
-    products = operands.dot is not None and not operands.dot.accumulates
-    columns = vectors + operands.sums_inputs
+    products = 1 if operands.dot and not operands.dot.accumulates else 0
+    columns = vectors + 1 if operands.sums_inputs else vectors
     return min(MOST_ROWS, (target.registers - columns - 1 - products) // columns)
 
 
@@ -138,7 +138,8 @@ class RegisterTile:
         self.width = variant.vectors * self.lanes
         self.header = self.job.panel.pointer(operands.dtype.computed)
         starts = [(self.header + column).load(self.lanes) for column in self._columns]
-        starts += [starts[0].like(0)] * operands.sums_inputs
+        if operands.sums_inputs:
+            starts.append(starts[0].like(0))
         if operands.column_lanes > 1:
             starts = [starts[0].like(0)]  # The biases are in other lanes, until `store`.
         self.sums = [[Variable(start) for start in starts] for _ in range(height)]
@@ -184,7 +185,7 @@ class RegisterTile:
         """Emit the loop over taps and depth. `sums_for` gives the sums of each unrolled step."""
         code, job, dtype = self.code, self.job, self.operands.dtype
         rows = [(job.source + self._row(job, i).source).pointer(I8) for i in range(self.height)]
-        first_weights = self.header + self.width * (1 + self.operands.offset_weights)
+        first_weights = self.header + self.width * self.operands.header_rows
         step_bytes = self.width * self.operands.depth * dtype.size
         consumed, size = Variable(code.index(0)), 4 * self.operands.column_lanes
 
@@ -220,7 +221,8 @@ class RegisterTile:
             if operands.subtracts_offsets:
                 vector -= self._zero_points(column).view(I16)
             weights.append(vector)
-        weights += [weights[0].like(1)] * operands.sums_inputs
+        if operands.sums_inputs:
+            weights.append(weights[0].like(1))
         for pointer, sums in zip(inputs, rows, strict=True):
             spread = operands.load_inputs(pointer, self.lanes)
             for total, vector in zip(sums, weights, strict=True):

@@ -36,6 +36,11 @@ class Operands:
         """Whether weights keep their zero point, and the sum of the inputs corrects for it."""
         return self.offset_weights and self.staged.bits == 8
 
+    @property
+    def header_rows(self) -> int:
+        """The rows before a panel's weights: the biases, and then any zero points."""
+        return 2 if self.offset_weights else 1
+
     def input_shift(self, zero_point: int) -> int:
         """What staging adds to each input, to bring it into the range of `staged`."""
         if self.staged.bits != 8:

@@ -40,9 +40,8 @@ class Panels:
         )
         self.widths = [vectors * target.lanes for vectors in self.vectors]
         self.first_columns = [0, *accumulate(self.widths)]
-        self._header_rows = 1 + operands.offset_weights
         depth_bytes = runs * self.steps * operands.depth * operands.dtype.size
-        column_bytes = 4 * self._header_rows + depth_bytes
+        column_bytes = 4 * operands.header_rows + depth_bytes
         self.offsets = [0, *accumulate(round_up(width * column_bytes) for width in self.widths)]
         self.group_bytes = self.offsets[-1]
         self.nbytes = groups * self.group_bytes
@@ -109,9 +108,12 @@ class Panels:
         header = np.stack([bias.view(np.uint32), zero_points.astype(np.uint32)], axis=1)
         by_group = packed.reshape(self.groups, -1)
         for first, width, start in zip(self.first_columns, self.widths, self.offsets, strict=False):
-            columns, body = order[first : first + width], start + 4 * self._header_rows * width
+            columns, body = (
+                order[first : first + width],
+                start + 4 * self.operands.header_rows * width,
+            )
             head = by_group[:, start:body].view(np.uint32)
-            head[:] = header[:, : self._header_rows, columns].reshape(head.shape)
+            head[:] = header[:, : self.operands.header_rows, columns].reshape(head.shape)
             _interleave(address_of(record), address_of(columns), width, address_of(packed) + body)
 
 

@@ -74,8 +74,9 @@ def row_map_step(
     work = prod(result.shape) // target.lanes * (len(formula) + 4 * len(tensors) + 12)
     nest = LoopNest.over(list(axes)[::-1], work, threads)
     tables = tuple((each.table, each.indices.dtype) for each in lookups)
+    listed_rows = prod(outer) if is_listed else 0
     with np.errstate(over="ignore"):
-        job: list[Field] = [*nest, length, prod(outer) * is_listed, np.array(numbers, np.float32)]
+        job: list[Field] = [*nest, length, listed_rows, np.array(numbers, np.float32)]
     job += [tensor.strides[-1] for tensor in tensors[:-1]]
     job += [word for each in lookups for word in each.axis]
     kernel = _row_map(target, tuple(map(tuple, formula)), dtypes, tables)

@@ -28,7 +28,7 @@ class Tiles(NamedTuple, Generic[Word]):
     image: Word
     row_bytes: Word
     pixel_bytes: Word
-    verdicts: Word  # a word for each tile: see `winograd_outliers`
+    verdicts: Word  # a word for each tile: see outliers.py
 
 
 class OutputArguments(NamedTuple, Generic[Word]):
