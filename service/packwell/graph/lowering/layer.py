@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell.graph.lowering.windows import DATATYPE_OF
+from packwell.graph.lowering.image_layout import DATATYPE_OF
 from packwell.graph.operations.layers import LayerLowRank
 from packwell.graph.operations.windows import Windows
 from packwell.operators import Quantization, Source

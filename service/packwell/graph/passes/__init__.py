@@ -12,7 +12,7 @@ from packwell.graph.passes.constant_folding import (
 )
 from packwell.graph.passes.elementwise_fusion import fuse_elementwise
 from packwell.graph.passes.layer_fusion import fuse_layers
-from packwell.graph.passes.padding import delay_layers, guard_masked_sums
+from packwell.graph.passes.masked_tokens import delay_layers, guard_masked_sums
 from packwell.graph.passes.quantization import decompose_quantization, skip_requantization
 from packwell.graph.passes.rank_inference import infer_ranks
 from packwell.graph.passes.row_fusion import fuse_lookups, make_row_maps

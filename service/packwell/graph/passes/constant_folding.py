@@ -8,8 +8,8 @@ import numpy as np
 from packwell.errors import Error
 from packwell.graph.ir import FLOAT32, Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
+from packwell.graph.lowering.dispatch import folds, lower
 from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
-from packwell.graph.lowering.ops.table import folds, lower
 from packwell.graph.lowering.views import View
 from packwell.graph.magnitudes import is_moderate
 from packwell.operators.parameters import error_context

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.ir import FLOAT32, Graph, Node, Value
-from packwell.graph.lowering.ops.table import lacks_kernel
+from packwell.graph.lowering.dispatch import lacks_kernel
 from packwell.graph.operations.formulas import flattened
 from packwell_kernels.runtime.program import MAX_OPERANDS
 

@@ -5,8 +5,8 @@ from enum import IntEnum
 from math import prod
 
 from packwell.graph.ir import Graph, Node, Port, Value
-from packwell.graph.lowering.ops.table import OPERATIONS, folds, lacks_kernel, planned_inputs
-from packwell.graph.plan.shape_folder import MOST_SYMBOLS, has_symbolic_form
+from packwell.graph.lowering.dispatch import OPERATIONS, folds, lacks_kernel, planned_inputs
+from packwell.graph.plan.shape_folding import MOST_SYMBOLS, has_symbolic_form
 
 # Their output has at least as many elements as each input that it is made of.
 _NEVER_SHRINK = ("Concat", "Flatten", "Map", "Reshape", "Squeeze", "Unsqueeze")

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.actions import Action
 from packwell.graph.lowering.builder import IndexCheck
+from packwell.graph.lowering.dispatch import folds, lower
 from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
 from packwell.graph.lowering.ops.movement import places_in
+from packwell.graph.lowering.ops.scan import native_scan
 from packwell.graph.lowering.ops.shapes import scalar
-from packwell.graph.lowering.ops.table import folds, lower
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.scan import native_scan
 from packwell.graph.lowering.views import View
 from packwell.graph.plan.row_skipping import skip_rows
-from packwell.graph.plan.shape_folder import fold_symbols
+from packwell.graph.plan.shape_folding import fold_symbols
 from packwell.operators.budget import Budget, Meter
 from packwell.operators.parameters import error_context
 from packwell_kernels.runtime.symbols import holds

@@ -9,7 +9,7 @@ import numpy as np
 from packwell.errors import TooLarge
 from packwell.graph.ir import Graph, Port
 from packwell.graph.lowering import overheads
-from packwell.graph.lowering.ops.table import planning_values
+from packwell.graph.lowering.dispatch import planning_values
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import MOST_SIZES, View
 from packwell.graph.plan.execution_plan import Cost, Plan, Variant

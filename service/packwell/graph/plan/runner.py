@@ -9,11 +9,11 @@ import numpy as np
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering import overheads
 from packwell.graph.plan.control_flow import CONTROL_FLOW, Body
+from packwell.graph.plan.data_dependent import SELECTIONS
 from packwell.graph.plan.partition import stages
 from packwell.graph.plan.region import Region
-from packwell.graph.plan.regions_of_interest import REGIONS_OF_INTEREST
+from packwell.graph.plan.roi_align import REGIONS_OF_INTEREST
 from packwell.graph.plan.run_state import RunState
-from packwell.graph.plan.selection import SELECTIONS
 from packwell.graph.plan.sequences import SEQUENCES, TensorSequence
 from packwell.operators.parameters import error_context
 from packwell_kernels.targets import Target

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from packwell.graph.lowering.numpy.numpy_builder import BLOCK, NumpyBuilder
+from packwell.graph.lowering.numpy.primitives import BLOCK, NumpyBuilder
 from packwell.graph.lowering.views import Shape, View
 from packwell_kernels.elementwise import Positions
 from packwell_kernels.runtime.program import Table

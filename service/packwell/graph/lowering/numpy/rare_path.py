@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from packwell.graph.lowering.numpy.numpy_builder import NumpyBuilder
+from packwell.graph.lowering.numpy.primitives import NumpyBuilder
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View
 from packwell_kernels.elementwise import Positions

@@ -9,11 +9,11 @@ import numpy as np
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.graph.ir import INT32, INT64
 from packwell.graph.lowering.builder import Builder, IndexCheck
+from packwell.graph.lowering.image_layout import DATATYPE_OF, as_pixels, image, new_pixels
 from packwell.graph.lowering.ops.arithmetic import along, float_indices, position_of
 from packwell.graph.lowering.ops.images.unfolding import batch_as_depth, depth_as_batch, unfolded
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View
-from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
 from packwell.graph.operations.windows import Windows
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.geometry import Window

@@ -10,10 +10,10 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import BOOL
 from packwell.graph.lowering.builder import Builder, working_type
+from packwell.graph.lowering.image_layout import DATATYPE_OF, as_pixels, image, new_pixels
 from packwell.graph.lowering.ops.arithmetic import along
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View, checked_axes, resized
-from packwell.graph.lowering.windows import DATATYPE_OF, as_pixels, image, new_pixels
 from packwell.graph.operations.resampling import (
     COORDINATES,
     POLICIES,

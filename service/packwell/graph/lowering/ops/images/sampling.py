@@ -10,8 +10,8 @@ import numpy as np
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import INT64
 from packwell.graph.lowering.builder import Builder, IndexCheck, working_type
+from packwell.graph.lowering.image_layout import as_pixels
 from packwell.graph.lowering.views import View, channels_last, resized
-from packwell.graph.lowering.windows import as_pixels
 from packwell.graph.operations.windows import Windows
 from packwell_kernels.runtime.program import Table
 from packwell_kernels.runtime.symbols import maximum, to_float

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.lowering.builder import Builder, IndexCheck
-from packwell.graph.lowering.numpy.array_functions import ARRAY_FUNCTIONS, divide, exact_type
 from packwell.graph.lowering.views import View
+from packwell.graph.operations.array_functions import ARRAY_FUNCTIONS, divide, exact_type
 from packwell_kernels.elementwise import Formula, evaluate
 
 BLOCK = 1 << 15  # elements computed at once, which bounds a formula's temporaries

@@ -11,18 +11,18 @@ from packwell.cache.sessions import UNCACHED
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import FLOAT32
 from packwell.graph.lowering.builder import Builder
-from packwell.graph.lowering.ops.arithmetic import along, narrowed, widened
-from packwell.graph.lowering.ops.images.unfolding import unfolded
-from packwell.graph.lowering.ops.products import centred, matrix_product, without_wrapping
-from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.views import Buffer, View
-from packwell.graph.lowering.windows import (
+from packwell.graph.lowering.image_layout import (
     DATATYPE_OF,
     as_pixels,
     check_channels,
     image,
     new_pixels,
 )
+from packwell.graph.lowering.ops.arithmetic import along, narrowed, widened
+from packwell.graph.lowering.ops.images.unfolding import unfolded
+from packwell.graph.lowering.ops.products import centred, matrix_product, without_wrapping
+from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.operations.windows import Windows, check_groups, grouped, window_of
 from packwell.operators import PackedFilter
 from packwell.operators.windows import OutputAxis, leading_padding

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.ir import FLOAT32, Node
-from packwell.graph.lowering.numpy.array_functions import exact_type
+from packwell.graph.lowering.dispatch import lower
 from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
-from packwell.graph.lowering.ops.table import lower
 from packwell.graph.lowering.views import View
+from packwell.graph.operations.array_functions import exact_type
 from packwell_kernels.elementwise import Formula, evaluate
 from packwell_kernels.runtime.symbols import (
     Op,

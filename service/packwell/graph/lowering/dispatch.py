@@ -11,7 +11,6 @@ from typing import Any
 
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.builder import Builder
-from packwell.graph.lowering.numpy.array_functions import EXACT_FUNCTIONS
 from packwell.graph.lowering.numpy.rare_path import RarePath
 from packwell.graph.lowering.ops import (
     arithmetic,
@@ -25,10 +24,11 @@ from packwell.graph.lowering.ops import (
     row_map,
     shapes,
 )
-from packwell.graph.lowering.ops.images import filters, pooling, resize, runtime_filters, sampling
+from packwell.graph.lowering.ops.images import convolution, layers, pooling, resize, sampling
 from packwell.graph.lowering.ops.rare import cumulative, matrices, random, signal
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View
+from packwell.graph.operations.array_functions import EXACT_FUNCTIONS
 from packwell.operators.parameters import error_context
 from packwell_kernels.elementwise import VECTOR_FUNCTIONS
 
@@ -80,9 +80,9 @@ OPERATIONS = {
     "BitCast": Operation(movement.bit_cast),
     "Col2Im": _rare(matrices.columns_to_image, planned=[1, 2]),
     "Concat": Operation(movement.concat),
-    "Conv": _convolution(partial(runtime_filters.convolution, transposed=False)),
-    "ConvInteger": Operation(runtime_filters.integer_convolution, folds=False),
-    "ConvTranspose": _convolution(partial(runtime_filters.convolution, transposed=True)),
+    "Conv": _convolution(partial(convolution.convolution, transposed=False)),
+    "ConvInteger": Operation(convolution.integer_convolution, folds=False),
+    "ConvTranspose": _convolution(partial(convolution.convolution, transposed=True)),
     "DFT": _rare(signal.dft, planned=[1, 2]),
     "DeformableTaps": Operation(sampling.deformable_taps, types=_FLOATS, folds=False),
     "DepthToSpace": Operation(movement.depth_to_space),
@@ -101,7 +101,7 @@ OPERATIONS = {
     "GroupNormalization": Operation(normalization.group_normalization, types=_FLOATS),
     "InstanceNormalization": Operation(normalization.instance_normalization, types=_FLOATS),
     "KeyMask": Operation(heads.key_mask, folds=False),
-    "Layer": Operation(filters.cached_layer, folds=False),
+    "Layer": Operation(layers.cached_layer, folds=False),
     "LayerNormalization": Operation(normalization.layer_normalization, types=_FLOATS),
     "Map": Operation(arithmetic.map_),
     "MatMul": Operation(products.matrix_product, types=_PRODUCTS, folds=False),

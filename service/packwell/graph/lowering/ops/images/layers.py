@@ -8,11 +8,11 @@ from typing import Any
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import FLOAT32, Weight
 from packwell.graph.lowering.actions import Access, NativeAction
+from packwell.graph.lowering.image_layout import as_pixels, check_channels, image, new_pixels
 from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer
 from packwell.graph.lowering.ops.images.unfolding import batch_as_depth, depth_as_batch, unfolded
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View, broadcast_shape, channels_last
-from packwell.graph.lowering.windows import as_pixels, check_channels, image, new_pixels
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.gemm.low_rank import LowRank
 from packwell_kernels.geometry import Window
