@@ -1,7 +1,7 @@
 """Tells which constants of a graph each model may have for itself."""
 
 from packwell.graph.ir import Graph, Value
-from packwell.graph.lowering.dispatch import planned_inputs
+from packwell.graph.operations.properties import planned_inputs
 
 
 def planned_values(graph: Graph) -> set[Value]:

@@ -7,17 +7,15 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.ir import FLOAT32, INT64
-from packwell.graph.lowering.views import View
 from packwell_kernels.elementwise import Formula
 
 
-def exact_type(formula: Formula, operands: Sequence[View], result: np.dtype) -> np.dtype:
-    """The type that a formula folds in."""
-    dtypes = [*(tensor.dtype for tensor in operands), result]
-    if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
-        is_whole_power = formula[-1][0] == "pow" and result.kind != "f"
-        return np.result_type(np.float64 if is_whole_power else FLOAT32, *floats)
-    return np.dtype(np.uint64) if any(x.dtype == np.uint64 for x in operands) else INT64
+def exact_type(formula: Formula, operands: Sequence[np.dtype], result: np.dtype) -> np.dtype:
+    """Return the type in which NumPy computes a formula, so that it holds each operand exactly."""
+    if floats := [dtype for dtype in (*operands, result) if dtype.kind == "f"]:
+        is_integer_power = formula[-1][0] == "pow" and result.kind != "f"
+        return np.result_type(np.float64 if is_integer_power else FLOAT32, *floats)
+    return np.dtype(np.uint64) if np.dtype(np.uint64) in operands else INT64
 
 
 def divide(x: np.ndarray, y: Any) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packwell.graph.ir import INT64, Graph, Node, Value
-from packwell.graph.lowering.dispatch import lacks_kernel
 from packwell.graph.operations.formulas import with_first
+from packwell.graph.operations.properties import lacks_kernel
 from packwell_kernels.attention.scores import MOST_MASKS
 
 _LONGEST_CHAIN = 16

@@ -1,18 +1,15 @@
 """The pass that computes what does not depend on the inputs, with the same bits on every CPU."""
 
 from contextlib import suppress
-from functools import cache
 
 import numpy as np
 
 from packwell.errors import Error
+from packwell.graph.evaluation import Evaluator
 from packwell.graph.ir import FLOAT32, Graph, Node, Value, pointwise
 from packwell.graph.load_meter import LoadMeter
-from packwell.graph.lowering.dispatch import folds, lower
-from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
-from packwell.graph.lowering.views import View
 from packwell.graph.magnitudes import is_moderate
-from packwell.operators.parameters import error_context
+from packwell.graph.operations.properties import is_foldable
 
 # Where a mean is so many deviations from 0, x * scale + shift would cancel too many bits.
 _FARTHEST_MEAN = 2.0**16
@@ -23,18 +20,15 @@ def fold_constants(graph: Graph, meter: LoadMeter, is_body: bool) -> dict[Value,
 
     A node that fails within a branch or a loop stays, so that only a run that reaches it fails.
     """
-    folder, views = ConstantFolder(meter), cache(lambda value: View.of(value.data))
+    evaluator = Evaluator(meter)
 
     def fold(node: Node) -> None:
-        made = lower(folder, node, [None if v is None else views(v) for v in node.inputs])
-        with error_context(node.label):
-            arrays = [folder.arranged(view).array() for view in made]
-        for value, array in zip(node.outputs, arrays, strict=True):
+        for value, array in zip(node.outputs, evaluator.evaluate(node), strict=True):
             value.data, value.rank = array, array.ndim
 
     origins, remaining = {}, []
     for node in graph.nodes:
-        if folds(node) and all(value.is_constant for value in node.operands):
+        if is_foldable(node) and all(value.is_constant for value in node.operands):
             if is_body:
                 # With the limits, so that a stored model's next import leaves the same nodes.
                 with suppress(Error), meter.enforcing_limits():

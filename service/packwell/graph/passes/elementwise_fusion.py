@@ -1,7 +1,7 @@
 """The pass that fuses neighbouring elementwise nodes into one formula, to cross memory once."""
 
 from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering.dispatch import lacks_kernel
+from packwell.graph.operations.properties import lacks_kernel
 
 _MOST_TERMS = 32
 _MOST_TENSORS = 7  # Their tiles stay in L1, and a step has operands to spare for its reductions.

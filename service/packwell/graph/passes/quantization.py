@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value
-from packwell.graph.lowering.ops.quantization import dequantization, quantization
 from packwell.graph.operations.formulas import flattened
+from packwell.graph.operations.quantization import dequantize_expression, quantize_expression
 
 # These choose among their input's elements, so they commute with quantization.
 _SELECTIONS = "DepthToSpace Flatten MaxPool Reshape Resize Slice Squeeze Transpose Unsqueeze"
@@ -60,7 +60,7 @@ def skip_requantization(graph: Graph) -> None:
 
 def decompose_quantization(graph: Graph) -> None:
     """Turn the nodes that have one scale into formulas, which fuse with their neighbours."""
-    expressions = {"Quantize": quantization, "Dequantize": dequantization}
+    expressions = {"Quantize": quantize_expression, "Dequantize": dequantize_expression}
     for node in graph.nodes:
         if node.op not in expressions:
             continue

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.ir import FLOAT32, Graph, Node, Value
-from packwell.graph.lowering.dispatch import lacks_kernel
 from packwell.graph.operations.formulas import flattened
+from packwell.graph.operations.properties import lacks_kernel
 from packwell_kernels.runtime.program import MAX_OPERANDS
 
 _FLOATS = ("float16", "float32")

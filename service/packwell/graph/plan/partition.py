@@ -5,7 +5,12 @@ from enum import IntEnum
 from math import prod
 
 from packwell.graph.ir import Graph, Node, Port, Value
-from packwell.graph.lowering.dispatch import OPERATIONS, folds, lacks_kernel, planned_inputs
+from packwell.graph.operations.properties import (
+    OPERATIONS,
+    is_foldable,
+    lacks_kernel,
+    planned_inputs,
+)
 from packwell.graph.plan.shape_folding import MOST_SYMBOLS, has_symbolic_form
 
 # Their output has at least as many elements as each input that it is made of.
@@ -143,7 +148,7 @@ def _needs_python(node: Node) -> bool:
 def _origin(node: Node, operands: list[_Origin]) -> _Origin:
     if node.op == "Shape":
         return _Origin.SHAPE
-    least = min(operands, default=_Origin.SHAPE) if folds(node) else _Origin.DATA
+    least = min(operands, default=_Origin.SHAPE) if is_foldable(node) else _Origin.DATA
     if least is _Origin.INPUT and node.op not in _NEVER_SHRINK:
         return _Origin.DATA
     has_fixed_size = all(value.data is not None for value in planned_inputs(node))

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.lowering.actions import Action
 from packwell.graph.lowering.builder import IndexCheck
-from packwell.graph.lowering.dispatch import folds, lower
+from packwell.graph.lowering.dispatch import lower
 from packwell.graph.lowering.numpy.constant_folder import ConstantFolder
 from packwell.graph.lowering.ops.movement import places_in
 from packwell.graph.lowering.ops.scan import native_scan
 from packwell.graph.lowering.ops.shapes import scalar
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import View
+from packwell.graph.operations.properties import is_foldable
 from packwell.graph.plan.row_skipping import skip_rows
 from packwell.graph.plan.shape_folding import fold_symbols
 from packwell.operators.budget import Budget, Meter
@@ -103,7 +104,7 @@ class _Lowering:
         views = self.views
         inputs = [None if value is None else views[value] for value in node.inputs]
         reads_values = node.op != "Shape"  # Folding that would put guards on them.
-        if reads_values and folds(node) and all(views[v].determined for v in node.operands):
+        if reads_values and is_foldable(node) and all(views[v].determined for v in node.operands):
             is_known = all(views[value].known for value in node.operands)
             if not is_known and (made := fold_symbols(self._folder, node, inputs)) is not None:
                 return made

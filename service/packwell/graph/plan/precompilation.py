@@ -15,10 +15,11 @@ from packwell.errors import Error
 from packwell.graph.ir import FLOAT32, Node, Value
 from packwell.graph.lowering.actions import NativeAction
 from packwell.graph.lowering.builder import MAX_RANK
-from packwell.graph.lowering.dispatch import lower, planned_inputs
+from packwell.graph.lowering.dispatch import lower
 from packwell.graph.lowering.ops.images.layers import add_residual
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import Shape, View
+from packwell.graph.operations.properties import planned_inputs
 from packwell.graph.operations.windows import Windows
 from packwell.operators.budget import Budget, Meter
 from packwell_kernels.elementwise import copy_kernel, gather_kernel

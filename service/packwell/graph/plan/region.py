@@ -9,9 +9,9 @@ import numpy as np
 from packwell.errors import TooLarge
 from packwell.graph.ir import Graph, Port
 from packwell.graph.lowering import overheads
-from packwell.graph.lowering.dispatch import planning_values
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import MOST_SIZES, View
+from packwell.graph.operations.properties import values_needed_to_plan
 from packwell.graph.plan.execution_plan import Cost, Plan, Variant
 from packwell.graph.plan.planner import Lowered, lower_graph
 from packwell.graph.plan.run_state import RunState
@@ -33,7 +33,7 @@ class Region:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self._target = graph, target
-        self.folded = planning_values(graph)
+        self.folded = values_needed_to_plan(graph)
         self._by_value = [port.value in self.folded for port in graph.inputs]
         self._variants: Variants[Variant] = Variants()
         self._last: tuple[Hashable, Plan] | None = None

@@ -97,7 +97,7 @@ def _map(formula: Formula, operands: Sequence[View], dtype: np.dtype) -> list[Vi
         return None
     if prod(shape) > MOST_SYMBOLS:
         return None
-    computed = exact_type(formula, operands, dtype)
+    computed = exact_type(formula, [view.dtype for view in operands], dtype)
     rounded = single if computed == FLOAT32 else to_float if computed.kind == "f" else _unchanged
 
     def rounding(function: Callable[..., Any]) -> Callable[..., Any]:

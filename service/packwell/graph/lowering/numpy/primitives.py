@@ -20,7 +20,8 @@ class NumpyBuilder(Builder):
 
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
         self.meter.charge_numpy(result.size * len(formula))
-        computed = exact_type(formula, [o for o in operands if isinstance(o, View)], result.dtype)
+        dtypes = [operand.dtype for operand in operands if isinstance(operand, View)]
+        computed = exact_type(formula, dtypes, result.dtype)
         tensors = [o if isinstance(o, View) else View.of(np.array(o)) for o in operands]
         self.call([*tensors, result], partial(_map, formula, computed))
 

@@ -17,16 +17,6 @@ from packwell_kernels.runtime.program import divide_up
 _UINT8 = np.dtype(np.uint8)
 
 
-def quantization(x: Any, scale: Any, zero_point: Any, dtype: np.dtype) -> list[Any]:
-    limits = np.iinfo(dtype)
-    shifted = ["add", ["round", ["div", x, scale]], zero_point]
-    return ["clamp", shifted, float(limits.min), float(limits.max)]
-
-
-def dequantization(x: Any, scale: Any, zero_point: Any, dtype: np.dtype) -> list[Any]:
-    return ["mul", ["sub", x, zero_point], scale]
-
-
 def convert(
     expression: Callable[..., list[Any]],
     b: Builder,

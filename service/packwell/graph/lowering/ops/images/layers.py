@@ -20,7 +20,7 @@ from packwell_kernels.runtime.program import Parameter, Step
 from packwell_kernels.runtime.symbols import is_static, maximum
 
 
-def cached_layer(
+def apply_layer(
     b: Recorder, x: View, residual: View | None = None, *parameters: View, layer: Layer
 ) -> View:
     """Lower a layer. `parameters` are its input's zero point and scale, if the run gives them.
