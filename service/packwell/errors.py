@@ -20,7 +20,7 @@ class UnsupportedParameter(Error):
 
 
 class InvalidState(Error):
-    """The request is sound, but the state of a cache or a store forbids it."""
+    """The request is valid, but the state of a cache or a store forbids it."""
 
     code = "invalid_state"
 
@@ -44,7 +44,7 @@ class NotFound(Error):
 
 
 class TooLarge(Error):
-    """A request is past a limit."""
+    """A request exceeds a limit."""
 
     code = "too_large"
 
@@ -62,7 +62,7 @@ class Overloaded(Error):
 
 
 class TimedOut(Error):
-    """A request's own `timeout` passed while it waited, and it did not run."""
+    """A request's `timeout` passed while it waited, so it did not run."""
 
     code = "timed_out"
 
@@ -74,7 +74,7 @@ class Cancelled(Error):
 
 
 class Unavailable(Error):
-    """The store's files are gone, or their disk has failed."""
+    """A store or a cache cannot be used: its files are gone, or their disk has failed."""
 
     code = "unavailable"
 

@@ -1,4 +1,4 @@
-"""Thread locks, for every layer, that a forked child finds unlocked."""
+"""Makes thread locks that a forked child finds unlocked."""
 
 import os
 import threading
@@ -8,7 +8,10 @@ _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 
 
 def fork_safe_lock() -> threading.Lock:
-    """A lock for state that is usable at any moment. Its holder does not survive a fork."""
+    """Return a lock that is released in a forked child, where its holder does not exist.
+
+    The state that it guards must be usable at any moment, since a fork may come amid a change.
+    """
     _locks.add(lock := threading.Lock())
     return lock
 

@@ -1,4 +1,4 @@
-"""Keeps recent plans, so that a shape is planned once. Each model has one, as has each worker."""
+"""A thread-safe cache that keeps the items that were used most recently."""
 
 import weakref
 from collections import OrderedDict
@@ -7,31 +7,40 @@ from typing import Generic, TypeVar
 
 from packwell.locks import fork_safe_lock
 
-Plan = TypeVar("Plan")
+Item = TypeVar("Item")
 
 
-class LruCache(Generic[Plan]):
-    """Keeps the `size` plans last used. It holds owners weakly, and their plans go with them."""
+class LruCache(Generic[Item]):
+    """Keeps the `size` items that were used last, each under an owner and a key.
+
+    Owners are held weakly, so an owner's items are collected with it.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._lock = fork_safe_lock()
-        self._plans: weakref.WeakKeyDictionary[object, dict[Hashable, Plan]]
-        self._plans = weakref.WeakKeyDictionary()
+        self._items: weakref.WeakKeyDictionary[object, dict[Hashable, Item]]
+        self._items = weakref.WeakKeyDictionary()
         self._recency: OrderedDict[tuple[weakref.ref[object], Hashable], None] = OrderedDict()
 
-    def get(self, owner: object, key: Hashable, build: Callable[[], Plan]) -> Plan:
+    def get(self, owner: object, key: Hashable, build: Callable[[], Item]) -> Item:
+        """Return the owner's item for `key`, and call `build` to make it if it is not kept.
+
+        `build` runs outside the lock, so two threads may both build one item. It must not return
+        None.
+        """
         with self._lock:
-            if (plan := self._plans.get(owner, {}).get(key)) is not None:
+            if (item := self._items.get(owner, {}).get(key)) is not None:
                 self._recency.move_to_end((weakref.ref(owner), key))
-                return plan
-        plan = build()
+                return item
+        item = build()
         with self._lock:
             self._recency[weakref.ref(owner), key] = None
-            self._plans.setdefault(owner, {})[key] = plan
+            self._items.setdefault(owner, {})[key] = item
             while len(self._recency) > self._size:
-                reference, old_key = oldest = next(iter(self._recency))
+                oldest = next(iter(self._recency))
+                reference, old_key = oldest
                 if (old_owner := reference()) is not None:
-                    self._plans.get(old_owner, {}).pop(old_key, None)
+                    self._items.get(old_owner, {}).pop(old_key, None)
                 del self._recency[oldest]
-        return plan
+        return item

@@ -1,4 +1,4 @@
-"""The weights cache, the service's lowest layer: packed weights, stored once by content.
+"""The weights cache, the service's lowest layer, which stores packed weights once by content.
 
 It takes a key and a packing callback, and knows no operator.
 """

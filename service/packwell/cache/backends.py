@@ -17,11 +17,11 @@ from packwell.locks import fork_safe_lock
 
 _CHECKSUM_BYTES = 32
 # Files with other names are somebody else's, and are never removed.
-_OWN_FILE = re.compile(r"partial|[0-9a-f]{64}\..+")
+_CACHE_FILE = re.compile(r"partial|[0-9a-f]{64}\..+")
 
 
 class Variant(NamedTuple):
-    """The weights of one key in one packed layout."""
+    """Names the weights of one key in one packed layout."""
 
     key: str
     layout: str
@@ -35,8 +35,13 @@ class UnusableEntry(Exception):
 
 
 class Backend(Protocol):
+    """Stores the packed bytes of each variant."""
+
     def lock_key(self, key: str) -> AbstractContextManager[object]:
-        """Lock all keys with these first two digits, across threads and processes, to pack once."""
+        """Lock the key's shard across threads and processes, so that weights are packed once.
+
+        A shard is all the keys that have the same first two digits.
+        """
 
     def load(self, variant: Variant, nbytes: int) -> np.ndarray:
         """Return the verified bytes, or raise UnusableEntry."""
@@ -47,13 +52,16 @@ class Backend(Protocol):
     def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
         """Store read-only bytes, and return the stored copy. The caller holds `lock_key`."""
 
-    def remove(self, variant: Variant) -> None: ...
+    def remove(self, variant: Variant) -> None:
+        """Remove a variant's bytes, if they are there."""
 
     def sweep(self, wanted: Callable[[Variant], bool]) -> None:
         """Remove what interrupted writes have left, and variants that are not `wanted`."""
 
 
 class MemoryBackend:
+    """Keeps each variant in this process's memory, for a cache without a path."""
+
     def __init__(self) -> None:
         self._arrays: dict[Variant, np.ndarray] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(fork_safe_lock)
@@ -68,7 +76,7 @@ class MemoryBackend:
         return data
 
     def verify(self, variant: Variant) -> None:
-        """Read-only pages cannot have changed."""
+        """Do nothing, since read-only pages cannot have changed."""
 
     def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
         self._arrays[variant] = data
@@ -78,20 +86,20 @@ class MemoryBackend:
         self._arrays.pop(variant, None)
 
     def sweep(self, wanted: Callable[[Variant], bool]) -> None:
-        """Nothing is ever half written."""
+        """Do nothing, since no write to memory is ever left half done."""
 
 
 class FileBackend:
     """Keeps each variant in a file: the packed bytes, then a BLAKE3 of its name and those bytes.
 
     Files are not synced: one that a power loss spoils fails its checksum and is packed again.
-    `base` is a read-only folder, tried first.
+    `base` is a read-only folder, which is searched before `folder`.
     """
 
     def __init__(self, folder: Path, base: Path | None = None) -> None:
         self._folder = folder
         self._roots = [base, folder] if base else [folder]
-        self._files = VerifiedFiles(_packed_bytes, _is_sound)
+        self._files = VerifiedFiles(_packed_bytes, _has_valid_checksum)
 
     @contextmanager
     def lock_key(self, key: str) -> Iterator[None]:
@@ -108,35 +116,37 @@ class FileBackend:
         return data
 
     def verify(self, variant: Variant) -> None:
-        self._find(variant, VerifiedFiles(_packed_bytes, _is_sound))
+        self._find(variant, VerifiedFiles(_packed_bytes, _has_valid_checksum))
 
     def save(self, variant: Variant, data: np.ndarray) -> np.ndarray:
-        path = self._folder / _name(variant)
+        path = self._folder / _relative_path(variant)
         unfinished = path.with_name("partial")
         try:
             with reporting_full_disk(), unfinished.open("w+b") as file:
                 file.write(data.data)
-                file.write(_checksum(_name(variant), data))
+                file.write(_checksum(_relative_path(variant), data))
                 file.flush()
                 unfinished.replace(path)
-                mapped = self._files.map_written(_name(variant), file.fileno())
+                mapped = self._files.map_written(_relative_path(variant), file.fileno())
         finally:
             unfinished.unlink(missing_ok=True)
         return mapped
 
     def remove(self, variant: Variant) -> None:
-        (self._folder / _name(variant)).unlink(missing_ok=True)
+        (self._folder / _relative_path(variant)).unlink(missing_ok=True)
 
     def sweep(self, wanted: Callable[[Variant], bool]) -> None:
         for shard in self._folder.glob("[0-9a-f][0-9a-f]/"):
             with locked(shard):
                 for path in shard.iterdir():
                     key, _, layout = path.name.partition(".")
-                    if _OWN_FILE.fullmatch(path.name) and not wanted(Variant(key, layout)):
+                    if _CACHE_FILE.fullmatch(path.name) and not wanted(Variant(key, layout)):
                         path.unlink(missing_ok=True)
 
     def _find(self, variant: Variant, files: VerifiedFiles) -> np.ndarray:
-        reason, name = "missing", _name(variant)
+        """Map the first intact file of a variant, or raise UnusableEntry."""
+        name = _relative_path(variant)
+        reason = "missing"
         for root in self._roots:
             try:
                 data = files.map(name, f"{root}/{name}")
@@ -148,7 +158,7 @@ class FileBackend:
         raise UnusableEntry(reason)
 
 
-def _name(variant: Variant) -> str:
+def _relative_path(variant: Variant) -> str:
     return f"{variant.key[:2]}/{variant.key}.{variant.layout}"
 
 
@@ -160,5 +170,5 @@ def _packed_bytes(file: np.ndarray) -> np.ndarray:
     return file[:-_CHECKSUM_BYTES]
 
 
-def _is_sound(name: str, file: np.ndarray) -> bool:
+def _has_valid_checksum(name: str, file: np.ndarray) -> bool:
     return _checksum(name, _packed_bytes(file)) == file[-_CHECKSUM_BYTES:].tobytes()

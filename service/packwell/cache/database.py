@@ -1,4 +1,4 @@
-"""A versioned SQLite file that threads and processes share: an index, or a store's registry."""
+"""Manages a versioned SQLite file that threads and processes share: an index, or a registry."""
 
 import os
 import sqlite3
@@ -14,7 +14,7 @@ from packwell.errors import InvalidState, Unavailable
 
 _OLDEST_SQLITE = (3, 35)  # for ON CONFLICT DO UPDATE without a target
 _BUSY_SECONDS = 120
-_DAMAGE = (
+_DAMAGE_CODES = (
     sqlite3.SQLITE_NOTADB,
     sqlite3.SQLITE_CORRUPT,
     sqlite3.SQLITE_CONSTRAINT,
@@ -25,22 +25,24 @@ _DAMAGE = (
 # One lock for all databases: transactions are short and may nest across databases in any order.
 _lock = threading.RLock()
 _connected: "weakref.WeakSet[Database]" = weakref.WeakSet()
-_depth = 0
-_deferred: list[Callable[[], None]] = []
+_depth = 0  # how many `_using_database` blocks the lock's holder is inside
+_deferred: list[Callable[[], None]] = []  # see `outside_transactions`
 
 
 Migration = str | Callable[[sqlite3.Connection], None]
+"""An SQL script or a function that takes a database to its next format."""
 
 
 class DamagedDatabase(InvalidState):
-    """A database's header is sound, but something else in it is not."""
+    """A database's header is intact, but its tables or their contents are not."""
 
 
 class Database:
-    """One connection, opened on demand and migrated. Without a path it is in memory.
+    """Holds one connection, which it opens and migrates on demand. Without a path it is in memory.
 
     `migrations[n]` takes format `n` to `n + 1`. `check_new` may raise to keep a missing or empty
-    file from becoming a new database. Errors give `name`: for a snapshot, that of its original.
+    file from becoming a new database. Error messages call the file `name`, so that a snapshot can
+    go by the name of its original.
     """
 
     def __init__(
@@ -57,11 +59,11 @@ class Database:
         self._migrations = tuple(migrations)
         self._sealed = False
         self._connection: sqlite3.Connection | None = None
-        with _working(self.name):
+        with _using_database(self.name):
             with self._exclusive():
                 if path and not path.exists():  # Connecting would leave an empty file.
                     check_new()
-            with suppress(DamagedDatabase):  # Each transaction says so, until it is rebuilt.
+            with suppress(DamagedDatabase):  # Every transaction raises it, until `rebuild`.
                 self._connect()
             self._inode = path and path.stat().st_ino
 
@@ -70,7 +72,7 @@ class Database:
         self, *, write: bool = True, durable: bool = False
     ) -> Iterator[sqlite3.Connection]:
         """Run a transaction. A commit survives a crash, and a `durable` one a power loss too."""
-        with _working(self.name):
+        with _using_database(self.name):
             self.check_present()
             connection = self._connection or self._connect()
             if write:
@@ -82,7 +84,7 @@ class Database:
                 _checkpoint(connection)
 
     def check_present(self) -> None:
-        """Refuse to work on a file that has lost its name: nothing written to it would last."""
+        """Raise Unavailable if the file was removed or replaced, since no write would then last."""
         with suppress(FileNotFoundError):
             if not self.path or self.path.stat().st_ino == self._inode:
                 return
@@ -92,10 +94,14 @@ class Database:
 
     def rebuild(self, salvage: Callable[[sqlite3.Connection, sqlite3.Connection], None]) -> None:
         """Replace the contents in one step. `salvage(damaged, fresh)` copies what can be saved."""
-        with _working(self.name), self._exclusive():
+        with _using_database(self.name), self._exclusive():
             self.close()
-            with closing(self._open()) as damaged, closing(_new(self._migrations)) as fresh:
-                damaged.execute("PRAGMA writable_schema = ON")  # One bad table hides no other.
+            with (
+                closing(self._open()) as damaged,
+                closing(_new_in_memory(self._migrations)) as fresh,
+            ):
+                # This lets SQLite read the intact tables of a file whose schema is damaged.
+                damaged.execute("PRAGMA writable_schema = ON")
                 salvage(damaged, fresh)
                 fresh.backup(damaged)
                 _checkpoint(damaged)
@@ -105,7 +111,7 @@ class Database:
         self._sealed = True
 
     def close(self) -> None:
-        """Disconnect until the next transaction. The last to leave removes the sidecar files."""
+        """Disconnect until the next transaction. The last connection removes the sidecar files."""
         with _lock:
             if self._connection and self.path:
                 if self._sealed:
@@ -116,7 +122,7 @@ class Database:
                 self._connection = None
 
     def _exclusive(self) -> AbstractContextManager[None]:
-        """Keep migrations, durable transactions and rebuilds apart, across processes."""
+        """Return the lock that keeps processes' migrations, durable writes and rebuilds apart."""
         return locked(self.path.parent) if self.path else nullcontext()
 
     def _open(self) -> sqlite3.Connection:
@@ -141,30 +147,31 @@ class Database:
         return connection
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
+        """Check a new connection's format and tables, and migrate it to the latest format."""
         try:
             with _reporting_errors(self.name):
-                (found,) = connection.execute("PRAGMA user_version").fetchone()
+                (version,) = connection.execute("PRAGMA user_version").fetchone()
         except DamagedDatabase as error:
             raise InvalidState(str(error)) from error
-        if not 0 <= found <= len(self._migrations):
+        if not 0 <= version <= len(self._migrations):
             raise InvalidState(
-                f"{self.name} has format {found}, from a newer release of packwell; "
+                f"{self.name} has format {version}, from a newer release of packwell; "
                 f"this release reads formats up to {len(self._migrations)}"
             )
-        schema, expected = _schema(connection), _expected_schema(self._migrations[: found or None])
-        if not (expected <= schema if found else expected.isdisjoint(schema)):
+        if not _has_tables_of_format(connection, self._migrations, version):
             raise DamagedDatabase(f"{self.name} is damaged: its tables are not those of its format")
-        if not found:
+        if not version:
             self._check_new()
         connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA secure_delete = OFF")  # Or deleting needs room for the zeros.
-        _migrate(connection, self._migrations, found)
+        # Overwriting deleted rows with zeros would need room on a full disk.
+        connection.execute("PRAGMA secure_delete = OFF")
+        _migrate(connection, self._migrations, version)
         connection.execute("PRAGMA foreign_keys = ON")
 
 
 @cache
 def _check_sqlite() -> None:
-    """Refuse a library that would fail later, with a syntax error, at the first change."""
+    """Refuse an SQLite that is too old, which would otherwise fail later with a syntax error."""
     needed = (
         f"packwell needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later with its JSON "
         f"functions, and this Python uses SQLite {sqlite3.sqlite_version}"
@@ -179,8 +186,9 @@ def _check_sqlite() -> None:
             raise Unavailable(f"{needed} without them: {remedy}") from error
 
 
-def _migrate(connection: sqlite3.Connection, migrations: Sequence[Migration], found: int) -> None:
-    for version, migration in enumerate(migrations[found:], found + 1):
+def _migrate(connection: sqlite3.Connection, migrations: Sequence[Migration], start: int) -> None:
+    """Take a database from format `start` to the latest, with one transaction for each step."""
+    for version, migration in enumerate(migrations[start:], start + 1):
         with connection:
             connection.execute("BEGIN IMMEDIATE")
             if callable(migration):
@@ -196,7 +204,7 @@ def run_script(connection: sqlite3.Connection, script: str) -> None:
         connection.execute(statement)
 
 
-def _new(migrations: Sequence[Migration]) -> sqlite3.Connection:
+def _new_in_memory(migrations: Sequence[Migration]) -> sqlite3.Connection:
     connection = sqlite3.connect(":memory:", isolation_level=None)
     _migrate(connection, migrations, 0)
     return connection
@@ -204,21 +212,32 @@ def _new(migrations: Sequence[Migration]) -> sqlite3.Connection:
 
 @cache
 def _expected_schema(migrations: tuple[Migration, ...]) -> set[object]:
-    with closing(_new(migrations)) as connection:
+    with closing(_new_in_memory(migrations)) as connection:
         return _schema(connection)
 
 
+def _has_tables_of_format(
+    connection: sqlite3.Connection, migrations: tuple[Migration, ...], version: int
+) -> bool:
+    """Return whether a database has all the tables of its format. Format 0 has none of ours."""
+    schema = _schema(connection)
+    if version == 0:
+        return _expected_schema(migrations).isdisjoint(schema)
+    return _expected_schema(migrations[:version]) <= schema
+
+
 def _schema(connection: sqlite3.Connection) -> set[object]:
+    """Return the definitions of a database's tables, or none if SQLite cannot read them."""
     try:
         return set(connection.execute("SELECT name, tbl_name, sql FROM sqlite_master"))
     except sqlite3.OperationalError as error:
-        if _code(error) != sqlite3.SQLITE_ERROR:
+        if _result_code(error) != sqlite3.SQLITE_ERROR:
             raise
         return set()
 
 
 def _checkpoint(connection: sqlite3.Connection) -> None:
-    """Move the log into the file: SQLite silently drops a log's tail after one damaged bit.
+    """Move the write-ahead log into the file: SQLite drops a log's tail after one damaged bit.
 
     It also lets the next transaction reuse the log's space, which matters on a full disk.
     """
@@ -227,7 +246,8 @@ def _checkpoint(connection: sqlite3.Connection) -> None:
 
 
 @contextmanager
-def _working(path: Path | None) -> Iterator[None]:
+def _using_database(path: Path | None) -> Iterator[None]:
+    """Hold the lock of all databases, and run the deferred actions after the outermost block."""
     global _depth
     with _lock, _reporting_errors(path):
         _depth += 1
@@ -241,26 +261,26 @@ def _working(path: Path | None) -> Iterator[None]:
 
 @contextmanager
 def _reporting_errors(path: Path | None) -> Iterator[None]:
-    """Turn SQLite's errors into ours, with the file's name. A fault in a statement passes."""
+    """Turn SQLite's errors into ours, with the file's name. An error in our own SQL passes on."""
     try:
         with reporting_full_disk():
             yield
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-        if _code(error) == sqlite3.SQLITE_ERROR:
+        if _result_code(error) == sqlite3.SQLITE_ERROR:
             raise
-        if _code(error) in _DAMAGE:
+        if _result_code(error) in _DAMAGE_CODES:
             raise DamagedDatabase(f"{path} is damaged: {str(error)[:200]}") from error
         raise Unavailable(f"cannot use {path}: {error}") from error
 
 
-def _code(error: Exception) -> int:
-    """SQLite's primary result code. Python gives none for text that it cannot decode."""
+def _result_code(error: Exception) -> int:
+    """Return SQLite's primary result code. Text that Python cannot decode counts as corruption."""
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
 
 
 def deferring() -> AbstractContextManager[None]:
-    """Hold back what the block gives to `outside_transactions`, until it ends."""
-    return _working(None)
+    """Return a context that delays every action given to `outside_transactions` until it ends."""
+    return _using_database(None)
 
 
 def outside_transactions(action: Callable[[], None]) -> None:
@@ -278,7 +298,7 @@ def disconnected(path: Path) -> Iterator[None]:
 
     Closing any descriptor of a file cancels all the process's POSIX locks on it, SQLite's too.
     """
-    with _working(path):
+    with _using_database(path):
         for database in list(_connected):
             with suppress(FileNotFoundError):
                 if database.path and database.path.samefile(path):

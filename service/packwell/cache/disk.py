@@ -1,4 +1,4 @@
-"""File locks, durable writes and full disks, for the cache and the store."""
+"""Locks folders, makes writes durable and reports full disks, for the cache and the store."""
 
 import errno
 import fcntl
@@ -16,6 +16,7 @@ _NO_ROOM_FOR_SQLITE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 @contextmanager
 def opened(path: Path | str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """Yield a file descriptor, and close it afterwards."""
     descriptor = os.open(path, flags, 0o666)
     try:
         yield descriptor
@@ -25,7 +26,7 @@ def opened(path: Path | str, flags: int = os.O_RDONLY) -> Iterator[int]:
 
 @contextmanager
 def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """Lock a folder against other threads and processes. The kernel unlocks it if we die.
+    """Lock a folder against other threads and processes. The kernel unlocks it if the holder dies.
 
     Without `wait`, a lock that is taken raises BlockingIOError.
     """
@@ -39,8 +40,8 @@ def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator
 
 
 def allocate(path: Path, nbytes: int) -> None:
-    """Create a file if need be, and give its first `nbytes` blocks on the disk."""
-    # Where the file system cannot, the C library writes zeros. It refuses to with O_APPEND.
+    """Create a file if need be, and reserve room on the disk for its first `nbytes`."""
+    # Where the file system cannot reserve, the C library writes zeros, which O_APPEND would forbid.
     with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
         os.posix_fallocate(descriptor, 0, nbytes)
 
@@ -53,7 +54,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def reporting_full_disk() -> Iterator[None]:
-    """Report a full disk as StorageFull."""
+    """Raise StorageFull in place of the errors by which the system or SQLite report a full disk."""
     try:
         yield
     except OSError as error:

@@ -10,34 +10,43 @@ _PAGE = 256  # entries whose users are looked up at once
 
 
 class Evictor:
-    """Every method needs the index in a write transaction. Keys to `keep` count as used.
+    """Finds and removes unused entries, least recently used first.
+
+    Every method needs the index in a write transaction. Keys to `keep` count as used.
 
     A store's oldest entries tend to stay in use, and there may be millions. So a search starts
-    where the last one found its first unused entry, and looks again at only a page of those before.
+    where the last one found its first unused entry, and checks only one page of the older ones
+    again.
     """
 
     def __init__(self, backend: Backend, usage: Usage) -> None:
         self.backend, self.usage = backend, usage
         self._used_until = 0  # Entries up to this age were in use when they were last seen.
-        self._rechecked_until = 0
+        self._rechecked_until = 0  # The next page of those to check again starts after this age.
 
     def shortfall(self, index: Index, nbytes: int, keep: Collection[str]) -> int:
-        """How far `nbytes` more would exceed `max_bytes` with every unused entry evicted."""
-        return max(0, self._candidates(index, nbytes, keep)[1])
+        """Return how far `nbytes` more would exceed `max_bytes` with every unused entry evicted."""
+        _, excess = self._candidates(index, nbytes, keep)
+        return max(0, excess)
 
     def make_room(self, index: Index, nbytes: int, keep: Collection[str] = ()) -> None:
         """Evict unused entries until `nbytes` more fit within `max_bytes`, or none is left."""
-        self._remove(index, self._candidates(index, nbytes, keep)[0])
+        keys, _ = self._candidates(index, nbytes, keep)
+        self._remove(index, keys)
 
     def remove_unused(self, index: Index, among: Collection[str] | None = None) -> None:
+        """Remove every unused entry, or only those whose keys are `among` the given ones."""
         index.drop_expired_leases(but=self.usage.leases.active())
-        self._remove(index, self.usage.unused(index, index.by_age() if among is None else among))
+        keys = index.by_age() if among is None else among
+        self._remove(index, self.usage.unused(index, keys))
 
     def _candidates(
         self, index: Index, nbytes: int, keep: Collection[str]
     ) -> tuple[list[str], int]:
         """Return the least recently used entries that make room, and the bytes still lacking."""
-        excess = 0 if index.max_bytes is None else index.totals().bytes + nbytes - index.max_bytes
+        if index.max_bytes is None:
+            return [], 0
+        excess = index.totals().bytes + nbytes - index.max_bytes
         if excess <= 0:
             return [], excess
         self._recheck_a_page(index)
@@ -53,7 +62,7 @@ class Evictor:
         return [entry.key for entry in candidates], excess
 
     def _recheck_a_page(self, index: Index) -> None:
-        """Move the search's start back to an older entry that has become unused."""
+        """Move the search's start back if the next page of older entries has an unused one."""
         page = index.aged(self._rechecked_until, self._used_until, _PAGE)
         if unused := self._unused(index, page):
             self._used_until = unused[0].age - 1
@@ -65,7 +74,8 @@ class Evictor:
             size = _PAGE
             while page := index.aged(after, until, size):
                 yield from self._unused(index, page)
-                after, size = page[-1].age, 2 * size
+                after = page[-1].age
+                size *= 2
 
     def _unused(self, index: Index, entries: list[AgedEntry]) -> list[AgedEntry]:
         keys = set(self.usage.unused(index, [entry.key for entry in entries]))

@@ -16,7 +16,11 @@ _held: "weakref.WeakSet[Leases]" = weakref.WeakSet()
 
 
 class Leases:
-    """This object's lease and those of others. Use it inside a write transaction on the index."""
+    """Holds one cache object's lease, and lists those of all others.
+
+    Use it inside a write transaction on the index. A private cache has no folder, and one lease
+    that never ends.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -24,6 +28,7 @@ class Leases:
 
     @property
     def held(self) -> bool:
+        """Whether this object has a lease at present."""
         return bool(self._name)
 
     def acquire(self) -> str:
@@ -41,6 +46,7 @@ class Leases:
         return self._name
 
     def is_own(self, name: str) -> bool:
+        """Return whether `name` is the lease that this object holds at present."""
         return name == self._name
 
     def active(self) -> list[str]:
@@ -65,8 +71,8 @@ class Leases:
             self._release()
 
 
-def _release(path: Path, descriptor: int, owner: int) -> None:
-    if owner == os.getpid():
+def _release(path: Path, descriptor: int, owner_pid: int) -> None:
+    if owner_pid == os.getpid():
         path.unlink(missing_ok=True)
     os.close(descriptor)
 

@@ -1,4 +1,7 @@
-"""Memory mappings as NumPy arrays, for the backends. Python's mmap would hold a descriptor each."""
+"""Maps files and anonymous memory as NumPy arrays.
+
+It calls the C library, since Python's `mmap` would keep a file descriptor open for each mapping.
+"""
 
 import ctypes
 import mmap
@@ -35,7 +38,7 @@ class _Mapping:
 
 
 def mapping_count() -> int:
-    """How many of this module's mappings the process has now."""
+    """Return how many mappings this module has made that are still in use."""
     return len(_alive)
 
 
@@ -60,5 +63,5 @@ def freeze(data: np.ndarray) -> np.ndarray:
 
 
 def trim_heap() -> None:
-    """Return freed memory to the system. The allocator would keep a parsed model's worth."""
+    """Return freed memory to the system. The allocator would keep all that a parsed model took."""
     _libc.malloc_trim(0)

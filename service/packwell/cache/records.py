@@ -9,16 +9,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 Pack = Callable[[np.ndarray], None]
-"""Fills a zeroed, writable, 64-byte-aligned uint8 array with packed weights."""
+"""A callback that fills a zeroed, writable, 64-byte-aligned uint8 array with packed weights."""
 
 REBUILD_REASONS = ("missing", "damaged", "layout")
-"""The file was gone, failed its checksum, or was packed for another CPU or release."""
+"""An entry is packed again if its file is gone, fails its checksum, or has another layout."""
 
 
 class Entry:
-    """One reference to packed weights. It ends when the entry is collected or released.
+    """Holds one reference to packed weights, until it is released or collected.
 
-    `data` is read-only and stays mapped for as long as anything holds it, released or not.
+    `hit` says whether the cache had the weights already. `data` is read-only and stays mapped for
+    as long as anything holds it, released or not.
     """
 
     def __init__(self, key: str, hit: bool, data: np.ndarray, release: Callable[[], None]) -> None:
@@ -30,6 +31,7 @@ class Entry:
         self._release.atexit = False  # The references of a process end with it.
 
     def release(self) -> None:
+        """End the reference, so that the cache may evict the weights. It may be called twice."""
         self._release()
 
     def __repr__(self) -> str:
@@ -37,20 +39,20 @@ class Entry:
 
 
 class Request(NamedTuple):
-    """The arguments of one `acquire`, among those that a model makes together."""
+    """Asks for one entry. It holds the arguments of `acquire`, so that a model can ask for many."""
 
     key: str
     layout: str
     nbytes: int
     pack: Pack
-    label: str = ""  # of its node, for messages
-    is_table: bool = False
+    label: str = ""  # names the model's node in messages
+    is_table: bool = False  # whether it is a large constant, and not a layer's weights
     durable: Callable[[], np.ndarray] | None = None
-    """Maps the bytes from a file that outlives the entry, so that the cache needs no copy."""
+    """If given, it maps the bytes from a file that outlives the entry, so no copy is stored."""
 
 
 class EntrySource(Protocol):
-    """Where operators and models get packed weights: a cache, or a session on one."""
+    """Gives operators and models their packed weights. It is a cache, or a session on one."""
 
     def acquire(self, key: str, layout: str, nbytes: int, pack: Pack) -> Entry:
         """Return the weights of `key` in `layout`, calling `pack` only if they are not there."""
@@ -60,7 +62,10 @@ class EntrySource(Protocol):
 
 
 class User(NamedTuple):
-    """A named reference to an entry, which outlives processes. Only a `live` one saves memory."""
+    """Names a registration that refers to an entry, and that outlives processes.
+
+    Only a `live` user, one that is loaded, counts towards the memory saved.
+    """
 
     key: str
     name: str
@@ -81,7 +86,7 @@ class CacheStats:
     max_bytes: int | None
     restored: int
     rebuilt: dict[str, int]
-    """By reason."""
+    """How many entries were packed again, for each of `REBUILD_REASONS`."""
     bytes_saved_total: int = 0
     """What `bytes_saved` would be if every registration were loaded."""
 

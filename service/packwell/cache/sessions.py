@@ -1,4 +1,4 @@
-"""The one implementation of `EntrySource`, through which operators and models get their weights.
+"""Implements `EntrySource`, through which operators and models get their weights.
 
 A session wraps one way to acquire entries: look-ups, restores, or no cache at all.
 """
@@ -16,12 +16,13 @@ from packwell.cache.records import Entry, EntrySource, Pack, Request
 
 @dataclass(frozen=True)
 class Session:
-    """Acquires entries. `discard` removes the keys that a failed transaction added."""
+    """Acquires entries through `acquire_all`. `discard` removes what a failed transaction added."""
 
     acquire_all: Callable[[Sequence[Request]], list[Entry]]
     discard: Callable[[set[str]], None] = lambda _: None
 
     def acquire(self, key: str, layout: str, nbytes: int, pack: Pack) -> Entry:
+        """Return the weights of `key` in `layout`, calling `pack` only if they are not there."""
         return self.acquire_all([Request(key, layout, nbytes, pack)])[0]
 
     @contextmanager
@@ -30,7 +31,8 @@ class Session:
         acquired: list[Entry] = []
 
         def acquire_all(requests: Sequence[Request]) -> list[Entry]:
-            acquired.extend(entries := self.acquire_all(requests))
+            entries = self.acquire_all(requests)
+            acquired.extend(entries)
             return entries
 
         try:
@@ -45,7 +47,7 @@ class Session:
 
 
 def acquire_all(source: EntrySource, requests: Sequence[Request]) -> list[Entry]:
-    """Acquire a model's entries: together, unless the source is a program's own."""
+    """Acquire a model's entries: together from a session, and one by one from any other source."""
     if isinstance(source, Session):
         return source.acquire_all(requests)
     return [source.acquire(*request[:4]) for request in requests]
@@ -59,24 +61,33 @@ def release_all(entries: Iterable[Entry]) -> None:
 
 
 def pack_in_memory(request: Request) -> np.ndarray:
-    """Pack into private, read-only pages."""
+    """Pack a request's weights into private pages, and return those read-only."""
     data = map_zeros(request.nbytes)
     request.pack(data)
     return freeze(data)
 
 
-def _unindexed(make: Callable[[Request], np.ndarray]) -> Session:
-    return Session(lambda requests: [Entry(r.key, False, make(r), lambda: None) for r in requests])
+def _without_cache(bytes_for: Callable[[Request], np.ndarray]) -> Session:
+    """Return a session whose entries no cache counts, and whose bytes come from `bytes_for`."""
+
+    def entry_for(request: Request) -> Entry:
+        return Entry(request.key, hit=False, data=bytes_for(request), release=lambda: None)
+
+    return Session(lambda requests: [entry_for(request) for request in requests])
 
 
 def borrowing(entries: Iterable[Entry]) -> Session:
-    """A session that lends these entries' bytes, and packs any others privately."""
+    """Return a session that reuses these entries' bytes, and packs any other weights privately."""
     held = {entry.key: entry.data for entry in entries}
-    return _unindexed(lambda each: held[each.key] if each.key in held else pack_in_memory(each))
+
+    def bytes_for(request: Request) -> np.ndarray:
+        return held[request.key] if request.key in held else pack_in_memory(request)
+
+    return _without_cache(bytes_for)
 
 
-UNCACHED = _unindexed(pack_in_memory)
-"""Packs every time, and keeps nothing."""
+UNCACHED = _without_cache(pack_in_memory)
+"""This session packs every time, and keeps nothing."""
 
-DRY_RUN = _unindexed(lambda request: np.zeros(request.nbytes, np.uint8))
-"""Packs nothing. What is built with it can be described, but not run."""
+DRY_RUN = _without_cache(lambda request: np.zeros(request.nbytes, np.uint8))
+"""This session packs nothing. What is built with it can be described, but not run."""

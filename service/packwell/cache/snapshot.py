@@ -26,7 +26,7 @@ def snapshot(database: Path, folder: Path) -> Path:
                 pass  # Another process wrote to it meanwhile.
             copy = folder / f"{database.stem}-{digest}{database.suffix}"
             if not copy.exists():
-                if _log(staged).exists():
+                if _wal_path(staged).exists():
                     with closing(sqlite3.connect(staged)) as connection:
                         connection.execute("PRAGMA writable_schema = ON")  # It may be damaged.
                         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -35,21 +35,23 @@ def snapshot(database: Path, folder: Path) -> Path:
     return copy
 
 
-def _log(database: Path) -> Path:
+def _wal_path(database: Path) -> Path:
     return Path(f"{database}-wal")
 
 
 def _copy(database: Path, staged: Path) -> str:
+    """Copy a database and its write-ahead log, and return the digest of the copies."""
     shutil.copyfile(database, staged)
-    _log(staged).unlink(missing_ok=True)
+    _wal_path(staged).unlink(missing_ok=True)
     with suppress(FileNotFoundError):
-        shutil.copyfile(_log(database), _log(staged))
+        shutil.copyfile(_wal_path(database), _wal_path(staged))
     return _digest(staged)
 
 
 def _digest(database: Path) -> str:
+    """Hash a database together with its write-ahead log."""
     digest = blake3()
-    for part in (database, _log(database)):
+    for part in (database, _wal_path(database)):
         with suppress(FileNotFoundError), part.open("rb") as file:
             while block := file.read(1 << 20):  # A mapping would crash if the file shrank.
                 digest.update(block)

@@ -18,41 +18,46 @@ _SETTLED_NS = 50_000_000
 
 @dataclass
 class VerifiedFiles:
-    """Remembers which files have passed, so that a model that comes back is not read again.
+    """Verifies and maps files, and remembers the intact ones so that a reload need not read them.
 
-    Both functions take a whole file. One that has changed since it passed is checked anew.
+    `contents(file)` cuts the payload from a file's bytes. `is_intact(name, file)` checks those
+    bytes against the name that they should have. A file that has changed is verified again.
     """
 
     contents: Callable[[np.ndarray], np.ndarray]
-    is_sound: Callable[[str, np.ndarray], bool]  # which also takes the name that it should have
+    is_intact: Callable[[str, np.ndarray], bool]
     _mapped: weakref.WeakValueDictionary[object, np.ndarray] = field(
         default_factory=weakref.WeakValueDictionary
     )
-    _passed: set[object] = field(default_factory=set)
+    _verified: set[object] = field(default_factory=set)
 
     def check(self, name: str, path: str) -> bool:
+        """Return whether a file is intact, without reading it if it was verified before."""
         status = os.stat(path)  # noqa: PTH116  (A Path takes longer to make.)
-        has_passed = (_identity(name, status), status.st_ctime_ns) in self._passed
-        return has_passed or self.map(name, path) is not None
+        is_verified = (_identity(name, status), status.st_ctime_ns) in self._verified
+        return is_verified or self.map(name, path) is not None
 
     def map(self, name: str, path: str) -> np.ndarray | None:
-        """Return a file's contents, or None unless it is sound."""
-        if (data := self._mapped.get(_identity(name, os.stat(path)))) is not None:  # noqa: PTH116
+        """Return a file's contents, mapped read-only, or None if the file is damaged."""
+        data = self._mapped.get(_identity(name, os.stat(path)))  # noqa: PTH116
+        if data is not None:
             return data
         with opened(path) as descriptor:
-            status, now = os.fstat(descriptor), time.time_ns()
+            status = os.fstat(descriptor)
+            now = time.time_ns()
             file = map_file(descriptor, status.st_size)
-        if (version := (_identity(name, status), status.st_ctime_ns)) not in self._passed:
-            if not self.is_sound(name, file):
+        version = _identity(name, status), status.st_ctime_ns
+        if version not in self._verified:
+            if not self.is_intact(name, file):
                 return None
-            if len(self._passed) >= _MOST_REMEMBERED:
-                self._passed.clear()
+            if len(self._verified) >= _MOST_REMEMBERED:
+                self._verified.clear()
             if now - status.st_ctime_ns > _SETTLED_NS:
-                self._passed.add(version)
+                self._verified.add(version)
         return self._mapped.setdefault(_identity(name, status), self.contents(file))
 
     def map_written(self, name: str, descriptor: int) -> np.ndarray:
-        """Return the contents of a file that this process has just written."""
+        """Map the contents of a file that this process has just written, without verifying it."""
         status = os.fstat(descriptor)
         data = self.contents(map_file(descriptor, status.st_size))
         self._mapped[_identity(name, status)] = data

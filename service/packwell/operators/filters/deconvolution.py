@@ -27,6 +27,7 @@ class Deconvolution2D(FilterOperator):
     option_readers = MappingProxyType({"adjustment": partial(pair, lowest=0)})
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
+        """Refuse an adjustment that the padding, the stride and the dilation do not allow."""
         adjustment = options.get("adjustment", (0, 0))
         if any(adjustment) and self._padding == "same":
             raise invalid_value("adjustment", adjustment, '0 with "same" padding')
@@ -51,6 +52,7 @@ class Deconvolution2D(FilterOperator):
             )
             axes = cropped_output((height, width), self._padding)
         path = "subconv2d" if max(self._stride) > 1 and max(self._dilation) == 1 else "igemm"
+        # Along each axis, at most so many of the kernel's taps reach one output.
         taps = math.prod(
             divide_up(size * math.gcd(stride, dilation), stride)
             for size, stride, dilation in windows

@@ -1,4 +1,4 @@
-"""A filter's method and compiled kernels, which all weights of its geometry share."""
+"""Chooses a filter's method and compiles its kernels, which all weights of one geometry share."""
 
 import json
 import time
@@ -23,18 +23,26 @@ from packwell_kernels.targets import Target
 
 
 class FilterKernels:
-    """Of `stages` it keeps only the names, and how many constants each takes."""
+    """Packs weights and plans steps for one geometry, target and epilogue. It holds no weights.
+
+    Of `stages` it keeps only the names and how many constants each takes, so layers that differ in
+    those constants can share it.
+    """
 
     def __init__(self, filter_: Filter, target: Target, stages: Sequence[Stage]) -> None:
         self.filter, self.target = filter_, target
         self._method = method = choose_method(filter_, target)
-        self.method, self._layout = method.name, layout_name(method.layout, filter_.dtype, target)
+        self.method = method.name
+        self._layout = layout_name(method.layout, filter_.dtype, target)
         self.stages = [Stage(name, (0.0,) * len(constants)) for name, constants in stages]
         self.kernels = method.kernels(self.stages)
         self.result = Epilogue.of(filter_.dtype, stages).result.numpy
         if target.runs_here:
             # Asking for an address compiles the code: now, so that no setup has to.
-            _ = [kernel.address for kernel in self.kernels], [task.address for task in method.tasks]
+            for kernel in self.kernels:
+                _ = kernel.address
+            for task in method.tasks:
+                _ = task.address
 
     def request(
         self,
@@ -43,13 +51,13 @@ class FilterKernels:
         label: str = "",
         read: Callable[[Source], Array] = lambda source: source.load(),
     ) -> Request:
-        """What a cache needs to look these weights up, and to pack them."""
+        """Return the request by which a cache looks these weights up, and packs them on a miss."""
         return Request(
             key, self._layout, self._method.nbytes, partial(self._pack, sources, read), label
         )
 
     def constants(self, stages: Sequence[Stage]) -> Array:
-        """The bytes of these stages' constants, as `steps` takes them."""
+        """Return the constants of these stages as the bytes that `steps` takes."""
         return np.ascontiguousarray(self._method.constants(stages)).reshape(-1).view(np.uint8)
 
     def steps(
@@ -63,9 +71,10 @@ class FilterKernels:
         is_listed: bool = False,
         low_rank: LowRank | None = None,
     ) -> list[Step]:
-        """Plan steps on (source, result), and then the residual if a stage adds one.
+        """Plan the steps. Their operands are the source, the result and any residual.
 
-        `padding` is the top and left padding. Any value is safe, as is any size of result.
+        `padding` is the top and left padding. Any value is safe, as is any size of result. With
+        `is_listed`, the steps compute only the rows that a list names.
         """
         assert source.channels == self.filter.groups * self.filter.group_in
         assert (result.batch, result.channels) == (source.batch, self.filter.channels)
@@ -77,13 +86,13 @@ class FilterKernels:
     def _pack(
         self, sources: Mapping[str, Source], read: Callable[[Source], Array], packed: Array
     ) -> None:
-        filter_, (down, across) = self.filter, self.filter.windows
+        filter_ = self.filter
+        down, across = filter_.windows
         weights = read(sources["weights"]).reshape(-1, down.size, across.size, filter_.group_in)
-        bias = (
-            read(sources["bias"])
-            if "bias" in sources
-            else np.zeros(len(weights), filter_.dtype.bias)
-        )
+        if "bias" in sources:
+            bias = read(sources["bias"])
+        else:
+            bias = np.zeros(len(weights), filter_.dtype.bias)
         started = time.perf_counter()
         self._method.pack(weights, bias, packed)
         seconds_spent["pack"] += time.perf_counter() - started

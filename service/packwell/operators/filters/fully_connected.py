@@ -29,10 +29,10 @@ class FullyConnected(WeightedOperator):
         *,
         cache: EntrySource | None = None,
         target: str | None = None,
-        **others: object,
+        **other_arguments: object,
     ) -> None:
-        with self._reading(target, **others) as given:
-            self._look_up(given, weights, bias, cache)
+        with self._reading(target, **other_arguments) as arguments:
+            self._look_up(arguments, weights, bias, cache)
 
     def _shape(self, image: Image) -> Shape:
         return image.batch, image.pixel_stride
@@ -45,6 +45,7 @@ class FullyConnected(WeightedOperator):
         return Outline(source, result, self._packed.method, source.channels)
 
     def _signature(self, shape: Shape, outline: Outline) -> Signature:
+        """Give the input and the output their leading axes back, which the outline flattens."""
         flat = super()._signature(shape, outline)
         inputs, outputs = (
             [spec._replace(shape=(*shape[:-1], spec.shape[-1])) for spec in specs]

@@ -12,29 +12,29 @@ from packwell_kernels.conv.filters import Filter
 from packwell_kernels.datatypes import Array
 
 SAFE_PRODUCTS = (2**31 - 1) // (255 * 255)
-"""So many products of 8-bit values, each less a zero point, never overflow int32."""
+"""A sum of this many products of 8-bit values, each less a zero point, never overflows int32."""
 
 _WIDEST_RANGE = 2**32 - 1024  # The epilogue holds the range's middle in f32, which rounds it.
 
 
 def middle_of_sums(filter_: Filter, weights: Source) -> tuple[int, ...] | None:
-    """Return the middle of each channel's possible sums, less the bias, or None if int32 holds all.
+    """Return the middle of the range of each channel's sums, without the bias.
 
-    It refuses weights whose sums 32 bits cannot tell apart.
+    Return None if int32 holds every sum, and raise if the range is too wide for 32 bits.
     """
     if not _is_deep(filter_):
         return None
     lowest, highest = _extreme_sums(filter_, weights.load(), filter_.input_zero_point)
-    _refuse_wider(highest - lowest, _WIDEST_RANGE, "range over")
+    _refuse_above(highest - lowest, _WIDEST_RANGE, "range over")
     return tuple(((lowest + highest) // 2).tolist())
 
 
 def check_int32_sums(filter_: Filter, weights: Source) -> None:
-    """Refuse weights whose sums could leave int32, with an input's zero point of any value."""
+    """Refuse weights whose sums could overflow int32, whatever the input's zero point."""
     if _is_deep(filter_):
         # The extremes are largest with the zero point at one end, and the other end mirrors them.
         lowest, highest = _extreme_sums(filter_, weights.load(), int(filter_.dtype.limits[0]))
-        _refuse_wider(np.maximum(highest, -lowest), 2**31 - 1, "reach")
+        _refuse_above(np.maximum(highest, -lowest), 2**31 - 1, "reach")
 
 
 def _is_deep(filter_: Filter) -> bool:
@@ -51,19 +51,19 @@ def _extreme_sums(filter_: Filter, weights: Array, input_zero_point: int) -> tup
     least, most = (int(limit) - input_zero_point for limit in filter_.dtype.limits)
     lowest, highest = np.zeros((2, filter_.groups, filter_.group_out), np.int64)
     for subconvolution in filter_.subconvolutions(merged=True):
-        own = filter_.weights_of(subconvolution, weights)
+        phase_weights = filter_.weights_of(subconvolution, weights)
         centre = zero_points[..., None, None, None]
         positive, negative = (
-            side(own, centre).sum((4, 5, 6), np.int64)
-            - zero_points * np.int64(own[0, 0, 0, 0].size)
-            for side in (np.maximum, np.minimum)
+            clip(phase_weights, centre).sum((4, 5, 6), np.int64)
+            - zero_points * np.int64(phase_weights[0, 0, 0, 0].size)
+            for clip in (np.maximum, np.minimum)
         )
         lowest = np.minimum(lowest, (positive * least + negative * most).min((1, 2)))
         highest = np.maximum(highest, (positive * most + negative * least).max((1, 2)))
     return lowest.ravel(), highest.ravel()
 
 
-def _refuse_wider(sizes: Array, limit: int, verb: str) -> None:
+def _refuse_above(sizes: Array, limit: int, verb: str) -> None:
     if sizes.max() > limit:
         raise UnsupportedParameter(
             f"with these weights, the sums of output channel {sizes.argmax()} can {verb} "

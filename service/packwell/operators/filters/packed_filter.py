@@ -1,4 +1,4 @@
-"""Joins the cache to the kernels: it checks a filter's tensors, and looks them up."""
+"""Joins the cache to the kernels: checks a filter's tensors, and looks up their packed form."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -20,18 +20,14 @@ from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.targets import Target
 
-_AXES = {
-    4: ("output channel count", "kernel height", "kernel width", "input channel count"),
-    2: ("output channel count", "input channel count"),
-}
+_FILTER_AXES = ("output channel count", "kernel height", "kernel width", "input channel count")
+_MATRIX_AXES = ("output channel count", "input channel count")
 
 
 class PackedFilter:
-    """A filter with its packed weights. Creating one is exactly one look-up.
+    """Holds a filter with its packed weights. Creating one is exactly one look-up.
 
-    `kind` is "convolution2d", "deconvolution2d" or "fully_connected". The output goes through
-    `stages`, and is then clamped to `bounds`. An 8-bit filter has either a `quantization`, or
-    `weights_zero_points` and stages that take the input's parameters from the run.
+    `checked_filter` describes the arguments.
     """
 
     def __init__(
@@ -49,7 +45,6 @@ class PackedFilter:
         quantization: Quantization | None = None,
         stages: Sequence[Stage] = (),
         bounds: tuple[float, float] | None = None,
-        weights_zero_points: tuple[int, ...] = (0,),
     ) -> None:
         self.filter, stages, sources = checked_filter(
             kind,
@@ -62,22 +57,26 @@ class PackedFilter:
             quantization,
             stages,
             bounds,
-            weights_zero_points,
         )
-        self._shared = shared = FilterKernels(self.filter, target, stages)
-        self.method, self.kernels = shared.method, shared.kernels
-        self._constants = shared.constants(stages)
-        request = shared.request(cache_key(kind, self.filter, sources), sources)
-        self.entry = (WeightsCache() if cache is None else cache).acquire(*request[:4])
+        self._filter_kernels = filter_kernels = FilterKernels(self.filter, target, stages)
+        self.method = filter_kernels.method
+        self.kernels = filter_kernels.kernels
+        self._constants = filter_kernels.constants(stages)
+        if cache is None:
+            cache = WeightsCache()
+        request = filter_kernels.request(cache_key(kind, self.filter, sources), sources)
+        self.entry = cache.acquire(request.key, request.layout, request.nbytes, request.pack)
 
     def steps(self, source: Image, result: Image, padding: Pair, threads: int) -> list[Step]:
-        """Plan steps as `FilterKernels.steps` does."""
-        return self._shared.steps(
+        """Plan the steps on these weights, as `FilterKernels.steps` does."""
+        return self._filter_kernels.steps(
             self.entry.data, self._constants, source, result, padding, threads
         )
 
 
 class CheckedFilter(NamedTuple):
+    """A filter's geometry, its whole epilogue, and its weights and bias by name."""
+
     filter: Filter
     stages: list[Stage]
     sources: dict[str, Source]
@@ -96,11 +95,18 @@ def checked_filter(
     bounds: tuple[float, float] | None = None,
     weights_zero_points: tuple[int, ...] = (0,),
 ) -> CheckedFilter:
-    """The geometry, the whole epilogue and the tensors that `PackedFilter`'s arguments give."""
+    """Check a filter's tensors and parameters, and return them in the kernels' terms.
+
+    `kind` is "convolution2d", "deconvolution2d" or "fully_connected". The output goes through
+    `stages`, and is then clamped to `bounds`. An 8-bit filter has either a `quantization`, or
+    `weights_zero_points` and stages that take the input's scale and zero point from the run.
+    """
     assert bool(quantization) == (dtype.quantized and not stages)
     sources = filter_sources(dtype, {"weights": weights, "bias": bias})
     outputs, height, width, inputs = filter_shape(kind, sources, groups)
     zero_points = quantization.weights_zero_points if quantization else weights_zero_points
+    if len(set(zero_points)) == 1:
+        zero_points = zero_points[:1]  # Equal zero points have the same cache key as a single one.
     filter_ = Filter(
         dtype,
         kind == "deconvolution2d",
@@ -109,7 +115,7 @@ def checked_filter(
         outputs // groups,
         windows_of((height, width), stride, dilation),
         quantization.input_zero_point if quantization else 0,
-        zero_points[:1] if len(set(zero_points)) == 1 else zero_points,
+        zero_points,
     )
     stages = list(stages)
     if quantization:
@@ -128,27 +134,29 @@ def filter_sources(
     """Check the weights and the bias, and convert them to the types that are hashed and packed."""
     if tensors.get("weights") is None:
         raise InvalidParameter("the tensor weights is missing: it is required")
-    wanted = {"weights": dtype.numpy, "bias": dtype.bias}
+    stored_dtypes = {"weights": dtype.numpy, "bias": dtype.bias}
     sources = {}
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        given = tensor if isinstance(tensor, Source) else np.asarray(tensor)
-        accepted = ["float16", "float32"] if dtype.name == "f16" else [wanted[name].name]
-        if given.dtype.name not in accepted:
+        if not isinstance(tensor, Source):
+            tensor = np.asarray(tensor)
+        stored = stored_dtypes[name]
+        accepted = ["float16", "float32"] if dtype.name == "f16" else [stored.name]
+        if tensor.dtype.name not in accepted:
             raise InvalidParameter(
-                f"{name} has dtype {given.dtype.name}: with dtype={dtype.name!r} "
+                f"{name} has dtype {tensor.dtype.name}: with dtype={dtype.name!r} "
                 f"it must be {' or '.join(accepted)}"
             )
-        if given.dtype.name != wanted[name].name:
-            given = _converted(
-                name, given.load() if isinstance(given, Source) else given, wanted[name]
-            )
-        sources[name] = given if isinstance(given, Source) else Source.of(given)
+        if tensor.dtype.name != stored.name:
+            array = tensor.load() if isinstance(tensor, Source) else tensor
+            tensor = _converted(name, array, stored)
+        sources[name] = tensor if isinstance(tensor, Source) else Source.of(tensor)
     return sources
 
 
 def _converted(name: str, array: Array, dtype: np.dtype[np.generic]) -> Array:
+    """Convert between float types, and refuse a finite value that f16 cannot hold."""
     try:
         with np.errstate(over="raise", under="ignore"):
             return array.astype(dtype)
@@ -163,7 +171,8 @@ def filter_shape(
     kind: str, sources: Mapping[str, Source], groups: int
 ) -> tuple[int, int, int, int]:
     """Check the tensors' shapes. Return the outputs, the height, the width and a group's inputs."""
-    shape, axes = sources["weights"].shape, _AXES[2 if kind == "fully_connected" else 4]
+    shape = sources["weights"].shape
+    axes = _MATRIX_AXES if kind == "fully_connected" else _FILTER_AXES
     if len(shape) != len(axes):
         raise invalid_value("the shape of weights", shape, f"[{', '.join(axes)}]")
     outputs, *window, inputs = (

@@ -18,7 +18,10 @@ _FLOAT32 = np.finfo(np.float32)
 
 @dataclass(frozen=True)
 class Quantization:
-    """Scales and zero points. The weights have one of each, or one for each output channel."""
+    """Holds the scales and zero points of a filter's input, weights and output.
+
+    The weights have one of each, or one for each output channel.
+    """
 
     input_scale: float
     weights_scales: tuple[float, ...]
@@ -27,24 +30,31 @@ class Quantization:
     weights_zero_points: tuple[int, ...] = (0,)
     output_zero_point: int = 0
     exact_bias: tuple[float, ...] | None = None
-    """In units of the sum, where the packed bias is not exact or could take it out of int32."""
+    """The bias in units of the sum. It is given only if the packed int32 bias is not exact, or
+    could make the sum overflow."""
 
     @classmethod
-    def read(cls, given: Parameters, dtype: DataType, channels: int) -> "Quantization":
+    def read(cls, arguments: Parameters, dtype: DataType, channels: int) -> "Quantization":
+        """Read and check the scales and zero points among an operator's parameters."""
         zero_point = stored_integer(dtype)
         return cls(
-            given.require("input_scale", _scale),
-            _as_tuple(given.require("weights_scale", _per_channel(_scale, channels))),
-            given.require("output_scale", _scale),
-            given.require("input_zero_point", zero_point, 0),
-            _as_tuple(given.require("weights_zero_point", _per_channel(zero_point, channels), 0)),
-            given.require("output_zero_point", zero_point, 0),
+            arguments.require("input_scale", _scale),
+            _as_tuple(arguments.require("weights_scale", _per_channel(_scale, channels))),
+            arguments.require("output_scale", _scale),
+            arguments.require("input_zero_point", zero_point, 0),
+            _as_tuple(
+                arguments.require("weights_zero_point", _per_channel(zero_point, channels), 0)
+            ),
+            arguments.require("output_zero_point", zero_point, 0),
         )
 
     def stages(
         self, low: float, high: float, middles: tuple[int, ...] | None = None
     ) -> list[Stage]:
-        """Return the epilogue. `middles` are those of sums that int32 may not hold."""
+        """Return the epilogue that requantizes the sums, and clamps them from `low` to `high`.
+
+        `middles` comes from `middle_of_sums`, for a filter whose sums int32 may not hold.
+        """
         multiplier = (
             self.input_scale * np.array(self.weights_scales, np.float64) / self.output_scale
         )
@@ -63,7 +73,7 @@ class Quantization:
 
 
 def can_overflow(bias: Array, taps: int) -> bool:
-    """Whether `bias` and so many products of 8-bit values can sum to more than int32 holds."""
+    """Return whether `bias` plus `taps` products of 8-bit values can overflow int32."""
     return bool(np.abs(bias, dtype=np.float64).max() + taps * 255 * 255 >= 2**31)
 
 
@@ -77,6 +87,8 @@ def _scale(name: str, value: object) -> float:
 def _per_channel(
     read: Callable[[str, object], Number], channels: int
 ) -> Callable[[str, object], Number | tuple[Number, ...]]:
+    """Extend a reader of one number to accept one number for each channel as well."""
+
     def read_all(name: str, value: object) -> Number | tuple[Number, ...]:
         members = items(value)
         if len(members) == 1:
@@ -85,7 +97,7 @@ def _per_channel(
             raise invalid_value(
                 name, value, f"one value, or one for each of {channels} output channels"
             )
-        return tuple(read(f"{name}[{channel}]", each) for channel, each in enumerate(members))
+        return tuple(read(f"{name}[{channel}]", member) for channel, member in enumerate(members))
 
     return read_all
 

@@ -26,29 +26,34 @@ from packwell_kernels.runtime.program import Step
 
 
 class WeightedOperator(Operator):
+    """An operator that looks its packed weights up in a cache when it is created."""
+
     weighted = True
 
     def _look_up(
         self,
-        given: Parameters,
+        arguments: Parameters,
         weights: Array | Source,
         bias: Array | Source | None,
         cache: EntrySource | None,
         build: Callable[..., PackedFilter] = PackedFilter,
         groups: int = 1,
     ) -> None:
-        """Finish a constructor: check everything else, and then acquire the packed weights."""
+        """Finish a constructor: check the remaining parameters, and acquire the packed weights.
+
+        The look-up comes last, so that a refusal leaves the cache as it was.
+        """
         dtype = self._dtype
         sources = filter_sources(dtype, {"weights": weights, "bias": bias})
         outputs, height, width, inputs = filter_shape(self.type, sources, groups)
-        self._read_channels(given, (inputs * groups, outputs))
-        quantization = Quantization.read(given, dtype, outputs) if dtype.quantized else None
-        bounds = read_bounds(given, dtype)
-        given.refuse_unknown()
+        self._read_channels(arguments, (inputs * groups, outputs))
+        quantization = Quantization.read(arguments, dtype, outputs) if dtype.quantized else None
+        bounds = read_bounds(arguments, dtype)
+        arguments.refuse_unknown()
         if quantization and "bias" in sources:
-            values = sources["bias"].load()
-            if can_overflow(values, height * width * inputs):
-                quantization = replace(quantization, exact_bias=tuple(values.tolist()))
+            bias_values = sources["bias"].load()
+            if can_overflow(bias_values, height * width * inputs):
+                quantization = replace(quantization, exact_bias=tuple(bias_values.tolist()))
         self._packed = build(
             self.type,
             sources["weights"],
@@ -68,7 +73,7 @@ class WeightedOperator(Operator):
 
 
 class FilterOperator(WeightedOperator):
-    """A convolution or a deconvolution."""
+    """Reads the parameters that a convolution and a deconvolution have in common."""
 
     def __init__(
         self,
@@ -81,22 +86,22 @@ class FilterOperator(WeightedOperator):
         *,
         cache: EntrySource | None = None,
         target: str | None = None,
-        **others: object,
+        **other_arguments: object,
     ) -> None:
-        own = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
-        with self._reading(target, **own, **others) as given:
-            self._stride = given.require("stride", pair, 1)
-            self._dilation = given.require("dilation", pair, 1)
-            self._padding = given.require("padding", parameters.padding, 0)
-            self._check_options(given.accepted)
+        geometry = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+        with self._reading(target, **geometry, **other_arguments) as arguments:
+            self._stride = arguments.require("stride", pair, 1)
+            self._dilation = arguments.require("dilation", pair, 1)
+            self._padding = arguments.require("padding", parameters.padding, 0)
+            self._check_options(arguments.accepted)
             build = partial(PackedFilter, stride=self._stride, dilation=self._dilation)
-            self._look_up(
-                given, weights, bias, cache, build, given.require("groups", axis_length, 1)
-            )
+            groups = arguments.require("groups", axis_length, 1)
+            self._look_up(arguments, weights, bias, cache, build, groups)
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         """Refuse a default setup option that no input could make valid."""
 
     def _outline_of(self, source: Image, axes: list[OutputAxis], path: str, taps: int) -> Outline:
+        """Return the outline of a run in which `taps` of the filter's pixels reach an output."""
         result = self._result(source, (axis.size for axis in axes))
         return Outline(source, result, path, taps * self._packed.filter.group_in, axes)
