@@ -1,4 +1,4 @@
-"""Expands functions for the importer, within the budget, and gives all tensors unique names.
+"""Inlines ONNX functions within the limits on loading, and gives every tensor a unique name.
 
 `onnx.inliner` has no limit, drops default attributes, and refuses a function of another opset.
 """
@@ -15,20 +15,20 @@ from packwell.formats.onnx.module_names import ModuleScope, scope_of
 from packwell.graph.load_meter import LoadMeter
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-_DEEPEST = 100  # nested calls
+_DEEPEST_CALL = 100
 _DEEPEST_BODY = 24
-_NAME_BYTES = 256
+_NAME_BYTES = 256  # the memory that is charged for each name that a body captures
 _FIELDS_PER_NODE = 16  # so many inputs, outputs and attributes count as one more node
 
-_Key = tuple[str, str, str]
+_FunctionKey = tuple[str, str, str]  # the domain, the name and the overload
 _Attributes = Mapping[str, onnx.AttributeProto]
 
 
 class FlatNode(NamedTuple):
-    """An operator with names that are unique in the model, and the opset that defines it."""
+    """An ONNX node after inlining. Its tensors' names are unique in the whole model."""
 
     op: str
-    label: str
+    label: str  # names the node in messages
     opset: int
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -38,7 +38,7 @@ class FlatNode(NamedTuple):
 
 
 class FlatGraph(NamedTuple):
-    """The body of an If, a Loop or a Scan."""
+    """The body of an If, a Loop or a Scan after inlining."""
 
     inputs: Sequence[str]
     outputs: Sequence[tuple[str, onnx.ValueInfoProto]]
@@ -47,51 +47,62 @@ class FlatGraph(NamedTuple):
 
     @property
     def captured(self) -> list[str]:
-        own = {"", *self.inputs, *self.initializers, *(n for e in self.nodes for n in e.outputs)}
+        """The names of the outer tensors that the body reads."""
+        local = {"", *self.inputs, *self.initializers}  # An omitted input has an empty name.
+        local.update(name for node in self.nodes for name in node.outputs)
         read = [name for node in self.nodes for name in (*node.inputs, *node.captured)]
-        return [name for name in (*read, *(name for name, _ in self.outputs)) if name not in own]
+        read += [name for name, _ in self.outputs]
+        return [name for name in read if name not in local]
 
 
 class _Scope(NamedTuple):
-    """Where a node stands: its opset, its tensors' unique names, and its call's attributes."""
+    """Holds what the nodes of one graph, call or body share while they are expanded."""
 
     opset: int
-    rename: Callable[[str], str]
-    attributes: _Attributes
-    place: str = ""
-    depth: int = 0  # the bodies round it
+    rename: Callable[[str], str]  # gives a tensor its unique name
+    attributes: _Attributes  # those of the enclosing call, to which the nodes may refer
+    place: str = ""  # ends the label of a node that has no name
+    depth: int = 0  # the number of enclosing bodies
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0) -> int:
-    return max((o.version for o in imports if o.domain in STANDARD_DOMAINS), default=default)
+    """Return the version of the standard domain among `imports`, or else `default`."""
+    versions = (opset.version for opset in imports if opset.domain in STANDARD_DOMAINS)
+    return max(versions, default=default)
 
 
 class Expander:
-    """Replaces each call of a function by its body."""
+    """Replaces each call of a function by that function's nodes, and charges them to a meter."""
 
     def __init__(self, model: onnx.ModelProto, meter: LoadMeter) -> None:
-        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.scopes: dict[str, ModuleScope | None] = {}  # of the nodes, by their labels
-        self._model, self._meter = model, meter
-        self._measures: dict[_Key, tuple[int, int]] = {}
-        self._numbers = count()  # of calls and bodies
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.scopes: dict[str, ModuleScope | None] = {}  # each node's PyTorch module, by label
+        self._model = model
+        self._meter = meter
+        self._call_sizes: dict[_FunctionKey, tuple[int, int]] = {}
+        self._serial_numbers = count()  # They make the names in calls and bodies unique.
 
     def flat_nodes(self) -> list[FlatNode]:
-        """The graph's nodes, with the model's own functions expanded."""
+        """Return the graph's nodes, with the functions that the model defines inlined.
+
+        The result is measured and charged first, since a small file can expand exponentially.
+        """
         nodes = self._model.graph.node
-        calls = (key for node in _with_bodies(nodes) if (key := _key(node)) in self.functions)
-        self._meter.charge_expansion(sum(self.measure(key, ())[0] for key in calls))
+        calls = (key for key in map(_function_key, _with_bodies(nodes)) if key in self._functions)
+        self._meter.charge_expansion(sum(self._measure_call(key, ())[0] for key in calls))
         scope = _Scope(standard_opset(self._model.opset_import), lambda name: name, {})
-        return list(self.expand(nodes, scope))
+        return list(self._expand(nodes, scope))
 
     def standard_function(
         self, node: FlatNode, schema: Any, types: Sequence[onnx.TypeProto]
     ) -> list[FlatNode]:
-        """The nodes by which ONNX defines an operator, for inputs of these types."""
+        """Return the nodes by which ONNX defines an operator, for inputs of these types."""
         versions = (
             schema.function_opset_versions or schema.context_dependent_function_opset_versions
         )
-        version = max((each for each in versions if each <= node.opset), default=min(versions))
+        version = max(
+            (number for number in versions if number <= node.opset), default=min(versions)
+        )
         if schema.has_function:
             content = schema.get_function_with_opset_version(version)
         else:
@@ -99,119 +110,141 @@ class Expander:
             call.attribute.extend(node.attributes.values())
             for attribute, name in zip(call.attribute, node.attributes, strict=True):
                 attribute.name = name
-            given = [each.SerializeToString() for each in types]
+            input_types = [type_.SerializeToString() for type_ in types]
             try:
                 content = schema.get_context_dependent_function_with_opset_version(
-                    version, call.SerializeToString(), given
+                    version, call.SerializeToString(), input_types
                 )
             except (ValueError, RuntimeError, onnx.shape_inference.InferenceError) as error:
                 raise UnsupportedParameter(f"ONNX cannot expand it: {error}") from error
         function = onnx.FunctionProto.FromString(content)
         if not function.node:
             raise UnsupportedParameter("ONNX cannot expand it for these inputs and attributes")
-        defaults = (each.default_value for each in schema.attributes.values())
-        function.attribute_proto.extend(each for each in defaults if each.type)
+        defaults = (attribute.default_value for attribute in schema.attributes.values())
+        function.attribute_proto.extend(default for default in defaults if default.type)
         self._meter.charge_expansion(sum(1 for _ in _with_bodies(function.node)))
-        inner = self._call(node, function, _Scope(node.opset, str, {}))
-        return [each._replace(label=node.label) for each in inner]
+        parts = self._expand_call(node, function, _Scope(node.opset, str, {}))
+        return [part._replace(label=node.label) for part in parts]
 
-    def measure(self, key: _Key, callers: tuple[_Key, ...]) -> tuple[int, int]:
-        """The nodes that one call expands to, calls included, and how deeply they nest."""
+    def _measure_call(
+        self, key: _FunctionKey, callers: tuple[_FunctionKey, ...]
+    ) -> tuple[int, int]:
+        """Return how many nodes one call expands to, calls included, and how deeply calls nest."""
         if key in callers:
             raise InvalidParameter(f"the model's function {key[1]!r} calls itself")
-        if key not in self._measures and len(callers) < _DEEPEST:
-            function, depth = self.functions[key], 1
-            size = _weight(function.input, function.output, function.attribute_proto)
+        if key not in self._call_sizes and len(callers) < _DEEPEST_CALL:
+            function = self._functions[key]
+            depth = 1
+            size = _cost_in_nodes(function.input, function.output, function.attribute_proto)
             for node in _with_bodies(function.node):
-                size += _weight(node.input, node.output, node.attribute)
-                if _key(node) in self.functions:
-                    inner_size, inner_depth = self.measure(_key(node), (*callers, key))
-                    size, depth = size + inner_size - 1, max(depth, 1 + inner_depth)
-            self._measures[key] = size, depth
-        if key not in self._measures or self._measures[key][1] > _DEEPEST:
-            raise TooLarge(f"the model's functions nest deeper than the limit of {_DEEPEST}")
-        return self._measures[key]
+                size += _cost_in_nodes(node.input, node.output, node.attribute)
+                if _function_key(node) in self._functions:
+                    inner_size, inner_depth = self._measure_call(
+                        _function_key(node), (*callers, key)
+                    )
+                    size += inner_size - 1
+                    depth = max(depth, 1 + inner_depth)
+            self._call_sizes[key] = size, depth
+        if key not in self._call_sizes or self._call_sizes[key][1] > _DEEPEST_CALL:
+            raise TooLarge(f"the model's functions nest deeper than the limit of {_DEEPEST_CALL}")
+        return self._call_sizes[key]
 
-    def expand(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> Iterator[FlatNode]:
+    def _expand(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> Iterator[FlatNode]:
+        """Yield flat nodes for `nodes`, with calls inlined and bodies flattened."""
         for number, node in enumerate(nodes):
-            standard = node.domain in STANDARD_DOMAINS
-            op = node.op_type if standard else f"{node.domain}.{node.op_type}"
-            label = (
-                f"{op} node {node.name!r}"
-                if node.name
-                else f"{op} node number {number}{scope.place}"
-            )
+            is_standard = node.domain in STANDARD_DOMAINS
+            op = node.op_type if is_standard else f"{node.domain}.{node.op_type}"
+            if node.name:
+                label = f"{op} node {node.name!r}"
+            else:
+                label = f"{op} node number {number}{scope.place}"
             self.scopes[label] = scope_of(node)
-            inputs, outputs = ([*map(scope.rename, side)] for side in (node.input, node.output))
-            attributes = self._bound(node, scope.attributes)
+            inputs = [scope.rename(name) for name in node.input]
+            outputs = [scope.rename(name) for name in node.output]
+            attributes = self._bind_attributes(node, scope.attributes)
             flat = FlatNode(op, label, scope.opset, inputs, outputs, attributes)
-            if function := self.functions.get(_key(node)):
-                yield from self._call(flat, function, scope)
+            if function := self._functions.get(_function_key(node)):
+                yield from self._expand_call(flat, function, scope)
                 continue
-            graphs = (each for each in node.attribute if each.HasField("g"))
-            bodies = {each.name: self._body(each.g, scope, each.name) for each in graphs}
+            bodies = {
+                attribute.name: self._flatten_body(attribute.g, scope, attribute.name)
+                for attribute in node.attribute
+                if attribute.HasField("g")
+            }
             captured = dict.fromkeys(name for body in bodies.values() for name in body.captured)
             self._meter.charge(_NAME_BYTES * len(captured))
             yield flat._replace(bodies=bodies, captured=list(captured)) if bodies else flat
 
-    def _call(
+    def _expand_call(
         self, node: FlatNode, function: onnx.FunctionProto, outer: _Scope
     ) -> Iterator[FlatNode]:
+        """Yield a function's nodes, bound to the tensors and attributes of the calling `node`."""
         if len(node.inputs) > len(function.input) or len(node.outputs) > len(function.output):
             raise InvalidParameter(f"{node.label} has more inputs or outputs than its function")
         self._meter.charge(function.ByteSize())
-        opset, call = standard_opset(function.opset_import, node.opset), next(self._numbers)
-        given = {each.name: each for each in function.attribute_proto} | dict(node.attributes)
+        opset = standard_opset(function.opset_import, node.opset)
+        call = next(self._serial_numbers)
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        attributes = defaults | dict(node.attributes)
         names = dict.fromkeys(["", *function.input], "")
         names.update(zip(function.input, node.inputs, strict=False))
         for formal, actual in zip(function.output, node.outputs, strict=False):
-            if actual and names.setdefault(formal, actual) != actual:  # an input, or listed twice
+            # An output that is also an input, or is listed twice, already has another name.
+            if actual and names.setdefault(formal, actual) != actual:
                 yield FlatNode("Identity", node.label, opset, [names[formal]], [actual], {})
 
         def rename(name: str) -> str:
             return names.get(name, f"{name} in call {call}")
 
         place = f" of function {function.name!r}"
-        yield from self.expand(function.node, _Scope(opset, rename, given, place, outer.depth))
+        yield from self._expand(
+            function.node, _Scope(opset, rename, attributes, place, outer.depth)
+        )
 
-    def _body(self, graph: onnx.GraphProto, outer: _Scope, attribute: str) -> FlatGraph:
+    def _flatten_body(self, graph: onnx.GraphProto, outer: _Scope, attribute: str) -> FlatGraph:
+        """Flatten the subgraph in an attribute, and rename the tensors that it defines."""
         if outer.depth >= _DEEPEST_BODY:
             raise TooLarge(f"branches and loops nest deeper than the limit of {_DEEPEST_BODY}")
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own.update(name for node in graph.node for name in node.output if name)
-        body = next(self._numbers)
+        local = {tensor.name for tensor in (*graph.input, *graph.initializer)}
+        local.update(name for node in graph.node for name in node.output if name)
+        body = next(self._serial_numbers)
 
         def rename(name: str) -> str:
-            return f"{name} in body {body}" if name in own else outer.rename(name)
+            return f"{name} in body {body}" if name in local else outer.rename(name)
 
         scope = outer._replace(rename=rename, place=f" of {attribute}", depth=outer.depth + 1)
         initializers = {rename(tensor.name): tensor for tensor in graph.initializer}
         inputs = [name for info in graph.input if (name := rename(info.name)) not in initializers]
         outputs = [(rename(info.name), info) for info in graph.output]
-        return FlatGraph(inputs, outputs, initializers, list(self.expand(graph.node, scope)))
+        return FlatGraph(inputs, outputs, initializers, list(self._expand(graph.node, scope)))
 
-    def _bound(self, node: onnx.NodeProto, given: _Attributes) -> _Attributes:
-        """A node's attributes, with those that refer to its function's replaced or left out."""
+    def _bind_attributes(self, node: onnx.NodeProto, call_attributes: _Attributes) -> _Attributes:
+        """Return a node's attributes, with those that refer to the enclosing call's resolved.
+
+        An attribute is left out if the call does not have the one that it refers to.
+        """
         bound = {}
         for attribute in node.attribute:
             if not attribute.ref_attr_name:
                 bound[attribute.name] = attribute
-            elif attribute.ref_attr_name in given:
-                bound[attribute.name] = value = given[attribute.ref_attr_name]
+            elif attribute.ref_attr_name in call_attributes:
+                bound[attribute.name] = value = call_attributes[attribute.ref_attr_name]
                 self._meter.charge(value.ByteSize())
         return bound
 
 
 def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Yield the nodes, each followed by all the nodes within its subgraphs."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
             yield from _with_bodies(attribute.g.node)
 
 
-def _key(node: onnx.NodeProto) -> _Key:
+def _function_key(node: onnx.NodeProto) -> _FunctionKey:
     return node.domain, node.op_type, node.overload
 
 
-def _weight(*fields: Sequence[object]) -> int:
+def _cost_in_nodes(*fields: Sequence[object]) -> int:
+    """Return how many nodes to charge for one that has these inputs, outputs and attributes."""
     return 1 + sum(map(len, fields)) // _FIELDS_PER_NODE

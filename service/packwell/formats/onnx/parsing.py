@@ -1,7 +1,8 @@
-"""Parses ONNX's messages for `model_file`: counted first, and then in pieces.
+"""Parses an ONNX file's protobuf messages in pieces, after it has checked their counts.
 
-The protobuf library holds the GIL while it parses or copies, and a server's probes need it. So the
-library never gets more than a piece at once, and the values of large tensors stay in the file.
+The protobuf library holds the GIL while it parses or copies, and a server needs the GIL to answer
+its health probes. So the library never gets more than a piece at once, and the values of large
+tensors stay in the file.
 """
 
 import secrets
@@ -23,19 +24,20 @@ RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
 PIECE_BYTES = 1 << 20
 _LONGEST_TEXT = 1 << 26  # bytes of a name or a description, which cannot be parsed in pieces
-_MOST_WIDE_BYTES = 1 << 26  # Each may be a number that takes eight.
+_MOST_WIDE_BYTES = 1 << 26  # of 64-bit varints, where one byte in the file may decode to eight
+_LONGEST_VARINT = 10
 _CHEAP_KINDS = ("declared tensor", "stringstringentry")  # They hold no nodes and no values.
 _TENSOR = onnx.TensorProto.DESCRIPTOR
 _NARROW_VALUES = ("float_data", "double_data", "int32_data", "raw_data")
 _WIDE_VALUES = ("int64_data", "uint64_data")
-_VALUES = {_TENSOR.fields_by_name[name].number for name in (*_NARROW_VALUES, *_WIDE_VALUES)}
-# The way to the main graph's initializers, whose raw bytes stay in the file at any size.
+_VALUE_FIELDS = {_TENSOR.fields_by_name[name].number for name in (*_NARROW_VALUES, *_WIDE_VALUES)}
+# These fields lead to the main graph's initializers, whose raw bytes stay in the file at any size.
 _TO_INITIALIZERS = ("onnx.ModelProto.graph", "onnx.GraphProto.initializer")
 
 
 def _check_counts(content: memoryview, limited: bool) -> None:
     """Raise unless the file is well formed and, if `limited`, holds no more than the limits."""
-    numbers = wide_bytes = 0
+    number_bytes = wide_bytes = 0
     limits = LIMITS | {"int64 list": MOST_TENSORS} if limited else {}
     for kind, start, end in protobuf.leaves(content, _schema(), "model", limits, _CHEAP_KINDS):
         if kind == protobuf.MALFORMED:
@@ -43,8 +45,8 @@ def _check_counts(content: memoryview, limited: bool) -> None:
         if kind == "int64 list":
             wide_bytes += end - start
         elif kind == "numbers":
-            numbers += end - start
-    if limited and numbers > LIMITS["field"]:
+            number_bytes += end - start
+    if limited and number_bytes > LIMITS["field"]:
         raise TooLarge(
             f"the model is too large to load: it holds more than {LIMITS['field']:,} bytes of "
             "packed attributes and shapes"
@@ -83,25 +85,28 @@ def _schema() -> protobuf.Schema:
 
 
 class Parser:
-    """Parses one file, and keeps the values that it has left out of the messages."""
+    """Parses one file, and remembers where the values lie that it has left out of the messages."""
 
     def __init__(self, content: memoryview, limited: bool) -> None:
-        self._content, self._limited = content, limited
+        self._content = content
+        self._limited = limited
         self.raw_data: dict[str, memoryview] = {}
         """The bytes of the main graph's initializers, by name."""
         self._left_out: dict[str, list[protobuf.Field]] = {}
 
     def model(self) -> onnx.ModelProto:
+        """Check and parse the whole file. Raise DecodeError if it is malformed."""
         _check_counts(self._content, self._limited)
         model = onnx.ModelProto()
         self._merge(model, 0, len(self._content), in_main_graph=True)
         return model
 
     def has_left_out(self, tensor: onnx.TensorProto) -> bool:
+        """Return whether a tensor's values must be read with `left_out_values`."""
         return tensor.doc_string in self._left_out
 
     def left_out_values(self, tensor: onnx.TensorProto) -> np.ndarray:
-        """Decode such a tensor's values into a new array. Raise ValueError if they do not fit."""
+        """Decode a tensor's values from the file. Raise ValueError if they do not fit its shape."""
         fields = self._left_out[tensor.doc_string]
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if raw := [field for field in fields if field.number == RAW_DATA]:
@@ -113,11 +118,13 @@ class Parser:
         size = prod(tensor.dims)
         if getattr(tensor, name) or size > sum(field.end - field.start for field in fields):
             raise ValueError(f"its {name} is too short, or only partly packed")
-        values, filled = np.empty(size, dtype), 0
+        values = np.empty(size, dtype)
+        filled = 0
         for piece in (piece for field in fields for piece in self._pieces(field, name)):
             part = onnx.TensorProto.FromString(protobuf.field_header(number, len(piece)) + piece)
             part.data_type = tensor.data_type
-            part.dims.append(count := len(getattr(part, name)))
+            count = len(getattr(part, name))
+            part.dims.append(count)
             if filled + count > size:
                 raise ValueError(f"its {name} is too long")
             values[filled : filled + count] = numpy_helper.to_array(part)
@@ -125,30 +132,42 @@ class Parser:
         return values[:filled].reshape(tensor.dims)
 
     def _pieces(self, field: protobuf.Field, name: str) -> Iterator[memoryview]:
-        """Cut a packed list between its numbers."""
-        start, is_varint = field.start, name not in ("float_data", "double_data")
+        """Yield a packed list in pieces of about `PIECE_BYTES`, each cut between two numbers."""
+        is_varint = name not in ("float_data", "double_data")
+        start = field.start
         while start < field.end:
             end = min(start + PIECE_BYTES, field.end)
-            last = min(end + 10, field.end)
+            last = min(end + _LONGEST_VARINT, field.end)
             while is_varint and end < last and self._content[end - 1] >= 0x80:
                 end += 1
             yield self._content[start:end]
             start = end
 
     def _merge(self, message: Any, start: int, end: int, in_main_graph: bool) -> None:
-        """Parse a part of the file into `message`, in runs of whole fields."""
-        known, is_tensor = message.DESCRIPTOR.fields_by_number, message.DESCRIPTOR is _TENSOR
-        is_large, values, parsed = end - start > PIECE_BYTES, [], start
+        """Parse a range of the file into `message`, a piece of whole fields at a time.
+
+        Large child messages are parsed recursively, and tensors' values are left out.
+        """
+        descriptors = message.DESCRIPTOR.fields_by_number
+        is_tensor = message.DESCRIPTOR is _TENSOR
+        left_in_file = _VALUE_FIELDS if end - start > PIECE_BYTES else {RAW_DATA}
+        values = []
+        parsed = start  # The bytes before this place have been merged, or left out.
         for field in protobuf.delimited_fields(self._content, start, end):
-            own, nbytes = known.get(field.number), field.end - field.start
-            is_message = own is not None and own.message_type is not None
-            leads_on = is_message and in_main_graph and own.full_name in _TO_INITIALIZERS
-            if is_tensor and field.number in (_VALUES if is_large else [RAW_DATA]):
+            descriptor = descriptors.get(field.number)
+            nbytes = field.end - field.start
+            is_message = descriptor is not None and descriptor.message_type is not None
+            leads_to_initializers = (
+                is_message and in_main_graph and descriptor.full_name in _TO_INITIALIZERS
+            )
+            if is_tensor and field.number in left_in_file:
                 message.MergeFromString(self._content[parsed : field.tag])
                 values.append(field)
-            elif leads_on or (is_message and nbytes > PIECE_BYTES):
+            elif leads_to_initializers or (is_message and nbytes > PIECE_BYTES):
                 message.MergeFromString(self._content[parsed : field.tag])
-                self._merge(_new_child(message, own), field.start, field.end, leads_on)
+                self._merge(
+                    _new_child(message, descriptor), field.start, field.end, leads_to_initializers
+                )
             elif nbytes > _LONGEST_TEXT and self._limited:
                 raise TooLarge(
                     f"the model is too large to load: a field of a {message.DESCRIPTOR.name} that "
@@ -166,6 +185,7 @@ class Parser:
     def _leave_out(
         self, tensor: onnx.TensorProto, values: list[protobuf.Field], is_initializer: bool
     ) -> None:
+        """Remember the fields of the file that hold a tensor's values."""
         raw = [field for field in values if field.number == RAW_DATA]
         if is_initializer and raw:
             self.raw_data[tensor.name] = self._content[raw[-1].start : raw[-1].end]

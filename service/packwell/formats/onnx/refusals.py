@@ -1,9 +1,11 @@
-"""Collects what a model needs and packwell lacks, and words it: each operator once, with advice."""
+"""Collects what a model needs and packwell does not support, and words it with advice."""
 
 from collections import defaultdict
 
 _RE_EXPORT = "Export the model without it, or compute that part outside the model"
 _TYPE_ADVICE = "Convert those tensors to float32, float16 or an integer type of 8 bits or more"
+
+_MOST_REASONS = 3  # in one line
 
 # The first row whose text is in the operator's name or in the reason applies.
 _ADVICE = (
@@ -22,7 +24,10 @@ _ADVICE = (
 
 
 class Refusals:
+    """Groups the reasons for refusing a model, so that a message names each operator once."""
+
     def __init__(self) -> None:
+        # By subject. The inner dicts are sets that keep their order.
         self._labels: dict[str, dict[str, None]] = defaultdict(dict)
         self._reasons: dict[str, dict[str, None]] = defaultdict(dict)
 
@@ -30,15 +35,21 @@ class Refusals:
         return bool(self._labels)
 
     def add(self, subject: str, label: str, reason: str) -> None:
-        """`subject` is an operator or a kind of tensor, and `label` names one of them."""
-        self._labels[subject][label] = self._reasons[subject][reason] = None
+        """Record a reason. `subject` is an operator or a kind of tensor, and `label` names one."""
+        self._labels[subject][label] = None
+        self._reasons[subject][reason] = None
 
     def lines(self) -> list[str]:
+        """Return one line for each subject, with an example, a count, the reasons and advice."""
         return list(map(self._line, self._labels))
 
     def _line(self, subject: str) -> str:
-        (example, *others), reasons = self._labels[subject], list(self._reasons[subject])
-        said = "; ".join(reasons[:3]) + f"; and {len(reasons) - 3} more" * (len(reasons) > 3)
-        advice = next((line for text, line in _ADVICE if text in f"{subject} {said}"), _RE_EXPORT)
-        count = f" and {len(others):,} more like it ({len(others) + 1:,} in all)" * bool(others)
-        return f"{example}{count}: {said}. {advice}."
+        place, *others = self._labels[subject]
+        if others:
+            place += f" and {len(others):,} more like it ({len(others) + 1:,} in all)"
+        reasons = list(self._reasons[subject])
+        cause = "; ".join(reasons[:_MOST_REASONS])
+        if len(reasons) > _MOST_REASONS:
+            cause += f"; and {len(reasons) - _MOST_REASONS} more"
+        advice = next((line for text, line in _ADVICE if text in f"{subject} {cause}"), _RE_EXPORT)
+        return f"{place}: {cause}. {advice}."

@@ -1,8 +1,8 @@
-"""Checks an ONNX node for the importer: against its schema, and what packwell implements."""
+"""Checks an ONNX node against its operator's schema, and against what packwell supports."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -21,18 +21,21 @@ from packwell.graph.operations.resampling import (
 from packwell.graph.operations.windows import AUTO_PADS, Windows
 
 FIRST_OPSET = 7
-LAST_REVIEWED = 29  # an operator that changed in a later opset is refused until it is read again
+LAST_REVIEWED = 29
+"""An operator that changed after this opset is refused, until its translation is checked again."""
 
 ELEMENT_TYPES: dict[int, np.dtype] = {
     helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(code) for code in "efdbhiqBHIQ?"
 }
-_SPELLINGS = {
+_TYPE_STRINGS = {
     dtype: f"tensor({TensorProto.DataType.Name(number).lower()})"
     for number, dtype in ELEMENT_TYPES.items()
 }
 
-# The supported values, by attribute or by operator and attribute. One with none is refused.
-_CHOICES: dict[str, Collection[object]] = {
+_SCATTER_REDUCTIONS = ("none", "add", "sub", "mul", "div", "max", "min")
+
+# The supported values of an attribute, for all operators or for one. An empty row refuses it.
+_SUPPORTED_VALUES: dict[str, Collection[object]] = {
     "auto_pad": AUTO_PADS,
     "approximate": ("none", "tanh"),
     "do_rotary": (0,),
@@ -56,83 +59,97 @@ _CHOICES: dict[str, Collection[object]] = {
     "Resize.mode": ("nearest", "linear", "cubic"),
     "RoiAlign.coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
     "RoiAlign.mode": ("avg", "max"),
-    "ScatterElements.reduction": (
-        _REDUCTIONS := ("none", "add", "sub", "mul", "div", "max", "min")
-    ),
-    "ScatterND.reduction": _REDUCTIONS,
+    "ScatterElements.reduction": _SCATTER_REDUCTIONS,
+    "ScatterND.reduction": _SCATTER_REDUCTIONS,
     "SpaceToDepth.mode": ("DCR", "CRD"),
     "TensorScatter.mode": ("linear", "circular"),
     "Upsample.mode": ("nearest", "linear"),
 }
 
-# Once their values are checked, these change nothing in what is supported. The rest are passed on.
+# These attributes are checked and then dropped, since no supported value of them changes a result.
 _WITHOUT_EFFECT = {
-    *("do_rotary", "past_present_share_buffer", "precision", "spatial"),  # one meaning left
+    *("do_rotary", "past_present_share_buffer", "precision", "spatial"),  # one meaning only
     *("stash_type", "softmax_precision"),  # Sums are never in less than f32, or than their terms.
     *("momentum", "ratio", "training_mode", "Dropout.seed"),  # training
     *("round_mode", "saturate"),  # 8-bit floats
 }
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
-_NAMES_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def element_type(number: int) -> np.dtype:
+    """Return the NumPy type for one of ONNX's element types, or raise if it is not supported."""
     if number not in ELEMENT_TYPES:
-        known = number in TensorProto.DataType.values()
-        name = TensorProto.DataType.Name(number) if known else number
+        is_known = number in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(number) if is_known else number
         raise UnsupportedParameter(f"the element type {name} is not supported")
     return ELEMENT_TYPES[number]
 
 
 class AttributeReader:
-    """Reads and checks the attributes of an operator. They map names to ONNX's attribute types."""
+    """Reads and checks an operator's attributes. `types` gives ONNX's type for each name."""
 
-    is_function = False  # ONNX defines it by other operators
+    is_function = False  # whether ONNX defines the operator in terms of others
 
     def __init__(self, op: str, types: Mapping[str, Any], required: Collection[str] = ()) -> None:
-        self.op, self.attribute_types, self.required = op, types, set(required)
+        self.op = op
+        self.attribute_types = types
+        self.required = set(required)
 
     def check_names(self, names: Iterable[str]) -> None:
+        """Raise UnsupportedParameter if the operator has no attribute of one of these names."""
         if unknown := [name for name in names if name not in self.attribute_types]:
             raise UnsupportedParameter(f"the attribute {unknown[0]} is unknown")
 
     def attributes(
-        self, given: Mapping[str, onnx.AttributeProto], file: ModelFile
+        self, protos: Mapping[str, onnx.AttributeProto], file: ModelFile
     ) -> dict[str, Any]:
-        """Return the attributes that have an effect. One error lists all unsupported ones."""
-        found, refusals = {}, []
-        for name, attribute in given.items():
+        """Decode the attributes that have an effect. One error lists all the unsupported ones."""
+        values = {}
+        refusals = []
+        for name, attribute in protos.items():
             try:
-                found[name] = self._value(name, attribute, file)
+                values[name] = self._decode(name, attribute, file)
             except UnsupportedParameter as error:
                 refusals.append(str(error))
         if refusals:
             raise UnsupportedParameter("; ".join(refusals))
-        if missing := self.required - found.keys():
+        if missing := self.required - values.keys():
             raise InvalidParameter(f"the attribute {min(missing)} is missing")
         if self.op in ("AveragePool", "LpPool", "MaxPool"):
-            Windows(**{name: found[name] for name in found.keys() & Windows.__dataclass_fields__})
-        effective = (name for name in found if not {name, f"{self.op}.{name}"} & _WITHOUT_EFFECT)
-        return {name: found[name] for name in effective if found[name] is not None}
+            # Making the windows checks their sizes, strides and padding against each other.
+            Windows(**{name: values[name] for name in values.keys() & Windows.__dataclass_fields__})
+        return {
+            name: value
+            for name, value in values.items()
+            if value is not None and self._has_effect(name)
+        }
 
-    def _value(self, name: str, attribute: onnx.AttributeProto, file: ModelFile) -> Any:
+    def _has_effect(self, name: str) -> bool:
+        return name not in _WITHOUT_EFFECT and f"{self.op}.{name}" not in _WITHOUT_EFFECT
+
+    def _decode(self, name: str, attribute: onnx.AttributeProto, file: ModelFile) -> Any:
+        """Check one attribute, and return it as a number, a string, a list, an array or a dtype."""
         self.check_names([name])
         if attribute.type != int(self.attribute_types[name]) or attribute.ref_attr_name:
-            wanted = self.attribute_types[name].name
-            raise InvalidParameter(f"the attribute {name} must be of type {wanted}")
-        choices = _CHOICES.get(f"{self.op}.{name}", _CHOICES.get(name))
+            expected_type = self.attribute_types[name].name
+            raise InvalidParameter(f"the attribute {name} must be of type {expected_type}")
+        choices = _SUPPORTED_VALUES.get(f"{self.op}.{name}", _SUPPORTED_VALUES.get(name))
         if choices == ():
             raise UnsupportedParameter(f"the attribute {name} is not supported")
         value = helper.get_attribute_value(attribute)
         if isinstance(value, TensorProto):
             element_type(value.data_type)
             return file.array(value)
-        if name in _NAMES_A_TYPE:
-            return element_type(value) if value or name == "to" else None
+        if name in _TYPE_ATTRIBUTES:
+            is_unset = value == TensorProto.UNDEFINED and name != "to"
+            return None if is_unset else element_type(value)
         if isinstance(value, bytes):
-            value = value.decode(errors="replace") or ("NOTSET" if name == "auto_pad" else "")
+            value = value.decode(errors="replace")
+        if name == "auto_pad" and not value:
+            value = "NOTSET"
         if attribute.type == onnx.AttributeProto.STRINGS:
-            value = [each.decode(errors="replace") for each in value]
+            value = [text.decode(errors="replace") for text in value]
         if choices is not None and value not in choices:
             supported = ", ".join(map(str, choices))
             raise UnsupportedParameter(
@@ -141,8 +158,18 @@ class AttributeReader:
         return value
 
 
+class _FormalInput(NamedTuple):
+    """One input in an operator's schema."""
+
+    name: str
+    type_variable: str  # Homogeneous inputs with the same variable must have the same type.
+    allowed_types: Collection[str]
+    is_optional: bool
+    is_homogeneous: bool
+
+
 class OperatorSchema(AttributeReader):
-    """A standard operator as one opset defines it."""
+    """Checks the nodes of a standard operator, as one opset defines it."""
 
     def __init__(self, op: str, opset: int) -> None:
         if not onnx.defs.has(op):
@@ -154,40 +181,48 @@ class OperatorSchema(AttributeReader):
         if schema.since_version > LAST_REVIEWED:
             raise UnsupportedParameter(f"its version {schema.since_version} is not supported")
         required = [name for name, attribute in schema.attributes.items() if attribute.required]
-        super().__init__(
-            op, {name: each.type for name, each in schema.attributes.items()}, required
-        )
-        self.inputs = [(formal.name, formal.type_str, formal.types) for formal in schema.inputs]
-        self.optional = [formal.option == _OPTIONAL for formal in schema.inputs]
-        self.homogeneous = [formal.is_homogeneous for formal in schema.inputs]
+        types = {name: attribute.type for name, attribute in schema.attributes.items()}
+        super().__init__(op, types, required)
+        self._inputs = [
+            _FormalInput(
+                formal.name,
+                formal.type_str,
+                formal.types,
+                is_optional=formal.option == _OPTIONAL,
+                is_homogeneous=formal.is_homogeneous,
+            )
+            for formal in schema.inputs
+        ]
         self.is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-        self.counts = range(schema.min_input, schema.max_input + 1)
+        self._input_counts = range(schema.min_input, schema.max_input + 1)
 
     def check_inputs(self, inputs: Sequence[Value | None]) -> None:
-        if len(inputs) not in self.counts:
+        """Raise InvalidParameter unless the inputs' number and types fit the schema."""
+        if len(inputs) not in self._input_counts:
             raise InvalidParameter(f"the operator cannot take {len(inputs)} inputs")
         bound: dict[str, np.dtype] = {}
         for position, value in enumerate(inputs):
-            formal = min(position, len(self.inputs) - 1)
-            name, variable, allowed = self.inputs[formal]
+            formal = self._inputs[min(position, len(self._inputs) - 1)]  # The last may be variadic.
             if value is None:
                 # Exporters leave out Resize's roi and scales even where opset 11 requires them.
-                if not self.optional[formal] and not (self.op == "Resize" and position):
-                    raise InvalidParameter(f"the input {name} is missing")
-            elif (spelling := _spelling(value)) not in allowed:
-                raise InvalidParameter(
-                    f"the input {name} cannot be {spelling if value.element else value.dtype}"
-                )
-            elif (
-                self.homogeneous[formal] and bound.setdefault(variable, value.dtype) != value.dtype
-            ):
-                raise InvalidParameter(
-                    f"the input {name} is {value.dtype}, and another is {bound[variable]}"
-                )
+                if formal.is_optional or (self.op == "Resize" and position > 0):
+                    continue
+                raise InvalidParameter(f"the input {formal.name} is missing")
+            type_string = _type_string(value)
+            if type_string not in formal.allowed_types:
+                shown = type_string if value.element else value.dtype
+                raise InvalidParameter(f"the input {formal.name} cannot be {shown}")
+            if formal.is_homogeneous:
+                expected = bound.setdefault(formal.type_variable, value.dtype)
+                if value.dtype != expected:
+                    raise InvalidParameter(
+                        f"the input {formal.name} is {value.dtype}, and another is {expected}"
+                    )
 
 
-def _spelling(value: Value) -> str:
-    return f"seq({_SPELLINGS[value.element]})" if value.element else _SPELLINGS[value.dtype]
+def _type_string(value: Value) -> str:
+    """Return a value's type as ONNX's schemas write it, such as "tensor(float)"."""
+    return f"seq({_TYPE_STRINGS[value.element]})" if value.element else _TYPE_STRINGS[value.dtype]
 
 
 operator_schema = cache(OperatorSchema)

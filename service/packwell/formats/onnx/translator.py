@@ -1,7 +1,8 @@
-"""What a translation writes with. It takes a node's inputs, and its attributes as keywords.
+"""Provides the `Translator`, with which a translation writes the IR for one ONNX node.
 
-A translation may use the IR's operations (`t.node`), formulas (`t.compute`), or other ONNX
-operators in their latest form (`t.MatMul(a, b)`), whose inputs are checked against their schemas.
+A translation is a function `(t, *inputs, **attributes)` that returns the node's outputs. It may use
+the IR's operations (`t.node`), formulas (`t.compute`), or other ONNX operators in their latest form
+(`t.MatMul(a, b)`), whose inputs are checked against their schemas.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,138 +15,167 @@ from packwell.formats.onnx.schemas import LAST_REVIEWED, operator_schema
 from packwell.graph.ir import FLOAT32, INT64, Graph, Node, Port, Value
 from packwell.graph.operations.formulas import flattened
 
-Made = Value | Sequence[Value]
-Table = dict[str, Callable[..., Made]]
-Body = Callable[[Sequence[Value]], Graph]
-"""Imports a subgraph, given values of its inputs' types."""
+Outputs = Value | Sequence[Value]
+Translations = dict[str, Callable[..., Outputs]]
+"""A table of translations, by the name of their ONNX operator."""
+BodyImporter = Callable[[Sequence[Value]], Graph]
+"""A function that imports a subgraph, given values that have the types of its inputs."""
 
 
 @dataclass
 class Translator:
-    """Collects the nodes that stand for one ONNX node."""
+    """Collects the IR nodes that stand for one ONNX node."""
 
-    table: Mapping[str, Callable[..., Made]]
-    label: str
+    table: Mapping[str, Callable[..., Outputs]]
+    label: str  # names the ONNX node in messages
     opset: int
-    outputs: Sequence[str]  # their names; an unwanted one is empty
+    outputs: Sequence[str]  # The name of an output that the model omits is empty.
     captured: list[Value] = field(default_factory=list)  # the outer values that its bodies read
     nodes: list[Node] = field(default_factory=list)
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
+        """Return a function that applies the ONNX operator `op`, and gives its first output."""
         return lambda *inputs, **attributes: self.apply(op, 1, *inputs, **attributes)[0]
 
-    def apply(self, op: str, outputs: int, *given: Any, **attributes: Any) -> list[Value]:
-        """Translate an ONNX operator with so many outputs. Python's numbers become constants."""
-        inputs, schema = _as_values(given), operator_schema(op, LAST_REVIEWED)
+    def apply(self, op: str, output_count: int, *arguments: Any, **attributes: Any) -> list[Value]:
+        """Add an ONNX operator in its latest form, and return its outputs.
+
+        Python's numbers and lists among the arguments become constants.
+        """
+        inputs = _as_values(arguments)
+        schema = operator_schema(op, LAST_REVIEWED)
         schema.check_inputs(inputs)
         schema.check_names(attributes)
-        inner = replace(self, opset=LAST_REVIEWED, outputs=["wanted"] * outputs)
-        made = self.table[op](inner, *inputs, **attributes)
-        return [made] if isinstance(made, Value) else list(made)
+        inner = replace(self, opset=LAST_REVIEWED, outputs=["wanted"] * output_count)
+        results = self.table[op](inner, *inputs, **attributes)
+        return [results] if isinstance(results, Value) else list(results)
 
     def wants(self, output: int) -> bool:
+        """Return whether the ONNX node has the optional output of this number."""
         return any(self.outputs[output : output + 1])
 
-    def several(
+    def add_node(
         self,
         op: str,
         inputs: Sequence[Value | None],
         types: Sequence[np.dtype | Value],
         **attributes: Any,
     ) -> list[Value]:
-        outputs = [each.blank() if isinstance(each, Value) else Value(each) for each in types]
+        """Add an IR node, and return one output for each of `types`: a dtype, or a like value."""
+        outputs = [type_.blank() if isinstance(type_, Value) else Value(type_) for type_ in types]
         self.nodes.append(Node(op, list(inputs), outputs, attributes, self.label))
         return outputs
 
     def node(self, op: str, x: Value, *others: Value | None, **attributes: Any) -> Value:
-        """Add a node whose result has the type of `x`, or that of its `dtype` attribute."""
+        """Add an IR node with one output, of the type of `x` or of the `dtype` attribute."""
         dtype = np.dtype(attributes.get("dtype", x.dtype))
-        return self.several(op, [x, *others], [dtype], **attributes)[0]
+        return self.add_node(op, [x, *others], [dtype], **attributes)[0]
 
     def compute(self, expression: list[Any], dtype: np.dtype | None = None) -> Value:
-        """Add a formula. Without `dtype`, it is typed like its first tensor of numbers."""
+        """Add an elementwise formula, written as nested lists such as `["mul", x, ["exp", y]]`.
+
+        Without `dtype`, the result has the type of the first tensor that is not boolean.
+        """
         formula, leaves = flattened(expression)
         dtypes = [leaf.dtype for leaf in leaves if isinstance(leaf, Value)]
-        real = np.result_type(FLOAT32, *(each for each in dtypes if each.kind == "f"))
-        whole = real if any(each.kind == "f" for each in dtypes) else INT64
+        floats = [type_ for type_ in dtypes if type_.kind == "f"]
+        float_type = np.result_type(FLOAT32, *floats)
         first, *others = (
-            leaf
-            if isinstance(leaf, Value)
-            else Value.of(leaf, whole if type(leaf) is int else real)
-            for leaf in leaves
+            _as_value(leaf, float_type if floats else INT64, float_type) for leaf in leaves
         )
-        made = dtype or next((each for each in dtypes if each.kind != "b"), dtypes[0])
-        return self.node("Map", first, *others, formula=formula, dtype=made.name)
+        dtype = dtype or next((type_ for type_ in dtypes if type_.kind != "b"), dtypes[0])
+        return self.node("Map", first, *others, formula=formula, dtype=dtype.name)
 
     def size(self, x: Value, axis: int) -> Value:
-        """The length of an axis, as a scalar."""
+        """Return the length of an axis, as a scalar that the graph computes."""
         return self.Gather(self.Shape(x), axis)
 
     def positions(self, x: Value, axis: int) -> Value:
-        """The indices along an axis."""
+        """Return the indices along an axis: 0, 1, 2 and so on."""
         return self.Range(0, self.size(x, axis), 1)
 
-    def moved(self, x: Value, source: int, destination: int) -> Value:
+    def move_axis(self, x: Value, source: int, destination: int) -> Value:
+        """Move one axis, as `np.moveaxis` does. Unlike Transpose, it needs no known rank."""
         return self.node("MoveAxis", x, source=source, destination=destination)
 
     def scan(
         self,
-        turn: Callable[..., Sequence[Value]],
+        step: Callable[..., Sequence[Value]],
         states: Sequence[Value],
         sequences: Sequence[Value],
         backwards: int,
     ) -> list[Value]:
-        """Add a Scan over matrices. `turn(t, *states, *slices)` may read any outer value."""
-        inner, own = replace(self, nodes=[]), [Value(x.dtype, 2) for x in (*states, *sequences)]
-        made = turn(inner, *own)
-        known = {*own, *(value for node in inner.nodes for value in node.outputs)}
+        """Add a Scan over sequences of matrices. Return its last states, and its stacked outputs.
+
+        `step(t, *states, *slices)` writes the body, and returns the new states and the outputs of
+        one step. It may read any outer value.
+        """
+        inner = replace(self, nodes=[])
+        body_inputs = [Value(x.dtype, 2) for x in (*states, *sequences)]
+        body_outputs = step(inner, *body_inputs)
+        # The outer values that the body reads become further inputs of it.
+        local = {*body_inputs, *(value for node in inner.nodes for value in node.outputs)}
         read = (value for node in inner.nodes for value in node.operands)
         outer = {
-            value: value.blank() for value in read if not value.is_constant and value not in known
+            value: value.blank() for value in read if not value.is_constant and value not in local
         }
         for node in inner.nodes:
             node.inputs = [value and outer.get(value, value) for value in node.inputs]
-        ports = (
-            [Port("", value, None) for value in side] for side in ([*own, *outer.values()], made)
-        )
-        return self.several(
+        input_ports = [Port("", value, None) for value in (*body_inputs, *outer.values())]
+        output_ports = [Port("", value, None) for value in body_outputs]
+        return self.add_node(
             "Scan",
             [*states, *sequences, *outer],
-            made,
-            body=Graph(next(ports), next(ports), inner.nodes),
+            body_outputs,
+            body=Graph(input_ports, output_ports, inner.nodes),
             captured=len(outer),
             num_scan_inputs=len(sequences),
             scan_input_directions=[backwards] * len(sequences),
-            scan_output_directions=[backwards] * (len(made) - len(states)),
+            scan_output_directions=[backwards] * (len(body_outputs) - len(states)),
         )
 
 
-def _as_values(given: Sequence[Any]) -> list[Value | None]:
-    """Whole numbers and lists become int64, and other numbers take the tensors' float type."""
-    floats = (each.dtype for each in given if isinstance(each, Value) and each.dtype.kind == "f")
-    real = next(floats, FLOAT32)
-    return [
-        each
-        if each is None or isinstance(each, Value)
-        else Value.of(each, real if type(each) is float else INT64)
-        for each in given
-    ]
+def _as_value(leaf: Value | float, int_type: np.dtype, float_type: np.dtype) -> Value:
+    """Return a leaf of a formula as a value. A Python number becomes a constant."""
+    if isinstance(leaf, Value):
+        return leaf
+    return Value.of(leaf, int_type if type(leaf) is int else float_type)
 
 
-def direct(op: str, **fixed: Any) -> Callable[..., Made]:
-    """Translate an operator that the IR has as it is."""
+def _as_values(arguments: Sequence[Any]) -> list[Value | None]:
+    """Return an operator's inputs as values. A Python number or list becomes a constant.
+
+    A float takes the type of the first float tensor, and anything else becomes int64.
+    """
+    floats = (x.dtype for x in arguments if isinstance(x, Value) and x.dtype.kind == "f")
+    float_type = next(floats, FLOAT32)
+    values: list[Value | None] = []
+    for argument in arguments:
+        if argument is None or isinstance(argument, Value):
+            values.append(argument)
+        else:
+            values.append(Value.of(argument, float_type if type(argument) is float else INT64))
+    return values
+
+
+def one_to_one(op: str, **fixed: Any) -> Callable[..., Outputs]:
+    """Return a translation that adds one node `op`, with the `fixed` attributes added."""
     return lambda t, *inputs, **attributes: t.node(op, *inputs, **attributes, **fixed)
 
 
-def listed(op: str, *names: str, **fixed: Any) -> Callable[..., Value]:
-    """Translate an operator whose inputs after the first were attributes in older opsets."""
+def attributes_as_inputs(op: str, *names: str, **fixed: Any) -> Callable[..., Value]:
+    """Return a translation for an operator whose later inputs were attributes in older opsets.
+
+    `names` lists those attributes, in the order of the inputs that replaced them.
+    """
 
     def translate(t: Translator, x: Value, *inputs: Value | None, **attributes: Any) -> Value:
-        older = [integers(attributes.pop(name, None)) for name in names]
-        return t.node(op, x, *(inputs or older), **attributes, **fixed)
+        from_attributes = [int64_constant(attributes.pop(name, None)) for name in names]
+        return t.node(op, x, *(inputs or from_attributes), **attributes, **fixed)
 
     return translate
 
 
-def integers(numbers: Sequence[int] | None) -> Value | None:
+def int64_constant(numbers: Sequence[int] | None) -> Value | None:
+    """Return a list of integers as a constant, or None for an attribute that is absent."""
     return None if numbers is None else Value.of(numbers, INT64)

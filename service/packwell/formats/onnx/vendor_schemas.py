@@ -25,12 +25,13 @@ _NAMES_BY_TYPE = {
     _Type.STRING: "activation auto_pad direction",
     _Type.STRINGS: "activations",
 }
-_TYPES = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}  # or INT
+# An attribute that is not listed here is an INT.
+_TYPES = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}
 
 _ATTENTION = "num_heads! scale mask_filter_value unidirectional"
 _WINDOW = "auto_pad kernel_shape pads strides"
 _NORMALIZATION = "axis epsilon stash_type"
-# Those with a "!" are required.
+# The attributes of each operator that has any. Those that end in "!" are required.
 _ATTRIBUTES = {
     "Attention": f"{_ATTENTION} do_rotary past_present_share_buffer qkv_hidden_sizes",
     "DequantizeLinear": "axis",
@@ -60,22 +61,30 @@ _ATTRIBUTES = {
 
 
 class VendorSchema(AttributeReader):
+    """Checks the nodes of one `com.microsoft` operator that has a translation."""
+
     def __init__(self, op: str) -> None:
         listed = _ATTRIBUTES.get(op.removeprefix(DOMAIN), "").split()
-        types = {name: _TYPES.get(name, _Type.INT) for name in (n.rstrip("!") for n in listed)}
-        if "activations" in types:  # Then there is a parameter for each.
+        names = [name.removesuffix("!") for name in listed]
+        types = {name: _TYPES.get(name, _Type.INT) for name in names}
+        if "activations" in types:  # An operator with several has a list of each parameter.
             types |= dict.fromkeys(("activation_alpha", "activation_beta"), _Type.FLOATS)
         super().__init__(op, types, [name[:-1] for name in listed if name.endswith("!")])
         self._signature = inspect.signature(TRANSLATIONS[op])
 
     def check_inputs(self, inputs: Sequence[Value | None]) -> None:
+        """Raise InvalidParameter unless the translation's signature accepts these inputs.
+
+        An input is required if its parameter is annotated as a plain `Value`.
+        """
         try:
             bound = self._signature.bind(None, *inputs, **dict.fromkeys(self.required))
         except TypeError as error:
             raise InvalidParameter(f"the operator cannot take {len(inputs)} inputs") from error
-        for position, (name, value) in enumerate(bound.arguments.items()):
+        # The first argument is the translator.
+        for position, (name, value) in enumerate(bound.arguments.items(), -1):
             if value is None and self._signature.parameters[name].annotation is Value:
-                raise InvalidParameter(f"input number {position - 1} is missing")
+                raise InvalidParameter(f"input number {position} is missing")
         if any(value and value.element for value in inputs):
             raise InvalidParameter("the operator takes no sequence")
 

@@ -25,7 +25,7 @@ _TRANSPOSITIONS = ("Transpose", "MoveAxis")
 
 @dataclass(frozen=True, eq=False)
 class ConstantUse:
-    """A node reads a constant, perhaps through transpositions and changes of type."""
+    """Records that a node reads a constant, perhaps through transpositions and changes of type."""
 
     node: Node
     position: int
@@ -33,17 +33,19 @@ class ConstantUse:
     name: ConstantName
     """The name by which this node reads it."""
     first_name: ConstantName
-    """The name of the constant itself. An exporter that merges equal ones adds the others."""
+    """The constant's first name. An exporter that merges equal constants gives it more names."""
     scope: ModuleScope | None
+    """The module that the node belongs to, if the file says."""
     is_transposed: bool
 
     @property
     def is_product_weights(self) -> bool:
+        """Whether the constant is a matrix, and is the right factor of a matrix product."""
         return self.node.op in PRODUCTS and self.position == 1 and len(self.constant.shape) == 2
 
     @cached_property
     def role(self) -> str | None:
-        """The parameter that the constant would be in the node's module: "weight" or "bias"."""
+        """The parameter that the constant would be in its module: "weight", "bias" or None."""
         if self.is_product_weights:
             return "weight"
         if self.node.function == "mul" and self.name.name.endswith(".weight"):
@@ -59,13 +61,13 @@ class ConstantUse:
 
     @property
     def width(self) -> int:
-        """The length of the rows that a module with this weight gives."""
-        is_first = self.is_product_weights and not self.inputs_first
-        return self.constant.shape[0 if is_first else -1]
+        """The number of output features of a module that has this weight."""
+        outputs_first = self.is_product_weights and not self.inputs_first
+        return self.constant.shape[0 if outputs_first else -1]
 
     @property
     def identities(self) -> list[Hashable]:
-        """Two uses that have one of these in common come from the same tensor."""
+        """The constant and its names. Two uses that share one of them read the same tensor."""
         names = filter(None, [self.name.name, self.first_name.name, *self.name.parameters])
         return [self.constant, *names]
 
@@ -77,10 +79,10 @@ class ConstantUse:
 
 
 class _Origin(NamedTuple):
-    """The constant that a value comes from, and the name by which the way to it starts."""
+    """The constant that a value comes from, and the name by which it was first read on the way."""
 
     constant: Value
-    written: str
+    name_in_file: str
     is_transposed: bool = False
     is_changed: bool = False
     """Whether the graph computes it from that constant and smaller ones, as `weight_norm` does."""
@@ -89,9 +91,12 @@ class _Origin(NamedTuple):
 def constant_uses(graph: Graph, importer: Importer) -> Iterator[ConstantUse]:
     """Yield the uses of all constants that could be parameters, in the order of the nodes."""
     first_names = {value: name for name, value in reversed(importer.constants.items())}
-    is_newer_export = any(scope and scope.is_exact for scope in importer.scopes.values())
-    read_name = cache(lambda written: constant_name(written, importer.declared, is_newer_export))
-    of_constants, origins = nodes_of_constants(graph), dict[Value, _Origin]()
+    is_dynamo_export = any(scope and scope.is_exact for scope in importer.scopes.values())
+    read_name = cache(
+        lambda name_in_file: constant_name(name_in_file, importer.declared, is_dynamo_export)
+    )
+    constant_nodes = nodes_of_constants(graph)
+    origins: dict[Value, _Origin] = {}
 
     def origin_of(node: Node, value: Value | None) -> _Origin | None:
         if value and _could_be_parameter(value):
@@ -99,36 +104,43 @@ def constant_uses(graph: Graph, importer: Importer) -> Iterator[ConstantUse]:
         return origins.get(value) if value else None
 
     for node in graph.all_nodes():
-        found = {n: each for n, v in enumerate(node.inputs) if (each := origin_of(node, v))}
+        input_origins = {
+            position: origin
+            for position, value in enumerate(node.inputs)
+            if (origin := origin_of(node, value))
+        }
         if node.op in (*_TRANSPOSITIONS, "Dequantize") or node.function == "cast":
-            if first := found.get(0):
+            if first := input_origins.get(0):
                 is_transposed = first.is_transposed ^ (node.op in _TRANSPOSITIONS)
                 origins[node.output] = first._replace(is_transposed=is_transposed)
             continue
-        if found and node in of_constants and node.op != "Shape":
-            largest = max(found.values(), key=lambda each: each.constant.size)
+        if input_origins and node in constant_nodes and node.op != "Shape":
+            largest = max(input_origins.values(), key=lambda origin: origin.constant.size)
             origins[node.output] = largest._replace(is_changed=True)
-        for position, (constant, written, is_transposed, is_changed) in found.items():
-            names = read_name(written), read_name(first_names.get(constant, ""))
+        for position, (constant, name_in_file, is_transposed, is_changed) in input_origins.items():
+            name = read_name(name_in_file)
             if is_changed:
-                names = names[0]._replace(is_computed=True), names[1]
+                name = name._replace(is_computed=True)
+            first_name = read_name(first_names.get(constant, ""))
             scope = importer.scopes.get(node.label)
-            use = ConstantUse(node, position, constant, *names, scope, is_transposed)
+            use = ConstantUse(node, position, constant, name, first_name, scope, is_transposed)
             if node.op != "Shape" and (use.is_product_weights or not is_changed):
                 yield use
 
 
 def nodes_of_constants(graph: Graph) -> set[Node]:
-    """Return the nodes that follow from constants alone, other than through a product."""
-    nodes, made = set[Node](), set[Value]()
+    """Return the nodes that depend on constants alone, other than through a product or a body."""
+    nodes: set[Node] = set()
+    computed: set[Value] = set()
     for node in graph.all_nodes():
-        is_known = all(value.is_constant or value in made for value in node.operands)
+        is_known = all(value.is_constant or value in computed for value in node.operands)
         if is_known and node.op not in PRODUCTS and not node.bodies:
             nodes.add(node)
-            made.update(node.outputs)
+            computed.update(node.outputs)
     return nodes
 
 
 def _could_be_parameter(value: Value) -> bool:
+    """Return whether a value is a constant of floats or 8-bit integers, with axes and elements."""
     holds_reals = value.dtype.kind == "f" or value.dtype.name in ("int8", "uint8")
     return holds_reals and value.is_constant and bool(value.shape) and value.size > 0

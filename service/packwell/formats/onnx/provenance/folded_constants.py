@@ -15,38 +15,42 @@ from packwell.formats.onnx.provenance.constant_uses import PRODUCTS, ConstantUse
 from packwell.graph.module_paths import enclosing_paths
 
 _MOST_VALUES_OF_A_MASK = 3
-_SAMPLE = 4096
+_SAMPLE_SIZE = 4096
 
-_Names = defaultdict[str, dict[int, str]]  # of constants, by a module's path and by a number
+_Names = defaultdict[str, dict[int, str]]
+"""The names of constants, by a module's path and then by a length or a size."""
 
 
 class FoldedConstants:
     """Indexes computed constants by the modules that make or read them."""
 
     def __init__(self, uses: Iterable[ConstantUse]) -> None:
-        self._results_in: _Names = defaultdict(dict)  # by the lengths that their rows could have
-        self._results_below: _Names = defaultdict(dict)
-        self._look_ups_in: _Names = defaultdict(dict)
-        self._copies_in: _Names = defaultdict(dict)  # by their sizes
-        self._vectors_in: _Names = defaultdict(dict)
+        # These are by the lengths that the constants' rows could have.
+        self._results_in: _Names = defaultdict(dict)  # possible results of whole layers
+        self._results_below: _Names = defaultdict(dict)  # the same, in any descendant of the path
+        self._look_ups_in: _Names = defaultdict(dict)  # possible rows of an embedding table
+        # These are by the constants' sizes.
+        self._copies_in: _Names = defaultdict(dict)  # possible copies of a weight matrix
+        self._vectors_in: _Names = defaultdict(dict)  # possible norms or sums of a weight matrix
         for use in uses:
             if use.name.is_computed and not use.name.parameters:
                 self._add(use)
 
-    def hiding(self, path: str, weight: ConstantUse) -> str | None:
-        """Return the name of a constant that may hold a use of the module with this weight."""
-        around, width = list(enclosing_paths(path)), weight.width
-        found = [self._results_in[each].get(width) for each in around]
+    def hiding_a_call(self, path: str, weight: ConstantUse) -> str | None:
+        """Return the name of a constant that may hold a call of the module at `path`, or None."""
+        ancestors = list(enclosing_paths(path))
+        width = weight.width
+        names = [self._results_in[outer].get(width) for outer in ancestors]
         if weight.is_product_weights:
-            found += [self._results_below[parent].get(width) for parent in around[:1]]
+            names += [self._results_below[parent].get(width) for parent in ancestors[:1]]
         else:
-            found += [self._copies_in[each].get(weight.constant.size) for each in around]
+            names += [self._copies_in[outer].get(weight.constant.size) for outer in ancestors]
         if weight.node.op == "Gather":
-            found += [self._look_ups_in[each].get(width) for each in (path, *around)]
-        return next(filter(None, found), None)
+            names += [self._look_ups_in[outer].get(width) for outer in (path, *ancestors)]
+        return next(filter(None, names), None)
 
     def computed_from(self, path: str, weight: ConstantUse) -> str | None:
-        """Return the name of a constant that a parent may have computed from a linear weight."""
+        """Return the name of a constant that a parent may have made of a linear weight, or None."""
         for outer in enclosing_paths(path):
             copy = self._copies_in[outer].get(weight.constant.size)
             if name := copy or self._vectors_in[outer].get(weight.width):
@@ -54,6 +58,7 @@ class FoldedConstants:
         return None
 
     def _add(self, use: ConstantUse) -> None:
+        """Index one constant by what it could be, under the modules that make or read it."""
         name, shape = use.name.name, use.constant.shape
         reader = use.scope.path if use.scope else ""
         maker = reader if use.name.scope is None else use.name.scope
@@ -70,17 +75,17 @@ class FoldedConstants:
         # A factor of a product may have been split into heads, and repeated for a batch.
         is_factor = use.node.op in PRODUCTS
         widths = _divisors(use.constant.size) if is_factor else _products(shape)
+        widths_for_ancestors = widths if is_factor else shape[-1:]
         for path in {reader, maker}:
             self._results_in[path] |= dict.fromkeys(widths, name)
             for outer in enclosing_paths(path):
-                self._results_below[outer] |= dict.fromkeys(
-                    widths if is_factor else shape[-1:], name
-                )
+                self._results_below[outer] |= dict.fromkeys(widths_for_ancestors, name)
 
 
 def _is_mask(use: ConstantUse) -> bool:
+    """Return whether a sample of a constant has too few distinct values to be a layer's result."""
     values = np.asarray(use.constant.data).reshape(-1)
-    sample = values[:: max(1, len(values) // _SAMPLE)]
+    sample = values[:: max(1, len(values) // _SAMPLE_SIZE)]
     return len(np.unique(sample)) <= _MOST_VALUES_OF_A_MASK
 
 
@@ -93,5 +98,5 @@ def _products(shape: Iterable[int]) -> set[int]:
 
 
 def _divisors(number: int) -> set[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return {*small, *(number // each for each in small)}
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return {*small, *(number // divisor for divisor in small)}

@@ -30,12 +30,15 @@ _SCALINGS_OF_AN_INTEGER_PRODUCT = 2
 
 
 class ModuleUses:
-    """Make it before the graph is simplified, while each node still has its own label."""
+    """Assigns a graph's nodes and parameters to modules, and finds what would defeat an adapter.
+
+    Make it before the graph is simplified, while each node still has its own label.
+    """
 
     def __init__(self, graph: Graph, importer: Importer) -> None:
         self._graph = graph
         self.nodes: dict[str, list[Node]] = defaultdict(list)
-        """The nodes that each path is written on."""
+        """The nodes that belong to each module's path."""
         for node in graph.all_nodes():
             if scope := importer.scopes.get(node.label):
                 self.nodes[scope.path].append(node)
@@ -52,20 +55,18 @@ class ModuleUses:
             self.parameters[path].append(use)
 
     def records(self) -> tuple[dict[str, ModuleRecord[Value]], list[list[str]]]:
-        """Return what is known of each module so far, and the groups of namesakes."""
+        """Return a record for each module's path, and the uncertain paths of each namesake group.
+
+        Namesakes are paths that may be one and the same module: see `_namesakes`.
+        """
         records = {path: ModuleRecord[Value]() for path in self.nodes}
         for path, uses in self.parameters.items():
-            record, weights = records[path], [use for use in uses if use.role == "weight"]
+            record = records[path]
+            weights = [use for use in uses if use.role == "weight"]
             if problem := next(self._problems(path, weights), None):
                 record["problem"] = problem
-            biases = [use for use in uses if use.role == "bias"]
-            identities = [key for use in biases for key in use.identities] or [f"{path}.bias"]
-            if reader := self._other_reader(path, identities, weights[0].width):
-                record["problem_if_saved"] = f"{reader.node.label} reads its bias too"
-            elif weights[0].is_product_weights and (
-                name := self._folded.computed_from(path, weights[0])
-            ):
-                record["problem_if_saved"] = f"the constant {name!r} may come from its weight"
+            if problem := self._problem_if_saved(path, weights[0], uses):
+                record["problem_if_saved"] = problem
             if full_path := _full_path(path, uses, self.nodes):
                 record["full_path"] = full_path
         groups: list[list[str]] = []
@@ -76,8 +77,9 @@ class ModuleUses:
         return records, groups
 
     def _find_owners(self) -> dict[ConstantUse, str]:
-        """Give each use of a parameter to its module. A bias goes with the weight before it."""
-        owners, latest = {}, {}
+        """Map each use of a parameter to its module. A bias goes with the weight before it."""
+        owners = {}
+        latest = {}  # the owner of the last weight at each path
         for use in self._uses:
             if use.scope and use.role == "weight":
                 owners[use] = latest[use.scope.path] = self._module_of(use, use.scope.path)
@@ -86,22 +88,27 @@ class ModuleUses:
         return owners
 
     def _module_of(self, weight: ConstantUse, path: str) -> str:
-        """The older exporter numbers a module's later calls: query, query_1, query_2."""
+        """Return the path of the module whose weight is read at `path`.
+
+        The TorchScript exporter numbers a module's later calls: query, query_1, query_2.
+        """
         first = _without_number(path)
-        if first == path or (weight.scope and weight.scope.is_exact) or _is_named_for(weight, path):
+        is_exact = weight.scope is not None and weight.scope.is_exact
+        if first == path or is_exact or _is_named_for(weight, path):
             return path
         # Exporters merge equal gains, so only a name shows that a normalization is the same one.
         if not weight.is_product_weights and not _is_named_for(weight, first):
             return path
-        # A path is on the calls of two modules if one is really named as the other's later call.
+        # One path has two weights if a module is really named like another's later call.
         earlier = self._weights_in.get(first, [])[:2]
-        if any(_is_same_tensor(weight, each) for each in earlier):
+        if any(_is_same_tensor(weight, use) for use in earlier):
             return self._module_of(weight, first)
         return path
 
     def _problems(self, path: str, weights: Sequence[ConstantUse]) -> Iterator[str]:
+        """Yield each reason why an adapter of the module at `path` might give wrong results."""
         first = weights[0]
-        if not all(_is_same_tensor(first, each) for each in weights[1:]):
+        if not all(_is_same_tensor(first, use) for use in weights[1:]):
             yield "its nodes have different weights"
         if first.is_product_weights:
             for scope in {use.scope.path for use in weights if use.scope}:
@@ -114,10 +121,22 @@ class ModuleUses:
             identities.append(first.content)
         if reader := self._other_reader(path, identities, first.constant.size):
             yield f"{reader.node.label} uses its weight too, and may be a call of it"
-        if name := self._folded.hiding(path, first):
+        if name := self._folded.hiding_a_call(path, first):
             yield f"an optimizer may have folded a call of it into the constant {name!r}"
         if any(use.node in self._before_static_quantization for use in weights):
             yield "the ranges of the static quantization after it are those of the base"
+
+    def _problem_if_saved(
+        self, path: str, weight: ConstantUse, uses: Sequence[ConstantUse]
+    ) -> str | None:
+        """Return why an adapter cannot replace the whole module (`modules_to_save`), or None."""
+        biases = [use for use in uses if use.role == "bias"]
+        identities = [key for use in biases for key in use.identities] or [f"{path}.bias"]
+        if reader := self._other_reader(path, identities, weight.width):
+            return f"{reader.node.label} reads its bias too"
+        if weight.is_product_weights and (name := self._folded.computed_from(path, weight)):
+            return f"the constant {name!r} may come from its weight"
+        return None
 
     @cached_property
     def _foreign_nodes(self) -> dict[str, str | None]:
@@ -142,21 +161,22 @@ class ModuleUses:
 
     @cached_property
     def _before_static_quantization(self) -> set[Node]:
+        """The nodes whose results lead to a Quantize with a fixed range."""
         quantized = [node.operands[0] for node in self._graph.nodes if node.op == "Quantize"]
         return set(self._graph.needed_for(quantized))
 
     def _other_reader(
         self, path: str, identities: Sequence[Hashable], size: int
     ) -> ConstantUse | None:
-        """Find a use of a module's tensor that is neither its own nor another module's parameter.
+        """Return a use of a module's tensor that an adapter would miss, or None.
 
-        A module without children that has the whole tensor is tied to it, or has equal values. An
-        adapter leaves that module as it is, as PEFT does.
+        A use of the whole tensor by another module without children does not count. That module is
+        tied to this one or has equal values, and an adapter leaves it as it is, as PEFT does.
         """
         for key in identities:
-            for (is_outside, own_size), uses in self._readers.get(key, {}).items():
+            for (is_outside, read_size), uses in self._readers.get(key, {}).items():
                 others = (use for owner, use in uses.items() if owner != path)
-                if (is_outside or own_size != size) and (other := next(others, None)):
+                if (is_outside or read_size != size) and (other := next(others, None)):
                     return other
         return None
 
@@ -165,7 +185,8 @@ class ModuleUses:
         """The uses of each tensor: by whether they are outside leaf modules, size, and owner."""
         readers: dict[Hashable, dict[tuple[bool, int], dict[str | None, ConstantUse]]] = {}
         for use in self._uses:
-            keys, is_outside = use.identities, self._is_outside_leaves(use)
+            keys = use.identities
+            is_outside = self._is_outside_leaves(use)
             if is_outside:
                 keys += _suffixes(use.name.name)  # A wrapper lengthens the names of parameters.
             if self._is_copy_in_parent(use):
@@ -176,17 +197,21 @@ class ModuleUses:
         return readers
 
     def _is_outside_leaves(self, use: ConstantUse) -> bool:
+        """Return whether a use is in a module that has children, or in no known module."""
         return use.scope is None or use.scope.path in self._parents
 
     def _is_copy_in_parent(self, use: ConstantUse) -> bool:
         """Return whether a module with children multiplies by a matrix that has lost its name."""
+        is_in_parent = use.scope is not None and use.scope.path in self._parents
         is_unnamed = use.name.is_computed and not use.name.parameters
-        return bool(use.scope and use.is_product_weights and is_unnamed) and (
-            self._is_outside_leaves(use)
-        )
+        return is_in_parent and use.is_product_weights and is_unnamed
 
     def _may_have_copy(self, path: str, weight: ConstantUse) -> bool:
-        """Values are compared only where this holds, since models must then agree in them."""
+        """Return whether an ancestor of the module has an unnamed matrix of the weight's size.
+
+        Only then are values compared, since models that share an import must agree in whatever is
+        read.
+        """
         size = weight.constant.size
         return any((outer, size) in self._copies_in_parents for outer in enclosing_paths(path))
 
@@ -196,14 +221,16 @@ class ModuleUses:
         return {(use.scope.path, use.constant.size) for use in copies if use.scope}
 
     def _namesakes(self) -> Iterator[tuple[set[str], set[str]]]:
-        """Yield groups of paths that may be one module, and those that no parameter's name proves.
+        """Yield each group of paths that may be one module, with those that no name proves apart.
 
         A module has a second path, which ends in the same name, where its parent is shared. In the
-        older exporter's files it also has one where it is passed to another module.
+        TorchScript exporter's files it also has one where it is passed to another module.
         """
         groups: dict[Hashable, dict[str, ConstantUse]] = defaultdict(dict)
         for use in self._uses:
-            if not use.scope or use.role == "bias" or (use.scope.is_exact and not use.role):
+            if not use.scope or use.role == "bias":
+                continue
+            if use.scope.is_exact and not use.role:
                 continue
             path = self._owners.get(use, use.scope.path)
             last_name = path if use.scope.is_exact else _without_number(path)
@@ -213,16 +240,20 @@ class ModuleUses:
             if use.is_product_weights and self._differs_in_type_from_first_call(use, path):
                 first = _without_number(path)
                 groups[first] |= {path: use, first: self._weights_in[first][0]}
-        for group in (each for each in groups.values() if len(each) > 1):
-            if uncertain := {path for path, use in group.items() if not _is_own(use, path)}:
+        for group in groups.values():
+            if len(group) == 1:
+                continue
+            if uncertain := {
+                path for path, use in group.items() if not _surely_belongs_to(use, path)
+            }:
                 yield set(group), uncertain
 
     def _differs_in_type_from_first_call(self, use: ConstantUse, path: str) -> bool:
         first = _without_number(path)
-        return first != path and any(
-            each.constant.size == use.constant.size and each.constant.dtype != use.constant.dtype
-            for each in self._weights_in.get(first, [])[:1]
-        )
+        if first == path or not self._weights_in.get(first):
+            return False
+        earlier = self._weights_in[first][0].constant
+        return earlier.size == use.constant.size and earlier.dtype != use.constant.dtype
 
 
 def _without_number(path: str) -> str:
@@ -230,6 +261,7 @@ def _without_number(path: str) -> str:
 
 
 def _suffixes(name: str) -> list[str]:
+    """Return the ends of a dotted name that have two parts or more: "b.c" for "a.b.c"."""
     return [name[place + 1 :] for place, letter in enumerate(name) if letter == "."][:-1]
 
 
@@ -237,15 +269,16 @@ def _is_named_for(use: ConstantUse, path: str) -> bool:
     return f".{use.name.name}".endswith(f".{path}.weight")
 
 
-def _is_own(use: ConstantUse, path: str) -> bool:
+def _surely_belongs_to(use: ConstantUse, path: str) -> bool:
     """Return whether a tensor that several paths have is surely the parameter of this one."""
     if use.scope and use.scope.is_exact:
-        # The newer exporter merges equal tensors under one name, but only untrained ones are equal.
+        # The dynamo exporter gives equal tensors one name, but only untrained ones are equal.
         return not use.is_product_weights and np.ptp(np.asarray(use.constant.data)) == 0
     return _is_named_for(use, path)
 
 
 def _is_same_tensor(first: ConstantUse, second: ConstantUse) -> bool:
+    """Return whether two uses share a constant or a name, or are matrices with equal values."""
     if first.constant.size != second.constant.size:
         return False
     if not set(first.identities).isdisjoint(second.identities):
@@ -256,34 +289,37 @@ def _is_same_tensor(first: ConstantUse, second: ConstantUse) -> bool:
 
 
 def _full_path(path: str, uses: Sequence[ConstantUse], paths: Container[str]) -> str | None:
-    """The older exporter leaves out of a path what is never called, such as a ModuleDict."""
+    """Return a module's path as its parameters' names give it, or None unless that is longer.
+
+    The TorchScript exporter leaves out of a path what is never called, such as a ModuleDict.
+    """
     parts = path.split(".")
     for use in uses:
         named = use.name.name.split(".")[:-1]
         if use.name.is_computed or len(named) <= len(parts) or named[-1] != parts[-1]:
             continue
         # Equal parameters are merged under one name, which may be that of a longer path.
-        if any(
-            ".".join(named[-length:]) in paths for length in range(len(parts) + 1, len(named) + 1)
-        ):
+        longer = (".".join(named[-length:]) for length in range(len(parts) + 1, len(named) + 1))
+        if any(other in paths for other in longer):
             continue
         remaining = iter(named)
-        if all(part in remaining for part in parts):
+        if all(part in remaining for part in parts):  # `parts` is a subsequence of `named`.
             return ".".join(named)
     return None
 
 
 def _foreign_node(nodes: Sequence[Node]) -> str | None:
-    """Return the label of a node that is no part of a product and its bias."""
+    """Return the label of a node that is no part of a product and its bias, or None."""
     products = Counter(node.op for node in nodes if node.op in PRODUCTS)
     allowed = Counter(
         add=products.total(), mul=_SCALINGS_OF_AN_INTEGER_PRODUCT * products["MatMulInteger"]
     )
     for node in nodes:
-        is_plumbing = node.op in _LAYOUT_AND_TYPE or node.function == "cast"
-        if node.op in PRODUCTS or is_plumbing or node.output.dtype.kind != "f":
+        only_rearranges = node.op in _LAYOUT_AND_TYPE or node.function == "cast"
+        if node.op in PRODUCTS or only_rearranges or node.output.dtype.kind != "f":
             continue
-        allowed[kind := node.function or node.op] -= 1
+        kind = node.function or node.op
+        allowed[kind] -= 1
         if allowed[kind] < 0:
             return node.label
     return None

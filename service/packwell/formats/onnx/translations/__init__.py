@@ -1,4 +1,4 @@
-"""The importer's table of ONNX operators, by family. `translator` says how to write one.
+"""Lists the translation of each ONNX operator, by family. `translator` says how to write one.
 
 A standard operator that is not here, but that ONNX defines as a function, is expanded instead.
 """
@@ -10,6 +10,7 @@ from packwell.formats.onnx.translations import (
     images,
     layers,
     losses,
+    microsoft,
     normalization,
     quantization,
     recurrent,
@@ -17,9 +18,7 @@ from packwell.formats.onnx.translations import (
     signals,
     tensors,
 )
-from packwell.formats.onnx.translations.microsoft import floats as microsoft
-from packwell.formats.onnx.translations.microsoft import quantized as microsoft_quantized
-from packwell.formats.onnx.translator import Table
+from packwell.formats.onnx.translator import Translations
 
 _FAMILIES = (
     attention,
@@ -29,7 +28,6 @@ _FAMILIES = (
     layers,
     losses,
     microsoft,
-    microsoft_quantized,
     normalization,
     quantization,
     recurrent,
@@ -38,4 +36,6 @@ _FAMILIES = (
     tensors,
 )
 
-TRANSLATIONS: Table = {op: each for family in _FAMILIES for op, each in family.TRANSLATIONS.items()}
+TRANSLATIONS: Translations = {
+    op: translation for family in _FAMILIES for op, translation in family.TRANSLATIONS.items()
+}

@@ -1,13 +1,16 @@
-"""The activations that recurrent and fused operators name in their attributes."""
+"""Gives formulas for the activations that recurrent and fused operators name in attributes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from packwell.errors import UnsupportedParameter
 from packwell.graph.ir import Value
+
+
+def _function(name: str) -> Callable[..., list[Any]]:
+    return lambda *arguments: [name, *arguments]
 
 
 def elu(x: Value, alpha: float = 1.0) -> list[Any]:
@@ -19,23 +22,20 @@ def _selu(x: Value, alpha: float, gamma: float) -> list[Any]:
 
 
 class Activation(NamedTuple):
-    """One that another operator names in an attribute."""
+    """An activation's formula, which takes the input and then the parameters."""
 
     formula: Callable[..., list[Any]]
-    defaults: Sequence[float] = ()  # of its alpha and its beta or gamma, if it takes them
+    defaults: Sequence[float] = ()  # one for each parameter: alpha, and then beta or gamma
 
 
 _ACTIVATIONS = {
-    **{
-        name: Activation(partial(lambda *term: [*term], name))
-        for name in ("relu", "sigmoid", "softplus", "tanh")
-    },
-    "affine": Activation(lambda *given: ["affine", *given], (1.0, 0.0)),
-    "clip": Activation(lambda *given: ["clamp", *given], (-np.inf, np.inf)),
+    **{name: Activation(_function(name)) for name in ("relu", "sigmoid", "softplus", "tanh")},
+    "affine": Activation(_function("affine"), (1.0, 0.0)),
+    "clip": Activation(_function("clamp"), (-np.inf, np.inf)),
     "elu": Activation(elu, (1.0,)),
-    "hardsigmoid": Activation(lambda *given: ["hard_sigmoid", *given], (0.2, 0.5)),
-    "hardswish": Activation(lambda x: ["hard_swish", x]),
-    "leakyrelu": Activation(lambda *given: ["prelu", *given], (0.01,)),
+    "hardsigmoid": Activation(_function("hard_sigmoid"), (0.2, 0.5)),
+    "hardswish": Activation(_function("hard_swish")),
+    "leakyrelu": Activation(_function("prelu"), (0.01,)),
     "parametricsoftplus": Activation(
         lambda x, alpha, beta: ["mul", ["softplus", ["mul", x, beta]], alpha], (1.0, 1.0)
     ),
@@ -46,9 +46,15 @@ _ACTIVATIONS = {
 }
 
 
-def activation(name: str, *parameters: Iterator[float]) -> Callable[[Any], list[Any]]:
-    """Look one up. It takes the next alpha and beta from `parameters`, if it needs them."""
-    if (found := _ACTIVATIONS.get(name.lower())) is None:
+def activation_formula(name: str, *parameters: Iterator[float]) -> Callable[[Any], list[Any]]:
+    """Return a function that wraps an expression in the activation of this name.
+
+    `parameters` iterate over the alphas and the betas. The activation takes the next of each only
+    if it has that parameter, as ONNX's recurrent operators require.
+    """
+    activation = _ACTIVATIONS.get(name.lower())
+    if activation is None:
         raise UnsupportedParameter(f"the activation {name!r} is not supported")
-    numbers = list(map(next, parameters, found.defaults))
-    return lambda x: found.formula(x, *numbers)
+    pairs = zip(parameters, activation.defaults, strict=False)
+    numbers = [next(values, default) for values, default in pairs]
+    return lambda x: activation.formula(x, *numbers)

@@ -51,8 +51,8 @@ def is_weight_matrix(b: Value) -> bool:
 def is_model_input(w: Value) -> bool:
     """Return whether weights surely arrive with the run, so that no layer is made of them.
 
-    What other nodes compute has no rank yet, and may still fold into constants. Those must keep
-    their type, or the layer would be another entry of the cache.
+    A value that other nodes compute has no rank yet, and may still fold into a constant. It must
+    keep its type, since a layer with widened weights would have another cache key.
     """
     return not w.is_constant and w.rank is not None
 
@@ -62,4 +62,6 @@ def widened_unless_layer(
 ) -> list[Any]:
     """Return the inputs of a product or a convolution, widened if its weights are an input."""
     check_inputs(op, x, w, *rest)
-    return [widened(t, each) if each and is_model_input(w) else each for each in (x, w, *rest)]
+    if not is_model_input(w):
+        return [x, w, *rest]
+    return [value and widened(t, value) for value in (x, w, *rest)]

@@ -1,4 +1,4 @@
-"""Fourier transforms and random numbers."""
+"""Translates Fourier transforms and random numbers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,14 +8,20 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.precision import widened
-from packwell.formats.onnx.translator import Made, Table, Translator
+from packwell.formats.onnx.translator import Outputs, Translations, Translator
 from packwell.graph.ir import FLOAT32, INT32, INT64, Value
 
 
 def _dft(
-    t: Translator, x: Value, length: Value | None = None, *given: Value | None, **attributes: int
-) -> Made:
-    axis = next(iter(given), None) or Value.of(attributes.pop("axis", 1 if t.opset < 20 else -2))
+    t: Translator,
+    x: Value,
+    length: Value | None = None,
+    axis_input: Value | None = None,
+    **attributes: int,
+) -> Outputs:
+    """Translate DFT, whose axis was an attribute with another default before opset 20."""
+    default = 1 if t.opset < 20 else -2
+    axis = axis_input or Value.of(attributes.pop("axis", default))
     return t.node("DFT", x, length, axis, **attributes)
 
 
@@ -27,9 +33,12 @@ def _stft(
     length: Value | None = None,
     *,
     onesided: int = 1,
-) -> Made:
-    frames = t.node("Frames", x, step, length or (t.size(window, 0) if window else t.size(x, 1)))
-    frames = t.Mul(widened(t, frames), t.Unsqueeze(widened(t, window), [1])) if window else frames
+) -> Outputs:
+    if not length:
+        length = t.size(window, 0) if window else t.size(x, 1)
+    frames = t.node("Frames", x, step, length)
+    if window:
+        frames = t.Mul(widened(t, frames), t.Unsqueeze(widened(t, window), [1]))
     return t.CastLike(t.node("DFT", frames, None, Value.of(2), onesided=onesided), x)
 
 
@@ -41,27 +50,32 @@ def _random(
     dtype: np.dtype | None = None,
     shape: Sequence[int] = (),
     seed: float | None = None,
-    **given: float,
-) -> Made:
+    **attributes: float,
+) -> Outputs:
+    """Draw standard normal or uniform numbers, and then scale and shift them."""
     dtype = dtype or (like.dtype if like else FLOAT32)
     if dtype.kind != "f":
         raise InvalidParameter(f"dtype is {dtype}, and must be a float type")
     sizes = t.Shape(like) if like else Value.of(shape, INT64)
     drawn = t.node("Random", sizes, normal=int(normal), dtype=dtype.name, seed=seed)
-    shift = given.get("mean" if normal else "low", 0.0)
-    scale = given.get("scale", 1.0) if normal else given.get("high", 1.0) - shift
+    if normal:
+        shift = attributes.get("mean", 0.0)
+        scale = attributes.get("scale", 1.0)
+    else:
+        shift = attributes.get("low", 0.0)
+        scale = attributes.get("high", 1.0) - shift
     return t.compute(["affine", drawn, scale, shift])
 
 
-def _multinomial(t: Translator, x: Value, *, dtype: np.dtype = INT32, **given: Any) -> Made:
-    return t.node("Multinomial", x, dtype=dtype.name, **given)
+def _multinomial(t: Translator, x: Value, *, dtype: np.dtype = INT32, **attributes: Any) -> Outputs:
+    return t.node("Multinomial", x, dtype=dtype.name, **attributes)
 
 
-def _mel_weights(t: Translator, *inputs: Value, output_datatype: np.dtype = FLOAT32) -> Made:
+def _mel_weights(t: Translator, *inputs: Value, output_datatype: np.dtype = FLOAT32) -> Outputs:
     return t.node("MelWeightMatrix", *inputs, dtype=output_datatype.name)
 
 
-TRANSLATIONS: Table = {
+TRANSLATIONS: Translations = {
     "DFT": _dft,
     "MelWeightMatrix": _mel_weights,
     "Multinomial": _multinomial,

@@ -1,4 +1,4 @@
-"""The 8-bit operators that ONNX Runtime's quantizer and optimizer write."""
+"""Translates the 8-bit operators that ONNX Runtime's quantizer and optimizer write."""
 
 import math
 from collections.abc import Sequence
@@ -6,20 +6,23 @@ from functools import partial
 from typing import Any
 
 from packwell.errors import InvalidParameter
+from packwell.formats.onnx.translations.layers import with_bias
 from packwell.formats.onnx.translations.microsoft.floats import embedding_layer, packed_attention
 from packwell.formats.onnx.translations.precision import widened
 from packwell.formats.onnx.translations.recurrent import (
     LSTM_ACTIVATIONS,
     Product,
-    lstm_turn,
+    lstm_step,
     recurrent_layer,
-    with_bias,
 )
-from packwell.formats.onnx.translator import Made, Table, Translator
+from packwell.formats.onnx.translator import Outputs, Translations, Translator
 from packwell.graph.ir import FLOAT32, Value
 
 
-def _quantized_like(t: Translator, y: Value, scale: Value, zero: Value | None, like: Value) -> Made:
+def _quantized_like(
+    t: Translator, y: Value, scale: Value, zero: Value | None, like: Value
+) -> Outputs:
+    """Quantize `y`. Without a zero point, the result has the type of `like`."""
     return t.QuantizeLinear(y, scale, zero or Value.of(0, like.dtype))
 
 
@@ -35,16 +38,17 @@ def _unary(
     channels_last: int = 0,
     opset: int = 13,
     **attributes: Any,
-) -> Made:
+) -> Outputs:
+    """Dequantize an input, apply the standard operator `op`, and quantize the result."""
     real = t.DequantizeLinear(x, x_scale, x_zero)
-    y = t.apply(op, 1, t.moved(real, -1, 1) if channels_last else real, **attributes)[0]
+    y = t.apply(op, 1, t.move_axis(real, -1, 1) if channels_last else real, **attributes)[0]
     if op == "Softmax":
         t.nodes[-1].attributes["flatten"] = int(opset < 13)
     if op == "AveragePool" and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
         # Unlike AveragePool, it also counts what overhangs the padding.
         t.nodes[-1].attributes["divides"] = 0
         y = t.Div(y, float(math.prod(attributes["kernel_shape"])))
-    return _quantized_like(t, t.moved(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
+    return _quantized_like(t, t.move_axis(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
 
 
 def _binary(
@@ -58,7 +62,8 @@ def _binary(
     b_zero: Value | None,
     y_scale: Value,
     y_zero: Value | None = None,
-) -> Made:
+) -> Outputs:
+    """Dequantize two inputs, apply the standard operator `op`, and quantize the result."""
     y = getattr(t, op)(
         t.DequantizeLinear(a, a_scale, a_zero), t.DequantizeLinear(b, b_scale, b_zero)
     )
@@ -66,15 +71,16 @@ def _binary(
 
 
 def _dequantized_triples(t: Translator, inputs: Sequence[Value]) -> list[Value]:
+    """Dequantize inputs that come in threes: a tensor, its scale and its zero point."""
     return [t.DequantizeLinear(*inputs[n : n + 3]) for n in range(0, len(inputs), 3)]
 
 
-def _concat(t: Translator, y_scale: Value, y_zero: Value, *inputs: Value, axis: int) -> Made:
-    parts = (t.QuantizeLinear(each, y_scale, y_zero) for each in _dequantized_triples(t, inputs))
+def _concat(t: Translator, y_scale: Value, y_zero: Value, *inputs: Value, axis: int) -> Outputs:
+    parts = (t.QuantizeLinear(x, y_scale, y_zero) for x in _dequantized_triples(t, inputs))
     return t.Concat(*parts, axis=axis)
 
 
-def _where(t: Translator, condition: Value, *inputs: Value) -> Made:
+def _where(t: Translator, condition: Value, *inputs: Value) -> Outputs:
     return t.QuantizeLinear(t.Where(condition, *_dequantized_triples(t, inputs[:6])), *inputs[6:])
 
 
@@ -91,25 +97,25 @@ def _gemm(
     y_zero: Value | None = None,
     *,
     alpha: float = 1.0,
-    **flips: int,
-) -> Made:
+    **transposes: int,
+) -> Outputs:
+    """Translate QGemm, whose output is in floats if it has no `y_scale`."""
     b_scale = b_scale if alpha == 1 else t.Mul(b_scale, alpha)
     if not y_scale:
-        a, b = (
-            t.Transpose(x) if flips.get(f"trans{side}") else x for x, side in ((a, "A"), (b, "B"))
-        )
-        y = _product_to_float(t, a, b, a_scale, b_scale, a_zero, b_zero)
+        a = t.Transpose(a) if transposes.get("transA") else a
+        b = t.Transpose(b) if transposes.get("transB") else b
+        y = _matmul_to_float(t, a, b, a_scale, b_scale, a_zero, b_zero)
         return t.Add(y, t.Mul(t.Cast(c, to=FLOAT32), t.Mul(a_scale, b_scale))) if c else y
-    weights = t.DequantizeLinear(b, b_scale, b_zero, axis=0 if flips.get("transB") else 1)
+    weights = t.DequantizeLinear(b, b_scale, b_zero, axis=0 if transposes.get("transB") else 1)
     # C may have one value for all columns, which have their own scales.
     if c and (c.rank != 1 or c.is_one_number):
         c = t.Expand(c, t.Shape(b_scale))
     bias = c and t.DequantizeLinear(c, t.Mul(a_scale, b_scale), axis=-1)
-    y = t.Gemm(t.DequantizeLinear(a, a_scale, a_zero), weights, bias, **flips)
+    y = t.Gemm(t.DequantizeLinear(a, a_scale, a_zero), weights, bias, **transposes)
     return _quantized_like(t, y, y_scale, y_zero, a)
 
 
-def _product_to_float(
+def _matmul_to_float(
     t: Translator,
     a: Value,
     b: Value,
@@ -119,6 +125,7 @@ def _product_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
+    """Multiply 8-bit matrices in integers, and scale the sums to the float type of `a_scale`."""
     sums = t.MatMulInteger(a, b, a_zero, b_zero)
     scales = t.Mul(widened(t, a_scale), widened(t, b_scale))
     y = t.Mul(t.CastLike(sums, scales), scales)
@@ -127,7 +134,7 @@ def _product_to_float(
     return t.CastLike(with_bias(t, y, bias and widened(t, bias)), a_scale)
 
 
-def _dynamic_product(
+def _dynamic_matmul(
     t: Translator,
     a: Value,
     b: Value,
@@ -135,8 +142,9 @@ def _dynamic_product(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    steps, a_scale, a_zero = t.apply("DynamicQuantizeLinear", 3, a)
-    return _product_to_float(t, steps, b, a_scale, b_scale, a_zero, b_zero, bias)
+    """Quantize `a` by its own range in each run, and multiply it by 8-bit weights."""
+    quantized, a_scale, a_zero = t.apply("DynamicQuantizeLinear", 3, a)
+    return _matmul_to_float(t, quantized, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 def _dynamic_lstm(
@@ -156,18 +164,20 @@ def _dynamic_lstm(
     *,
     input_forget: int = 0,
     **attributes: Any,
-) -> Made:
+) -> Outputs:
     def product(weights: Sequence[Value], inner: Translator, rows: Value) -> Value:
-        return _dynamic_product(inner, rows, *weights)
+        return _dynamic_matmul(inner, rows, *weights)
 
     def products(direction: int) -> list[Product]:
-        both = (w, w_scale, w_zero), (r, r_scale, r_zero)
-        return [partial(product, [t.Gather(each, direction) for each in own]) for own in both]
+        return [
+            partial(product, [t.Gather(tensor, direction) for tensor in triple])
+            for triple in ((w, w_scale, w_zero), (r, r_scale, r_zero))
+        ]
 
-    turn = partial(lstm_turn, peepholes, input_forget)
+    step = partial(lstm_step, peepholes, input_forget)
     attributes.setdefault("hidden_size", t.size(r, 1))
     return recurrent_layer(
-        t, turn, LSTM_ACTIVATIONS, x, products, bias, lengths, [h, c], **attributes
+        t, step, LSTM_ACTIVATIONS, x, products, bias, lengths, [h, c], **attributes
     )
 
 
@@ -183,15 +193,19 @@ def _attention(
     w_zero: Value | None = None,
     past: Value | None = None,
     **attributes: Any,
-) -> Made:
-    projected = _product_to_float(t, x, weights, widened(t, x_scale), w_scale, x_zero, w_zero, bias)
+) -> Outputs:
+    projected = _matmul_to_float(t, x, weights, widened(t, x_scale), w_scale, x_zero, w_zero, bias)
     return packed_attention(t, projected, x_scale.dtype, mask, past, None, **attributes)
 
 
 def _embedding(
     t: Translator, ids: Value, segments: Value | None, *inputs: Value | None, epsilon: float = 1e-12
-) -> Made:
-    """Five tensors come first, then the mask, their five scales and their five zero points."""
+) -> Outputs:
+    """Translate QEmbedLayerNormalization.
+
+    `inputs` are five tensors (the three tables, gamma and beta), the mask, and then the tensors'
+    five scales and five zero points.
+    """
     if len(inputs) != 16:
         raise InvalidParameter(f"the operator cannot take {len(inputs) + 2} inputs")
 
@@ -204,13 +218,13 @@ def _embedding(
     )[:2]
 
 
-def _standard(op: str, t: Translator, *inputs: Value | None, **attributes: Any) -> Made:
+def _standard(op: str, t: Translator, *inputs: Value | None, **attributes: Any) -> Outputs:
     return t.apply(op, 1, *inputs, **attributes)[0]
 
 
 _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
 
-TRANSLATIONS: Table = {
+TRANSLATIONS: Translations = {
     **{f"com.microsoft.QLinear{op}": partial(_unary, op) for op in _UNARY},
     **{f"com.microsoft.QLinear{op}": partial(_binary, op) for op in ("Add", "Mul")},
     **{
@@ -218,8 +232,8 @@ TRANSLATIONS: Table = {
         for op in ("DequantizeLinear", "QuantizeLinear")
     },
     "com.microsoft.DynamicQuantizeLSTM": _dynamic_lstm,
-    "com.microsoft.DynamicQuantizeMatMul": _dynamic_product,
-    "com.microsoft.MatMulIntegerToFloat": _product_to_float,
+    "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
+    "com.microsoft.MatMulIntegerToFloat": _matmul_to_float,
     "com.microsoft.QAttention": _attention,
     "com.microsoft.QEmbedLayerNormalization": _embedding,
     "com.microsoft.QGemm": _gemm,
