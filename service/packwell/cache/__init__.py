@@ -4,23 +4,19 @@ It takes a key and a packing callback, and knows no operator.
 """
 
 from packwell.cache.records import (
-    REBUILD_REASONS,
     CacheStats,
     Damage,
     Entry,
     EntryInfo,
     EntrySource,
-    User,
 )
 from packwell.cache.weights_cache import WeightsCache
 
 __all__ = [
-    "REBUILD_REASONS",
     "CacheStats",
     "Damage",
     "Entry",
     "EntryInfo",
     "EntrySource",
-    "User",
     "WeightsCache",
 ]

@@ -87,7 +87,7 @@ class CacheStats:
     restored: int
     rebuilt: dict[str, int]
     """How many entries were packed again, for each of `REBUILD_REASONS`."""
-    bytes_saved_total: int = 0
+    bytes_saved_total: int
     """What `bytes_saved` would be if every registration were loaded."""
 
 
