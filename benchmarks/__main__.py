@@ -3,30 +3,37 @@
 import subprocess
 import sys
 
-PARTS = (
-    "layers",
-    "outliers",
-    "models",
-    "published",
-    "transformers",
-    "threads",
-    "shapes",
-    "overheads",
-    "tenants",
-    "memory",
-    "sharing",
-    "startup",
-    "serving",
-    "costly",
-)
+MODULES = {
+    "layers": "operators.layers",
+    "outliers": "operators.outliers",
+    "models": "models.convolutional",
+    "published": "models.published",
+    "transformers": "models.transformers",
+    "threads": "models.threads",
+    "shapes": "models.shapes",
+    "overheads": "operators.overheads",
+    "tenants": "service.tenants",
+    "memory": "models.memory",
+    "sharing": "service.sharing",
+    "startup": "service.startup",
+    "serving": "service.serving",
+    "costly": "service.costly",
+}
+
+
+def run(name: str, *arguments: str) -> None:
+    """Run a benchmark in a process of its own, so that it inherits no threads and no memory."""
+    if name not in MODULES:
+        sys.exit(f"benchmark {name!r} is unknown: it must be one of {', '.join(MODULES)}")
+    subprocess.run([sys.executable, "-m", f"benchmarks.{MODULES[name]}", *arguments], check=True)
 
 
 def main() -> None:
-    # Each in a process of its own, so that none inherits another's threads or memory.
-    for part, *arguments in [sys.argv[1:]] if sys.argv[1:] else [[part] for part in PARTS]:
-        if part not in PARTS:
-            sys.exit(f"benchmark {part!r} is unknown: it must be one of {', '.join(PARTS)}")
-        subprocess.run([sys.executable, "-m", f"benchmarks.{part}", *arguments], check=True)
+    if len(sys.argv) > 1:
+        run(*sys.argv[1:])
+        return
+    for name in MODULES:
+        run(name)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from openvino.preprocess import PrePostProcessor
 
-from benchmarks.workloads import Layer
+from benchmarks.operators.workloads import Layer
 from packwell_kernels.runtime.program import aligned_empty
 
 

@@ -9,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from numpy.typing import NDArray
 
-from benchmarks.workloads import INPUT_SCALE, WEIGHTS_SCALE, Layer
+from benchmarks.operators.workloads import INPUT_SCALE, WEIGHTS_SCALE, Layer
 
 _OPERATORS = {
     "deconvolution": ("TRANSPOSE_CONV", "TransposeConvOptions", ["size", "weights", "x", "bias"]),

@@ -1,4 +1,4 @@
-"""The service over loopback: python -m benchmarks.serving [one of PARTS]..."""
+"""The service over loopback: python -m benchmarks serving [one of PARTS]..."""
 
 import os
 import socket
@@ -15,12 +15,13 @@ from pathlib import Path
 import numpy as np
 
 import packwell as pw
-from benchmarks.serving_load import Connection, GrpcRequest, Request, connect, load
+from benchmarks.service.load_generator import Connection, GrpcRequest, Request, connect, load
 from benchmarks.timing import print_table, race
 from packwell.operators import cpu_quota
 from tests.ops.support import free_port, running
 from tests.support import zoo
 from tests.support.environments import python_with
+from tests.support.paths import ROOT
 from tests.support.published import Feeds
 from tests.support.server import Server
 
@@ -40,7 +41,13 @@ def packwell(*flags: object) -> Iterator[Server]:
 @contextmanager
 def peer(*arguments: object) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-m", "benchmarks.serving_peer", listener.fileno(), *arguments]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.peers.fastapi_peer",
+            listener.fileno(),
+            *arguments,
+        ]
         with subprocess.Popen([*map(str, command)], pass_fds=[listener.fileno()]) as process:
             try:
                 yield listener.getsockname()[1]
@@ -51,7 +58,8 @@ def peer(*arguments: object) -> Iterator[int]:
 @contextmanager
 def mlserver(model: Path, threads: int) -> Iterator[int]:
     python = python_with("mlserver==1.7.1", f"onnxruntime=={version('onnxruntime')}")
-    script, port = Path(__file__).with_name("mlserver_peer.py"), free_port()
+    script = ROOT / "benchmarks/peers/mlserver_peer.py"
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         command = [python, "-P", script, str(port), model, str(threads)]
         with running(command, Path(folder, "log"), cwd=folder):

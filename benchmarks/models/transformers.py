@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 import packwell as pw
-from benchmarks.options import chosen_models
+from benchmarks.models.options import chosen_models
+from benchmarks.models.profile import node_seconds, print_profile
 from benchmarks.peers.runtimes import CONTENDERS, Feeds
-from benchmarks.profile import node_seconds, print_profile
 from benchmarks.timing import print_table, race, spread, summary
 from tests.graph.models import Net
 from tests.support import published, zoo

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from benchmarks.options import chosen_models
+from benchmarks.models.options import chosen_models
+from benchmarks.models.profile import node_seconds, print_profile
 from benchmarks.peers.runtimes import CONTENDERS
-from benchmarks.profile import node_seconds, print_profile
 from benchmarks.timing import print_table, race, summary
 from tests.support.published import FILES, disagreement
 

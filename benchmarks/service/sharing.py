@@ -1,4 +1,4 @@
-"""How many copies of the weights a server's workers hold: `python -m benchmarks.sharing`.
+"""How many copies of the weights a server's workers hold: `python -m benchmarks sharing`.
 
 Two servers run the same layers, one with 200 MB of weights and one with almost none. The
 difference in their proportional set size (PSS) is what the weights cost, heap included.

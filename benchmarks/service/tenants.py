@@ -19,7 +19,7 @@ import safetensors.numpy
 from onnx import helper, numpy_helper
 
 import packwell as pw
-from benchmarks.memory import pss
+from benchmarks.models.memory import pss
 from benchmarks.timing import print_table, race
 from tests.graph.models import noise, reference
 from tests.ops.browser import bytes_of_a_refresh, chromium, console

@@ -1,4 +1,4 @@
-"""From starting a server on a warm store to its first answer: python -m benchmarks.startup"""
+"""From starting a server on a warm store to its first answer: python -m benchmarks startup"""
 
 import compileall
 import subprocess
@@ -12,7 +12,7 @@ import numpy as np
 
 import packwell
 import packwell_kernels
-from benchmarks.serving_load import Connection, Request
+from benchmarks.service.load_generator import Connection, Request
 from benchmarks.timing import print_table
 from tests.support import zoo
 from tests.support.server import Server

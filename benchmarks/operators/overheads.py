@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 import packwell as pw
-from benchmarks.layers import operator_for
+from benchmarks.operators.layers import operator_for
+from benchmarks.operators.workloads import SETS
 from benchmarks.timing import print_table, race
-from benchmarks.workloads import SETS
 
 _REPEATS = 100  # so that the clock's own cost does not count
 _DENORMAL = 1e-39

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.options import chosen_models
+from benchmarks.models.options import chosen_models
+from benchmarks.models.profile import node_seconds, print_profile
 from benchmarks.peers.runtimes import WITH_NHWC
-from benchmarks.profile import node_seconds, print_profile
 from benchmarks.timing import print_table, race, summary
 from tests.support import zoo
 

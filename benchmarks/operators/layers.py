@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import packwell as pw
-from benchmarks import chart, fma_limit
+from benchmarks.operators import chart, fma_limit
+from benchmarks.operators.workloads import INPUT_SCALE, SETS, WEIGHTS_SCALE, Layer
 from benchmarks.peers import onnx_layer, xnnpack
 from benchmarks.timing import print_table, race, summary
-from benchmarks.workloads import INPUT_SCALE, SETS, WEIGHTS_SCALE, Layer
 from packwell_kernels.runtime.program import aligned_empty
 
 _NUMPY = {"f32": np.float32, "f16": np.float16, "qs8": np.int8, "qu8": np.int8}

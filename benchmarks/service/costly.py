@@ -15,7 +15,7 @@ import grpc
 import httpx
 import numpy as np
 
-from benchmarks.costly_inputs import INPUTS, CostlyInput
+from benchmarks.service.costly_inputs import INPUTS, CostlyInput
 from benchmarks.timing import print_table
 from tests.server.costly_clients import MIB, channel_to
 from tests.server.grpc.raw import INFERENCE

@@ -1,0 +1,1 @@
+"""Benchmarks whole models, in this process."""

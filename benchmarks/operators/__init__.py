@@ -1,0 +1,1 @@
+"""Benchmarks single operators, in this process."""

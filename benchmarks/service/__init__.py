@@ -1,0 +1,1 @@
+"""Benchmarks real servers over loopback, and what their requests cost."""
