@@ -18,6 +18,7 @@ MODULES = {
     "startup": "service.startup",
     "serving": "service.serving",
     "costly": "service.costly",
+    "json": "service.json_libraries",
 }
 
 

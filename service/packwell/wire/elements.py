@@ -39,11 +39,11 @@ def to_json(array: np.ndarray) -> Iterator[bytes | memoryview]:
     yield b"["
     for start in range(0, flat.size, _BLOCK):
         yield b"," if start else b""
-        yield memoryview(_text(flat[start : start + _BLOCK]))[1:-1]
+        yield memoryview(_format_block(flat[start : start + _BLOCK]))[1:-1]
     yield b"]"
 
 
-def _text(block: np.ndarray) -> bytes:
+def _format_block(block: np.ndarray) -> bytes:
     kind = block.dtype.kind
     if kind == "O" or (kind == "f" and not np.isfinite(block).all()):
         return dumps(block.tolist())
@@ -57,7 +57,7 @@ def _from_text(
 ) -> np.ndarray:
     size, parser = math.prod(shape), simdjson.Parser()
     if text.is_one_flat_block:  # Most are, and need neither a survey nor a copy.
-        values = _plain_numbers(parser, text.whole(), dtype)
+        values = _parse_numbers(parser, text.whole(), dtype)
         if values is not None and len(values) == size:
             reserve(values.nbytes)
             return values.reshape(shape)
@@ -68,7 +68,7 @@ def _from_text(
     reserve(size * dtype.itemsize)
     array, filled = np.empty(size, dtype), 0
     for block in blocks:
-        values = _plain_numbers(parser, block, dtype)
+        values = _parse_numbers(parser, block, dtype)
         if values is None:
             leaves = _leaves(parse(block), len(nesting), place)
             values = _converted(leaves, set(map(type, leaves)), dtype, place)
@@ -78,7 +78,7 @@ def _from_text(
     return array.reshape(shape)
 
 
-def _plain_numbers(parser: simdjson.Parser, block: bytes, dtype: np.dtype) -> np.ndarray | None:
+def _parse_numbers(parser: simdjson.Parser, block: bytes, dtype: np.dtype) -> np.ndarray | None:
     """Read a block with no Python object for each element, if all are numbers that fit."""
     kind, wide_type = ("d", np.float64) if dtype.kind == "f" else ("i", np.int64)
     try:
