@@ -12,7 +12,7 @@ MODULES = {
     "threads": "models.threads",
     "shapes": "models.shapes",
     "overheads": "operators.overheads",
-    "tenants": "service.tenants",
+    "tenants": "tenants",
     "memory": "models.memory",
     "sharing": "service.sharing",
     "startup": "service.startup",
