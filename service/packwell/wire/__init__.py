@@ -1,1 +1,1 @@
-"""How tensors and errors travel over HTTP. The server and the client share this code."""
+"""Encodes and decodes tensors, errors and protobuf messages, for the server and the client."""

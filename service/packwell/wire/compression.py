@@ -1,4 +1,4 @@
-"""The gzip and deflate content codings of bodies."""
+"""Compresses and decompresses bodies in the gzip and deflate content codings."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -8,14 +8,17 @@ from packwell.wire.documents import brief
 from packwell.wire.tensors import Chunk
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
-_PIECE = 1 << 20
+_OUTPUT_PIECE = 1 << 20
 _INPUT_PIECE = 1 << 16  # zlib copies the input that it has left after each piece.
 # Each member's end copies the input that is left, so a run of tiny members is costly.
 _MAX_MEMBERS = 1 << 14
 
 
 class Inflater:
-    """Undoes a Content-Encoding in pieces, so that a caller can stop a bomb at its limit."""
+    """Decompresses a body in pieces, so that a caller can stop one that grows past its limit.
+
+    `active` is false for the identity coding, whose data passes through unchanged.
+    """
 
     def __init__(self, coding: str) -> None:
         self._coding = coding.strip().lower().removeprefix("x-") or "identity"
@@ -28,6 +31,7 @@ class Inflater:
         self._stream: zlib._Decompress | None = None
 
     def feed(self, data: Chunk | bytearray) -> Iterator[Chunk | bytearray]:
+        """Yield what the next bytes of the body decompress to."""
         if not self.active:
             yield data
             return
@@ -35,6 +39,7 @@ class Inflater:
             yield from self._inflate(bytes(data[start : start + _INPUT_PIECE]))
 
     def finish(self) -> None:
+        """Raise if the body has ended in the middle of a compressed stream."""
         if self._stream is not None and not self._stream.eof:
             raise InvalidParameter(f"the body is not valid {self._coding}: it is cut short")
 
@@ -43,10 +48,10 @@ class Inflater:
             if self._stream is None or self._stream.eof:
                 self._stream = self._next_member()
             try:
-                piece = self._stream.decompress(data, _PIECE)
-                while len(piece) == _PIECE and not self._stream.eof:
+                piece = self._stream.decompress(data, _OUTPUT_PIECE)
+                while len(piece) == _OUTPUT_PIECE and not self._stream.eof:
                     yield piece
-                    piece = self._stream.decompress(self._stream.unconsumed_tail, _PIECE)
+                    piece = self._stream.decompress(self._stream.unconsumed_tail, _OUTPUT_PIECE)
             except zlib.error as error:
                 raise InvalidParameter(f"the body is not valid {self._coding}: {error}") from None
             yield piece
@@ -70,5 +75,6 @@ def choose_coding(accept_encoding: str) -> str | None:
 
 
 def compress(chunks: Iterable[Chunk], coding: str) -> bytes:
+    """Compress the chunks as one body, at the fastest level."""
     stream = zlib.compressobj(level=1, wbits=_WINDOW_BITS[coding])
     return b"".join([*map(stream.compress, chunks), stream.flush()])

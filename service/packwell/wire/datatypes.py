@@ -1,4 +1,4 @@
-"""The element types of the Open Inference Protocol."""
+"""Maps the datatypes of the Open Inference Protocol to NumPy's dtypes, and back."""
 
 import numpy as np
 
@@ -18,20 +18,22 @@ DTYPES: dict[str, np.dtype] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
 }
-# Only ever an output, of the classification extension: an object array of str.
+# Only the classification extension gives this type. Its outputs are object arrays of str.
 TEXT = "BYTES"
 
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): TEXT}
 
 
 def dtype_of(datatype: str, place: str) -> np.dtype:
+    """Return the dtype for an input's datatype. `place` names the tensor in a refusal."""
     if datatype in DTYPES:
         return DTYPES[datatype]
-    kind = UnsupportedParameter if datatype in (TEXT, "BF16") else InvalidParameter
-    raise kind(f"{place}: datatype is {datatype[:40]!r}; it must be one of {', '.join(DTYPES)}")
+    error = UnsupportedParameter if datatype in (TEXT, "BF16") else InvalidParameter
+    raise error(f"{place}: datatype is {datatype[:40]!r}; it must be one of {', '.join(DTYPES)}")
 
 
 def datatype_of(dtype: np.dtype) -> str:
+    """Return the protocol's name for a dtype of either byte order."""
     name = _DATATYPES.get(dtype) or _DATATYPES.get(dtype.newbyteorder("<"))
     if name is None:
         raise InvalidParameter(

@@ -1,4 +1,7 @@
-"""The JSON of requests and answers: strict on the way out, and validated on the way in."""
+"""Parses and validates the JSON of requests within limits, and writes answers as strict JSON.
+
+pydantic does both. A tensor's long `data` is left to `json_arrays` and `elements`.
+"""
 
 import codecs
 import re
@@ -24,17 +27,18 @@ Reserve = Callable[[int], None]
 MAX_VALUES = 1 << 18
 MAX_OBJECTS = 1 << 16
 MAX_BYTES = 1 << 23
-# What each takes once it is parsed and validated, though it may be written in two or three bytes.
+# The memory that a value and an object take once validated, though two bytes can write either.
 _VALUE_BYTES, _OBJECT_BYTES = 128, 768
 
-_MOST_EXPLAINED = 1 << 12  # pydantic describes either all its errors, or none.
-_SHORT_TEXT, _LONG_TEXT = 1 << 12, 1 << 22
+_MAX_EXPLAINED = 1 << 12  # pydantic describes either all its errors, or none.
+_SHORT_TEXT = 1 << 12  # Up to this length, parsing is too cheap to count or to split.
+_LONG_TEXT = 1 << 22  # From this length, parsing holds the GIL long enough to delay probes.
 _parsing_long_text = fork_safe_lock()
 _STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
 
 
 class Document(BaseModel):
-    """The base of every schema."""
+    """The base class of every JSON schema. It casts no value, and refuses unknown fields."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
     holds_files: ClassVar[bool] = False
@@ -47,13 +51,13 @@ AnyDocument = TypeVar("AnyDocument", bound=Document)
 def dumps(value: object) -> bytes:
     """Write strict JSON, in which NumPy's scalars and arrays become numbers and lists."""
     try:
-        return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_plain)
+        return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_from_numpy)
     except pydantic_core.PydanticSerializationError as error:
         raise InvalidParameter(str(error)) from None
 
 
 def uncounted(nbytes: int) -> None:
-    """The `Reserve` of a caller that keeps no account."""
+    """Reserve nothing. This is the `Reserve` for a caller that has no limit on memory."""
 
 
 def loads(text: Text, schema: type[AnyDocument], reserve: Reserve = uncounted) -> AnyDocument:
@@ -75,12 +79,12 @@ def loads(text: Text, schema: type[AnyDocument], reserve: Reserve = uncounted) -
     return validated(value, schema)
 
 
-def parse(text: Text, reserve: Reserve = uncounted, most_bytes: int = MAX_BYTES) -> Any:
-    """Parse any JSON, after counting what that will build."""
+def parse(text: Text, reserve: Reserve = uncounted, max_bytes: int = MAX_BYTES) -> Any:
+    """Parse any JSON value, after reserving the memory that the result will take."""
     if len(text) > _SHORT_TEXT:
         size = _parsed_size(text)
-        if len(text) > most_bytes:
-            raise TooLarge(f"besides its inputs' data, the JSON is longer than {most_bytes} bytes")
+        if len(text) > max_bytes:
+            raise TooLarge(f"besides its inputs' data, the JSON is longer than {max_bytes} bytes")
         reserve(size)
     try:
         if len(text) < _LONG_TEXT:
@@ -93,10 +97,11 @@ def parse(text: Text, reserve: Reserve = uncounted, most_bytes: int = MAX_BYTES)
 
 
 def validated(value: object, schema: type[AnyDocument]) -> AnyDocument:
+    """Return the parsed JSON as an instance of `schema`, or raise with its first few faults."""
     try:
         return schema.model_validate(value)
     except ValidationError as error:
-        if (faults := error.error_count()) > _MOST_EXPLAINED:
+        if (faults := error.error_count()) > _MAX_EXPLAINED:
             raise InvalidParameter(
                 f"the JSON has {faults} unknown, missing or wrong fields"
             ) from None
@@ -106,18 +111,18 @@ def validated(value: object, schema: type[AnyDocument]) -> AnyDocument:
 
 
 def _parse_around(text: Text, arrays: Sequence[ArrayText], reserve: Reserve) -> Any:
-    """Parse all but the arrays that turn out to be the inputs' data."""
+    """Parse the text, but leave unparsed those of `arrays` that are an input's `data`."""
     try:
-        value = parse(json_arrays.without(text, arrays, reserve), reserve)
+        value = parse(json_arrays.with_placeholders(text, arrays, reserve), reserve)
     except InvalidParameter:
         # The whole text gives the fault's true place, or shows that an array was cut wrongly.
         with suppress(TooLarge):
             return parse(text, reserve)
         raise
-    placed = json_arrays.put_back(value, arrays)
-    if len(placed) < len(arrays):
-        value = parse(json_arrays.without(text, placed, reserve), reserve)
-        json_arrays.put_back(value, placed)
+    input_arrays = json_arrays.replace_placeholders(value, arrays)
+    if len(input_arrays) < len(arrays):
+        value = parse(json_arrays.with_placeholders(text, input_arrays, reserve), reserve)
+        json_arrays.replace_placeholders(value, input_arrays)
     return value
 
 
@@ -151,7 +156,7 @@ def _parse_long(text: Text) -> Any:
 
 
 def _quote_infinities(text: Text) -> Text:
-    """Make strings of bare tokens, so that an infinite float can only be a number too large."""
+    """Put quotes around each bare Infinity, so that a parsed infinity always means an overflow."""
     if b"Infinity" not in text or text.count(b"Infinity") == text.count(b'Infinity"'):
         return text
     parts = _STRING.split(bytes(text), 2 * MAX_OBJECTS)
@@ -169,14 +174,14 @@ def brief(value: object) -> str:
     return reprlib.repr(value)
 
 
-def _plain(value: object) -> object:
+def _from_numpy(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"{value!r} is not a number, a string or a list of them")
 
 
 def explain(errors: Sequence[Mapping[str, Any]]) -> str:
-    """The first few of pydantic's errors, each as a place, a value and a rule."""
+    """Describe the first few of pydantic's errors, each by its place, its value and its rule."""
     problems = []
     for problem in errors[:3]:
         steps = (f"[{s}]" if isinstance(s, int) else f".{s[:40]}" for s in problem["loc"])

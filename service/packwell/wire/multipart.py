@@ -9,9 +9,9 @@ from python_multipart.multipart import parse_options_header
 
 from packwell.errors import InvalidParameter
 
-MOST_PARTS = 32
-_WINDOW_BYTES = 1 << 18  # what one search reads, while it holds the GIL
-_MOST_HEADER_BYTES = 1 << 12  # of one part, or of the form's own Content-Type
+_MAX_PARTS = 32
+_WINDOW_BYTES = 1 << 18  # One search reads this much, while it holds the GIL.
+_MAX_HEADER_BYTES = 1 << 12  # This limits each part's headers, and the form's Content-Type.
 
 
 class Part(NamedTuple):
@@ -23,6 +23,7 @@ class Part(NamedTuple):
 
 
 def boundary_of(content_type: str) -> bytes:
+    """Return the boundary that a form's Content-Type gives."""
     boundary = _options(content_type.encode("latin-1")).get(b"boundary")
     if not boundary:
         raise _unreadable("its Content-Type gives no boundary")
@@ -30,35 +31,37 @@ def boundary_of(content_type: str) -> bytes:
 
 
 def parts(body: memoryview, boundary: bytes) -> list[Part]:
-    delimiter = b"\r\n--" + boundary
-    # The first delimiter needs no line break before it.
-    start = (
-        -2 if body[: len(delimiter) - 2] == delimiter[2:] else _next_delimiter(body, delimiter, 0)
-    )
-    found: list[Part] = []
-    start += len(delimiter)
+    """Return the form's parts in order. Their contents are views of `body`."""
+    opening = b"--" + boundary
+    delimiter = b"\r\n" + opening
+    if body[: len(opening)] == opening:  # The first delimiter needs no line break before it.
+        start = len(opening)
+    else:
+        start = _next_delimiter(body, delimiter, 0) + len(delimiter)
+    form: list[Part] = []
     while bytes(body[start : start + 2]) != b"--":
-        if len(found) == MOST_PARTS:
-            raise _unreadable(f"it has more than {MOST_PARTS} parts")
+        if len(form) == _MAX_PARTS:
+            raise _unreadable(f"it has more than {_MAX_PARTS} parts")
         end = _next_delimiter(body, delimiter, start)
-        found.append(_part(body, start, end))
+        form.append(_part(body, start, end))
         start = end + len(delimiter)
-    return found
+    return form
 
 
 def _next_delimiter(body: memoryview, delimiter: bytes, start: int) -> int:
     for first in range(start, len(body), _WINDOW_BYTES):
         window = bytes(body[first : first + _WINDOW_BYTES + len(delimiter)])
-        if (found := window.find(delimiter)) >= 0:
-            return first + found
+        if (offset := window.find(delimiter)) >= 0:
+            return first + offset
     raise _unreadable("it ends before its last boundary")
 
 
 def _part(body: memoryview, start: int, end: int) -> Part:
-    beginning = bytes(body[start : min(end, start + _MOST_HEADER_BYTES)])
+    """Read the headers and the content that lie between two delimiters."""
+    beginning = bytes(body[start : min(end, start + _MAX_HEADER_BYTES)])
     head, blank_line, _ = beginning.partition(b"\r\n\r\n")
     if not blank_line:
-        raise _unreadable(f"a part's headers do not end within {_MOST_HEADER_BYTES} bytes")
+        raise _unreadable(f"a part's headers do not end within {_MAX_HEADER_BYTES} bytes")
     padding, *lines = head.split(b"\r\n")
     if padding.strip():
         raise _unreadable("a part holds the boundary")
@@ -71,8 +74,9 @@ def _part(body: memoryview, start: int, end: int) -> Part:
 
 
 def _options(header: bytes) -> dict[bytes, bytes]:
-    if len(header) > _MOST_HEADER_BYTES:
-        raise _unreadable(f"a header is longer than {_MOST_HEADER_BYTES} bytes")
+    """Return the parameters that follow a header's value, such as its `name` or `boundary`."""
+    if len(header) > _MAX_HEADER_BYTES:
+        raise _unreadable(f"a header is longer than {_MAX_HEADER_BYTES} bytes")
     try:
         return parse_options_header(header)[1]
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""NumPy's .npy format as the body of a request or an answer."""
+"""Reads and writes NumPy's .npy format as the body of a request or an answer."""
 
 import io
 import warnings
@@ -22,7 +22,7 @@ warnings.filterwarnings("ignore", module="<unknown>")
 
 
 def decode(body: memoryview, max_bytes: int, reserve: Reserve = uncounted) -> np.ndarray:
-    """The file's array, in this machine's byte order."""
+    """Return the file's array in this machine's byte order, as a view of `body` if possible."""
     layout, fortran_order, start = _read_header(body)
     if layout.dtype.kind not in "biuf" or layout.dtype.newbyteorder("<") not in DTYPES.values():
         raise InvalidParameter(
@@ -47,6 +47,7 @@ def decode(body: memoryview, max_bytes: int, reserve: Reserve = uncounted) -> np
 
 
 def encode(array: np.ndarray) -> list[Chunk]:
+    """Return a .npy file as its header and its data, which is copied only if it must be."""
     header = io.BytesIO()
     descr = array.dtype.newbyteorder("<").str
     npy_format.write_array_header_1_0(
@@ -56,6 +57,7 @@ def encode(array: np.ndarray) -> list[Chunk]:
 
 
 def _read_header(body: memoryview) -> tuple[Layout, bool, int]:
+    """Return the array's layout, whether it is in Fortran order, and where its data starts."""
     stream = io.BytesIO(body[:_MAX_HEADER])
     try:
         major, _ = npy_format.read_magic(stream)

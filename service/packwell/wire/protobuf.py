@@ -1,4 +1,4 @@
-"""Walks protobuf's wire format, for the importer and for `onnx_parts`.
+"""Walks protobuf's wire format, to find, count and replace the fields of a file in place.
 
 A protobuf library would copy every weight, and does not say where in the file it lies. It also
 builds a hundred bytes for a message that is written in two, so a file is counted before it parses.
@@ -23,9 +23,9 @@ _VARINT, _DELIMITED = 0, 2
 _STARTS_WITH_VARINT = (_DELIMITED, _VARINT)
 _FIXED_BYTES = {1: 8, 5: 4}
 _BAD_KEY = 0
-_DEEPEST = 100  # messages within one another. The parser refuses more.
-_MOST_SKIPPED_BYTES = 1 << 22
-_COPIED_AT_ONCE = 1 << 24  # bytes, since a copy holds the GIL
+_MAX_DEPTH = 100  # Protobuf's parser refuses messages that are nested more deeply.
+_MAX_SKIPPED_BYTES = 1 << 22
+_COPY_BYTES = 1 << 24  # One copy moves this much, while it holds the GIL.
 
 
 class Field(NamedTuple):
@@ -53,11 +53,13 @@ def leaves(
 ) -> Iterator[tuple[str, int, int]]:
     """Yield the kind, start and end of each field that `schema` names but does not look into.
 
-    `limits` has the most that `view` may hold of any kind, of "message" and of "field" in all.
-    To save time, the first few megabytes of messages of `cheap_kinds` are not looked into.
+    `view` is a message of the kind `root`. It raises `TooLarge` if that holds more fields of a kind
+    than `limits` allows. The keys "message" and "field" limit those of all kinds together. To save
+    time, the first few megabytes of messages of `cheap_kinds` are not looked into.
     """
-    counts, fields, most_fields = Counter[str](), 0, limits.get("field", inf)
-    skipped_bytes = 0
+    counts = Counter[str]()
+    max_fields = limits.get("field", inf)
+    fields = skipped_bytes = 0
 
     def count(kind: str) -> None:
         counts[kind] += 1
@@ -69,7 +71,7 @@ def leaves(
         kinds, remaining = open_messages[-1]
         for key, _, start, end in remaining:
             fields += 1
-            if fields > most_fields:
+            if fields > max_fields:
                 raise _too_many(root, "field", limits["field"])
             if key == _BAD_KEY:
                 yield MALFORMED, start, end
@@ -78,10 +80,10 @@ def leaves(
                     count(kind)
                 if kind not in schema:
                     yield kind, start, end
-                elif kind in cheap_kinds and skipped_bytes + end - start <= _MOST_SKIPPED_BYTES:
+                elif kind in cheap_kinds and skipped_bytes + end - start <= _MAX_SKIPPED_BYTES:
                     count("message")
                     skipped_bytes += end - start
-                elif len(open_messages) == _DEEPEST:
+                elif len(open_messages) == _MAX_DEPTH:
                     yield MALFORMED, start, end
                 else:
                     count("message")
@@ -94,9 +96,10 @@ def leaves(
 def rewritten(
     view: memoryview, schema: Schema, kind: str, replace: Callable[[memoryview], list[Piece] | None]
 ) -> list[Piece] | None:
-    """Encode a message again, with what `replace` makes of each of its `leaves`.
+    """Return a message in pieces, with each of its `leaves` replaced, or None if none changes.
 
-    None stands for no change, here and from `replace`. The message must have been counted.
+    `replace` returns a leaf's new contents, or None to keep it. This checks no limit, so `leaves`
+    must have walked the message before.
     """
     if kind not in schema:
         return replace(view)
@@ -125,13 +128,13 @@ def joined(pieces: Iterable[Piece]) -> bytes:
     """Concatenate the pieces, and let other threads run meanwhile."""
     whole = io.BytesIO()
     for piece in pieces:
-        for start in range(0, len(piece), _COPIED_AT_ONCE):
-            whole.write(memoryview(piece)[start : start + _COPIED_AT_ONCE])
+        for start in range(0, len(piece), _COPY_BYTES):
+            whole.write(memoryview(piece)[start : start + _COPY_BYTES])
     return whole.getvalue()
 
 
-def _too_many(whole: str, kind: str, limit: int) -> TooLarge:
-    return TooLarge(f"the {whole} is too large to load: it holds more than {limit:,} {kind}s")
+def _too_many(root: str, kind: str, limit: int) -> TooLarge:
+    return TooLarge(f"the {root} is too large to load: it holds more than {limit:,} {kind}s")
 
 
 def _fields(view: memoryview, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
@@ -140,11 +143,13 @@ def _fields(view: memoryview, position: int, end: int) -> Iterator[tuple[int, in
     Malformed data ends the message, with `_BAD_KEY`. So does a group, which ONNX does not use.
     """
     while position < end:
-        tag, key = position, view[position]
+        tag = position
+        key = view[position]
         position += 1
         if key >= 0x80:
             key, position = _varint(view, tag, end)
-        start, wire_type = position, key & 7
+        start = position
+        wire_type = key & 7
         if wire_type in _FIXED_BYTES:
             position += _FIXED_BYTES[wire_type]
         elif position < end and wire_type in _STARTS_WITH_VARINT:
@@ -163,6 +168,7 @@ def _fields(view: memoryview, position: int, end: int) -> Iterator[tuple[int, in
 
 
 def _varint(view: memoryview, position: int, end: int) -> tuple[int, int]:
+    """Return a varint and the position after it, which is past `end` if it is malformed."""
     value = 0
     for index, byte in enumerate(view[position : min(position + 10, end)]):
         value |= (byte & 0x7F) << 7 * index

@@ -2,7 +2,7 @@
 
 from packwell import errors
 
-STATUSES: dict[type[errors.Error], int] = {
+_STATUSES: dict[type[errors.Error], int] = {
     errors.InvalidParameter: 400,
     errors.Unauthorized: 401,
     errors.Forbidden: 403,
@@ -18,12 +18,14 @@ STATUSES: dict[type[errors.Error], int] = {
     errors.StorageFull: 507,
     errors.Error: 500,
 }
-_KINDS = {kind.code: kind for kind in STATUSES}
+_ERRORS_BY_CODE = {error_type.code: error_type for error_type in _STATUSES}
 
 
 def status_of(error: errors.Error) -> int:
-    return next(STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES)
+    """Return the status of the error's class, or of its nearest base that has one."""
+    return next(_STATUSES[base] for base in type(error).__mro__ if base in _STATUSES)
 
 
 def error_of(code: str, message: str) -> errors.Error:
-    return _KINDS.get(code, errors.Error)(message)
+    """Return the error that a server's code stands for, or a plain `Error` for an unknown code."""
+    return _ERRORS_BY_CODE.get(code, errors.Error)(message)

@@ -1,4 +1,4 @@
-"""Tensors in a message: a JSON document, then the bytes of any tensors sent in binary."""
+"""Reads and writes an HTTP body of tensors: JSON, and then the bytes of those sent in binary."""
 
 import math
 import struct
@@ -17,7 +17,7 @@ from packwell.wire.documents import Document, Reserve, brief, dumps, uncounted
 JSON_LENGTH_HEADER = "inference-header-content-length"
 MAX_RANK = 16
 MAX_TENSORS = 1024
-_LONG_TEXT = 1 << 20  # It stays in pieces, since joining them would hold it twice.
+_LONG_TEXT = 1 << 20  # Longer JSON stays in pieces, since joining them would hold it twice.
 
 Chunk = bytes | memoryview
 
@@ -38,6 +38,7 @@ class Tensor(Document):
 
     @property
     def place(self) -> str:
+        """The words that name this tensor in a refusal."""
         return f"tensor {self.name[:128]!r}"
 
 
@@ -52,6 +53,7 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def within(self, max_bytes: int, place: str) -> "Layout":
+        """Return this layout, or raise `TooLarge` if its tensor would be past `max_bytes`."""
         # An empty tensor's other sides count too: they size tables, and must fit an int64.
         if math.prod(side or 1 for side in self.shape) * self.dtype.itemsize > max_bytes:
             raise TooLarge(
@@ -62,8 +64,8 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
-    """An encoded body. `json_length` is set when binary tensors follow the JSON."""
+class EncodedBody:
+    """A body that is ready to send. `json_length` is set when binary tensors follow the JSON."""
 
     chunks: list[Chunk]
     json_length: int | None = None
@@ -79,16 +81,16 @@ class Message:
 
 
 def layouts(tensors: Sequence[Tensor], max_bytes: int) -> dict[str, Layout]:
-    """Each tensor's shape and type, by name. Together they take at most `max_bytes`."""
-    found: dict[str, Layout] = {}
+    """Return each tensor's layout by name, or raise if together they are past `max_bytes`."""
+    by_name: dict[str, Layout] = {}
     for tensor in tensors:
-        if tensor.name in found:
+        if tensor.name in by_name:
             raise InvalidParameter(f"{tensor.place} is given twice; names must be distinct")
         layout = Layout(tuple(tensor.shape), dtype_of(tensor.datatype, tensor.place))
-        found[tensor.name] = layout.within(max_bytes, tensor.place)
-    if (total := sum(layout.nbytes for layout in found.values())) > max_bytes:
+        by_name[tensor.name] = layout.within(max_bytes, tensor.place)
+    if (total := sum(layout.nbytes for layout in by_name.values())) > max_bytes:
         raise TooLarge(f"the tensors take {total} bytes, past the limit of {max_bytes} bytes")
-    return found
+    return by_name
 
 
 def decode(
@@ -99,9 +101,9 @@ def decode(
 
 
 def sent_layouts(tensors: Sequence[Tensor], max_bytes: int) -> list[Layout]:
-    """As `layouts`, for tensors whose elements must be there."""
-    found = list(layouts(tensors, max_bytes).values())
-    for tensor, layout in zip(tensors, found, strict=True):
+    """Return the tensors' layouts in order, and check that each comes with its elements."""
+    sent = list(layouts(tensors, max_bytes).values())
+    for tensor, layout in zip(tensors, sent, strict=True):
         parameters = tensor.parameters or {}
         if "shared_memory_region" in parameters:
             raise UnsupportedParameter(f"{tensor.place}: shared memory is not supported")
@@ -115,12 +117,13 @@ def sent_layouts(tensors: Sequence[Tensor], max_bytes: int) -> list[Layout]:
                 f"{tensor.place}: binary_data_size is {brief(size)}; shape {tensor.shape} of "
                 f"{tensor.datatype} takes {layout.nbytes} bytes"
             )
-    return found
+    return sent
 
 
 def read(
     tensors: Sequence[Tensor], sent: Sequence[Layout], binary: memoryview, reserve: Reserve
 ) -> dict[str, np.ndarray]:
+    """Return the tensors' arrays by name, given the layouts that `sent_layouts` has checked."""
     arrays = {}
     for tensor, layout in zip(tensors, sent, strict=True):
         if tensor.data is not None:
@@ -150,7 +153,7 @@ def from_bytes(data: memoryview, layout: Layout, reserve: Reserve) -> np.ndarray
 
 
 def to_bytes(array: np.ndarray) -> Chunk:
-    """The array's elements, little-endian and row-major, without a copy where they already are."""
+    """Return the elements as little-endian, row-major bytes, and copy them only if they are not."""
     if array.dtype == object:
         texts = [text.encode() for text in array.flat]
         return b"".join(struct.pack("<I", len(text)) + text for text in texts)
@@ -158,6 +161,7 @@ def to_bytes(array: np.ndarray) -> Chunk:
 
 
 def describe(name: str, shape: Sequence[int], dtype: np.dtype) -> dict[str, Any]:
+    """Return a tensor's metadata as the protocol writes it."""
     return {"name": name, "shape": list(shape), "datatype": datatype_of(dtype)}
 
 
@@ -166,22 +170,29 @@ def encode(
     key: str,
     arrays: Mapping[str, np.ndarray],
     binary: Collection[str],
-) -> Message:
+) -> EncodedBody:
     """Write `fields`, with `arrays` under `key`. The arrays named in `binary` follow the JSON."""
-    headers = [describe(name, array.shape, array.dtype) for name, array in arrays.items()]
-    tail = []
-    for header, (name, array) in zip(headers, arrays.items(), strict=True):
+    descriptions = []
+    binary_chunks = []
+    for name, array in arrays.items():
+        description = describe(name, array.shape, array.dtype)
         if name in binary:
-            tail.append(to_bytes(array))
-            header["parameters"] = {"binary_data_size": len(tail[-1])}
-    if len(tail) == len(arrays):
-        text: list[Chunk] = [dumps({**fields, key: headers})]
+            binary_chunks.append(to_bytes(array))
+            description["parameters"] = {"binary_data_size": len(binary_chunks[-1])}
+        descriptions.append(description)
+    if len(binary_chunks) == len(arrays):
+        text: list[Chunk] = [dumps({**fields, key: descriptions})]
     else:
         text = [dumps({**fields, key: []}).removesuffix(b"]}")]
-        for index, (header, array) in enumerate(zip(headers, arrays.values(), strict=True)):
-            data = [] if "parameters" in header else [b',"data":', *elements.to_json(array)]
-            text += [b"," if index else b"", dumps(header).removesuffix(b"}"), *data, b"}"]
+        for index, description in enumerate(descriptions):
+            if index:
+                text.append(b",")
+            text.append(dumps(description).removesuffix(b"}"))
+            if description["name"] not in binary:
+                text += b',"data":', *elements.to_json(arrays[description["name"]])
+            text.append(b"}")
         text.append(b"]}")
-    if (length := sum(map(len, text))) < _LONG_TEXT:
+    json_length = sum(map(len, text))
+    if json_length < _LONG_TEXT:
         text = [b"".join(text)]
-    return Message([*text, *tail], length if tail else None)
+    return EncodedBody([*text, *binary_chunks], json_length if binary_chunks else None)

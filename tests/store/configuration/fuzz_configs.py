@@ -21,7 +21,7 @@ from google.protobuf import json_format
 import packwell as pw
 from packwell.operators import TensorSpec
 from packwell.server.management.load_request import LoadRequest
-from packwell.store.configuration import parsing as config_parsing
+from packwell.store.configuration import parsing
 from packwell.store.configuration.signature import ModelTensors, fit
 from packwell.store.registry.name_record import NameRecord
 from tests.store.configuration.costly_configs import COSTLY_JSON, COSTLY_TEXTS, MIB
@@ -38,7 +38,7 @@ parameters { key: "k" value: { string_value: "a\\x41\\101\\n" } }
 model_warmup { name: "w" batch_size: 2 count: 3
   inputs { key: "x" value { data_type: TYPE_FP32 dims: [12] input_data_file: "x" } } }
 """
-JSON = json_format.MessageToJson(config_parsing.parse_text(TEXT.encode()))
+JSON = json_format.MessageToJson(parsing.parse_text(TEXT.encode()))
 FILES = {"file:labels": b"a\r\n\xff\nc", "file:warmup/x": bytes(96), "file:1/model.onnx": b""}
 F32 = np.dtype(np.float32)
 MODEL = ModelTensors([TensorSpec("x", F32, (-1, 3, 4))], [TensorSpec("y", F32, (-1,))], [])

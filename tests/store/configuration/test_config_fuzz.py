@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.test_imports import ROOT
+from tests.support.paths import ROOT
 
 
 @pytest.mark.parametrize(

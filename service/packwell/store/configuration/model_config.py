@@ -1,4 +1,4 @@
-"""A model's Triton configuration as the store keeps it. It holds for all versions of a name."""
+"""Defines a Triton configuration as the store keeps it. One applies to all versions of a name."""
 
 import re
 from collections.abc import Collection
@@ -19,6 +19,7 @@ class VersionPolicy:
     specific: tuple[int, ...] | None = None
 
     def select(self, versions: Collection[int]) -> set[int]:
+        """Return those of `versions` that are to be served."""
         if self.specific is not None:
             return set(versions).intersection(self.specific)
         if self.latest is not None:
@@ -26,6 +27,7 @@ class VersionPolicy:
         return set(versions)
 
     def to_triton(self) -> dict[str, Any]:
+        """Return the policy as Triton writes it in JSON."""
         if self.specific is not None:
             return {"specific": {"versions": list(self.specific)}}
         if self.latest is not None:
@@ -59,6 +61,8 @@ class WarmUpInput:
 
 @dataclass(frozen=True)
 class WarmUp:
+    """A request that is run `count` times when a version loads, so that its plan is ready."""
+
     name: str
     count: int
     batch_size: int
@@ -67,7 +71,7 @@ class WarmUp:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The fields that have an effect, and the files that they name, each kept once."""
+    """The fields of a configuration that have an effect, with the files that they name."""
 
     policy: VersionPolicy = VersionPolicy()
     max_batch_size: int = 0
@@ -77,10 +81,11 @@ class ModelConfig:
     platform: str = ""
     default_model_filename: str = ""
     label_files: dict[str, str] = field(default_factory=dict)
+    """The text of each label file, by its name."""
     warm_up_files: dict[str, str] = field(default_factory=dict)
     """The bytes that the warm-ups read of each file, in hexadecimal."""
     from_folder: bool = False
-    """Whether it came from a `config.pbtxt` in the model folder, and so goes when that does."""
+    """Whether it came from a `config.pbtxt` in the model folder, and is removed with that file."""
     is_lost: bool = False
     """Whether it stands for a configuration that was damaged beyond repair. No version fits it."""
 

@@ -1,4 +1,4 @@
-"""Fits a configuration to one version of a model, which gives the tensors that clients see."""
+"""Checks a configuration against a version of a model, and derives the tensors that clients see."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,7 @@ class ServedTensor(NamedTuple):
     model_shape: Shape | None = None
     """The shape that the model has for it, if it is reshaped on the way."""
     listed: TensorConfig | None = None
+    """Its entry in the configuration, if it has one."""
     has_batch: bool = False
 
     @property
@@ -36,20 +37,20 @@ class ServedTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """A version's tensors under its name's configuration. Those that it lists come first."""
+    """The tensors that clients see of a version. Those that its configuration lists come first."""
 
     max_batch_size: int
     inputs: Mapping[str, ServedTensor]
     outputs: Mapping[str, ServedTensor]
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By output."""
+    """The class labels of each output that has a label file."""
 
     def tensors(self, side: Side) -> Mapping[str, ServedTensor]:
         return self.inputs if side == "input" else self.outputs
 
 
 class ModelTensors(NamedTuple):
-    """A model's own tensors. `defaults` are the inputs for which it has values."""
+    """The tensors that a model declares. `defaults` are the inputs for which it has values."""
 
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
@@ -57,12 +58,13 @@ class ModelTensors(NamedTuple):
 
     @property
     def have_batch_axis(self) -> bool:
-        """Whether every input and output starts with a free axis, and has more."""
+        """Whether every input and output has two or more axes, of which the first is free."""
         specs = (*self.inputs, *self.outputs)
         return all(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
 
 
 def unconfigured(model: ModelTensors) -> Signature:
+    """Return the signature of a model that has no configuration."""
     has_batch = model.have_batch_axis
     inputs, outputs = (
         {spec.name: ServedTensor(*spec, has_batch=has_batch) for spec in specs}
@@ -72,7 +74,7 @@ def unconfigured(model: ModelTensors) -> Signature:
 
 
 def fit(config: ModelConfig, model: ModelTensors) -> Signature:
-    """Return the signature, or raise the first point in which the two disagree."""
+    """Return a model's signature under a configuration, or raise where the two first disagree."""
     if config.is_lost:
         raise InvalidParameter("the configuration's record is damaged; load a configuration again")
     max_batch_size = _max_batch_size(config, model)
@@ -85,12 +87,13 @@ def fit(config: ModelConfig, model: ModelTensors) -> Signature:
 
 
 def has_shape(actual: Sequence[int], wanted: Sequence[int]) -> bool:
-    """Whether two shapes agree. An axis of -1 in either agrees with any length."""
+    """Return whether two shapes agree. An axis of -1 in either agrees with any length."""
     pairs = zip(actual, wanted, strict=False)
     return len(actual) == len(wanted) and all(a == b or -1 in (a, b) for a, b in pairs)
 
 
 def _max_batch_size(config: ModelConfig, model: ModelTensors) -> int:
+    """Return the largest batch that a request may have, or 0 if the tensors have no batch axis."""
     if config.max_batch_size:
         # Outputs are not held to this: their declared size is often that of the exporter's sample.
         for spec in model.inputs:
@@ -108,35 +111,38 @@ def _max_batch_size(config: ModelConfig, model: ModelTensors) -> int:
 
 
 def _inputs(config: ModelConfig, model: ModelTensors, has_batch: bool) -> dict[str, ServedTensor]:
+    """Return the listed inputs, and then the other inputs that the model requires."""
     required = {spec.name: spec for spec in model.inputs}
     defaults = {spec.name: spec for spec in model.defaults}
     served = {}
     for tensor in config.inputs:
         if spec := required.get(tensor.name):
-            served[spec.name] = _listed("input", tensor, spec, has_batch)
+            served[spec.name] = _listed_tensor("input", tensor, spec, has_batch)
         elif spec := defaults.get(tensor.name):
             is_batched = has_batch and len(spec.shape) == len(_model_dims(tensor)) + 1
-            served[spec.name] = _listed("input", tensor, spec, is_batched)
+            served[spec.name] = _listed_tensor("input", tensor, spec, is_batched)
         elif not tensor.optional:
-            raise _absent("input", tensor, model.inputs)
+            raise _no_such_tensor("input", tensor, model.inputs)
     for spec in model.inputs:
         if spec.name not in served:
-            served[spec.name] = _completed(spec, has_batch)
+            served[spec.name] = _completed_tensor(spec, has_batch)
     return served
 
 
 def _outputs(config: ModelConfig, model: ModelTensors, has_batch: bool) -> dict[str, ServedTensor]:
+    """Return the listed outputs, or all of the model's if none is listed."""
     if not config.outputs:
-        return {spec.name: _completed(spec, has_batch) for spec in model.outputs}
-    specs, served = {spec.name: spec for spec in model.outputs}, {}
+        return {spec.name: _completed_tensor(spec, has_batch) for spec in model.outputs}
+    specs = {spec.name: spec for spec in model.outputs}
+    served = {}
     for tensor in config.outputs:
         if tensor.name not in specs:
-            raise _absent("output", tensor, model.outputs)
-        served[tensor.name] = _listed("output", tensor, specs[tensor.name], has_batch)
+            raise _no_such_tensor("output", tensor, model.outputs)
+        served[tensor.name] = _listed_tensor("output", tensor, specs[tensor.name], has_batch)
     return served
 
 
-def _completed(spec: TensorSpec, has_batch: bool) -> ServedTensor:
+def _completed_tensor(spec: TensorSpec, has_batch: bool) -> ServedTensor:
     """Describe a tensor whose shape the configuration does not give, as Triton completes it."""
     if has_batch and not spec.shape:
         raise InvalidParameter(f"max_batch_size is set, and {brief(spec.name)} is a scalar")
@@ -145,21 +151,25 @@ def _completed(spec: TensorSpec, has_batch: bool) -> ServedTensor:
     return ServedTensor(*spec, has_batch=has_batch)
 
 
-def _listed(side: Side, tensor: TensorConfig, spec: TensorSpec, has_batch: bool) -> ServedTensor:
+def _listed_tensor(
+    side: Side, tensor: TensorConfig, spec: TensorSpec, has_batch: bool
+) -> ServedTensor:
+    """Describe a tensor that the configuration lists, or raise if the model's does not fit it."""
     place = f"{side} {brief(spec.name)}"
     _check_type(place, tensor.data_type, spec)
     if not tensor.dims and tensor.reshape is None:
-        completed = _completed(spec, has_batch)
+        completed = _completed_tensor(spec, has_batch)
         return completed._replace(listed=tensor)
     batch = _BATCH_ONLY if has_batch else ()
     dims = _model_dims(tensor)
-    if not _have_same_elements(tensor.dims, dims):
+    if not _can_reshape(tensor.dims, dims):
         raise InvalidParameter(
             f"{place} cannot be reshaped from {brief(list(tensor.dims))} to {brief(list(dims))}"
         )
     is_reshaped = tensor.reshape is not None
     if dims == (1,) and spec.shape == batch:  # That is how Triton writes a scalar.
-        dims, is_reshaped = (), True
+        dims = ()
+        is_reshaped = True
     if spec.shape != _BATCH_ONLY and not has_shape(batch + dims, spec.shape):
         raise InvalidParameter(
             f"{place} has the shape {brief([*batch, *dims])}, "
@@ -170,6 +180,7 @@ def _listed(side: Side, tensor: TensorConfig, spec: TensorSpec, has_batch: bool)
 
 
 def _check_warm_ups(config: ModelConfig, model: ModelTensors) -> None:
+    """Raise unless each warm-up input is the model's, has its type, and has enough data."""
     specs = {spec.name: spec for spec in (*model.inputs, *model.defaults)}
     for sample in config.warm_ups:
         for tensor in sample.inputs:
@@ -182,7 +193,9 @@ def _check_warm_ups(config: ModelConfig, model: ModelTensors) -> None:
                 raise InvalidParameter(f"{place} takes {nbytes} bytes, and its file has fewer")
 
 
-def _absent(side: Side, tensor: TensorConfig, specs: Sequence[TensorSpec]) -> InvalidParameter:
+def _no_such_tensor(
+    side: Side, tensor: TensorConfig, specs: Sequence[TensorSpec]
+) -> InvalidParameter:
     names = brief([spec.name for spec in specs])
     return InvalidParameter(f"there is no {side} {brief(tensor.name)}, only {names}")
 
@@ -192,11 +205,11 @@ def _model_dims(tensor: TensorConfig) -> Shape:
 
 
 def _check_type(place: str, data_type: str, spec: TensorSpec) -> None:
-    own = f"TYPE_{datatype_of(spec.dtype)}"
-    if data_type and data_type != own:
-        raise InvalidParameter(f"{place} is {data_type}, and the model's is {own}")
+    model_type = f"TYPE_{datatype_of(spec.dtype)}"
+    if data_type and data_type != model_type:
+        raise InvalidParameter(f"{place} is {data_type}, and the model's is {model_type}")
 
 
-def _have_same_elements(first: Shape, second: Shape) -> bool:
-    """Whether one shape can become the other with the free axes, in order, keeping their sizes."""
+def _can_reshape(first: Shape, second: Shape) -> bool:
+    """Return whether one shape can be reshaped to the other while free axes keep their sizes."""
     return first.count(-1) == second.count(-1) and math.prod(first) == math.prod(second)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
-from packwell.store.configuration import parsing as config_parsing
+from packwell.store.configuration import parsing
 from packwell.store.configuration.model_config import (
     ModelConfig,
     Side,
@@ -18,16 +18,17 @@ from packwell.wire.documents import brief
 
 CONFIG_FILE = "config.pbtxt"
 
-MOST_FILE_BYTES = 1 << 22
-"""Of a label file, and of all that the warm-ups keep of their files."""
-_MOST_LABEL_BYTES = 1 << 23
-_MOST_LABELS = 1 << 20
-_MOST_AXES = 32
-_MOST_WARM_UP_ELEMENTS = 1 << 31
-_MOST_WARM_UP_RUNS = 100
-_KEPT_ELEMENTS = 4096  # of a warm-up's file. No plan depends on the values of a larger input.
-_WIDEST_ELEMENT = 8
+_MAX_FILE_BYTES = 1 << 22  # This limits each label file, and all the warm-ups' data together.
+_MAX_LABEL_BYTES = 1 << 23  # This limits all label files together.
+_MAX_LABELS = 1 << 20
+_MAX_AXES = 32
+_MAX_WARM_UP_ELEMENTS = 1 << 31
+_MAX_WARM_UP_RUNS = 100
+# A larger warm-up input is not read from its file, since no plan depends on its values.
+_MAX_KEPT_ELEMENTS = 4096
+_MAX_ITEMSIZE = 8
 
+# The values of `platform` and `backend`, and then of `runtime`, that stand for an ONNX file.
 _RUNTIMES = ("", "onnxruntime_onnx", "onnxruntime", "onnx_onnxv1", "openvino", "packwell")
 _LIBRARIES = ("", "libtriton_onnxruntime.so", "libtriton_openvino.so")
 _APPLIED = {
@@ -44,30 +45,34 @@ _IGNORED = {
 _IGNORED_IF_EMPTY = {"model_transaction_policy", "model_operations", "model_repository_agents"}
 
 Reader = Callable[[str, int], bytes]
-"""Gives up to so many bytes of a file, by its path from the model's folder."""
+"""Takes a path within the model's folder and a count, and returns at most that many bytes."""
 
 
 class TritonConfig:
     """A configuration that has been parsed, and not yet checked."""
 
     def __init__(self, message: Any, from_folder: bool = False) -> None:
-        self._message, self._from_folder = message, from_folder
+        self._message = message
+        self._from_folder = from_folder
 
     @classmethod
     def from_text(cls, content: bytes, *, from_folder: bool = False) -> Self:
-        return cls(config_parsing.parse_text(content), from_folder)
+        """Parse a config.pbtxt. `from_folder` says that it lies in the model folder."""
+        return cls(parsing.parse_text(content), from_folder)
 
     @classmethod
     def from_json(cls, text: object) -> Self:
-        return cls(config_parsing.parse_json(text))
+        """Parse the `config` parameter of a `load`."""
+        return cls(parsing.parse_json(text))
 
     @property
     def model_file(self) -> str:
+        """The name that it gives to each version's ONNX file, or "" if it gives none."""
         return str(self._message.default_model_filename)
 
     @property
     def other_runtime(self) -> str:
-        """The platform or back end that it names, unless that runs ONNX files."""
+        """The platform or back end that it names, or "" if that runs ONNX files."""
         message = self._message
         others = [name for name in (message.platform, message.backend) if name not in _RUNTIMES]
         if message.runtime not in _LIBRARIES:
@@ -76,9 +81,10 @@ class TritonConfig:
 
     @property
     def named_files(self) -> set[str]:
-        samples = (t for sample in self._message.model_warmup for t in sample.inputs.values())
+        """The paths of the label files and the warm-ups' files, within the model's folder."""
+        inputs = (t for sample in self._message.model_warmup for t in sample.inputs.values())
         labels = (tensor.label_filename for tensor in self._message.output)
-        return {*labels, *(f"warmup/{tensor.input_data_file}" for tensor in samples)}
+        return {*labels, *(f"warmup/{tensor.input_data_file}" for tensor in inputs)}
 
     @property
     def ignored(self) -> list[str]:
@@ -86,11 +92,15 @@ class TritonConfig:
         return list(dict.fromkeys(name for name, _ in self._set_fields() if name in _IGNORED))
 
     def check_name(self, name: str) -> None:
+        """Raise if the configuration names another model."""
         if self._message.name not in ("", name):
             raise InvalidParameter(f"name is {brief(self._message.name)}; the model's is {name!r}")
 
     def checked(self, read: Reader) -> ModelConfig:
-        """Check all that does not depend on the model, and read the files that it names."""
+        """Return the store's record of the configuration, with the files that it names.
+
+        This checks all that does not depend on the model. `signature.fit` checks the rest.
+        """
         message = self._message
         self._check_supported()
         if message.max_batch_size < 0:
@@ -111,10 +121,12 @@ class TritonConfig:
         )
 
     def _set_fields(self) -> Iterable[tuple[str, Any]]:
+        """Yield the name and value of each field that is set, here or in an input or an output."""
         for part in (self._message, *self._message.input, *self._message.output):
             yield from ((field.name, value) for field, value in part.ListFields())
 
     def _check_supported(self) -> None:
+        """Raise if the configuration is for another runtime, or could change the answers."""
         if runtime := self.other_runtime:
             raise UnsupportedParameter(
                 f"the configuration is for Triton's {brief(runtime)}; packwell serves ONNX models"
@@ -139,7 +151,7 @@ class GivenConfig(NamedTuple):
         return cls(TritonConfig.from_json(text), files)
 
     def checked(self, read_other: Reader) -> ModelConfig:
-        """Check it, with `read_other` for the files that it names and that did not come."""
+        """Return the store's record of it. `read_other` reads the files that the request lacks."""
 
         def read(path: str, nbytes: int) -> bytes:
             return self.files[path][:nbytes] if path in self.files else read_other(path, nbytes)
@@ -148,6 +160,7 @@ class GivenConfig(NamedTuple):
 
 
 def _policy(message: Any) -> VersionPolicy:
+    """Return the version policy. As in Triton, the default is the latest version alone."""
     if not message.HasField("version_policy"):
         return VersionPolicy(latest=1)
     policy = message.version_policy
@@ -182,65 +195,70 @@ def _tensors(side: Side, messages: Sequence[Any]) -> tuple[TensorConfig, ...]:
 
 
 def _dims(place: str, dims: Sequence[int], lowest: int) -> tuple[int, ...]:
-    if len(dims) > _MOST_AXES:
-        raise InvalidParameter(f"{place} has {len(dims)} dims; it may have {_MOST_AXES}")
+    if len(dims) > _MAX_AXES:
+        raise InvalidParameter(f"{place} has {len(dims)} dims; it may have {_MAX_AXES}")
     if min(dims, default=0) < lowest:
         raise InvalidParameter(f"{place} has the dims {brief(list(dims))}, with one below {lowest}")
     return tuple(dims)
 
 
 def _warm_up(sample: Any) -> WarmUp:
-    inputs, batch_size = [], max(1, sample.batch_size)
+    """Return the record of a `model_warmup` entry, with its count brought within the limit."""
+    batch_size = max(1, sample.batch_size)
+    inputs = []
     for name in sorted(sample.inputs):
         tensor = sample.inputs[name]
         place = f"input {brief(name)} of the warm-up {brief(sample.name)}"
         dims = _dims(place, tensor.dims, lowest=0)
         # An axis of 0 must not hide the others, from which strides and plans are computed.
-        if batch_size * math.prod(filter(None, dims)) > _MOST_WARM_UP_ELEMENTS:
+        if batch_size * math.prod(filter(None, dims)) > _MAX_WARM_UP_ELEMENTS:
             raise InvalidParameter(f"{place} has the dims {brief(list(dims))}, which are too large")
-        file = tensor.input_data_file if math.prod(dims) <= _KEPT_ELEMENTS else ""
+        file = tensor.input_data_file if math.prod(dims) <= _MAX_KEPT_ELEMENTS else ""
         data_type = _enum_name(tensor, "data_type")
         inputs.append(WarmUpInput(name, dims, data_type, tensor.random_data, file))
-    runs = min(max(1, sample.count), _MOST_WARM_UP_RUNS)
+    runs = min(max(1, sample.count), _MAX_WARM_UP_RUNS)
     return WarmUp(sample.name, runs, batch_size, tuple(inputs))
 
 
 def _label_files(outputs: Sequence[TensorConfig], read: Reader) -> dict[str, str]:
+    """Return the text of each label file that the outputs name."""
     files: dict[str, str] = {}
     nbytes = lines = 0
     for tensor in outputs:
-        if not (name := tensor.label_filename) or name in files:
+        name = tensor.label_filename
+        if not name or name in files:
             continue
         try:
-            content = read(name, MOST_FILE_BYTES + 1)
+            content = read(name, _MAX_FILE_BYTES + 1)
         except InvalidParameter as error:
             raise InvalidParameter(f"output {brief(tensor.name)} has no labels: {error}") from None
         nbytes += len(content)
         lines += content.count(b"\n")
-        if len(content) > MOST_FILE_BYTES or nbytes > _MOST_LABEL_BYTES or lines > _MOST_LABELS:
+        if len(content) > _MAX_FILE_BYTES or nbytes > _MAX_LABEL_BYTES or lines > _MAX_LABELS:
             raise TooLarge(
-                f"{brief(name)} is too large: a label file may have {MOST_FILE_BYTES} bytes, and "
-                f"all together {_MOST_LABEL_BYTES} bytes in {_MOST_LABELS} lines"
+                f"{brief(name)} is too large: a label file may have {_MAX_FILE_BYTES} bytes, and "
+                f"all together {_MAX_LABEL_BYTES} bytes in {_MAX_LABELS} lines"
             )
         files[name] = content.decode("utf-8-sig", "replace")
     return files
 
 
 def _warm_up_files(samples: Sequence[WarmUp], read: Reader) -> dict[str, str]:
-    wanted: dict[str, int] = {}
+    """Return in hexadecimal as much of each file as its inputs could need, at any data type."""
+    sizes: dict[str, int] = {}
     for tensor in (tensor for sample in samples for tensor in sample.inputs if tensor.file):
-        nbytes = math.prod(tensor.dims) * _WIDEST_ELEMENT
-        wanted[tensor.file] = max(nbytes, wanted.get(tensor.file, 0))
-    if sum(wanted.values()) > MOST_FILE_BYTES:
+        nbytes = math.prod(tensor.dims) * _MAX_ITEMSIZE
+        sizes[tensor.file] = max(nbytes, sizes.get(tensor.file, 0))
+    if sum(sizes.values()) > _MAX_FILE_BYTES:
         raise TooLarge(
-            f"the warm-ups read over {MOST_FILE_BYTES // _WIDEST_ELEMENT} elements from "
+            f"the warm-ups read over {_MAX_FILE_BYTES // _MAX_ITEMSIZE} elements from "
             "their files; use fewer files"
         )
-    return {name: read(f"warmup/{name}", nbytes).hex() for name, nbytes in wanted.items()}
+    return {name: read(f"warmup/{name}", nbytes).hex() for name, nbytes in sizes.items()}
 
 
 def _enum_name(message: Any, field: str) -> str:
-    """Return the name of a field's value, or nothing if the field is not set."""
+    """Return the name of an enum field's value, or "" if the field is not set."""
     if not (number := getattr(message, field)):
         return ""
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
