@@ -1,7 +1,7 @@
 """CPU inference that packs each weight once and shares it among operators, models and workers.
 
-The public names are those in `__all__`, here and in `cache`, `operators`, `graph`, `store`,
-`server` and `ray_serve`. Deeper modules are internal.
+Public is what the user docs show: these names, and a few of `packwell.store`, `packwell.server` and
+`packwell.ray_serve`. Any other name, argument or attribute may change in any release.
 """
 
 from importlib import import_module
@@ -75,11 +75,12 @@ __all__ = [
     "WeightsCache",
 ]
 
+# The other classes come from `operators`.
 _MODULES = {"Client": "client", "Model": "models", "WeightsCache": "cache"}
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that a client does not wait for the compiler to load.
+    """Import a class on its first use, so that a client does not wait for the compiler."""
     if name not in __all__:
         raise AttributeError(f"module 'packwell' has no attribute {name!r}")
     value = getattr(import_module(f"packwell.{_MODULES.get(name, 'operators')}"), name)

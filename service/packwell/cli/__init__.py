@@ -1,4 +1,4 @@
-"""The `packwell` command, the top layer. Subcommands import lazily, so that it starts fast."""
+"""Defines the `packwell` command. Each subcommand imports lazily, so that the others start fast."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from packwell.errors import Error
 
 
 class _Commands(click.Group):
+    """A group that prints a refusal or a file's error as one line, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -19,22 +21,22 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[
+        serve.serve,
+        demo.demo,
+        remote.push,
+        remote.infer,
+        models.inspect,
+        models.pack,
+        cache.cache,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, message="packwell %(version)s")
 def main() -> None:
     """Serve neural-network operators and ONNX models on CPUs, each weight packed once.
 
     Every flag has a PACKWELL_* variable. Logs and progress go to stderr.
     """
-
-
-for _command in (
-    serve.serve,
-    demo.demo,
-    remote.push,
-    remote.infer,
-    models.inspect,
-    models.pack,
-    cache.cache,
-):
-    main.add_command(_command)

@@ -1,4 +1,4 @@
-"""`packwell cache`, which maintains a store's caches, whether or not a server is using them."""
+"""Defines `packwell cache`, which maintains a store's caches, even while a server uses them."""
 
 import sys
 from collections.abc import Mapping
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from packwell.cache import CacheStats
     from packwell.store import Store
 
-# The exit statuses of `verify`, as fsck has them.
-_REPAIRED, _DAMAGED = 1, 4
+# `verify` exits with the statuses that fsck does.
+_EXIT_REPAIRED = 1
+_EXIT_DAMAGED = 4
 
 _read_only_option = option("--read-only", is_flag=True, help="Never write to the store.")
 
@@ -31,14 +32,14 @@ def cache() -> None:
 @store_option
 @_read_only_option
 @json_option
-def list_caches(store: Path, read_only: bool, as_json: bool) -> None:
+def list_caches(store_path: Path, read_only: bool, as_json: bool) -> None:
     """Show each cache's state and counters."""
-    with _open(store, read_only) as opened:
-        found = opened.caches.all_stats()
+    with _open_store(store_path, read_only) as store:
+        caches = store.caches.all_stats()
     if as_json:
-        output.emit({"caches": as_documents(found)})
+        output.print_json({"caches": describe_caches(caches)})
     else:
-        show(found)
+        print_caches(caches)
 
 
 @cache.command()
@@ -46,44 +47,43 @@ def list_caches(store: Path, read_only: bool, as_json: bool) -> None:
 @store_option
 @_read_only_option
 @json_option
-def verify(name: str | None, store: Path, read_only: bool, as_json: bool) -> None:
+def verify(name: str | None, store_path: Path, read_only: bool, as_json: bool) -> None:
     """Check the checksums in one cache or all, and rebuild damaged entries.
 
     The exit status is 0 if all was sound, 1 if damage was repaired, and 4 if some remains.
     """
     from packwell.store import verify as verify_store
 
-    with _open(store, read_only) as opened, output.steps("verify") as progress:
-        problems = verify_store(opened, name, progress=progress)
+    with (
+        _open_store(store_path, read_only) as store,
+        output.progress_reporter("verify") as progress,
+    ):
+        problems = verify_store(store, name, progress=progress)
     if as_json:
-        output.emit({"problems": [asdict(problem) for problem in problems]})
+        output.print_json({"problems": [asdict(problem) for problem in problems]})
     elif problems:
-        rows = [
-            (
-                p.cache,
-                p.kind,
-                p.key[:16],
-                p.reason,
-                "yes" if p.repaired else "no",
-                " ".join(p.users),
+        rows = []
+        for problem in problems:
+            repaired = "yes" if problem.repaired else "no"
+            users = " ".join(problem.users)
+            rows.append(
+                (problem.cache, problem.kind, problem.key[:16], problem.reason, repaired, users)
             )
-            for p in problems
-        ]
-        output.table(("CACHE", "KIND", "KEY", "PROBLEM", "REPAIRED", "USED BY"), rows)
+        output.print_table(("CACHE", "KIND", "KEY", "PROBLEM", "REPAIRED", "USED BY"), rows)
     else:
         click.echo("No damage found.")
     if problems:
-        sys.exit(_REPAIRED if all(problem.repaired for problem in problems) else _DAMAGED)
+        sys.exit(_EXIT_REPAIRED if all(problem.repaired for problem in problems) else _EXIT_DAMAGED)
 
 
 @cache.command()
 @click.argument("name", default="default")
 @store_option
 @json_option
-def prune(name: str, store: Path, as_json: bool) -> None:
+def prune(name: str, store_path: Path, as_json: bool) -> None:
     """Remove the entries that nothing uses."""
-    with _open(store) as opened:
-        _report(name, opened.caches.prune(name), as_json)
+    with _open_store(store_path) as store:
+        _print_cache(name, store.caches.prune(name), as_json)
 
 
 @cache.command()
@@ -91,34 +91,37 @@ def prune(name: str, store: Path, as_json: bool) -> None:
 @option("--kind", type=FINALIZATION, required=True, help="Refuse new weights, or all weights.")
 @store_option
 @json_option
-def finalize(name: str, kind: str, store: Path, as_json: bool) -> None:
+def finalize(name: str, kind: str, store_path: Path, as_json: bool) -> None:
     """Stop a cache from growing. It cannot be undone."""
-    with _open(store) as opened:
-        _report(name, opened.caches.finalize(name, kind), as_json)
+    with _open_store(store_path) as store:
+        _print_cache(name, store.caches.finalize(name, kind), as_json)
 
 
-def show(caches: Mapping[str, "CacheStats"]) -> None:
-    rows = [
-        (name, s.state, s.entries, *map(output.size, (s.bytes, s.bytes_saved)), s.hits, s.misses)
-        for name, s in caches.items()
-    ]
-    output.table(("CACHE", "STATE", "ENTRIES", "STORED", "SAVED", "HITS", "MISSES"), rows)
+def print_caches(caches: Mapping[str, "CacheStats"]) -> None:
+    """Print a table with a row for each cache."""
+    rows = []
+    for name, stats in caches.items():
+        stored, saved = output.size(stats.bytes), output.size(stats.bytes_saved)
+        rows.append((name, stats.state, stats.entries, stored, saved, stats.hits, stats.misses))
+    output.print_table(("CACHE", "STATE", "ENTRIES", "STORED", "SAVED", "HITS", "MISSES"), rows)
 
 
-def as_documents(caches: Mapping[str, "CacheStats"]) -> list[object]:
-    from packwell.server.http import response_schemas as schemas
+def describe_caches(caches: Mapping[str, "CacheStats"]) -> list[object]:
+    """Return each cache as the HTTP API describes it."""
+    from packwell.server.http import response_schemas
 
-    return [schemas.cache(name, stats) for name, stats in caches.items()]
+    return [response_schemas.cache(name, stats) for name, stats in caches.items()]
 
 
-def _report(name: str, stats: "CacheStats", as_json: bool) -> None:
+def _print_cache(name: str, stats: "CacheStats", as_json: bool) -> None:
     if as_json:
-        output.emit(as_documents({name: stats})[0])
+        output.print_json(describe_caches({name: stats})[0])
     else:
-        show({name: stats})
+        print_caches({name: stats})
 
 
-def _open(path: Path, read_only: bool = False) -> "Store":
+def _open_store(path: Path, read_only: bool = False) -> "Store":
+    """Open a store that exists. A mistyped path must not create an empty one."""
     from packwell.store import Store
 
     if not Store.exists(path):

@@ -1,4 +1,4 @@
-"""packwell demo: a short tour of the weights cache, against a real server."""
+"""Defines `packwell demo`, a short tour of the weights cache on a real server."""
 
 import json
 import os
@@ -26,7 +26,7 @@ _CHANNELS = 128
 def demo(as_json: bool) -> None:
     """Take a short tour, on a server that it starts and stops itself."""
     say: Callable[[str], None] = (lambda _: None) if as_json else click.echo
-    with _server() as url, pw.Client(url) as client:
+    with _temporary_server() as url, pw.Client(url) as client:
         say(f"Started a server at {url}, with an empty store.")
         cache = _tour(client, say)
     say(
@@ -35,10 +35,11 @@ def demo(as_json: bool) -> None:
         f"({output.size(cache['bytes_saved'])})"
     )
     if as_json:
-        output.emit(cache)
+        output.print_json(cache)
 
 
 def _tour(client: "pw.Client", say: Callable[[str], None]) -> dict[str, Any]:
+    """Register, run and finalize, say what happens, and return the cache's final counters."""
     import numpy as np
 
     random = np.random.default_rng(0)
@@ -47,11 +48,13 @@ def _tour(client: "pw.Client", say: Callable[[str], None]) -> dict[str, Any]:
 
     def register(tenant: str, weights: np.ndarray) -> None:
         try:
-            made = client.create_operator(tenant, "deconvolution2d", weights, stride=2, padding=1)
+            operator = client.create_operator(
+                tenant, "deconvolution2d", weights, stride=2, padding=1
+            )
         except pw.InvalidState as refusal:
             say(f"  {tenant:<10} refused: {refusal}")
             return
-        entry = made["cache"]
+        entry = operator["cache"]
         outcome = "hit: shares the" if entry["hit"] else "miss: packed"
         say(f"  {tenant:<10} {outcome} {output.size(entry['bytes'])} under {entry['key'][:12]}")
 
@@ -77,23 +80,24 @@ def _tour(client: "pw.Client", say: Callable[[str], None]) -> dict[str, Any]:
 
 
 @contextmanager
-def _server() -> Iterator[str]:
-    """A server on a free port, untouched by the settings in this shell."""
-    settings = {variable_for(setting.name) for setting in fields(Settings)}
-    environment = {name: value for name, value in os.environ.items() if name not in settings}
+def _temporary_server() -> Iterator[str]:
+    """Run a server on a free port, without this shell's settings, and yield its URL."""
+    variables = {variable_for(setting.name) for setting in fields(Settings)}
+    environment = {name: value for name, value in os.environ.items() if name not in variables}
     with tempfile.TemporaryDirectory(prefix="packwell-demo-") as store:
         command = [sys.executable, "-P", "-m", "packwell", "serve", "--store", store, "--port", "0"]
         with subprocess.Popen(
             command, env=environment, stderr=subprocess.PIPE, text=True
         ) as server:
             try:
-                yield _address(server)
+                yield _wait_for_url(server)
             finally:
                 server.terminate()
                 server.communicate()
 
 
-def _address(server: subprocess.Popen[str]) -> str:
+def _wait_for_url(server: subprocess.Popen[str]) -> str:
+    """Read the server's log until it is ready, and return the URL that it logged."""
     url = line = ""
     for line in server.stderr or ():
         event = json.loads(line) if line.startswith("{") else {}

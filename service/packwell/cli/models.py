@@ -1,4 +1,4 @@
-"""packwell inspect and packwell pack: the commands that read ONNX files offline."""
+"""Defines `packwell inspect` and `packwell pack`, which read models without a server."""
 
 import sys
 from dataclasses import asdict
@@ -29,23 +29,23 @@ def inspect(files: tuple[Path, ...], as_json: bool) -> None:
     from packwell.models import inspection
     from packwell.server.protocol import tensors
 
-    with output.steps("inspect") as progress:
-        found = inspection.inspect(files, progress)
+    with output.progress_reporter("inspect") as progress:
+        summary = inspection.inspect(files, progress)
     reports = [
         vars(file) | {"inputs": tensors(file.inputs), "outputs": tensors(file.outputs)}
-        for file in found.files
+        for file in summary.files
     ]
     if as_json:
-        output.emit(asdict(found) | {"files": reports})
+        output.print_json(asdict(summary) | {"files": reports})
     else:
         for report in reports:
-            _show_file(report, compared=len(reports) > 1)
+            _print_report(report, compared=len(reports) > 1)
         click.echo(
-            f"In all: {output.size(found.bytes)} of weights, of which "
-            f"{output.size(found.distinct_bytes)} would be stored and "
-            f"{output.size(found.bytes_shared)} shared"
+            f"In all: {output.size(summary.bytes)} of weights, of which "
+            f"{output.size(summary.distinct_bytes)} would be stored and "
+            f"{output.size(summary.bytes_shared)} shared"
         )
-    if any(file.unsupported for file in found.files):
+    if any(file.unsupported for file in summary.files):
         sys.exit(1)
 
 
@@ -56,43 +56,52 @@ def inspect(files: tuple[Path, ...], as_json: bool) -> None:
 @option("--target", "targets", multiple=True, help="A CPU target to pack for; repeatable.")
 @json_option
 def pack(
-    store: Path, models: Path | None, finalize: str | None, targets: tuple[str, ...], as_json: bool
+    store_path: Path,
+    models: Path | None,
+    finalize: str | None,
+    targets: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Build a store offline, for an image or a volume."""
     from packwell.store import pack as pack_store
 
-    with output.steps("pack") as progress:
-        packed = pack_store(store, models, finalize=finalize, targets=targets, progress=progress)
-    found = [{"name": m.name, "version": m.version, "action": m.action} for m in packed.models]
-    for left_out in (model for model in packed.models if model.reason):
-        label = f"{left_out.name}:{left_out.version}"
-        click.echo(output.plain(f"{label} is left out: {left_out.reason}"), err=True)
+    with output.progress_reporter("pack") as progress:
+        packed = pack_store(
+            store_path, models, finalize=finalize, targets=targets, progress=progress
+        )
+    actions = []
+    for model in packed.models:
+        actions.append({"name": model.name, "version": model.version, "action": model.action})
+        if model.reason:
+            warning = f"{model.name}:{model.version} is left out: {model.reason}"
+            click.echo(output.printable(warning), err=True)
     if as_json:
-        caches = cache.as_documents(packed.caches)
-        output.emit({"models": found, "targets": packed.targets, "caches": caches})
+        caches = cache.describe_caches(packed.caches)
+        output.print_json({"models": actions, "targets": packed.targets, "caches": caches})
         return
-    output.table(("MODEL", "VERSION", "ACTION"), [list(model.values()) for model in found])
+    output.print_table(("MODEL", "VERSION", "ACTION"), [list(row.values()) for row in actions])
     click.echo()
-    cache.show(packed.caches)
-    click.echo(f"\nPacked for {', '.join(packed.targets)} in {store}")
+    cache.print_caches(packed.caches)
+    click.echo(f"\nPacked for {', '.join(packed.targets)} in {store_path}")
 
 
-def _show_file(report: dict[str, Any], *, compared: bool) -> None:
+def _print_report(report: dict[str, Any], *, compared: bool) -> None:
+    """Print what `inspect` found in one file. `compared` says that there are other files."""
     lines = [("opset", report["opset"])]
     for side in ("input", "output"):
         lines += [(side, f"{t['name']} {t['datatype']} {t['shape']}") for t in report[f"{side}s"]]
     lines.append(("operators", ", ".join(f"{n} {op}" for op, n in report["operators"].items())))
     lines += [("unsupported", problem) for problem in report["unsupported"]]
     lines += [("rare path", label) for label in report["rare_path"]]
-    tables = f" and {report['tables']} tables" * bool(report["tables"])
-    lines.append(
-        ("weights", f"{output.size(report['bytes'])} in {report['layers']} layers{tables}")
-    )
+    weights = f"{output.size(report['bytes'])} in {report['layers']} layers"
+    if report["tables"]:
+        weights += f" and {report['tables']} tables"
+    lines.append(("weights", weights))
     if compared:
         lines.append(("shared", output.size(report["bytes_shared"])))
     if report["first_difference"]:
         lines.append(("differs at", report["first_difference"]))
-    click.echo(output.plain(report["path"]))
+    click.echo(output.printable(report["path"]))
     for label, text in lines:
-        click.echo(f"  {label:<12} {output.plain(text)}")
+        click.echo(f"  {label:<12} {output.printable(text)}")
     click.echo()

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Declares the flags and the argument types that several commands share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,11 +22,7 @@ def option(flag: str, *names: str, **details: Any) -> Callable[[Command], Comman
     return click.option(flag, *names, show_envvar=True, show_default=True, **details)
 
 
-def json_option(command: Command) -> Command:
-    return option("--json", "as_json", is_flag=True, help="Machine-readable output.")(command)
-
-
-def store_option(command: Command) -> Command:
-    return option("--store", type=FOLDER, default=Settings.store, help="The store's folder.")(
-        command
-    )
+json_option = option("--json", "as_json", is_flag=True, help="Machine-readable output.")
+store_option = option(
+    "--store", "store_path", type=FOLDER, default=Settings.store, help="The store's folder."
+)

@@ -1,52 +1,55 @@
-"""What the commands print: results on stdout, and progress on stderr."""
+"""Prints the commands' results on stdout, and their progress on stderr."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
+from packwell.progress import Progress
 
-def emit(value: object) -> None:
+
+def print_json(value: object) -> None:
     from packwell.wire.documents import dumps
 
     click.echo(dumps(value))
 
 
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if abs(count) < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} GiB"
+def size(nbytes: int) -> str:
+    """Format a number of bytes in the largest binary unit that it fills, such as "1.5 MiB"."""
+    for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if abs(nbytes) >= unit_bytes:
+            return f"{nbytes / unit_bytes:.1f} {unit}"
+    return f"{nbytes} B"
 
 
-def plain(text: object) -> str:
+def printable(text: object) -> str:
     """Escape control characters. Names come from files, and must not drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    lines = [[plain(cell) for cell in row] for row in (headings, *rows)]
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def bar(label: str, **details: Any) -> Any:
-    """A progress bar, drawn only on a terminal."""
+def progress_bar(label: str, **options: Any) -> Any:
+    """Return a tqdm progress bar, which is drawn only on a terminal."""
     from tqdm import tqdm
 
-    return tqdm(desc=label, disable=None, leave=False, **details)
+    return tqdm(desc=label, disable=None, leave=False, **options)
 
 
 @contextmanager
-def steps(label: str) -> Iterator[Callable[[int, int, str], None]]:
-    """A bar for work that reports (done, total, what is being worked on)."""
-    with bar(label, unit="") as progress:
+def progress_reporter(label: str) -> Iterator[Progress]:
+    """Show a progress bar, and yield the callback through which the library moves it."""
+    with progress_bar(label, unit="") as bar:
 
-        def report(done: int, total: int, what: str) -> None:
-            progress.total, progress.n = total, done
-            progress.set_postfix_str(plain(what))
+        def report(done: int, total: int, item: str) -> None:
+            bar.total = total
+            bar.n = done
+            bar.set_postfix_str(printable(item))
 
         yield report

@@ -1,4 +1,4 @@
-"""packwell push and packwell infer: the commands that call a running server."""
+"""Defines `packwell push` and `packwell infer`, which call a running server."""
 
 import zipfile
 from pathlib import Path
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def _server_options(command: Command) -> Command:
+    """Add the flags of a command that calls a server."""
     for add in (
         json_option,
         option(
@@ -27,7 +28,7 @@ def _server_options(command: Command) -> Command:
     return command
 
 
-def _new_version(text: str) -> int | str:
+def _version_or_next(text: str) -> int | str:
     return text if text == "next" else click.IntRange(1).convert(int(text), None, None)
 
 
@@ -35,7 +36,7 @@ def _new_version(text: str) -> int | str:
 @click.argument("name")
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 @option("--cache", help="The weights cache; by default `default`, or an adapter's base's.")
-@option("--version", type=_new_version, metavar="N|next", help="By default, the highest.")
+@option("--version", type=_version_or_next, metavar="N|next", help="By default, the highest.")
 @option("--create-only", is_flag=True, help="Fail rather than replace a version.")
 @option("--base", help="An adapter's base; by default, the model that it names.")
 @option("--base-version", type=click.IntRange(1), help="By default, the one that is served.")
@@ -70,28 +71,32 @@ def push(
                 **options,
             )
         elif base or base_version or ignore_modules:
-            given = "--ignore-module" if ignore_modules else "a base"
-            raise pw.InvalidParameter(f"{given} is for an adapter's folder, and {file} is a file")
+            flag = "--ignore-module" if ignore_modules else "a base"
+            raise pw.InvalidParameter(f"{flag} is for an adapter's folder, and {file} is a file")
         else:
             from packwell.formats.onnx.reader import inline_external_data
 
             content = inline_external_data(file)
-            with output.bar(
+            with output.progress_bar(
                 name, total=len(content), unit="B", unit_scale=True, unit_divisor=1024
             ) as bar:
                 model = client.push_model(name, content, progress=bar.update, **options)
     if as_json:
-        output.emit(model)
-        return
-    used = model["cache"]
+        output.print_json(model)
+    else:
+        _print_upload(model)
+
+
+def _print_upload(model: dict[str, Any]) -> None:
+    cache = model["cache"]
     click.echo(
-        f"{model['name']} version {model['version']}: {used['misses']} layers packed, "
-        f"{used['hits']} already in cache {used['name']!r}; "
-        f"{output.size(used['bytes_shared'])} of {output.size(used['bytes'])} shared; "
+        f"{model['name']} version {model['version']}: {cache['misses']} layers packed, "
+        f"{cache['hits']} already in cache {cache['name']!r}; "
+        f"{output.size(cache['bytes_shared'])} of {output.size(cache['bytes'])} shared; "
         f"{output.size(model['bytes_sent'])} sent"
     )
     for module in model.get("adapter", {}).get("absent_modules", ()):
-        click.echo(f"The base has no module {output.plain(module)}")
+        click.echo(f"The base has no module {output.printable(module)}")
 
 
 @click.command()
@@ -119,21 +124,23 @@ def infer(
     from packwell.wire import tensors
 
     with pw.Client(url, token) as client:
-        outputs = client.infer(name, _load(file), version=version)
+        outputs = client.infer(name, _load_inputs(file), version=version)
     if destination:
-        _save(outputs, destination)
+        _save_outputs(outputs, destination)
     if not as_json:
-        rows = [(key, list(a.shape), a.dtype, *_extremes(a)) for key, a in outputs.items()]
-        output.table(("OUTPUT", "SHAPE", "DTYPE", "MIN", "MAX", "ARGMAX"), rows)
+        rows = [
+            (key, list(array.shape), array.dtype, *_extremes(array))
+            for key, array in outputs.items()
+        ]
+        output.print_table(("OUTPUT", "SHAPE", "DTYPE", "MIN", "MAX", "ARGMAX"), rows)
     elif destination:
-        output.emit(
-            {"outputs": [tensors.describe(k, a.shape, a.dtype) for k, a in outputs.items()]}
-        )
+        saved = [tensors.describe(key, array.shape, array.dtype) for key, array in outputs.items()]
+        output.print_json({"outputs": saved})
     else:
         click.echo(b"".join(tensors.encode({}, "outputs", outputs, binary=()).chunks))
 
 
-def _load(file: Path) -> "np.ndarray | dict[str, np.ndarray]":
+def _load_inputs(file: Path) -> "np.ndarray | dict[str, np.ndarray]":
     import numpy as np
 
     try:
@@ -143,11 +150,12 @@ def _load(file: Path) -> "np.ndarray | dict[str, np.ndarray]":
         raise pw.InvalidParameter(f"{file} is not a whole .npy or .npz file of numbers") from None
 
 
-def _save(outputs: "dict[str, np.ndarray]", destination: Path) -> None:
+def _save_outputs(outputs: "dict[str, np.ndarray]", destination: Path) -> None:
+    """Write all the outputs to a .npz file, or the only one to any other file as .npy."""
     import numpy as np
 
     if destination.suffix == ".npz":
-        # Not numpy.savez, whose own arguments would clash with an output named "file".
+        # The arguments of numpy.savez would clash with an output named "file".
         with zipfile.ZipFile(destination, "w") as archive:
             for name, array in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -160,4 +168,7 @@ def _save(outputs: "dict[str, np.ndarray]", destination: Path) -> None:
 
 
 def _extremes(array: "np.ndarray") -> tuple[object, ...]:
-    return (f"{array.min():g}", f"{array.max():g}", array.argmax()) if array.size else ("",) * 3
+    """Return the table's cells for an array's minimum, its maximum, and where that lies."""
+    if not array.size:
+        return "", "", ""
+    return f"{array.min():g}", f"{array.max():g}", array.argmax()

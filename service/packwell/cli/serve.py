@@ -1,4 +1,4 @@
-"""`packwell serve`, whose flags and variables are made from the fields of `Settings`."""
+"""Defines `packwell serve`, whose flags and variables are made from the fields of `Settings`."""
 
 import os
 import signal
@@ -13,7 +13,8 @@ from packwell.server import logs
 from packwell.server.settings import SECRETS, Settings, flag_for, variable_for
 
 
-def _details(setting: Field[Any]) -> dict[str, Any]:
+def _type_arguments(setting: Field[Any]) -> dict[str, Any]:
+    """Return the arguments of `click.option` that say which values a setting takes."""
     rules = setting.metadata
     if setting.type is bool:
         return {"is_flag": True}
@@ -27,9 +28,10 @@ def _details(setting: Field[Any]) -> dict[str, Any]:
 
 
 def _settings_options(command: Command) -> Command:
+    """Add a flag for each field of `Settings`."""
     for setting in reversed(fields(Settings)):
         details = {"default": setting.default, "help": setting.metadata["help"]}
-        command = option(flag_for(setting.name), **details, **_details(setting))(command)
+        command = option(flag_for(setting.name), **details, **_type_arguments(setting))(command)
     return command
 
 
@@ -44,7 +46,7 @@ def serve(as_json: bool, **values: Any) -> None:
             values[name] = os.environ.get(variable_for(name))
     settings = Settings(**values)
     logs.configure(settings.log_level, as_json=as_json)
-    # Until the server takes over the signal. A container's first process would ignore it.
+    # This serves until the server handles SIGTERM. A container's first process would ignore it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # numpy's BLAS does none of the work here, but would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
