@@ -36,7 +36,7 @@ def add(cache, seed):
 
 
 def full_cache(used, unused):
-    """A cache with no room, whose oldest entries are in use. Also give all its keys, by age."""
+    """Return a full cache whose oldest entries are in use, its users, and its keys by age."""
     users = Registered()
     cache = pw.WeightsCache(max_bytes=(used + unused) * NBYTES, users=users)
     keys = [add(cache, seed) for seed in range(used + unused)]

@@ -46,7 +46,7 @@ DAMAGE = {
 
 
 def fingerprint(folder):
-    """Changes if anything under the folder is written, added or removed."""
+    """Return a value that changes if anything under the folder is written, added or removed."""
     return {
         path: (path.stat().st_ino, path.stat().st_mtime_ns, path.read_bytes())
         for path in folder.rglob("*")

@@ -42,14 +42,14 @@ def test_a_vast_rank_is_refused():
 
 
 def typed(name, array):
-    """A tensor whose values are in the list for their type, and not in `raw_data`."""
+    """Return a tensor whose values are in the list for their type, and not in `raw_data`."""
     return helper.make_tensor(
         name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, array
     )
 
 
 def model_with(tensor, place):
-    """It gathers from `tensor`, which is an initializer, a Constant or a branch's initializer."""
+    """Build a model that gathers from `tensor`: an initializer, a Constant or one in a branch."""
     net = Net()
     at = net.input(np.int64([0]), "at")
     if place == "initializer":

@@ -24,7 +24,7 @@ class Builder:
         return self.net.input(self.constant(values, *shape))
 
     def heads(self, *shape):
-        """Queries and keys whose products are 102,400, and values."""
+        """Return queries and keys whose products are 102,400, and values."""
         return self.given(40, *shape, 64), self.given(40, *shape, 64), self.given(noise(*shape, 64))
 
     def large_rows(self):

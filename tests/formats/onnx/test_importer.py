@@ -177,7 +177,7 @@ def test_the_forms_of_each_opset(opset):
     mean = either(18, "ReduceMean", left, {"axes": [2, 3]})
     mean = either(13, "Unsqueeze", either(13, "Squeeze", mean, {"axes": [2]}), {"axes": [0]})
     resize = net.Upsample if opset == 9 else net.Resize
-    region = [np.float32([])] * (opset >= 11)
+    region = [np.float32([])] if opset >= 11 else []
     scales = [1, 1, 1.5, 2.0 if opset == 9 else 0.6]
     resized = [resize(right, *region, scales, mode=mode) for mode in ("nearest", "linear")]
     net.check(mean, net.Softmax(right), net.Softmax(right, axis=2), *resized)

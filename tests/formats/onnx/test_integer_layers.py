@@ -75,7 +75,7 @@ def test_degenerate_ranges(x):
 
 
 def network():
-    """Something of every kind that ONNX Runtime's quantizer has an operator for."""
+    """Build a model with every kind of node that ONNX Runtime's quantizer has an operator for."""
     net = Net(17)
     x = net.Conv(
         net.input(noise(2, 3, 12, 12), shape=[2, 3, 12, 12]),
@@ -95,7 +95,7 @@ def _quantized(tmp_path, quantize, **options):
     proto = net.proto(y)
     proto.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
     plain.write_bytes(proto.SerializeToString())
-    reader = [Calibration(net.feeds)] * (quantize is quantization.quantize_static)
+    reader = [Calibration(net.feeds)] if quantize is quantization.quantize_static else []
     quantize(plain, made, *reader, reduce_range=True, **options)
     layers = [n.attributes for n in import_onnx(made).graph().nodes if n.op == "Layer"]
     assert [layer["weights"].dtype.itemsize for layer in layers] == [1] * 4

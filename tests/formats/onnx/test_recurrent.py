@@ -12,13 +12,15 @@ HIDDEN, WIDTH = 19, 7
 
 
 def layer(op, direction="forward", lengths=None, batch=3, dtype="f4", peepholes=False, **given):
-    net, count, rows = Net(), 1 + (direction == "bidirectional"), GATES[op] * HIDDEN
+    net = Net()
+    count = 2 if direction == "bidirectional" else 1
+    rows = GATES[op] * HIDDEN
     x = net.input(noise(5, batch, WIDTH, dtype=dtype))
     shapes = [(rows, WIDTH), (rows, HIDDEN), (2 * rows,)]
     weights = [noise(count, *shape, seed=1, dtype=dtype) / 3 for shape in shapes]
     states = [
         net.input(noise(count, batch, HIDDEN, seed=n, dtype=dtype))
-        for n in range(1 + (op == "LSTM"))
+        for n in range(2 if op == "LSTM" else 1)
     ]
     inputs = [x, *weights, net.input(np.int32(lengths)) if lengths else "", *states]
     inputs += [noise(count, 3 * HIDDEN)] * peepholes
@@ -40,7 +42,7 @@ def layer(op, direction="forward", lengths=None, batch=3, dtype="f4", peepholes=
 )
 def test_forms(op, options, layers, direction, lengths):
     net, outputs = layer(op, direction, lengths, **options)
-    net.check_cached(*outputs, layers=layers * (1 + (direction == "bidirectional")))
+    net.check_cached(*outputs, layers=2 * layers if direction == "bidirectional" else layers)
 
 
 def test_on_each_target_and_pool(target, pools):

@@ -86,7 +86,8 @@ def test_what_the_extended_level_fuses(name, tmp_path):
     layers = [product] if name in ("ParametricSoftplus", "ScaledTanh") else [product, image]
     if len(layers) == 1:  # ONNX had these two only as experiments.
         net.opset = 9
-    made = [getattr(net, name)(each, *[-1.0, 1.0] * (name == "Clip"), **numbers) for each in layers]
+    bounds = [-1.0, 1.0] if name == "Clip" else []
+    made = [getattr(net, name)(layer, *bounds, **numbers) for layer in layers]
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(path := tmp_path / "optimized.onnx")

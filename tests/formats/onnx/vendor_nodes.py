@@ -65,7 +65,7 @@ class VendorNode:
         return self.net.input(array) if self.pick(0, 1) else None
 
     def either(self, array):
-        """An input of the run, or a constant."""
+        """Return an array as an input of the run, or as a constant."""
         return self.net.input(array) if self.pick(0, 0, 1) else array
 
     def bytes(self, *shape, dtype=None):
@@ -275,7 +275,7 @@ class VendorNode:
         return inputs, flags | {"alpha": self.maybe(0.7)}, 1
 
     def integer_weights(self):
-        """A matrix or a batch of them, with its scales and zero points."""
+        """Draw a matrix or a batch of them, with its scales and zero points."""
         batch = self.pick([], [], [self.batch])
         by_column = self.pick([], [1], [*batch, 1, 5] if batch else [5])
         weights = self.either(self.weights(*batch, 4, 5))
