@@ -1,4 +1,4 @@
-"""Speed and memory beside other runtimes, as ratios taken in one run."""
+"""Measures speed and memory beside other runtimes, as ratios taken in one run."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Many fine-tunes of MiniLM on one real server: their memory, uploads, loads and restarts."""
+"""Measures the memory, uploads, loads and restarts of many fine-tunes of MiniLM on one server."""
 
 import argparse
 import multiprocessing
@@ -56,7 +56,7 @@ def _disk_bytes(folder: Path) -> int:
 
 
 def _logged_ms(server: Server, method: str) -> list[float]:
-    """The server's own time for each such request about models, from its arrival to its answer."""
+    """Return the server's logged time for each request to /api/v1 with this method."""
     return [
         e["ms"]
         for e in server.events("request")
@@ -80,7 +80,7 @@ class Heads:
         self._offsets = [self._file.rindex(mark.tobytes()) for mark in marks]
 
     def file(self, tenant: int) -> memoryview:
-        """Good until the next call."""
+        """Return a tenant's ONNX file. The next call overwrites it."""
         for offset, tensor in zip(self._offsets, self._head(tenant), strict=True):
             self._file[offset : offset + tensor.nbytes] = tensor.tobytes()
         return memoryview(self._file)
@@ -91,7 +91,7 @@ class Heads:
 
 
 def _peer(count: int) -> tuple[float, float]:
-    """In a process of its own: the bytes that a tenant adds, and the seconds to open one."""
+    """Return the bytes that a tenant adds to ONNX Runtime, and the seconds to open one."""
     import onnxruntime
 
     heads, sessions, times = Heads(), [], []
@@ -105,6 +105,7 @@ def _peer(count: int) -> tuple[float, float]:
 
 
 def heads(folder: Path, count: int) -> Iterator[Sequence[str]]:
+    """Yield the table's rows for `count` tenants that differ only in their classifier."""
     files, feeds, names = Heads(), _feeds(), [f"head-{n}" for n in range(count)]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         peer_bytes, peer_seconds = pool.apply(_peer, [10])
@@ -115,15 +116,16 @@ def heads(folder: Path, count: int) -> Iterator[Sequence[str]]:
         for tenant in (0, 1, count - 1):
             expected = reference(bytes(files.file(tenant)), feeds)["logits"]
             assert published.relative_error(outputs[tenant], expected) < 1e-3
-        base, own = answers[-1]["cache"]["bytes_shared"], answers[-1]["cache"]["bytes"]
-        added, own = _server_pss(server) - empty, own - base
+        base = answers[-1]["cache"]["bytes_shared"]
+        head = answers[-1]["cache"]["bytes"] - base
+        added = _server_pss(server) - empty
         asking, putting = (statistics.median(_logged_ms(server, m)[1:]) for m in ("POST", "PUT"))
     yield "One base, MiB", f"{base / MIB:.1f}", ""
-    yield "A tenant's own packed bytes, KiB", f"{own / 1024:.1f}", ""
+    yield "A tenant's own packed bytes, KiB", f"{head / 1024:.1f}", ""
     yield f"PSS added by {count} tenants, MiB", f"{added / MIB:.0f}", f"{peer_bytes / MIB:.0f} each"
     yield (
         "Of that for each, beyond the base and its own bytes, MiB",
-        f"{((added - base) / count - own) / MIB:.3f}",
+        f"{((added - base) / count - head) / MIB:.3f}",
         "",
     )
     yield (
@@ -156,7 +158,7 @@ def _call_anew(url: str, feeds: dict[str, np.ndarray], name: str) -> None:
 
 
 def write_adapter(folder: Path, tenant: int) -> Path:
-    """The reranker's adapter, with other numbers."""
+    """Write the reranker's adapter to `folder`, with noise that depends on the tenant."""
     model, rng = published.adapter("reranker"), np.random.default_rng(tenant)
     tensors = safetensors.numpy.load_file(model / "adapter_model.safetensors")
     changed = {
@@ -169,7 +171,7 @@ def write_adapter(folder: Path, tenant: int) -> Path:
 
 
 def _console(browser: object, server: Server) -> Iterator[Sequence[str]]:
-    """The first visit makes the server read its catalogue."""
+    """Yield the console's load times. The first visit makes the server read its catalogue."""
     for visit in ("first", "later"):
         with console(browser, server.url) as page:
             times = []
@@ -184,6 +186,7 @@ def _console(browser: object, server: Server) -> Iterator[Sequence[str]]:
 
 
 def adapters(folder: Path, count: int) -> Iterator[Sequence[str]]:
+    """Yield the table's rows for `count` adapters under a memory budget."""
     base, feeds, flags = published.exported(_RERANKER), _feeds(), ["--memory-budget", _BUDGET]
     browsing = chromium() if shutil.which("chromium") else nullcontext()
     with browsing as browser, Server(folder / "adapters", *flags) as server:
@@ -202,7 +205,8 @@ def adapters(folder: Path, count: int) -> Iterator[Sequence[str]]:
         peak, cold, warm, outputs = 0, [], [], {}
         for turn, tenant in enumerate([*drawn, *range(count)]):
             outputs[tenant] = client.infer(f"a{tenant}", feeds)["logits"]
-            peak = max(peak, _server_pss(server)) if turn % 200 == 0 else peak
+            if turn % 200 == 0:
+                peak = max(peak, _server_pss(server))
         yield (
             "Requests, by Zipf's law and then each once",
             f"{server.metric('packwell_inferences_total', outcome='success'):.0f}",
@@ -247,31 +251,33 @@ def adapters(folder: Path, count: int) -> Iterator[Sequence[str]]:
     yield "The store on disk, MiB", f"{_disk_bytes(folder / 'adapters') / MIB:.0f}"
     starts = {name: list[float]() for name in ("adapters", "empty")}
     for name in [*starts] * 3:
-        starts[name].append(_seconds((server := Server(folder / name, *flags)).start))
+        server = Server(folder / name, *flags)
+        starts[name].append(_seconds(server.start))
         server.stop()
     yield (
         "Ready after a restart, and when empty, s",
-        " and ".join(f"{min(own):.2f}" for own in starts.values()),
+        " and ".join(f"{min(times):.2f}" for times in starts.values()),
     )
 
 
 def overheads(threads: int) -> Iterator[Sequence[str]]:
+    """Yield the time of a run with an adapter over the time without."""
     pool, cache = pw.ThreadPool(threads), pw.WeightsCache()
     for name in (_RERANKER, f"{_RERANKER}.quantized"):
         for adapter in ("reranker", "reranker-everywhere"):
             models = [
-                pw.Model(published.exported(name), cache=cache, pool=pool, adapter=each)
-                for each in (None, published.adapter(adapter))
+                pw.Model(published.exported(name), cache=cache, pool=pool, adapter=folder)
+                for folder in (None, published.adapter(adapter))
             ]
             runs = (
                 {str(n): partial(m.run, _feeds(size)) for n, m in enumerate(models)}
                 for size in (16, 128, 512)
             )
-            times = [race(each, 9, 0.1).values() for each in runs]
+            times = [race(pair, 9, 0.1).values() for pair in runs]
             yield (
                 f"{name} with {adapter}",
                 str(threads),
-                *(f"{own / base:.2f}" for base, own in times),
+                *(f"{adapted / base:.2f}" for base, adapted in times),
             )
 
 

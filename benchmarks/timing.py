@@ -12,7 +12,7 @@ _LONGEST_WAIT = 1.0
 def race(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 5, seconds: float = 0.03
 ) -> dict[str, float]:
-    """Seconds a call: the median of each contender's best round, with the rounds interleaved."""
+    """Return each contender's seconds a call: the median of its best round. Rounds alternate."""
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, call in contenders.items():
@@ -22,12 +22,12 @@ def race(
 
 
 def spread(calls: Sequence[Callable[[], object]], seconds: float = 3.0) -> float:
-    """The slowest over the fastest of similar calls. They alternate, so that drift cancels."""
+    """Return the slowest call's time over the fastest's. They alternate, so that drift cancels."""
     turns: list[list[float]] = []
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or len(turns) < 9:
         times = [timeit.timeit(call, number=1) for call in calls]
-        turns.append([each / sum(times) for each in times])
+        turns.append([elapsed / sum(times) for elapsed in times])
     shares = [statistics.median(column) for column in zip(*turns, strict=True)]
     return max(shares) / min(shares)
 
@@ -43,7 +43,7 @@ def _median(call: Callable[[], object], seconds: float) -> float:
 
 
 def wait_until_idle() -> None:
-    """A pool that still spins after its last run would slow whoever is next."""
+    """Wait for this process's threads to rest. A pool that still spins would slow the next call."""
     deadline = time.perf_counter() + _LONGEST_WAIT
     while time.perf_counter() < deadline:
         used = time.process_time()
@@ -52,13 +52,17 @@ def wait_until_idle() -> None:
             return
 
 
+def threads_label(threads: int) -> str:
+    return "1 thread" if threads == 1 else f"{threads} threads"
+
+
 def summary(ratios: Iterable[float]) -> str:
     values = list(ratios)
     return f"geometric mean {statistics.geometric_mean(values):.2f}, worst {min(values):.2f}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """As Markdown, aligned for a terminal too."""
+    """Print a Markdown table, aligned for a terminal too."""
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.models.options import chosen_models
 from benchmarks.models.profile import node_seconds, print_profile
 from benchmarks.peers.runtimes import WITH_NHWC
-from benchmarks.timing import print_table, race, summary
+from benchmarks.timing import print_table, race, summary, threads_label
 from tests.support import zoo
 
 
@@ -29,12 +29,14 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
         rows.append(
             [f"{name}, {size}", *(f"{t * 1e3:.2f}" for t in (ours, *peers)), f"{ratios[-1]:.2f}"]
         )
-    print(f"\nModels, f32, {threads} thread{'s' * (threads > 1)}: {summary(ratios)}\n")
+    print(f"\nModels, f32, {threads_label(threads)}: {summary(ratios)}\n")
     print_table(["Model, input", *(f"{label} ms" for label in WITH_NHWC), "Ratio"], rows)
 
 
 def main(arguments: Sequence[str] = ()) -> None:
-    options = chosen_models(__doc__, {n: each.path for n, each in zoo.MODELS.items()}, arguments)
+    options = chosen_models(
+        __doc__, {name: model.path for name, model in zoo.MODELS.items()}, arguments
+    )
     for threads in options.threads:
         for name in options.models if options.profile else ():
             path, feeds = zoo.MODELS[name].path(), zoo.MODELS[name].inputs()

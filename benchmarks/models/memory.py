@@ -1,4 +1,4 @@
-"""The memory and the load time of ResNet-50 variants with one backbone and their own heads.
+"""Measures the memory and the load time of ResNet-50 variants that share a backbone.
 
 Each set-up runs in a new process, which loads every variant and runs it once. The figure is the
 growth of its proportional set size (PSS) from just after it imported its runtime.
@@ -58,6 +58,7 @@ SETUPS = {
 
 
 def write_variants(folder: Path, count: int) -> None:
+    """Write each variant twice: as one file, and optimised with the backbone in a shared file."""
     import onnx
     import onnxruntime
 
@@ -81,10 +82,11 @@ def write_variants(folder: Path, count: int) -> None:
 
 
 def measure(setup: str, folder: Path, count: int) -> tuple[float, list[float]]:
-    """The MiB added, and the seconds that each variant took to load."""
+    """Return the MiB added, and the seconds that each variant took to load."""
     runtime, files = SETUPS[setup]
     load, feeds = runtime(folder), {"input": np.ones((1, 3, 224, 224), np.float32)}
-    before, models, seconds = pss() / 2**20, [], []
+    before = pss() / 2**20
+    models, seconds = [], []
     for number in range(count):
         started = time.perf_counter()
         models.append(load(folder / f"{files}-{number}.onnx"))
@@ -94,6 +96,7 @@ def measure(setup: str, folder: Path, count: int) -> tuple[float, list[float]]:
 
 
 def pss(process: int | str = "self") -> int:
+    """Return a process's proportional set size in bytes."""
     lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024
 

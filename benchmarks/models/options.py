@@ -1,4 +1,4 @@
-"""The command line that the benchmarks of whole models share."""
+"""Parses the command line that the benchmarks of whole models share."""
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from tests.support import zoo
 def chosen_models(
     description: str, paths: Mapping[str, Callable[[], object]], arguments: Sequence[str]
 ) -> argparse.Namespace:
-    """Parse the options. Their `models` leave out, with a word, those that cannot be had."""
+    """Parse the options. A model whose file cannot be had is reported, and left out of `models`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(paths))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])

@@ -20,7 +20,7 @@ from packwell_kernels.runtime.program import JOB, KERNEL, LOOP, Program
 def node_seconds(
     path: Path, feeds: Mapping[str, np.ndarray], threads: int, rounds: int
 ) -> tuple[dict[str, float], pw.Model]:
-    """Each node's best time, by its label. The rare path's nodes are among them."""
+    """Return each node's best time by its label, the rare path's included, and the model."""
     timer = _Timer(threads)
     with timer.watching():
         model, best = pw.Model(path, pool=timer), {}

@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 from benchmarks.models.options import chosen_models
 from benchmarks.models.profile import node_seconds, print_profile
-from benchmarks.peers.runtimes import CONTENDERS
-from benchmarks.timing import print_table, race, summary
+from benchmarks.peers.runtimes import CONTENDERS, prepare_contenders
+from benchmarks.timing import print_table, race, summary, threads_label
 from tests.support.published import FILES, disagreement
 
 _TUNED_ELSEWHERE = "minilm-int8"  # It is among the transformers' benchmarks, and in no mean here.
@@ -16,26 +15,24 @@ _TUNED_ELSEWHERE = "minilm-int8"  # It is among the transformers' benchmarks, an
 def compare(names: Sequence[str], threads: int, rounds: int) -> None:
     rows, ratios = [], []
     for name in names:
-        path, feeds, runs = FILES[name].path(), FILES[name].feeds(), {}
-        for label, create in CONTENDERS.items():
-            with suppress(*[RuntimeError] * (label == "OpenVINO")):  # It refuses some files.
-                (run := create(path, feeds, threads))()
-                runs[label] = run
+        path, feeds = FILES[name].path(), FILES[name].feeds()
+        runs = prepare_contenders(path, feeds, threads)
         assert disagreement(name, runs["packwell"](), runs["ONNX Runtime"]()) < 1
         times = race(runs, rounds, seconds=0.1)
         ours, *peers = times.values()
-        ratios += [min(peers) / ours] * (name != _TUNED_ELSEWHERE)
+        if name != _TUNED_ELSEWHERE:
+            ratios.append(min(peers) / ours)
         seconds, model = node_seconds(path, feeds, threads, 2)
         rarest = max((seconds.get(label, 0) for label in model.rare_path), default=0)
         cells = (f"{times[label] * 1e3:.3f}" if label in times else "-" for label in CONTENDERS)
         rows.append([name, *cells, f"{min(peers) / ours:.2f}", f"{rarest / ours:.2%}"])
-    print(f"\nPublished files, {threads} thread{'s' * (threads > 1)}: {summary(ratios or [1])}\n")
+    print(f"\nPublished files, {threads_label(threads)}: {summary(ratios or [1])}\n")
     header = ["File", *(f"{label} ms" for label in CONTENDERS), "Ratio", "Slowest rare node"]
     print_table(header, rows)
 
 
 def main(arguments: Sequence[str] = ()) -> None:
-    options = chosen_models(__doc__, {name: each.path for name, each in FILES.items()}, arguments)
+    options = chosen_models(__doc__, {name: file.path for name, file in FILES.items()}, arguments)
     for threads in options.threads:
         for name in options.models if options.profile else ():
             path, feeds = FILES[name].path(), FILES[name].feeds()

@@ -14,7 +14,7 @@ import onnxruntime
 import openvino
 
 import packwell as pw
-from benchmarks.timing import print_table, summary, wait_until_idle
+from benchmarks.timing import print_table, summary, threads_label, wait_until_idle
 from packwell.operators.process import planned_runs
 from tests.support import zoo
 
@@ -54,6 +54,7 @@ def _seconds(run: Run, feeds: Any) -> float:
 
 
 def streams(names: Sequence[str], threads: int, count: int) -> None:
+    """Time packwell and its peers on requests whose shapes never repeat."""
     rows, ratios = [], []
     for name in names:
         stream = zoo.STREAMS[name]
@@ -71,11 +72,12 @@ def streams(names: Sequence[str], threads: int, count: int) -> None:
         rows.append(
             [name, *(f"{total / count * 1e3:.2f}" for total in totals), f"{ratios[-1]:.2f}"]
         )
-    print(f"\nNo shape repeats, {threads} thread{'s' * (threads > 1)}: {summary(ratios)}\n")
+    print(f"\nNo shape repeats, {threads_label(threads)}: {summary(ratios)}\n")
     print_table(["Model", *(f"{label} ms" for label in CONTENDERS), "Ratio"], rows)
 
 
 def first_runs(names: Sequence[str], threads: int, count: int) -> None:
+    """Time packwell's first run of each shape beside its second."""
     cases: dict[str, tuple[Run, list[Any]]] = {}
     for name in names:
         stream = zoo.STREAMS[name]
@@ -91,14 +93,16 @@ def first_runs(names: Sequence[str], threads: int, count: int) -> None:
         times = np.array([[_seconds(run, feeds) for _ in range(2)] for feeds in requests])
         (first, again), plans = times[_WARM_UP:].T, planned_runs["planned"] - planned
         medians = first * 1e3, again * 1e3, first / again, first / (1.1 * again + 2e-4)
-        figures = (f"{statistics.median(each):.2f}" for each in medians)
+        figures = (f"{statistics.median(column):.2f}" for column in medians)
         rows.append([name, *figures, str(plans), f"{(times[0, 0] - times[0, 1]) * 1e3:.0f}"])
-    print(f"\nA new shape and the same again, {threads} thread{'s' * (threads > 1)}: medians\n")
+    print(f"\nA new shape and the same again, {threads_label(threads)}: medians\n")
     goal = "Over 1.1 x + 0.2 ms"
     print_table(["Model", "New ms", "Again ms", "Ratio", goal, "Plans", "First plan ms"], rows)
 
 
 def memory(count: int = 10_000) -> None:
+    """Print how the process's memory grows with the number of shapes that it has run."""
+
     def resident_mib() -> float:
         return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
 

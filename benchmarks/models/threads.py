@@ -16,7 +16,7 @@ _SIZES = ((1, 16), (1, 128), (1, 512), (16, 128))
 
 
 def _encoder() -> bytes:
-    """With random weights, so that a machine with no network can run it."""
+    """Return an encoder with random weights, so that a machine with no network can run it."""
     net, random = Net(20), np.random.default_rng(0)
 
     def linear(x: str, inputs: int = _WIDTH, outputs: int = _WIDTH) -> str:

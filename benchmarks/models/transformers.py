@@ -3,7 +3,6 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -12,8 +11,8 @@ import numpy as np
 import packwell as pw
 from benchmarks.models.options import chosen_models
 from benchmarks.models.profile import node_seconds, print_profile
-from benchmarks.peers.runtimes import CONTENDERS, Feeds
-from benchmarks.timing import print_table, race, spread, summary
+from benchmarks.peers.runtimes import CONTENDERS, Feeds, prepare_contenders
+from benchmarks.timing import print_table, race, spread, summary, threads_label
 from tests.graph.models import Net
 from tests.support import published, zoo
 
@@ -23,7 +22,7 @@ _PICTURES = {
     "whisper": ("input_features", (1, 80, 3000)),
 }
 _UNPADDED, _PADDED, _INT8 = "Unpadded, f32", "Padded batches, f32", "Dynamic int8"
-_EMBEDDING = "minilm."  # its exports, which pool. They are in no unpadded mean.
+_EMBEDDING = "minilm."  # These exports pool their output, and are in no unpadded mean.
 
 PATHS = {name: published.FILES[name].path for name in ("minilm", "minilm-int8")}
 PATHS |= {
@@ -40,6 +39,7 @@ class Case(NamedTuple):
 
 
 def _text(name: str, lengths: Sequence[int]) -> Feeds:
+    """Return a batch of random texts of these lengths, padded to the longest."""
     mask = np.int64(np.arange(max(lengths)) < np.array(lengths)[:, None])
     feeds = {"input_ids": np.random.default_rng(0).integers(1000, 20000, mask.shape) * mask}
     types = {} if name.startswith("sst2") else {"token_type_ids": np.zeros_like(mask)}
@@ -47,6 +47,7 @@ def _text(name: str, lengths: Sequence[int]) -> Feeds:
 
 
 def _cases(name: str) -> Iterator[Case]:
+    """Yield the inputs on which a file is timed."""
     if picture := _PICTURES.get(name.replace("-", ".").split(".")[0]):
         yield Case(_UNPADDED, " x ".join(map(str, picture[1])), {picture[0]: zoo.noise(picture[1])})
         return
@@ -61,10 +62,7 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
     rows, ratios, styles = defaultdict(list), defaultdict(list), defaultdict(list)
     for name in names:
         for group, size, feeds in _cases(name):
-            runs = {}
-            for label, create in CONTENDERS.items():
-                with suppress(*[RuntimeError] * (label == "OpenVINO")):  # It refuses some files.
-                    runs[label] = create(PATHS[name](), feeds, threads)
+            runs = prepare_contenders(PATHS[name](), feeds, threads)
             error = published.relative_error(runs["packwell"]()[0], runs["ONNX Runtime"]()[0])
             assert error < (0.2 if group == _INT8 else 1e-3), (name, size, error)
             times = race(runs, rounds, seconds=0.1)
@@ -74,9 +72,9 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
             rows[group].append([f"{name}, {size}", *cells, f"{min(peers) / ours:.2f}"])
             if group != _INT8:
                 styles[name.partition(".")[:2], size].append(runs["packwell"])
-    for group, own in rows.items():
-        print(f"\n{group}, {threads} thread{'s' * (threads > 1)}: {summary(ratios[group])}\n")
-        print_table(["File, input", *(f"{label} ms" for label in CONTENDERS), "Ratio"], own)
+    for group, group_rows in rows.items():
+        print(f"\n{group}, {threads_label(threads)}: {summary(ratios[group])}\n")
+        print_table(["File, input", *(f"{label} ms" for label in CONTENDERS), "Ratio"], group_rows)
     spreads = [
         [f"{model}, {size}", str(len(files)), f"{spread(files):.2f}"]
         for ((model, _), size), files in styles.items()
@@ -87,7 +85,7 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
 
 
 def attention_memory() -> None:
-    """All that a run takes: its output, arena, tables and scratch."""
+    """Print all the memory that attention takes: its output, arena, tables and scratch."""
     rows = []
     for length in (512, 5120):
         net, shape = Net(23), (1, 12, length, 64)

@@ -1,4 +1,4 @@
-"""The picture of the layers' results."""
+"""Draws the results of the layers' benchmark."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ _COLOURS = "#1f6feb", "#e8912d"
 
 
 def draw(ratios: Mapping[str, Mapping[str, Mapping[str, float]]], path: Path) -> None:
-    """`ratios` is by set, data type and layer."""
+    """Write a bar chart of `ratios`, which are keyed by set, then data type, then layer."""
     figure = Figure(figsize=(4.2 * len(ratios), 4), layout="constrained")
     panels = figure.subplots(1, len(ratios), sharex=True, squeeze=False)[0]
     for axes, (title, by_type) in zip(panels, ratios.items(), strict=True):

@@ -1,4 +1,4 @@
-"""The most multiply-adds that a core can do, from a loop that touches no memory."""
+"""Finds the most multiply-adds that a core can do, with a loop that touches no memory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ def _spin(code: FunctionBuilder) -> None:
 
 
 def prepare(pool: pw.ThreadPool) -> tuple[Callable[[], object], int]:
-    """A call that keeps every thread at the limit, and its multiply-adds."""
+    """Return a call that keeps every thread at the limit, and how many multiply-adds it does."""
     target = find_target()
     zeros = [0] * (_SUMS + 1) * target.lanes
     program = program_of([(Step(_spin(target).address, zeros, pool.threads), [])])

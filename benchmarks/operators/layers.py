@@ -1,4 +1,4 @@
-"""Single layers beside XNNPACK, ONNX Runtime and OpenVINO."""
+"""Times single layers beside XNNPACK, ONNX Runtime and OpenVINO."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ _RUNS = 5  # A ratio is their median.
 
 @dataclass(frozen=True)
 class Result:
+    """The times of every contender on one layer."""
+
     layer: Layer
     runs: Sequence[dict[str, float]]  # each contender's seconds
     limit: float  # multiply-adds a second
@@ -34,7 +36,7 @@ class Result:
         return {name: median(run[name] for run in self.runs) for name in self.runs[0]}
 
     def ratio(self, dtype: str) -> float:
-        """A type that no peer has for this layer, as f16 on x86, races their f32."""
+        """Return the fastest peer's time over ours. Where no peer has `dtype`, take their f32."""
         raced = dtype == "qs8" and _INTEGER_PEER in self.seconds
         peers = [_INTEGER_PEER] if raced else self.seconds.keys() & _FLOAT_PEERS
         return median(min(run[peer] for peer in peers) / run[dtype] for run in self.runs)
@@ -43,6 +45,7 @@ class Result:
 def operator_for(
     layer: Layer, dtype: str, weights: NDArray, bias: NDArray, **extra: object
 ) -> Callable:
+    """Create the packwell operator that computes a layer."""
     window = {"stride": layer.stride, "padding": layer.padding, "dtype": dtype}
     if layer.kind == "max_pooling":
         return pw.MaxPooling2D(layer.kernel, **window)
@@ -54,9 +57,13 @@ def operator_for(
     return pw.Convolution2D(weights, bias, **window, **extra)
 
 
-def ours(layer: Layer, dtype: str, pool: pw.ThreadPool, expected: NDArray) -> Callable[[], object]:
-    """The call to time, once its output has been checked."""
-    (x, weights, bias), extra, zero = layer.tensors(_NUMPY[dtype]), {}, 0
+def packwell_call(
+    layer: Layer, dtype: str, pool: pw.ThreadPool, expected: NDArray
+) -> Callable[[], object]:
+    """Set up packwell on a layer, check its output, and return the call to time."""
+    x, weights, bias = layer.tensors(_NUMPY[dtype])
+    extra = {}
+    zero = 0
     if dtype in ("qs8", "qu8"):
         extra = {"input_scale": INPUT_SCALE, "weights_scale": WEIGHTS_SCALE}
         extra["output_scale"] = layer.output_scale
@@ -79,10 +86,11 @@ def ours(layer: Layer, dtype: str, pool: pw.ThreadPool, expected: NDArray) -> Ca
 
 
 def measure(layer: Layer, dtypes: Sequence[str], pool: pw.ThreadPool, rounds: int) -> Result:
+    """Time packwell at each data type, and every peer that has the layer."""
     threads = pool.threads
     onnx_runtime, expected = onnx_layer.onnx_runtime(layer, threads)
     limit, multiply_adds = fma_limit.prepare(pool)
-    contenders = {dtype: ours(layer, dtype, pool, expected) for dtype in dtypes} | {
+    contenders = {dtype: packwell_call(layer, dtype, pool, expected) for dtype in dtypes} | {
         "ONNX Runtime": onnx_runtime,
         "OpenVINO": onnx_layer.open_vino(layer, threads, channels_last=False),
         "OpenVINO NHWC": onnx_layer.open_vino(layer, threads, channels_last=True),
@@ -136,7 +144,8 @@ def main(only: Sequence[str], threads: Sequence[int], rounds: int, chart_path: P
     """Time every layer, or ONLY these sets and layers."""
     ratios = {}
     for count in threads:
-        pool, dtypes = pw.ThreadPool(count), list(_NUMPY) if count == 1 else ["f32"]
+        pool = pw.ThreadPool(count)
+        dtypes = list(_NUMPY) if count == 1 else ["f32"]
         for name, layers in SETS.items():
             chosen = [layer for layer in layers if not only or {name, layer.name} & set(only)]
             results = [measure(layer, dtypes, pool, rounds) for layer in chosen]

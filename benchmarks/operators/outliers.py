@@ -37,7 +37,9 @@ def _ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    rng, pool, rows = np.random.default_rng(0), pw.ThreadPool(1), []
+    rng = np.random.default_rng(0)
+    pool = pw.ThreadPool(1)
+    rows = []
     for channels, side in _LAYERS:
         weights = rng.standard_normal((channels, 3, 3, channels), np.float32) / channels
         shape = 1, side, side, channels

@@ -1,4 +1,4 @@
-"""What a run costs beside its arithmetic: the call itself, and denormal numbers."""
+"""Times what a run costs beside its arithmetic: the call itself, and denormal numbers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +23,7 @@ def _repeated(call: Callable[..., object], *inputs: object, out: object) -> Call
 
 
 def calls() -> None:
+    """Time calls on a tiny image, beside `numpy.add`."""
     x, weights = np.ones((1, 2, 2, 8), np.float32), np.ones((8, 2, 2, 8), np.float32)
     contenders = {"numpy.add": _repeated(np.add, x, x, out=x.copy())}
     for operator in (pw.Deconvolution2D(weights, stride=2), pw.MaxPooling2D(2)):
@@ -44,16 +45,17 @@ def calls() -> None:
 
 
 def denormals() -> None:
+    """Time layers on denormal inputs and on denormal weights."""
     rows, pool = [], pw.ThreadPool(1)
     for layer in (SETS["deconvolution"][2], *SETS["convolution"][:2], *SETS["channelwise"][::7]):
         x, weights, bias = layer.tensors(np.float32)
-        given, y = x.copy(), np.empty(layer.output_shape, np.float32)
+        image, y = x.copy(), np.empty(layer.output_shape, np.float32)
         tiny = x * np.float32(_DENORMAL)
         normal, denormal = (
             operator_for(layer, "f32", weights * np.float32(scale), bias).setup(x.shape, pool=pool)
             for scale in (1, _DENORMAL)
         )
-        runs = {"normal": (normal, given), "inputs": (normal, tiny), "weights": (denormal, given)}
+        runs = {"normal": (normal, image), "inputs": (normal, tiny), "weights": (denormal, image)}
         usual, *others = race(
             {name: partial(plan.run, image, out=y) for name, (plan, image) in runs.items()}
         ).values()

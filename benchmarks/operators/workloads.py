@@ -1,4 +1,4 @@
-"""The benchmark layers: batch 1, with the sizes of the networks that they are named for."""
+"""Lists the layers to time, at batch 1 and with the sizes of the networks they are named for."""
 
 import math
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Layer:
 
     @property
     def multiply_adds(self) -> int:
-        """By the definition, so that a method which needs fewer can pass the core's limit."""
+        """The count by definition, so a method that needs fewer can pass the core's limit."""
         shape = self.input_shape if self.kind == "deconvolution" else self.output_shape
         return self.weighted * shape[1] * shape[2] * math.prod(self.weights_shape)
 
@@ -55,7 +55,7 @@ class Layer:
         return math.sqrt(math.prod(self.weights_shape[1:])) / 127 if self.weighted else INPUT_SCALE
 
     def tensors(self, dtype: type) -> tuple[NDArray, NDArray, NDArray]:
-        """The input, weights and bias: the same values in every type."""
+        """Return the input, the weights and the bias, with the same values in every type."""
         rng = np.random.default_rng(0)
         x, weights = (rng.integers(-127, 128, s) for s in (self.input_shape, self.weights_shape))
         bias = rng.integers(-5000, 5000, self.channels)

@@ -1,1 +1,1 @@
-"""One layer in each peer runtime, ready to be timed: set up, with its buffers allocated."""
+"""Sets up the runtimes and the servers that packwell is timed against."""

@@ -1,4 +1,4 @@
-"""What packwell is timed against: python -m benchmarks.peers.fastapi_peer SOCKET [MODEL N]
+"""Serves ONNX Runtime with FastAPI: python -m benchmarks.peers.fastapi_peer SOCKET [MODEL N]
 
 /echo gives back its body. /infer runs MODEL on its inputs' raw bytes, in ONNX Runtime with N
 threads, from FastAPI's thread pool. /infer-on-loop does so from the event loop, which saves a

@@ -1,4 +1,4 @@
-"""ONNX Runtime behind MLServer, in that server's environment: mlserver_peer.py PORT MODEL N
+"""Serves ONNX Runtime with MLServer, in MLServer's environment: mlserver_peer.py PORT MODEL N
 
 The model runs on the event loop of the main process, and is called over gRPC with raw tensors.
 """

@@ -1,4 +1,4 @@
-"""ONNX Runtime and OpenVINO, on a model of one node."""
+"""Runs one layer on ONNX Runtime and OpenVINO, as a model of one node."""
 
 from collections.abc import Callable
 from functools import partial
@@ -52,7 +52,7 @@ def _model(layer: Layer) -> bytes:
 
 
 def onnx_runtime(layer: Layer, threads: int) -> tuple[Callable[[], object], NDArray]:
-    """The call, and its output in NHWC."""
+    """Return the call to time on ONNX Runtime, and its output in NHWC."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -71,6 +71,7 @@ def onnx_runtime(layer: Layer, threads: int) -> tuple[Callable[[], object], NDAr
 
 
 def open_vino(layer: Layer, threads: int, channels_last: bool) -> Callable[[], object]:
+    """Return the call to time on OpenVINO."""
     core = openvino.Core()
     model, x = core.read_model(_model(layer), b""), layer.tensors(np.float32)[0]
     if channels_last:

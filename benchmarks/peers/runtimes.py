@@ -1,4 +1,4 @@
-"""Whole models on packwell and its peers, each set up in its fastest way for one set of inputs.
+"""Runs whole models on packwell and its peers, each set up in its fastest way for one input.
 
 The peers write into outputs that they already hold, while packwell allocates its outputs, as
 `Model.run` always does.
@@ -38,7 +38,7 @@ def onnxruntime_run(path: Path, feeds: Feeds, threads: int) -> Run:
 
 
 def openvino_run(path: Path, feeds: Feeds, threads: int, channels_last: bool = False) -> Run:
-    """Compiled for the one shape that it is timed on, which is its fastest set-up."""
+    """Compile the model for the one shape that it is timed on, which is its fastest set-up."""
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: array.shape for name, array in feeds.items()})
@@ -60,3 +60,18 @@ def openvino_run(path: Path, feeds: Feeds, threads: int, channels_last: bool = F
 
 CONTENDERS = {"packwell": packwell_run, "ONNX Runtime": onnxruntime_run, "OpenVINO": openvino_run}
 WITH_NHWC = CONTENDERS | {"OpenVINO NHWC": partial(openvino_run, channels_last=True)}
+
+
+def prepare_contenders(path: Path, feeds: Feeds, threads: int) -> dict[str, Run]:
+    """Set up each of `CONTENDERS` and run it once. OpenVINO is left out if it refuses the file."""
+    runs = {}
+    for label, create in CONTENDERS.items():
+        try:
+            run = create(path, feeds, threads)
+            run()
+        except RuntimeError:
+            if label != "OpenVINO":
+                raise
+        else:
+            runs[label] = run
+    return runs

@@ -1,4 +1,4 @@
-"""XNNPACK, as the default delegate of LiteRT."""
+"""Runs one layer on XNNPACK, through LiteRT, whose default delegate it is."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ _OPERATORS = {
 
 
 def supports(layer: Layer) -> bool:
-    """LiteRT has no grouped deconvolution."""
+    """Return whether LiteRT has the layer. It has no grouped deconvolution."""
     return layer.kind != "deconvolution" or layer.groups == 1
 
 

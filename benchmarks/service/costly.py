@@ -76,7 +76,7 @@ def _callers(server: Server) -> Iterator[list[_Caller]]:
 
 
 def _peak_mib(workers: list[Path]) -> float:
-    peaks = ((each / "status").read_text().split("VmHWM:")[1].split()[0] for each in workers)
+    peaks = ((worker / "status").read_text().split("VmHWM:")[1].split()[0] for worker in workers)
     return sum(map(int, peaks)) / 1024
 
 
@@ -110,7 +110,7 @@ def _measure(costly: CostlyInput) -> list[str]:
 
 def main() -> None:
     words = sys.argv[1:] or [""]
-    rows = [_measure(each) for each in INPUTS if any(word in each.name for word in words)]
+    rows = [_measure(costly) for costly in INPUTS if any(word in costly.name for word in words)]
     print(f"\nCostly inputs, each to a new server with --max-queue-bytes at {QUEUE_MIB} MiB.")
     print(f"The limit adds one such request, one such run for each thread, and {_KEPT_MIB} MiB.\n")
     header = ["Input", "Outcome", "Seconds", "Slowest probe, s", "Other tenant served"]

@@ -1,4 +1,4 @@
-"""Small inputs that could cost a server a great deal, for `costly`.
+"""Defines the small inputs that could cost a server a great deal, which `costly` sends.
 
 To add one, write a function under `@costly(...)`. It sets the server up, which is not measured,
 and returns a function that sends the input and gives its outcome.
@@ -71,7 +71,7 @@ def http_request(server: Server, method: str, path: str, content: bytes, **heade
 
 
 def _tally(outcomes: Iterable[object]) -> str:
-    return ", ".join(f"{count} x {each}" for each, count in Counter(outcomes).most_common())
+    return ", ".join(f"{count} x {outcome}" for outcome, count in Counter(outcomes).most_common())
 
 
 def _held(count: int, start: Callable[[], AbstractContextManager[object]]) -> str:
@@ -401,7 +401,7 @@ def _one_waiter(server: Server) -> Send:
             running = threads.submit(run, "running", 4000)
             time.sleep(0.5)
             cold = [threads.submit(run, "cold", 1) for _ in range(8)]  # so as to meet both workers
-            return _tally(each.result() for each in (running, *cold))
+            return _tally(future.result() for future in (running, *cold))
 
     for seed, name in enumerate(("cold", "running")):
         net = Net()

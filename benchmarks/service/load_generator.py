@@ -1,11 +1,11 @@
-"""Clients that cost little, since they share the machine with the server that they time."""
+"""Sends requests cheaply, since the clients share the machine with the server that they time."""
 
 import re
 import socket
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
+from itertools import chain, cycle
 from typing import NamedTuple
 
 import grpc
@@ -18,6 +18,8 @@ _GRPC_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy
 
 
 class Request(NamedTuple):
+    """An HTTP request that is already encoded, and the port to send it to."""
+
     port: int
     data: bytes
 
@@ -70,6 +72,8 @@ class Connection:
 
 
 class GrpcRequest(Request):
+    """A ModelInfer request that is already encoded."""
+
     @classmethod
     def of_tensors(cls, port: int, name: str, arrays: Mapping[str, np.ndarray]) -> "Request":
         message = service_pb2.ModelInferRequest(
@@ -81,7 +85,7 @@ class GrpcRequest(Request):
 
 
 class GrpcConnection:
-    """As `Connection`. It gives the first output's bytes."""
+    """Sends its requests in turn over gRPC, and returns the bytes of each first output."""
 
     def __init__(self, *requests: Request) -> None:
         self._requests = cycle(requests)
@@ -101,7 +105,7 @@ def connect(*requests: Request) -> Connection | GrpcConnection:
 def load(
     requests: Sequence[Request], clients: int, seconds: float, period: float = 0
 ) -> tuple[float, list[float]]:
-    """Requests a second, and each one's time. A client sends at most one in each `period`."""
+    """Return the requests a second and each one's time. A client sends at most one a `period`."""
 
     def client(connection: Connection | GrpcConnection) -> list[float]:
         times = []
@@ -117,5 +121,5 @@ def load(
     connections = [connect(*requests[n:], *requests[:n]) for n in starts]
     with ThreadPoolExecutor(clients) as threads:
         started = time.perf_counter()
-        times = [each for some in threads.map(client, connections) for each in some]
+        times = list(chain.from_iterable(threads.map(client, connections)))
     return len(times) / (time.perf_counter() - started), times

@@ -1,4 +1,4 @@
-"""The service over loopback: python -m benchmarks serving [one of PARTS]..."""
+"""Times the service over loopback: python -m benchmarks serving [one of PARTS]..."""
 
 import os
 import socket
@@ -32,7 +32,7 @@ ROUNDS = 4
 
 @contextmanager
 def packwell(*flags: object) -> Iterator[Server]:
-    """With its default settings, so it logs each request, which the peers do not."""
+    """Run a server with its default settings. So it logs each request, which the peers do not."""
     with tempfile.TemporaryDirectory() as store, Server(store, *flags) as server:
         server.client.create_operator("up", "deconvolution2d", WEIGHTS, stride=2)
         yield server
@@ -40,6 +40,7 @@ def packwell(*flags: object) -> Iterator[Server]:
 
 @contextmanager
 def peer(*arguments: object) -> Iterator[int]:
+    """Run `fastapi_peer` with these arguments, and yield its port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [
             sys.executable,
@@ -57,6 +58,7 @@ def peer(*arguments: object) -> Iterator[int]:
 
 @contextmanager
 def mlserver(model: Path, threads: int) -> Iterator[int]:
+    """Run `mlserver_peer` in an environment of its own, and yield its gRPC port."""
     python = python_with("mlserver==1.7.1", f"onnxruntime=={version('onnxruntime')}")
     script = ROOT / "benchmarks/peers/mlserver_peer.py"
     port = free_port()
@@ -72,7 +74,9 @@ def image(height: int, width: int) -> np.ndarray:
 
 def overhead() -> None:
     print("A binary request, against a bare FastAPI echo of its bytes plus the compute (1 thread)")
-    operator, pool, rows = pw.Deconvolution2D(WEIGHTS, stride=2), pw.ThreadPool(1), []
+    operator = pw.Deconvolution2D(WEIGHTS, stride=2)
+    pool = pw.ThreadPool(1)
+    rows = []
     with packwell("--threads", 1) as server, peer() as echo_port:
         for x in (image(1, 1), image(16, 16), image(48, 49), image(152, 155)):
             plan = operator.setup(x.shape, pool=pool)
@@ -141,19 +145,19 @@ def _over_http(port: int, peer_port: int, inputs: Sequence[Feeds]) -> dict[str, 
 
 
 def _compare(servers: Mapping[str, Sequence[Request]]) -> None:
-    """The first is packwell. A rate is the best round's, and the latencies are of all rounds."""
-    found, *others = (np.frombuffer(connect(r[0])()[-4000:], "f4") for r in servers.values())
+    """Print each server's best rate and its latencies in all rounds. The first is packwell."""
+    ours, *others = (np.frombuffer(connect(r[0])()[-4000:], "f4") for r in servers.values())
     for expected in others:
-        np.testing.assert_allclose(found, expected, atol=2e-3 * np.ptp(expected))
+        np.testing.assert_allclose(ours, expected, atol=2e-3 * np.ptp(expected))
     rows = []
     for clients in (1, 16):
         rates, times = dict.fromkeys(servers, 0.0), {name: [] for name in servers}
         for _ in range(ROUNDS):
             for name, requests in servers.items():
                 time.sleep(0.1)  # ONNX Runtime's threads spin for a while after a run.
-                rate, some = load(requests, clients, seconds=1.5)
+                rate, round_times = load(requests, clients, seconds=1.5)
                 rates[name] = max(rates[name], rate)
-                times[name] += some
+                times[name] += round_times
         for name, rate in rates.items():
             ratio = next(iter(rates.values())) / rate
             rows.append(
@@ -167,7 +171,7 @@ def _latencies(times: Sequence[float]) -> list[str]:
 
 
 def fairness() -> None:
-    """A refusal would end it with an error."""
+    """Time tenants beside each other. A refused request ends this with an error."""
     models = {"large": "resnet50", "small": "text-direction", "a": "resnet18", "b": "resnet18"}
     with packwell() as server, ThreadPoolExecutor(1) as background:
         requests = {}
@@ -177,7 +181,8 @@ def fairness() -> None:
             load(requests[name], 2, seconds=0.5)
 
         print("The text direction classifier 20 times a second, and 32 clients of ResNet-50")
-        quiet, busy, alone, beside = load(requests["small"], 1, 5, period=0.05)[1], [], [], []
+        quiet = load(requests["small"], 1, 5, period=0.05)[1]
+        busy, alone, beside = [], [], []
         for _ in range(ROUNDS):
             alone.append(load(requests["large"], 32, 5)[0])
             large = background.submit(load, requests["large"], 32, 5)

@@ -1,4 +1,4 @@
-"""How many copies of the weights a server's workers hold: `python -m benchmarks sharing`.
+"""Measures how many copies of the weights a server's workers hold.
 
 Two servers run the same layers, one with 200 MB of weights and one with almost none. The
 difference in their proportional set size (PSS) is what the weights cost, heap included.
@@ -18,16 +18,22 @@ CHANNELS = 512  # 2 x 2 kernels of 512 by 512 channels: 4 MiB an operator.
 
 
 def pss_bytes(server: Server) -> Counter[str]:
-    """PSS by kind. Libraries are kept apart: their share moves with every other Python process."""
+    """Return the PSS by kind. Libraries are apart, since other processes change their share."""
     sizes: Counter[str] = Counter()
     for pid in {server.process.pid, *server.worker_pids}:
         for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
             label = line.split()[0]
             if not label.endswith(":"):
-                kind = "entries" if "/entries/" in line else "libraries" if "/" in line else "heap"
+                kind = _kind_of_mapping(line)
             elif label == "Pss:":
                 sizes[kind] += int(line.split()[1]) * 1024
     return sizes
+
+
+def _kind_of_mapping(line: str) -> str:
+    if "/entries/" in line:
+        return "entries"
+    return "libraries" if "/" in line else "heap"
 
 
 def mapped_entries(pid: int) -> int:
@@ -48,7 +54,7 @@ def run_everywhere(server: Server, count: int) -> None:
 
 
 def measure(count: int, workers: int) -> dict[str, Counter[str]]:
-    """PSS with `count` operators: as registered over HTTP, and after a restart."""
+    """Return the PSS with `count` operators, as registered over HTTP and after a restart."""
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as store:
         with Server(store, "--workers", workers) as server:
@@ -67,19 +73,19 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--megabytes", type=int, default=200)
     options = parser.parse_args()
-    each = CHANNELS * 2 * 2 * CHANNELS * 4
-    count = round(options.megabytes * 10**6 / each)
+    operator_bytes = CHANNELS * 2 * 2 * CHANNELS * 4
+    count = round(options.megabytes * 10**6 / operator_bytes)
     # Fills the code cache, so that neither server below compiles more than the other.
     measure(1, 1)
     base, loaded = measure(1, options.workers), measure(1 + count, options.workers)
-    print(f"{count * each / 1e6:.0f} MB of weights, {options.workers} workers")
+    print(f"{count * operator_bytes / 1e6:.0f} MB of weights, {options.workers} workers")
     print(f"{'PSS added, MB':18}{'entries':>10}{'heap':>10}{'libraries':>10}{'copies':>10}")
     for moment in base:
         added = [
             loaded[moment][kind] - base[moment][kind] for kind in ("entries", "heap", "libraries")
         ]
         sizes = "".join(f"{size / 1e6:10.1f}" for size in added)
-        print(f"{moment:18}{sizes}{sum(added) / (count * each):10.2f}")
+        print(f"{moment:18}{sizes}{sum(added) / (count * operator_bytes):10.2f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From starting a server on a warm store to its first answer: python -m benchmarks startup"""
+"""Times a server on a warm store, from its start to its first answer."""
 
 import compileall
 import subprocess
