@@ -1,9 +1,10 @@
-"""Single operators, between the cache and the kernels. Models' layers build on the same parts.
+"""Implements the single operators, such as `Convolution2D`. Models' layers use the same parts.
 
-Each validates its parameters, looks up its weights, and plans kernels for an input shape.
+Each operator validates its parameters, looks up its weights in the cache, and plans kernels for an
+input shape.
 """
 
-from packwell.operators.base import Operator, TensorSpec
+from packwell.operators.base import Operator
 from packwell.operators.budget import Budget
 from packwell.operators.cancellation import Cancellation
 from packwell.operators.filters.convolution import Convolution2D
@@ -11,7 +12,7 @@ from packwell.operators.filters.deconvolution import Deconvolution2D
 from packwell.operators.filters.fully_connected import FullyConnected
 from packwell.operators.filters.packed_filter import PackedFilter
 from packwell.operators.filters.quantization import Quantization
-from packwell.operators.plan import Plan
+from packwell.operators.plan import Plan, TensorSpec
 from packwell.operators.pooling import ArgmaxPooling2D, AveragePooling2D, MaxPooling2D
 from packwell.operators.process import (
     ThreadPool,

@@ -1,4 +1,4 @@
-"""The limits on one run, and the meter that operators and models alike charge against them."""
+"""Defines the limits on one run, and the meter that operators and models charge against them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +7,7 @@ from math import prod
 from packwell.errors import TooLarge
 from packwell.operators.cancellation import Cancellation
 from packwell_kernels.runtime.scheduler import NO_STOP_FLAG
-from packwell_kernels.runtime.symbols import (
-    hint,
-    maximum,
-)
+from packwell_kernels.runtime.symbols import hint, maximum
 
 _TABLE_ENTRY_BYTES = 32  # an index table's entry, with the temporaries that make it
 _NUMPY_ELEMENT_COST = 64  # the multiply-adds that a kernel does while NumPy handles one element
@@ -18,7 +15,7 @@ _NUMPY_ELEMENT_COST = 64  # the multiply-adds that a kernel does while NumPy han
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits on one run's memory, arithmetic, loops and planning, and a way to end it early."""
+    """Limits one run's memory, arithmetic, loops and planning, and can end it early."""
 
     bytes: int = 1 << 46
     multiply_adds: int = 1 << 62
@@ -40,6 +37,7 @@ class Budget:
         return NO_STOP_FLAG if self.cancellation is None else self.cancellation.address
 
     def check_cancelled(self) -> None:
+        """Raise `Cancelled` if the run has been cancelled."""
         if self.cancellation is not None:
             self.cancellation.check()
 
@@ -59,7 +57,7 @@ class Budget:
 
 
 class Meter:
-    """The running cost of a plan or a run. Charge it before taking the memory, or doing the work.
+    """Adds up the cost of a plan or a run. Charge it before taking memory or doing work.
 
     While a plan is traced the costs are symbols, which each run then checks at its own shape.
     """
@@ -69,6 +67,7 @@ class Meter:
         self.bytes = self.multiply_adds = self.largest_tensor = self.turns = self.plans = 0
 
     def charge(self, nbytes: int = 0, multiply_adds: int = 0) -> None:
+        """Add memory and arithmetic to the totals, and raise if they pass the budget."""
         self.bytes += nbytes
         self.multiply_adds += multiply_adds
         self.budget.check(hint(self.bytes), hint(self.multiply_adds))

@@ -1,4 +1,4 @@
-"""`Cancellation`, with which one thread ends a run on another."""
+"""Defines `Cancellation`, with which one thread ends a run on another."""
 
 import ctypes
 
@@ -6,7 +6,7 @@ from packwell.errors import Cancelled
 
 
 class Cancellation:
-    """A flag that ends every run whose `Budget` holds it. It cannot be cleared again."""
+    """Ends every run whose `Budget` holds it, once it is cancelled. It cannot be reset."""
 
     def __init__(self) -> None:
         self._flag = ctypes.c_int64(0)
@@ -21,7 +21,7 @@ class Cancellation:
 
     @property
     def address(self) -> int:
-        """Where native code reads the flag."""
+        """The address at which native code reads the flag."""
         return ctypes.addressof(self._flag)
 
     def check(self) -> None:

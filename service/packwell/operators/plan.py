@@ -1,4 +1,8 @@
-"""An operator's plan for one input shape: it checks the arrays, and runs the program on them."""
+"""Defines an operator's plan for one input shape, which checks arrays and runs a program on them.
+
+A model's region has a plan class of its own, which borrows an arena and may call Python between
+programs. This one has a single program, so that native code can check the arrays and run it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,7 +27,7 @@ _NO_LIMIT = Budget()
 
 
 class TensorSpec(NamedTuple):
-    """An input or an output. An axis of -1 may have any length."""
+    """Describes an input or an output. An axis of -1 may have any length."""
 
     name: str
     dtype: np.dtype[Any]
@@ -32,17 +36,17 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """The tensors of a plan. The program's slots are the inputs, then the outputs."""
+    """Describes the arrays of a plan. The program's slots are the inputs, and then the outputs."""
 
     operator: str
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     sparse_output: bool  # the pixels of the first output have channels that are not written
-    check_values: Callable[..., None] | None
+    check_values: Callable[..., None] | None  # raises if the inputs' values are invalid
 
 
 class Plan:
-    """The result of `Operator.setup`. Any number of threads may run one plan at once."""
+    """Runs an operator at the shape given to `Operator.setup`, on any number of threads at once."""
 
     def __init__(
         self, signature: Signature, path: str, program: Program, pool: ThreadPool, entry: object
@@ -50,10 +54,12 @@ class Plan:
         self.inputs, self.outputs = tuple(signature.inputs), tuple(signature.outputs)
         self.output_shape = self.outputs[0].shape
         self.path = path
-        self._signature, self._program, self._pool = signature, program, pool
-        self._entry = entry  # a plan counts as a user of the weights, even without its operator
+        self._signature = signature
+        self._program = program
+        self._pool = pool
+        self._entry = entry  # A plan counts as a user of the weights, even without its operator.
         self._allocators = [
-            _allocator(spec, signature.sparse_output and not position)
+            _allocator(spec, zeroed=signature.sparse_output and position == 0)
             for position, spec in enumerate(self.outputs)
         ]
         self._direct = None
@@ -73,15 +79,17 @@ class Plan:
             if out is None:
                 out = self._allocators[0]()
             stop_flag = NO_STOP_FLAG if budget is None else budget.stop_flag
+            # Native code declines any array that needs a closer look, and a cancelled run.
             if not direct.run(direct.address, id(x), id(out), stop_flag):
                 return out
         return self._run_checked((x, *others), out, budget or _NO_LIMIT)
 
-    def _run_checked(self, given: Sequence[Array], out: Any, budget: Budget) -> Any:
-        self._check_count("input", given, self.inputs)
+    def _run_checked(self, arrays: Sequence[Array], out: Any, budget: Budget) -> Any:
+        """Check the arrays in Python, copy those that the kernels cannot use, and run."""
+        self._check_count("input", arrays, self.inputs)
         inputs = [
             np.asarray(self._checked(spec.name, np.asarray(x), spec), spec.dtype, order="C")
-            for x, spec in zip(given, self.inputs, strict=True)
+            for x, spec in zip(arrays, self.inputs, strict=True)
         ]
         if self._signature.check_values:
             self._signature.check_values(*inputs)
@@ -101,6 +109,7 @@ class Plan:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _outputs(self, out: Any) -> list[Array]:
+        """Return the arrays of `out` once they are checked, or new ones if it is None."""
         if out is None:
             return [allocate() for allocate in self._allocators]
         outputs = list(out) if isinstance(out, tuple) else [out]
@@ -112,10 +121,10 @@ class Plan:
             self._checked("out", output, spec)
         return outputs
 
-    def _check_count(self, kind: str, given: Sequence[Array], specs: Sequence[TensorSpec]) -> None:
-        if len(given) != len(specs):
+    def _check_count(self, kind: str, arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> None:
+        if len(arrays) != len(specs):
             names = ", ".join(spec.name for spec in specs)
-            raise self._refusal(f"got {len(given)} {kind}(s): it takes {len(specs)} ({names})")
+            raise self._refusal(f"got {len(arrays)} {kind}(s): it takes {len(specs)} ({names})")
 
     def _checked(self, name: str, array: Array, spec: TensorSpec) -> Array:
         if array.dtype.name != spec.dtype.name:
@@ -133,5 +142,7 @@ def nbytes(spec: TensorSpec) -> int:
 
 
 def _allocator(spec: TensorSpec, zeroed: bool) -> Callable[[], Array]:
+    if zeroed:
+        return partial(np.zeros, spec.shape, spec.dtype)
     empty = aligned_empty if nbytes(spec) > _WORTH_ALIGNING else np.empty
-    return partial(np.zeros if zeroed else empty, spec.shape, spec.dtype)
+    return partial(empty, spec.shape, spec.dtype)

@@ -1,4 +1,4 @@
-"""What a process's operators and models share: the CPU target, the default pool and work timers."""
+"""Holds what a process's operators and models share: the target, the default pool and counters."""
 
 import os
 from collections import Counter, defaultdict
@@ -12,31 +12,33 @@ from packwell_kernels.codegen import code_cache, compiler, numba_support
 from packwell_kernels.runtime import thread_pool
 from packwell_kernels.targets import TARGETS, Target, TargetError, current_target, target_named
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 seconds_spent: defaultdict[str, float] = defaultdict(float)
+"""The time that this process has spent packing weights, under the key "pack"."""
 planned_runs = Counter[str]()
-"""The runs and setups that had to plan in Python, under "planned"."""
+"""The number of runs and setups that had to plan in Python, under the key "planned"."""
 compile_listeners = code_cache.compile_listeners
 compile_runtime = numba_support.compile_all
 
 
 class ThreadPool(thread_pool.ThreadPool):
-    """Threads that compute outside the GIL. The count includes whichever thread calls `run`."""
+    """Computes on several threads outside the GIL. The count includes the one that calls `run`."""
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is None:
             threads = thread_pool.cpu_quota()
-        super().__init__(whole_number("threads", threads, 1, _MOST_THREADS))
+        super().__init__(whole_number("threads", threads, 1, _MAX_THREADS))
 
 
 _shared_pool = cache(ThreadPool)
-_creating = fork_safe_lock()
+_pool_lock = fork_safe_lock()
 os.register_at_fork(after_in_child=_shared_pool.cache_clear)  # a child inherits no workers
 
 
 def default_pool() -> ThreadPool:
-    with _creating:
+    """Return the process's shared pool, which has a thread for each CPU that it may use."""
+    with _pool_lock:
         return _shared_pool()
 
 
@@ -49,14 +51,15 @@ def find_target(name: str | None = None) -> Target:
 
 
 def target_name(name: str | None = None) -> str:
+    """Return the name of the target that `find_target` gives."""
     return find_target(name).name
 
 
 def work_seconds() -> dict[str, float]:
-    """The time that this process has spent packing weights and compiling kernels."""
+    """Return the time that this process has spent packing weights and compiling kernels."""
     return {"pack": seconds_spent["pack"], "compile": compiler.loaded.seconds}
 
 
 def with_extensions(names: Sequence[str]) -> list[str]:
-    """These targets, and those that a CPU which runs one of them may prefer to it."""
+    """Return these targets, and those that a CPU which runs one of them may prefer to it."""
     return [name for name, row in TARGETS.items() if name in names or row.extends in names]

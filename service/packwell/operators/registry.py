@@ -1,4 +1,4 @@
-"""The operators by their HTTP type, from which the store creates them."""
+"""Lists the operators by the name of their type, and creates one as the store describes it."""
 
 import reprlib
 from collections.abc import Callable, Mapping

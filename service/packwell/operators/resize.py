@@ -1,4 +1,4 @@
-"""The bilinear resize operator."""
+"""Implements the bilinear resize operator."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,12 +12,10 @@ from packwell.operators.plan import Shape
 from packwell_kernels.geometry import Image, Pair
 from packwell_kernels.runtime.program import Location, Step
 from packwell_kernels.runtime.reshape import BoundStep
-from packwell_kernels.runtime.symbols import (
-    maximum,
-)
+from packwell_kernels.runtime.symbols import maximum
 from packwell_kernels.spatial.resize import bilinear
 
-# The source coordinate of each output, from the lengths of the input and the output.
+# Each mode maps output `o` to its coordinate in the input, given the lengths of both.
 _MODES: dict[str, Callable[[int, int, int], float]] = {
     "half_pixel": lambda inputs, outputs, o: (o + 0.5) * inputs / outputs - 0.5,
     "align_corners": lambda inputs, outputs, o: o * (inputs - 1) / maximum(1, outputs - 1),
@@ -40,10 +38,10 @@ class ResizeBilinear2D(Operator):
         target: str | None = None,
         **others: object,
     ) -> None:
-        with self._reading(target, mode=mode, layout=layout, **others) as given:
-            self._mode = given.require("mode", one_of(_MODES), "half_pixel")
-            self._layout = given.require("layout", one_of(("nhwc", "nchw")), "nhwc")
-            self._read_channels(given)
+        with self._reading(target, mode=mode, layout=layout, **others) as parameters:
+            self._mode = parameters.require("mode", one_of(_MODES), "half_pixel")
+            self._layout = parameters.require("layout", one_of(("nhwc", "nchw")), "nhwc")
+            self._read_channels(parameters)
 
     def _shape(self, image: Image) -> Shape:
         if self._layout == "nhwc":
@@ -58,18 +56,19 @@ class ResizeBilinear2D(Operator):
 
     def _steps(self, outline: Outline, threads: int) -> list[Step]:
         images = source, result = outline.source, outline.result
-        rows, columns = map(partial, [_MODES[self._mode]] * 2, source.size, result.size)
+        rows = partial(_MODES[self._mode], source.height, result.height)
+        columns = partial(_MODES[self._mode], source.width, result.width)
         if self._layout == "nchw":
-            batch = 1 if self._leaves_planes(source, result) else source.batch
+            batch = 1 if self._has_unused_planes(source, result) else source.batch
             images = _planes(source, batch), _planes(result, batch)
         return [bilinear(self._target, self._dtype, *images, rows, columns, threads)]
 
-    def _leaves_planes(self, *images: Image) -> bool:
+    def _has_unused_planes(self, *images: Image) -> bool:
         return self._layout == "nchw" and any(i.pixel_stride > i.channels for i in images)
 
     def _bound_steps(self, outline: Outline, operands: int, threads: int) -> Iterable[BoundStep]:
         images = outline.source, outline.result
-        if not self._leaves_planes(*images):
+        if not self._has_unused_planes(*images):
             return super()._bound_steps(outline, operands, threads)
         # Unused planes lie between the images of the batch, so each gets the step to itself.
         (step,) = self._steps(outline, threads)
@@ -81,4 +80,5 @@ class ResizeBilinear2D(Operator):
 
 
 def _planes(image: Image, batch: int) -> Image:
+    """Describe NCHW images as a batch of images with one channel each."""
     return Image(batch * image.channels, *image.size, 1, 1)

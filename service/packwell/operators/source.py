@@ -1,4 +1,4 @@
-"""Lazy tensors with a content hash, from which cache keys are made without reading the weights."""
+"""Defines a lazy tensor with a content hash, so that a cache key needs no reading of weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from packwell_kernels.datatypes import Array
 
 @dataclass(frozen=True)
 class Source:
-    """A tensor's shape, type and digest. `load` reads its values."""
+    """Holds a tensor's shape, type and digest. `load` reads its values."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

@@ -54,7 +54,7 @@ class Bench:
     def array(self, view):
         if view.buffer not in self.memory:
             blank = poisoned(view.buffer.nbytes // view.dtype.itemsize, view.dtype)
-            contents = view.buffer.data if view.known else blank.view(np.uint8)
+            contents = view.buffer.data if view.is_known else blank.view(np.uint8)
             self.memory[view.buffer] = guarded(contents, self.at_end)
         return view.array(self.memory[view.buffer])
 

@@ -5,7 +5,7 @@ import pytest
 
 from packwell.graph.lowering.ops.attention import attention
 from packwell.graph.lowering.ops.row_map import row_map
-from packwell.graph.lowering.views import View
+from packwell.graph.lowering.views import View, constant_view
 from tests.graph.lowering.test_primitives import Bench
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -24,7 +24,7 @@ def dense(bench, values, dtype="f4", order=None):
 
 
 def number(value):
-    return View.of_constant(np.float32(value))
+    return constant_view(np.float32(value))
 
 
 ROW_FUNCTIONS = {

@@ -1,4 +1,4 @@
-"""What a run does, as the recorder lists it: kernel steps, calls of Python, and loops."""
+"""Defines the actions that the recorder lists for a run: kernel steps, Python calls and loops."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -9,24 +9,25 @@ from packwell_kernels.runtime.program import Step
 
 
 class Access(NamedTuple):
-    """What is known of how an action uses its tensors. It writes only its `results`.
+    """Describes how an action uses its tensors, so that unneeded work can be dropped.
 
-    It touches only the elements that the tensors' views show.
+    The action writes only its `results`, and touches only the elements that the views show.
     """
 
     results: Sequence[View]
     aligned: Sequence[View] = ()
     """Inputs that have the first result's leading axes, and are read only where it is written."""
-    row_axes: Sequence[int] | None = None  # of that result, if rows are not up to its readers
-    with_list: Callable[[View], "NativeAction"] | None = None
+    row_axes: Sequence[int] | None = None
+    """The first result's axes that count its rows, or None if its readers may choose them."""
+    for_listed_rows: Callable[[View], "NativeAction"] | None = None
     """Makes the same action for only the rows in a list."""
-    chosen: Sequence[View] = ()
-    """Inputs of which only those elements count where `flags`, which broadcasts to them, is set."""
+    conditional: Sequence[View] = ()
+    """Inputs whose elements matter only where `flags`, which broadcasts to them, is set."""
     flags: View | None = None
 
 
 class NativeAction(NamedTuple):
-    """Kernel steps on these tensors. They are planned only once the run is within its budget."""
+    """Runs kernel steps on `tensors`. `steps` is called only once the run is within its budget."""
 
     label: str
     tensors: Sequence[View]
@@ -35,7 +36,7 @@ class NativeAction(NamedTuple):
 
 
 class PythonAction(NamedTuple):
-    """A function that runs between two native calls, and gets these tensors as arrays."""
+    """Calls a function between two native programs, and passes it `tensors` as arrays."""
 
     label: str
     tensors: Sequence[View]
@@ -43,7 +44,7 @@ class PythonAction(NamedTuple):
 
 
 class LoopAction(NamedTuple):
-    """Native actions that repeat. `advances` has the bytes that each one's tensors move a turn."""
+    """Repeats native actions. `advances` has the bytes by which each one's tensors move a turn."""
 
     label: str
     turns: int
@@ -59,23 +60,27 @@ Action = NativeAction | PythonAction | LoopAction
 
 
 def access_of(action: Action) -> Access | None:
+    """Return how an action uses its tensors, or None if it may read and write them all."""
     return action.access if isinstance(action, NativeAction) else None
 
 
 def written(action: Action) -> Sequence[View]:
-    """The tensors that it may write."""
-    return access.results if (access := access_of(action)) else action.tensors
+    """Return the tensors that an action may write."""
+    access = access_of(action)
+    return access.results if access else action.tensors
 
 
-def after_writers(actions: Sequence[Action], tensors: Iterable[View]) -> int:
-    """The earliest place among `actions` at which these tensors are complete."""
+def position_after_writers(actions: Sequence[Action], tensors: Iterable[View]) -> int:
+    """Return the earliest position among `actions` at which these tensors are complete."""
     buffers = {view.buffer for view in tensors if view.buffer.is_computed}
-    writes = (buffers.intersection(view.buffer for view in written(each)) for each in actions[::-1])
-    return len(actions) - next((n for n, found in enumerate(writes) if found), len(actions))
+    for position in reversed(range(len(actions))):
+        if any(view.buffer in buffers for view in written(actions[position])):
+            return position + 1
+    return 0
 
 
-def without_unread(actions: Sequence[Action], outputs: Iterable[View]) -> list[Action]:
-    """Drop the actions whose results nothing reads, such as a copy that its reader saw through."""
+def remove_dead_actions(actions: Sequence[Action], outputs: Iterable[View]) -> list[Action]:
+    """Drop the actions whose results nothing reads, such as a copy that its reader bypassed."""
     read: set[Buffer] = {view.buffer for view in outputs}
     kept = []
     for action in reversed(actions):
@@ -88,10 +93,15 @@ def without_unread(actions: Sequence[Action], outputs: Iterable[View]) -> list[A
 def conditional_inputs(
     formula: Formula, operands: Sequence[View | float]
 ) -> tuple[list[View], View | None]:
-    """If it is where(flags, ..., otherwise): the other tensors, which count only where flagged."""
+    """Return the other tensors and the flags of a formula that is where(flags, ..., otherwise).
+
+    Those tensors matter only where a flag is set. For any other formula, return ([], None).
+    """
     name, *arguments = formula[-1]
     if name != "where" or max(arguments[0], arguments[2]) >= len(operands):
         return [], None
     flags, otherwise = operands[arguments[0]], operands[arguments[2]]
-    others = [o for o in operands if isinstance(o, View) and o is not flags and o is not otherwise]
-    return (others, flags) if isinstance(flags, View) else ([], None)
+    if not isinstance(flags, View):
+        return [], None
+    tensors = (operand for operand in operands if isinstance(operand, View))
+    return [x for x in tensors if x is not flags and x is not otherwise], flags

@@ -1,4 +1,4 @@
-"""A model's layer, as all models of its architecture share it, and the weights that each has."""
+"""Prepares the kernels of a Layer node, which all models of one architecture share."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -23,11 +23,15 @@ from packwell_kernels.runtime.program import Parameter
 from packwell_kernels.targets import Target
 
 LOW_RANK_WEIGHTS = 0
-"""The place of an adapter's factors, for all its layers, in a model's `Weights`."""
+"""The position in a model's `Weights` of its adapter's factors, one array for all layers."""
 
 
 class Layer:
-    """It holds no weights. A run finds its packed filter at `number`, and `constants` after it."""
+    """Holds a layer's kernels and geometry, and none of its weights.
+
+    A run finds the packed filter at position `number` of the model's `Weights`, and the arrays of
+    `constants` after it. `whole` has the kernels with the whole epilogue.
+    """
 
     def __init__(
         self,
@@ -38,37 +42,44 @@ class Layer:
         low_rank: LayerLowRank | None = None,
     ) -> None:
         self.windows = Windows(**window) if window else None
-        self.number, self.low_rank = number, low_rank
-        self.whole = _kernels(checked.filter, target, _counts(checked.stages))
-        self.stages, names = self.whole.stages, [stage.name for stage in checked.stages]
+        self.number = number
+        self.low_rank = low_rank
+        self.whole = _kernels(checked.filter, target, _stage_arities(checked.stages))
+        self.stages = self.whole.stages
+        names = [stage.name for stage in checked.stages]
         self.residual_stage = names.index(RESIDUAL) if RESIDUAL in names else None
-        self.signature = checked.filter, _counts(self.stages), dict(window), number, low_rank
+        self.signature = checked.filter, _stage_arities(self.stages), dict(window), number, low_rank
 
     @property
     def before_residual(self) -> FilterKernels:
-        """The filter up to its residual, for a sum that broadcasts."""
-        first = _counts(self.stages[: self.residual_stage])
-        return _kernels(self.whole.filter, self.whole.target, first)
+        """The kernels whose epilogue stops at the residual, for a sum that broadcasts."""
+        leading = _stage_arities(self.stages[: self.residual_stage])
+        return _kernels(self.whole.filter, self.whole.target, leading)
 
     @property
     def kernels(self) -> list[Kernel]:
-        """Those that any input can need."""
+        """Every kernel that an input of any shape can need."""
         return [*self.whole.kernels, *self.before_residual.kernels]
 
     def constants(self, stages: Sequence[Stage]) -> list[np.ndarray]:
-        """One model's: for `whole`, for `before_residual`, and the rest as [constant, channel]."""
-        found = [self.whole.constants(stages)]
+        """Return the arrays of one model's epilogue constants.
+
+        The first is for `whole`. With a residual, the second is for `before_residual`, and the
+        third holds the constants of the remaining stages as [constant, channel].
+        """
+        arrays = [self.whole.constants(stages)]
         if (cut := self.residual_stage) is not None:
-            found.append(self.before_residual.constants(stages[:cut]))
-            found.append(constants_by_channel(stages[cut:], self.whole.filter.channels))
-        return found
+            arrays.append(self.before_residual.constants(stages[:cut]))
+            arrays.append(constants_by_channel(stages[cut:], self.whole.filter.channels))
+        return arrays
 
-    def parameter(self, place: int) -> Parameter:
-        """0 is the packed filter, and the rest are `constants`."""
-        return Parameter(self.number + place)
+    def parameter(self, position: int) -> Parameter:
+        """Refer to one of the layer's arrays: 0 is the packed filter, and `constants` follow."""
+        return Parameter(self.number + position)
 
 
-def _counts(stages: Sequence[Stage]) -> tuple[tuple[str, int], ...]:
+def _stage_arities(stages: Sequence[Stage]) -> tuple[tuple[str, int], ...]:
+    """Return each stage's name and its number of constants, which are all that shape a kernel."""
     return tuple((name, len(constants)) for name, constants in stages)
 
 
@@ -88,7 +99,7 @@ def layer_filter(
     quantization: Mapping[str, Any] | None = None,
     weights_zero_points: Sequence[int] = (0,),
 ) -> CheckedFilter:
-    """Read the attributes of a Layer node."""
+    """Return the checked filter that the attributes of a Layer node describe."""
     rows, columns = Windows(**(window or {"kernel_shape": [1]})).pair
     return checked_filter(
         kind,
@@ -113,10 +124,10 @@ def _quantization(
     exact_bias: Sequence[float] = (),
     **rest: Any,
 ) -> dict[str, Any]:
-    scales, zero_points = tuple(weights_scale.tolist()), tuple(weights_zero_point.tolist())
+    """Turn a Layer's `quantization` attribute into arguments for `checked_filter`."""
     quantization = Quantization(
-        weights_scales=scales,
-        weights_zero_points=zero_points,
+        weights_scales=tuple(weights_scale.tolist()),
+        weights_zero_points=tuple(weights_zero_point.tolist()),
         exact_bias=tuple(exact_bias) or None,
         **rest,
     )

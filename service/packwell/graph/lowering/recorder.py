@@ -1,4 +1,4 @@
-"""The builder that records a run's kernel steps, for the planner."""
+"""Defines `Recorder`, the builder that lists a run's kernel steps for the planner."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -14,10 +14,10 @@ from packwell.graph.lowering.actions import (
     NativeAction,
     PythonAction,
     conditional_inputs,
-    without_unread,
+    remove_dead_actions,
 )
 from packwell.graph.lowering.builder import Builder, IndexCheck
-from packwell.graph.lowering.views import Buffer, Shape, View
+from packwell.graph.lowering.views import Buffer, Shape, View, with_size
 from packwell.operators.budget import Meter
 from packwell_kernels import elementwise
 from packwell_kernels.elementwise import (
@@ -43,7 +43,7 @@ from packwell_kernels.targets import Target
 
 
 class _Upsampling(NamedTuple):
-    """A `result` that is `source` with each element repeated."""
+    """Notes that `result` is `source` with each element repeated along each axis."""
 
     source: View
     repeats: Shape
@@ -51,26 +51,33 @@ class _Upsampling(NamedTuple):
 
 
 class Recorder(Builder):
-    """Turns each primitive into actions, and charges for their work."""
+    """Turns each primitive into actions, and charges for their work. It computes nothing."""
 
     def __init__(self, meter: Meter, target: Target, pool: ThreadPool) -> None:
         super().__init__(meter)
-        self.target, self.pool, self.threads = target, pool, pool.threads
+        self.target = target
+        self.pool = pool
+        self.threads = pool.threads
         self.actions: list[Action] = []
-        self.label = ""  # of the node being lowered
+        self.label = ""
+        """The label of the node that is being lowered."""
+        self.destination: View | None = None
+        """Where that node's output should lie, so that a later Concat need not copy it."""
+        self.mask_surveys: dict[Hashable, tuple[View, ...]] = {}
+        """What was computed of each attention mask. The layers of a model often share one."""
+        self.status = View.dense([STATUS_WORDS], INT64)
+        """Where kernels report a bad index: the number of its check, the index and the size."""
+        self.index_checks: list[tuple[str, IndexCheck]] = []  # with their nodes' labels
         self._upsamplings: dict[Buffer, _Upsampling] = {}
-        self.destination: View | None = None  # where its output should lie, to need no copy later
-        self._copies: dict[Buffer, View] = {}
-        self.surveys: dict[Hashable, tuple[View, ...]] = {}  # of masks, which layers often share
-        self.status = View.dense([STATUS_WORDS], INT64)  # where kernels report a bad index
-        self.checks: list[tuple[str, IndexCheck]] = []  # with their nodes' labels
+        self._reshape_sources: dict[Buffer, View] = {}  # of the copies that `reshaped` made
 
-    def native(
+    def add_steps(
         self,
         tensors: Sequence[View],
         steps: Callable[[], Iterable[Step]],
         access: Access | None = None,
     ) -> None:
+        """Record kernel steps on these tensors, for the node that is being lowered."""
         self.actions.append(NativeAction(self.label, tensors, steps, access))
 
     def call(self, tensors: Sequence[View], function: Callable[..., None]) -> None:
@@ -78,37 +85,39 @@ class Recorder(Builder):
 
     def finish(self, outputs: Sequence[View] = ()) -> list[Action]:
         """Return the actions that are needed, and forget them: a cycle would delay an unload."""
-        actions, self.actions = without_unread(self.actions, outputs), []
+        actions, self.actions = remove_dead_actions(self.actions, outputs), []
         return actions
 
-    def result(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
-        if self.destination and (self.destination.shape, self.destination.dtype) == (
-            tuple(shape),
-            dtype,
-        ):
-            return self.destination
+    def new_output(self, shape: Sequence[int], dtype: np.dtype, order: Shape | None = None) -> View:
+        destination = self.destination
+        if destination and destination.shape == tuple(shape) and destination.dtype == dtype:
+            return destination
         return self.new(shape, dtype, order)
 
     def map(self, formula: Formula, operands: Sequence[View | float], result: View) -> None:
         self.meter.charge(0, result.size * len(formula))
-        given = list(map(as_number, operands))
-        given, result = self._broadcast_upsampled(given, result)
-        tensors = [operand for operand in given if isinstance(operand, View)]
-        self.native(
+        inputs, result = self._broadcast_upsampled(list(map(as_number, operands)), result)
+        tensors = [operand for operand in inputs if isinstance(operand, View)]
+        conditional, flags = conditional_inputs(formula, inputs)
+        self.add_steps(
             [*tensors, result],
-            lambda: [elementwise.map_step(self.target, formula, given, result, self.threads)],
-            Access([result], tensors, None, None, *conditional_inputs(formula, given)),
+            lambda: [elementwise.map_step(self.target, formula, inputs, result, self.threads)],
+            Access([result], aligned=tensors, conditional=conditional, flags=flags),
         )
 
     def _broadcast_upsampled(
         self, operands: list[View | float], result: View
     ) -> tuple[list[View | float], View]:
         """Read an upsampled operand from its source instead, as a broadcast over split axes."""
-        found = [self._upsampling_of(o) if isinstance(o, View) else None for o in operands]
-        repeats = next((each.repeats for each in found if each), ())
+        upsamplings = [self._upsampling_of(x) if isinstance(x, View) else None for x in operands]
+        repeats = next((upsampling.repeats for upsampling in upsamplings if upsampling), ())
         if not repeats or repeats[result.order[-1]] > 1:
             return operands, result
-        shape = [n for size, k in zip(result.shape, repeats, strict=True) for n in (size // k, k)]
+        shape = [
+            n
+            for size, times in zip(result.shape, repeats, strict=True)
+            for n in (size // times, times)
+        ]
 
         def split(operand: View, upsampled: _Upsampling | None = None) -> View:
             if upsampled and upsampled.repeats == repeats:
@@ -119,17 +128,19 @@ class Recorder(Builder):
             assert spaced  # splitting an axis never needs a copy
             return spaced.broadcast(tuple(shape))
 
-        pairs = zip(operands, found, strict=True)
-        return [split(o, each) if isinstance(o, View) else o for o, each in pairs], split(result)
+        pairs = zip(operands, upsamplings, strict=True)
+        return [
+            split(x, upsampling) if isinstance(x, View) else x for x, upsampling in pairs
+        ], split(result)
 
     def _upsampling_of(self, view: View) -> _Upsampling | None:
-        found = self._upsamplings.get(view.buffer)
-        return found if found and found.result == view else None
+        upsampling = self._upsamplings.get(view.buffer)
+        return upsampling if upsampling and upsampling.result == view else None
 
     def copy(self, source: View, result: View) -> None:
         if source != result:
             self.meter.charge(0, result.size)
-            self.native(
+            self.add_steps(
                 [source, result],
                 lambda: [elementwise.copy_step(self.target, source, result, self.threads)],
                 Access([result], [source]),
@@ -138,26 +149,32 @@ class Recorder(Builder):
     def reshaped(self, source: View, shape: Sequence[int]) -> View:
         result = super().reshaped(source, shape)
         if result.buffer is not source.buffer:
-            self._copies[result.buffer] = source
+            self._reshape_sources[result.buffer] = source
         return result
 
-    def before_reshaping(self, x: View) -> View:
-        """If `x` only transposes the copy that a Reshape made, give the same of the original."""
-        if x.buffer not in self._copies or x.rank != (source := self._copies[x.buffer]).rank:
+    def undo_reshape_copy(self, x: View) -> View:
+        """Return `x` as a view of the tensor that a Reshape copied, if the copy changed no shape.
+
+        That holds if `x` only transposes the whole copy. Otherwise return `x` itself.
+        """
+        source = self._reshape_sources.get(x.buffer)
+        if source is None or x.rank != source.rank:
             return x
-        ordered = x.transposed(order := x.order)
-        facts = (x.offset == 0, *(a == b for a, b in zip(ordered.shape, source.shape, strict=True)))
-        if not (holds(functools.reduce(both, facts)) and ordered.is_dense()):
+        order = x.order
+        ordered = x.transposed(order)
+        same_sizes = (a == b for a, b in zip(ordered.shape, source.shape, strict=True))
+        if not (holds(functools.reduce(both, (x.offset == 0, *same_sizes))) and ordered.is_dense()):
             return x
         return source.transposed([order.index(axis) for axis in range(x.rank)])
 
     def gather(
         self, source: View, positions: Mapping[int, Positions], result: View, fill: float
     ) -> None:
+        # Axes that shrink go first, which keeps an intermediate tensor small.
         axes = sorted(positions, key=lambda n: hint(result.shape[n]) > hint(source.shape[n]))
         if len(axes) > MAX_TABLES:
             first, *rest = axes
-            shape = (*source.shape[:first], result.shape[first], *source.shape[first + 1 :])
+            shape = with_size(source.shape, first, result.shape[first])
             between = self.new(shape, source.dtype, source.order)
             self.gather(source, {first: positions[first]}, between, fill)
             self.gather(between, {axis: positions[axis] for axis in rest}, result, fill)
@@ -166,30 +183,31 @@ class Recorder(Builder):
         else:
             self.meter.charge(0, result.size)
             arguments = (self.target, source, positions, result, fill, self.threads)
-            self.native(
+            self.add_steps(
                 [source, result], lambda: [elementwise.gather_step(*arguments)], Access([result])
             )
 
-    def take(self, source: View, indices: View, result: View, along: IndexCheck) -> None:
-        self._index(source, indices, result, along, puts=False)
+    def take(self, source: View, indices: View, result: View, check: IndexCheck) -> None:
+        self._index(source, indices, result, check, puts=False)
 
     def put(
-        self, result: View, indices: View, values: View, along: IndexCheck, reduction: str = "none"
+        self, result: View, indices: View, values: View, check: IndexCheck, reduction: str = "none"
     ) -> None:
         assert reduction == "none"
-        self._index(result, indices, values, along, puts=True)
+        self._index(result, indices, values, check, puts=True)
 
-    def indexed_axis(self, label: str, x: View, along: IndexCheck) -> IndexedAxis:
-        """Describe an axis to a kernel that checks indices, and note how to word its report."""
-        self.checks.append((label, along))
-        size, stride = x.shape[along.axis], x.strides[along.axis]
-        return IndexedAxis(size, stride, -size * along.from_end, len(self.checks))
+    def indexed_axis(self, label: str, x: View, check: IndexCheck) -> IndexedAxis:
+        """Describe an axis to a kernel that checks indices, and keep the wording of its error."""
+        self.index_checks.append((label, check))
+        size, stride = x.shape[check.axis], x.strides[check.axis]
+        return IndexedAxis(size, stride, check.lowest(size), len(self.index_checks))
 
-    def _index(self, x: View, indices: View, values: View, along: IndexCheck, puts: bool) -> None:
+    def _index(self, x: View, indices: View, values: View, check: IndexCheck, puts: bool) -> None:
+        """Record a step that takes `values` from `x` at `indices`, or that puts them there."""
         self.meter.charge(0, 4 * values.size)
-        axis = self.indexed_axis(self.label, x, along)
-        tensors = [x.sliced(along.axis, 0, 1).broadcast(values.shape), indices, values]
-        self.native(
+        axis = self.indexed_axis(self.label, x, check)
+        tensors = [x.sliced(check.axis, 0, 1).broadcast(values.shape), indices, values]
+        self.add_steps(
             [*tensors, self.status],
             lambda: [elementwise.indexing_step(self.target, tensors, axis, puts, self.threads)],
         )
@@ -197,7 +215,7 @@ class Recorder(Builder):
     def matmul(self, left: View, right: View, result: View) -> None:
         self.meter.charge(0, result.size * maximum(left.shape[-1], 1))
         tensors = [left, right, result]
-        self.native(
+        self.add_steps(
             tensors,
             lambda: [elementwise.matmul_step(self.target, left, right, result, self.threads)],
         )
@@ -213,28 +231,32 @@ class Recorder(Builder):
         # The reduced axes become one, the last.
         kept = [axis for axis in range(source.rank) if axis not in axes]
         moved = [*kept, *(axis for axis in source.order if axis in axes)]
-        shape, last = tuple(source.shape[axis] for axis in kept), len(kept)
+        shape = tuple(source.shape[axis] for axis in kept)
+        last = len(kept)
         length = prod(source.shape[n] for n in axes)
         source = self.reshaped(source.transposed(moved), (*shape, length))
         result = self.reshaped(result.transposed(moved), (*shape, 1))
         total = result if result.dtype == FLOAT32 else self.new(result.shape, FLOAT32, result.order)
 
-        def add_step(when: int, given: View, made: View, chunk: int, *more: int) -> None:
-            arguments = self.target, function, given, last, made, chunk, self.threads
-            if not is_static(when) or when:
-                self.native([given, made], lambda: [reduce_step(*arguments, *more).only_if(when)])
+        def add_pass(condition: int, x: View, y: View, chunk: int, *more: int) -> None:
+            if is_static(condition) and not condition:
+                return
+            arguments = self.target, function, x, last, y, chunk, self.threads
+            self.add_steps([x, y], lambda: [reduce_step(*arguments, *more).only_if(condition)])
 
-        # Other types pass through f32 at any length, so that no length needs a kernel of its own.
+        # A long axis takes two passes: over each chunk, and then over the chunks' results. So do
+        # types other than f32 at any length, so that no length needs a kernel of its own.
         chunk = elementwise.chunk_length(source, last)
-        twice = either(source.dtype != FLOAT32, length > chunk)
-        add_step(1 - twice, source, total, chunk, divisor)
+        two_passes = either(source.dtype != FLOAT32, length > chunk)
+        add_pass(1 - two_passes, source, total, chunk, divisor)
+        chunks = divide_up(length, chunk)
         # A sum keeps what rounding lost from each chunk, in a second half.
-        chunks, is_sum = divide_up(length, chunk), function == "add"
-        partial = self.new((*shape, chunks * (1 + is_sum)), FLOAT32, source.order)
-        partial.buffer.nbytes = select(twice, partial.buffer.nbytes, 0)
-        remainders = is_sum * chunks * partial.strides[-1]
-        add_step(twice, source, partial.sliced(last, 0, chunks), chunk, 1, remainders)
-        add_step(twice, partial, total, partial.shape[-1], divisor)
+        is_sum = function == "add"
+        partials = self.new((*shape, 2 * chunks if is_sum else chunks), FLOAT32, source.order)
+        partials.buffer.nbytes = select(two_passes, partials.buffer.nbytes, 0)
+        remainders_offset = chunks * partials.strides[-1] if is_sum else 0
+        add_pass(two_passes, source, partials.sliced(last, 0, chunks), chunk, 1, remainders_offset)
+        add_pass(two_passes, partials, total, partials.shape[-1], divisor)
         if total is not result:
             self.map([["cast", 0]], [total], result)
 

@@ -1,1 +1,1 @@
-"""What the IR's operations and their attributes mean, for importers, passes and lowering."""
+"""Defines what the IR's operations and attributes mean, for importers, passes and lowering."""

@@ -1,4 +1,4 @@
-"""The functions of formulas, in NumPy: for constant folding, and for types that no kernel takes."""
+"""Defines the functions of formulas in NumPy, for constant folding and for the rare path."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,8 +19,11 @@ def exact_type(formula: Formula, operands: Sequence[np.dtype], result: np.dtype)
 
 
 def divide(x: np.ndarray, y: Any) -> Any:
-    """Integers round towards zero."""
-    return x / y if x.dtype.kind == "f" else x // y + ((x % y != 0) & ((x < 0) != (y < 0)))
+    """Return x / y. A quotient of integers is rounded towards zero."""
+    if x.dtype.kind == "f":
+        return x / y
+    was_rounded_away = (x % y != 0) & ((x < 0) != (y < 0))
+    return x // y + was_rounded_away
 
 
 def _power(x: np.ndarray, y: np.ndarray) -> Any:
@@ -30,7 +33,7 @@ def _power(x: np.ndarray, y: np.ndarray) -> Any:
 
 
 def _clamp(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
-    """As in the kernels, a NaN passes through, and a bound that is NaN is no bound."""
+    """Clamp as the kernels do: a NaN passes through, and a bound that is NaN is no bound."""
     raised = np.where(low > x, low, x)
     return np.where(high < raised, high, raised)
 
@@ -86,7 +89,7 @@ EXACT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shift_left": _shift_left,
     "shift_right": _shift_right,
 }
-"""The functions that fold: those whose results have the same bits on every CPU."""
+"""These functions give the same bits on every CPU, so constant folding may use them."""
 
 _NUMPY_NAMES = """exp expm1 log log1p sin cos tan sinh cosh tanh
     acos asin atan acosh asinh atanh"""

@@ -8,14 +8,19 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 def parse_equation(equation: str, count: int) -> tuple[list[str], str]:
-    """The terms of an Einsum's `count` inputs, and of its output."""
-    given, arrow, output = equation.replace(" ", "").partition("->")
-    terms = given.split(",")
+    """Return the terms of an Einsum's `count` inputs, and the term of its output.
+
+    Without an arrow, the output has any ellipsis and then the letters that occur once, sorted.
+    """
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
     if not arrow:
-        once = sorted(each for each in set(given) if each.isalpha() and given.count(each) == 1)
-        output = "..." * ("..." in given) + "".join(once)
+        output = "".join(sorted(c for c in set(inputs) if c.isalpha() and inputs.count(c) == 1))
+        if "..." in inputs:
+            output = "..." + output
     letters = output.replace("...", "")
-    is_valid = all(map(_TERM.fullmatch, [*terms, output])) and set(letters) <= set(given)
-    if not is_valid or len(terms) != count or len(set(letters)) < len(letters):
+    is_well_formed = len(terms) == count and all(map(_TERM.fullmatch, [*terms, output]))
+    has_valid_output = set(letters) <= set(inputs) and len(set(letters)) == len(letters)
+    if not (is_well_formed and has_valid_output):
         raise InvalidParameter(f"{equation!r} is no equation for {count} inputs")
     return terms, output

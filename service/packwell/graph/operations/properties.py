@@ -25,7 +25,7 @@ _INTEGER_FUNCTIONS |= {"clamp", "prelu", "equal", "less", "where"}
 
 @dataclass(frozen=True)
 class Operation:
-    """The properties of an operation. A function in place of one takes the node's attributes."""
+    """Holds an operation's properties. A function in place of one takes the node's attributes."""
 
     planned: Collection[int] | Callable[[Mapping[str, Any]], Collection[int]] = ()
     """The positions of the inputs whose values a plan reads."""

@@ -1,4 +1,4 @@
-"""The attributes that convolutions and pools share, and the output sizes that they give."""
+"""Checks the window attributes of convolutions and pools, and computes their output sizes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 @dataclass(frozen=True)
 class Windows:
-    """The attributes that convolutions and pools share. Empty ones have their defaults."""
+    """Holds the attributes that convolutions and pools share, as ONNX defines them.
+
+    An empty sequence stands for the attribute's default.
+    """
 
     kernel_shape: Sequence[int]
     strides: Sequence[int] = ()
@@ -31,9 +34,10 @@ class Windows:
         rank = len(self.kernel_shape)
         if not 1 <= rank <= 3:
             raise UnsupportedParameter(f"the window is {rank}-D, and must have 1 to 3 axes")
-        rules = {"kernel_shape": 1, "strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
-        for name, least in rules.items():
-            numbers, count = getattr(self, name), rank * (2 if name == "pads" else 1)
+        minima = {"kernel_shape": 1, "strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+        for name, least in minima.items():
+            numbers = getattr(self, name)
+            count = 2 * rank if name == "pads" else rank
             if numbers and (len(numbers) != count or min(numbers) < least):
                 raise InvalidParameter(f"{name} {numbers} must be {count} numbers, {least} or more")
             if max(numbers, default=0) >= SIDE_LIMIT:
@@ -45,9 +49,10 @@ class Windows:
 
     @property
     def axes(self) -> list[Window]:
+        """The window along each spatial axis."""
         ones = [1] * len(self.kernel_shape)
         fields = zip(self.kernel_shape, self.strides or ones, self.dilations or ones, strict=True)
-        return [Window(*each) for each in fields]
+        return [Window(size, stride, dilation) for size, stride, dilation in fields]
 
     @property
     def pair(self) -> tuple[Window, Window]:
@@ -56,7 +61,7 @@ class Windows:
         return rows, columns
 
     def output_axes(self, shape: Sequence[int], transposed: bool = False) -> list[OutputAxis]:
-        """The output's spatial axes for an input of this shape, batch and channels included."""
+        """Return the output's spatial axes. `shape` is the input's, with batch and channels."""
         if len(shape) != len(self.kernel_shape) + 2 or 0 in shape[1:]:
             rule = f"{len(self.kernel_shape) + 2} axes, of which only the first may be empty"
             raise InvalidParameter(f"the input has shape {list(shape)}, and must have {rule}")
@@ -78,40 +83,48 @@ class Windows:
         return OutputAxis.padded(size, window, self._pads(axis), bool(self.ceil_mode))
 
     def _transposed_axis(self, axis: int, size: int) -> OutputAxis:
+        """Return one output axis of a transposed convolution, whose padding crops the output."""
         window = self.axes[axis]
         extra = self.output_padding[axis] if self.output_padding else 0
-        whole = window.stride * (size - 1) + extra + window.extent
+        uncropped = window.stride * (size - 1) + extra + window.extent
         if self.output_shape:
             count = self.output_shape[axis - len(self.kernel_shape)]
         elif self.auto_pad.startswith("SAME"):
             count = size * window.stride
         else:
             before, after = self._pads(axis)
-            return OutputAxis(whole - before - after, before, after)
-        return OutputAxis.split(count, whole - count, self.auto_pad == "SAME_UPPER")
+            return OutputAxis(uncropped - before - after, before, after)
+        return OutputAxis.split(count, uncropped - count, self.auto_pad == "SAME_UPPER")
 
     def _pads(self, axis: int) -> Sequence[int]:
+        """Return the padding before and after one axis."""
         return self.pads[axis :: len(self.kernel_shape)] or (0, 0)
 
 
 def window_of(shape: Sequence[int], attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields of `Windows`, from a node's attributes and the shape of its weights."""
+    """Return the checked fields of `Windows`, from the weights' shape and a node's attributes."""
     window = {"kernel_shape": list(shape[2:]), **attributes}
     window.pop("group", None)
     if window["kernel_shape"] != list(shape[2:]):
-        given = window["kernel_shape"]
-        raise InvalidParameter(f"kernel_shape {given} contradicts the weights' shape {list(shape)}")
-    Windows(**window)
+        declared = window["kernel_shape"]
+        raise InvalidParameter(
+            f"kernel_shape {declared} contradicts the weights' shape {list(shape)}"
+        )
+    Windows(**window)  # It raises if they are invalid.
     return window
 
 
 def check_groups(shape: Sequence[int], groups: int) -> None:
+    """Raise unless weights of this shape are not empty and divide into `groups`."""
     if groups < 1 or 0 in shape or shape[0] % groups:
         raise InvalidParameter(f"weights of shape {list(shape)} do not divide into {groups} groups")
 
 
 def grouped(weights: np.ndarray, groups: int, transposed: bool) -> np.ndarray:
-    """View ONNX's weights as [group, output, height, width, input]. A depth joins the inputs."""
+    """Return a Conv's or ConvTranspose's weights as [group, output, height, width, input].
+
+    The depth axis of a 3-D kernel is merged into the inputs.
+    """
     check_groups(weights.shape, groups)
     *_, depth, height, width = 1, 1, *weights.shape[2:]
     split = weights.reshape(groups, -1, weights.shape[1], depth, height, width)

@@ -1,4 +1,4 @@
-"""The second stage of loading a model: rewrites of the IR that hold for every shape and CPU."""
+"""Simplifies an imported graph, with rewrites that hold for every input shape and every CPU."""
 
 from packwell.graph.ir import Graph
 from packwell.graph.load_meter import LoadMeter
@@ -19,8 +19,11 @@ from packwell.graph.passes.row_fusion import fuse_lookups, make_row_maps
 
 
 def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True, is_body: bool = False) -> None:
-    """Run the passes in order. Without `fuse`, only fold constants and make layers."""
-    quantized = fold_constants(graph, meter, is_body)
+    """Run the passes in order, in place. Without `fuse`, only fold constants and make layers.
+
+    `is_body` says that the graph is a branch or a loop's body, which a run may never reach.
+    """
+    dequantizers = fold_constants(graph, meter, is_body)
     infer_ranks(graph)
     for node in graph.nodes:
         inline_captured_constants(node)
@@ -30,7 +33,7 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True, is_body: bool = 
         fold_normalization(graph, meter)
         fuse_activations(graph)
         skip_requantization(graph)
-    fuse_layers(graph, quantized, meter, fuse)
+    fuse_layers(graph, dequantizers, meter, fuse)
     if fuse:
         merge_common_subexpressions(graph)
         decompose_quantization(graph)

@@ -1,4 +1,4 @@
-"""The pass that finds hard-swish, SiLU and GELU where an exporter decomposed them.
+"""Finds hard-swish, SiLU and GELU where an exporter has decomposed them.
 
 Each is a product of x, a gate and some numbers, in any order and grouping. So the product is
 flattened first, and only the gates need patterns.
@@ -12,29 +12,35 @@ import numpy as np
 
 from packwell.graph.ir import Graph, Node, Value, pointwise
 
-_DEEPEST = 4  # nested multiplications
-_CUBE = [["mul", 0, 0], ["mul", 1, 0]]
+_MAX_DEPTH = 4  # of nested multiplications
+_CUBE_FORMULA = [["mul", 0, 0], ["mul", 1, 0]]
 
 
 def fuse_activations(graph: Graph) -> None:
+    """Replace each decomposed activation by a Map of that one function."""
     matcher = _Matcher(graph.producers())
     for position, node in enumerate(graph.nodes):
-        if node.function in ("mul", "div") and (found := matcher.activation(node.output)):
-            name, x = found
+        if node.function in ("mul", "div") and (match := matcher.activation(node.output)):
+            name, x = match
             graph.nodes[position] = pointwise(name, [x], node.output, node.label)
     graph.prune()
 
 
 class _Matcher:
+    """Matches patterns backwards from a value, through the nodes that produce it."""
+
     def __init__(self, producers: dict[Value, Node]) -> None:
         self._producers = producers
 
     def activation(self, y: Value) -> tuple[str, Value] | None:
+        """Return the name and the input of the activation that `y` is, or None."""
         if y.dtype.kind != "f":
             return None
-        for depth in range(1, _DEEPEST):
+        for depth in range(1, _MAX_DEPTH):
             coefficient, factors = self._product(y, depth)
-            for x, gate in permutations(factors) if len(factors) == 2 else ():
+            if len(factors) != 2:
+                continue
+            for x, gate in permutations(factors):
                 for name, wanted in self._gates(x, gate):
                     if _near(coefficient, wanted, x) and x.rank == y.rank:
                         return name, x
@@ -57,8 +63,11 @@ class _Matcher:
                     yield "gelu_tanh", 0.5
 
     def _is_cubic(self, term: Value, x: Value) -> bool:
-        products = (self._product(term, depth) for depth in range(1, _DEEPEST))
-        return any(_near(number, 0.044715, x) and found == [x] * 3 for number, found in products)
+        """Return whether `term` is 0.044715 * x^3, as in GELU's tanh form."""
+        products = (self._product(term, depth) for depth in range(1, _MAX_DEPTH))
+        return any(
+            _near(number, 0.044715, x) and factors == [x] * 3 for number, factors in products
+        )
 
     def _scaled(self, value: Value | None, wanted: float) -> list[Value]:
         """Return [v] if `value` is v times `wanted`, or else []."""
@@ -68,13 +77,15 @@ class _Matcher:
         return factors if len(factors) == 1 and _near(coefficient, wanted, value) else []
 
     def _operands(self, value: Value | None, function: str) -> list[Value | None]:
+        """Return the inputs of `function` if it produces `value`, or else [None, None]."""
         node = self._producers.get(value) if value else None
         return node.inputs if node and node.function == function else [None, None]
 
     def _input_of(self, value: Value | None, function: str, *numbers: float) -> Value | None:
-        """Return v if `value` is function(v, *numbers)."""
+        """Return v if `value` is function(v, *numbers), or else None."""
         operands = self._operands(value, function)
-        for x, *rest in (operands, operands[::-1]) if function == "add" else (operands,):
+        orders = [operands, operands[::-1]] if function == "add" else [operands]
+        for x, *rest in orders:
             if x and all(_near(_number(v, x), n, x) for v, n in zip(rest, numbers, strict=True)):
                 return x
         return None
@@ -82,7 +93,7 @@ class _Matcher:
     def _product(self, value: Value, depth: int) -> tuple[float, list[Value]]:
         """Flatten `depth` levels of multiplication into a coefficient and the other factors."""
         node = self._producers.get(value)
-        if node and node.attributes.get("formula") == _CUBE:
+        if node and node.attributes.get("formula") == _CUBE_FORMULA:
             return 1, node.operands * 3
         if not node or not depth or node.function not in ("mul", "div"):
             return 1, [value]
@@ -94,13 +105,15 @@ class _Matcher:
         coefficient, factors = 1.0, []
         for operand, other in ((left, right), (right, left)):
             number = _number(operand, other)
-            part = self._product(operand, depth - 1) if number is None else (number, [])
-            coefficient, factors = coefficient * part[0], factors + part[1]
+            if number is None:
+                number, inner_factors = self._product(operand, depth - 1)
+                factors += inner_factors
+            coefficient *= number
         return coefficient, factors
 
 
 def _number(value: Value | None, beside: Value) -> float | None:
-    """The value of a constant that leaves the shape of `beside` as it is."""
+    """Return a constant's one number, or None if it is extreme or would broadcast `beside`."""
     if value is None or not value.is_one_number or len(value.shape) > (beside.rank or 0):
         return None
     number = float(np.asarray(value.data).item())

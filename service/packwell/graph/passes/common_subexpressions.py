@@ -1,4 +1,4 @@
-"""The pass that computes once what a graph spells out several times, such as a mask."""
+"""Computes once what a graph spells out several times, such as an attention mask."""
 
 from collections.abc import Hashable
 
@@ -11,19 +11,25 @@ _NEVER_MERGED = ("Layer", "Multinomial", "Random")  # Each layer is a look-up of
 
 
 def merge_common_subexpressions(graph: Graph) -> None:
-    firsts: dict[Hashable, Node] = {}
-    same: dict[Value | None, Value] = {}
+    """Replace each node by the first one that has its operation, attributes and inputs."""
+    first_nodes: dict[Hashable, Node] = {}
+    replacements: dict[Value | None, Value] = {}
     for node in graph.nodes:
-        node.inputs = [same.get(value, value) for value in node.inputs]
+        node.inputs = [replacements.get(value, value) for value in node.inputs]
         if node.op not in _NEVER_MERGED and not node.bodies:
             key = node.op, repr(node.attributes), len(node.outputs), *map(_identity, node.inputs)
-            same.update(zip(node.outputs, firsts.setdefault(key, node).outputs, strict=True))
+            first = first_nodes.setdefault(key, node)
+            replacements.update(zip(node.outputs, first.outputs, strict=True))
     for port in graph.outputs:
-        port.value = same.get(port.value, port.value)
+        port.value = replacements.get(port.value, port.value)
     graph.prune()
 
 
 def _identity(value: Value | None) -> Hashable:
+    """Return what identifies an input: a small constant's contents, or else the value itself.
+
+    A learnt constant is not read, since two that are equal here may differ in another model.
+    """
     if not value or not value.is_constant or value.is_learnt or value.nbytes > _LARGEST_COMPARED:
         return value
     return value.dtype, value.shape, np.asarray(value.data).tobytes()

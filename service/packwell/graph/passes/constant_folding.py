@@ -1,4 +1,4 @@
-"""The pass that computes what does not depend on the inputs, with the same bits on every CPU."""
+"""Computes what does not depend on the inputs, with the same bits on every CPU."""
 
 from contextlib import suppress
 
@@ -26,7 +26,7 @@ def fold_constants(graph: Graph, meter: LoadMeter, is_body: bool) -> dict[Value,
         for value, array in zip(node.outputs, evaluator.evaluate(node), strict=True):
             value.data, value.rank = array, array.ndim
 
-    origins, remaining = {}, []
+    dequantizers, remaining = {}, []
     for node in graph.nodes:
         if is_foldable(node) and all(value.is_constant for value in node.operands):
             if is_body:
@@ -38,14 +38,15 @@ def fold_constants(graph: Graph, meter: LoadMeter, is_body: bool) -> dict[Value,
         if not node.output.is_constant:
             remaining.append(node)
         elif node.op == "Dequantize":
-            origins[node.output] = node
+            dequantizers[node.output] = node
     graph.nodes = remaining
-    return origins
+    return dequantizers
 
 
 def inline_captured_constants(node: Node) -> None:
-    """Tell a node's bodies what is now known of the outer values that they read."""
-    if not (count := node.bodies and node.attributes["captured"]):
+    """Give a node's bodies the ranks of the outer values that they read, and the constants."""
+    count = node.attributes["captured"] if node.bodies else 0
+    if not count:
         return
     outer = node.operands[-count:]
     for body in node.bodies.values():
@@ -64,12 +65,8 @@ def fold_normalization(graph: Graph, meter: LoadMeter) -> None:
         x, *parameters = node.operands
         meter.charge_numpy(8 * sum(v.data.size for v in parameters if v.data is not None))
         arrays = [value.data.astype(np.float64) for value in parameters if value.data is not None]
-        if (
-            len(arrays) < 4
-            or not x.rank
-            or x.rank < 2
-            or {a.shape for a in arrays} != {(arrays[0].size,)}
-        ):
+        are_vectors = len(arrays) == 4 and all(a.shape == (arrays[0].size,) for a in arrays)
+        if not are_vectors or x.rank is None or x.rank < 2:
             continue
         gain, bias, mean, variance = (a.reshape(-1, *[1] * (x.rank - 2)) for a in arrays)
         with np.errstate(all="ignore"):

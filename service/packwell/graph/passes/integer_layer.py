@@ -1,4 +1,4 @@
-"""A layer of MatMulInteger or ConvInteger, as dynamic quantization writes them."""
+"""Makes a layer of MatMulInteger or ConvInteger, as dynamic quantization writes them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,40 +8,40 @@ import numpy as np
 from packwell.graph.ir import FLOAT32, Node, Value
 from packwell.graph.operations.windows import window_of
 from packwell.graph.passes.fused_layer import FusedLayer
+from packwell.graph.passes.quantization import sign_flip
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, Stage, zero_point_correction
 
 
 @dataclass
 class IntegerLayer(FusedLayer):
-    """Its input's zero point and scale may come with the run, so the epilogue applies them."""
+    """Holds a layer with 8-bit weights and int32 sums, and what is fused into it.
+
+    The run may compute its input's zero point and scale, so the epilogue applies them.
+    """
 
     weights_zero_points: tuple[int, ...] = ()
     input_scale: Value | None = None
 
     @classmethod
-    def of(cls, node: Node, origins: dict[Value, Node]) -> "IntegerLayer | None":
-        if (
-            node.op not in ("ConvInteger", "MatMulInteger")
-            or (integers := node.constant(1)) is None
-        ):
+    def of(cls, node: Node, dequantizers: dict[Value, Node]) -> "IntegerLayer | None":
+        """Start a layer from a node, or return None unless the integer kernels can take it."""
+        if node.op not in ("ConvInteger", "MatMulInteger"):
             return None
-        x, zero_point = (
-            node.operands[0],
-            node.constant(3) if node.input(3) else np.zeros(1, integers.dtype),
-        )
+        integers = node.constant(1)
+        if integers is None:
+            return None
+        x = node.operands[0]
+        zero_point = node.constant(3) if node.input(3) else np.zeros(1, integers.dtype)
         is_matrix = node.op == "MatMulInteger"
         if zero_point is None or (is_matrix and integers.ndim != 2) or not integers.size:
             return None
-        if (given := node.input(2)) and not _is_one_value(given):
+        if (input_zero_point := node.input(2)) and not _is_one_value(input_zero_point):
             return None
         window = {} if is_matrix else window_of(integers.shape, node.attributes)
-        # The kernels take weights of the input's type, and the other 8-bit type is 128 away.
-        flip = np.uint8(0 if integers.dtype == x.dtype else 0x80)
-        flipped, zero_points = (
-            (each.view(np.uint8) ^ flip).view(x.dtype)
-            for each in (integers, zero_point.reshape(-1))
-        )
-        layer = cls(node, origins, x, Value.of(flipped), window)
+        flip = sign_flip(integers.dtype, x.dtype)
+        flipped = (integers.view(np.uint8) ^ flip).view(x.dtype)
+        zero_points = (zero_point.reshape(-1).view(np.uint8) ^ flip).view(x.dtype)
+        layer = cls(node, dequantizers, x, Value.of(flipped), window)
         weights = layer.read_weights()
         if zero_points.size not in (1, layer.channels) or zero_point.ndim > 1:
             return None
@@ -51,26 +51,32 @@ class IntegerLayer(FusedLayer):
         return layer
 
     def absorb_scale(self, factor: Value, producers: Mapping[Value, Node]) -> bool:
-        """Fuse the product of the sums, as f32, by `factor`: a constant, or one times a scalar."""
-        maker = producers.get(factor)
-        parts = maker.operands if maker and maker.function == "mul" else [factor]
-        one = Value.of(1, FLOAT32)
-        given, constant = sorted([*parts, one][:2], key=lambda value: value.is_constant)
-        if given.is_constant:
-            given, constant = constant, given
-        by_channel = self.by_channel(constant)
-        if by_channel is None or not _is_one_value(given) or (given.rank or 0) > self.rank:
+        """Fuse the multiplication of the sums by `factor`, and return whether that was possible.
+
+        The factor must be a constant for each channel, a scalar, or the product of the two.
+        """
+        producer = producers.get(factor)
+        if producer and producer.function == "mul":
+            first, second = producer.operands
+        else:
+            first, second = factor, Value.of(1, FLOAT32)
+        constant, scalar = (first, second) if first.is_constant else (second, first)
+        if not self.varies_by_channel(constant):
             return False
-        self.input_scale = given
+        by_channel = self.exact(constant).reshape(-1)
+        if not _is_one_value(scalar) or (scalar.rank or 0) > self.rank:
+            return False
+        self.input_scale = scalar
         self.stages.append(Stage(INPUT_SCALE, (by_channel,)))
         return True
 
     def node(self, output: Value) -> Node:
-        layer = self.layer(
+        """Make the Layer node, whose inputs end with its input's zero point and scale."""
+        layer = self._layer_node(
             output,
             self.given_weights.converted(self.conversion.convert),
             None,
-            stages=self.listed_stages,
+            stages=self._stages_attribute,
             weights_zero_points=list(self.weights_zero_points),
         )
         zero_point = self.original.input(2) or Value.of(0, self.x.dtype)

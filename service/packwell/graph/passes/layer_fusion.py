@@ -1,4 +1,4 @@
-"""The pass that turns convolutions and matrix products with constant weights into layers.
+"""Turns convolutions and matrix products with constant weights into Layer nodes.
 
 A layer fuses what follows it: first scales and shifts, into its weights and bias; then either the
 quantization round it, or activations and a residual sum, into its epilogue.
@@ -19,61 +19,78 @@ from packwell.operators.parameters import error_context
 from packwell_kernels.codegen.math_functions import FUNCTIONS
 from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
 
-_MOST_STAGES = 6
+_MAX_STAGES = 6
 
 
-def fuse_layers(graph: Graph, origins: dict[Value, Node], meter: LoadMeter, fuse: bool) -> None:
-    """Make the layers. `origins` has the Dequantize node of each dequantized constant."""
+def fuse_layers(
+    graph: Graph, dequantizers: dict[Value, Node], meter: LoadMeter, fuse: bool
+) -> None:
+    """Make the layers, and with `fuse` let them absorb their neighbours.
+
+    `dequantizers` has the Dequantize node of each dequantized constant.
+    """
     fuser = _Fuser(graph, meter)
     # Backwards, so that of two layers that meet in a sum, the one that runs last takes it.
     for node in reversed(graph.nodes):
         with error_context(node.label):
-            if fused := FusedLayer.of(node, origins) or IntegerLayer.of(node, origins):
+            if fused := FusedLayer.of(node, dequantizers) or IntegerLayer.of(node, dequantizers):
                 fuser.replace(node, fused, fuse)
     graph.nodes = [new for node in graph.nodes for new in fuser.replacements.get(node, [node])]
     graph.prune()
 
 
 class _Fuser:
+    """Collects, in `replacements`, the nodes that take the place of each fused node."""
+
     def __init__(self, graph: Graph, meter: LoadMeter) -> None:
-        self._producers, self._consumers = graph.producers(), graph.consumers()
+        self._producers = graph.producers()
+        self._consumers = graph.consumers()
         self._meter = meter
         self._charged: set[object] = set()
         self.replacements: dict[Node, list[Node]] = {}
 
     def replace(self, node: Node, fused: FusedLayer, fuse: bool) -> None:
         """Fuse the chain that follows `node`, and put the layer in place of its last node."""
-        chain = [node]
         self._meter.charge_numpy(fused.work)
-        if fuse and isinstance(fused, IntegerLayer):
-            chain += self._dequantization(node, fused)
-            fuse = len(chain) > 1
-        elif fuse:
-            self._absorb_padding(fused)
-        while (
-            fuse
-            and (after := self._follower(chain[-1]))
-            and _absorb(fused, after, chain[-1].output)
-        ):
-            self._meter.charge_numpy(fused.channels if fused.stages else fused.given_weights.size)
-            chain.append(after)
+        chain = self._absorb_neighbours(node, fused) if fuse else [node]
         fused.readers = self._consumers[chain[-1].output]
         quantize = self._follower(chain[-1])
-        made = QuantizationParameters.of(quantize, "Quantize")
-        dequantize = self._producers.get(fused.x)
-        given = QuantizationParameters.of(dequantize, "Dequantize")
-        nodes = None
-        if quantize and made and dequantize and given and not isinstance(fused, IntegerLayer):
-            nodes = _quantized_layer(
-                replace(fused, x=dequantize.operands[0]), given, made, quantize
-            )
-            chain += [quantize] if nodes else []
+        nodes = self._quantized_nodes(fused, quantize)
+        if quantize and nodes:
+            chain.append(quantize)
+        else:
+            nodes = [fused.node(chain[-1].output)]
         self.replacements |= {absorbed: [] for absorbed in chain}
-        self.replacements[chain[-1]] = nodes = nodes or [fused.node(chain[-1].output)]
+        self.replacements[chain[-1]] = nodes
         if (identity := layer_identity(nodes[0])) not in self._charged:  # Equal layers pack once.
             self._charged.add(identity)
             self._meter.charge_weights(fused.packed_bytes)
         self._meter.charge_weights(4 * fused.channels * (1 + 2 * len(fused.stages)))
+
+    def _absorb_neighbours(self, node: Node, fused: FusedLayer) -> list[Node]:
+        """Fuse what the layer can take, and return the chain of `node` and the fused followers."""
+        chain = [node]
+        if isinstance(fused, IntegerLayer):
+            chain += self._dequantization(node, fused)
+            if len(chain) == 1:  # The epilogue's other stages need floats.
+                return chain
+        else:
+            self._absorb_padding(fused)
+        while (follower := self._follower(chain[-1])) and _absorb(
+            fused, follower, chain[-1].output
+        ):
+            self._meter.charge_numpy(fused.channels if fused.stages else fused.given_weights.size)
+            chain.append(follower)
+        return chain
+
+    def _quantized_nodes(self, fused: FusedLayer, quantize: Node | None) -> list[Node]:
+        """Return the nodes for a layer between a Dequantize and a Quantize, or [] if it is none."""
+        result = QuantizationParameters.of(quantize, "Quantize")
+        dequantize = self._producers.get(fused.x)
+        source = QuantizationParameters.of(dequantize, "Dequantize")
+        if isinstance(fused, IntegerLayer) or not (quantize and result and dequantize and source):
+            return []
+        return _quantized_layer(replace(fused, x=dequantize.operands[0]), source, result, quantize)
 
     def _dequantization(self, node: Node, fused: IntegerLayer) -> list[Node]:
         """Fuse the cast and the scaling that follow an integer layer, and return those nodes."""
@@ -86,47 +103,55 @@ class _Fuser:
         return [cast, scaling] if fused.absorb_scale(factor, self._producers) else []
 
     def _follower(self, node: Node) -> Node | None:
-        """The only reader of the node's output, unless another layer has absorbed it."""
+        """Return the only reader of the node's output, unless another layer has absorbed it."""
         readers = self._consumers[node.output]
         return readers[0] if len(readers) == 1 and readers[0] not in self.replacements else None
 
     def _absorb_padding(self, fused: FusedLayer) -> None:
+        """Turn a Pad with zeros before a convolution into the convolution's own padding."""
         pad = self._producers.get(fused.x)
         if fused.kind != "convolution2d" or fused.window.get("auto_pad", "").startswith("SAME"):
             return
         if not pad or pad.op != "Pad" or pad.attributes.get("mode", "constant") != "constant":
             return
-        amounts, value = pad.constant(1), pad.constant(2) if pad.input(2) else np.zeros(1)
-        if amounts is None or value is None or value.any() or pad.input(3):
+        amounts = pad.constant(1)
+        fill = pad.constant(2) if pad.input(2) else np.zeros(1)
+        if amounts is None or fill is None or fill.any() or pad.input(3):
             return
         # Padding's zeros would make NaNs of weights that are not finite.
         if not fused.given_weights.is_moderate() and not np.isfinite(largest(fused.read_weights())):
             return
-        if amounts.size == 2 * fused.rank and amounts.min() >= 0:
-            sides = amounts.reshape(2, -1)
-            if not sides[:, :2].any():
-                pads = sides[:, 2:].reshape(-1) + (fused.window.get("pads") or 0)
-                fused.window |= {"pads": pads.tolist(), "auto_pad": "NOTSET"}
-                fused.x = pad.operands[0]
+        if amounts.size != 2 * fused.rank or amounts.min() < 0:
+            return
+        sides = amounts.reshape(2, -1)
+        if not sides[:, :2].any():  # A convolution cannot pad the batch or the channels.
+            pads = sides[:, 2:].reshape(-1) + (fused.window.get("pads") or 0)
+            fused.window |= {"pads": pads.tolist(), "auto_pad": "NOTSET"}
+            fused.x = pad.operands[0]
 
 
 def _quantized_layer(
-    fused: FusedLayer, given: QuantizationParameters, made: QuantizationParameters, last: Node
-) -> list[Node] | None:
+    fused: FusedLayer,
+    source: QuantizationParameters,
+    result: QuantizationParameters,
+    quantize: Node,
+) -> list[Node]:
+    """Return the nodes that compute the layer on integers, or [] if the kernels cannot."""
     # The kernels write the type that they read. The other 8-bit type is 128 away.
-    shift = int(np.iinfo(made.dtype).min) - int(np.iinfo(given.dtype).min)
-    output = Value(given.dtype, last.output.rank) if shift else last.output
-    layer = fused.quantized_node(
-        given, QuantizationParameters(given.dtype, made.scale, made.zero_point - shift), output
-    )
-    if layer and shift:
-        return [layer, pointwise("add", [output, Value.of(shift)], last.output, last.label)]
-    return [layer] if layer else None
+    shift = int(np.iinfo(result.dtype).min) - int(np.iinfo(source.dtype).min)
+    output = Value(source.dtype, quantize.output.rank) if shift else quantize.output
+    written = QuantizationParameters(source.dtype, result.scale, result.zero_point - shift)
+    layer = fused.quantized_node(source, written, output)
+    if not layer:
+        return []
+    if not shift:
+        return [layer]
+    return [layer, pointwise("add", [output, Value.of(shift)], quantize.output, quantize.label)]
 
 
 def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
     """Fuse `node`, which reads the layer's output `x`, if it can. Return whether it did."""
-    if node.function is None or node.output.dtype != x.dtype or len(fused.stages) >= _MOST_STAGES:
+    if node.function is None or node.output.dtype != x.dtype or len(fused.stages) >= _MAX_STAGES:
         return False
     others = [value for value in node.operands if value is not x]
     if node.function == "add" and not others[0].is_constant and fused.residual is None:
@@ -137,14 +162,14 @@ def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
         return True
     if not all(map(fused.varies_by_channel, others)):
         return False
-    present = [fused.exact(value).reshape(-1) for value in others]
-    if (affine := _as_affine(node.function, present, node.inputs[0] is x)) is not None:
+    constants = [fused.exact(value).reshape(-1) for value in others]
+    if (affine := _as_affine(node.function, constants, node.inputs[0] is x)) is not None:
         fused.absorb_affine(node, *affine)
-    elif node.function in ("min", "max") and not np.isnan(present[0]).any():
-        bounds = (present[0], np.inf) if node.function == "max" else (-np.inf, present[0])
+    elif node.function in ("min", "max") and not np.isnan(constants[0]).any():
+        bounds = (constants[0], np.inf) if node.function == "max" else (-np.inf, constants[0])
         fused.stages.append(Stage("clamp", bounds))
     elif node.function in FUNCTIONS and node.inputs[0] is x:
-        fused.stages.append(Stage(node.function, tuple(present)))
+        fused.stages.append(Stage(node.function, tuple(constants)))
     else:
         return False
     return True
@@ -153,7 +178,10 @@ def _absorb(fused: FusedLayer, node: Node, x: Value) -> bool:
 def _as_affine(
     function: str, constants: list[np.ndarray], x_first: bool
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The scale and shift that a function of x and constants amounts to, if they are moderate."""
+    """Return the scale and shift that a function of x and constants amounts to.
+
+    Return None if it is no such function, or if they are not moderate.
+    """
     one, zero = np.array(1.0), np.array(-0.0)  # Adding -0 keeps the sign of a zero.
     match function, constants, x_first:
         case "neg", [], _:

@@ -1,4 +1,7 @@
-"""The passes that prepare a transformer for `plan.row_skipping`. They change no finite result."""
+"""Prepares a transformer so that `plan.row_skipping` can skip its masked tokens.
+
+Neither pass changes a finite result.
+"""
 
 import heapq
 
@@ -8,41 +11,47 @@ _HEAVY = ("Attention", "Layer")
 
 
 def guard_masked_sums(graph: Graph) -> None:
-    """In sum(tokens * mask), make the product 0 where the mask is, without reading the tokens."""
-    producers, late = graph.producers(), set[Value]()
+    """Rewrite sum(tokens * mask) so that it does not read the tokens where the mask is 0."""
+    producers = graph.producers()
+    from_layers: set[Value] = set()  # whose values depend on a layer or an attention
     for node in graph.nodes:
-        if node.op in _HEAVY or (node.op != "Shape" and late.intersection(node.operands)):
-            late.update(node.outputs)
+        if node.op in _HEAVY or (node.op != "Shape" and from_layers.intersection(node.operands)):
+            from_layers.update(node.outputs)
         product = producers.get(node.operands[0]) if node.op == "Reduce" else None
         if not product or product.function != "mul" or product.output.dtype != FLOAT32:
             continue
-        x, mask = sorted(product.operands, key=lambda value: value not in late)
-        flags = mask
-        while (maker := producers.get(flags)) and (
-            maker.op == "Expand" or maker.function == "cast"
-        ):
-            flags = maker.operands[0]
-        if (
-            x in late
-            and mask not in late
-            and not flags.is_constant
-            and flags.dtype.name not in ("float64", "uint64")
-        ):
-            product.inputs = [flags, x, mask, Value.of(0, FLOAT32)]
+        tokens, mask = sorted(product.operands, key=lambda value: value not in from_layers)
+        if tokens not in from_layers or mask in from_layers:
+            continue
+        flags = _before_expansion(mask, producers)
+        if not flags.is_constant and flags.dtype.name not in ("float64", "uint64"):
+            product.inputs = [flags, tokens, mask, Value.of(0, FLOAT32)]
             product.attributes["formula"] = [["mul", 1, 2], ["where", 0, 4, 3]]
 
 
+def _before_expansion(mask: Value, producers: dict[Value, Node]) -> Value:
+    """Return the value that was expanded or cast to give this mask."""
+    while (node := producers.get(mask)) and (node.op == "Expand" or node.function == "cast"):
+        mask = node.operands[0]
+    return mask
+
+
 def delay_layers(graph: Graph) -> None:
-    """Sort the nodes so that masks are ready before the layers that could skip what they hide."""
-    nodes, producers = graph.nodes, graph.producers()
-    places, consumers = {node: place for place, node in enumerate(nodes)}, graph.consumers()
-    missing = {node: sum(value in producers for value in node.operands) for node in nodes}
-    ready = sorted((node.op in _HEAVY, places[node]) for node in nodes if not missing[node])
+    """Sort the nodes so that masks are ready before the layers that could skip what they hide.
+
+    It is a topological sort that takes a layer or an attention only when no other node is ready.
+    """
+    nodes = graph.nodes
+    producers, consumers = graph.producers(), graph.consumers()
+    priorities = {node: (node.op in _HEAVY, position) for position, node in enumerate(nodes)}
+    missing_inputs = {node: sum(value in producers for value in node.operands) for node in nodes}
+    ready = sorted(priorities[node] for node in nodes if not missing_inputs[node])
     graph.nodes = []
     while ready:
-        graph.nodes.append(node := nodes[heapq.heappop(ready)[1]])
-        readers: list[Node | None] = [each for value in node.outputs for each in consumers[value]]
-        for reader in filter(None, readers):
-            missing[reader] -= 1
-            if not missing[reader]:
-                heapq.heappush(ready, (reader.op in _HEAVY, places[reader]))
+        _, position = heapq.heappop(ready)
+        node = nodes[position]
+        graph.nodes.append(node)
+        for reader in (reader for value in node.outputs for reader in consumers[value] if reader):
+            missing_inputs[reader] -= 1
+            if not missing_inputs[reader]:
+                heapq.heappush(ready, priorities[reader])

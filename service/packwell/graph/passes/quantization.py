@@ -1,4 +1,4 @@
-"""The passes on Quantize and Dequantize nodes that are not part of a layer."""
+"""Simplifies the Quantize and Dequantize nodes that are not part of a layer."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _SELECTIONS = "DepthToSpace Flatten MaxPool Reshape Resize Slice Squeeze Transpo
 
 
 class QuantizationParameters(NamedTuple):
-    """One scale and zero point for a whole 8-bit tensor."""
+    """Holds the one scale and zero point of a whole 8-bit tensor."""
 
     dtype: np.dtype
     scale: float
@@ -22,7 +22,7 @@ class QuantizationParameters(NamedTuple):
 
     @classmethod
     def of(cls, node: Node | None, op: str) -> "QuantizationParameters | None":
-        """Read them from `node`, if it is an `op` whose parameters the integer kernels take."""
+        """Return the parameters of `node` if it is an `op` that the integer kernels can take."""
         if node is None or node.op != op:
             return None
         scale, zero_point = node.constant(1), node.constant(2)
@@ -34,8 +34,17 @@ class QuantizationParameters(NamedTuple):
 
 
 def are_normal(scales: np.ndarray) -> bool:
+    """Return whether all scales are positive, and are normal numbers in f32."""
     limits = np.finfo(np.float32)
     return bool(((scales >= limits.tiny) & (scales <= limits.max)).all())
+
+
+def sign_flip(weights_type: np.dtype, input_type: np.dtype) -> np.uint8:
+    """Return the bits to flip in 8-bit weights and zero points, to give them the input's type.
+
+    The kernels take one type for both, and int8 and uint8 are 128 apart.
+    """
+    return np.uint8(0 if weights_type == input_type else 0x80)
 
 
 def skip_requantization(graph: Graph) -> None:
@@ -47,12 +56,9 @@ def skip_requantization(graph: Graph) -> None:
         if not selection or selection.op not in _SELECTIONS.split() or len(selection.outputs) > 1:
             continue
         source = producers.get(selection.operands[0])
-        interpolates = selection.attributes.get("mode") == "linear"
-        if (
-            source
-            and QuantizationParameters.of(source, "Dequantize") == encoding
-            and not interpolates
-        ):
+        if not source or QuantizationParameters.of(source, "Dequantize") != encoding:
+            continue
+        if selection.attributes.get("mode") != "linear":  # A linear Resize makes new values.
             inputs = [source.inputs[0], *selection.inputs[1:]]
             graph.nodes[position] = replace(selection, inputs=inputs, outputs=node.outputs)
     graph.prune()
@@ -67,9 +73,9 @@ def decompose_quantization(graph: Graph) -> None:
         arrays = (node.constant(1), node.constant(2))
         numbers = [Value.of(a.reshape(())) for a in arrays if a is not None and a.size == 1]
         if len(numbers) == 2:
-            expression = expressions[node.op](
-                node.inputs[0], numbers[0], numbers[1], node.output.dtype
-            )
+            scale, zero_point = numbers
+            expression = expressions[node.op](node.inputs[0], scale, zero_point, node.output.dtype)
             formula, leaves = flattened(expression)
             node.inputs = [v if isinstance(v, Value) else Value.of(v, np.float32) for v in leaves]
-            node.op, node.attributes = "Map", {"formula": formula, "dtype": node.output.dtype.name}
+            node.op = "Map"
+            node.attributes = {"formula": formula, "dtype": node.output.dtype.name}

@@ -1,4 +1,4 @@
-"""The pass that finds each value's rank, which the fusion passes need to judge a broadcast.
+"""Finds each value's rank, which the fusion passes need to judge a broadcast.
 
 Knowing more here would fuse more into released models' layers, and so change their cache keys.
 """
@@ -23,19 +23,24 @@ def infer_ranks(graph: Graph) -> None:
 
 
 def _rank(node: Node) -> int | None:
+    """Return the rank of a node's outputs, or None if it is unknown."""
     ranks = [value.rank for value in node.operands]
     known = [rank for rank in ranks if rank is not None]
     second = node.input(1)
-    listed = second if second and second.is_constant else None
+    listed = second.size if second and second.is_constant else None  # sizes or axes
     match node.op:
         case "Conv" | "ConvInteger" | "ConvTranspose":
             return ranks[1]
-        case "Map" | "MatMul" if known == ranks and (node.op == "Map" or min(known) > 1):
+        case "Map" if known == ranks:
+            return max(known)
+        case "MatMul" if known == ranks and min(known) > 1:
             return max(known)
         case "Reshape" if listed is not None:
-            return listed.size
+            return listed
         case "Reduce" | "ArgExtreme" if node.attributes.get("keepdims", 1):
             return ranks[0]
-        case "Unsqueeze" | "Squeeze" | "Reduce" if listed is not None and listed.size and ranks[0]:
-            return ranks[0] + listed.size * (1 if node.op == "Unsqueeze" else -1)
+        case "Unsqueeze" if listed and ranks[0]:
+            return ranks[0] + listed
+        case "Squeeze" | "Reduce" if listed and ranks[0]:
+            return ranks[0] - listed
     return ranks[0] if node.op in _KEEP_RANK.split() else _FIXED_RANKS.get(node.op)

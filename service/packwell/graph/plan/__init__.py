@@ -1,4 +1,9 @@
-"""A model's last stages: its regions, their symbolic plans, and their run at any shape."""
+"""Plans and runs a simplified graph.
+
+`partition` cuts it into regions, and `planner` lowers each for symbolic shapes into a variant.
+`region` sizes a variant into a plan for each new shape, and `runner` runs the regions in turn, with
+the nodes that Python computes between them.
+"""
 
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.graph.plan.execution_plan import Plan

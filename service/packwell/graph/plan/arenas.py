@@ -1,4 +1,4 @@
-"""The arenas that hold activations. A run borrows one, so memory grows with runs and not models."""
+"""Lends the arenas that hold activations, so that memory grows with runs and not with models."""
 
 import mmap
 import weakref
@@ -12,10 +12,12 @@ from packwell.locks import fork_safe_lock
 from packwell_kernels.runtime.program import address_of, round_up
 
 _HUGE_PAGE = 2 << 20
-_MOST_KEPT = 512 << 20  # bytes between runs, so that one huge request does not leave its mark
+_MAX_IDLE_BYTES = 512 << 20  # so that one huge request does not hold its memory for good
 
 
 class Arena(NamedTuple):
+    """Holds the memory for the activations of one run."""
+
     memory: np.ndarray
     address: int
 
@@ -33,16 +35,19 @@ class ArenaPool:
 
     @classmethod
     def shared(cls) -> "ArenaPool":
+        """Return the process's pool, which lives for as long as a model refers to it."""
         return cls._shared.setdefault(None, cls())
 
     def acquire(self, nbytes: int) -> Arena:
+        """Take the last idle arena if it has `nbytes`, and otherwise replace it by a new one."""
         with self._lock:
             arena = self._idle.pop() if self._idle else None
         return arena if arena and len(arena.memory) >= nbytes else _new_arena(nbytes)
 
     def release(self, arena: Arena) -> None:
+        """Keep an arena for the next run, unless too much memory is idle already."""
         with self._lock:
-            if sum(len(each.memory) for each in (arena, *self._idle)) <= _MOST_KEPT:
+            if sum(len(idle.memory) for idle in (arena, *self._idle)) <= _MAX_IDLE_BYTES:
                 self._idle.append(arena)
 
 

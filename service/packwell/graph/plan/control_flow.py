@@ -1,4 +1,7 @@
-"""If, Loop and Scan. A node's last `captured` inputs are the outer values that its bodies read."""
+"""Runs If, Loop and Scan in Python, where they cannot be part of a region.
+
+A node's last `captured` inputs are the outer values that its bodies read.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, repeat
@@ -10,14 +13,12 @@ from packwell.errors import InvalidParameter, TooLarge
 from packwell.graph.ir import Port
 from packwell.graph.lowering.builder import MAX_RANK
 from packwell.graph.lowering.views import checked_axis, one_value
-from packwell.graph.plan.run_state import RunState
-
-_ARRAY_BYTES = 256  # what NumPy takes for an array beside its elements
-
-Arrays = Sequence[np.ndarray]
+from packwell.graph.plan.run_state import ARRAY_OVERHEAD_BYTES, Arrays, RunState
 
 
 class Body(NamedTuple):
+    """Holds the function that runs a subgraph, and the outputs that the subgraph declares."""
+
     run: Callable[[Arrays, RunState], list[np.ndarray]]
     outputs: Sequence[Port]
 
@@ -37,13 +38,14 @@ def _loop(
     body: Body,
     captured: int,
 ) -> Arrays:
-    split = len(inputs) - captured
-    carried = [np.array(True) if condition is None else condition, *inputs[:split]]
+    """Run a Loop until `trips` turns have passed or its condition is false."""
+    first_captured = len(inputs) - captured
+    carried = [np.array(True) if condition is None else condition, *inputs[:first_captured]]
     turns = _Turns(state, body, len(carried))
     for turn in count() if trips is None else range(one_value(trips, "the trip count")):
         if not one_value(carried[0], "the condition"):
             break
-        carried = turns.take([np.array(turn, np.int64), *carried, *inputs[split:]])
+        carried = turns.take([np.array(turn, np.int64), *carried, *inputs[first_captured:]])
     return [*carried[1:], *turns.stacked(repeat(0), repeat(0))]
 
 
@@ -58,8 +60,11 @@ def _scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> Arrays:
-    split = len(inputs) - captured
-    carried, scanned = inputs[: split - num_scan_inputs], inputs[split - num_scan_inputs : split]
+    """Run a Scan, with one turn for each slice of its scanned inputs."""
+    first_captured = len(inputs) - captured
+    state_count = first_captured - num_scan_inputs
+    carried = list(inputs[:state_count])
+    scanned = inputs[state_count:first_captured]
     zeros = repeat(0)
     sequences = [
         np.moveaxis(x, checked_axis(axis, x.ndim), 0)[:: -1 if backwards else 1]
@@ -67,42 +72,48 @@ def _scan(
             scanned, scan_input_axes or zeros, scan_input_directions or zeros, strict=False
         )
     ]
-    if len(set(lengths := [len(each) for each in sequences])) > 1:
+    lengths = [len(sequence) for sequence in sequences]
+    if len(set(lengths)) > 1:
         raise InvalidParameter(f"the scanned inputs have the lengths {lengths}, which must agree")
-    turns, state_values = _Turns(state, body, len(carried)), list(carried)
+    turns = _Turns(state, body, state_count)
     for turn in range(lengths[0]):
-        slices = [np.asarray(each[turn, ...], order="C") for each in sequences]
-        state.charge(0, sum(each.size for each in slices))
-        state_values = turns.take([*state_values, *slices, *inputs[split:]])
+        slices = [np.asarray(sequence[turn, ...], order="C") for sequence in sequences]
+        state.charge(0, sum(array.size for array in slices))
+        carried = turns.take([*carried, *slices, *inputs[first_captured:]])
     stacked = turns.stacked(scan_output_axes or zeros, scan_output_directions or zeros)
-    return [*state_values, *stacked]
+    return [*carried, *stacked]
 
 
 class _Turns:
     """Runs a body again and again. It collects the outputs that follow the `carried` ones."""
 
     def __init__(self, state: RunState, body: Body, carried: int) -> None:
-        self._state, self._body, self._carried, self._held = state, body, carried, state.bytes
+        self._state = state
+        self._body = body
+        self._carried = carried
+        self._held = state.bytes  # with the collected outputs, but without a turn's own memory
         self._collected: list[list[np.ndarray]] = [[] for _ in body.outputs[carried:]]
 
     def take(self, inputs: Arrays) -> list[np.ndarray]:
         """Run one turn, and return what it carries to the next."""
         state = self._state
         state.charge_turns(1)
-        made = self._body.run(inputs, state)
+        results = self._body.run(inputs, state)
         state.charge_overhead()
-        for collected, array in zip(self._collected, made[self._carried :], strict=True):
+        for collected, array in zip(self._collected, results[self._carried :], strict=True):
             if collected and array.shape != collected[0].shape:
                 shapes = f"{list(collected[0].shape)} and then {list(array.shape)}"
                 raise InvalidParameter(f"a scan output has the shapes {shapes}, which must agree")
             collected.append(array)
-            self._held += array.nbytes + _ARRAY_BYTES
+            self._held += array.nbytes + ARRAY_OVERHEAD_BYTES
         state.bytes = self._held
-        state.charge(sum([array.nbytes for array in made[: self._carried]]))
-        return made[: self._carried]
+        state.charge(sum([array.nbytes for array in results[: self._carried]]))
+        return results[: self._carried]
 
     def stacked(self, axes: Iterable[int], directions: Iterable[int]) -> Arrays:
-        results, ports = [], self._body.outputs[self._carried :]
+        """Return each collected output, with its turns stacked along one of `axes`."""
+        results = []
+        ports = self._body.outputs[self._carried :]
         for collected, port, axis, backwards in zip(
             self._collected, ports, axes, directions, strict=False
         ):

@@ -1,4 +1,4 @@
-"""A region's plan: a `Variant` for all shapes that its guards admit, and a `Plan` for one."""
+"""Defines a region's variant, for all shapes that its guards admit, and its plan for one shape."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby, islice
@@ -9,9 +9,10 @@ import numpy as np
 from packwell.graph.lowering import overheads
 from packwell.graph.lowering.actions import LoopAction, NativeAction, PythonAction
 from packwell.graph.lowering.views import Buffer, View
-from packwell.graph.plan.planner import Lowered
+from packwell.graph.plan.planner import LoweredRegion
 from packwell.graph.plan.run_state import RunState
 from packwell.operators.parameters import error_context
+from packwell.operators.variants import Variant
 from packwell_kernels.runtime.program import (
     ABSOLUTE,
     ARENA,
@@ -35,40 +36,44 @@ _Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and stri
 
 
 class _Operand(NamedTuple):
-    """A tensor of a call. Its offset, shape and strides are among a frame's results."""
+    """Describes a tensor of a Python call. Its offset, shape and strides are a frame's results."""
 
     memory: int | np.ndarray | Parameter  # one of the run's buffers, a constant or a weight
-    block: int | None
+    block: int | None  # its block of the arena, if it lies there
     dtype: np.dtype
     rank: int
 
 
 class _Call(NamedTuple):
+    """Describes a call of Python between two native programs."""
+
     label: str
     function: Callable[..., None]
     operands: Sequence[_Operand]
 
 
-class Variant:
-    """The lowered steps of a region, bound to locations. It keeps no symbol."""
+class RegionVariant(Variant):
+    """Holds a region's lowered steps, bound to their locations. It keeps no symbol."""
 
-    def __init__(self, trace: Trace, lowered: Lowered) -> None:
-        actions, _, outputs, meter, self.checks = lowered
-        self.outputs = [(view.dtype, view.rank) for view in outputs]
+    def __init__(self, trace: Trace, lowered: LoweredRegion) -> None:
+        meter = lowered.meter
+        self.index_checks = lowered.index_checks
+        self.outputs = [(view.dtype, view.rank) for view in lowered.outputs]
         self.labels: list[str] = []  # the node that each step works for
         self.segments: list[_Call | None] = []  # None stands for the next program
         binder = _Binder(trace, lowered)
-        nbytes = meter.bytes + sum(view.buffer.nbytes for view in outputs)
+        # A frame computes these for its shape: the cost, the outputs' sizes and the calls' layouts.
+        nbytes = meter.bytes + sum(view.buffer.nbytes for view in lowered.outputs)
         results = [nbytes, meter.multiply_adds, meter.largest_tensor, meter.turns]
-        results += [size for view in outputs for size in view.shape]
-        for in_python, alike in groupby(actions, lambda each: isinstance(each, PythonAction)):
+        results += [size for view in lowered.outputs for size in view.shape]
+        for in_python, actions in groupby(lowered.actions, lambda a: isinstance(a, PythonAction)):
             if not in_python:
-                self._add_program(binder, cast(Iterator[NativeAction | LoopAction], alike))
+                self._add_program(binder, cast(Iterator[NativeAction | LoopAction], actions))
                 continue
-            for label, tensors, function in cast(Iterator[PythonAction], alike):
+            for label, tensors, function in cast(Iterator[PythonAction], actions):
                 operands = [binder.operand(view, results) for view in tensors]
                 self.segments.append(_Call(label, function, operands))
-        self.reshaper = Reshaper(binder.template, results)
+        super().__init__(Reshaper(binder.template, results))
         self.plans_per_run = meter.plans
         self.overhead = (
             overheads.STEP * len(self.labels)
@@ -77,12 +82,16 @@ class Variant:
         )
 
     def _add_program(self, binder: "_Binder", actions: Iterator[NativeAction | LoopAction]) -> None:
+        """Plan the steps of consecutive native actions, and add them as one program."""
+
         def bound(action: NativeAction) -> list[BoundStep]:
-            places = list(map(binder.location, action.tensors))
+            locations = list(map(binder.location, action.tensors))
             with error_context(action.label):
-                made = [s for s in action.steps() if not is_static(s.tasks) or s.tasks]
-            self.labels += [action.label] * len(made)
-            return [(step, places) for step in made]
+                planned = [
+                    step for step in action.steps() if not is_static(step.tasks) or step.tasks
+                ]
+            self.labels += [action.label] * len(planned)
+            return [(step, locations) for step in planned]
 
         steps: list[BoundStep] = []
         for action in actions:
@@ -91,7 +100,11 @@ class Variant:
                 continue
             self.labels.append(action.label)
             body = list(map(bound, action.actions))
-            advances = [each for own, each in zip(body, action.advances, strict=True) for _ in own]
+            advances = [
+                advance
+                for action_steps, advance in zip(body, action.advances, strict=True)
+                for _ in action_steps
+            ]
             steps += [(loop_step(action.turns, advances), []), *chain.from_iterable(body)]
         if steps:
             binder.template.add_program(steps)
@@ -99,9 +112,12 @@ class Variant:
 
 
 class _Binder:
-    """Says where each buffer lies: in a slot of its own, a block of the arena, or a table."""
+    """Decides where each buffer lies: in a slot of its own, a block of the arena, or a table.
 
-    def __init__(self, trace: Trace, lowered: Lowered) -> None:
+    A block lives from the first action that uses it to the last, and may share memory with others.
+    """
+
+    def __init__(self, trace: Trace, lowered: LoweredRegion) -> None:
         ports = (*lowered.inputs, *lowered.outputs)
         self._slots = {view.buffer: slot for slot, view in enumerate(ports, ARENA + 1)}
         self._blocks: dict[Buffer, Block] = {}
@@ -112,6 +128,7 @@ class _Binder:
         self.template = Template(trace, list(self._blocks.values()))
 
     def location(self, view: View) -> Location:
+        """Return where a native step finds the first element of a view."""
         buffer, offset = view.buffer, view.offset * view.dtype.itemsize
         if buffer in self._slots:
             return Location(self._slots[buffer], offset)
@@ -125,7 +142,9 @@ class _Binder:
     def operand(self, view: View, results: list[int]) -> _Operand:
         """Describe a tensor of a call, and add its sizes to `results`."""
         memory: int | np.ndarray | Parameter
-        (base, offset), block, width = self.location(view), None, view.dtype.itemsize
+        base, offset = self.location(view)
+        width = view.dtype.itemsize
+        block = None
         if isinstance(base, Block):
             memory, block = ARENA, self.template.blocks[base]
         elif isinstance(base, Table):
@@ -139,18 +158,18 @@ class _Binder:
 
 
 class Cost(NamedTuple):
-    """What a run at one shape needs. It is known before any of that memory is taken."""
+    """Holds what a run at one shape needs, which is known before any of that memory is taken."""
 
     nbytes: int
     multiply_adds: int
     largest_tensor: int
     turns: int
     plans: int  # that its nodes make while they run
-    overhead: int
+    overhead: int  # in multiply-adds, as `overheads` prices it
     kept_bytes: int  # of tables and constants, which stay with the plan after the run
 
     @classmethod
-    def of(cls, variant: Variant, frame: Frame, threads: int) -> "Cost":
+    def of(cls, variant: RegionVariant, frame: Frame, threads: int) -> "Cost":
         nbytes, multiply_adds, largest, turns = frame.results[:_COST_RESULTS]
         kept = frame.table_bytes + variant.reshaper.constant_bytes
         nbytes += frame.arena_bytes + frame.table_bytes + threads * frame.scratch_bytes
@@ -159,18 +178,20 @@ class Cost(NamedTuple):
 
 
 class Plan:
-    """A variant at one shape, for one model's weights, which it does not keep alive.
+    """Runs a region at one shape, on one model's weights, which it does not keep alive.
 
     It is immutable, so any number of threads may run it at once.
     """
 
-    def __init__(self, variant: Variant, frame: Frame, cost: Cost, state: RunState) -> None:
-        self.labels, self.arena_bytes = variant.labels, frame.arena_bytes
+    def __init__(self, variant: RegionVariant, frame: Frame, cost: Cost, state: RunState) -> None:
+        self.labels = variant.labels
+        self.arena_bytes = frame.arena_bytes
         self.cost = cost
         self.nbytes, self.multiply_adds, *_ = self.cost
-        self._checks = variant.checks
+        self._index_checks = variant.index_checks
         programs, self._tables = frame.programs(state.weights.addresses)
-        sizes, remaining = iter(frame.results[_COST_RESULTS:]), iter(programs)
+        sizes = iter(frame.results[_COST_RESULTS:])
+        remaining_programs = iter(programs)
         self._outputs = [(tuple(islice(sizes, rank)), dtype) for dtype, rank in variant.outputs]
 
         def layout(operand: _Operand) -> _Layout:
@@ -180,15 +201,15 @@ class Plan:
             return offset, tuple(islice(sizes, operand.rank)), tuple(islice(sizes, operand.rank))
 
         self.segments: list[Program | tuple[_Call, list[_Layout]]] = [
-            (call, list(map(layout, call.operands))) if call else next(remaining)
+            (call, list(map(layout, call.operands))) if call else next(remaining_programs)
             for call in variant.segments
         ]
 
     def run(self, inputs: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
         """Run on inputs in C order, with the shapes, types and weights that it was made for."""
         outputs = [aligned_empty(shape, dtype) for shape, dtype in self._outputs]
-        if self._checks:
-            outputs[-1].fill(0)
+        if self._index_checks:
+            outputs[-1].fill(0)  # the status, in which kernels report a bad index
         arena = state.arenas.acquire(self.arena_bytes)
         try:
             ports = (*inputs, *outputs)
@@ -197,17 +218,20 @@ class Plan:
                 if isinstance(segment, Program):
                     state.pool.run(segment, addresses, state.budget.stop_flag)
                     state.budget.check_cancelled()
-                    if self._checks and outputs[-1].item(0):
-                        number, index, size = outputs[-1].tolist()
-                        label, check = self._checks[number - 1]
-                        with error_context(label):
-                            raise check.error(index, size)
+                    if self._index_checks and outputs[-1].item(0):
+                        self._raise_bad_index(outputs[-1])
                 else:
                     _call(*segment, [arena.memory, *ports, self._tables], state.weights.arrays)
                     state.budget.check_cancelled()
         finally:
             state.arenas.release(arena)
-        return outputs[:-1] if self._checks else outputs
+        return outputs[:-1] if self._index_checks else outputs
+
+    def _raise_bad_index(self, status: np.ndarray) -> None:
+        number, index, size = status.tolist()
+        label, check = self._index_checks[number - 1]
+        with error_context(label):
+            raise check.error(index, size)
 
 
 def _call(
@@ -216,6 +240,7 @@ def _call(
     buffers: Sequence[np.ndarray | None],
     weights: Sequence[np.ndarray],
 ) -> None:
+    """View a call's operands as arrays, and call its function on them."""
     arrays = []
     for operand, (offset, shape, strides) in zip(call.operands, layouts, strict=True):
         memory = buffers[operand.memory] if isinstance(operand.memory, int) else operand.memory

@@ -1,6 +1,6 @@
-"""A region: nodes whose sizes all follow from its inputs' shapes and from a few of their values."""
+"""Defines `Region`: nodes whose sizes all follow from its inputs' shapes and a few values."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,48 +10,53 @@ from packwell.errors import TooLarge
 from packwell.graph.ir import Graph, Port
 from packwell.graph.lowering import overheads
 from packwell.graph.lowering.recorder import Recorder
-from packwell.graph.lowering.views import MOST_SIZES, View
+from packwell.graph.lowering.views import MAX_SHAPE_ELEMENTS, View
 from packwell.graph.operations.properties import values_needed_to_plan
-from packwell.graph.plan.execution_plan import Cost, Plan, Variant
-from packwell.graph.plan.planner import Lowered, lower_graph
+from packwell.graph.plan.execution_plan import Cost, Plan, RegionVariant
+from packwell.graph.plan.planner import LoweredRegion, lower_graph
 from packwell.graph.plan.run_state import RunState
 from packwell.operators import Budget, ThreadPool
 from packwell.operators.budget import Meter
-from packwell.operators.variants import Variants
-from packwell_kernels.runtime.reshape import Reshaper
+from packwell.operators.variants import VariantCache
 from packwell_kernels.runtime.symbols import Trace
 from packwell_kernels.targets import Target
 
-_CHECK_AT_LOAD = Budget(1 << 28, 1 << 36)
+_LOAD_CHECK_BUDGET = Budget(1 << 28, 1 << 36)
 _NEVER_SYMBOLS = ("float16", "uint64")  # A register cannot hold them as they are.
-_EMPTY_PLAN_SIZE = 100
+_EMPTY_PLAN_SIZE = 100  # in the units of `Budget.replanning`
 _FEW_KEPT_BYTES = 4096  # about what a plan's own objects take
 
 
 class Region:
-    """Plans once for symbolic sizes, and sizes that plan natively for each new shape."""
+    """Plans its nodes once for symbolic sizes, and sizes that variant natively for each shape."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.graph, self._target = graph, target
+        self.graph = graph
+        self._target = target
         self.folded = values_needed_to_plan(graph)
+        """The values that the plan computes itself, so that they need no kernel."""
+        # A plan depends on the values of these inputs, and only on the shapes of the others.
         self._by_value = [port.value in self.folded for port in graph.inputs]
-        self._variants: Variants[Variant] = Variants()
+        self._variants: VariantCache[RegionVariant] = VariantCache()
         self._last: tuple[Hashable, Plan] | None = None
 
     def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
+        """Plan for these inputs unless the last run's plan fits them, and run."""
         return self.plan(arrays, state).run(arrays, state)
 
     def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> Plan:
         """Return the plan for these inputs, and charge the run for it."""
         key: list[Hashable] = [state.pool, state.weights.serial]
         for port, array, by_value in zip(self.graph.inputs, arrays, self._by_value, strict=True):
-            if by_value and array.size > MOST_SIZES:
-                rule = f"shapes depend on its values, so the limit is {MOST_SIZES}"
+            if by_value and array.size > MAX_SHAPE_ELEMENTS:
+                rule = f"shapes depend on its values, so the limit is {MAX_SHAPE_ELEMENTS}"
                 raise TooLarge(f"{port.name} has {array.size} elements: {rule}")
             key += array.shape, by_value and array.tobytes()
-        if (last := self._last) and last[0] == tuple(key):
-            self._charge(last[1].cost, state)
-            return last[1]
+        last = self._last
+        if last and last[0] == tuple(key):
+            plan = last[1]
+            self._charge(plan.cost, state)
+            return plan
         plan = self._reshape(arrays, state)
         self._last = tuple(key), plan
         return plan
@@ -62,9 +67,10 @@ class Region:
         if not any(self._by_value) and all(s is not None and -1 not in s for s in shapes):
             views = [View.dense(p.shape or (), p.value.dtype) for p in self.graph.inputs]
             with suppress(TooLarge):  # That is for a run's own budget to say.
-                self._lower(views, _CHECK_AT_LOAD, pool)
+                self._lower(views, _LOAD_CHECK_BUDGET, pool)
 
     def _reshape(self, arrays: Sequence[np.ndarray], state: RunState) -> Plan:
+        """Make the plan for new inputs from a variant, and plan one first if none fits."""
         key: list[Hashable] = [state.pool]
         numbers: list[Any] = []
         inputs = list(zip(self.graph.inputs, arrays, self._by_value, strict=True))
@@ -78,26 +84,31 @@ class Region:
                 key.append(array.shape)
                 numbers += array.ravel().astype(float if array.dtype.kind == "f" else int).tolist()
 
-        def plan(trace: Trace) -> tuple[Reshaper, Variant]:
-            state.planned, symbols = True, iter(trace.inputs)
-            views = [_input_view(*each, symbols) for each in inputs]
-            variant = Variant(trace, self._lower(views, state.budget, state.pool))
+        def make_variant(trace: Trace) -> RegionVariant:
+            state.planned = True
+            symbols = iter(trace.inputs)
+            views = [
+                _input_view(port, array, by_value, symbols) for port, array, by_value in inputs
+            ]
+            variant = RegionVariant(trace, self._lower(views, state.budget, state.pool))
             state.charge_replanning(self, self._size_of_plan(trace, variant))
-            return variant.reshaper, variant
+            return variant
 
-        variant, frame = self._variants.reshape(tuple(key), numbers, plan, state)
-        self._charge(cost := Cost.of(variant, frame, state.pool.threads), state)
+        variant, frame = self._variants.reshape(tuple(key), numbers, make_variant, state)
+        cost = Cost.of(variant, frame, state.pool.threads)
+        self._charge(cost, state)
         words = variant.reshaper.size + frame.table_bytes
         state.overhead += overheads.RESHAPE + overheads.RESHAPED_WORD * words
         return Plan(variant, frame, cost, state)
 
-    def _size_of_plan(self, trace: Trace, variant: Variant) -> int:
+    def _size_of_plan(self, trace: Trace, variant: RegionVariant) -> int:
         """Count what planning handled, in units that each take 10 to 20 microseconds."""
         tensors = sum(len(node.inputs) + len(node.outputs) for node in self.graph.all_nodes())
         steps = len(variant.labels) + len(variant.segments)
         return _EMPTY_PLAN_SIZE + 2 * tensors + len(trace.symbols) + 10 * steps
 
     def _charge(self, cost: Cost, state: RunState) -> None:
+        """Charge a run for one use of a plan, and raise if that passes its budget."""
         state.budget.check(cost.largest_tensor)
         state.charge(cost.nbytes, cost.multiply_adds)
         state.overhead += cost.overhead
@@ -108,14 +119,14 @@ class Region:
         if cost.kept_bytes > _FEW_KEPT_BYTES:
             state.charge_kept(self, cost.kept_bytes)
 
-    def _lower(self, inputs: Sequence[View], budget: Budget, pool: ThreadPool) -> Lowered:
+    def _lower(self, inputs: Sequence[View], budget: Budget, pool: ThreadPool) -> LoweredRegion:
         return lower_graph(
             self.graph, inputs, self.folded, lambda: Recorder(Meter(budget), self._target, pool)
         )
 
 
-def _input_view(port: Port, array: np.ndarray, by_value: bool, symbols: Any) -> View:
-    """The next `symbols` stand for an input's sizes, or if a plan depends on them, its values."""
+def _input_view(port: Port, array: np.ndarray, by_value: bool, symbols: Iterator[Any]) -> View:
+    """Make an input's view, with the next `symbols` as its values if `by_value`, or its sizes."""
     if not by_value:
         declared = port.shape or [-1] * array.ndim
         shape = [

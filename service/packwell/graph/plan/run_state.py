@@ -1,4 +1,4 @@
-"""What the regions, branches and loops of one run share: weights, threads, memory and limits."""
+"""Holds what the regions, branches and loops of one run share: weights, threads and limits."""
 
 from collections.abc import Hashable, Sequence
 from itertools import count
@@ -13,31 +13,42 @@ from packwell.operators import Budget, ThreadPool
 from packwell.operators.budget import Meter
 from packwell_kernels.runtime.program import address_of
 
+Arrays = Sequence[np.ndarray]
+
+ARRAY_OVERHEAD_BYTES = 256  # what NumPy takes for an array beside its elements
 _FREE_PLANS = 8  # of each region in one run, for sizes of 0 and 1, broadcasts and branches
 
 _serials = count()
 
 
 class Weights:
-    """The memory in which one model differs from the others of its architecture."""
+    """Holds the arrays in which one model differs from the others of its architecture."""
 
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
-        self.arrays, self.serial = arrays, next(_serials)
+        self.arrays = arrays
+        self.serial = next(_serials)  # It keys plans without keeping the arrays alive.
         self.addresses = np.array(list(map(address_of, arrays)), np.int64)
 
     def tensor(self, weight: Weight, dtype: np.dtype) -> np.ndarray:
+        """Return a weight as an array of its own shape and type."""
         return np.ndarray(weight.shape, dtype, self.arrays[weight.number])
 
 
 class RunState(Meter):
-    """`bytes` is what the run holds at the moment. Its other counts only grow."""
+    """Meters one run, and gives it its threads, arenas and weights.
+
+    `bytes` is what the run holds at the moment. The other counts only grow.
+    """
 
     def __init__(
         self, budget: Budget, pool: ThreadPool, arenas: ArenaPool, weights: Weights
     ) -> None:
         super().__init__(budget)
-        self.pool, self.arenas, self.weights = pool, arenas, weights
+        self.pool = pool
+        self.arenas = arenas
+        self.weights = weights
         self.planned = False
+        """Whether the run has had to plan a variant in Python."""
         self.overhead = 0
         """What the run has spent since the last turn of a loop, as `overheads` counts it."""
         self._plan_counts: dict[Hashable, int] = {}

@@ -1,11 +1,11 @@
-"""The builder that computes at once, on tensors whose values are known."""
+"""Defines the builder that computes at once, on tensors whose values are known."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from packwell.graph.lowering.numpy.primitives import BLOCK, NumpyBuilder
-from packwell.graph.lowering.views import Shape, View
+from packwell.graph.lowering.views import Shape, View, with_size
 from packwell_kernels.elementwise import Positions
 from packwell_kernels.runtime.program import Table
 
@@ -24,7 +24,8 @@ class ConstantFolder(NumpyBuilder):
 
     def tabulated(self, table: Table) -> View:
         self.meter.charge_numpy(table.length)
-        values = (view := self.new([table.length], table.dtype)).array()
+        view = self.new([table.length], table.dtype)
+        values = view.array()
         for start in range(0, table.length, BLOCK):
             indices = np.arange(start, min(table.length, start + BLOCK))
             values[start : start + BLOCK] = table.element(indices)
@@ -41,10 +42,9 @@ class ConstantFolder(NumpyBuilder):
         self.meter.charge_table(sum(result.shape[axis] for axis in positions))
         array = source.array()
         for axis in sorted(positions, key=lambda axis: result.shape[axis] > source.shape[axis]):
-            if ((at := positions[axis](np.arange(result.shape[axis]))) < 0).any():
-                border = np.full(
-                    (*array.shape[:axis], 1, *array.shape[axis + 1 :]), fill, array.dtype
-                )
+            indices = positions[axis](np.arange(result.shape[axis]))
+            if (indices < 0).any():  # An index of -1 then takes the border.
+                border = np.full(with_size(array.shape, axis, 1), fill, array.dtype)
                 array = np.concatenate([array, border], axis)
-            array = array.take(at, axis)
+            array = array.take(indices, axis)
         result.array()[...] = array

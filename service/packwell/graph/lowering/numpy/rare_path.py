@@ -1,4 +1,4 @@
-"""The builder for nodes that no kernel computes: NumPy then runs within the region."""
+"""Defines the builder for the rare path, on which NumPy computes a node during each run."""
 
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,1 +1,4 @@
-"""Lowers each operation of the IR to the primitives of a builder."""
+"""Lowers each family of operations to the primitives of a builder, `b`.
+
+A function's keyword arguments are the node's attributes, so their names are part of stored graphs.
+"""

@@ -22,43 +22,56 @@ _Labels = list[str | int]  # of a tensor's axes. Those of an ellipsis count back
 def matrix_product(
     b: Builder, x: View, y: View, *, transpose_a: int = 0, transpose_b: int = 0
 ) -> View:
-    """Lower a product of two activations, by NumPy's rules for vectors and batches."""
+    """Lower MatMul, by NumPy's rules for vectors and batches."""
     if not x.rank or not y.rank:
         raise InvalidParameter("a matrix product cannot take a scalar")
-    left = x.unsqueezed(0) if x.rank == 1 else _swapped(x, transpose_a)
-    right = y.unsqueezed(1) if y.rank == 1 else _swapped(y, transpose_b)
-    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    left = x.unsqueezed(0) if x.rank == 1 else _transposed_if(x, transpose_a)
+    right = y.unsqueezed(1) if y.rank == 1 else _transposed_if(y, transpose_b)
+    rows, depth = left.shape[-2:]
+    columns = right.shape[-1]
     if depth != right.shape[-2]:
         raise InvalidParameter(f"shapes {list(left.shape)} and {list(right.shape)} do not multiply")
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
-    right = right if holds(right.strides[-1] == 1) else b.copied(right)
-    left, right = (each.broadcast((*batch, *each.shape[-2:])) for each in (left, right))
+    if not holds(right.strides[-1] == 1):
+        right = b.copied(right)
+    left, right = (matrix.broadcast((*batch, *matrix.shape[-2:])) for matrix in (left, right))
     result = b.new((*batch, rows, columns), x.dtype)
     b.matmul(left, right, result)
-    return b.reshaped(result, (*batch, *[rows] * (x.rank > 1), *[columns] * (y.rank > 1)))
+    shape = list(batch)
+    if x.rank > 1:
+        shape.append(rows)
+    if y.rank > 1:
+        shape.append(columns)
+    return b.reshaped(result, shape)
 
 
-def _swapped(x: View, wanted: int) -> View:
+def _transposed_if(x: View, wanted: int) -> View:
     return x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2)) if wanted else x
 
 
 def integer_product(
     b: Builder, x: View, y: View, x_zero: View | None = None, y_zero: View | None = None
 ) -> View:
-    by_row = x_zero.unsqueezed(1) if x_zero and x_zero.rank == 1 and x.rank > 1 else x_zero
+    """Lower MatMulInteger. A vector of zero points goes by row for `x`, and by column for `y`."""
+    if x_zero and x_zero.rank == 1 and x.rank > 1:
+        x_zero = x_zero.unsqueezed(1)
     depth = x.shape[-1] if x.rank else 0
-    return without_wrapping(b, matrix_product, centred(b, x, by_row), centred(b, y, y_zero), depth)
+    return without_wrapping(b, matrix_product, centred(b, x, x_zero), centred(b, y, y_zero), depth)
 
 
 def without_wrapping(
     b: Builder, multiply: Callable[[Builder, View, View], View], x: View, y: View, depth: int
 ) -> View:
-    """Multiply centred 8-bit values, `depth` to a sum. A sum that int32 cannot hold is an error."""
+    """Multiply centred 8-bit values, with `depth` products in each sum, into int32.
+
+    Sums that could wrap are computed in int64 by NumPy, and one that int32 cannot hold is an error.
+    """
     if holds(depth <= SAFE_PRODUCTS):
         return multiply(b, x, y)
-    b = RarePath(b) if isinstance(b, Recorder) else b
+    if isinstance(b, Recorder):
+        b = RarePath(b)
     sums = multiply(b, b.compute(["cast", x], INT64), b.compute(["cast", y], INT64))
-    return b.numpy(_checked_sums, [sums], sums.shape, INT32)
+    return b.compute_in_numpy(_checked_sums, [sums], sums.shape, INT32)
 
 
 def _checked_sums(sums: np.ndarray) -> np.ndarray:
@@ -70,36 +83,41 @@ def _checked_sums(sums: np.ndarray) -> np.ndarray:
 
 
 def centred(b: Builder, x: View, zero_point: View | None) -> View:
-    """8-bit values less their zero point, as int32."""
+    """Return 8-bit values less their zero point, as int32."""
     return b.compute(["sub", x, zero_point.broadcast(x.shape) if zero_point else 0], INT32)
 
 
 def einsum(b: Builder, *operands: View, equation: str) -> View:
-    """Multiply from left to right, and sum over each label once nothing later needs it."""
+    """Lower Einsum: multiply from left to right, and sum each label once nothing later needs it."""
     terms, output = parse_equation(equation, len(operands))
     tensors = [_diagonal(x, _labels(term, x.rank)) for x, term in zip(operands, terms, strict=True)]
-    spread = max(sum(isinstance(label, int) for label in labels) for _, labels in tensors)
-    wanted = _labels(output, len(output.replace("...", "")) + spread * ("..." in output))
+    rank = len(output.replace("...", ""))
+    if "..." in output:
+        rank += max(sum(isinstance(label, int) for label in labels) for _, labels in tensors)
+    wanted = _labels(output, rank)
     (x, labels), *rest = tensors
-    for position, (y, others) in enumerate(rest, 1):
-        later = {*wanted, *(label for _, each in rest[position:] for label in each)}
+    for position, (y, y_labels) in enumerate(rest, 1):
+        later = {*wanted, *(label for _, later_labels in rest[position:] for label in later_labels)}
         x, y = widened(b, x), widened(b, y)
-        x, labels = _summed(b, x, labels, {*later, *others})
-        x, labels = _contracted(b, x, labels, *_summed(b, y, others, {*later, *labels}), later)
+        x, labels = _summed(b, x, labels, {*later, *y_labels})
+        x, labels = _contracted(b, x, labels, *_summed(b, y, y_labels, {*later, *labels}), later)
     x, labels = _summed(b, x, labels, wanted)
     return narrowed(b, x, operands[0].dtype).transposed([labels.index(label) for label in wanted])
 
 
 def _labels(term: str, rank: int) -> _Labels:
+    """Return the label of each axis of a tensor of this rank, by its term in the equation."""
     before, ellipsis, after = term.partition("...")
-    if (spread := rank - len(before + after)) < 0 or (spread and not ellipsis):
+    unnamed = rank - len(before + after)
+    if unnamed < 0 or (unnamed and not ellipsis):
         raise InvalidParameter(f"the term {term!r} does not fit a tensor of rank {rank}")
-    return [*before, *range(-spread, 0), *after]
+    return [*before, *range(-unnamed, 0), *after]
 
 
 def _diagonal(x: View, labels: _Labels) -> tuple[View, _Labels]:
-    """Make one axis of those that have the same label."""
-    sizes, strides = dict(zip(labels, x.shape, strict=True)), dict.fromkeys(labels, 0)
+    """Merge the axes that have the same label into their diagonal."""
+    sizes = dict(zip(labels, x.shape, strict=True))
+    strides = dict.fromkeys(labels, 0)
     for label, size, stride in zip(labels, x.shape, x.strides, strict=True):
         if size != sizes[label]:
             raise InvalidParameter(f"the axes {label!r} of shape {list(x.shape)} must be equal")
@@ -110,6 +128,7 @@ def _diagonal(x: View, labels: _Labels) -> tuple[View, _Labels]:
 def _summed(
     b: Builder, x: View, labels: _Labels, kept: Collection[str | int]
 ) -> tuple[View, _Labels]:
+    """Sum over the axes whose labels are not `kept`, and return the result with its labels."""
     axes = [axis for axis, label in enumerate(labels) if label in kept]
     if len(axes) < x.rank:
         x = b.reduced("add", x, [n for n in range(x.rank) if n not in axes], x.dtype)
@@ -117,25 +136,28 @@ def _summed(
 
 
 def _contracted(
-    b: Builder, x: View, first: _Labels, y: View, second: _Labels, kept: Collection[str | int]
+    b: Builder, x: View, x_labels: _Labels, y: View, y_labels: _Labels, kept: Collection[str | int]
 ) -> tuple[View, _Labels]:
-    batch = [label for label in first if label in second and label in kept]
-    depth = [label for label in first if label in second and label not in kept]
-    rows, columns = [n for n in first if n not in second], [n for n in second if n not in first]
+    """Multiply two tensors as batches of matrices, summing the shared labels that are not kept."""
+    batch = [label for label in x_labels if label in y_labels and label in kept]
+    depth = [label for label in x_labels if label in y_labels and label not in kept]
+    rows, columns = (
+        [n for n in x_labels if n not in y_labels],
+        [n for n in y_labels if n not in x_labels],
+    )
     sizes: dict[str | int, int] = {}
-    for label, size in zip([*first, *second], [*x.shape, *y.shape], strict=True):
+    for label, size in zip([*x_labels, *y_labels], [*x.shape, *y.shape], strict=True):
         (sizes[label],) = broadcast_shape((sizes.get(label, 1),), (size,))
 
-    def matrices(tensor: View, own: _Labels, *groups: Sequence[str | int]) -> View:
+    def matrices(tensor: View, tensor_labels: _Labels, *groups: Sequence[str | int]) -> View:
         order = [*batch, *groups[0], *groups[1]]
-        whole = tensor.transposed(list(map(own.index, order))).broadcast(
-            (*map(sizes.__getitem__, order),)
-        )
+        arranged = tensor.transposed([tensor_labels.index(label) for label in order])
+        whole = arranged.broadcast(tuple(sizes[label] for label in order))
         sides = (prod(sizes[label] for label in group) for group in groups)
         return b.reshaped(whole, (*whole.shape[: len(batch)], *sides))
 
     product = matrix_product(
-        b, matrices(x, first, rows, depth), matrices(y, second, depth, columns)
+        b, matrices(x, x_labels, rows, depth), matrices(y, y_labels, depth, columns)
     )
     labels = [*batch, *rows, *columns]
     return b.reshaped(product, [sizes[label] for label in labels]), labels

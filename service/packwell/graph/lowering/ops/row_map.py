@@ -1,8 +1,12 @@
-"""Lowers RowMap: a formula that may read rows of tables, and have one term that spans an axis."""
+"""Lowers RowMap: a formula that may look up rows of tables, and have one row function.
+
+A row function, such as softmax, reads a whole axis. One kernel computes all of it row by row. For
+layouts and lengths that the kernel does not take, look-ups and reductions are separate steps.
+"""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +14,20 @@ from packwell.graph.lowering.actions import Access, NativeAction, conditional_in
 from packwell.graph.lowering.builder import IndexCheck
 from packwell.graph.lowering.ops import indexing, normalization
 from packwell.graph.lowering.recorder import Recorder, as_number
-from packwell.graph.lowering.views import View, broadcast_shape
+from packwell.graph.lowering.views import View, broadcast_shape, checked_axis
 from packwell.graph.operations.formulas import expression_of, flattened
 from packwell_kernels.elementwise import Formula
 from packwell_kernels.rows.row_map import LONGEST_ROW, ROW_FUNCTIONS, Lookup, row_map_step
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.runtime.symbols import both, either, holds
+
+
+class _Gather(NamedTuple):
+    """Says that the operand at `position` is a table, whose rows `indices` select."""
+
+    position: int
+    label: str
+    indices: View
 
 
 def row_map(
@@ -27,75 +39,95 @@ def row_map(
     flatten: int = 0,
     tables: Sequence[Sequence[Any]] = (),
 ) -> View:
-    """Each of `tables` is an operand's position and its Gather's label. Their indices come last.
+    """Lower RowMap. Its row function spans `axis` of its argument, and with `flatten` later axes.
 
-    `axis` is one of the spanning term's argument. With `flatten`, it spans all later ones too.
+    Each of `tables` is an operand's position and the label of the Gather that read it. The last
+    inputs are the indices into those tables.
     """
     count = len(inputs) - len(tables)
-    operands, shaped = list(inputs[:count]), list(inputs[:count])
-    for (position, _), indices in zip(tables, inputs[count:], strict=True):
-        first = operands[position].sliced(0, 0, 1).transposed([1])
-        shaped[position] = first.broadcast((*indices.shape, *first.shape))
-    shape = broadcast_shape(*(each.shape for each in shaped))
-    b.check(shape, np.dtype(dtype))
-    spread = [each.broadcast(shape) for each in shaped]
-    spanned = _spanned_axis(formula, shaped, len(shape), axis, flatten)
-    fills = all(
-        operands[n].shape[0] and holds(operands[n].shape[1] == shape[-1]) for n, _ in tables
-    )
-    if (
-        spanned is not None
-        and fills
-        and _has_rows(b, spread, spanned)
-        and (not tables or spanned == len(shape) - 1)
-    ):
-        order = (*(n for n in range(len(shape)) if n != spanned), spanned)
-        result = b.result(shape, np.dtype(dtype), order)
-        result = (
-            result if holds(result.strides[spanned] == 1) else b.new(shape, result.dtype, order)
-        )
-        given = [as_number(each.transposed(order)) for each in spread]
-        lookups = []
-        for (position, label), indices in zip(tables, inputs[count:], strict=True):
-            place = sum(isinstance(each, View) for each in given[:position])
-            checked = b.indexed_axis(label, operands[position], IndexCheck(0))
-            lookups.append(
-                Lookup(place, indices.unsqueezed(indices.rank).broadcast(shape), checked)
-            )
-        _record(b, formula, given, lookups, result.transposed(order))
+    operands = list(inputs[:count])
+    gathers = [
+        _Gather(position, label, indices)
+        for (position, label), indices in zip(tables, inputs[count:], strict=True)
+    ]
+    result = _in_one_kernel(b, formula, operands, gathers, np.dtype(dtype), axis, flatten)
+    if result is not None:
         return result
 
     label = b.label
-    for (position, b.label), indices in zip(tables, inputs[count:], strict=True):
-        operands[position] = indexing.gather(b, operands[position], indices)
+    for gather in gathers:
+        b.label = gather.label
+        operands[gather.position] = indexing.gather(b, operands[gather.position], gather.indices)
     b.label = label
-    passes = {name: partial(_in_passes, b, name, axis, flatten) for name in ROW_FUNCTIONS}
-    return b.compute(expression_of(formula, operands, **passes), np.dtype(dtype), final=True)
+    unfused = {name: partial(_unfused, b, name, axis, flatten) for name in ROW_FUNCTIONS}
+    return b.compute(expression_of(formula, operands, **unfused), np.dtype(dtype), is_output=True)
 
 
-def _spanned_axis(
+def _in_one_kernel(
+    b: Recorder,
+    formula: Formula,
+    operands: Sequence[View],
+    gathers: Sequence[_Gather],
+    dtype: np.dtype,
+    axis: int,
+    flatten: int,
+) -> View | None:
+    """Record the row kernel and return its result, or None if the shapes do not suit it."""
+    # A table stands as its first row, repeated for each index. The kernel adds the row's offset.
+    tensors = list(operands)
+    for position, _, indices in gathers:
+        first_row = operands[position].sliced(0, 0, 1).transposed([1])
+        tensors[position] = first_row.broadcast((*indices.shape, *first_row.shape))
+    shape = broadcast_shape(*(x.shape for x in tensors))
+    b.check_tensor(shape, dtype)
+    broadcast = [x.broadcast(shape) for x in tensors]
+    row_axis = _row_axis(formula, tensors, len(shape), axis, flatten)
+    tables = [operands[gather.position] for gather in gathers]
+    tables_fill_rows = all(
+        table.shape[0] and holds(table.shape[1] == shape[-1]) for table in tables
+    )
+    if row_axis is None or not tables_fill_rows or not _has_rows(b, broadcast, row_axis):
+        return None
+    if tables and row_axis != len(shape) - 1:
+        return None
+
+    order = (*(n for n in range(len(shape)) if n != row_axis), row_axis)
+    result = b.new_output(shape, dtype, order)
+    if not holds(result.strides[row_axis] == 1):
+        result = b.new(shape, dtype, order)
+    arguments = [as_number(x.transposed(order)) for x in broadcast]
+    lookups = []
+    for position, label, indices in gathers:
+        slot = sum(isinstance(argument, View) for argument in arguments[:position])
+        indexed = b.indexed_axis(label, operands[position], IndexCheck(0))
+        lookups.append(Lookup(slot, indices.unsqueezed(indices.rank).broadcast(shape), indexed))
+    _record(b, formula, arguments, lookups, result.transposed(order))
+    return result
+
+
+def _row_axis(
     formula: Formula, operands: Sequence[View], rank: int, axis: int, flatten: int
 ) -> int | None:
-    """The result's axis that rows run along, or None unless that is just one of full length."""
+    """Return the result's axis along which rows run.
+
+    Return None if the row function spans several axes, or its own argument is broadcast along it.
+    """
     arguments: list[Any] = []
-    expression_of(
-        formula, operands, **dict.fromkeys(ROW_FUNCTIONS, lambda x, *_: arguments.append(x))
-    )
+    collect = dict.fromkeys(ROW_FUNCTIONS, lambda x, *_: arguments.append(x))
+    expression_of(formula, operands, **collect)
     if not arguments:
         return rank - 1 if rank else None
-    own = View.dense(
-        broadcast_shape(*(x.shape for x in flattened(["cast", *arguments])[1])), np.dtype(bool)
-    )
-    spanned = own.axis(axis) + rank - own.rank
-    whole = broadcast_shape(*(x.shape for x in operands))[spanned]
-    return (
-        spanned
-        if holds(own.shape[axis] == whole) and (not flatten or spanned == rank - 1)
-        else None
-    )
+    _, leaves = flattened(["cast", *arguments])
+    argument_shape = broadcast_shape(*(x.shape for x in leaves))
+    row_axis = checked_axis(axis, len(argument_shape)) + rank - len(argument_shape)
+    length = broadcast_shape(*(x.shape for x in operands))[row_axis]
+    if not holds(argument_shape[axis] == length) or (flatten and row_axis != rank - 1):
+        return None
+    return row_axis
 
 
 def _has_rows(b: Recorder, tensors: Sequence[View], axis: int) -> bool:
+    """Return whether rows along `axis` are dense or broadcast, and of a length the kernel takes."""
     length = tensors[0].shape[axis]
     dense = (holds(either(x.strides[axis] == 1, x.strides[axis] == 0)) for x in tensors)
     return all(dense) and holds(both(length >= b.target.lanes, length <= LONGEST_ROW))
@@ -104,30 +136,35 @@ def _has_rows(b: Recorder, tensors: Sequence[View], axis: int) -> bool:
 def _record(
     b: Recorder,
     formula: Formula,
-    given: Sequence[View | float],
+    operands: Sequence[View | float],
     lookups: Sequence[Lookup],
     result: View,
 ) -> None:
-    label, tensors = b.label, [each for each in given if isinstance(each, View)]
-    indices: list[Any] = [each.indices for each in lookups]
+    """Record the kernel's action, with what row skipping needs to know of it."""
+    label = b.label
+    tensors = [operand for operand in operands if isinstance(operand, View)]
+    indices: list[Any] = [lookup.indices for lookup in lookups]
+    status = b.status if lookups else result  # Without look-ups, the kernel ignores it.
 
-    def action(last: View) -> NativeAction:
+    def action(status_or_row_list: View) -> NativeAction:
         def steps() -> list[Step]:
-            is_listed = last is not status
-            return [row_map_step(b.target, formula, given, lookups, result, is_listed, b.threads)]
+            is_listed = status_or_row_list is not status
+            return [
+                row_map_step(b.target, formula, operands, lookups, result, is_listed, b.threads)
+            ]
 
-        return NativeAction(label, [*tensors, result, *indices, last], steps)
+        return NativeAction(label, [*tensors, result, *indices, status_or_row_list], steps)
 
-    # With tables, every index is checked, whether or not its row is needed.
-    chosen = conditional_inputs(formula, given)
-    status = b.status if lookups else result
-    access = None if lookups else Access([result], tensors, range(result.rank - 1), action, *chosen)
+    access = None
+    if not lookups:  # Every index must be checked, whether or not its row is needed.
+        conditional, flags = conditional_inputs(formula, operands)
+        access = Access([result], tensors, range(result.rank - 1), action, conditional, flags)
     b.meter.charge(0, result.size * (len(formula) + 4))
     b.actions.append(action(status)._replace(access=access))
 
 
-def _in_passes(b: Recorder, name: str, axis: int, flatten: int, given: Any, *epsilon: View) -> Any:
-    """A spanning term from reductions, for rows that the kernel does not take."""
-    x = given if isinstance(given, View) else b.compute(given)
-    axes = range(x.axis(axis), x.rank) if flatten else [x.axis(axis)]
-    return normalization.IN_PASSES[name](b, x, axes, *epsilon)
+def _unfused(b: Recorder, name: str, axis: int, flatten: int, argument: Any, *epsilon: View) -> Any:
+    """Record the reductions of a row function, and return the expression that finishes it."""
+    x = argument if isinstance(argument, View) else b.compute(argument)
+    axes = normalization.spanned_axes(x, axis, flatten)
+    return normalization.UNFUSED_ROW_FUNCTIONS[name](b, x, axes, *epsilon)

@@ -21,40 +21,51 @@ def native_scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[View]:
-    """`body` lowers one turn. The last `captured` inputs are the outer values that it reads."""
-    label, end, zeros = b.label, len(inputs) - captured, repeat(0)
-    given = zip(inputs[end - num_scan_inputs : end], scan_input_axes or zeros, strict=False)
-    sequences = [x.moved(x.axis(axis), 0) for x, axis in given]
-    turns, *others = lengths = [x.shape[0] for x in sequences]
-    if any(length != turns for length in others):
+    """Record a Scan as one loop action, and return its last states and its stacked outputs.
+
+    The inputs are the first states, the scanned tensors, and the `captured` outer values that the
+    body reads. `body` lowers one turn.
+    """
+    label = b.label
+    zeros = repeat(0)
+    first_captured = len(inputs) - captured
+    state_count = first_captured - num_scan_inputs
+    scanned = zip(inputs[state_count:first_captured], scan_input_axes or zeros, strict=False)
+    sequences = [x.moved(x.axis(axis), 0) for x, axis in scanned]
+    lengths = [x.shape[0] for x in sequences]
+    turns = lengths[0]
+    if any(length != turns for length in lengths[1:]):
         raise InvalidParameter(f"the scanned inputs have the lengths {lengths}, which must agree")
     b.meter.charge_turns(turns)
-    states = [b.copied(x) for x in inputs[: end - num_scan_inputs]]
-    slices, work, outer = _Slices(), b.meter.multiply_adds, (b.actions, b.surveys)
-    b.actions, b.surveys = [], {}
+    states = [b.copied(x) for x in inputs[:state_count]]
 
-    made = body(
-        [*states, *map(slices.of, sequences, scan_input_directions or zeros), *inputs[end:]]
-    )
-    b.label, carried, collected = label, made[: len(states)], made[len(states) :]
-    stacks = [b.new((turns, *each.shape), each.dtype) for each in collected]
-    for each, stack, backwards in zip(
+    # The body's actions are recorded apart, and then become the loop.
+    outer_actions, outer_surveys = b.actions, b.mask_surveys
+    b.actions, b.mask_surveys = [], {}
+    work_before = b.meter.multiply_adds
+    slices = _TurnSlices()
+    input_slices = map(slices.of, sequences, scan_input_directions or zeros)
+    results = body([*states, *input_slices, *inputs[first_captured:]])
+    b.label = label
+    carried, collected = results[:state_count], results[state_count:]
+    stacks = [b.new((turns, *x.shape), x.dtype) for x in collected]
+    for x, stack, backwards in zip(
         collected, stacks, scan_output_directions or zeros, strict=False
     ):
-        b.copy(each, slices.of(stack, backwards))
+        b.copy(x, slices.of(stack, backwards))
     _carry(b, carried, states)
 
-    b.meter.charge(
-        0, turns * (b.meter.multiply_adds - work + overheads.STEP * (1 + len(b.actions)))
-    )
+    turn_work = b.meter.multiply_adds - work_before + overheads.STEP * (1 + len(b.actions))
+    b.meter.charge(0, turns * turn_work)
     loop = slices.loop(label, turns, b.actions)
-    b.actions, b.surveys = outer
+    b.actions, b.mask_surveys = outer_actions, outer_surveys
     b.actions.append(loop)
     axes = zip(stacks, scan_output_axes or zeros, strict=False)
     return [*states, *(stack.moved(0, stack.axis(axis)) for stack, axis in axes)]
 
 
 def _carry(b: Recorder, carried: Sequence[View], states: Sequence[View]) -> None:
+    """Copy a turn's new states over the old ones."""
     buffers = {state.buffer for state in states}
     # One state may become another, or a transposition of itself.
     apart = [b.copied(x) if x.buffer in buffers else x for x in carried]
@@ -65,26 +76,31 @@ def _carry(b: Recorder, carried: Sequence[View], states: Sequence[View]) -> None
         b.copy(x, state)
 
 
-class _Slices:
-    """Views of a turn's slice. Each has a stand-in buffer, which tells that it moves."""
+class _TurnSlices:
+    """Makes views of the slice that a turn reads or writes, and then the loop that moves them.
+
+    Each view has a stand-in buffer, by which `loop` recognizes whatever was derived from it.
+    """
 
     def __init__(self) -> None:
-        self._real: dict[Buffer, tuple[Buffer, int]] = {}
+        self._real: dict[Buffer, tuple[Buffer, int]] = {}  # with the bytes of each turn's advance
 
     def of(self, x: View, backwards: int) -> View:
+        """Return the first turn's slice along axis 0."""
         stand_in = Buffer(x.buffer.nbytes)
-        self._real[stand_in] = x.buffer, x.strides[0] * x.dtype.itemsize * (-1 if backwards else 1)
+        advance = x.strides[0] * x.dtype.itemsize
+        self._real[stand_in] = x.buffer, -advance if backwards else advance
         first = x.sliced(0, x.shape[0] - 1 if backwards else 0, 1)
         return first.transposed(range(1, x.rank))._replace(buffer=stand_in)
 
     def loop(self, label: str, turns: int, actions: Sequence[object]) -> LoopAction:
-        bound, advances = [], []
+        """Return the loop of one turn's actions, with real buffers in place of the stand-ins."""
+        body, advances = [], []
         for action in actions:
             assert isinstance(action, NativeAction)
-            found = [self._real.get(view.buffer, (view.buffer, 0)) for view in action.tensors]
-            views = zip(action.tensors, found, strict=True)
-            bound.append(
-                action._replace(tensors=[v._replace(buffer=real) for v, (real, _) in views])
-            )
-            advances.append([advance for _, advance in found])
-        return LoopAction(label, turns, bound, advances)
+            real = [self._real.get(view.buffer, (view.buffer, 0)) for view in action.tensors]
+            pairs = zip(action.tensors, real, strict=True)
+            tensors = [view._replace(buffer=buffer) for view, (buffer, _) in pairs]
+            body.append(action._replace(tensors=tensors))
+            advances.append([advance for _, advance in real])
+        return LoopAction(label, turns, body, advances)

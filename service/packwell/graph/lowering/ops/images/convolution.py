@@ -1,4 +1,8 @@
-"""Lowers the convolutions that are no layers: their weights arrive with the run, or are float64."""
+"""Lowers the convolutions that are not layers, such as those whose weights the run computes.
+
+Those of f32 and f16 in one or two dimensions pack their weights in each run. The rest are a matrix
+product with the unfolded input.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,12 +17,12 @@ from packwell.graph.ir import FLOAT32
 from packwell.graph.lowering.builder import Builder
 from packwell.graph.lowering.image_layout import (
     DATATYPE_OF,
-    as_pixels,
     check_channels,
-    image,
-    new_pixels,
+    image_of,
+    new_image_output,
+    to_channels_last,
 )
-from packwell.graph.lowering.ops.arithmetic import along, narrowed, widened
+from packwell.graph.lowering.ops.arithmetic import narrowed, per_axis, widened
 from packwell.graph.lowering.ops.images.unfolding import unfolded
 from packwell.graph.lowering.ops.products import centred, matrix_product, without_wrapping
 from packwell.graph.lowering.recorder import Recorder
@@ -34,19 +38,25 @@ from packwell_kernels.runtime.reshape import program_of
 def convolution(
     b: Builder, x: View, w: View, bias: View | None = None, *, transposed: bool, **attributes: Any
 ) -> View:
+    """Lower Conv or ConvTranspose."""
     w = w._replace(shape=tuple(map(int, w.shape)))
-    groups, window = attributes.get("group", 1), window_of(w.shape, attributes)
+    groups = attributes.get("group", 1)
+    window = window_of(w.shape, attributes)
     check_groups(w.shape, groups)
     w = b.reshaped(w, (groups, w.shape[0] // groups, *w.shape[1:]))
-    w = w.transposed((0, 2, 1, *range(3, w.rank))) if transposed else w
+    if transposed:
+        w = w.transposed((0, 2, 1, *range(3, w.rank)))
     output_axes = Windows(**window).output_axes(x.shape, transposed)
     check_channels(x, 1, groups * w.shape[2])
-    if bias and bias.shape != (channels := (groups * w.shape[1],)):
-        raise InvalidParameter(f"the bias has shape {list(bias.shape)}, and must be {[*channels]}")
+    channels = groups * w.shape[1]
+    if bias and bias.shape != (channels,):
+        raise InvalidParameter(f"the bias has shape {list(bias.shape)}, and must be [{channels}]")
     if isinstance(b, Recorder) and x.dtype.kind == "f" and len(output_axes) < 3:
         return _packed_each_run(b, x, w, bias, window, output_axes, transposed)
     y = _by_unfolding(b, widened(b, x), widened(b, w), Windows(**window), output_axes, transposed)
-    return b.compute(["add", y, along(b, bias, y, 1)], x.dtype) if bias else narrowed(b, y, x.dtype)
+    return (
+        b.compute(["add", y, per_axis(b, bias, y, 1)], x.dtype) if bias else narrowed(b, y, x.dtype)
+    )
 
 
 def integer_convolution(
@@ -57,7 +67,9 @@ def integer_convolution(
     w_zero: View | None = None,
     **attributes: Any,
 ) -> View:
-    x, w = centred(b, x, x_zero), centred(b, w, w_zero and along(b, w_zero, w, 0))
+    """Lower ConvInteger, as a convolution of values less their zero points."""
+    x = centred(b, x, x_zero)
+    w = centred(b, w, w_zero and per_axis(b, w_zero, w, 0))
     multiply = partial(convolution, transposed=False, **attributes)
     return without_wrapping(b, multiply, x, w, prod(w.shape[1:]))
 
@@ -66,7 +78,9 @@ def _by_unfolding(
     b: Builder, x: View, w: View, windows: Windows, outputs: Sequence[OutputAxis], transposed: bool
 ) -> View:
     """Multiply `w`, as [group, output, input, taps...], by a matrix of the input's windows."""
-    (groups, channels), sizes, depth = w.shape[:2], [out.size for out in outputs], prod(w.shape[2:])
+    groups, channels = w.shape[:2]
+    sizes = [out.size for out in outputs]
+    depth = prod(w.shape[2:])
     taps = unfolded(b, x, windows.axes, outputs, 0, transposed)
     taps = taps.transposed([0, 1, *range(3, taps.rank, 2), *range(2, taps.rank, 2)])
     columns = b.reshaped(taps, (x.shape[0], groups, depth, prod(sizes)))
@@ -83,17 +97,22 @@ def _packed_each_run(
     output_axes: Sequence[OutputAxis],
     transposed: bool,
 ) -> View:
+    """Record a Python call that packs the weights, plans the kernels and runs them."""
     groups, outputs = w.shape[:2]
-    x = as_pixels(b, x)
-    y = new_pixels(b, (x.shape[0], groups * outputs, *(out.size for out in output_axes)), x.dtype)
-    pixels = (x if transposed else y).size // (x if transposed else y).shape[1]
+    x = to_channels_last(b, x)
+    y = new_image_output(
+        b, (x.shape[0], groups * outputs, *(out.size for out in output_axes)), x.dtype
+    )
+    windowed = x if transposed else y  # It has a window for each pixel.
+    pixels = windowed.size // windowed.shape[1]
     # Packing pads each group's outputs to a vector, and Winograd's transform takes four times that.
     packed_bytes = 16 * w.size // outputs * round_up(outputs, b.target.lanes)
     b.meter.charge(packed_bytes, w.size * pixels)
 
-    target, pool = b.target, b.pool
+    target, pool = b.target, b.pool  # The plan keeps `run`, and must not keep the recorder.
 
     def run(source: np.ndarray, result: np.ndarray, w: np.ndarray, *bias: np.ndarray) -> None:
+        """Convolve the channels-last array `source` into `result`."""
         weights = grouped(w.reshape(-1, *w.shape[2:]), groups, transposed=False)
         rows, columns = Windows(**window).pair
         packed = PackedFilter(
@@ -108,7 +127,9 @@ def _packed_each_run(
             groups=groups,
         )
         padding = leading_padding(Windows(**window).output_axes(source.shape, transposed))
-        steps = packed.steps(_image_of(source), _image_of(result), padding, pool.threads)
+        steps = packed.steps(
+            _image_of_array(source), _image_of_array(result), padding, pool.threads
+        )
         program = program_of((step, [Location(0), Location(1)]) for step in steps)
         pool.run(program, [address_of(source), address_of(result)])
 
@@ -117,6 +138,6 @@ def _packed_each_run(
     return y
 
 
-def _image_of(array: np.ndarray) -> Image:
+def _image_of_array(array: np.ndarray) -> Image:
     strides = tuple(stride // array.itemsize for stride in array.strides)
-    return image(View(Buffer(0), array.dtype, array.shape, strides))
+    return image_of(View(Buffer(0), array.dtype, array.shape, strides))

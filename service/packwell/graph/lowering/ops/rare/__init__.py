@@ -1,1 +1,1 @@
-"""Operations that only NumPy computes, by family. Each one's size is known before it runs."""
+"""Lowers the families of operations that NumPy computes. The plan knows each one's output size."""

@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Lowers running sums and products."""
 
 from functools import partial
 
@@ -13,14 +13,16 @@ _FUNCTIONS = {"add": np.add, "mul": np.multiply, "log_add_exp": np.logaddexp}
 def accumulate(
     b: Builder, x: View, axis: View, *, function: str, exclusive: int = 0, reverse: int = 0
 ) -> View:
+    """Lower Accumulate. With `exclusive`, each total leaves out its own element."""
     definition = partial(_accumulate, _FUNCTIONS[function], exclusive, -1 if reverse else 1)
-    return b.numpy(definition, [x, axis], x.shape, x.dtype)
+    return b.compute_in_numpy(definition, [x, axis], x.shape, x.dtype)
 
 
 def _accumulate(
-    function: np.ufunc, exclusive: int, step: int, x: np.ndarray, along: np.ndarray
+    function: np.ufunc, exclusive: int, step: int, x: np.ndarray, axis_tensor: np.ndarray
 ) -> np.ndarray:
-    axis = checked_axis(one_value(along, "the axis"), x.ndim)
+    """Return the running totals along an axis, from its end if `step` is -1."""
+    axis = checked_axis(one_value(axis_tensor, "the axis"), x.ndim)
     wide = np.float32 if x.dtype == np.float16 else x.dtype
     totals = function.accumulate(np.moveaxis(x, axis, 0)[::step], dtype=wide)
     if exclusive:
