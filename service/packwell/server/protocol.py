@@ -8,7 +8,7 @@ from typing_extensions import TypedDict  # pydantic refuses typing's own before 
 from packwell import __version__
 from packwell.operators import TensorSpec
 from packwell.server.inference.signature import outer_specs
-from packwell.server.management.model_manager import IndexEntry
+from packwell.server.management.repository import IndexEntry
 from packwell.server.monitoring.recorder import Series
 from packwell.store import ModelConfig, Registration, ServedTensor
 from packwell.wire.datatypes import datatype_of

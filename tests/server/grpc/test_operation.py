@@ -15,7 +15,7 @@ from tritonclient.grpc import service_pb2_grpc
 from tests.server import gated
 from tests.server.grpc import support
 from tests.server.grpc.support import first_output, message, refused, stub_of
-from tests.server.inference.test_scheduling import gated_server, wait_for_load
+from tests.server.queues.test_work_queue import gated_server, wait_for_load
 from tests.server.samples import INPUT, OUTPUT, create_upsampler
 from tests.support.server import PATIENCE, Server, clean_environment, wait_until
 

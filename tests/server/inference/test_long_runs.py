@@ -21,7 +21,7 @@ from tests.graph import costly
 from tests.graph.models import Net, noise
 from tests.server.costly_clients import http_request, json_request, loop_feeds
 from tests.server.grpc.support import stub_of
-from tests.server.inference.test_scheduling import wait_for_load
+from tests.server.queues.test_work_queue import wait_for_load
 from tests.server.samples import npy
 from tests.support.server import Server, wait_until
 

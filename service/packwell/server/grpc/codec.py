@@ -9,7 +9,7 @@ from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.server.grpc import messages
 from packwell.server.grpc.messages import Message, parameters_of
 from packwell.server.inference.execution import InferenceRequest, InferenceResponse, OutputOptions
-from packwell.server.inference.scheduling import Urgency
+from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
 from packwell.wire import tensors
 from packwell.wire.documents import Reserve, validated

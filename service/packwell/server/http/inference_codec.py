@@ -19,8 +19,8 @@ from packwell.server.inference.execution import (
     listed,
     title,
 )
-from packwell.server.inference.scheduling import Urgency
 from packwell.server.inference.signature import is_batched, outer_specs
+from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
 from packwell.wire import npy, tensors
 from packwell.wire.documents import brief, loads

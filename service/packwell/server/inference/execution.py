@@ -13,8 +13,8 @@ from packwell.operators import Budget, Operator, Plan, TensorSpec, ThreadPool
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import error_context
 from packwell.server.inference.classification import top_classes
-from packwell.server.inference.scheduling import Urgency
 from packwell.server.inference.signature import answered_outputs, is_batched, model_inputs
+from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration, Servable
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief, dumps

@@ -31,13 +31,13 @@ from packwell.server.access import Role
 from packwell.server.context import RequestContext, current_request
 from packwell.server.inference.execution import Codec, Executor, InferenceRequest
 from packwell.server.inference.quick_runs import QuickRuns
-from packwell.server.inference.scheduling import WorkQueue
 from packwell.server.inference.signature import is_batched
-from packwell.server.management.model_manager import Description, IndexEntry, ModelManager
+from packwell.server.management.repository import Description, IndexEntry, ModelManager
 from packwell.server.monitoring import prometheus
 from packwell.server.monitoring.compile_log import CompileLog
 from packwell.server.monitoring.recorder import MetricsRecorder, Phases, Report, Series
 from packwell.server.monitoring.tracing import Tracer
+from packwell.server.queues.work_queue import WorkQueue
 from packwell.server.settings import Settings
 from packwell.server.transport.byte_account import ByteAccount, Reservation
 from packwell.store import (

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from packwell.server.inference.scheduling import Urgency
+from packwell.server.queues.work_queue import Urgency
 from tests.graph.models import Net
 from tests.server import gated, samples
 from tests.server.samples import INPUT, OUTPUT, assert_refused

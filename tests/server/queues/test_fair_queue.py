@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from packwell.server.inference.fair_queue import FairQueue, Job
+from packwell.server.queues.fair_queue import FairQueue, Job
 
 MS = 1_000_000
 

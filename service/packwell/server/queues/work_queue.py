@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from packwell.errors import Cancelled, Error, Overloaded, TimedOut
 from packwell.server.context import ClientLeft, RequestContext, current_request
-from packwell.server.inference.fair_queue import LOWEST_PRIORITY, FairQueue, Job
+from packwell.server.queues.fair_queue import LOWEST_PRIORITY, FairQueue, Job
 
 Result = TypeVar("Result")
 

@@ -1,0 +1,1 @@
+"""The bounded, fair queues in front of a worker's threads, which keep work off the event loop."""
