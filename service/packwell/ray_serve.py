@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from packwell.errors import InvalidParameter
 from packwell.server import Settings, logs
 from packwell.server.http.app import embedded_app
-from packwell.server.inference.service import InferenceService
 from packwell.server.settings import SECRETS, variable_for
+from packwell.server.worker import Worker
 
 __all__ = ["build"]
 
@@ -23,9 +23,9 @@ _REFUSAL = (
     "under Ray Serve this change would reach only one node. To roll it out, put a new packed "
     "store (`packwell pack`) or model folder on every node, and deploy again with its path"
 )
-_RAYS_OWN = {"host", "port", "grpc_port", "workers", "shutdown_delay", "read_only"}
-_COUNTS = {"replicas": 1, "max_models": 1000}  # Arguments that are no settings, and their defaults.
-_SETTINGS = {setting.name for setting in fields(Settings)} - _RAYS_OWN
+_DECIDED_BY_RAY = {"host", "port", "grpc_port", "workers", "shutdown_delay", "read_only"}
+_COUNTS = {"replicas": 1, "max_models": 1000}  # defaults of the arguments that are not settings
+_SETTINGS = {setting.name for setting in fields(Settings)} - _DECIDED_BY_RAY
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
@@ -33,12 +33,15 @@ def build(arguments: Mapping[str, Any]) -> Any:
 
     Other arguments are `replicas`, `max_models` and the fields of `Settings`, as values or text.
     """
-    given = dict(arguments)
-    counts = _parse(dict[str, PositiveInt], {k: given.pop(k, n) for k, n in _COUNTS.items()})
-    _check(given)
-    settings = _parse(Settings, given)
+    values = dict(arguments)
+    counts = _parse(
+        dict[str, PositiveInt],
+        {name: values.pop(name, default) for name, default in _COUNTS.items()},
+    )
+    _check_arguments(values)
+    settings = _parse(Settings, values)
     threads = settings.threads or 1
-    from ray import serve  # Here, so that the package imports without the extra.
+    from ray import serve  # It is imported here, so that the package imports without the extra.
 
     deployment = serve.deployment(
         serve.ingress()(_Replica),
@@ -51,26 +54,27 @@ def build(arguments: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=settings.drain_timeout,
         logging_config={"enable_access_log": False},  # packwell logs each request itself.
     )
-    return deployment.bind(given, counts["max_models"])
+    return deployment.bind(values, counts["max_models"])
 
 
 class _Replica:
-    def __init__(self, given: Mapping[str, Any], max_models: int) -> None:
-        self._given, self._max_models = given, max_models
+    def __init__(self, arguments: Mapping[str, Any], max_models: int) -> None:
+        self._arguments = arguments
+        self._max_models = max_models
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         import ray
 
         context = ray.get_runtime_context()
         cpus = int(context.get_assigned_resources().get("CPU", 1))
-        values = {"threads": max(1, cpus), **_environment(), **self._given}
-        settings = _on_node(values, Path(context.get_temp_dir(), "packwell"))
+        values = {"threads": max(1, cpus), **_environment(), **self._arguments}
+        settings = _node_settings(values, Path(context.get_temp_dir(), "packwell"))
         # No token can change anything, so the ordinary one may as well be told how to roll out.
         settings = replace(settings, admin_token=settings.admin_token or settings.token)
         logs.configure(settings.log_level)
-        service = InferenceService(settings, refusal=_REFUSAL)
-        app = embedded_app(service)
-        app.add_middleware(_Multiplexing, service=service, max_models=self._max_models)
+        worker = Worker(settings, refusal=_REFUSAL)
+        app = embedded_app(worker)
+        app.add_middleware(_Multiplexing, worker=worker, max_models=self._max_models)
         return app
 
 
@@ -80,67 +84,69 @@ class _Multiplexing:
     Under a memory budget they are the latest `max_models` that it ran, and otherwise all.
     """
 
-    def __init__(self, app: ASGIApp, service: InferenceService, max_models: int) -> None:
+    def __init__(self, app: ASGIApp, worker: Worker, max_models: int) -> None:
         from ray import serve
 
         async def loaded(name: str) -> str:
             return name
 
-        self._app, self._service, self._asked_for = app, service, serve.get_multiplexed_model_id
-        self._has_all = service.settings.memory_budget is None
+        self._app = app
+        self._worker = worker
+        self._requested_model = serve.get_multiplexed_model_id
+        self._has_all_models = worker.settings.memory_budget is None
         self._report: Callable[[str], Awaitable[str]] = serve.multiplexed(
-            loaded, max_num_models_per_replica=-1 if self._has_all else max_models
+            loaded, max_num_models_per_replica=-1 if self._has_all_models else max_models
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def report_and_send(message: Message) -> None:
-            if message["type"] == "lifespan.startup.complete" and self._has_all:
-                for entry in await self._service.index():
+            if message["type"] == "lifespan.startup.complete" and self._has_all_models:
+                for entry in await self._worker.reads.call(self._worker.repository.index):
                     await self._report(entry.name)
             elif message.get("status") == 200 and scope["method"] == "POST":
                 name = scope["path_params"].get("name")
-                if name == self._asked_for():
+                if name == self._requested_model():
                     await self._report(name)
             await send(message)
 
         await self._app(scope, receive, report_and_send)
 
 
-def _check(given: Mapping[str, Any]) -> None:
+def _check_arguments(values: Mapping[str, Any]) -> None:
     # Arguments show in `serve config` and in Ray's dashboard; the environment of a node does not.
-    if secrets := given.keys() & SECRETS:
+    if secrets := values.keys() & SECRETS:
         name = min(secrets)
         raise InvalidParameter(
             f"{name} would be shown as an argument; set {variable_for(name)} on each node instead"
         )
-    if unknown := given.keys() - _SETTINGS:
+    if unknown := values.keys() - _SETTINGS:
         known = ", ".join(sorted(_COUNTS.keys() | _SETTINGS - SECRETS))
         raise InvalidParameter(f"{min(unknown)!r} is not an argument; these are: {known}")
-    if not (given.get("store") or given.get("models")):
+    if not (values.get("store") or values.get("models")):
         raise InvalidParameter("give store, a packed store, or models, a folder of ONNX files")
 
 
 def _environment() -> dict[str, str]:
     # What is served comes from the arguments alone, so that it is the same on every node.
     names = _SETTINGS - {"store", "models"}
-    given = {name: os.environ.get(variable_for(name)) for name in names}
+    variables = {name: os.environ.get(variable_for(name)) for name in names}
     # An empty variable is unset, but for a token: a missing secret must not open the server.
     return {
         name: value
-        for name, value in given.items()
+        for name, value in variables.items()
         if value is not None and (value or name in SECRETS)
     }
 
 
-def _on_node(values: Mapping[str, Any], root: Path) -> Settings:
+def _node_settings(values: Mapping[str, Any], root: Path) -> Settings:
     """Settings under which this node's replicas share every file that they write."""
     settings: Settings = _parse(Settings, values)
     served = settings.models or settings.store
     # A folder for each release, so that one which fails to start cannot disturb the one before.
-    own = root / blake3(os.fsencode(served.absolute())).hexdigest(8)
+    release_folder = root / blake3(os.fsencode(served.absolute())).hexdigest(8)
     if settings.models is None:
-        return replace(settings, read_only=True, scratch=settings.scratch or own)
-    return settings if "store" in values else replace(settings, store=own)
+        return replace(settings, read_only=True, scratch=settings.scratch or release_folder)
+    return settings if "store" in values else replace(settings, store=release_folder)
 
 
 def _parse(kind: Any, values: Mapping[str, Any]) -> Any:

@@ -252,7 +252,7 @@ def test_bad_arguments_are_refused_before_anything_is_deployed(arguments, messag
 @pytest.mark.parametrize("variable", ["PACKWELL_TOKEN", "PACKWELL_ADMIN_TOKEN"])
 def test_an_empty_token_on_a_node_is_an_error(tmp_path, monkeypatch, variable):
     def settings():
-        return ray_serve._on_node({"store": "s", **ray_serve._environment()}, tmp_path)
+        return ray_serve._node_settings({"store": "s", **ray_serve._environment()}, tmp_path)
 
     monkeypatch.setenv("PACKWELL_MAX_QUEUE", "")
     assert settings().max_queue == 64

@@ -4,7 +4,11 @@ import pytest
 
 import packwell as pw
 from packwell.server import Settings
-from packwell.server.access import Role, check
+from packwell.server.access import AccessPolicy, Role
+
+
+def check(role, settings, headers, peer):
+    return AccessPolicy(settings).authorize(role, headers, peer)
 
 
 @pytest.mark.parametrize(

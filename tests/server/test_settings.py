@@ -2,7 +2,7 @@ import pytest
 
 import packwell as pw
 from packwell.server import Settings
-from packwell.server.inference.service import threads_for
+from packwell.server.worker import threads_for
 
 
 def test_settings_hide_tokens_and_refuse_nonsense():

@@ -1,71 +1,109 @@
-"""The service on arrays and records, with no transport."""
+"""A worker on arrays and records, with no transport."""
 
 import asyncio
+import gc
 import io
 import subprocess
 import sys
+import threading
+import weakref
 
 import numpy as np
 import pytest
 
 import packwell as pw
 from packwell.server import Settings
-from packwell.server.inference.execution import InferenceRequest, OutputOptions
-from packwell.server.inference.service import InferenceService
+from packwell.server.inference.requests import OutputOptions
+from packwell.server.worker import Worker
+from packwell.store import Destination
+from tests.server.array_codec import ArrayCodec
 from tests.server.samples import IMAGE, INPUT, OUTPUT, WEIGHTS, scaler
+from tests.support.server import wait_until
 
 
 @pytest.fixture
-def service(tmp_path):
-    service = InferenceService(Settings(store=tmp_path, threads=1, max_queue=0))
-    service.open()
-    service.wait_until_ready()
-    asyncio.run(service.put_model("net", io.BytesIO(scaler(2)), "default"))
-    yield service
-    service.close()
+def worker(tmp_path):
+    worker = Worker(Settings(store=tmp_path, threads=1, max_queue=0))
+    worker.open()
+    worker.startup.wait_until_ready()
+    worker.repository.put_model(Destination("net", None, "default"), io.BytesIO(scaler(2)))
+    yield worker
+    worker.close()
 
 
-def test_inference_metadata_and_statistics(service):
+def infer(worker, name, inputs, outputs=()):
+    return asyncio.run(worker.inference.infer(name, ArrayCodec(inputs, outputs)))
+
+
+def test_inference_metadata_and_statistics(worker):
     outputs = [OutputOptions("scaled"), OutputOptions("means", classes=1)]
-    response = asyncio.run(service.infer("net", InferenceRequest({"x": IMAGE}, outputs)))
+    response = infer(worker, "net", {"x": IMAGE}, outputs)
     np.testing.assert_array_equal(response.outputs["scaled"], 2 * IMAGE)
     assert response.outputs["means"].tolist() == [["19.000000:2"], ["43.000000:2"]]
     with pytest.raises(pw.InvalidParameter, match="no input 'y'"):
-        asyncio.run(service.infer("net", InferenceRequest({"y": IMAGE})))
+        infer(worker, "net", {"y": IMAGE})
 
-    assert asyncio.run(service.metadata("net")) == (response.registration, [1])
-    ((_, series),) = asyncio.run(service.statistics("net"))
+    assert worker.repository.describe_served("net") == (response.registration, [1])
+    ((_, series),) = worker.repository.statistics("net")
     assert (series.count, series.failures, series.batch_rows) == (1, 1, 2)
 
 
-def test_the_repository(service):
-    definition = "deconvolution2d", {"stride": 2}, {"weights": WEIGHTS}, "default"
-    assert asyncio.run(service.put_operator("up", *definition)).created
-    response = asyncio.run(service.infer("up", InferenceRequest({"input": INPUT})))
-    np.testing.assert_array_equal(response.outputs["output"], OUTPUT)
+def test_the_repository(worker):
+    repository = worker.repository
+    definition = "deconvolution2d", {"stride": 2}, {"weights": WEIGHTS}
+    assert asyncio.run(worker.changes.call(worker.store.put_operator, "up", *definition)).created
+    np.testing.assert_array_equal(infer(worker, "up", {"input": INPUT}).outputs["output"], OUTPUT)
 
-    asyncio.run(service.unload("net"))
-    assert asyncio.run(service.index()) == [("net", 1, False, "unloaded"), ("up", 1, True, "")]
+    worker.store.unload("net")
+    assert repository.index() == [("net", 1, False, "unloaded"), ("up", 1, True, "")]
     with pytest.raises(pw.InvalidState, match="unloaded"):
-        asyncio.run(service.check_model_ready("net"))
-    asyncio.run(service.load("net", {}))
-    asyncio.run(service.delete("operator", "up"))
-    assert asyncio.run(service.index()) == [("net", 1, True, "")]
+        asyncio.run(worker.reads.call(repository.check_ready, "net"))
+    repository.load("net", {})
+    repository.delete("operator", "up")
+    assert repository.index() == [("net", 1, True, "")]
 
 
-def test_admission_is_inside_the_service(service):
+def test_admission_is_inside_the_worker(worker):
+    class Held(ArrayCodec):
+        def decode(self, registration):
+            refused.wait()
+            return self.request
+
     async def two_at_once():
-        calls = (service.infer("net", InferenceRequest({"x": IMAGE})) for _ in range(2))
-        return await asyncio.gather(*calls, return_exceptions=True)
+        first = asyncio.create_task(worker.inference.infer("net", Held({"x": IMAGE})))
+        await asyncio.sleep(0)
+        try:
+            with pytest.raises(pw.Overloaded):
+                await worker.inference.infer("net", ArrayCodec({"x": IMAGE}))
+        finally:
+            refused.set()
+        return await first
 
-    first, second = asyncio.run(two_at_once())
-    assert first.registration.name == "net"
-    assert isinstance(second, pw.Overloaded)
+    refused = threading.Event()
+    assert asyncio.run(two_at_once()).registration.name == "net"
 
 
-def test_the_service_imports_no_transport():
+@pytest.mark.parametrize("input_name", ["x", "unknown"])
+def test_a_request_is_freed_without_the_collector(worker, input_name):
+    async def send():
+        codec = ArrayCodec({input_name: IMAGE})
+        try:
+            await worker.inference.infer("net", codec)
+        except pw.InvalidParameter:
+            assert input_name == "unknown"
+        return weakref.ref(codec)
+
+    gc.disable()
+    try:
+        codec = asyncio.run(send())
+        wait_until(lambda: codec() is None, "the request to be freed", timeout=20)
+    finally:
+        gc.enable()
+
+
+def test_a_worker_imports_no_transport():
     script = (
-        "import sys, packwell.server.inference.service;"
+        "import sys, packwell.server.worker;"
         "print({'fastapi', 'starlette', 'uvicorn', 'packwell.server.http'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

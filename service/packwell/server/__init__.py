@@ -1,24 +1,23 @@
-"""The server, on top of the store. `create_app(Settings(...))` is an ASGI app, and `serve` runs it.
+"""The server, on top of the store. `create_app(Settings(...))` makes one worker as an ASGI app.
 
-`inference_service` does the work, and `http` translates for it.
+`worker.Worker` holds the parts that do the work: `access`, `inference` and `management`. The
+transports, `http` and `grpc`, only translate for them, and `process` runs a server's workers.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from packwell.server.settings import Settings
 
 if TYPE_CHECKING:
     from packwell.server.http.app import create_app
-    from packwell.server.process.launch import serve
 
-__all__ = ["Settings", "create_app", "serve"]
-
-_MODULES = {"create_app": "http.app", "serve": "launch"}
+__all__ = ["Settings", "create_app"]
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use: the command line reads Settings even for `packwell --help`.
-    if name not in _MODULES:
+    # The app is imported on first use, since even `packwell --help` reads Settings.
+    if name != "create_app":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    from packwell.server.http.app import create_app
+
+    return create_app

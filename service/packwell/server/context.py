@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
 from packwell.errors import Error, Overloaded
-from packwell.server.logs import event, log
+from packwell.server.logs import event
 
-CLIENT_LEFT = 499  # The status that nginx logs for it.
+CLIENT_LEFT = 499  # the status that nginx logs for such a request
 
 _USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 # W3C Trace Context. Versions after 00 may append fields.
@@ -34,19 +34,21 @@ class RequestContext:
     error_code: str | None = None
     trace_id: str | None = None
     model: tuple[str, int] | None = None
-    """The name and the version that it ran."""
+    """The name and the version of the model or the operator that the request ran."""
     phases: Sequence[tuple[str, int, int]] = ()
     """The name, start and end of each phase of that run, by the clock of `arrived_ns`."""
     answers_in_text = False
-    """Whether its tensors go back as JSON, which takes time for each element."""
+    """Whether the outputs go back as JSON, which takes time for each element."""
 
     def __init__(self, headers: Mapping[str, str] = {}, peer: str | None = None) -> None:
         self.arrived_ns = time.perf_counter_ns()
-        self.headers, self.peer = headers, peer
-        given = headers.get("x-request-id")
-        self.id = given if given and _USABLE_ID.fullmatch(given) else _new_id()
+        self.headers = headers
+        self.peer = peer
+        sent_id = headers.get("x-request-id")
+        self.id = sent_id if sent_id and _USABLE_ID.fullmatch(sent_id) else _new_id()
         self.answer_headers = [("x-request-id", self.id)]
-        if (parent := headers.get("traceparent")) and (match := _TRACEPARENT.fullmatch(parent)):
+        parent = headers.get("traceparent")
+        if parent and (match := _TRACEPARENT.fullmatch(parent)):
             self.trace_id = match[1]
             self.answer_headers.append(("traceparent", parent))
 
@@ -66,24 +68,10 @@ class RequestContext:
         event(logging.ERROR, "request failed", exc_info=True, request_id=self.id)
         return Error(f"internal error; the server's log has the cause, under request {self.id}")
 
-    def log(self, level: int, method: str, path: str, status: int) -> None:
-        if log.isEnabledFor(level):
-            # Neither headers nor the query are logged: either may hold a token.
-            fields = {
-                "request_id": self.id,
-                "method": method,
-                "path": path[:256],
-                "status": status,
-                "ms": round((time.perf_counter_ns() - self.arrived_ns) / 1e6, 3),
-                "client": self.peer,
-            }
-            if self.model:
-                fields["model"] = self.model[0]
-            if self.error_code:
-                fields["code"] = self.error_code
-            if self.trace_id:
-                fields["trace_id"] = self.trace_id
-            event(level, "request", exc_info=False, **fields)
+
+def printable(text: str) -> str:
+    """Escape what is not valid Unicode, such as a file name's bytes, which no answer can carry."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _new_id() -> str:
@@ -91,4 +79,4 @@ def _new_id() -> str:
 
 
 current_request: ContextVar[RequestContext | None] = ContextVar("current_request", default=None)
-"""Set by a transport for the task that serves a request."""
+"""A transport sets this for the task that serves a request."""

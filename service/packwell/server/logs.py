@@ -12,15 +12,18 @@ from typing import Any
 log = logging.getLogger("packwell")
 
 
-def event(level: int, message: str, /, exc_info: bool = False, **fields: object) -> None:
+def event(level: int, message: str, /, exc_info: bool = False, **fields: Any) -> None:
     if not log.isEnabledFor(level):
         return
     handlers = log.handlers or logging.root.handlers
-    if not exc_info and len(handlers) == 1 and isinstance(own := handlers[0], _Handler):
+    if not exc_info and len(handlers) == 1 and isinstance(handlers[0], _Handler):
         # A record and its way through `logging` would take a sixth of a small request's time.
-        own.write(own.line(time.time(), logging.getLevelName(level), message, fields))
+        handler = handlers[0]
+        handler.write(
+            handler.format_line(time.time(), logging.getLevelName(level), message, fields)
+        )
         return
-    # Not Logger.log, which would walk the stack for a line number.
+    # Logger.log is avoided, since it would walk the stack for a line number.
     raised = sys.exc_info() if exc_info else None
     log.handle(
         log.makeRecord(log.name, level, "", 0, message, (), raised, extra={"fields": fields})
@@ -35,19 +38,24 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         fields = getattr(record, "fields", {})
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-        self.write(self.line(record.created, record.levelname, record.getMessage(), fields, trace))
+        self.write(
+            self.format_line(record.created, record.levelname, record.getMessage(), fields, trace)
+        )
 
-    def line(
+    def format_line(
         self, now: float, level: str, message: str, fields: dict[str, Any], trace: str = ""
     ) -> str:
-        moment = f"{_second(int(now))}.{int(now % 1 * 1000):03}Z"
+        moment = f"{_format_second(int(now))}.{int(now % 1 * 1000):03}Z"
         head = {"time": moment, "level": level.lower(), "message": message}
         fields = {"pid": os.getpid(), **fields}
         if self._as_json:
-            return json.dumps(head | fields | ({"traceback": trace} if trace else {}))
+            if trace:
+                fields["traceback"] = trace
+            return json.dumps(head | fields)
         # Quoted, so that a caller's text can neither end the line nor drive the terminal.
         pairs = (f"{name}={json.dumps(value)}" for name, value in fields.items())
-        return " ".join([*head.values(), *pairs]) + (f"\n{trace}" if trace else "")
+        text = " ".join([*head.values(), *pairs])
+        return f"{text}\n{trace}" if trace else text
 
     def write(self, line: str) -> None:
         with suppress(OSError, ValueError):  # A full disk or a closed pipe must fail no request.
@@ -55,17 +63,19 @@ class _Handler(logging.Handler):
 
 
 @lru_cache(1)
-def _second(seconds: int) -> str:
+def _format_second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def configure(level: str, *, as_json: bool = False) -> None:
     """Take over this process's logging. A program that embeds the app keeps its own instead."""
     handler = _Handler(as_json or not sys.stderr.isatty())
-    logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
+    logging.basicConfig(
+        handlers=[handler], level=max(logging.WARNING, _level_number(level)), force=True
+    )
     logging.captureWarnings(True)
-    log.setLevel(_number(level))
+    log.setLevel(_level_number(level))
 
 
-def _number(level: str) -> int:
+def _level_number(level: str) -> int:
     return logging.getLevelNamesMapping()[level.upper()]

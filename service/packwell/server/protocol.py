@@ -1,17 +1,19 @@
 """The Open Inference Protocol's descriptions, as the plain data that both transports send."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell import __version__
+from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
-from packwell.server.inference.signature import outer_specs
+from packwell.server.inference.signature import served_specs
 from packwell.server.management.repository import IndexEntry
 from packwell.server.monitoring.recorder import Series
 from packwell.store import ModelConfig, Registration, ServedTensor
 from packwell.wire.datatypes import datatype_of
+from packwell.wire.documents import brief
 from packwell.wire.tensors import describe
 
 EXTENSIONS = [
@@ -22,6 +24,7 @@ EXTENSIONS = [
     "schedule_policy",
     "statistics",
 ]
+_MOST_VERSION_DIGITS = 18
 
 
 class ServerMetadata(TypedDict):
@@ -51,29 +54,38 @@ class IndexRow(TypedDict):
     reason: str
 
 
+def parse_version(text: str) -> int:
+    """Return the version that a request names, or raise unless it is a positive integer."""
+    is_number = text.isascii() and text.isdigit() and len(text) <= _MOST_VERSION_DIGITS
+    if not is_number or int(text) == 0:
+        raise InvalidParameter(f"version is {brief(text)}: it must be a positive integer")
+    return int(text)
+
+
 def server_metadata() -> ServerMetadata:
     return {"name": "packwell", "version": __version__, "extensions": EXTENSIONS}
 
 
 def tensors(specs: Iterable[TensorSpec]) -> list[TensorMetadata]:
-    return [cast(TensorMetadata, describe(s.name, s.shape, s.dtype)) for s in specs]
+    return [cast(TensorMetadata, describe(spec.name, spec.shape, spec.dtype)) for spec in specs]
 
 
-def model_metadata(record: Registration, versions: Iterable[int]) -> ModelMetadata:
+def model_metadata(registration: Registration, versions: Iterable[int]) -> ModelMetadata:
     return {
-        "name": record.name,
+        "name": registration.name,
         "versions": [str(number) for number in versions],
-        "platform": _platform(record),
-        "inputs": tensors(outer_specs(record, "input")),
-        "outputs": tensors(outer_specs(record, "output")),
+        "platform": _platform(registration),
+        "inputs": tensors(served_specs(registration, "input")),
+        "outputs": tensors(served_specs(registration, "output")),
     }
 
 
-def model_config(record: Registration) -> dict[str, Any]:
-    config, signature = record.config or ModelConfig(), record.signature
+def model_config(registration: Registration) -> dict[str, Any]:
+    config = registration.config or ModelConfig()
+    signature = registration.signature
     described = {
-        "name": record.name,
-        "platform": config.platform or _platform(record),
+        "name": registration.name,
+        "platform": config.platform or _platform(registration),
         "backend": "packwell",
         "version_policy": config.policy.to_triton(),
         "max_batch_size": signature.max_batch_size,
@@ -85,20 +97,18 @@ def model_config(record: Registration) -> dict[str, Any]:
     return described
 
 
-def index(entries: Iterable[IndexEntry], only_ready: bool) -> list[IndexRow]:
-    states = {True: "READY", False: "UNAVAILABLE"}
-    return [
-        {"name": name, "version": str(version), "state": states[ready], "reason": reason}
-        for name, version, ready, reason in entries
-        if ready or not only_ready
-    ]
+def index(entries: Iterable[IndexEntry], only_ready: bool) -> Iterator[IndexRow]:
+    for name, version, ready, reason in entries:
+        if ready or not only_ready:
+            state = "READY" if ready else "UNAVAILABLE"
+            yield {"name": name, "version": str(version), "state": state, "reason": reason}
 
 
-def statistics(record: Registration, series: Series) -> dict[str, Any]:
+def statistics(registration: Registration, series: Series) -> dict[str, Any]:
     phases = series.phases._asdict()
     return {
-        "name": record.name,
-        "version": str(record.version),
+        "name": registration.name,
+        "version": str(registration.version),
         "last_inference": series.last_ms,
         "inference_count": series.batch_rows,
         "execution_count": series.count,
@@ -112,12 +122,12 @@ def statistics(record: Registration, series: Series) -> dict[str, Any]:
         },
         "response_stats": {},
         "batch_stats": [],
-        "memory_usage": [{"type": "CPU", "id": 0, "byte_size": record.bytes}],
+        "memory_usage": [{"type": "CPU", "id": 0, "byte_size": registration.bytes}],
     }
 
 
-def _platform(record: Registration) -> str:
-    return "onnx_onnxv1" if record.kind == "model" else "packwell_operator"
+def _platform(registration: Registration) -> str:
+    return "onnx_onnxv1" if registration.kind == "model" else "packwell_operator"
 
 
 def _tensor_config(tensor: ServedTensor) -> dict[str, Any]:

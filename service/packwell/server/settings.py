@@ -87,12 +87,15 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value, rules = getattr(self, setting.name), setting.metadata
-            if value is not None and "min" in rules and value < rules["min"]:
+            value = getattr(self, setting.name)
+            rules = setting.metadata
+            if value is None:
+                continue
+            if "min" in rules and value < rules["min"]:
                 raise InvalidParameter(
                     f"{setting.name} is {value}; it must be at least {rules['min']}"
                 )
-            if not setting.repr and value is not None and not value.strip():
+            if setting.name in SECRETS and not value.strip():
                 raise InvalidParameter(
                     f"{variable_for(setting.name)} is empty; give it a value, or leave it unset"
                 )

@@ -1,7 +1,6 @@
 """A long run ends when its client has left, and none is made on the event loop."""
 
 import asyncio
-import io
 import socket
 import threading
 from contextlib import ExitStack
@@ -14,11 +13,13 @@ from packwell.operators.process import planned_runs
 from packwell.server import Settings
 from packwell.server.context import RequestContext, current_request
 from packwell.server.inference import quick_runs
-from packwell.server.inference.execution import Executor, InferenceRequest, OutputOptions
-from packwell.server.inference.service import InferenceService
+from packwell.server.inference.execution import Executor
+from packwell.server.inference.requests import OutputOptions
+from packwell.server.worker import Worker
 from packwell.wire import tensors
 from tests.graph import costly
 from tests.graph.models import Net, noise
+from tests.server.array_codec import ArrayCodec
 from tests.server.costly_clients import http_request, json_request, loop_feeds
 from tests.server.grpc.support import stub_of
 from tests.server.queues.test_work_queue import wait_for_load
@@ -123,16 +124,16 @@ def test_requests_that_wait_for_room_leave_their_threads_to_loaded_models(tmp_pa
 
 
 @pytest.fixture
-def service(tmp_path, monkeypatch):
+def worker(tmp_path, monkeypatch):
     monkeypatch.setattr(quick_runs, "QUICK_NS", 1 << 60)  # Every run counts as a quick one.
-    service = InferenceService(Settings(store=tmp_path, threads=1))
-    service.open()
-    service.wait_until_ready()
-    yield service
-    service.close()
+    worker = Worker(Settings(store=tmp_path, threads=1))
+    worker.open()
+    worker.startup.wait_until_ready()
+    yield worker
+    worker.close()
 
 
-def test_no_plan_is_made_on_the_event_loop(service, monkeypatch):
+def test_no_plan_is_made_on_the_event_loop(worker, monkeypatch):
     plans_on_the_loop, run = [], Executor.run
 
     def counted_run(*arguments):
@@ -144,15 +145,15 @@ def test_no_plan_is_made_on_the_event_loop(service, monkeypatch):
                 plans_on_the_loop.append(planned_runs["planned"] - before)
 
     monkeypatch.setattr(Executor, "run", counted_run)
-    asyncio.run(service.put_model("loop", io.BytesIO(costly.changing_slices()), "default"))
+    worker.store.put_model("loop", costly.changing_slices())
     for turns in (0, 0, 30):
-        asyncio.run(service.infer("loop", InferenceRequest(loop_feeds(turns))))
+        asyncio.run(worker.inference.infer("loop", ArrayCodec(loop_feeds(turns))))
     assert plans_on_the_loop == [0, 0]
 
 
 @pytest.mark.parametrize("form", ["text", "classes"])
-def test_no_long_answer_is_written_on_the_event_loop(service, form):
-    class Recording(InferenceRequest):
+def test_no_long_answer_is_written_on_the_event_loop(worker, form):
+    class Recording(ArrayCodec):
         def encode(self, response):
             return threading.current_thread()
 
@@ -161,11 +162,11 @@ def test_no_long_answer_is_written_on_the_event_loop(service, form):
         context.answers_in_text = form == "text"
         current_request.set(context)
         outputs = [OutputOptions(numbers, 10**6 if form == "classes" else 0)]
-        return await service.infer("range", Recording({"n": np.array(count)}, outputs))
+        return await worker.inference.infer("range", Recording({"n": np.array(count)}, outputs))
 
     net = Net()
     numbers = net.Range(0, net.input(np.int64(0), "n"), 1)
-    asyncio.run(service.put_model("range", io.BytesIO(net.file(numbers)), "default"))
+    worker.store.put_model("range", net.file(numbers))
     for count in (3, 20_000, 20_000):
         thread = asyncio.run(encoding_thread(count))
     assert thread is not threading.main_thread()

@@ -7,8 +7,8 @@ import pytest
 
 from packwell.server import Settings
 from packwell.server.inference.execution import Executor
-from packwell.server.inference.service import InferenceService
-from packwell.server.management import repository
+from packwell.server.management import startup
+from packwell.server.worker import Worker
 from tests.server.samples import assert_refused, binary_request
 from tests.store.configuration import costly_configs
 from tests.store.configuration.costly_configs import ABSURD_DIMS, COSTLY_JSON, MIB, warm_up_with
@@ -93,13 +93,13 @@ def test_readiness_does_not_wait_for_a_long_warm_up(tmp_path, monkeypatch):
         return run(*arguments)
 
     monkeypatch.setattr(Executor, "run", slow_run)
-    monkeypatch.setattr(repository, "_WARM_UP_SECONDS_BEFORE_READY", 0.05)
+    monkeypatch.setattr(startup, "_WARM_UP_SECONDS_BEFORE_READY", 0.05)
     files = {"net/1/model.onnx": 2, "net/config.pbtxt": warm_up_with([3, 2, 2])}
     settings = Settings(store=tmp_path / "store", models=write(tmp_path / "models", files))
-    service = InferenceService(settings)
-    service.open()
+    worker = Worker(settings)
+    worker.open()
     try:
-        wait_until(lambda: service.ready)
+        wait_until(lambda: worker.ready)
     finally:
         finish.set()
-        service.close()
+        worker.close()

@@ -14,6 +14,7 @@ import pytest
 
 import packwell as pw
 from tests.server import samples
+from tests.server.grpc.support import message, stub_of
 from tests.server.samples import IMAGE, INPUT, OUTPUT, WEIGHTS, scaler
 from tests.support.server import Server, wait_until
 
@@ -196,11 +197,14 @@ def test_the_app_runs_inside_another_program(tmp_path):
         thread.join()
 
 
-def test_grpc_is_imported_before_the_thread_that_reads_configurations_starts(tmp_path):
-    """Both import Triton's messages, and Python may find two such imports deadlocked."""
+def test_grpc_is_served_without_grpcio_and_tritonclient(tmp_path):
     script = """if True:
-        import os, sys
-        from packwell.server import Settings, launch
-        launch.InferenceService.open = lambda _: os._exit("tritonclient.grpc" not in sys.modules)
-        launch.serve(Settings(store=sys.argv[1], port=0, grpc_port=0))"""
-    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0
+        import sys
+        sys.modules["grpc"] = sys.modules["tritonclient"] = None
+        from packwell.cli import main
+        main()"""
+    command = [sys.executable, "-c", script]
+    with Server(tmp_path, "--grpc-port", 0, command=command) as server, stub_of(server) as stub:
+        samples.create_upsampler(server.client, "up")
+        answer = stub.ModelInfer(message("up", "input", samples.INPUT))
+    assert answer.raw_output_contents == [samples.OUTPUT.tobytes()]

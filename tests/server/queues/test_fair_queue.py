@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from packwell.server.queues.fair_queue import FairQueue, Job
+from packwell.server.queues.fair_queue import FairQueue, QueueEntry
 
 MS = 1_000_000
 
@@ -15,7 +15,7 @@ def simulate(tenants, threads=2, seconds=20):
     latencies, step = {name: [] for name in tenants}, MS // 2
 
     def send(name, now):
-        queue.add(job := Job(name, 100, now))
+        queue.add(job := QueueEntry(name, 100, now))
         left[job] = tenants[name][1] * MS
 
     for name, (clients, _) in tenants.items():
@@ -27,11 +27,11 @@ def simulate(tenants, threads=2, seconds=20):
         progress = step * min(1, threads / len(queue.running))
         for job in list(queue.running):
             left[job] -= progress
-            done[job.model] += progress
+            done[job.tenant] += progress
             if left[job] <= 0:
                 queue.finish(job, now + step)
-                latencies[job.model].append((now + step - job.order[1]) / MS)
-                send(job.model, now + step)
+                latencies[job.tenant].append((now + step - job.queued_ns) / MS)
+                send(job.tenant, now + step)
     return {name: ns / done.total() for name, ns in done.items()}, latencies
 
 
@@ -53,7 +53,7 @@ def test_a_thread_waits_a_moment_for_a_model_that_has_had_less():
     assert queue.start_next(50 * MS)
     queue.finish(lone, 51 * MS)
     assert queue.start_next(52 * MS) is None
-    assert queue.start_next(57 * MS).model == "b"
+    assert queue.start_next(57 * MS).tenant == "b"
 
 
 def test_a_short_run_passes_long_ones():
@@ -62,8 +62,8 @@ def test_a_short_run_passes_long_ones():
     assert len(latencies["long"]) >= 10
 
 
-def filled(*models, threads=1, room=10):
-    queue, jobs = FairQueue(threads, room), [Job(m, 1, n) for n, m in enumerate(models)]
+def filled(*tenants, threads=1, capacity=10):
+    queue, jobs = FairQueue(threads, capacity), [QueueEntry(m, 1, n) for n, m in enumerate(tenants)]
     for job in jobs:
         queue.add(job)
     return queue, jobs
@@ -89,23 +89,23 @@ def test_priority_orders_a_models_jobs_and_no_other():
 def test_time_spent_idle_earns_no_credit():
     queue, _ = filled(*"a" * 10)
     drain(queue)
-    for n, model in enumerate("bbbbbaaaaa"):
-        queue.add(Job(model, 1, n))
-    assert "a" in [job.model for job in drain(queue)[:3]]
+    for n, tenant in enumerate("bbbbbaaaaa"):
+        queue.add(QueueEntry(tenant, 1, n))
+    assert "a" in [job.tenant for job in drain(queue)[:3]]
 
 
 def test_the_model_that_fills_the_queue_is_the_one_refused():
-    queue, jobs = filled(*"aaaaa", room=4)
+    queue, jobs = filled(*"aaaaa", capacity=4)
     queue.start_next(0)
-    assert queue.overflow() is None
+    assert queue.pop_overflow() is None
     assert queue.has_room_for("b") and not queue.has_room_for("a")
-    queue.add(Job("b", 1, 5))
-    assert queue.overflow() is jobs[-1]
-    assert queue.overflow() is None
+    queue.add(QueueEntry("b", 1, 5))
+    assert queue.pop_overflow() is jobs[-1]
+    assert queue.pop_overflow() is None
 
 
 def test_spare_threads_are_bounded():
-    queue, _ = filled(*map(str, range(50)), threads=2, room=100)
+    queue, _ = filled(*map(str, range(50)), threads=2, capacity=100)
     for now in range(0, 10_000 * MS, 100 * MS):
         queue.start_next(now)
     assert 2 < len(queue.running) <= 6

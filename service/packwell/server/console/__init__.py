@@ -47,7 +47,7 @@ def routes() -> list[BaseRoute]:
 
         return Route(path, send)
 
-    # Not one mount at the root, which would answer for every mistyped route as well.
+    # One mount at the root would answer for every mistyped route as well.
     return [
         page("/", "index.html"),
         page("/docs", "docs.html"),

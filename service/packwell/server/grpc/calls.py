@@ -4,23 +4,24 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import TypeVar
+from time import perf_counter_ns
+from typing import NamedTuple, TypeVar
 
 from packwell.errors import Error, InvalidParameter, NotFound, Overloaded, TooLarge, Unavailable
 from packwell.server.access import Role
-from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
+from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request, printable
 from packwell.server.grpc import header_blocks, methods
 from packwell.server.grpc.methods import METHODS, Answer, Method
 from packwell.server.grpc.request import GrpcRequest
 from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Status, Stream
-from packwell.server.inference.service import InferenceService
 from packwell.server.transport.turns import request_turns
+from packwell.server.worker import Worker
 from packwell.wire.documents import brief
 from packwell.wire.statuses import status_of
 
 Result = TypeVar("Result")
 
-# By HTTP's status for the same error.
+# gRPC's status for an error, by HTTP's status for the same error.
 _STATUSES = {
     400: Status.INVALID_ARGUMENT,
     401: Status.UNAUTHENTICATED,
@@ -38,33 +39,49 @@ _LONGEST_DETAILS = 2000  # bytes. Escaped, it stays within the 8 KiB of metadata
 _PIPELINED = 4  # requests of one stream that are served at once
 
 
-async def serve(service: InferenceService, stream: Stream) -> None:
+async def serve(worker: Worker, stream: Stream) -> None:
     """Serve a call to its end."""
     if (headers := stream.headers) is None:
         limit = header_blocks.MOST_HEADER_BYTES
         stream.finish(Status.RESOURCE_EXHAUSTED, f"the metadata is past the limit of {limit} bytes")
     elif not headers.get("content-type", "").startswith("application/grpc"):
         stream.finish(Status.INVALID_ARGUMENT, "the content-type must be application/grpc")
-    elif (method := METHODS.get(path := headers.get(":path", ""))) is None:
+    elif (path := headers.get(":path", "")) not in METHODS:
         stream.finish(Status.UNIMPLEMENTED, f"the method {brief(path[-64:])} is not served")
     elif not stream.is_closed:
         if ":authority" in headers:
             headers["host"] = headers[":authority"]
-        await _Call(service, method, stream).serve()
+        await _Call(worker, METHODS[path], stream).serve()
+
+
+class _Pending(NamedTuple):
+    """A request of a stream whose answer has not been sent. It is None if the client has left."""
+
+    request: GrpcRequest
+    answer: asyncio.Task[Answer | None]
 
 
 class _Call:
     """Errors are passed on as values, so that no traceback keeps a message in memory."""
 
-    def __init__(self, service: InferenceService, method: Method, stream: Stream) -> None:
-        self._service, self._method, self._stream = service, method, stream
-        self._request = GrpcRequest(service, stream, method.role)
+    def __init__(self, worker: Worker, method: Method, stream: Stream) -> None:
+        self._worker = worker
+        self._method = method
+        self._stream = stream
+        self._request = GrpcRequest(worker, stream, method.role)
 
     async def serve(self) -> None:
-        request, stream = self._request, self._stream
-        steps = {methods.STREAM_INFER: self._answer_each, methods.WATCH: self._watch}
+        request = self._request
+        stream = self._stream
+        work: Awaitable[Error | None]
+        if self._method.path == methods.STREAM_INFER:
+            work = self._serve_stream()
+        elif self._method.path == methods.WATCH:
+            work = self._serve_watch()
+        else:
+            work = self._serve_unary()
         try:
-            error = await _outcome(request, steps.get(self._method.path, self._answer_once)())
+            error = await _outcome(request, work)
         except ClientLeft:
             return
         finally:
@@ -73,57 +90,59 @@ class _Call:
             stream.finish(Status.OK, trailers=request.answer_headers)
         else:
             trailers = [*request.answer_headers, ("packwell-code", error.code)]
-            stream.finish(_STATUSES[status_of(error)], _text(error), trailers)
+            stream.finish(_STATUSES[status_of(error)], _details(error), trailers)
 
-    async def _answer_once(self) -> Error | None:
-        answer = await self._recorded(self._request, self._only_answer())
+    async def _serve_unary(self) -> Error | None:
+        answer = await self._recorded(self._request, self._unary_answer())
         if isinstance(answer, Error):
             return answer
         await self._stream.send(answer)
         return None
 
-    async def _only_answer(self) -> Answer:
+    async def _unary_answer(self) -> Answer:
         await self._authorize()
-        return await self._answer(self._request, *await self._only_message())
+        return await self._answer(self._request, *await self._unary_message())
 
-    async def _watch(self) -> None:
+    async def _serve_watch(self) -> None:
         """Send the health at once, and again when it changes."""
-        request, sent = self._request, None
-        await request.parse(*await self._only_message(), self._method.schema)
+        request = self._request
+        sent = None
+        await request.parse(*await self._unary_message(), self._method.schema)
         while True:
             try:
                 answer = await self._method.handler(request)
             except NotFound:
                 answer = [methods.SERVICE_UNKNOWN]
             if answer != sent:
-                await self._stream.send(sent := answer)
+                sent = answer
+                await self._stream.send(answer)
             elif self._stream.is_stopping:
                 return
             else:
                 await self._stream.changed()
 
-    async def _answer_each(self) -> Error | None:
+    async def _serve_stream(self) -> Error | None:
         """Answer in the order of the requests. One that fails does not end the stream."""
         stream = self._stream
         if refusal := await _outcome(self._request, self._authorize()):
-            self._record(self._request, refusal)  # Otherwise only its messages count.
+            self._record_outcome(self._request, refusal)  # Otherwise only its messages count.
             return refusal
         stream.count_ahead(self._request.reserve)
         stream.start_answer(self._request.answer_headers)
-        started: deque[tuple[GrpcRequest, asyncio.Task[Answer | None]]] = deque()
-        reading = asyncio.create_task(_outcome(self._request, self._start_each(started)))
+        pending: deque[_Pending] = deque()
+        reading = asyncio.create_task(_outcome(self._request, self._read_requests(pending)))
         reading.add_done_callback(self._after_reading)
         try:
-            while started or not reading.done():
-                if started:
-                    await self._send_next(started[0][1])
-                    started.popleft()[0].release()
+            while pending or not reading.done():
+                if pending:
+                    await self._send_next(pending[0].answer)
+                    pending.popleft().request.release()
                     stream.wake()
                 else:
                     await stream.changed()
         finally:
             reading.cancel()
-            for request, task in started:
+            for request, task in pending:
                 task.cancel()
                 request.release()
         if stream.is_stopping:
@@ -133,19 +152,17 @@ class _Call:
     def _after_reading(self, _: object) -> None:
         self._stream.wake()
 
-    async def _start_each(
-        self, started: deque[tuple[GrpcRequest, asyncio.Task[Answer | None]]]
-    ) -> None:
+    async def _read_requests(self, pending: deque[_Pending]) -> None:
         stream = self._stream
         with suppress(ClientLeft):
             while prefix := await stream.read_prefix(may_idle=True):
-                started.append(await self._start(prefix))
+                pending.append(await self._start_request(prefix))
                 stream.wake()
-                while len(started) >= _PIPELINED:
+                while len(pending) >= _PIPELINED:
                     await stream.changed()
 
-    async def _start(self, prefix: Prefix) -> tuple[GrpcRequest, asyncio.Task[Answer | None]]:
-        request = GrpcRequest(self._service, self._stream, self._method.role)
+    async def _start_request(self, prefix: Prefix) -> _Pending:
+        request = GrpcRequest(self._worker, self._stream, self._method.role)
         received: memoryview | Overloaded
         try:
             received = await request.receive(prefix, self._method.schema)
@@ -155,7 +172,8 @@ class _Call:
         except BaseException:
             request.release()
             raise
-        return request, asyncio.create_task(self._answer_in_stream(request, received, prefix))
+        answering = self._answer_in_stream(request, received, prefix)
+        return _Pending(request, asyncio.create_task(answering))
 
     async def _answer_in_stream(
         self, request: GrpcRequest, received: memoryview | Overloaded, prefix: Prefix
@@ -163,16 +181,17 @@ class _Call:
         """Return None if the client has left."""
         answer: Answer | Error
         if isinstance(received, Overloaded):
-            self._record(request, answer := received)
+            answer = received
+            self._record_outcome(request, received)
         else:
             try:
                 answering = self._answer(request, received, prefix.is_compressed)
                 answer = await self._recorded(request, answering)
             except ClientLeft:
                 return None
-        return (
-            methods.stream_failure(request, _text(answer)) if isinstance(answer, Error) else answer
-        )
+        if isinstance(answer, Error):
+            return methods.stream_failure(request, _details(answer))
+        return answer
 
     async def _send_next(self, task: asyncio.Task[Answer | None]) -> None:
         if (answer := await task) is None:
@@ -180,9 +199,9 @@ class _Call:
         await self._stream.send(answer)
 
     async def _authorize(self) -> None:
-        self._service.authorize(self._method.role, self._request.headers, self._request.peer)
+        self._worker.access.authorize(self._method.role, self._request.headers, self._request.peer)
 
-    async def _only_message(self) -> tuple[memoryview, bool]:
+    async def _unary_message(self) -> tuple[memoryview, bool]:
         """Return its bytes, and whether they are compressed."""
         if (prefix := await self._stream.read_prefix()) is None:
             raise InvalidParameter("the call ended without a whole message")
@@ -210,21 +229,25 @@ class _Call:
         try:
             outcome = await _outcome(request, work)
         except (ClientLeft, asyncio.CancelledError):
-            self._count(request, CLIENT_LEFT)
+            self._record_status(request, CLIENT_LEFT)
             raise
-        self._record(request, outcome)
+        self._record_outcome(request, outcome)
         return outcome
 
-    def _record(self, request: GrpcRequest, outcome: Answer | Error) -> None:
+    def _record_outcome(self, request: GrpcRequest, outcome: Answer | Error) -> None:
         """Count and log a request by HTTP's status for its outcome."""
         if isinstance(outcome, Error):
             request.error_code = outcome.code
-        self._count(request, status_of(outcome) if isinstance(outcome, Error) else 200)
+            self._record_status(request, status_of(outcome))
+        else:
+            self._record_status(request, 200)
 
-    def _count(self, request: GrpcRequest, status: int) -> None:
+    def _record_status(self, request: GrpcRequest, status: int) -> None:
         path = self._method.path
-        self._service.count(request, "POST", path, status)
-        self._service.report(request, "POST", path, path, status, self._method.role is Role.OPEN)
+        elapsed = perf_counter_ns() - request.arrived_ns
+        self._worker.metrics.record_request("POST", path, status, elapsed)
+        is_routine = self._method.role is Role.OPEN
+        self._worker.request_log.record(request, "POST", path, path, status, is_routine)
 
 
 async def _outcome(request: GrpcRequest, work: Awaitable[Result]) -> Result | Error:
@@ -237,5 +260,5 @@ async def _outcome(request: GrpcRequest, work: Awaitable[Result]) -> Result | Er
         return request.public_error(error)
 
 
-def _text(error: Error) -> str:
-    return str(error).encode(errors="backslashreplace")[:_LONGEST_DETAILS].decode(errors="ignore")
+def _details(error: Error) -> str:
+    return printable(str(error)).encode()[:_LONGEST_DETAILS].decode(errors="ignore")

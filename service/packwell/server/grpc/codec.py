@@ -3,19 +3,23 @@
 import math
 
 import numpy as np
-from tritonclient.grpc import service_pb2
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.server.grpc import messages
 from packwell.server.grpc.messages import Message, parameters_of
-from packwell.server.inference.execution import InferenceRequest, InferenceResponse, OutputOptions
+from packwell.server.inference.requests import (
+    LIGHT_BYTES,
+    InferenceRequest,
+    InferenceResponse,
+    OutputOptions,
+)
 from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
 from packwell.wire import tensors
 from packwell.wire.documents import Reserve, validated
 from packwell.wire.tensors import Chunk, Layout
+from packwell.wire.triton import grpc_service
 
-_LIGHT_BYTES = 1 << 14
 _RAW_OUTPUT_CONTENTS = 6  # the field's number
 # The field of a tensor's `contents` for each datatype, and the type of that field.
 _CONTENTS = {
@@ -33,43 +37,51 @@ class GrpcCodec:
     """Takes raw or typed contents. It answers in raw ones, the only kind that all clients read."""
 
     def __init__(self, message: Message, nbytes: int, max_bytes: int, reserve: Reserve) -> None:
-        self._message, self._max_bytes, self._reserve = message, max_bytes, reserve
-        self.nbytes, self.is_light = nbytes, nbytes <= _LIGHT_BYTES
+        self._message = message
+        self._max_bytes = max_bytes
+        self._reserve = reserve
+        self.nbytes = nbytes
+        self.is_light = nbytes <= LIGHT_BYTES
 
     async def urgency(self) -> Urgency:
         return Urgency.of(parameters_of(self._message))
 
     def decode(self, registration: Registration) -> InferenceRequest:
         message = self._message
-        inputs, raw = message.get("inputs", ()), message.get("raw_input_contents", ())
-        asked = message.get("outputs", ())
-        if max(len(inputs), len(asked)) > tensors.MAX_TENSORS:
+        inputs = message.get("inputs", ())
+        raw = message.get("raw_input_contents", ())
+        requested = message.get("outputs", ())
+        if max(len(inputs), len(requested)) > tensors.MAX_TENSORS:
             raise InvalidParameter(f"a request may name up to {tensors.MAX_TENSORS} tensors")
-        layouts = tensors.layouts(list(map(_described, inputs)), self._max_bytes)
+        layouts = tensors.layouts(list(map(_tensor_header, inputs)), self._max_bytes)
         if raw and (len(raw) != len(inputs) or any(map(_has_contents, inputs))):
             raise InvalidParameter(
                 f"there are {len(raw)} raw_input_contents for {len(inputs)} inputs; "
                 "give one for each and no contents, or none"
             )
-        arrays = {
-            name: self._from_raw(raw[n], layout, name)
-            if raw
-            else self._from_typed(inputs[n], layout)
-            for n, (name, layout) in enumerate(layouts.items())
-        }
-        outputs = [OutputOptions.of(each.get("name", ""), parameters_of(each)) for each in asked]
+        arrays = {}
+        for index, (name, layout) in enumerate(layouts.items()):
+            if raw:
+                arrays[name] = self._from_raw(raw[index], layout, name)
+            else:
+                arrays[name] = self._from_typed(inputs[index], layout)
+        outputs = [
+            OutputOptions.of(output.get("name", ""), parameters_of(output)) for output in requested
+        ]
         return InferenceRequest(arrays, outputs, parameters_of(message))
 
     def encode(self, response: InferenceResponse) -> list[Chunk]:
         """Return a ModelInferResponse in chunks, so that a tensor is sent from where it lies."""
-        record, outputs = response
+        registration, outputs = response
         contents = list(map(tensors.to_bytes, outputs.values()))
-        self._reserve(sum(map(len, contents)))  # Until now they counted as the run's.
-        head = service_pb2.ModelInferResponse(
-            model_name=record.name,
-            model_version=str(record.version),
+        self._reserve(sum(map(len, contents)))  # So far only the run's budget has counted them.
+        head = grpc_service.ModelInferResponse(
+            model_name=registration.name,
+            model_version=str(registration.version),
             id=self._message.get("id"),
-            outputs=[tensors.describe(name, x.shape, x.dtype) for name, x in outputs.items()],
+            outputs=[
+                tensors.describe(name, array.shape, array.dtype) for name, array in outputs.items()
+            ],
         )
         chunks: list[Chunk] = [head.SerializeToString()]
         for data in contents:
@@ -85,12 +97,14 @@ class GrpcCodec:
         return tensors.from_bytes(data, layout, self._reserve)
 
     def _from_typed(self, tensor: Message, layout: Layout) -> np.ndarray:
-        place, datatype = f"tensor {tensor.get('name', '')[:128]!r}", tensor["datatype"]
+        place = f"tensor {tensor.get('name', '')[:128]!r}"
+        datatype = tensor["datatype"]
         if datatype not in _CONTENTS:
             raise InvalidParameter(f"{place}: {datatype} can only come in raw_input_contents")
         field, field_type = _CONTENTS[datatype]
         data = self._joined(tensor.get("contents", {}).get(field, ()))
-        is_float, size = layout.dtype.kind == "f", math.prod(layout.shape)
+        is_float = layout.dtype.kind == "f"
+        size = math.prod(layout.shape)
         count = len(data) / layout.dtype.itemsize if is_float else messages.varint_count(data)
         if count != size:
             raise InvalidParameter(
@@ -99,11 +113,13 @@ class GrpcCodec:
         if is_float:
             return tensors.from_bytes(data, layout, self._reserve)
         self._reserve(layout.nbytes)
-        array, filled = np.empty(size, layout.dtype), 0
+        array = np.empty(size, layout.dtype)
+        filled = 0
         for block in messages.varint_blocks(data):
-            given, part = block.astype(field_type), array[filled : filled + len(block)]
-            part[:] = given
-            if len(wrong := given[given != part]):
+            values = block.astype(field_type)
+            part = array[filled : filled + len(block)]
+            part[:] = values
+            if len(wrong := values[values != part]):
                 raise InvalidParameter(f"{place}: {field} holds {wrong[0]}, which is no {datatype}")
             filled += len(block)
         return array.reshape(layout.shape)
@@ -119,13 +135,13 @@ def _has_contents(tensor: Message) -> bool:
     return any(len(piece) for pieces in tensor.get("contents", {}).values() for piece in pieces)
 
 
-def _described(tensor: Message) -> tensors.Tensor:
+def _tensor_header(tensor: Message) -> tensors.Tensor:
     fields = {
         "name": tensor.get("name", ""),
         "datatype": tensor.get("datatype", ""),
         "shape": messages.integers(tensor.get("shape", ()), tensors.MAX_RANK + 1),
     }
-    described = validated(fields, tensors.Tensor)
+    header = validated(fields, tensors.Tensor)
     if any(entry.get("key") == "shared_memory_region" for entry in tensor.get("parameters", ())):
-        raise UnsupportedParameter(f"{described.place}: shared memory is not supported")
-    return described
+        raise UnsupportedParameter(f"{header.place}: shared memory is not supported")
+    return header

@@ -17,9 +17,8 @@ from packwell.server.transport.turns import FrameTurns
 MOST_STREAMS = 256  # on one connection. A client holds further calls back.
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _LARGEST_FRAME = 1 << 16
-_MOST_BLOCK_BYTES = (
-    2 * header_blocks.MOST_HEADER_BYTES
-)  # Somewhat too many headers fail only their call.
+# This is twice the limit, so that somewhat too many headers fail only their own call.
+_MOST_BLOCK_BYTES = 2 * header_blocks.MOST_HEADER_BYTES
 _FRAMES_PER_CALL = 12  # Opening a call takes about as long as reading so many.
 _HEADER_BYTES_PER_FRAME = 64  # Decoding so many takes about as long as one frame.
 _MOST_UNSENT_BYTES = 1 << 19  # Past this, a client that does not read is not read either.
@@ -47,20 +46,26 @@ class Http2Connection(asyncio.Protocol):
         turns: FrameTurns,
         serve: Callable[[Stream], None],
     ) -> None:
-        self._settings, self._account, self._serve = settings, account, serve
-        self._connections, self._most_connections = connections, most_connections
-        self._turns, self._allowance = turns, Allowance()
+        self._settings = settings
+        self._account = account
+        self._serve = serve
+        self._connections = connections
+        self._most_connections = most_connections
+        self._turns = turns
+        self._allowance = Allowance()
         self._streams: dict[int, Stream] = {}
         self._decoder = header_blocks.Decoder()
-        self._unread, self._has_preface = b"", False
+        self._unread = b""
+        self._has_preface = False
         self._block: tuple[int, int, bytes] | None = None  # headers that await a CONTINUATION
         self._last_stream_id = self._received = 0
         self._send_window = frames.DEFAULT_WINDOW  # of a new stream
         self._is_paused = self._awaits_turn = self._is_stopping = False
-        self.last_request = self._since = time.monotonic()
+        self.last_request = self._idle_since = time.monotonic()
 
     def connection_made(self, transport: Any) -> None:
-        self._transport, self._writer = transport, FrameWriter(transport)
+        self._transport = transport
+        self._writer = FrameWriter(transport)
         self._peer = (transport.get_extra_info("peername") or (None, 0))[:2]
         payload = b"".join(struct.pack(">HI", *setting) for setting in _OUR_SETTINGS.items())
         self._writer.frame(frames.SETTINGS, 0, 0, payload)
@@ -104,10 +109,10 @@ class Http2Connection(asyncio.Protocol):
         elif self._streams:
             for stream in list(self._streams.values()):
                 stream.check_timeouts(now, self._account, settings)
-        elif now - self._since > (
-            settings.idle_timeout if self._has_preface else settings.header_timeout
-        ):
-            self.shutdown()
+        else:
+            timeout = settings.idle_timeout if self._has_preface else settings.header_timeout
+            if now - self._idle_since > timeout:
+                self.shutdown()
 
     def retire(self, within: float) -> None:
         """Go on serving through the shutdown delay."""
@@ -124,13 +129,16 @@ class Http2Connection(asyncio.Protocol):
             self._transport.close()
 
     def _has_stopped_reading(self, now: float) -> bool:
-        writer, unsent = self._writer, self._transport.get_write_buffer_size()
+        writer = self._writer
+        unsent = self._transport.get_write_buffer_size()
         senders = [stream for stream in self._streams.values() if stream.is_sending]
         if not (unsent or senders):
             writer.progress.restart()
             return False
         writer.note_progress()
-        pace = self._account.pace(self._settings.send_timeout, sum(each.held for each in senders))
+        pace = self._account.pace(
+            self._settings.send_timeout, sum(stream.held for stream in senders)
+        )
         return writer.progress.has_stalled(now, pace) and unsent > 0
 
     # Reading
@@ -150,20 +158,23 @@ class Http2Connection(asyncio.Protocol):
         if not _PREFACE.startswith(self._unread[: len(_PREFACE)]):
             raise ProtocolError("this port serves gRPC, over HTTP/2 without TLS")
         if len(self._unread) >= len(_PREFACE):
-            self._unread, self._has_preface = self._unread[len(_PREFACE) :], True
+            self._unread = self._unread[len(_PREFACE) :]
+            self._has_preface = True
 
     def _read_whole_frames(self) -> int:
         """Return how many bytes they took."""
-        data, position = memoryview(self._unread), 0
+        data = memoryview(self._unread)
+        position = 0
         while len(data) - position >= frames.HEAD.size and self._writer.is_open:
             length_and_kind, flags, stream_id = frames.HEAD.unpack_from(data, position)
-            if length_and_kind >> 8 > _LARGEST_FRAME:
+            length, kind = length_and_kind >> 8, length_and_kind & 0xFF
+            if length > _LARGEST_FRAME:
                 raise ProtocolError("a frame is too long", ErrorCode.FRAME_SIZE_ERROR)
             start = position + frames.HEAD.size
-            end = start + (length_and_kind >> 8)
+            end = start + length
             if end > len(data) or self._must_pause():
                 break
-            self._on_frame(length_and_kind & 0xFF, flags, stream_id & 0x7FFFFFFF, data[start:end])
+            self._on_frame(kind, flags, stream_id & 0x7FFFFFFF, data[start:end])
             position = end
         return position
 
@@ -198,8 +209,8 @@ class Http2Connection(asyncio.Protocol):
         elif kind == frames.HEADERS:
             self._on_header_bytes(flags, stream_id, flags, bytes(frames.block_of(payload, flags)))
         elif kind == frames.CONTINUATION and self._block:
-            first_flags, own_id, start = self._block
-            if own_id != stream_id:
+            first_flags, block_stream_id, start = self._block
+            if block_stream_id != stream_id:
                 raise ProtocolError("a header block is interrupted")
             self._on_header_bytes(first_flags, stream_id, flags, start + payload)
         elif kind == frames.WINDOW_UPDATE:
@@ -253,7 +264,8 @@ class Http2Connection(asyncio.Protocol):
             self._allowance,
             self._forget,
         )
-        self._streams[stream_id], self.last_request = stream, stream.last_request
+        self._streams[stream_id] = stream
+        self.last_request = stream.last_request
         self._serve(stream)
 
     def _on_window_update(self, stream_id: int, increment: int) -> None:
@@ -263,7 +275,7 @@ class Http2Connection(asyncio.Protocol):
             self._writer.window = frames.checked_window(self._writer.window + increment)
             self._writer.wake_senders()
         elif stream := self._streams.get(stream_id):
-            stream.widen(increment)
+            stream.grow_send_window(increment)
 
     def _on_settings(self, payload: memoryview) -> None:
         window = self._send_window
@@ -275,7 +287,7 @@ class Http2Connection(asyncio.Protocol):
                     raise ProtocolError(f"a frame's limit cannot be {value}")
                 self._writer.frame_bytes = value
         for stream in self._streams.values():
-            stream.widen(window - self._send_window)
+            stream.grow_send_window(window - self._send_window)
         self._send_window = window
         self._turns.left -= len(self._streams) + len(payload) // _HEADER_BYTES_PER_FRAME
         self._writer.frame(frames.SETTINGS, frames.ACK, 0, b"")
@@ -284,7 +296,7 @@ class Http2Connection(asyncio.Protocol):
 
     def _forget(self, stream: Stream) -> None:
         del self._streams[stream.id]
-        self._since = time.monotonic()
+        self._idle_since = time.monotonic()
         if self._is_stopping and not self._streams:
             self._linger()
 
@@ -301,6 +313,7 @@ class Http2Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
 
     def _close_streams(self) -> None:
-        self._writer.is_open, self._unread = False, b""
+        self._writer.is_open = False
+        self._unread = b""
         for stream in list(self._streams.values()):
             stream.close()

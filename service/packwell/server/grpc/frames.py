@@ -16,10 +16,14 @@ PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(5, 10)
 NEED_OPEN_STREAM = (DATA, RST_STREAM, WINDOW_UPDATE)
 
 END_STREAM = ACK = 0x1
-END_HEADERS, _PADDED, _HAS_PRIORITY = 0x4, 0x8, 0x20
+END_HEADERS = 0x4
+_PADDED = 0x8
+_HAS_PRIORITY = 0x20
 
 MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE, MAX_HEADER_LIST_SIZE = range(3, 7)
-DEFAULT_WINDOW, LARGEST_WINDOW, DEFAULT_FRAME_BYTES = (1 << 16) - 1, (1 << 31) - 1, 1 << 14
+DEFAULT_WINDOW = (1 << 16) - 1
+LARGEST_WINDOW = (1 << 31) - 1
+DEFAULT_FRAME_BYTES = 1 << 14
 
 _FIXED_LENGTHS = {PRIORITY: 5, RST_STREAM: 4, PING: 8, WINDOW_UPDATE: 4}
 _FOR_A_STREAM = (DATA, HEADERS, PRIORITY, RST_STREAM, CONTINUATION)
@@ -50,7 +54,8 @@ def check(kind: int, stream_id: int, length: int) -> None:
         raise ProtocolError(
             f"a frame of type {kind} has {length} bytes", ErrorCode.FRAME_SIZE_ERROR
         )
-    if kind == PUSH_PROMISE or kind in (_FOR_THE_CONNECTION if stream_id else _FOR_A_STREAM):
+    misplaced = _FOR_THE_CONNECTION if stream_id else _FOR_A_STREAM
+    if kind == PUSH_PROMISE or kind in misplaced:
         raise ProtocolError(f"a frame of type {kind} cannot be sent on stream {stream_id}")
 
 
@@ -70,7 +75,8 @@ def unpadded(payload: memoryview, flags: int) -> memoryview:
 
 def block_of(payload: memoryview, flags: int) -> memoryview:
     """Return the header bytes of a HEADERS frame."""
-    return unpadded(payload, flags)[5 if flags & _HAS_PRIORITY else 0 :]
+    block = unpadded(payload, flags)
+    return block[_FIXED_LENGTHS[PRIORITY] :] if flags & _HAS_PRIORITY else block
 
 
 class FrameWriter:
@@ -78,9 +84,13 @@ class FrameWriter:
 
     def __init__(self, transport: Any) -> None:
         self._transport = transport
-        self.window, self.frame_bytes = DEFAULT_WINDOW, DEFAULT_FRAME_BYTES
-        self.is_open, self.is_full = True, False
-        self.written, self.acknowledged, self.progress = 0, 0, Progress()
+        self.window = DEFAULT_WINDOW
+        self.frame_bytes = DEFAULT_FRAME_BYTES
+        self.is_open = True
+        self.is_full = False
+        self.written = 0
+        self.acknowledged = 0
+        self.progress = Progress()
         self._block_prefix = header_blocks.NO_TABLE
         self._senders: dict[Callable[[], None], None] = {}
 
@@ -123,7 +133,8 @@ class FrameWriter:
         self._senders.pop(wake, None)
 
     def wake_senders(self) -> None:
-        senders, self._senders = self._senders, {}
+        senders = self._senders
+        self._senders = {}
         for wake in senders:
             wake()
 

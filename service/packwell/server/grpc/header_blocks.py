@@ -8,7 +8,7 @@ Header = tuple[str, str]
 
 MOST_HEADER_BYTES = 1 << 14
 NO_TABLE = b"\x20"
-"""Starts the first block that we send, and says that we use no dynamic table."""
+"""This starts the first block that we send, and says that we use no dynamic table."""
 _ENTRY_BYTES = 32  # what the protocol adds to the size of each header
 # Up to this, a block is decoded whole, so that only its own call fails and the connection goes on.
 _MOST_DECODED_BYTES = 4 * MOST_HEADER_BYTES
@@ -32,10 +32,8 @@ class Decoder:
             headers = list(self._decoder.decode(block, raw=True))
         except hpack.HPACKError as error:
             raise HeaderError(f"the headers cannot be decoded: {type(error).__name__}") from None
-        if (
-            sum(len(name) + len(value) + _ENTRY_BYTES for name, value in headers)
-            > MOST_HEADER_BYTES
-        ):
+        size = sum(len(name) + len(value) + _ENTRY_BYTES for name, value in headers)
+        if size > MOST_HEADER_BYTES:
             return None
         return {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
 

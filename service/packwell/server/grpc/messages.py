@@ -21,7 +21,10 @@ _STRING_BYTES_PER_FIELD = 1 << 10  # Decoding so many takes about as long as one
 _FIELD_BYTES = 256  # a dict, or a view, with its place in a list
 _RESERVED_AT_ONCE = 1 << 14
 _BLOCK_BYTES = 1 << 16
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT = 0
+_FIXED64 = 1
+_DELIMITED = 2
+_FIXED32 = 5
 _FIXED_BYTES = {_FIXED64: 8, _FIXED32: 4}
 
 
@@ -62,7 +65,9 @@ def _bytes(number: int, name: str, *, is_repeated: bool = False) -> dict[int, _F
 
 def _numbers(number: int, name: str, wire_type: int = _VARINT) -> dict[int, _Field]:
     """Describe a repeated number, packed or not. It is read as a list of views of the values."""
-    return {number << 3 | each: _Field(name, None, True) for each in (wire_type, _DELIMITED)}
+    return {
+        number << 3 | encoding: _Field(name, None, True) for encoding in (wire_type, _DELIMITED)
+    }
 
 
 def _nested(number: int, name: str, schema: Schema, is_repeated: bool = True) -> dict[int, _Field]:
@@ -132,7 +137,7 @@ def parameters_of(message: Message) -> dict[str, Any]:
     """Return the values of a message's parameters, by name."""
     entries = message.get("parameters", ())
     named = {entry.get("key", ""): entry.get("parameter", {}) for entry in entries}
-    return {name: each["value"] for name, each in named.items() if each}
+    return {name: parameter["value"] for name, parameter in named.items() if parameter}
 
 
 def integers(pieces: Sequence[memoryview], most: int) -> list[int]:
@@ -152,7 +157,9 @@ def integers(pieces: Sequence[memoryview], most: int) -> list[int]:
 def varint_count(data: memoryview) -> int:
     codes = np.frombuffer(data, np.uint8)
     starts = range(0, len(codes), _BLOCK_BYTES)
-    return sum(int(np.count_nonzero(codes[n : n + _BLOCK_BYTES] < 0x80)) for n in starts)
+    return sum(
+        int(np.count_nonzero(codes[start : start + _BLOCK_BYTES] < 0x80)) for start in starts
+    )
 
 
 def varint_blocks(data: memoryview) -> Iterator[np.ndarray]:
@@ -161,11 +168,11 @@ def varint_blocks(data: memoryview) -> Iterator[np.ndarray]:
     while len(rest):
         ends = np.flatnonzero(rest[:_BLOCK_BYTES] < 0x80)
         lengths = np.diff(ends, prepend=-1)
-        if not len(ends) or (longest := lengths.max()) > 10:
+        if not len(ends) or lengths.max() > 10:
             raise _unparsable("a number is cut short, or is too long")
         # A varint's last byte holds its highest bits.
         values = rest[ends].astype(np.uint64)
-        for back in range(1, longest):
+        for back in range(1, lengths.max()):
             lower = rest[np.maximum(ends - back, 0)] & 0x7F
             values = np.where(lengths > back, values << 7 | lower, values)
         yield values
@@ -184,14 +191,17 @@ def field_head(number: int, size: int) -> bytes:
 
 class _Reader:
     def __init__(self, data: memoryview, reserve: Reserve, most_fields: int) -> None:
-        self._data, self._reserve, self._most_fields = data, reserve, most_fields
+        self._data = data
+        self._reserve = reserve
+        self._most_fields = most_fields
         self._fields = self._unreserved = 0
 
     def merge(self, message: Message, schema: Schema, position: int, end: int) -> None:
         data = self._data
         while position < end:
             tag, start = _varint(data, position)
-            wire_type, value = tag & 7, 0
+            wire_type = tag & 7
+            value = 0
             if wire_type == _DELIMITED:
                 size, start = _varint(data, start)
                 position = start + size
@@ -206,22 +216,22 @@ class _Reader:
             self._count(1, _FIELD_BYTES)
             if (field := schema.get(tag)) is None:
                 continue
-            name, convert, is_repeated, inner = field
-            made: Any
-            if inner is not None:
-                made = {} if is_repeated else message.get(name, {})
-                self.merge(made, inner, start, position)
+            name, convert, is_repeated, nested_schema = field
+            item: Any
+            if nested_schema is not None:
+                item = {} if is_repeated else message.get(name, {})
+                self.merge(item, nested_schema, start, position)
             elif convert is None:
-                made = data[start:position]
+                item = data[start:position]
             elif wire_type == _VARINT:
-                made = convert(value)
+                item = convert(value)
             else:
                 self._count_string(name, position - start)
-                made = convert(data[start:position])
+                item = convert(data[start:position])
             if is_repeated:
-                message.setdefault(name, []).append(made)
+                message.setdefault(name, []).append(item)
             else:
-                message[name] = made
+                message[name] = item
 
     def _count_string(self, name: str, size: int) -> None:
         if size > _LONGEST_STRING:

@@ -3,26 +3,31 @@
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
-from tritonclient.grpc import service_pb2
-
-from packwell.errors import InvalidParameter, InvalidState, NotFound
+from packwell.errors import InvalidState, NotFound
 from packwell.server import protocol
 from packwell.server.access import Role
 from packwell.server.grpc import messages
 from packwell.server.grpc.codec import GrpcCodec
 from packwell.server.grpc.messages import Message, Schema
 from packwell.server.grpc.request import GrpcRequest
-from packwell.wire.documents import brief
+from packwell.server.management.repository import Description
+from packwell.wire.documents import Reserve, brief
 from packwell.wire.tensors import Chunk
+from packwell.wire.triton import grpc_service
 
-INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
-STREAM_INFER, WATCH = f"/{INFERENCE}/ModelStreamInfer", f"/{HEALTH}/Watch"
+INFERENCE = "inference.GRPCInferenceService"
+HEALTH = "grpc.health.v1.Health"
+STREAM_INFER = f"/{INFERENCE}/ModelStreamInfer"
+WATCH = f"/{HEALTH}/Watch"
 # A HealthCheckResponse, whose only field is its status.
-SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
+SERVING = b"\x08\x01"
+NOT_SERVING = b"\x08\x02"
+SERVICE_UNKNOWN = b"\x08\x03"
 
+_KSERVE_SUCCEEDED = b"\x10\x01"  # field 2, true
 _INFER_RESPONSE = 2  # the field of a ModelStreamInferResponse
 # Each request of a stream has just one answer. Protobuf merges this into the fields before it.
-_FINAL_RESPONSE = service_pb2.ModelInferResponse(
+_FINAL_RESPONSE = grpc_service.ModelInferResponse(
     parameters={"triton_final_response": {"bool_param": True}}
 ).SerializeToString()
 
@@ -56,64 +61,67 @@ def _method(
 async def check_health(request: GrpcRequest) -> Answer:
     if (name := request.message.get("service", "")) not in ("", INFERENCE):
         raise NotFound(f"there is no service {brief(name)}")
-    return [SERVING if request.service.ready else NOT_SERVING]
+    return [SERVING if request.worker.ready else NOT_SERVING]
 
 
 @_method("ServerLive", Role.OPEN)
 async def live(request: GrpcRequest) -> Answer:
-    return _answer(service_pb2.ServerLiveResponse, live=True)
+    return _answer(grpc_service.ServerLiveResponse, live=True)
 
 
 @_method("ServerReady", Role.OPEN)
 async def ready(request: GrpcRequest) -> Answer:
-    return _answer(service_pb2.ServerReadyResponse, ready=request.service.ready)
+    return _answer(grpc_service.ServerReadyResponse, ready=request.worker.ready)
 
 
 @_method("ServerMetadata", Role.READ)
 async def server_metadata(request: GrpcRequest) -> Answer:
-    return _answer(service_pb2.ServerMetadataResponse, **protocol.server_metadata())
+    return _answer(grpc_service.ServerMetadataResponse, **protocol.server_metadata())
 
 
 @_method("ModelReady", Role.READ, messages.MODEL)
 async def model_ready(request: GrpcRequest) -> Answer:
+    worker = request.worker
     try:
-        await request.service.check_model_ready(*_model(request.message))
+        await worker.reads.call(worker.repository.check_ready, *_model(request.message))
     except (InvalidState, NotFound):
-        return _answer(service_pb2.ModelReadyResponse, ready=False)
-    return _answer(service_pb2.ModelReadyResponse, ready=True)
+        return _answer(grpc_service.ModelReadyResponse, ready=False)
+    return _answer(grpc_service.ModelReadyResponse, ready=True)
 
 
 @_method("ModelMetadata", Role.READ, messages.MODEL)
 async def model_metadata(request: GrpcRequest) -> Answer:
-    described = await request.service.metadata(*_model(request.message))
-    return _answer(service_pb2.ModelMetadataResponse, **protocol.model_metadata(*described))
+    model = await _describe(request)
+    return _answer(grpc_service.ModelMetadataResponse, **protocol.model_metadata(*model))
 
 
 @_method("ModelConfig", Role.READ, messages.MODEL)
 async def model_config(request: GrpcRequest) -> Answer:
-    record, _ = await request.service.metadata(*_model(request.message))
-    return _answer(service_pb2.ModelConfigResponse, config=protocol.model_config(record))
+    model = await _describe(request)
+    return _answer(
+        grpc_service.ModelConfigResponse, config=protocol.model_config(model.registration)
+    )
 
 
 @_method("ModelStatistics", Role.READ, messages.MODEL)
 async def statistics(request: GrpcRequest) -> Answer:
     name, version = _model(request.message) if request.message.get("name") else (None, None)
-    found = await request.service.statistics(name, version)
-    return await _listing(
-        request,
-        service_pb2.ModelStatisticsResponse,
-        "model_stats",
-        lambda: (protocol.statistics(*each) for each in found),
+    worker = request.worker
+    counts = await worker.reads.call(worker.repository.statistics, name, version)
+    rows = (protocol.statistics(registration, series) for registration, series in counts)
+    return await worker.translations.call(
+        _encode_rows, grpc_service.ModelStatisticsResponse, "model_stats", rows, request.reserve
     )
 
 
 @_method("ModelInfer", Role.RUN, messages.INFER)
 async def infer(request: GrpcRequest) -> Answer:
-    service, message = request.service, request.message
+    worker = request.worker
+    message = request.message
     name, version = message.get("model_name", ""), _version(message.get("model_version", ""))
     request.reservation.move_to(name)
-    codec = GrpcCodec(message, request.nbytes, service.settings.max_request_bytes, request.reserve)
-    return await service.infer(name, codec, version)
+    codec = GrpcCodec(message, request.nbytes, worker.settings.max_request_bytes, request.reserve)
+    return await worker.inference.infer(name, codec, version)
 
 
 @_method("ModelStreamInfer", Role.RUN, messages.INFER)
@@ -126,40 +134,33 @@ def stream_failure(request: GrpcRequest, reason: str) -> Answer:
     """Return a stream's answer to a request that has failed."""
     response = {"id": request.message.get("id", "")}
     return _answer(
-        service_pb2.ModelStreamInferResponse, error_message=reason, infer_response=response
+        grpc_service.ModelStreamInferResponse, error_message=reason, infer_response=response
     )
 
 
 @_method("RepositoryIndex", Role.READ, messages.INDEX)
 async def index(request: GrpcRequest) -> Answer:
-    entries, only_ready = await request.service.index(), request.message.get("ready", False)
-    return await _listing(
-        request,
-        service_pb2.RepositoryIndexResponse,
-        "models",
-        lambda: protocol.index(entries, only_ready),
+    worker = request.worker
+    entries = await worker.reads.call(worker.repository.index)
+    rows = protocol.index(entries, only_ready=request.message.get("ready", False))
+    return await worker.translations.call(
+        _encode_rows, grpc_service.RepositoryIndexResponse, "models", rows, request.reserve
     )
 
 
 @_method("RepositoryModelLoad", Role.CHANGE, messages.REPOSITORY_CHANGE)
 async def load(request: GrpcRequest) -> Answer:
-    def with_files_as_bytes() -> dict[str, Any]:
-        parameters = messages.parameters_of(request.message)
-        for key, value in parameters.items():
-            if isinstance(value, memoryview):
-                request.reserve(len(value))
-                parameters[key] = bytes(value)
-        return parameters
-
+    worker = request.worker
     name, answer = _changed_model(request.message)
-    await request.service.load(name, await request.service.translate(with_files_as_bytes))
+    parameters = await worker.translations.call(_load_parameters, request.message, request.reserve)
+    await worker.changes.call(worker.repository.load, name, parameters)
     return answer
 
 
 @_method("RepositoryModelUnload", Role.CHANGE, messages.REPOSITORY_CHANGE)
 async def unload(request: GrpcRequest) -> Answer:
     name, answer = _changed_model(request.message)
-    await request.service.unload(name)
+    await request.worker.changes.call(request.worker.store.unload, name)
     return answer
 
 
@@ -171,28 +172,38 @@ def _changed_model(message: Message) -> tuple[str, Answer]:
     """
     if name := message.get("model_name"):
         return name, []
-    encoded = (name := message.get("repository_name", "")).encode()
-    return name, [messages.field_head(1, len(encoded)), encoded, b"\x10\x01"]
+    name = message.get("repository_name", "")
+    encoded = name.encode()
+    return name, [messages.field_head(1, len(encoded)), encoded, _KSERVE_SUCCEEDED]
 
 
 def _answer(response_type: Any, /, **fields: Any) -> Answer:
     return [response_type(**fields).SerializeToString()]
 
 
-async def _listing(
-    request: GrpcRequest, response_type: Any, field: str, rows: Callable[[], Iterable[Any]]
-) -> Answer:
-    """Encode a list of any length on a thread, row by row. Protobuf merges what is concatenated."""
+def _encode_rows(response_type: Any, field: str, rows: Iterable[Any], reserve: Reserve) -> Answer:
+    """Encode a list of any length row by row. Protobuf merges messages that are concatenated."""
+    encoded = bytearray()
+    for row in rows:
+        piece = response_type(**{field: [row]}).SerializeToString()
+        reserve(len(piece))
+        encoded += piece
+    return [memoryview(encoded)]
 
-    def encode() -> Answer:
-        encoded = bytearray()
-        for row in rows():
-            piece = response_type(**{field: [row]}).SerializeToString()
-            request.reserve(len(piece))
-            encoded += piece
-        return [memoryview(encoded)]
 
-    return await request.service.translate(encode)
+def _load_parameters(message: Message, reserve: Reserve) -> dict[str, Any]:
+    """Return the parameters of a load, with each file copied out of the message."""
+    parameters = messages.parameters_of(message)
+    for key, value in parameters.items():
+        if isinstance(value, memoryview):
+            reserve(len(value))
+            parameters[key] = bytes(value)
+    return parameters
+
+
+async def _describe(request: GrpcRequest) -> Description:
+    worker = request.worker
+    return await worker.reads.call(worker.repository.describe_served, *_model(request.message))
 
 
 def _model(message: Message) -> tuple[str, int | None]:
@@ -200,6 +211,4 @@ def _model(message: Message) -> tuple[str, int | None]:
 
 
 def _version(text: str) -> int | None:
-    if text and not (text.isascii() and text.isdigit() and len(text) <= 18 and int(text)):
-        raise InvalidParameter(f"version is {brief(text)}: it must be a positive integer")
-    return int(text) if text else None
+    return protocol.parse_version(text) if text else None

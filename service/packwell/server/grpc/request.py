@@ -9,11 +9,11 @@ from packwell.server.context import ClientLeft, RequestContext
 from packwell.server.grpc import messages
 from packwell.server.grpc.messages import Message, Schema
 from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Stream
-from packwell.server.inference.service import InferenceService
 from packwell.server.transport.receive_buffer import inflate
+from packwell.server.worker import Worker
 from packwell.wire.documents import brief
 
-# Of a message that holds only a name or two. A probe always has room for it.
+# The limit for a message that holds only a name or two. A probe always has room for it.
 _MOST_PLAIN_BYTES = 1 << 12
 _FIELDS_ON_THE_LOOP = 256
 
@@ -21,11 +21,13 @@ _FIELDS_ON_THE_LOOP = 256
 class GrpcRequest(RequestContext):
     """A unary call has one, and a stream one for each message. `release` must end it."""
 
-    def __init__(self, service: InferenceService, stream: Stream, role: Role) -> None:
+    def __init__(self, worker: Worker, stream: Stream, role: Role) -> None:
         super().__init__(stream.headers or {}, stream.peer[0])
-        self.service, self._stream, self._role = service, stream, role
+        self.worker = worker
+        self._stream = stream
+        self._role = role
         # Until the message has named its model, the connection is the tenant.
-        self.reservation = service.reservation(role, tenant_of(stream))
+        self.reservation = worker.new_reservation(role, _tenant_of(stream))
         if role is not Role.OPEN:  # A probe keeps an allowance of its own, so it always has room.
             self.reservation.allowance = stream.allowance
         stream.reservations.add(self.reservation)
@@ -50,20 +52,21 @@ class GrpcRequest(RequestContext):
 
     async def parse(self, data: memoryview, is_compressed: bool, schema: Schema) -> None:
         """Set `message`. Only a little of the work is done on the event loop."""
+        translations = self.worker.translations
+        tenant = self.reservation.tenant
         if is_compressed and self._role is Role.OPEN:
             data = self._inflated(data, schema)
         elif is_compressed:
-            data = await self.service.translate(
-                partial(self._inflated, data, schema), self.reservation.tenant
-            )
+            data = await translations.call_for(tenant, self._inflated, data, schema)
         self.nbytes = len(data)
-        read = partial(messages.read, data, schema, self.reserve)
         try:
-            self.message = read(_FIELDS_ON_THE_LOOP)
+            self.message = messages.read(data, schema, self.reserve, _FIELDS_ON_THE_LOOP)
         except messages.TooManyFields:
             if self._role is Role.OPEN:
                 raise
-            self.message = await self.service.translate(read, self.reservation.tenant)
+            self.message = await translations.call_for(
+                tenant, messages.read, data, schema, self.reserve
+            )
 
     def release(self) -> None:
         self.message = {}  # Timers and tasks may keep the request itself.
@@ -80,7 +83,7 @@ class GrpcRequest(RequestContext):
 
     def _check_size(self, schema: Schema, size: int) -> None:
         if schema is messages.INFER or schema is messages.REPOSITORY_CHANGE:
-            limit = min(self.service.settings.max_request_bytes, LONGEST_MESSAGE)
+            limit = min(self.worker.settings.max_request_bytes, LONGEST_MESSAGE)
             if size > limit:
                 raise TooLarge(
                     f"the message is past the limit of {limit} bytes (--max-request-bytes)"
@@ -89,7 +92,7 @@ class GrpcRequest(RequestContext):
             raise TooLarge(f"the message is past this method's limit of {_MOST_PLAIN_BYTES} bytes")
 
 
-def tenant_of(stream: Stream) -> str:
+def _tenant_of(stream: Stream) -> str:
     """Return a name for the stream's connection, which no model can have."""
     address, port = stream.peer
     return f"/{address}:{port}"

@@ -9,9 +9,9 @@ from uvicorn.server import ServerState
 from packwell.server.grpc import calls
 from packwell.server.grpc.connection import MOST_STREAMS, Http2Connection
 from packwell.server.grpc.stream import Stream
-from packwell.server.inference.service import InferenceService
 from packwell.server.transport.connections import make_room
 from packwell.server.transport.turns import FrameTurns
+from packwell.server.worker import Worker
 
 _WATCH_SECONDS = 0.1
 
@@ -19,18 +19,18 @@ _WATCH_SECONDS = 0.1
 class GrpcServer:
     """Its connections and tasks join uvicorn's `state`, so they stop and drain with HTTP's."""
 
-    def __init__(
-        self, service: InferenceService, state: ServerState, most_connections: int
-    ) -> None:
-        self._service, self._state, self._most_connections = service, state, most_connections
+    def __init__(self, worker: Worker, state: ServerState, most_connections: int) -> None:
+        self._worker = worker
+        self._state = state
+        self._most_connections = most_connections
         self._streams: set[Stream] = set()
-        self._was_ready = service.ready
+        self._was_ready = worker.ready
 
     async def start(self, listener: socket.socket) -> asyncio.Server:
         connect = partial(
             Http2Connection,
-            self._service.settings,
-            self._service.account,
+            self._worker.settings,
+            self._worker.account,
             self._state.connections,
             self._most_connections,
             FrameTurns(),
@@ -45,14 +45,15 @@ class GrpcServer:
             self._state.tasks.discard(task)
 
         self._streams.add(stream)
-        self._state.tasks.add(task := asyncio.create_task(calls.serve(self._service, stream)))
+        task = asyncio.create_task(calls.serve(self._worker, stream))
+        self._state.tasks.add(task)
         task.add_done_callback(forget)
         # An open call takes about as much as a connection does.
         make_room(self._streams, self._most_connections + MOST_STREAMS)
 
     def _watch_readiness(self) -> None:
         """Wake the streams when it changes, so that those which watch the health need not poll."""
-        if self._service.ready != self._was_ready:
+        if self._worker.ready != self._was_ready:
             self._was_ready = not self._was_ready
             for stream in self._streams:
                 stream.wake()

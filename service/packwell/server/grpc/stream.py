@@ -26,9 +26,8 @@ RECEIVE_WINDOW = 1 << 18
 LONGEST_MESSAGE = frames.LARGEST_WINDOW - RECEIVE_WINDOW
 
 _PREFIX = struct.Struct(">BI")
-_SHORT_MESSAGE = (
-    1 << 14
-)  # Copying one costs less than setting up a buffer, or a frame for each part.
+# Copying a message this short costs less than a buffer of its own, or a frame for each part.
+_SHORT_MESSAGE = 1 << 14
 _PIECE_BYTES = 1 << 18  # what a stream writes in one turn
 _TIMEOUT = re.compile(r"([0-9]{1,8})([HMSmun])")
 _SECONDS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
@@ -76,20 +75,24 @@ class Stream:
         allowance: Allowance,
         on_close: Callable[["Stream"], None],
     ) -> None:
-        self.id, self.headers, self.peer = stream_id, headers, peer
-        self._writer, self._on_close = writer, on_close
-        self._send_window, self._receive_window = send_window, RECEIVE_WINDOW
+        self.id = stream_id
+        self.headers = headers
+        self.peer = peer
+        self._writer = writer
+        self._on_close = on_close
+        self._send_window = send_window
+        self._receive_window = RECEIVE_WINDOW
         self.last_request = time.monotonic()
-        self._deadline = self.last_request + _seconds_in((headers or {}).get("grpc-timeout"))
-        self.allowance = allowance  # its connection's
+        self._deadline = self.last_request + _timeout_seconds((headers or {}).get("grpc-timeout"))
+        self.allowance = allowance  # shared by all streams of the connection
         self.reservations: set[Reservation] = set()
-        self.running = 0  # its requests that are being served
+        self.running = 0  # how many of its requests are being served
         self.is_closed = self.is_stopping = self._has_ended = self._has_answered = False
         self._waiters: list[asyncio.Future[None]] = []
         # Arriving bytes are skipped, or else go to the message being read, or else wait.
         self._to_skip: float = 0
         self._message: ReceiveBuffer | None = None
-        self._ahead = bytearray()
+        self._read_ahead = bytearray()
         self._reserve_ahead: Reserve = uncounted
         self._read_error: Error | None = None
         self._receiving: Progress | None = None
@@ -100,37 +103,43 @@ class Stream:
 
     async def read_prefix(self, *, may_idle: bool = False) -> Prefix | None:
         """Return None after the last message, or with `may_idle` once the server is stopping."""
-        while len(self._ahead) < _PREFIX.size or (may_idle and self.is_stopping):
-            if (may_idle and self.is_stopping) or (self._has_ended and not self._ahead):
+        while True:
+            if may_idle and self.is_stopping:
                 return None
-            await self._more(_PREFIX.size, is_idle=may_idle and not self._ahead)
-        self.last_request, self._receiving = time.monotonic(), None
+            if len(self._read_ahead) >= _PREFIX.size:
+                break
+            if self._has_ended and not self._read_ahead:
+                return None
+            await self._wait_for_bytes(_PREFIX.size, is_idle=may_idle and not self._read_ahead)
+        self.last_request = time.monotonic()
+        self._receiving = None
         is_compressed, size = _PREFIX.unpack(self._take(_PREFIX.size))
         return Prefix(bool(is_compressed), size)
 
     async def read_message(self, size: int, reserve: Reserve) -> memoryview:
         """Return the message whose prefix was read. If `reserve` refuses it, it is skipped."""
-        if size <= min(len(self._ahead), _SHORT_MESSAGE):
+        if size <= min(len(self._read_ahead), _SHORT_MESSAGE):
             data = self._take(size)
             reserve(size)
             return memoryview(data)
         # A request's last field is its last tensor, which is aligned if the end is.
         self._message = message = ReceiveBuffer(size, size, reserve)
-        self._fill(memoryview(self._take(min(size, len(self._ahead)))))
+        self._fill(memoryview(self._take(min(size, len(self._read_ahead)))))
         try:
             while message.missing:
-                await self._more(message.missing)
+                await self._wait_for_bytes(message.missing)
         finally:
             self._message = self._receiving = None
         return message.view
 
     def skip(self, size: float = math.inf) -> None:
         """Drop a message whose prefix was read, or by default all that may still come."""
-        self._to_skip = size - len(self._take(int(min(size, len(self._ahead)))))
+        dropped = self._take(int(min(size, len(self._read_ahead))))
+        self._to_skip = size - len(dropped)
 
     def count_ahead(self, reserve: Reserve) -> None:
         """Count the bytes that arrive ahead of their reader, from now on."""
-        reserve(len(self._ahead))
+        reserve(len(self._read_ahead))
         self._reserve_ahead = reserve
 
     def on_data(self, data: memoryview, padded_size: int) -> None:
@@ -145,11 +154,12 @@ class Stream:
             data = data[wanted:]
         if self._to_skip:
             skipped = int(min(self._to_skip, len(data)))
-            self._to_skip, data = self._to_skip - skipped, data[skipped:]
+            self._to_skip = self._to_skip - skipped
+            data = data[skipped:]
         if data:
             try:
                 self._reserve_ahead(len(data))
-                self._ahead += data
+                self._read_ahead += data
             except Overloaded as error:  # With bytes lost, no later message could be found.
                 self.finish(Status.UNAVAILABLE, str(error), [("packwell-code", error.code)])
         if not self._message or self._receive_window < self._message.missing:
@@ -160,8 +170,8 @@ class Stream:
         self.wake()
 
     def _take(self, size: int) -> bytearray:
-        taken = self._ahead[:size]
-        del self._ahead[:size]
+        taken = self._read_ahead[:size]
+        del self._read_ahead[:size]
         if not self.is_closed:
             self._reserve_ahead(-size)
         return taken
@@ -172,23 +182,26 @@ class Stream:
             self._message.add(data)
         except Overloaded as error:
             self._to_skip = self._message.missing - len(data)
-            self._read_error, self._message = Overloaded(str(error)), None
+            self._read_error = Overloaded(str(error))
+            self._message = None
         else:
             if not self._message.missing:
                 self._message = None
 
-    async def _more(self, wanted: int, *, is_idle: bool = False) -> None:
+    async def _wait_for_bytes(self, wanted: int, *, is_idle: bool = False) -> None:
         """Let the client send `wanted` bytes, and wait until some have come."""
-        if not (self._read_error or self._has_ended):
-            needed = min(int(self._to_skip) + wanted, LONGEST_MESSAGE)
-            if self._receive_window < needed + RECEIVE_WINDOW // 2:
-                self._grant(needed + RECEIVE_WINDOW - len(self._ahead) - self._receive_window)
-            self._receiving = None if is_idle else self._receiving or Progress()
-            await self.changed()
-        elif self._read_error:
+        if self._read_error:
             raise self._take_read_error()
-        else:
+        if self._has_ended:
             raise InvalidParameter("the call ended without a whole message")
+        needed = min(int(self._to_skip) + wanted, LONGEST_MESSAGE)
+        if self._receive_window < needed + RECEIVE_WINDOW // 2:
+            self._grant(needed + RECEIVE_WINDOW - len(self._read_ahead) - self._receive_window)
+        if is_idle:
+            self._receiving = None
+        elif not self._receiving:
+            self._receiving = Progress()
+        await self.changed()
 
     def _grant(self, nbytes: int) -> None:
         if not self.is_closed:
@@ -197,7 +210,8 @@ class Stream:
 
     def _take_read_error(self) -> Error:
         """Forget the error as it is raised, since its traceback will lead back to this stream."""
-        error, self._read_error = self._read_error, None
+        error = self._read_error
+        self._read_error = None
         assert error
         return error
 
@@ -238,7 +252,7 @@ class Stream:
             self._writer.reset(self.id, ErrorCode.NO_ERROR)
         self.close()
 
-    def widen(self, nbytes: int) -> None:
+    def grow_send_window(self, nbytes: int) -> None:
         self._send_window = frames.checked_window(self._send_window + nbytes)
         if self._sending:
             self.wake()
@@ -321,7 +335,8 @@ class Stream:
                 self._read_error = InvalidParameter(stalled)
                 self.wake()
         if self._sending:
-            writer, pace = self._writer, account.pace(settings.send_timeout, self.held)
+            writer = self._writer
+            pace = account.pace(settings.send_timeout, self.held)
             if self._send_window > 0 or writer.acknowledged < self._written_until:
                 # It waits only for the connection, so it moves as long as that does.
                 self._sending.since = max(self._sending.since, writer.progress.since)
@@ -330,6 +345,6 @@ class Stream:
                 self.finish(Status.UNAVAILABLE, details, [("packwell-code", Unavailable.code)])
 
 
-def _seconds_in(timeout: str | None) -> float:
+def _timeout_seconds(timeout: str | None) -> float:
     match = timeout and _TIMEOUT.fullmatch(timeout)
     return int(match[1]) * _SECONDS[match[2]] if match else math.inf

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packwell.errors import Error, InvalidParameter, TooLarge
+from packwell.server.inference.requests import LIGHT_BYTES
 from packwell.server.settings import Settings, flag_for
 from packwell.server.transport.receive_buffer import (
     ALIGNMENT,
@@ -19,8 +20,7 @@ from packwell.wire.documents import Reserve, brief, uncounted
 from packwell.wire.json_arrays import Text
 from packwell.wire.tensors import JSON_LENGTH_HEADER
 
-_LIGHT_BYTES = 1 << 14
-_LIGHT_BINARY_BYTES = 1 << 22  # Decoding may have to copy them.
+_LIGHT_BINARY_BYTES = 1 << 22  # Binary tensors need no parse, but may have to be copied.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,12 @@ def byte_count(headers: Mapping[str, str], name: str) -> int | None:
     return int(text)
 
 
-def refuse_form(headers: Mapping[str, str]) -> None:
+def media_type(headers: Mapping[str, str]) -> str:
+    """Return the Content-Type in lower case and without its parameters, or "" if there is none."""
+    return headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def _refuse_multipart(headers: Mapping[str, str]) -> None:
     if headers.get("content-type", "").lower().startswith("multipart/"):
         raise InvalidParameter(
             "the body is a multipart form; send the file itself as the body, "
@@ -53,11 +58,10 @@ def refuse_form(headers: Mapping[str, str]) -> None:
         )
 
 
-def check_size(size: int, settings: Settings, limit: str, what: str) -> None:
-    if size > getattr(settings, limit):
-        raise TooLarge(
-            f"{what} is past the limit of {getattr(settings, limit)} bytes ({flag_for(limit)})"
-        )
+def check_size(size: int, settings: Settings, setting: str, what: str) -> None:
+    limit = getattr(settings, setting)
+    if size > limit:
+        raise TooLarge(f"{what} is past the limit of {limit} bytes ({flag_for(setting)})")
 
 
 class Body:
@@ -69,23 +73,25 @@ class Body:
     def __init__(
         self, headers: Mapping[str, str], settings: Settings, reserve: Reserve = uncounted
     ) -> None:
-        refuse_form(headers)
-        self._headers, self._settings, self._reserve = headers, settings, reserve
-        self._media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        _refuse_multipart(headers)
+        self._headers = headers
+        self._settings = settings
+        self._reserve = reserve
+        self._media_type = media_type(headers)
         self._json_length = byte_count(headers, JSON_LENGTH_HEADER)
         self._coding = headers.get("content-encoding", "")
         self._is_compressed = bool(self._coding) and Inflater(self._coding).active
-        self.declared = byte_count(headers, "content-length") or 0
+        self.declared_size = byte_count(headers, "content-length") or 0
         self._payload: Payload | Error | None = None
         self._lock = threading.Lock()
         self._head = b""
         self.nbytes = 0
-        self._check(self.declared)
+        self._check_limits(self.declared_size)
         # Tensors of known length go straight to where they will be read.
         self._buffer: ReceiveBuffer | GrowingBuffer
-        binary = self._json_length is not None or self._is_npy()
-        if binary and self.declared > _LIGHT_BYTES and not self._is_compressed:
-            self._buffer = ReceiveBuffer(self.declared, self._json_length or 0, reserve)
+        is_binary = self._json_length is not None or self._is_npy()
+        if is_binary and self.declared_size > LIGHT_BYTES and not self._is_compressed:
+            self._buffer = ReceiveBuffer(self.declared_size, self._json_length or 0, reserve)
         else:
             self._buffer = GrowingBuffer(reserve)
 
@@ -93,7 +99,7 @@ class Body:
         if len(self._head) < len(npy.MAGIC) and not self._is_compressed:
             self._head += chunk[: len(npy.MAGIC)]
         end = self.nbytes + len(chunk)
-        self._check(max(end, self.declared))
+        self._check_limits(max(end, self.declared_size))
         self._buffer.add(chunk)
         self.nbytes = end
 
@@ -103,8 +109,8 @@ class Body:
         if self._is_compressed or self.nbytes > _LIGHT_BINARY_BYTES:
             return False
         if isinstance(self._buffer, ReceiveBuffer):
-            return (self._json_length or 0) <= _LIGHT_BYTES
-        return self.nbytes <= _LIGHT_BYTES
+            return (self._json_length or 0) <= LIGHT_BYTES
+        return self.nbytes <= LIGHT_BYTES
 
     def payload(self) -> Payload:
         with self._lock:
@@ -121,37 +127,39 @@ class Body:
         data = self._buffer.finish()
         if isinstance(data, bytearray) and self._json_length is None and not self._is_npy():
             return Payload("document", data, memoryview(b""))
-        split = self._json_length or 0
-        if split > self.nbytes:
+        json_length = self._json_length or 0
+        if json_length > self.nbytes:
             raise InvalidParameter(
-                f"Inference-Header-Content-Length is {split}; the body has only {self.nbytes} bytes"
+                f"Inference-Header-Content-Length is {json_length}; "
+                f"the body has only {self.nbytes} bytes"
             )
         if isinstance(data, bytearray):
             data += bytes(ALIGNMENT)
-            whole = aligned(memoryview(data), self.nbytes, split)
+            whole = aligned(memoryview(data), self.nbytes, json_length)
             whole[:] = memoryview(data)[: self.nbytes]
         else:
             whole = data
-        if not split:
+        if not json_length:
             return Payload("npy" if self._json_length is None else "raw", b"", whole)
-        if split > _LIGHT_BYTES:
-            self._reserve(split)
-        return Payload("document", bytes(whole[:split]), whole[split:])
+        if json_length > LIGHT_BYTES:
+            self._reserve(json_length)
+        return Payload("document", bytes(whole[:json_length]), whole[json_length:])
 
     def _is_npy(self) -> bool:
         return self._media_type == npy.MEDIA_TYPE or self._head.startswith(npy.MAGIC)
 
-    def _check(self, size: int) -> None:
+    def _check_limits(self, size: int) -> None:
         check_size(size, self._settings, "max_request_bytes", "the body")
         # Content-Type is optional, so the first bytes may have to tell JSON from a .npy file.
-        known = len(self._head) >= len(npy.MAGIC) or self._media_type == "application/json"
-        if self._json_length is not None or (known and not self._is_npy()):
+        has_known_form = len(self._head) >= len(npy.MAGIC) or self._media_type == "application/json"
+        if self._json_length is not None or (has_known_form and not self._is_npy()):
             length = size if self._json_length is None else self._json_length
             check_size(length, self._settings, "max_json_bytes", "the JSON")
 
     def _inflate(self) -> Payload:
-        plain = {**self._headers, "content-encoding": "", "content-length": "0"}
-        body, inflater = Body(plain, self._settings, self._reserve), Inflater(self._coding)
+        plain_headers = {**self._headers, "content-encoding": "", "content-length": "0"}
+        body = Body(plain_headers, self._settings, self._reserve)
+        inflater = Inflater(self._coding)
         try:
             for piece in inflater.feed(self._buffer.finish()):
                 body.add(piece)

@@ -5,10 +5,11 @@ headers, and an answer that is not being read.
 """
 
 import time
+from http import HTTPStatus
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from packwell.errors import Error, InvalidParameter, TooLarge
 from packwell.server.http.request import BODY_ARRIVED
@@ -29,12 +30,16 @@ class Connection(HttpToolsProtocol):
         self, settings: Settings, account: ByteAccount, most_connections: int, **options: Any
     ) -> None:
         super().__init__(**options)
-        self._settings, self._account, self._most_connections = settings, account, most_connections
-        self._receiving, self._sending = Progress(), Progress()
-        self._served: Any = None  # With pipelining, `cycle` is the last request, and not this one.
+        self._settings = settings
+        self._account = account
+        self._most_connections = most_connections
+        self._receiving = Progress()
+        self._sending = Progress()
+        # The request that is being served. With pipelining, uvicorn's `cycle` is a later one.
+        self._active_cycle: Any = None
         self._in_headers = False
         self._header_bytes = 0
-        self.last_request = self._since = time.monotonic()
+        self.last_request = self._waiting_since = time.monotonic()
         self._unacknowledged = 0  # as last seen, while an answer waited for its client
 
     def connection_made(self, transport: Any) -> None:
@@ -43,9 +48,9 @@ class Connection(HttpToolsProtocol):
         make_room(connections, self._most_connections)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._served and not self._served.response_complete:
-            self._served.disconnected = True
-            self._served.message_event.set()
+        if self._active_cycle and not self._active_cycle.response_complete:
+            self._active_cycle.disconnected = True
+            self._active_cycle.message_event.set()
         super().connection_lost(exc)
 
     def evict(self) -> None:
@@ -54,20 +59,20 @@ class Connection(HttpToolsProtocol):
     def check_timeouts(self, now: float) -> None:
         settings = self._settings
         if self.transport.get_write_buffer_size():
-            self._since = now
-            self._note_sending()
-            pace = self._account.pace(settings.send_timeout, self._held)
+            self._waiting_since = now
+            self._record_sent()
+            pace = self._account.pace(settings.send_timeout, self._held_bytes)
             if self._sending.has_stalled(now, pace):
                 self.transport.abort()  # Closing would wait for the client to read.
             return
         self._unacknowledged = 0
         if self._is_answering:
-            self._since = now
+            self._waiting_since = now
             self._check_body(now)
-        elif self._in_headers and now - self._since > settings.header_timeout:
-            late = f"the headers took more than {settings.header_timeout} seconds"
-            self._refuse(408, InvalidParameter(f"{late} (--header-timeout)"))
-        elif not self._in_headers and now - self._since > settings.idle_timeout:
+        elif self._in_headers and now - self._waiting_since > settings.header_timeout:
+            message = f"the headers took more than {settings.header_timeout} seconds"
+            self._refuse(408, InvalidParameter(f"{message} (--header-timeout)"))
+        elif not self._in_headers and now - self._waiting_since > settings.idle_timeout:
             self.transport.close()
 
     @property
@@ -88,15 +93,16 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._in_headers = True
-        self.last_request = self._since = time.monotonic()
+        self.last_request = self._waiting_since = time.monotonic()
 
     def on_headers_complete(self) -> None:
-        self._in_headers, self._header_bytes = False, 0
+        self._in_headers = False
+        self._header_bytes = 0
         if len(self.pipeline) >= _MOST_PIPELINED:
             raise httptools.HttpParserError("too many requests wait for their answers")
         super().on_headers_complete()
         if self.cycle and self.scope["method"] == "POST" and self.cycle.scope is self.scope:
-            self.cycle.transport = _JoinedAnswer(self.transport)  # type: ignore[assignment]
+            self.cycle.transport = _CoalescingTransport(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -108,29 +114,30 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        self._since = time.monotonic()
+        self._waiting_since = time.monotonic()
         super().on_response_complete()
 
     def pause_writing(self) -> None:
         if self._unacknowledged:
-            self._note_sending()
+            self._record_sent()
         super().pause_writing()
 
     def resume_writing(self) -> None:
         if self._unacknowledged:
-            self._note_sending()  # now, before new bytes hide those that have gone
+            self._record_sent()  # now, before new bytes hide those that have gone
         super().resume_writing()
 
-    def _note_sending(self) -> None:
-        before, self._unacknowledged = self._unacknowledged, unacknowledged_bytes(self.transport)
+    def _record_sent(self) -> None:
+        before = self._unacknowledged
+        self._unacknowledged = unacknowledged_bytes(self.transport)
         if before:
             self._sending.add(max(before - self._unacknowledged, 0))
         else:
             self._sending.restart()
 
     @property
-    def _held(self) -> int:
-        reservation = self._served and self._served.scope.get(RESERVATION)
+    def _held_bytes(self) -> int:
+        reservation = self._active_cycle and self._active_cycle.scope.get(RESERVATION)
         return reservation.size if reservation else 0
 
     @property
@@ -138,21 +145,19 @@ class Connection(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
-        self._served = cycle
+        self._active_cycle = cycle
         self._receiving.restart()
         self._sending.restart()
         super()._start_asgi_task(cycle, app)
 
     def _check_body(self, now: float) -> None:
         """Drop a stalled body before the app's own timeout does, if others lack its room."""
-        pace = self._account.pace(self._settings.body_timeout, self._held)
+        pace = self._account.pace(self._settings.body_timeout, self._held_bytes)
         if self.flow.read_paused or self.cycle.waiting_for_100_continue:
             self._receiving.restart()  # It is the server that holds the body up.
-        elif (
-            self._receiving.has_stalled(now, pace)
-            and self.cycle.more_body
-            and self._account.is_short
-        ):
+            return
+        has_stalled = self._receiving.has_stalled(now, pace) and self.cycle.more_body
+        if has_stalled and self._account.is_short:
             self.transport.abort()
 
     def _should_upgrade(self) -> bool:
@@ -180,14 +185,16 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()  # A refusal now would land inside another answer.
         elif not self.transport.is_closing():
             body = b"".join(HttpResponse.of_error(error).chunks)
-            self.transport.write(
-                STATUS_LINE[status] + b"content-type: application/json\r\nconnection: close\r\n"
-                b"content-length: %d\r\n\r\n%b" % (len(body), body)
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
+                "content-type: application/json\r\nconnection: close\r\n"
+                f"content-length: {len(body)}\r\n\r\n"
             )
+            self.transport.write(head.encode() + body)
             self.transport.close()
 
 
-class _JoinedAnswer:
+class _CoalescingTransport:
     """One answer's transport. It sends the head with the body: a packet less for both ends."""
 
     def __init__(self, transport: Any) -> None:
@@ -200,9 +207,11 @@ class _JoinedAnswer:
 
     def write(self, data: bytes) -> None:
         if not self._has_started and data.startswith(b"HTTP/1.1 200"):
-            self._head, self._has_started = data, True
+            self._head = data
+            self._has_started = True
         elif self._head:
-            head, self._head = self._head, None
+            head = self._head
+            self._head = None
             self._transport.writelines([head, data])
         else:
             self._transport.write(data)

@@ -20,11 +20,12 @@ async def listing(
     def encode() -> bytes:
         texts = []
         for row in rows:
-            texts.append(text := dumps(row))
+            text = dumps(row)
+            texts.append(text)
             request.reservation.add(len(text))
         if key is None:
             return b"[%b]" % b",".join(texts)
         end = b"],%b" % dumps(fields)[1:] if fields else b"]}"
         return b"".join([b"{%b:[" % dumps(key), b",".join(texts), end])
 
-    return Response(await request.service.translate(encode), media_type="application/json")
+    return Response(await request.worker.translations.call(encode), media_type="application/json")

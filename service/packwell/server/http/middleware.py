@@ -1,12 +1,14 @@
 """The one middleware, which every HTTP request enters: it gives an id, counts and logs."""
 
+from time import perf_counter_ns
+
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from packwell.errors import InvalidParameter
 from packwell.server.context import CLIENT_LEFT, current_request
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.inference.service import InferenceService
+from packwell.server.worker import Worker
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
 # Machines ask for these every few seconds.
@@ -19,14 +21,17 @@ _ROUTINE = frozenset(
 class RequestMiddleware:
     """`sends_views` says that the server takes a memoryview as a body, as uvicorn does."""
 
-    def __init__(self, app: ASGIApp, service: InferenceService, sends_views: bool = False) -> None:
-        self._app, self._service, self._sends_views = app, service, sends_views
+    def __init__(self, app: ASGIApp, worker: Worker, sends_views: bool = False) -> None:
+        self._app = app
+        self._worker = worker
+        self._sends_views = sends_views
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request, status = HttpRequest(self._service, scope, receive), CLIENT_LEFT
+        request = HttpRequest(self._worker, scope, receive)
+        status = CLIENT_LEFT
         request.sends_views = self._sends_views
         method = scope["method"] if scope["method"] in _METHODS else "other"
 
@@ -39,7 +44,8 @@ class RequestMiddleware:
                 if request.must_close:
                     message["headers"].append((b"connection", b"close"))
                 # Counted before the client has its answer, so that its next scrape includes it.
-                self._service.count(request, method, request.route, status)
+                elapsed = perf_counter_ns() - request.arrived_ns
+                self._worker.metrics.record_request(method, request.route, status, elapsed)
             elif not message.get("more_body") and request.must_linger:
                 await send({**message, "more_body": True})
                 await request.linger()
@@ -47,14 +53,19 @@ class RequestMiddleware:
             await send(message)
 
         # Routing sees the decoded path, where a name with a slash would pass for another route.
-        app = _refuse_slash if b"%2f" in (scope.get("raw_path") or b"").lower() else self._app
+        has_escaped_slash = b"%2f" in (scope.get("raw_path") or b"").lower()
+        app = _refuse_slash if has_escaped_slash else self._app
         previous = current_request.set(request)
         try:
             await app(scope, receive, send_for_request)
         finally:
             current_request.reset(previous)
-            route, path = request.route, scope["path"]
-            self._service.report(request, scope["method"], route, path, status, route in _ROUTINE)
+            route = request.route
+            path = scope["path"]
+            is_routine = route in _ROUTINE
+            self._worker.request_log.record(
+                request, scope["method"], route, path, status, is_routine
+            )
 
 
 async def _refuse_slash(scope: Scope, receive: Receive, send: Send) -> None:

@@ -29,7 +29,7 @@ _FAILURE = {"application/json": {"schema": {"$ref": "#/components/schemas/Failur
 
 
 def document() -> dict[str, Any]:
-    made = get_openapi(
+    spec = get_openapi(
         title="packwell",
         version=__version__,
         description=_DESCRIPTION,
@@ -40,13 +40,13 @@ def document() -> dict[str, Any]:
     for section in SECTIONS:
         for route in section:
             if route.build().include_in_schema:
-                operation = made["paths"][route.path][route.method.lower()]
+                operation = spec["paths"][route.path][route.method.lower()]
                 _complete(operation, route.build(), {"name": section.example_name, "version": 1})
-    schemas = made["components"]["schemas"]
+    schemas = spec["components"]["schemas"]
     del schemas["HTTPValidationError"], schemas["ValidationError"]  # Errors have one shape here.
     schemas["Failure"] = TypeAdapter(Failure).json_schema()
-    made["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    return made
+    spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return spec
 
 
 def _complete(operation: dict[str, Any], route: Route, examples: dict[str, object]) -> None:
@@ -57,11 +57,12 @@ def _complete(operation: dict[str, Any], route: Route, examples: dict[str, objec
     operation["responses"]["default"] = {"description": "An error", "content": _FAILURE}
     if route.role is not Role.OPEN:
         operation["security"] = [{}, {"token": []}]
-    if route.upload:
+    if route.is_upload:
         content = {"application/octet-stream": _FILE, "multipart/form-data": _ADAPTER}
         operation["requestBody"] = {"required": True, "content": content}
     elif route.schema:
-        body, schema = operation["requestBody"], route.schema.model_json_schema()
+        body = operation["requestBody"]
+        schema = route.schema.model_json_schema()
         body["required"] = "required" in schema  # An empty body counts as an empty object.
         body["content"]["application/json"]["example"] = schema["examples"][0]
         if issubclass(route.schema, RunRequest):

@@ -5,11 +5,9 @@ from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import Path, Query
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field
 
-from packwell.errors import InvalidParameter
 from packwell.store import NAME_PATTERN
-from packwell.wire.documents import explain
 
 
 def _digits(text: object) -> object:
@@ -33,20 +31,15 @@ Limit = Annotated[
 ]
 After = Annotated[str, Query(description="The `next` of the page before.")]
 
-_VERSIONS = TypeAdapter(dict[str, Version])
-
-
-def parse_version(text: str | None) -> int | None:
-    """A `Version` for a raw route, whose parameters FastAPI does not read."""
-    try:
-        return None if text is None else _VERSIONS.validate_python({"version": text})["version"]
-    except ValidationError as error:
-        raise InvalidParameter(explain(error.errors())) from None
-
 
 def only_creates(headers: Mapping[str, str]) -> bool:
     """Nothing here has an entity tag, so any other value of the header holds."""
     return headers.get("if-none-match", "").strip() == "*"
+
+
+def one_more(limit: int | None) -> int | None:
+    """Return how many names to fetch for a page, so that `next_page` can tell if more follow."""
+    return None if limit is None else limit + 1
 
 
 def next_page(names: Iterable[str], limit: int | None) -> dict[str, str | None]:

@@ -10,13 +10,13 @@ from starlette.types import Message, Receive, Scope
 from packwell.errors import InvalidParameter
 from packwell.server.context import ClientLeft, RequestContext
 from packwell.server.http.body import Body
-from packwell.server.inference.service import InferenceService
 from packwell.server.settings import LEAST_PROGRESS
 from packwell.server.transport.byte_account import Reservation
-from packwell.wire.documents import brief
+from packwell.server.worker import Worker
+from packwell.wire.documents import AnyDocument, brief, loads
 
 BODY_ARRIVED = "packwell.body_arrived"
-"""Our own server sets it in the scope. The body then cannot stall, and is spared a timer."""
+"""`Connection` sets this key in the scope. The body then cannot stall, and needs no timer."""
 _NO_TIMER = nullcontext()
 # How long a refused request's body is read and thrown away, before its connection is closed.
 _LINGER_SECONDS = 5
@@ -30,17 +30,20 @@ class HttpRequest(RequestContext):
     reservation: Reservation
     sends_views: bool
 
-    def __init__(self, service: InferenceService, scope: Scope, receive: Receive) -> None:
-        headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in scope["headers"]}
-        super().__init__(headers, (scope.get("client") or [None])[0])
-        self.service = service
+    def __init__(self, worker: Worker, scope: Scope, receive: Receive) -> None:
+        headers = {
+            name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
+        }
+        client = scope.get("client")
+        super().__init__(headers, client[0] if client else None)
+        self.worker = worker
         self.scope = scope
-        self.path: dict[str, str] = {}
+        self.path_params: dict[str, str] = {}
         self.query: dict[str, str] = {}
         self.route = "other"  # A metric's label, so it comes from a closed set.
         self.streams_body = False  # The handler reads it, so `disconnected` must not.
         self._receive = receive
-        self.is_unread = True
+        self.has_more_body = True
         self._stalled = False
         self._received = self._received_at_progress = 0
         self._waited = 0.0  # for the body, since its last progress
@@ -48,12 +51,16 @@ class HttpRequest(RequestContext):
     @property
     def tenant(self) -> str:
         """The name under which a run's bytes and its place in the queue are counted."""
-        return self.path.get("name", "")
+        return self.path_params.get("name", "")
 
     def release(self) -> None:
         """Free the body and the reservation. A connection's timers may keep the request itself."""
         self.reservation.close()
         vars(self).pop("body", None)
+
+    def document(self, schema: type[AnyDocument]) -> AnyDocument:
+        """Parse and validate the JSON of a body that has arrived. It blocks."""
+        return loads(self.body.payload().require_document(), schema, self.reservation.add)
 
     def read_query(self, *, join_repeats: bool) -> None:
         """With `join_repeats`, `a=4&a=6` is `a=4,6`: HTTP libraries write a pair that way."""
@@ -66,39 +73,40 @@ class HttpRequest(RequestContext):
 
     async def next_chunk(self) -> bytes:
         """Return the next bytes of the body. Call it while the body `is_unread`."""
-        patience, started = self.service.settings.body_timeout, time.monotonic()
-        timer = (
-            _NO_TIMER if BODY_ARRIVED in self.scope else asyncio.timeout(patience - self._waited)
-        )
+        timeout = self.worker.settings.body_timeout
+        started = time.monotonic()
+        has_arrived = BODY_ARRIVED in self.scope
+        timer = _NO_TIMER if has_arrived else asyncio.timeout(timeout - self._waited)
         try:
             async with timer:
-                message = await self._next()
+                message = await self._next_message()
         except TimeoutError:
             self._stalled = True
-            raise InvalidParameter(f"the body stalled for {patience} seconds") from None
+            raise InvalidParameter(f"the body stalled for {timeout} seconds") from None
         if message["type"] == "http.disconnect":
             raise ClientLeft
         chunk: bytes = message.get("body", b"")
         self._received += len(chunk)
         self._waited += time.monotonic() - started
         if self._received - self._received_at_progress >= LEAST_PROGRESS:
-            self._received_at_progress, self._waited = self._received, 0
-        is_empty = not (self._received or self.is_unread)
+            self._received_at_progress = self._received
+            self._waited = 0
+        is_empty = not (self._received or self.has_more_body)
         if is_empty and "upgrade" in self.headers and self._announces_body:
             # Only inside another program, whose server we cannot mend.
             raise InvalidParameter("the body was lost to the Upgrade header; send it as HTTP/1.1")
         return chunk
 
     async def disconnected(self) -> None:
-        if self.streams_body and self.is_unread:
+        if self.streams_body and self.has_more_body:
             await super().disconnected()
-        while (await self._next())["type"] != "http.disconnect":
+        while (await self._next_message())["type"] != "http.disconnect":
             pass
 
     @property
     def must_close(self) -> bool:
         """Whether the rest of the body may never come, so that no request can follow it."""
-        return self._stalled or (self.is_unread and "expect" in self.headers)
+        return self._stalled or (self.has_more_body and "expect" in self.headers)
 
     @property
     def must_linger(self) -> bool:
@@ -108,21 +116,21 @@ class HttpRequest(RequestContext):
             or self.scope["http_version"] == "1.0"
             or self.headers.get("connection", "").lower() == "close"
         )
-        return closes and self.is_unread
+        return closes and self.has_more_body
 
     async def linger(self) -> None:
         """Read and drop the rest of the body, for a few seconds at most."""
         pause = _LINGER_PAUSE_SECONDS if self.must_close else None
         with suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
-                while self.is_unread:
-                    await asyncio.wait_for(self._next(), pause)
+                while self.has_more_body:
+                    await asyncio.wait_for(self._next_message(), pause)
 
     @property
     def _announces_body(self) -> bool:
         return "transfer-encoding" in self.headers or self.headers.get("content-length", "0") != "0"
 
-    async def _next(self) -> Message:
+    async def _next_message(self) -> Message:
         message = await self._receive()
-        self.is_unread = message.get("more_body", False)
+        self.has_more_body = message.get("more_body", False)
         return message

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from starlette.types import Receive, Scope, Send
 
 from packwell.errors import Error, Overloaded, Unauthorized
+from packwell.server.context import printable
 from packwell.wire.compression import choose_coding, compress
 from packwell.wire.documents import dumps
 from packwell.wire.statuses import status_of
@@ -38,7 +39,7 @@ class HttpResponse:
     @classmethod
     def of_error(cls, error: Error, status: int | None = None) -> "HttpResponse":
         # A message may quote a file name or a header that is not valid Unicode.
-        message = str(error).encode(errors="backslashreplace").decode()
+        message = printable(str(error))
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         response = cls.of({"error": message, "code": error.code}, status or status_of(error))
@@ -59,7 +60,8 @@ class HttpResponse:
         """
         # Tensors in binary barely shrink, and compressing them takes many times their run.
         is_text = self.headers.get("content-type", "").startswith(("application/json", "text/"))
-        if self.status == 200 and is_text and (coding := choose_coding(accept_encoding)):
+        coding = choose_coding(accept_encoding) if self.status == 200 and is_text else None
+        if coding:
             self.chunks = [compress(self.chunks, coding)]
             self.headers |= {"content-encoding": coding, "vary": "accept-encoding"}
         if not keep_views or self.size < _JOIN_BELOW:

@@ -36,7 +36,7 @@ class SetupResult(TypedDict):
     path: str
 
 
-class Registered(TypedDict):
+class _CommonFields(TypedDict):
     name: str
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
@@ -51,7 +51,7 @@ class OperatorEntry(TypedDict):
 
 
 @with_config(ser_json_inf_nan="strings")
-class Operator(Registered):
+class Operator(_CommonFields):
     type: str
     parameters: dict[str, Any]
     cache: OperatorEntry | None
@@ -71,7 +71,7 @@ class Adapter(TypedDict):
     absent_modules: list[str]
 
 
-class Model(Registered):
+class Model(_CommonFields):
     version: int
     versions: list[int]
     cache: ModelEntries
@@ -94,34 +94,39 @@ class Cache(TypedDict):
     rebuilt: int
 
 
-def operator(record: Registration) -> Operator:
+def operator(registration: Registration) -> Operator:
     cache: OperatorEntry | None = None
-    for entry in record.entries:
-        cache = {"name": record.cache, "key": entry.key, "hit": entry.hit, "bytes": entry.bytes}
+    for entry in registration.entries:
+        cache = {
+            "name": registration.cache,
+            "key": entry.key,
+            "hit": entry.hit,
+            "bytes": entry.bytes,
+        }
     return {
-        **_registered(record),
-        "type": record.type,
-        "parameters": dict(record.parameters),
+        **_common_fields(registration),
+        "type": registration.type,
+        "parameters": dict(registration.parameters),
         "cache": cache,
     }
 
 
-def model(record: Registration, versions: Sequence[int]) -> Model:
+def model(registration: Registration, versions: Sequence[int]) -> Model:
     described: Model = {
-        **_registered(record),  # type: ignore[typeddict-item]
-        "version": record.version,
+        **_common_fields(registration),  # type: ignore[typeddict-item]
+        "version": registration.version,
         "versions": list(versions),
-        "rare_path": cast(list[str], record.parameters.get("rare_path", [])),
+        "rare_path": cast(list[str], registration.parameters.get("rare_path", [])),
         "cache": {
-            "name": record.cache,
-            "hits": record.hits,
-            "misses": record.misses,
-            "bytes": record.bytes,
-            "bytes_shared": record.bytes_shared,
+            "name": registration.cache,
+            "hits": registration.hits,
+            "misses": registration.misses,
+            "bytes": registration.bytes,
+            "bytes_shared": registration.bytes_shared,
         },
     }
-    if "adapter" in record.parameters:
-        described["adapter"] = cast(Adapter, record.parameters["adapter"])
+    if "adapter" in registration.parameters:
+        described["adapter"] = cast(Adapter, registration.parameters["adapter"])
     return described
 
 
@@ -129,10 +134,10 @@ def cache(name: str, stats: CacheStats) -> Cache:
     return cast(Cache, {"name": name, **vars(stats), "rebuilt": sum(stats.rebuilt.values())})
 
 
-def _registered(record: Registration) -> Registered:
+def _common_fields(registration: Registration) -> _CommonFields:
     return {
-        "name": record.name,
-        "inputs": tensors(record.inputs),
-        "outputs": tensors(record.outputs),
-        "ready": record.ready,
+        "name": registration.name,
+        "inputs": tensors(registration.inputs),
+        "outputs": tensors(registration.outputs),
+        "ready": registration.ready,
     }

@@ -4,7 +4,8 @@ FastAPI validates a route's parameters, serializes its result and describes it i
 route carries tensors: its handler gets the request and gives the bytes, with no such work between.
 """
 
-from collections.abc import Callable, Coroutine
+import inspect
+from collections.abc import Callable, Coroutine, Iterable
 from functools import cache, partial
 from typing import Annotated, Any, TypeVar, cast
 
@@ -20,26 +21,26 @@ from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
 from packwell.server.http.body import Body
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import UNSENT_BYTES, HttpResponse
-from packwell.server.inference.service import InferenceService
 from packwell.server.transport.turns import request_turns
-from packwell.wire.documents import brief, explain, loads
+from packwell.server.worker import Worker
+from packwell.wire.documents import Document, brief, explain
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 RESERVATION = "packwell.reservation"
-"""Its key in the scope, where the connection finds how much a slow client holds."""
+"""The scope's key for the reservation, by which the connection knows what a slow client holds."""
 
 
-async def _request() -> HttpRequest:
+async def _current_request() -> HttpRequest:
     return cast(HttpRequest, current_request.get())
 
 
-async def _service() -> InferenceService:
-    return (await _request()).service
+async def _current_worker() -> Worker:
+    return (await _current_request()).worker
 
 
-CurrentRequest = Annotated[HttpRequest, Depends(_request)]
-Service = Annotated[InferenceService, Depends(_service)]
+CurrentRequest = Annotated[HttpRequest, Depends(_current_request)]
+CurrentWorker = Annotated[Worker, Depends(_current_worker)]
 
 
 class Route(APIRoute):
@@ -60,35 +61,42 @@ class Route(APIRoute):
         upload: bool = False,
         **options: Any,
     ) -> None:
-        options.setdefault("name", handler.__name__)
-        options["name"] += "_at_version" * ("{version}" in path)
+        name = options.pop("name", handler.__name__)
+        if "{version}" in path:
+            name += "_at_version"
         super().__init__(
             path,
             raw or handler,
             methods=[method],
-            operation_id=options["name"] + "_by_name" * ("{name}" in path),
+            name=name,
+            operation_id=f"{name}_by_name" if "{name}" in path else name,
             description=handler.__doc__,
             **options,
         )
-        self.role, self.raw, self.upload = role, bool(raw), upload
-        self.schema: Any = self.body_field and self.body_field.field_info.annotation
+        self.role = role
+        self.is_raw = bool(raw)
+        self.is_upload = upload
+        parameters = inspect.signature(raw or handler).parameters.values()
+        self.schema: Any = _body_schema(parameters)
         self._handler = handler
-        self._query = [parameter.alias for parameter in self.dependant.query_params]
-        if raw:
-            self.app = self._serve
+        # Every parameter of a query is optional, and no other parameter of a change is.
+        self._query_names = [
+            parameter.name for parameter in parameters if parameter.default is not parameter.empty
+        ]
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Any]]:
         async def serve_instead(_: Request) -> ASGIApp:
-            return self._serve
+            return self.serve
 
         self._fastapi_handler = super().get_route_handler()
         return serve_instead
 
-    async def _serve(self, scope: Scope, _: Receive, send: Send) -> None:
+    async def serve(self, scope: Scope, _: Receive, send: Send) -> None:
         request = cast(HttpRequest, current_request.get())
-        request.route, request.path = self.path, scope["path_params"]
-        request.streams_body = self.upload
-        request.reservation = request.service.reservation(self.role, request.tenant)
+        request.route = self.path
+        request.path_params = scope["path_params"]
+        request.streams_body = self.is_upload
+        request.reservation = request.worker.new_reservation(self.role, request.tenant)
         request.scope[RESERVATION] = request.reservation
         try:
             try:
@@ -97,7 +105,8 @@ class Route(APIRoute):
                 response = HttpResponse(status=CLIENT_LEFT)
             except Exception as error:
                 failure = request.public_error(error)
-                request.error_code, response = failure.code, HttpResponse.of_error(failure)
+                request.error_code = failure.code
+                response = HttpResponse.of_error(failure)
                 # A refused client may go on sending for seconds, and its bytes are of no more use.
                 request.release()
             await _send(response, send)
@@ -105,51 +114,56 @@ class Route(APIRoute):
             request.release()
 
     async def _respond(self, request: HttpRequest, scope: Scope) -> HttpResponse:
-        service = request.service
-        service.authorize(self.role, request.headers, request.peer)
+        worker = request.worker
+        worker.access.authorize(self.role, request.headers, request.peer)
         if scope["query_string"]:
             self._read_query(request)
         if self.schema:
-            request.body = Body(request.headers, service.settings, request.reservation.add)
-            service.check_room(self.role, request.tenant)
-            request.reservation.check(request.body.declared)
-            while request.is_unread:
+            request.body = Body(request.headers, worker.settings, request.reservation.add)
+            worker.check_room(self.role, request.tenant)
+            request.reservation.check(request.body.declared_size)
+            while request.has_more_body:
                 request.body.add(await request.next_chunk())
         if self.role is not Role.OPEN:
             await request_turns().take(request)  # Its connection serves no other meanwhile.
-        if self.raw:
+        if self.is_raw:
             return cast(HttpResponse, await self._handler(request))
         return await self._through_fastapi(request, scope)
 
     def _read_query(self, request: HttpRequest) -> None:
         request.read_query(join_repeats=self.role is Role.RUN)
         # A mistyped `?version=` on a DELETE must not remove every version.
-        if self.role is Role.CHANGE and (unknown := request.query.keys() - self._query):
+        if self.role is Role.CHANGE and (unknown := request.query.keys() - self._query_names):
             raise InvalidParameter(
                 f"the query holds {brief(min(unknown))}; "
-                f"this route takes {', '.join(self._query) or 'none'}"
+                f"this route takes {', '.join(self._query_names) or 'none'}"
             )
 
     async def _through_fastapi(self, request: HttpRequest, scope: Scope) -> HttpResponse:
-        def parse() -> object:
-            text = request.body.payload().require_document()
-            return loads(text, self.schema, request.reservation.add)
-
-        document = await request.service.submit(self.role, parse) if self.schema else None
+        document = await self._parse_body(request) if self.schema else None
         try:
-            made = await self._fastapi_handler(_ParsedRequest(scope, document))
+            result = await self._fastapi_handler(_ParsedRequest(scope, document))
         except RequestValidationError as error:
-            problems = [each | {"loc": each["loc"][1:]} for each in error.errors()]
+            problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
             raise InvalidParameter(explain(problems)) from None
-        headers = {"content-type": made.media_type} if made.body and made.media_type else {}
-        response = HttpResponse([made.body] if made.body else [], headers, made.status_code)
+        headers = {"content-type": result.media_type} if result.body and result.media_type else {}
+        response = HttpResponse([result.body] if result.body else [], headers, result.status_code)
         accepted = request.headers.get("accept-encoding", "")
         if response.size <= UNSENT_BYTES:
             return response.prepare(accepted)
         if self.role is not Role.CHANGE:  # A change that has been made must be reported.
             request.reservation.add(response.size)
-        prepare = partial(response.prepare, accepted, keep_views=request.sends_views)
-        return await request.service.translate(prepare)
+        return await request.worker.translations.call(
+            response.prepare, accepted, keep_views=request.sends_views
+        )
+
+    async def _parse_body(self, request: HttpRequest) -> object:
+        """Parse and validate the body on a thread, in a queue that holds up no run."""
+        worker = request.worker
+        if self.role is Role.RUN:
+            return await worker.translations.call_for(request.tenant, request.document, self.schema)
+        queue = worker.changes if self.role is Role.CHANGE else worker.reads
+        return await queue.call(request.document, self.schema)
 
 
 class _ParsedRequest(Request):
@@ -172,9 +186,15 @@ class LazyRoute(routing.Route):
     def __init__(self, line: str, handler: Callable[..., Any], role: Role, **options: Any) -> None:
         method, path = line.split()
         super().__init__(path, handler, methods=[method])
-        self.method, self.role, self.is_raw = method, role, "raw" in options
+        self.method = method
+        self.role = role
+        self.is_raw = "raw" in options
         self.build = cache(partial(Route, method, path, handler, role, **options))
-        self.app = lambda scope, receive, send: self.build().app(scope, receive, send)
+        self.app = self._serve
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = self.build()
+        await (route.serve if self.is_raw else route.app)(scope, receive, send)
 
 
 class Routes(list[LazyRoute]):
@@ -182,7 +202,8 @@ class Routes(list[LazyRoute]):
 
     def __init__(self, heading: str, example_name: str = "") -> None:
         super().__init__()
-        self.heading, self.example_name = heading, example_name
+        self.heading = heading
+        self.example_name = example_name
 
     def add(self, line: str, role: Role, **options: Any) -> Callable[[Handler], Handler]:
         """Register a handler for a line such as "GET /v2". Other options are `Route`'s."""
@@ -192,6 +213,14 @@ class Routes(list[LazyRoute]):
             return handler
 
         return register
+
+
+def _body_schema(parameters: Iterable[inspect.Parameter]) -> type[Document] | None:
+    """Return the schema of the parameter that takes the JSON body, or None if none does."""
+    for parameter in parameters:
+        if inspect.isclass(parameter.annotation) and issubclass(parameter.annotation, Document):
+            return parameter.annotation
+    return None
 
 
 async def _send(response: HttpResponse, send: Send) -> None:

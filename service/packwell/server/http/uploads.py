@@ -19,13 +19,14 @@ _BATCH_BYTES = 1 << 22
 
 def check_declared_size(request: HttpRequest) -> None:
     declared = byte_count(request.headers, "content-length") or 0
-    check_size(declared, request.service.settings, "max_model_bytes", "the model")
+    check_size(declared, request.worker.settings, "max_model_bytes", "the model")
 
 
 async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
-    settings = request.service.settings
+    settings = request.worker.settings
     inflater = Inflater(request.headers.get("content-encoding", ""))
-    batch, received = bytearray(), 0
+    batch = bytearray()
+    received = 0
     batch_bytes = min(_BATCH_BYTES, settings.max_queue_bytes // 64)
 
     def write_batch() -> None:
@@ -35,7 +36,7 @@ async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
         request.reservation.add(-len(batch))
         batch.clear()
 
-    while request.is_unread:
+    while request.has_more_body:
         chunk = await request.next_chunk()
         received += len(chunk)
         check_size(received, settings, "max_model_bytes", "the model")
@@ -49,46 +50,53 @@ async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
 
 async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
     """Return an adapter's configuration and weights, which stay counted until the answer."""
-    headers, reservation = request.headers, request.reservation
+    headers = request.headers
+    reservation = request.reservation
     boundary = multipart.boundary_of(headers["content-type"])
     coding = headers.get("content-encoding", "")
     is_compressed = Inflater(coding).active
     check = partial(
-        check_size, settings=request.service.settings, limit="max_request_bytes", what="the adapter"
+        check_size,
+        settings=request.worker.settings,
+        setting="max_request_bytes",
+        what="the adapter",
     )
-    check(declared := byte_count(headers, "content-length") or 0)
+    declared = byte_count(headers, "content-length") or 0
+    check(declared)
     reservation.check(declared)
     body = (
         ReceiveBuffer(declared, 0, reservation.add) if declared else GrowingBuffer(reservation.add)
     )
     received = 0
-    while request.is_unread:
+    while request.has_more_body:
         chunk = await request.next_chunk()
-        check(received := received + len(chunk))
+        received += len(chunk)
+        check(received)
         body.add(chunk)
 
-    def read() -> tuple[bytes, bytes]:
+    def parse_form() -> tuple[bytes, bytes]:
         form = memoryview(body.finish())
         if is_compressed:
             form = inflate(form, coding, check, reservation.add)
-        return _adapter_in(multipart.parts(form, boundary), reservation.add)
+        return _adapter_files(multipart.parts(form, boundary), reservation.add)
 
-    config, weights = await request.service.translate(read)
+    config, weights = await request.worker.translations.call(parse_form)
     reservation.add(len(config) + len(weights) - reservation.size)  # The form itself goes now.
     return config, weights
 
 
-def _adapter_in(parts: list[multipart.Part], reserve: Reserve) -> tuple[bytes, bytes]:
+def _adapter_files(parts: list[multipart.Part], reserve: Reserve) -> tuple[bytes, bytes]:
     """Each file goes by its own name, or else by that of its field. Other files are ignored."""
     files = {}
     for part in parts:
-        own = part.filename.rpartition("/")[2]
-        files[own if own in adapter_files.FILES else part.name] = part.content
-    if lacking := [name for name in adapter_files.FILES if name not in files]:
+        file_name = part.filename.rpartition("/")[2]
+        files[file_name if file_name in adapter_files.FILES else part.name] = part.content
+    if missing := [name for name in adapter_files.FILES if name not in files]:
         raise InvalidParameter(
-            f"the body is a multipart form without {lacking[0]}, so it is no adapter; send an "
+            f"the body is a multipart form without {missing[0]}, so it is no adapter; send an "
             "ONNX file itself as the body, as curl's --data-binary @FILE does"
         )
-    config, weights = files[adapter_files.CONFIG], files[adapter_files.WEIGHTS]
+    config = files[adapter_files.CONFIG]
+    weights = files[adapter_files.WEIGHTS]
     reserve(len(config) + len(weights))
     return bytes(config), bytes(weights)

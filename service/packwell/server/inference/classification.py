@@ -8,7 +8,7 @@ import numpy as np
 from packwell.operators.budget import Meter
 
 CLASS_BYTES = 256
-"""What one class may take: as a Python string, and again while it is encoded."""
+"""The memory that one class may take: as a Python string, and again while it is encoded."""
 
 _SORT_BYTES = 16  # for each score, besides its negation: its index, and the sort's own buffer
 _BLOCK = 1 << 16  # scores or classes. A cancelled request ends between two blocks.
@@ -17,20 +17,26 @@ _BLOCK = 1 << 16  # scores or classes. A cancelled request ends between two bloc
 def top_classes(scores: np.ndarray, count: int, labels: Sequence[str], meter: Meter) -> np.ndarray:
     """Return up to `count` classes along the last axis, after charging `meter` for them."""
     *outer, width = scores.shape
-    rows, count = scores.reshape(math.prod(outer), width), min(count, width)
+    rows = scores.reshape(math.prod(outer), width)
+    count = min(count, width)
     meter.charge(len(rows) * count * CLASS_BYTES)
-    step = max(1, _BLOCK // max(1, width))
-    meter.budget.check(meter.bytes + min(step, len(rows)) * width * (scores.itemsize + _SORT_BYTES))
+    block_rows = max(1, _BLOCK // max(1, width))
+    meter.budget.check(
+        meter.bytes + min(block_rows, len(rows)) * width * (scores.itemsize + _SORT_BYTES)
+    )
     texts = np.empty(len(rows) * count, object)
-    for first in range(0, len(rows) if count else 0, step):
-        block = rows[first : first + step]
+    if not count:
+        return texts.reshape(*outer, count)
+    for first in range(0, len(rows), block_rows):
+        block = rows[first : first + block_rows]
         order = _ranked(block, count)
         meter.charge(_label_bytes(order, labels))
         best, indices = np.take_along_axis(block, order, -1).ravel(), order.ravel()
-        own = texts[first * count :][: len(best)]
-        for part in (slice(start, start + _BLOCK) for start in range(0, len(best), _BLOCK)):
+        block_texts = texts[first * count :][: len(best)]
+        for start in range(0, len(best), _BLOCK):
+            part = slice(start, start + _BLOCK)
             meter.budget.check_cancelled()
-            own[part] = _as_text(best[part], indices[part], labels)
+            block_texts[part] = _as_text(best[part], indices[part], labels)
     return texts.reshape(*outer, count)
 
 
@@ -49,8 +55,10 @@ def _label_bytes(order: np.ndarray, labels: Sequence[str]) -> int:
 
 
 def _as_text(scores: np.ndarray, indices: np.ndarray, labels: Sequence[str]) -> list[str]:
-    form = "f" if scores.dtype.kind == "f" else "d"
-    return [
-        ":".join([format(score, form), str(index), *filter(None, labels[index : index + 1])])
-        for score, index in zip(scores.tolist(), indices.tolist(), strict=True)
-    ]
+    number_format = "f" if scores.dtype.kind == "f" else "d"
+    texts = []
+    for score, index in zip(scores.tolist(), indices.tolist(), strict=True):
+        text = f"{score:{number_format}}:{index}"
+        label = labels[index] if index < len(labels) else ""
+        texts.append(f"{text}:{label}" if label else text)
+    return texts

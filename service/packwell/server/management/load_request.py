@@ -37,12 +37,12 @@ class LoadRequest:
             self.config = GivenConfig(TritonConfig.from_text(files[CONFIG_FILE]), files)
         self.models = self._models_among(files)
         self.ignore_modules: tuple[str, ...] | None = None
-        if (ignored := parameters.get("ignore_modules")) is not None:
-            if self.models or not isinstance(ignored, str | list):
+        if (modules := parameters.get("ignore_modules")) is not None:
+            if self.models or not isinstance(modules, str | list):
                 raise InvalidParameter(
                     "ignore_modules must be a string of names with commas, for a stored adapter"
                 )
-            self.ignore_modules = module_names(ignored)
+            self.ignore_modules = module_names(modules)
 
     def checked_config(self, stored: ModelConfig | None) -> ModelConfig | None:
         """Check the configuration. A label file that did not come is that of the `stored` one."""
@@ -56,18 +56,19 @@ class LoadRequest:
 
     def _models_among(self, files: Mapping[str, bytes]) -> dict[int, bytes]:
         parsed = self.config.parsed if self.config else None
-        others = {CONFIG_FILE, *(parsed.named_files if parsed else ())}
-        named = parsed.model_file if parsed else ""
+        side_files = {CONFIG_FILE, *(parsed.named_files if parsed else ())}
+        model_file_name = parsed.model_file if parsed else ""
         models: dict[int, bytes] = {}
-        for path in sorted(files.keys() - others):
+        for path in sorted(files.keys() - side_files):
             match = _MODEL_FILE.fullmatch(path)
             if not match or int(match[1]) in models:
                 raise _unknown(f"file:{path}")
-            if named and match[2] != named:
+            if model_file_name and match[2] != model_file_name:
                 raise InvalidParameter(
-                    f"default_model_filename is {brief(named)}, and the request has {brief(path)}"
+                    f"default_model_filename is {brief(model_file_name)}, "
+                    f"and the request has {brief(path)}"
                 )
-            if not named and not path.endswith(".onnx"):
+            if not model_file_name and not path.endswith(".onnx"):
                 raise _unknown(f"file:{path}")
             models[int(match[1])] = files[path]
         return models

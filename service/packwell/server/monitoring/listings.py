@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple, TypeVar
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.errors import NotFound
-from packwell.server.inference.service import InferenceService
 from packwell.server.monitoring.overview import Traffic, traffic
-from packwell.server.monitoring.recorder import BUCKET_SECONDS, Series
+from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Series
 from packwell.store import Family, Listed, Listing, Registration, Share, Store
 
 Item = TypeVar("Item")
@@ -21,13 +20,13 @@ _NO_SHARE = Share((), 0, 0)
 _STATES = {"failed": 2, "ready": 1, "unloaded": 0}
 # The greatest goes first, and equals stay in the order of their names.
 _ORDERS: Mapping[Order, Callable[[Listed, Series], float | tuple[int, int]]] = {
-    "state": lambda each, series: (_STATES[each.state], series.count + series.failures),
-    "name": lambda each, series: 0,
-    "newest": lambda each, series: each.serial,
-    "runs": lambda each, series: series.count + series.failures,
-    "failures": lambda each, series: series.failures,
-    "latency": lambda each, series: series.ns / (series.count or 1),
-    "waiting": lambda each, series: series.phases.queue / (series.count or 1),
+    "state": lambda item, series: (_STATES[item.state], series.count + series.failures),
+    "name": lambda item, series: 0,
+    "newest": lambda item, series: item.serial,
+    "runs": lambda item, series: series.count + series.failures,
+    "failures": lambda item, series: series.failures,
+    "latency": lambda item, series: series.ns / (series.count or 1),
+    "waiting": lambda item, series: series.phases.queue / (series.count or 1),
 }
 
 
@@ -38,9 +37,11 @@ class Selection(NamedTuple):
     offset: int
     limit: int
 
-    def matching(self, every: Iterable[Listed]) -> list[Listed]:
+    def matching(self, items: Iterable[Listed]) -> list[Listed]:
         text = self.search.strip().lower()
-        return [each for each in every if text in each.label.lower()] if text else list(every)
+        if not text:
+            return list(items)
+        return [item for item in items if text in item.label.lower()]
 
     def page(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.offset : self.offset + self.limit]
@@ -107,98 +108,116 @@ class FamilyPage(FamilySums):
     members: list[PlacedMember]
 
 
-def registrations(service: InferenceService, selection: Selection, order: Order) -> Registrations:
-    store, series = service.store, service.metrics.every_series()
-    every = store.catalogue.listing().values()
-    found = selection.matching(every)
+def search_registrations(
+    store: Store, metrics: MetricsRecorder, selection: Selection, order: Order
+) -> Registrations:
+    """Return a page of the matching registrations, with the bytes and the traffic of each."""
+    all_series = metrics.all_series()
+
+    def series_of(item: Listed | Registration) -> Series:
+        return all_series.get((item.name, item.version), _UNCALLED)
+
+    listing = store.catalogue.listing().values()
+    matches = selection.matching(listing)
     if order == "own_bytes":  # No other order has to wait for the families.
         _, by_serial = store.catalogue.families()
         shares = {serial: family.members[serial] for serial, family in by_serial.items()}
-        found.sort(key=lambda each: -shares.get(each.serial, _NO_SHARE).own_bytes)
+        matches.sort(key=lambda item: -shares.get(item.serial, _NO_SHARE).own_bytes)
     else:
         key = _ORDERS[order]
-        found.sort(key=lambda each: key(each, series.get(each[1:3], _UNCALLED)), reverse=True)
-    # Unless one was deleted meanwhile.
-    records = (store.catalogue.find(*each[1:3]) for each in selection.page(found))
-    states = Counter(each.state for each in every)
+        matches.sort(key=lambda item: key(item, series_of(item)), reverse=True)
+    rows = []
+    for item in selection.page(matches):
+        # It may have been deleted since the listing was made.
+        if registration := store.catalogue.find(item.name, item.version):
+            rows.append(_row(store, registration, series_of(registration)))
+    states = Counter(item.state for item in listing)
     return {
-        "total": len(found),
+        "total": len(matches),
         "states": {state: states[state] for state in _STATES},
         "latency_bounds": list(BUCKET_SECONDS),
-        "registrations": [
-            _row(store, r, series.get((r.name, r.version), _UNCALLED))
-            for r in filter(None, records)
-        ],
+        "registrations": rows,
     }
 
 
-def families(store: Store, selection: Selection) -> Families:
-    """Those of several members, the greatest saving first."""
+def search_families(store: Store, selection: Selection) -> Families:
+    """Return a page of the families with several members and a match, the greatest saving first."""
     listing, by_serial = store.catalogue.families()
-    found = dict.fromkeys(by_serial.get(e.serial) for e in selection.matching(listing.values()))
-    shared = [family for family in found if family and len(family.members) > 1]
+    matches = selection.matching(listing.values())
+    families = dict.fromkeys(by_serial.get(item.serial) for item in matches)
+    shared = [family for family in families if family and len(family.members) > 1]
     shared.sort(key=lambda family: -family.bytes_saved)
-    return {"total": len(shared), "families": [_sums(f, listing) for f in selection.page(shared)]}
+    page = [_sums(family, listing) for family in selection.page(shared)]
+    return {"total": len(shared), "families": page}
 
 
-def family(store: Store, name: str, version: int | None, selection: Selection) -> FamilyPage:
-    """That of one registration. The members that add most come first."""
-    record = store.registration(name, version or max(store.catalogue.versions(name), default=None))
+def describe_family(
+    store: Store, name: str, version: int | None, selection: Selection
+) -> FamilyPage:
+    """Describe a registration's family, with a page of its members: those that add most first."""
+    version = version or max(store.catalogue.versions(name), default=None)
+    registration = store.registration(name, version)
     listing, by_serial = store.catalogue.families()
-    if not (found := by_serial.get(record.serial)):
-        raise NotFound(f"{record.kind} {record.label!r} has no weights, and so no family")
-    largest = sorted(found.blocks, key=lambda block: -block.bytes)[:_MOST_BLOCKS]
-    places = {block: n for n, block in enumerate(sorted(largest, key=lambda block: -block.users))}
-    shares = found.members
-    members = selection.matching(each for each in listing.values() if each.serial in shares)
-    members.sort(key=lambda each: -shares[each.serial].own_bytes)
+    if not (family := by_serial.get(registration.serial)):
+        raise NotFound(
+            f"{registration.kind} {registration.label!r} has no weights, and so no family"
+        )
+    blocks = sorted(family.blocks, key=lambda block: -block.bytes)[:_MOST_BLOCKS]
+    blocks.sort(key=lambda block: -block.users)
+    positions = {block: position for position, block in enumerate(blocks)}
+    shares = family.members
+    members = selection.matching(item for item in listing.values() if item.serial in shares)
+    members.sort(key=lambda item: -shares[item.serial].own_bytes)
 
-    def placed(each: Listed) -> PlacedMember:
-        share = shares[each.serial]
-        blocks = sorted(places[block] for block in share.blocks if block in places)
-        return {**_member(each, share), "blocks": blocks}
+    def placed(item: Listed) -> PlacedMember:
+        share = shares[item.serial]
+        used = sorted(positions[block] for block in share.blocks if block in positions)
+        return {**_member(item, share), "blocks": used}
 
     return {
-        **_sums(found, listing),
-        "blocks": [{"users": b.users, "entries": b.entries, "bytes": b.bytes} for b in places],
+        **_sums(family, listing),
+        "blocks": [
+            {"users": block.users, "entries": block.entries, "bytes": block.bytes}
+            for block in blocks
+        ],
         "total": len(members),
         "members": list(map(placed, selection.page(members))),
     }
 
 
-def _row(store: Store, record: Registration, series: Series) -> Row:
+def _row(store: Store, registration: Registration, series: Series) -> Row:
     return {
-        **_member(record, store.catalogue.share(record)),
-        "type": record.type,
-        "cache": record.cache,
-        "state": record.state,
-        "reason": _reason(record),
+        **_member(registration, store.catalogue.share(registration)),
+        "type": registration.type,
+        "cache": registration.cache,
+        "state": registration.state,
+        "reason": _reason(registration),
         "traffic": traffic([series]),
     }
 
 
-def _reason(record: Registration) -> str | None:
+def _reason(registration: Registration) -> str | None:
     """Return why it is not ready, unless its state says that already."""
-    return record.reason if record.reason not in ("", record.state) else None
+    return registration.reason if registration.reason not in ("", registration.state) else None
 
 
-def _member(each: Listed | Registration, share: Share) -> Member:
+def _member(item: Listed | Registration, share: Share) -> Member:
     return {
-        "name": each.name,
-        "version": each.version,
-        "kind": each.kind,
+        "name": item.name,
+        "version": item.version,
+        "kind": item.kind,
         "own_bytes": share.own_bytes,
         "shared_bytes": share.shared_bytes,
     }
 
 
-def _sums(found: Family, listing: Listing) -> FamilySums:
-    oldest = listing[min(found.members)]
+def _sums(family: Family, listing: Listing) -> FamilySums:
+    oldest = listing[min(family.members)]
     return {
-        "base": _member(oldest, found.members[oldest.serial]),
+        "base": _member(oldest, family.members[oldest.serial]),
         "cache": oldest.cache,
-        "size": len(found.members),
-        "shared_bytes": found.shared_bytes,
-        "own_bytes": found.own_bytes,
-        "bytes_saved": found.bytes_saved,
+        "size": len(family.members),
+        "shared_bytes": family.shared_bytes,
+        "own_bytes": family.own_bytes,
+        "bytes_saved": family.bytes_saved,
     }

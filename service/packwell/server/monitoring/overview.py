@@ -7,11 +7,10 @@ from typing_extensions import TypedDict  # pydantic refuses typing's own before 
 from packwell import __version__
 from packwell.errors import Error
 from packwell.operators import target_name
-from packwell.server import access
-from packwell.server.access import Role
+from packwell.server.access import AccessPolicy, Role
 from packwell.server.context import RequestContext
-from packwell.server.inference.service import InferenceService
-from packwell.server.monitoring.recorder import BUCKET_SECONDS, Series
+from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
+from packwell.store import Store
 
 
 class Traffic(TypedDict):
@@ -50,44 +49,46 @@ class Totals(TypedDict):
     latency_bounds: list[float]
 
 
-def totals(service: InferenceService, request: RequestContext) -> Totals:
-    report, budget = service.counts(), service.store.budget
-    held = budget.stats() if budget else None
+def totals(report: Report, metrics: MetricsRecorder, store: Store, access: Access) -> Totals:
+    memory = store.budget.stats() if store.budget else None
     return {
         "version": __version__,
         "target": target_name(),
-        "access": _access(service, request),
+        "access": access,
         "memory": {
-            "budget": held.limit if held else None,
-            "loaded_bytes": held.held if held else None,
-            "loaded_models": held.models if held else None,
+            "budget": memory.limit if memory else None,
+            "loaded_bytes": memory.held if memory else None,
+            "loaded_models": memory.models if memory else None,
             "loads": report.count("loads"),
-            "evictions": report.count("evictions") + (held.evictions if held else 0),
+            "evictions": report.count("evictions") + (memory.evictions if memory else 0),
         },
-        "running": sum(service.metrics.running),
-        "waiting": sum(service.metrics.waiting),
-        "traffic": traffic([Series(), *report.served.values()]),
+        "running": sum(metrics.running),
+        "waiting": sum(metrics.waiting),
+        "traffic": traffic([Series(), *report.models.values()]),
         "latency_bounds": list(BUCKET_SECONDS),
     }
 
 
-def traffic(every: Collection[Series]) -> Traffic:
+def traffic(all_series: Collection[Series]) -> Traffic:
     return {
-        "runs": sum(each.count + each.failures for each in every),
-        "failures": sum(each.failures for each in every),
-        "queue_seconds": sum(each.phases.queue for each in every) / 1e9,
-        "latency_buckets": list(map(sum, zip(*(each.buckets for each in every), strict=True))),
+        "runs": sum(series.count + series.failures for series in all_series),
+        "failures": sum(series.failures for series in all_series),
+        "queue_seconds": sum(series.phases.queue for series in all_series) / 1e9,
+        "latency_buckets": list(
+            map(sum, zip(*(series.buckets for series in all_series), strict=True))
+        ),
     }
 
 
-def _access(service: InferenceService, request: RequestContext) -> Access:
-    token, refusal = access.token_kind(service.settings, request.headers), None
-    has_admin_token = bool(service.settings.admin_token)
+def describe_access(policy: AccessPolicy, request: RequestContext) -> Access:
+    """Return what the console must know before it offers a change to this request's sender."""
+    token = policy.token_kind(request.headers)
+    refusal = None
     try:
-        service.check_changeable()
-        if not has_admin_token:
-            service.authorize(Role.CHANGE, request.headers, request.peer)
+        policy.check_changeable()
+        if not policy.has_admin_token:
+            policy.authorize(Role.CHANGE, request.headers, request.peer)
     except Error as error:
         refusal = str(error)
-    needs = has_admin_token and token != "admin"
-    return {"token": token, "needs_admin_token": needs, "refusal": refusal}
+    needs_admin_token = policy.has_admin_token and token != "admin"
+    return {"token": token, "needs_admin_token": needs_admin_token, "refusal": refusal}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (*map(str, BUCKET_SECONDS), "+Inf")
 
-# Name after `packwell_`: type and help. A counter's samples gain `_total`.
+# The type and the help of each metric, by its name after `packwell_`.
 FAMILIES = {
     "cache_hits": ("counter", "Look-ups that found their weights packed."),
     "cache_misses": ("counter", "Look-ups that did not."),
@@ -59,23 +59,26 @@ Sample = tuple[str, Mapping[str, str], float | Series]
 
 
 def exposition(store: Store, report: Report, metrics: MetricsRecorder, settings: Settings) -> bytes:
-    from prometheus_client import Metric, generate_latest  # At start it would add a tenth.
+    from prometheus_client import Metric, generate_latest  # It would slow each start by a tenth.
 
-    families = {n: Metric(f"packwell_{n}", text, kind) for n, (kind, text) in FAMILIES.items()}
+    families = {
+        name: Metric(f"packwell_{name}", text, kind) for name, (kind, text) in FAMILIES.items()
+    }
     for name, labels, value in chain(
         _cache_samples(store),
         _request_samples(report),
         _memory_samples(store, report),
         _server_samples(store, metrics, settings),
     ):
-        _add(families[name], dict(labels), value)
+        _add_sample(families[name], dict(labels), value)
     collector: Any = SimpleNamespace(collect=families.values)
     return generate_latest(collector)
 
 
-def _add(family: "Metric", labels: dict[str, str], value: float | Series) -> None:
+def _add_sample(family: "Metric", labels: dict[str, str], value: float | Series) -> None:
     if not isinstance(value, Series):
-        family.add_sample(family.name + "_total" * (family.type == "counter"), labels, value)
+        name = f"{family.name}_total" if family.type == "counter" else family.name
+        family.add_sample(name, labels, value)
         return
     for bound, count in zip(_BOUNDS, accumulate(value.buckets), strict=True):
         family.add_sample(f"{family.name}_bucket", labels | {"le": bound}, count)
@@ -105,7 +108,7 @@ def _cache_samples(store: Store) -> Iterator[Sample]:
 def _request_samples(report: Report) -> Iterator[Sample]:
     for (method, route, status), series in report.requests.items():
         yield "requests", {"method": method, "route": route, "status": status}, series.count
-    for (name, version), series in report.served.items():
+    for (name, version), series in report.models.items():
         labels = {"model": name, "version": str(version or "")}
         yield "inferences", labels | {"outcome": "success"}, series.count
         yield "inferences", labels | {"outcome": "failure"}, series.failures

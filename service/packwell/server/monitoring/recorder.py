@@ -22,13 +22,14 @@ _SUM = len(BUCKET_SECONDS) + 1
 # The row of a model or an operator goes on with these.
 _FAILURES, _FAILURE_NS, _BATCH_ROWS, _LAST_MS, _PHASES = range(_SUM + 1, _SUM + 6)
 _COLUMNS = _PHASES + 4
+_KEY_BYTES = 152  # room for the longest name and version
 _OTHER_ROWS = 1 << 12  # for routes and totals
 _MOST_MODELS = 1 << 20  # Further ones have no statistics of their own.
 
-Versioned = tuple[str, int]
-"""A name and a version."""
+ModelVersion = tuple[str, int]
+"""The name and the version of a model or an operator."""
 
-OTHER: Versioned = (".other", 0)
+OTHER: ModelVersion = (".other", 0)
 """Stands for all the models that have no series of their own. No name starts with a dot."""
 
 
@@ -49,15 +50,17 @@ class Series:
         self.buckets = cells[:_SUM]
         self.count = sum(self.buckets)
         self.ns = cells[_SUM]
-        self.failures, self.failure_ns = cells[_FAILURES], cells[_FAILURE_NS]
-        self.batch_rows, self.last_ms = cells[_BATCH_ROWS], cells[_LAST_MS]
+        self.failures = cells[_FAILURES]
+        self.failure_ns = cells[_FAILURE_NS]
+        self.batch_rows = cells[_BATCH_ROWS]
+        self.last_ms = cells[_LAST_MS]
         self.phases = Phases(*cells[_PHASES : _PHASES + len(Phases._fields)])
 
 
 @dataclass(frozen=True)
 class Report:
     requests: dict[tuple[str, ...], Series]  # by method, route and status
-    served: defaultdict[Versioned, Series]
+    models: defaultdict[ModelVersion, Series]
     totals: defaultdict[str, Series]  # such as "queue", "compute", "pack" and "compile"
 
     def count(self, name: str) -> int:
@@ -72,84 +75,89 @@ class MetricsRecorder:
     """
 
     def __init__(self, workers: int = 1, max_model_series: int = 1000) -> None:
-        self._lock, self._most_series = SharedLock(shared=workers > 1), max_model_series
+        self._lock = SharedLock(shared=workers > 1)
+        self._most_series = max_model_series
         self._counters = SharedTable(_OTHER_ROWS, _COLUMNS)
-        self._series = SharedTable(max_model_series + 1, _COLUMNS, 152)
-        self._unreported = SharedTable(_MOST_MODELS, _COLUMNS, 152)
+        self._series = SharedTable(max_model_series + 1, _COLUMNS, _KEY_BYTES)
+        self._unreported = SharedTable(_MOST_MODELS, _COLUMNS, _KEY_BYTES)
         self._known_rows: dict[str, memoryview] = {}
-        self._work_ns: defaultdict[str, int] = defaultdict(int)
+        self._recorded_totals: defaultdict[str, int] = defaultdict(int)
         # The inference requests that each worker holds. Only that worker writes its cells.
-        self.running, self.waiting = shared_words(workers), shared_words(workers)
+        self.running = shared_words(workers)
+        self.waiting = shared_words(workers)
         self.held_bytes = shared_words(workers)
 
-    def queue_length(self, worker: int, running: int, waiting: int) -> None:
-        self.running[worker], self.waiting[worker] = running, waiting
+    def record_queue_length(self, worker: int, running: int, waiting: int) -> None:
+        self.running[worker] = running
+        self.waiting[worker] = waiting
 
-    def request(self, method: str, route: str, status: int, ns: int) -> None:
+    def record_request(self, method: str, route: str, status: int, ns: int) -> None:
         with self._lock:
             _observe(self._row(f"request {method} {route} {status}"), ns)
 
-    def load_wait(self, ns: int) -> None:
+    def record_load_wait(self, ns: int) -> None:
         with self._lock:
             _observe(self._row("total model_load_wait"), ns)
 
-    def success(self, served: Versioned, batch_rows: int, phases: Phases, ns: int) -> None:
+    def record_success(self, model: ModelVersion, batch_rows: int, phases: Phases, ns: int) -> None:
         with self._lock:
             _observe(self._row("total queue"), phases.queue)
             _observe(self._row("total compute"), phases.compute_infer)
-            for row in self._rows_of(served):
+            for row in self._rows_of(model):
                 _observe(row, ns)
                 row[_BATCH_ROWS] += batch_rows
                 row[_LAST_MS] = time.time_ns() // 1_000_000
                 for column, spent in enumerate(phases, _PHASES):
                     row[column] += spent
 
-    def failure(self, served: Versioned, ns: int) -> None:
+    def record_failure(self, model: ModelVersion, ns: int) -> None:
         with self._lock:
-            for row in self._rows_of(served):
+            for row in self._rows_of(model):
                 row[_FAILURES] += 1
                 row[_FAILURE_NS] += ns
 
-    def work(self, seconds: Mapping[str, float]) -> None:
+    def record_totals(self, totals: Mapping[str, float]) -> None:
         """Bring the totals up to date with this process's own, such as its time spent packing."""
-        for name, total in seconds.items():
-            if (ns := round(total * 1e9)) > self._work_ns[name]:
+        for name, total in totals.items():
+            if (ns := round(total * 1e9)) > self._recorded_totals[name]:
                 with self._lock:
-                    self._row(f"total {name}")[_SUM] += max(0, ns - self._work_ns[name])
-                    self._work_ns[name] = max(ns, self._work_ns[name])
+                    self._row(f"total {name}")[_SUM] += max(0, ns - self._recorded_totals[name])
+                    self._recorded_totals[name] = max(ns, self._recorded_totals[name])
 
-    def forget(self, gone: Collection[Versioned]) -> None:
+    def forget(self, deleted: Collection[ModelVersion]) -> None:
         with self._lock:
             for table in (self._series, self._unreported):
-                for served in gone:
-                    table.remove(table.find(_key(served)))
+                for model in deleted:
+                    table.remove(table.find(_key(model)))
 
-    def series(self, served: Versioned) -> Series:
+    def series(self, model: ModelVersion) -> Series:
         """One model's counts, whether or not reports have them."""
         with self._lock:
             for table in (self._series, self._unreported):
-                if row := table.find(_key(served)):
+                if row := table.find(_key(model)):
                     return Series(table[row].tolist())
         return Series()
 
-    def every_series(self) -> dict[Versioned, Series]:
+    def all_series(self) -> dict[ModelVersion, Series]:
         """As `series`, for each model that has been called."""
         with self._lock:
             rows = chain(self._series.snapshot(), self._unreported.snapshot())
         return _by_model(rows)
 
     def report(
-        self, registered: Callable[[Collection[Versioned]], Collection[Versioned]]
+        self, registered: Callable[[Collection[ModelVersion]], Collection[ModelVersion]]
     ) -> Report:
         """Read the counts, and drop the models that are not among those still `registered`."""
         with self._lock:
-            rows, models = self._counters.snapshot(), self._series.snapshot()
+            rows = self._counters.snapshot()
+            model_rows = self._series.snapshot()
         report = Report({}, defaultdict(Series), defaultdict(Series))
-        report.served.update(_by_model(models))
+        report.models.update(_by_model(model_rows))
         # Asked after the rows were read, so that a name registered meanwhile keeps its counts.
-        self.forget(gone := report.served.keys() - registered(report.served))
-        for served in gone:
-            del report.served[served]
+        deleted = report.models.keys() - registered(report.models)
+        self.forget(deleted)
+        for model in deleted:
+            del report.models[model]
         for key, row in rows:
             match key.split(" "):
                 case ["request", *labels]:
@@ -157,7 +165,7 @@ class MetricsRecorder:
                 case ["total", name]:
                     report.totals[name] = Series(row)
                 case _:
-                    report.served[OTHER] = Series(row)
+                    report.models[OTHER] = Series(row)
         return report
 
     def _row(self, key: str) -> memoryview:
@@ -165,8 +173,10 @@ class MetricsRecorder:
             row = self._known_rows[key] = self._counters[self._counters.add(key)]
         return row
 
-    def _rows_of(self, served: Versioned) -> Sequence[memoryview]:
-        key, series, unreported = _key(served), self._series, self._unreported
+    def _rows_of(self, model: ModelVersion) -> Sequence[memoryview]:
+        key = _key(model)
+        series = self._series
+        unreported = self._unreported
         if row := series.find(key):
             return [series[row]]
         if len(series) < self._most_series and not unreported.find(key):
@@ -174,13 +184,16 @@ class MetricsRecorder:
         return [unreported[unreported.add(key)], self._row(_key(OTHER))]
 
 
-def _key(served: Versioned) -> str:
-    return f"{served[0]} {served[1]}"
+def _key(model: ModelVersion) -> str:
+    return f"{model[0]} {model[1]}"
 
 
-def _by_model(rows: Iterable[tuple[str, list[int]]]) -> dict[Versioned, Series]:
-    split = ((key.partition(" "), row) for key, row in rows)
-    return {(name, int(version)): Series(row) for (name, _, version), row in split}
+def _by_model(rows: Iterable[tuple[str, list[int]]]) -> dict[ModelVersion, Series]:
+    series = {}
+    for key, row in rows:
+        name, _, version = key.partition(" ")
+        series[name, int(version)] = Series(row)
+    return series
 
 
 def _observe(row: memoryview, ns: int) -> None:

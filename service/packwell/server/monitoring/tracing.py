@@ -24,20 +24,19 @@ class Tracer:
 
         exporter = import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter")
         resource = Resource.create({"service.name": "packwell", "service.version": __version__})
-        # Not the global provider, which belongs to a program that embeds the app.
+        # The global provider is left alone, since it belongs to a program that embeds the app.
         self._provider = TracerProvider(resource=resource.merge(OTELResourceDetector().detect()))
         self._provider.add_span_processor(BatchSpanProcessor(exporter.OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("packwell", __version__)
-        self._api, self._parent_of = trace, TraceContextTextMapPropagator().extract
+        self._api = trace
+        self._parent_of = TraceContextTextMapPropagator().extract
 
     @classmethod
     def from_environment(cls) -> "Tracer | None":
         protocol = _setting("PROTOCOL") or "http/protobuf"
-        if (
-            not _setting("ENDPOINT")
-            or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
-            or "otlp" not in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp")
-        ):
+        is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+        uses_otlp = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp")
+        if is_disabled or not uses_otlp or not _setting("ENDPOINT"):
             return None
         try:
             return cls(_EXPORTERS[protocol])
@@ -49,7 +48,8 @@ class Tracer:
         return None
 
     def record(self, request: RequestContext, name: str, status: int) -> None:
-        epoch, api = time.time_ns() - time.perf_counter_ns(), self._api
+        epoch = time.time_ns() - time.perf_counter_ns()
+        api = self._api
         span = self._tracer.start_span(
             name,
             self._parent_of(request.headers),
@@ -62,9 +62,9 @@ class Tracer:
             span.set_attribute("packwell.version", request.model[1])
         if status >= 500:
             span.set_status(api.StatusCode.ERROR, request.error_code)
-        within = api.set_span_in_context(span)
+        parent = api.set_span_in_context(span)
         for phase, start, end in request.phases:
-            self._tracer.start_span(phase, within, start_time=epoch + start).end(epoch + end)
+            self._tracer.start_span(phase, parent, start_time=epoch + start).end(epoch + end)
         span.end()
         request.trace_id = api.format_trace_id(span.get_span_context().trace_id)
 
@@ -73,5 +73,5 @@ class Tracer:
 
 
 def _setting(name: str) -> str | None:
-    names = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
-    return next(filter(None, map(os.environ.get, names)), None)
+    for_traces = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
+    return for_traces or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")

@@ -11,7 +11,6 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import cast
@@ -23,11 +22,11 @@ from packwell.errors import Error, InvalidParameter
 from packwell.server.access import is_loopback
 from packwell.server.http.app import standalone_app
 from packwell.server.http.connection import Connection
-from packwell.server.inference.service import InferenceService
 from packwell.server.logs import event
 from packwell.server.monitoring.recorder import MetricsRecorder
 from packwell.server.process.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.server.settings import MIB, Settings
+from packwell.server.worker import Worker
 from packwell.store import MemoryBudget
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks ten times a second.
@@ -46,10 +45,10 @@ def serve(settings: Settings) -> int:
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))
         if settings.grpc_port is not None:
-            reserved = stack.enter_context(_reserve(settings.host, settings.grpc_port))
+            reserved = stack.enter_context(_reserve_port(settings.host, settings.grpc_port))
             settings = replace(settings, grpc_port=reserved.getsockname()[1])
         if settings.read_only and settings.scratch is None:
-            # Made here, because workers share counters and rebuilt entries through it.
+            # It is made here, because workers share counters and rebuilt entries through it.
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="packwell-"))
             settings = replace(settings, scratch=Path(scratch))
         _announce(settings, listener)
@@ -57,22 +56,23 @@ def serve(settings: Settings) -> int:
         limit = settings.memory_budget
         budget = MemoryBudget(limit, settings.workers) if limit else None
 
-        def work(index: int) -> int:
-            return _work(InferenceService(settings, metrics, index, budget=budget), listener)
+        def run_worker(index: int) -> int:
+            return _run_worker(Worker(settings, index, metrics=metrics, budget=budget), listener)
 
         # Visiting the imported objects would lengthen each collection, and unshare workers' pages.
         gc.freeze()
         if settings.workers == 1:
-            return work(0)
-        return supervise(settings.workers, work, listener.close)
+            return run_worker(0)
+        return supervise(settings.workers, run_worker, listener.close)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: InferenceService) -> None:
-        settings, self._most_connections = service.settings, _most_connections(service.settings)
-        connect = partial(Connection, settings, service.account, self._most_connections)
+    def __init__(self, worker: Worker) -> None:
+        settings = worker.settings
+        self._most_connections = _most_connections(worker.settings)
+        connect = partial(Connection, settings, worker.account, self._most_connections)
         config = uvicorn.Config(
-            standalone_app(service),
+            standalone_app(worker),
             loop="uvloop",
             http=connect,  # type: ignore[arg-type]
             ws="none",
@@ -86,24 +86,25 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=settings.drain_timeout,
         )
         super().__init__(config)
-        self._service = service
+        self._worker = worker
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        settings, others = self._service.settings, []
+        settings = self._worker.settings
+        grpc_servers = []
         if settings.grpc_port:
-            # Imported only for gRPC, because Triton's messages take long to import.
+            # This is imported only for gRPC, so that other servers start sooner.
             from packwell.server.grpc.server import GrpcServer
 
             # Workers share the port, and the kernel gives each connection to one of them.
             listener = _listen(settings.host, settings.grpc_port, reuse_port=True)
-            grpc = GrpcServer(self._service, self.server_state, self._most_connections)
-            others.append(await grpc.start(listener))
+            grpc = GrpcServer(self._worker, self.server_state, self._most_connections)
+            grpc_servers.append(await grpc.start(listener))
         await super().startup(sockets)
-        self.servers += others
+        self.servers += grpc_servers
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await super().shutdown(sockets)
-        self._service.close()
+        self._worker.close()
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_CHECK == 0:
@@ -113,21 +114,17 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._service.draining = True
+        self._worker.draining = True
         super().handle_exit(sig, frame)
 
 
-def _work(service: InferenceService, listener: socket.socket) -> int:
-    if service.settings.grpc_port:
-        # The thread that reads configurations imports Triton's messages too, by another way in.
-        # Two threads that did so at once could deadlock, so this comes before it starts.
-        import_module("packwell.server.grpc.server")
-    server = _Server(service)
+def _run_worker(worker: Worker, listener: socket.socket) -> int:
+    server = _Server(worker)
     # uvicorn raises the signal again once it has drained. Handled, it leaves the status at 0.
     for number in STOP_SIGNALS:
         signal.signal(number, server.handle_exit)
     try:
-        service.open()
+        worker.open()
     except Error as error:
         event(logging.ERROR, "cannot start", error=str(error))
         return START_FAILED
@@ -164,10 +161,11 @@ def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
         raise InvalidParameter(f"cannot listen on {host} port {port}: {error}") from None
 
 
-def _reserve(host: str, port: int) -> socket.socket:
+def _reserve_port(host: str, port: int) -> socket.socket:
     """Hold a port for the workers' own gRPC listeners, which would share one that is in use."""
     with _listen(host, port) as probe:
-        reserved, address = socket.socket(probe.family), probe.getsockname()
+        reserved = socket.socket(probe.family)
+        address = probe.getsockname()
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
         reserved.setsockopt(socket.SOL_SOCKET, option, 1)
     reserved.bind(address)

@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from packwell.server.logs import event
 
@@ -31,7 +32,7 @@ def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None
 
     def start(index: int) -> None:
         if (pid := os.fork()) == 0:
-            _be_worker(lambda: work(index), parent_pipe, watched)
+            _run_child(partial(work, index), parent_pipe, watched)
         workers[pid] = index, time.monotonic()
 
     for index in range(count):
@@ -41,15 +42,15 @@ def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None
         if signal.sigwait(watched) in STOP_SIGNALS:
             status = 0
         for pid in list(workers):
-            ended, how = os.waitpid(pid, os.WNOHANG)
+            ended, wait_status = os.waitpid(pid, os.WNOHANG)
             if not ended:
                 continue
-            index, born = workers.pop(pid)
-            if (code := os.waitstatus_to_exitcode(how)) == START_FAILED:
+            index, started = workers.pop(pid)
+            if (code := os.waitstatus_to_exitcode(wait_status)) == START_FAILED:
                 status = code
             elif status is None:
                 event(logging.ERROR, "worker died", worker=pid, status=code)
-                if time.monotonic() - born < _SHORT_LIFE_SECONDS:
+                if time.monotonic() - started < _SHORT_LIFE_SECONDS:
                     time.sleep(_SHORT_LIFE_SECONDS)
                 start(index)
     on_stop()
@@ -60,13 +61,13 @@ def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None
     return status
 
 
-def _be_worker(
+def _run_child(
     work: Callable[[], int], parent_pipe: tuple[int, int], blocked: set[signal.Signals]
 ) -> None:
     status = 1
     try:
         os.close(parent_pipe[1])
-        threading.Thread(target=_follow_parent, args=parent_pipe[:1], daemon=True).start()
+        threading.Thread(target=_stop_with_parent, args=parent_pipe[:1], daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
         status = work()
     except Exception:
@@ -75,7 +76,7 @@ def _be_worker(
         os._exit(status)
 
 
-def _follow_parent(parent_pipe: int) -> None:
+def _stop_with_parent(parent_pipe: int) -> None:
     """Stop when the parent is killed. Orphans would hold the port against its successor."""
     with contextlib.suppress(OSError):
         os.read(parent_pipe, 1)

@@ -1,60 +1,66 @@
-"""The bounded queues in front of `InferenceService`'s threads, which keep work off the event loop.
+"""Runs queued jobs on threads, and watches their timeouts and their clients meanwhile.
 
-A thread that finishes takes the next job itself, so a busy loop leaves no core idle.
+A job is a record of what to do, with a future for its answer. A thread that finishes a job starts
+the next one itself, so a busy event loop leaves no core idle.
 """
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from queue import SimpleQueue
 from time import perf_counter_ns
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from packwell.errors import Cancelled, Error, Overloaded, TimedOut
+from packwell.operators import Cancellation
 from packwell.server.context import ClientLeft, RequestContext, current_request
-from packwell.server.queues.fair_queue import LOWEST_PRIORITY, FairQueue, Job
-
-Result = TypeVar("Result")
+from packwell.server.queues.fair_queue import LOWEST_PRIORITY, FairQueue, QueueEntry
 
 _REVIEW_SECONDS = 0.005  # A run may turn out to be long, and others may then overtake it.
 _UNWATCHED_SECONDS = 0.05  # A shorter run is not worth a task that watches for its client leaving.
+_LONGEST_TIMEOUT = 1 << 40  # microseconds, about 13 days
 
 
 class Urgency(NamedTuple):
-    """The protocol's `priority` and `timeout`, in microseconds. Either is 0 if it is not given."""
+    """A request's `priority`, and its `timeout` in microseconds. Either is 0 if it is not given."""
 
     priority: int = 0
     timeout: int = 0
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any]) -> Self:
-        """Protobuf's JSON writes a count as text. A value that is no count has no effect."""
-
-        def count(value: object) -> int:
-            digits = str(value).removesuffix(".0") if type(value) in (int, float, str) else ""
-            return int(digits) if digits.isdecimal() and len(digits) <= 20 else 0
-
-        return cls(*(count(parameters.get(name)) for name in cls._fields))
+        """Read both from a request's parameters. A value that is not a count has no effect."""
+        return cls(_count(parameters.get("priority")), _count(parameters.get("timeout")))
 
 
-async def _not_urgent() -> Urgency:
-    return Urgency()
+class Job(QueueEntry):
+    """The fields that every queued job has. A subclass adds those that say what to do.
 
+    Make a job on the event loop, in the task that serves its request.
+    """
 
-class _Job(Job):
-    def __init__(
-        self, work: Callable[[], Any], model: str, nbytes: int, cancel: Callable[[], None] | None
-    ) -> None:
-        super().__init__(model, nbytes, perf_counter_ns())
-        self.work, self.cancel = work, cancel
+    urgency = Urgency()
+    """Stays the default unless the job has to wait, since reading it may take a parse."""
+    cancellation: Cancellation | None = None
+    """If the job has one, the queue cancels it when the client leaves during the run."""
+
+    def __init__(self, tenant: str, nbytes: int = 0) -> None:
+        super().__init__(tenant, nbytes, perf_counter_ns())
+        self.context = current_request.get() or RequestContext()
+        self.answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
-        self.request = current_request.get() or RequestContext()
-        self.done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    async def read_urgency(self) -> Urgency:
+        """Return the priority and the timeout that the job's request asks for."""
+        return Urgency()
 
 
-class WorkQueue:
-    """Runs work on `threads` threads, with room for `room` more jobs to wait.
+AnyJob = TypeVar("AnyJob", bound=Job)
+
+
+class WorkQueue(Generic[AnyJob]):
+    """Calls `perform` for each job on one of `threads` threads. Up to `capacity` more may wait.
 
     `report` gets the numbers of running and of waiting jobs whenever they change.
     """
@@ -62,46 +68,46 @@ class WorkQueue:
     def __init__(
         self,
         name: str,
+        perform: Callable[[AnyJob], object],
         threads: int,
-        room: int,
+        capacity: int,
         report: Callable[[int, int], None] = lambda *_: None,
     ) -> None:
-        self._name, self._room, self._report = name, room, report
-        self._lock, self._queue = threading.Lock(), FairQueue(threads, room)
-        self._started: SimpleQueue[Any] = SimpleQueue()
-        self._threads, self._current = 0, threading.local()
-        self._review: asyncio.TimerHandle | None = None
+        self._name = name
+        self._perform = perform
+        self._capacity = capacity
+        self._report = report
+        self._lock = threading.Lock()
+        self._queue: FairQueue[AnyJob] = FairQueue(threads, capacity)
+        self._started: SimpleQueue[AnyJob | None] = SimpleQueue()
+        self._thread_count = 0
+        self._review_timer: asyncio.TimerHandle | None = None
         self.has_waiting = self._queue.has_waiting
 
-    def check_room(self, model: str = "") -> None:
+    def check_room(self, tenant: str = "") -> None:
+        """Raise `Overloaded` if a new job of this tenant would be refused."""
         with self._lock:
-            if not self._queue.has_room_for(model):
-                raise self._full()
+            if not self._queue.has_room_for(tenant):
+                raise self._full_error()
 
-    async def run(
-        self,
-        work: Callable[[], Result],
-        model: str = "",
-        nbytes: int = 0,
-        urgency: Callable[[], Awaitable[Urgency]] = _not_urgent,
-        cancel: Callable[[], None] | None = None,
-    ) -> Result:
-        """Return the result of `work`, unless its client leaves.
+    async def submit(self, job: AnyJob) -> Any:
+        """Queue a job, and return what `perform` returns for it.
 
-        Then it is dropped if it still waits, and told to stop by `cancel` if it has started.
+        If its client leaves, a waiting job is dropped and a running one is cancelled. The caller
+        should keep no reference to the job: a failed job holds its error, whose traceback holds the
+        caller's frame, and that cycle would keep the request's body until the next collection.
         """
-        job = _Job(work, model, nbytes, cancel)
         with self._lock:
             self._queue.add(job)
             self._dispatch()
         # A job that starts at once is spared the cost of a task, and of reading its urgency.
         if job.is_waiting:
-            job.watcher = asyncio.create_task(self._watch_waiting(job, urgency))
-        elif cancel:
-            job.watcher = job.done.get_loop().call_later(_UNWATCHED_SECONDS, self._watch_late, job)
+            job.watcher = asyncio.create_task(self._watch_waiting(job))
+        elif job.cancellation:
+            loop = job.answer.get_loop()
+            job.watcher = loop.call_later(_UNWATCHED_SECONDS, self._start_watching_client, job)
         try:
-            result: Result = await job.done
-            return result
+            return await job.answer
         except asyncio.CancelledError:
             self._abandon(job)
             raise
@@ -109,110 +115,140 @@ class WorkQueue:
             if job.watcher:
                 job.watcher.cancel()
                 job.watcher = None
-            # An error's traceback holds this frame, and the job holds the error. That cycle would
-            # keep the request's body until the collector came by.
-            del job
+            del job  # An error's traceback holds this frame too.
 
-    def block_current_job(self) -> None:
-        """Tell the queue that the calling work only waits for now, so that others may start."""
-        if self._current.job not in self._queue.blocked:
+    def block(self, job: AnyJob) -> None:
+        """Note that a started job is only waiting, so that another may start in its place."""
+        if job not in self._queue.blocked:
             with self._lock:
-                self._queue.block(self._current.job)
+                self._queue.block(job)
                 self._dispatch()
 
-    def unblock_current_job(self) -> None:
-        if self._current.job in self._queue.blocked:
+    def unblock(self, job: AnyJob) -> None:
+        """Count a job as running again, if it was blocked."""
+        if job in self._queue.blocked:
             with self._lock:
-                self._queue.unblock(self._current.job, perf_counter_ns())
+                self._queue.unblock(job, perf_counter_ns())
                 self._dispatch()
 
     def close(self) -> None:
-        for _ in range(self._threads):
+        """End the threads once they have finished the jobs that were started."""
+        for _ in range(self._thread_count):
             self._started.put(None)
 
-    def _full(self) -> Overloaded:
+    def _full_error(self) -> Overloaded:
         return Overloaded(
-            f"the {self._name} queue is full, with {self._room} requests waiting; try again"
+            f"the {self._name} queue is full, with {self._capacity} requests waiting; try again"
         )
 
     def _dispatch(self) -> None:
+        """Start every job that may start, and refuse one that has no room. Hold the lock."""
         queue = self._queue
         while job := queue.start_next(perf_counter_ns()):
             self._started.put(job)
-        while self._threads < len(queue.running) + len(queue.blocked):
+        while self._thread_count < len(queue.running) + len(queue.blocked):
             # A daemon, so that a long run cannot hold the process past its drain timeout.
             threading.Thread(target=self._serve, name=f"packwell-{self._name}", daemon=True).start()
-            self._threads += 1
-        if isinstance(refused := queue.overflow(), _Job):  # Only ever on the loop, after an add.
-            _settle(refused.done, refused.done.set_exception, self._full())
+            self._thread_count += 1
+        if refused := queue.pop_overflow():  # This happens only on the event loop, after an add.
+            _settle(refused.answer, None, self._full_error())
         self._report(len(queue.running), queue.waiting)
 
-    def _drop(self, job: _Job, error: Exception) -> bool:
+    # On the event loop
+
+    def _drop(self, job: AnyJob, error: Exception) -> bool:
         """End a job with this error if it is still waiting, and return whether it was."""
         with self._lock:
             if was_waiting := self._queue.remove(job):
                 self._dispatch()
-                _settle(job.done, job.done.set_exception, error)
+                _settle(job.answer, None, error)
         return was_waiting
 
-    def _abandon(self, job: _Job) -> None:
-        if not self._drop(job, ClientLeft()) and job.cancel:
-            job.cancel()
+    def _abandon(self, job: AnyJob) -> None:
+        was_waiting = self._drop(job, ClientLeft())
+        if not was_waiting and job.cancellation:
+            job.cancellation.cancel()
 
-    def _watch_late(self, job: _Job) -> None:
+    def _start_watching_client(self, job: AnyJob) -> None:
         job.watcher = asyncio.create_task(self._watch_client(job))
 
-    async def _watch_client(self, job: _Job) -> None:
-        await job.request.disconnected()
+    async def _watch_client(self, job: AnyJob) -> None:
+        await job.context.disconnected()
         self._abandon(job)
 
-    async def _watch_waiting(self, job: _Job, urgency: Callable[[], Awaitable[Urgency]]) -> None:
-        self._review = self._review or self._review_soon()
-        priority, timeout = Urgency()
-        with suppress(Error, ClientLeft):  # Decoding it in its turn will tell what is wrong.
-            priority, timeout = await urgency()
-        if priority:
+    async def _watch_waiting(self, job: AnyJob) -> None:
+        """Apply a waiting job's priority and timeout, and abandon the job if its client leaves."""
+        if not self._review_timer:
+            self._schedule_review()
+        with suppress(Error, ClientLeft):  # Decoding the request in its turn will report the fault.
+            job.urgency = await job.read_urgency()
+        if job.urgency.priority:
             with self._lock:
-                self._queue.set_priority(job, min(priority, LOWEST_PRIORITY))
-        waited = (perf_counter_ns() - job.order[1]) / 1e9
+                self._queue.set_priority(job, min(job.urgency.priority, LOWEST_PRIORITY))
         try:
-            async with asyncio.timeout(min(timeout, 1 << 40) / 1e6 - waited if timeout else None):
+            async with asyncio.timeout(_seconds_left(job)):
                 await self._watch_client(job)
         except TimeoutError:
-            late = f"the timeout of {timeout} microseconds passed in the queue"
-            if not self._drop(job, TimedOut(late)):
+            message = f"the timeout of {job.urgency.timeout} microseconds passed in the queue"
+            if not self._drop(job, TimedOut(message)):
                 await self._watch_client(job)
 
-    def _review_soon(self) -> asyncio.TimerHandle:
-        def review() -> None:
-            with self._lock:
-                self._dispatch()
-            self._review = self._review_soon() if self._queue.waiting else None
+    def _schedule_review(self) -> None:
+        self._review_timer = asyncio.get_running_loop().call_later(_REVIEW_SECONDS, self._review)
 
-        return asyncio.get_running_loop().call_later(_REVIEW_SECONDS, review)
+    def _review(self) -> None:
+        """Start the jobs that may overtake by now, and come back while any job waits."""
+        with self._lock:
+            self._dispatch()
+        self._review_timer = None
+        if self._queue.waiting:
+            self._schedule_review()
+
+    # On the queue's threads
 
     def _serve(self) -> None:
         while job := self._started.get():
-            self._current.job = job
-            self._perform(job)
-            del job, self._current.job  # Or an idle thread would keep the last answer in memory.
+            self._run(job)
+            del job  # Otherwise an idle thread would keep the last answer in memory.
 
-    def _perform(self, job: _Job) -> None:
-        outcome: tuple[Callable[[Any], None], Any]
+    def _run(self, job: AnyJob) -> None:
+        """Perform a job, start the next, and then hand the outcome to the event loop."""
+        result = None
+        failure: Exception | None = None
         try:
-            outcome = job.done.set_result, job.work()
+            result = self._perform(job)
         except Cancelled:
-            outcome = job.done.set_exception, ClientLeft()
+            failure = ClientLeft()
         except Exception as error:
-            outcome = job.done.set_exception, job.request.public_error(error)
-        del job.work
+            failure = job.context.public_error(error)
         with self._lock:
             self._queue.finish(job, perf_counter_ns())
             self._dispatch()
-        if not job.done.cancelled():
-            job.done.get_loop().call_soon_threadsafe(_settle, job.done, *outcome)
+        if not job.answer.cancelled():
+            job.answer.get_loop().call_soon_threadsafe(_settle, job.answer, result, failure)
 
 
-def _settle(done: asyncio.Future[Any], finish: Callable[[Any], None], outcome: Any) -> None:
-    if not done.cancelled():
-        finish(outcome)
+def _count(value: object) -> int:
+    """Return a parameter as a count, or 0. Protobuf's JSON writes a count as text."""
+    if type(value) not in (int, float, str):
+        return 0
+    digits = str(value).removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) <= 20 else 0
+
+
+def _seconds_left(job: Job) -> float | None:
+    """Return how much longer a job may wait, or None if it has no timeout."""
+    if not job.urgency.timeout:
+        return None
+    waited = (perf_counter_ns() - job.queued_ns) / 1e9
+    return min(job.urgency.timeout, _LONGEST_TIMEOUT) / 1e6 - waited
+
+
+def _settle(answer: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+    """Give a future its error if there is one, or else its result, unless it was cancelled."""
+    if answer.cancelled():
+        return
+    if error is None:
+        answer.set_result(result)
+    else:
+        answer.set_exception(error)

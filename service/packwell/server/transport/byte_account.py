@@ -13,7 +13,7 @@ from packwell.server.settings import LEAST_PROGRESS
 from packwell.server.transport.connections import Pace
 
 ALLOWANCE_BYTES = 1 << 14
-"""What a connection's requests may hold uncounted. The limit on connections bounds the sum."""
+"""The bytes that a connection may hold uncounted. The limit on connections bounds the sum."""
 # A tenant may hold this many times the bytes that it leaves free: 7/8 of the limit, if it is alone.
 # These are the dynamic thresholds of a network switch's shared buffer, and they always leave room.
 _SHARE_OF_FREE = 7
@@ -30,11 +30,15 @@ class ByteAccount:
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._total = limit, 0
+        self._limit = limit
+        self._total = 0
         self._by_tenant: dict[str, int] = {}
         self._counted: dict[Reservation, tuple[str, int]] = {}
         self._overflow: Reservation | None = None
-        self._shortage_until = self._slow_make_way_until = -math.inf
+        self._shortage_until = -math.inf
+        self._scaled_pace_until = (
+            -math.inf
+        )  # Until then, a transfer that holds more must move more.
         self.lock = threading.Lock()
 
     @property
@@ -51,11 +55,11 @@ class ByteAccount:
         if not self.is_short:
             return Pace(LEAST_PROGRESS, timeout)
         nbytes = LEAST_PROGRESS
-        if time.monotonic() < self._slow_make_way_until:
+        if time.monotonic() < self._scaled_pace_until:
             nbytes = max(nbytes, held // _PARTS_IN_SHORTAGE)
         return Pace(nbytes, min(timeout, _STALL_SECONDS_IN_SHORTAGE))
 
-    def set(self, reservation: "Reservation", tenant: str, size: int) -> None:
+    def resize(self, reservation: "Reservation", tenant: str, size: int) -> None:
         """Count a reservation at this size, or raise and change nothing. Hold the lock."""
         overflows = self.must_overflow(reservation, tenant, size)
         if reservation is self._overflow:
@@ -72,32 +76,34 @@ class ByteAccount:
     def must_overflow(self, reservation: "Reservation", tenant: str, size: int) -> bool:
         """Return whether that size fits only as the overflow, or raise. Hold the lock."""
         old_tenant, old_size = self._counted.get(reservation, (tenant, 0))
-        own = old_size if old_tenant == tenant else 0
-        if size <= own:
+        admitted = old_size if old_tenant == tenant else 0
+        if size <= admitted:
             return False
         free = self._limit - (self._total - old_size) - size
-        beside = self._by_tenant.get(tenant, 0) - own
-        if beside + size <= _SHARE_OF_FREE * free:
+        tenants_others = self._by_tenant.get(tenant, 0) - admitted
+        if tenants_others + size <= _SHARE_OF_FREE * free:
             return False
         if reservation is self._overflow:
             return True
         # A tenant that has filled its share must let its own requests end first. But one that has
         # been admitted may go on, or many that grow at once could all be refused.
         could_ever_fit = size <= _SHARE_OF_FREE * (self._limit - size)
-        if self._overflow is None and (own or not beside or not could_ever_fit):
+        must_wait = tenants_others and not admitted and could_ever_fit
+        if self._overflow is None and not must_wait:
             return True
-        if beside < size and self._overflow and self._overflow.tenant != tenant:
+        if tenants_others < size and self._overflow and self._overflow.tenant != tenant:
             self._shortage_until = time.monotonic() + _SHORTAGE_SECONDS
             # A request that is itself too large for the account has no claim over one that moves.
             if could_ever_fit:
-                self._slow_make_way_until = self._shortage_until
+                self._scaled_pace_until = self._shortage_until
         raise Overloaded(
             f"the queue is full, with {self.held} bytes waiting (--max-queue-bytes); try again"
         )
 
     def _count(self, tenant: str, nbytes: int) -> None:
         self._total += nbytes
-        if held := self._by_tenant.pop(tenant, 0) + nbytes:
+        held = self._by_tenant.pop(tenant, 0) + nbytes
+        if held:
             self._by_tenant[tenant] = held
 
 
@@ -115,8 +121,11 @@ class Reservation:
     """
 
     def __init__(self, account: ByteAccount, tenant: str) -> None:
-        self._account, self.tenant, self.size = account, tenant, 0
-        self.allowance, self._uncounted = Allowance(), 0
+        self._account = account
+        self.tenant = tenant
+        self.size = 0
+        self.allowance = Allowance()
+        self._uncounted = 0
         self._is_closed = False
 
     def check(self, nbytes: int) -> None:
@@ -135,7 +144,7 @@ class Reservation:
     def move_to(self, tenant: str) -> None:
         with self._account.lock:
             if self.size > self._uncounted:
-                self._account.set(self, tenant, self.size)
+                self._account.resize(self, tenant, self.size)
             self.tenant = tenant
 
     def close(self) -> None:
@@ -146,6 +155,7 @@ class Reservation:
     def _resize(self, size: int) -> None:
         uncounted = size if size <= self._uncounted + self.allowance.free else 0
         if size > uncounted or self.size > self._uncounted:
-            self._account.set(self, self.tenant, size - uncounted)
+            self._account.resize(self, self.tenant, size - uncounted)
         self.allowance.free += self._uncounted - uncounted
-        self.size, self._uncounted = size, uncounted
+        self.size = size
+        self._uncounted = uncounted

@@ -5,10 +5,11 @@ import heapq
 import sys
 import termios
 import time
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 
-class Occupant(Protocol):
+class Evictable(Protocol):
     """A connection or a stream, of which a worker has a limited number."""
 
     last_request: float
@@ -19,19 +20,19 @@ class Occupant(Protocol):
     def evict(self) -> None: ...
 
 
-Kind = TypeVar("Kind", bound=Occupant)
+AnyEvictable = TypeVar("AnyEvictable", bound=Evictable)
 
 
-def make_room(occupants: set[Kind], most: int) -> None:
+def make_room(occupants: set[AnyEvictable], most: int) -> None:
     """Past `most`, evict the eighth that have longest waited for their clients.
 
     So a new client, such as a liveness probe, always finds a place.
     """
     if len(occupants) > most:
-        waiting = [each for each in occupants if each.waits_for_client]
-        for each in heapq.nsmallest(most // 8 + 1, waiting, key=lambda each: each.last_request):
-            occupants.discard(each)
-            each.evict()
+        waiting = [occupant for occupant in occupants if occupant.waits_for_client]
+        for occupant in heapq.nsmallest(most // 8 + 1, waiting, key=attrgetter("last_request")):
+            occupants.discard(occupant)
+            occupant.evict()
 
 
 class Pace(NamedTuple):
@@ -48,7 +49,8 @@ class Progress:
         self.restart()
 
     def restart(self) -> None:
-        self.since, self._moved = time.monotonic(), 0
+        self.since = time.monotonic()
+        self._moved = 0
 
     def add(self, nbytes: int) -> None:
         self._moved += nbytes

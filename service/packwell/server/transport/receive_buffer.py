@@ -22,7 +22,9 @@ class ReceiveBuffer:
 
     def __init__(self, size: int, aligned_offset: int, reserve: Reserve) -> None:
         self.view = aligned(np.empty(size + ALIGNMENT, np.uint8).data, size, aligned_offset)
-        self.missing, self._reserve, self._counted = size, reserve, 0
+        self.missing = size
+        self._reserve = reserve
+        self._counted = 0
         self._ahead = _HUGE_PAGE_BYTES if size + ALIGNMENT >= 2 * _HUGE_PAGE_BYTES else 0
 
     def add(self, chunk: bytes | bytearray | memoryview) -> None:
@@ -42,7 +44,8 @@ class GrowingBuffer:
     """Holds bytes whose number is not known. They count twice while growth may copy them."""
 
     def __init__(self, reserve: Reserve) -> None:
-        self._data, self._reserve = bytearray(), reserve
+        self._data = bytearray()
+        self._reserve = reserve
 
     def add(self, chunk: bytes | bytearray | memoryview) -> None:
         self._reserve(2 * len(chunk))
@@ -57,9 +60,12 @@ def inflate(
     data: memoryview, coding: str, check_size: Callable[[int], None], reserve: Reserve
 ) -> memoryview:
     """Return what `data` inflates to. Its size is checked and counted as it grows."""
-    inflater, inflated, size = Inflater(coding), GrowingBuffer(reserve), 0
+    inflater = Inflater(coding)
+    inflated = GrowingBuffer(reserve)
+    size = 0
     for piece in inflater.feed(data):
-        check_size(size := size + len(piece))
+        size += len(piece)
+        check_size(size)
         inflated.add(piece)
     inflater.finish()
     return memoryview(inflated.finish())

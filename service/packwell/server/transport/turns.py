@@ -27,7 +27,8 @@ class RequestTurns:
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._next_turn)
-        self._waiting.setdefault(connection, deque()).append(turn := loop.create_future())
+        turn = loop.create_future()
+        self._waiting.setdefault(connection, deque()).append(turn)
         await turn
 
     def _next_turn(self) -> None:
@@ -35,7 +36,8 @@ class RequestTurns:
         while self._waiting and self._left:
             connection = next(iter(self._waiting))
             turns = self._waiting.pop(connection)
-            if not (turn := turns.popleft()).cancelled():
+            turn = turns.popleft()
+            if not turn.cancelled():
                 turn.set_result(None)
                 self._left -= 1
             if turns:
@@ -82,5 +84,6 @@ class FrameTurns:
                 self._waiting.popleft()()
                 left -= share - self.left
         finally:  # One connection's failure must not leave the others waiting.
-            self.left, self._is_scheduled = left, False
+            self.left = left
+            self._is_scheduled = False
             self._schedule()

@@ -5,17 +5,18 @@ from typing import Annotated, NotRequired, cast
 from fastapi import Query, Response
 from typing_extensions import TypedDict
 
-from packwell.cache import EntryInfo
+from packwell.cache import CacheStats, EntryInfo
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.listing import listing
 from packwell.server.http.parameters import DIGITS, After, Limit, Name, next_page, only_creates
 from packwell.server.http.request_schemas import CacheDefinition, Finalization
-from packwell.server.http.routing import CurrentRequest, Routes, Service
+from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
+from packwell.store import Store
 
 routes = Routes("Caches", example_name="staging")
 
-ONE = "/api/v1/caches/{name}"
+_CACHE_PATH = "/api/v1/caches/{name}"
 
 
 class Caches(TypedDict):
@@ -28,32 +29,39 @@ class Entries(TypedDict):
     next: str | None
 
 
-@routes.add(f"PUT {ONE}", Role.CHANGE)
+@routes.add(f"PUT {_CACHE_PATH}", Role.CHANGE)
 async def put_cache(
     request: CurrentRequest, name: Name, definition: CacheDefinition
 ) -> schemas.Cache:
     """Create a cache, or set its size limit."""
-    stats = await request.service.put_cache(
-        name, definition.max_bytes, only_creates(request.headers)
-    )
+    worker = request.worker
+    create_only = only_creates(request.headers)
+    stats = await worker.changes.call(_put, worker.store, name, definition.max_bytes, create_only)
     return schemas.cache(name, stats)
 
 
+def _put(store: Store, name: str, max_bytes: int | None, create_only: bool) -> CacheStats:
+    """Change a cache and read it back in one job, so that no full queue can hide the change."""
+    store.caches.put(name, max_bytes, create_only=create_only)
+    return store.caches.stats(name)
+
+
 @routes.add("GET /api/v1/caches", Role.READ)
-async def list_caches(service: Service, limit: Limit = None, after: After = "") -> Caches:
+async def list_caches(worker: CurrentWorker, limit: Limit = None, after: After = "") -> Caches:
     """All caches, by name."""
-    found = {name: stats for name, stats in (await service.caches()).items() if name > after}
-    listed = [schemas.cache(*each) for each in found.items()]
-    return cast(Caches, {"caches": listed[:limit], **next_page(list(found), limit)})
+    all_stats = await worker.reads.call(worker.store.caches.all_stats)
+    names = [name for name in all_stats if name > after]
+    caches = [schemas.cache(name, all_stats[name]) for name in names[:limit]]
+    return cast(Caches, {"caches": caches, **next_page(names, limit)})
 
 
-@routes.add(f"GET {ONE}", Role.READ)
-async def describe_cache(service: Service, name: Name) -> schemas.Cache:
+@routes.add(f"GET {_CACHE_PATH}", Role.READ)
+async def describe_cache(worker: CurrentWorker, name: Name) -> schemas.Cache:
     """A cache's state and counters."""
-    return schemas.cache(name, await service.cache(name))
+    return schemas.cache(name, await worker.reads.call(worker.store.caches.stats, name))
 
 
-@routes.add(f"GET {ONE}/entries", Role.READ, response_model=Entries)
+@routes.add(f"GET {_CACHE_PATH}/entries", Role.READ, response_model=Entries)
 async def list_entries(
     request: CurrentRequest,
     name: Name,
@@ -61,24 +69,28 @@ async def list_entries(
     after: After = "",
 ) -> Response:
     """A page of a cache's entries by key, with the operators and models that use each."""
-    found = await request.service.cache_entries(name, after, limit + 1)
-    page = next_page((each.key for each in found), limit)
-    return await listing(request, "entries", found[:limit], page)
+    worker = request.worker
+    entries = await worker.reads.call(
+        worker.store.caches.entries, name, after=after, limit=limit + 1
+    )
+    page = next_page((entry.key for entry in entries), limit)
+    return await listing(request, "entries", entries[:limit], page)
 
 
-@routes.add(f"POST {ONE}/finalize", Role.CHANGE)
-async def finalize_cache(service: Service, name: Name, body: Finalization) -> schemas.Cache:
+@routes.add(f"POST {_CACHE_PATH}/finalize", Role.CHANGE)
+async def finalize_cache(worker: CurrentWorker, name: Name, body: Finalization) -> schemas.Cache:
     """Stop the cache from taking new weights (`soft`), or any (`hard`). It cannot be undone."""
-    return schemas.cache(name, await service.finalize_cache(name, body.kind))
+    stats = await worker.changes.call(worker.store.caches.finalize, name, body.kind)
+    return schemas.cache(name, stats)
 
 
-@routes.add(f"POST {ONE}/prune", Role.CHANGE)
-async def prune_cache(service: Service, name: Name) -> schemas.Cache:
+@routes.add(f"POST {_CACHE_PATH}/prune", Role.CHANGE)
+async def prune_cache(worker: CurrentWorker, name: Name) -> schemas.Cache:
     """Remove the entries that nothing uses."""
-    return schemas.cache(name, await service.prune_cache(name))
+    return schemas.cache(name, await worker.changes.call(worker.store.caches.prune, name))
 
 
-@routes.add(f"DELETE {ONE}", Role.CHANGE, status_code=204)
-async def delete_cache(service: Service, name: Name) -> None:
+@routes.add(f"DELETE {_CACHE_PATH}", Role.CHANGE, status_code=204)
+async def delete_cache(worker: CurrentWorker, name: Name) -> None:
     """Delete a cache that nothing uses. `default` comes back, open and empty."""
-    await service.delete_cache(name)
+    await worker.changes.call(worker.store.caches.delete, name)

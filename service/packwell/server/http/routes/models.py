@@ -10,6 +10,7 @@ from packwell.formats.onnx import parts as onnx_parts
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http import uploads
+from packwell.server.http.body import media_type
 from packwell.server.http.listing import listing
 from packwell.server.http.parameters import (
     NAME_RULE,
@@ -19,15 +20,16 @@ from packwell.server.http.parameters import (
     NewVersion,
     Version,
     next_page,
+    one_more,
     only_creates,
 )
 from packwell.server.http.request_schemas import PartsQuery
-from packwell.server.http.routing import CurrentRequest, Routes, Service
+from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
 from packwell.store import DEFAULT_CACHE, Destination, check_name
 
 routes = Routes("Models", example_name="net")
 
-ONE = "/api/v1/models/{name}"
+_MODEL_PATH = "/api/v1/models/{name}"
 
 
 class Models(TypedDict):
@@ -40,7 +42,7 @@ class Missing(TypedDict):
 
 
 @routes.add(
-    f"PUT {ONE}",
+    f"PUT {_MODEL_PATH}",
     Role.CHANGE,
     upload=True,
     status_code=201,
@@ -78,15 +80,18 @@ async def put_model(
 
     With `If-None-Match: *` it creates, and never replaces.
     """
-    service, create_only = request.service, only_creates(request.headers)
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    worker = request.worker
+    create_only = only_creates(request.headers)
+    repository = worker.repository
+    body_type = media_type(request.headers)
     # Whatever can be refused is refused before gigabytes are sent.
     check_name(name)
     uploads.check_declared_size(request)
     to = Destination(name, version, DEFAULT_CACHE if cache is None else cache, create_only)
-    await service.check_destination(to)
-    if media_type.startswith("multipart/"):
-        created, description = await service.put_adapter(
+    await worker.reads.call(worker.store.uploads.check_destination, to)
+    if body_type.startswith("multipart/"):
+        created, description = await worker.changes.call(
+            repository.put_adapter,
             name,
             await uploads.receive_adapter(request),
             base=base,
@@ -97,48 +102,56 @@ async def put_model(
             create_only=create_only,
         )
     elif base is not None or base_version or ignore_modules:
-        given = "ignore_modules" if ignore_modules else "a base"
-        raise InvalidParameter(f"{given} is for an adapter, whose files come as a multipart form")
+        option = "ignore_modules" if ignore_modules else "a base"
+        raise InvalidParameter(f"{option} is for an adapter, whose files come as a multipart form")
     else:
-        with service.store.uploads.temporary_file() as file:
+        with worker.store.uploads.temporary_file() as file:
             await uploads.receive_into(file, request)
-            in_parts = media_type == onnx_parts.MEDIA_TYPE
-            created, description = await service.put_model(
-                name, file, to.cache, version, create_only=create_only, in_parts=in_parts
-            )
+            if body_type == onnx_parts.MEDIA_TYPE:
+                limit = worker.settings.max_model_bytes
+                created, description = await worker.changes.call(
+                    repository.put_parts, to, file, limit
+                )
+            else:
+                created, description = await worker.changes.call(repository.put_model, to, file)
     response.status_code = 201 if created else 200
     return schemas.model(*description)
 
 
 @routes.add("POST /api/v1/parts/missing", Role.CHANGE)
-async def missing_parts(service: Service, body: PartsQuery) -> Missing:
+async def missing_parts(worker: CurrentWorker, body: PartsQuery) -> Missing:
     """Which of a file's parts the server lacks, so that an upload need send no others."""
-    return {"missing": await service.missing_parts(body.parts)}
+    return {"missing": await worker.changes.call(worker.store.uploads.missing_parts, body.parts)}
 
 
 @routes.add("GET /api/v1/models", Role.READ, response_model=Models)
 async def list_models(request: CurrentRequest, limit: Limit = None, after: After = "") -> Response:
     """The highest version of each model, by name."""
-    found = await request.service.describe_all("model", after, limit and limit + 1)
-    page = next_page((each.registration.name for each in found), limit)
-    return await listing(request, "models", (schemas.model(*each) for each in found[:limit]), page)
+    worker = request.worker
+    models = await worker.reads.call(
+        worker.repository.describe_page, "model", after, one_more(limit)
+    )
+    page = next_page((model.registration.name for model in models), limit)
+    rows = (schemas.model(*model) for model in models[:limit])
+    return await listing(request, "models", rows, page)
 
 
-@routes.add(f"GET {ONE}", Role.READ)
+@routes.add(f"GET {_MODEL_PATH}", Role.READ)
 async def describe_model(
-    service: Service,
+    worker: CurrentWorker,
     name: Name,
     version: Annotated[Version | None, Query(description="By default, the highest.")] = None,
 ) -> schemas.Model:
     """A model, as it was registered."""
-    return schemas.model(*await service.describe("model", name, version))
+    model = await worker.reads.call(worker.repository.describe_stored, "model", name, version)
+    return schemas.model(*model)
 
 
-@routes.add(f"DELETE {ONE}", Role.CHANGE, status_code=204)
+@routes.add(f"DELETE {_MODEL_PATH}", Role.CHANGE, status_code=204)
 async def delete_model(
-    service: Service,
+    worker: CurrentWorker,
     name: Name,
     version: Annotated[Version | None, Query(description="By default, all.")] = None,
 ) -> None:
     """Delete one version, or all. Runs in progress finish first."""
-    await service.delete("model", name, version)
+    await worker.changes.call(worker.repository.delete, "model", name, version)

@@ -1,6 +1,5 @@
 """The routes that Prometheus and the console watch."""
 
-from functools import partial
 from typing import Annotated
 
 from fastapi import Depends, Query
@@ -9,9 +8,10 @@ from fastapi.responses import PlainTextResponse
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.parameters import DIGITS, Name, Version
-from packwell.server.http.routing import CurrentRequest, Routes, Service
-from packwell.server.monitoring import listings, overview
-from packwell.server.monitoring.prometheus import MEDIA_TYPE
+from packwell.server.http.request import HttpRequest
+from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
+from packwell.server.monitoring import listings, overview, prometheus
+from packwell.server.worker import Worker
 
 routes = Routes("Monitoring", example_name="net")
 
@@ -37,51 +37,61 @@ Selection = Annotated[listings.Selection, Depends(_selection)]
 
 
 @routes.add("GET /metrics", Role.READ, response_class=PlainTextResponse)
-async def metrics(service: Service) -> PlainTextResponse:
+async def metrics(worker: CurrentWorker) -> PlainTextResponse:
     """The counters of all workers, in Prometheus's text format."""
-    return PlainTextResponse(await service.prometheus_text(), media_type=MEDIA_TYPE)
+    text = await worker.reads.call(_exposition, worker)
+    return PlainTextResponse(text, media_type=prometheus.MEDIA_TYPE)
+
+
+def _exposition(worker: Worker) -> bytes:
+    report = worker.metrics_report()
+    return prometheus.exposition(worker.store, report, worker.metrics, worker.settings)
 
 
 @routes.add("GET /api/v1/overview", Role.READ)
 async def server_overview(request: CurrentRequest) -> Overview:
     """The server's totals and caches, and what this request's token may do."""
 
-    def read() -> Overview:
-        caches: list[CacheInUse] = [
-            {**schemas.cache(name, stats), "unused_entries": len(sizes), "unused_bytes": sum(sizes)}
-            for name, stats, sizes in request.service.store.caches.all_stats_with_unused()
-        ]
-        return {**overview.totals(request.service, request), "caches": caches}
+    return await request.worker.reads.call(_overview, request)
 
-    return await request.service.submit(Role.READ, read)
+
+def _overview(request: HttpRequest) -> Overview:
+    worker = request.worker
+    caches: list[CacheInUse] = [
+        {**schemas.cache(name, stats), "unused_entries": len(sizes), "unused_bytes": sum(sizes)}
+        for name, stats, sizes in worker.store.caches.all_stats_with_unused()
+    ]
+    access = overview.describe_access(worker.access, request)
+    totals = overview.totals(worker.metrics_report(), worker.metrics, worker.store, access)
+    return {**totals, "caches": caches}
 
 
 @routes.add("GET /api/v1/registrations", Role.READ)
 async def search_registrations(
-    service: Service,
+    worker: CurrentWorker,
     selection: Selection,
     sort: Annotated[
         listings.Order, Query(description="`state` gives the failed first, and then the busiest.")
     ] = "state",
 ) -> listings.Registrations:
     """A page of operators and model versions, with the bytes and the traffic of each."""
-    read = partial(listings.registrations, service, selection, sort)
-    return await service.submit(Role.READ, read)
+    return await worker.reads.call(
+        listings.search_registrations, worker.store, worker.metrics, selection, sort
+    )
 
 
 @routes.add("GET /api/v1/families", Role.READ)
-async def search_families(service: Service, selection: Selection) -> listings.Families:
+async def search_families(worker: CurrentWorker, selection: Selection) -> listings.Families:
     """A page of the groups that have entries in common, the greatest saving first."""
-    return await service.submit(Role.READ, partial(listings.families, service.store, selection))
+    return await worker.reads.call(listings.search_families, worker.store, selection)
 
 
 @routes.add("GET /api/v1/families/{name}", Role.READ)
 async def describe_family(
-    service: Service,
+    worker: CurrentWorker,
     name: Name,
     selection: Selection,
     version: Annotated[Version | None, Query(description="By default, the highest.")] = None,
 ) -> listings.FamilyPage:
     """The family of a model or an operator: its largest shared blocks, and a page of members."""
-    read = partial(listings.family, service.store, name, version, selection)
-    return await service.submit(Role.READ, read)
+    return await worker.reads.call(listings.describe_family, worker.store, name, version, selection)

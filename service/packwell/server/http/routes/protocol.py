@@ -1,7 +1,6 @@
 """The routes of the Open Inference Protocol, with Triton's configuration and statistics."""
 
 from collections.abc import Callable
-from itertools import groupby
 from typing import Annotated, Any, NotRequired
 
 from fastapi import Depends, Response
@@ -18,13 +17,13 @@ from packwell.server.http.parameters import (
     Name,
     Version,
     next_page,
-    parse_version,
+    one_more,
     run_options,
 )
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import InferRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.http.routing import CurrentRequest, Handler, Routes, Service
+from packwell.server.http.routing import CurrentRequest, CurrentWorker, Handler, Routes
 
 routes = Routes("Open Inference Protocol", example_name="upsample")
 
@@ -66,9 +65,10 @@ async def live() -> Live:
 
 
 @routes.add("GET /v2/health/ready", Role.OPEN, responses={503: {"model": Ready}})
-async def ready(service: Service, response: Response) -> Ready:
+async def ready(worker: CurrentWorker, response: Response) -> Ready:
     """Whether what is stored has been restored, and the server is not shutting down."""
-    response.status_code = 200 if (is_ready := service.ready) else 503
+    is_ready = worker.ready
+    response.status_code = 200 if is_ready else 503
     return {"ready": is_ready}
 
 
@@ -79,51 +79,65 @@ async def server_metadata() -> protocol.ServerMetadata:
     return protocol.server_metadata()
 
 
-# Before /v2/models/{name}, which would take "stats" for a name.
+# This comes before /v2/models/{name}, which would take "stats" for a name.
 @routes.add("GET /v2/models/stats", Role.READ, name="statistics", response_model=Statistics)
 async def all_statistics(
     request: CurrentRequest, limit: Limit = None, after: After = ""
 ) -> Response:
     """Counts and times since the server started, over all workers."""
-    found = await request.service.statistics(None, None, after, limit and limit + 1)
-    page = next_page((name for name, _ in groupby(record.name for record, _ in found)), limit)
+    worker = request.worker
+    counts = await worker.reads.call(
+        worker.repository.statistics, after=after, limit=one_more(limit)
+    )
+    page = next_page(dict.fromkeys(registration.name for registration, _ in counts), limit)
     # Where another page follows, its first name was fetched too.
-    left_out = found[-1][0].name if page.get("next") else None
-    rows = (protocol.statistics(*each) for each in found if each[0].name != left_out)
+    left_out = counts[-1][0].name if page.get("next") else None
+    rows = (
+        protocol.statistics(registration, series)
+        for registration, series in counts
+        if registration.name != left_out
+    )
     return await listing(request, "model_stats", rows, page)
 
 
 @_model_route("GET MODEL/stats", Role.READ)
-async def statistics(service: Service, name: Name, version: Version | None = None) -> Statistics:
+async def statistics(
+    worker: CurrentWorker, name: Name, version: Version | None = None
+) -> Statistics:
     """The counts and times of one model or operator."""
+    counts = await worker.reads.call(worker.repository.statistics, name, version)
     return {
         "model_stats": [
-            protocol.statistics(*each) for each in await service.statistics(name, version)
+            protocol.statistics(registration, series) for registration, series in counts
         ]
     }
 
 
 @_model_route("GET MODEL", Role.READ)
 async def model_metadata(
-    service: Service, name: Name, version: Version | None = None
+    worker: CurrentWorker, name: Name, version: Version | None = None
 ) -> protocol.ModelMetadata:
     """The inputs and outputs of a model or an operator; -1 is a free axis."""
-    return protocol.model_metadata(*await service.metadata(name, version))
+    model = await worker.reads.call(worker.repository.describe_served, name, version)
+    return protocol.model_metadata(*model)
 
 
 @_model_route("GET MODEL/ready", Role.READ)
-async def model_ready(service: Service, name: Name, version: Version | None = None) -> ModelReady:
+async def model_ready(
+    worker: CurrentWorker, name: Name, version: Version | None = None
+) -> ModelReady:
     """200 if a model or an operator can answer; otherwise an error that says why not."""
-    await service.check_model_ready(name, version)
+    await worker.reads.call(worker.repository.check_ready, name, version)
     return {"name": name, "ready": True}
 
 
 @_model_route("GET MODEL/config", Role.READ)
 async def model_config(
-    service: Service, name: Name, version: Version | None = None
+    worker: CurrentWorker, name: Name, version: Version | None = None
 ) -> dict[str, Any]:
     """The metadata again, as Triton's ModelConfig."""
-    return protocol.model_config((await service.metadata(name, version)).registration)
+    model = await worker.reads.call(worker.repository.describe_served, name, version)
+    return protocol.model_config(model.registration)
 
 
 def _infer_signature(
@@ -131,7 +145,8 @@ def _infer_signature(
     body: InferRequest,
     _: Annotated[None, Depends(run_options)],
     version: Version | None = None,
-) -> None: ...
+) -> None:
+    """Declare the parameters of `infer` for the OpenAPI document."""
 
 
 @_model_route(
@@ -139,8 +154,9 @@ def _infer_signature(
 )
 async def infer(request: HttpRequest) -> HttpResponse:
     """Run a model or an operator on JSON, on binary tensors, or on a .npy file."""
-    version = parse_version(request.path.get("version", request.query.get("version")))
+    version_text = request.path_params.get("version", request.query.get("version"))
+    version = None if version_text is None else protocol.parse_version(version_text)
     # Clients and proxies of this protocol put their own things in the query.
     request.query = {name: value for name, value in request.query.items() if name in _RUN_OPTIONS}
     codec = HttpCodec(request, InferRequest)
-    return await request.service.infer(request.path["name"], codec, version)
+    return await request.worker.inference.infer(request.path_params["name"], codec, version)
