@@ -1,4 +1,4 @@
-"""packwell as a Ray Serve application: `serve run packwell.ray_serve:build store=DIR`."""
+"""Runs packwell as a Ray Serve application: `serve run packwell.ray_serve:build store=DIR`."""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -58,6 +58,8 @@ def build(arguments: Mapping[str, Any]) -> Any:
 
 
 class _Replica:
+    """Builds the app of one replica, on the node where Ray has placed it."""
+
     def __init__(self, arguments: Mapping[str, Any], max_models: int) -> None:
         self._arguments = arguments
         self._max_models = max_models
@@ -79,7 +81,7 @@ class _Replica:
 
 
 class _Multiplexing:
-    """Tells Ray's routers which models this replica has loaded. The service does the loading.
+    """Tells Ray's routers which models this replica has loaded. The worker does the loading.
 
     Under a memory budget they are the latest `max_models` that it ran, and otherwise all.
     """
@@ -113,6 +115,7 @@ class _Multiplexing:
 
 
 def _check_arguments(values: Mapping[str, Any]) -> None:
+    """Raise if the arguments hold a token or an unknown name, or do not say what to serve."""
     # Arguments show in `serve config` and in Ray's dashboard; the environment of a node does not.
     if secrets := values.keys() & SECRETS:
         name = min(secrets)
@@ -127,6 +130,7 @@ def _check_arguments(values: Mapping[str, Any]) -> None:
 
 
 def _environment() -> dict[str, str]:
+    """Return the settings that this node's PACKWELL_* variables give."""
     # What is served comes from the arguments alone, so that it is the same on every node.
     names = _SETTINGS - {"store", "models"}
     variables = {name: os.environ.get(variable_for(name)) for name in names}
@@ -139,7 +143,7 @@ def _environment() -> dict[str, str]:
 
 
 def _node_settings(values: Mapping[str, Any], root: Path) -> Settings:
-    """Settings under which this node's replicas share every file that they write."""
+    """Return settings under which this node's replicas share every file that they write."""
     settings: Settings = _parse(Settings, values)
     served = settings.models or settings.store
     # A folder for each release, so that one which fails to start cannot disturb the one before.
@@ -150,6 +154,7 @@ def _node_settings(values: Mapping[str, Any], root: Path) -> Settings:
 
 
 def _parse(kind: Any, values: Mapping[str, Any]) -> Any:
+    """Convert values or their text to the type `kind`, or raise `InvalidParameter`."""
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:

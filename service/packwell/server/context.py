@@ -1,4 +1,4 @@
-"""The request that is being served, as the service sees it whichever transport brought it."""
+"""Describes the request that is being served, whichever transport brought it."""
 
 import asyncio
 import logging
@@ -22,11 +22,11 @@ _TRACEPARENT = re.compile(
 
 
 class ClientLeft(Exception):
-    """Nobody is waiting for the answer any more."""
+    """The client has gone, so nobody is waiting for the answer."""
 
 
 class RequestContext:
-    """A request's ids and times. A transport subclasses it to report a disconnect.
+    """Holds a request's ids and times. A transport subclasses it to report a disconnect.
 
     `headers` have their names in lower case, and `peer` is the client's address.
     """
@@ -53,11 +53,11 @@ class RequestContext:
             self.answer_headers.append(("traceparent", parent))
 
     async def disconnected(self) -> None:
-        """Return when the client has gone."""
+        """Wait until the client has gone. This base class waits forever."""
         await asyncio.Future()
 
     def public_error(self, error: Exception) -> Error:
-        """What the client is told of the exception being handled. An unforeseen one is logged.
+        """Return what the client is told of the exception being handled. Log an unforeseen one.
 
         The result has no traceback, whose frames would keep a deleted model in memory.
         """

@@ -1,4 +1,4 @@
-"""The server's log on stderr: one JSON object a line, or the same fields as text on a terminal."""
+"""Writes the server's log to stderr: one JSON object a line, or plain text on a terminal."""
 
 import json
 import logging
@@ -13,6 +13,7 @@ log = logging.getLogger("packwell")
 
 
 def event(level: int, message: str, /, exc_info: bool = False, **fields: Any) -> None:
+    """Log a message with named fields. With `exc_info`, add the exception being handled."""
     if not log.isEnabledFor(level):
         return
     handlers = log.handlers or logging.root.handlers
@@ -31,6 +32,8 @@ def event(level: int, message: str, /, exc_info: bool = False, **fields: Any) ->
 
 
 class _Handler(logging.Handler):
+    """Formats log records, and writes them to stderr."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -45,6 +48,7 @@ class _Handler(logging.Handler):
     def format_line(
         self, now: float, level: str, message: str, fields: dict[str, Any], trace: str = ""
     ) -> str:
+        """Return a log line without its newline. `trace` is a formatted traceback."""
         moment = f"{_format_second(int(now))}.{int(now % 1 * 1000):03}Z"
         head = {"time": moment, "level": level.lower(), "message": message}
         fields = {"pid": os.getpid(), **fields}

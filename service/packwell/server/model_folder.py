@@ -1,4 +1,4 @@
-"""The folder of `--models`: it brings the store in line with it, and remembers the refused files.
+"""Keeps the store in line with the folder of `--models`, and remembers the refused files.
 
 Management scans the folder. Inference waits for the first scan, and asks why a name is not found.
 """

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's descriptions, as the plain data that both transports send."""
+"""Builds the Open Inference Protocol's descriptions, as plain data that both transports send."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
@@ -67,10 +67,12 @@ def server_metadata() -> ServerMetadata:
 
 
 def tensors(specs: Iterable[TensorSpec]) -> list[TensorMetadata]:
+    """Return the name, the shape and the datatype of each tensor."""
     return [cast(TensorMetadata, describe(spec.name, spec.shape, spec.dtype)) for spec in specs]
 
 
 def model_metadata(registration: Registration, versions: Iterable[int]) -> ModelMetadata:
+    """Describe the inputs and outputs of a model or an operator, as clients see them."""
     return {
         "name": registration.name,
         "versions": [str(number) for number in versions],
@@ -81,6 +83,7 @@ def model_metadata(registration: Registration, versions: Iterable[int]) -> Model
 
 
 def model_config(registration: Registration) -> dict[str, Any]:
+    """Return the fields of Triton's ModelConfig for a model or an operator."""
     config = registration.config or ModelConfig()
     signature = registration.signature
     described = {
@@ -98,6 +101,7 @@ def model_config(registration: Registration) -> dict[str, Any]:
 
 
 def index(entries: Iterable[IndexEntry], only_ready: bool) -> Iterator[IndexRow]:
+    """Yield the rows of the repository index: all, or only those that are ready."""
     for name, version, ready, reason in entries:
         if ready or not only_ready:
             state = "READY" if ready else "UNAVAILABLE"
@@ -105,6 +109,7 @@ def index(entries: Iterable[IndexEntry], only_ready: bool) -> Iterator[IndexRow]
 
 
 def statistics(registration: Registration, series: Series) -> dict[str, Any]:
+    """Return the fields of Triton's ModelStatistics for one version."""
     phases = series.phases._asdict()
     return {
         "name": registration.name,
@@ -131,6 +136,7 @@ def _platform(registration: Registration) -> str:
 
 
 def _tensor_config(tensor: ServedTensor) -> dict[str, Any]:
+    """Describe an input or an output as a configuration does, without the batch axis."""
     first_dim = 1 if tensor.has_batch else 0
     described: dict[str, Any] = {
         "name": tensor.name,

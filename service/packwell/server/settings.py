@@ -1,4 +1,4 @@
-"""Everything that can be set on a server. Each field is a flag and a PACKWELL_* variable."""
+"""Declares everything that can be set on a server. Each field is a flag and a variable too."""
 
 # ruff: noqa: RUF009  (_setting gives a dataclass field.)
 
@@ -18,12 +18,13 @@ Value = TypeVar("Value")
 
 
 def _setting(default: Value, help: str, *, secret: bool = False, **rules: Any) -> Value:
+    """Declare a field of `Settings`. The command line makes its flag from `help` and `rules`."""
     return field(default=default, repr=not secret, metadata={"help": help, **rules})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A server's settings. Limits on the queue and on plans hold for each worker."""
+    """Holds a server's settings. The limits on the queue and on plans apply to each worker."""
 
     store: Path = _setting(
         Path("packwell-store"), "The store's folder, made if it is missing.", folder=True
@@ -105,9 +106,10 @@ SECRETS = frozenset(setting.name for setting in fields(Settings) if not setting.
 
 
 def flag_for(name: str) -> str:
+    """Return the command line's flag for a setting."""
     return f"--{name.replace('_', '-')}"
 
 
 def variable_for(name: str) -> str:
-    """The environment variable of a setting or of a flag."""
+    """Return the name of the environment variable for a setting or for a flag."""
     return f"PACKWELL_{name.removeprefix('--').replace('-', '_').upper()}"

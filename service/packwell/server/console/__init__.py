@@ -1,4 +1,4 @@
-"""The console and the API's reference: static files that call the same API as any other client.
+"""Serves the console and the API's reference: static pages that call the API as any client does.
 
 Every path in them is relative, so that a proxy may add a prefix which the app is not told of.
 """
@@ -31,6 +31,8 @@ _HEADERS = {
 
 
 class _Files(StaticFiles):
+    """Serves a folder's files with the security headers."""
+
     def file_response(self, full_path: Any, *args: Any, **kwargs: Any) -> Response:
         response = super().file_response(full_path, *args, **kwargs)
         response.headers.update(_HEADERS)
@@ -39,6 +41,7 @@ class _Files(StaticFiles):
 
 
 def routes() -> list[BaseRoute]:
+    """Return the routes of the two pages and of the files that they load."""
     files = _Files(directory=FOLDER)
 
     def page(path: str, name: str) -> Route:

@@ -1,4 +1,4 @@
-"""The steps that every gRPC call takes: access, limits, errors, counting and the log."""
+"""Takes each gRPC call through the common steps: access, limits, errors, metrics and the log."""
 
 import asyncio
 from collections import deque
@@ -40,7 +40,7 @@ _PIPELINED = 4  # requests of one stream that are served at once
 
 
 async def serve(worker: Worker, stream: Stream) -> None:
-    """Serve a call to its end."""
+    """Serve the call on a new stream to its end, or refuse it if its headers are wrong."""
     if (headers := stream.headers) is None:
         limit = header_blocks.MOST_HEADER_BYTES
         stream.finish(Status.RESOURCE_EXHAUSTED, f"the metadata is past the limit of {limit} bytes")
@@ -55,14 +55,14 @@ async def serve(worker: Worker, stream: Stream) -> None:
 
 
 class _Pending(NamedTuple):
-    """A request of a stream whose answer has not been sent. It is None if the client has left."""
+    """A request of a stream whose answer is unsent. The answer is None if the client has left."""
 
     request: GrpcRequest
     answer: asyncio.Task[Answer | None]
 
 
 class _Call:
-    """Errors are passed on as values, so that no traceback keeps a message in memory."""
+    """Serves one call. Errors are passed as values, so that no traceback keeps a message alive."""
 
     def __init__(self, worker: Worker, method: Method, stream: Stream) -> None:
         self._worker = worker
@@ -71,6 +71,7 @@ class _Call:
         self._request = GrpcRequest(worker, stream, method.role)
 
     async def serve(self) -> None:
+        """Serve the call as its method requires, and end the stream with the status."""
         request = self._request
         stream = self._stream
         work: Awaitable[Error | None]
@@ -93,6 +94,7 @@ class _Call:
             stream.finish(_STATUSES[status_of(error)], _details(error), trailers)
 
     async def _serve_unary(self) -> Error | None:
+        """Answer the call's one message. Return the error that ends the call, or None."""
         answer = await self._recorded(self._request, self._unary_answer())
         if isinstance(answer, Error):
             return answer
@@ -104,7 +106,7 @@ class _Call:
         return await self._answer(self._request, *await self._unary_message())
 
     async def _serve_watch(self) -> None:
-        """Send the health at once, and again when it changes."""
+        """Send the server's health at once, and again whenever it changes."""
         request = self._request
         sent = None
         await request.parse(*await self._unary_message(), self._method.schema)
@@ -122,7 +124,7 @@ class _Call:
                 await self._stream.changed()
 
     async def _serve_stream(self) -> Error | None:
-        """Answer in the order of the requests. One that fails does not end the stream."""
+        """Answer a stream's requests in their order. One that fails does not end the stream."""
         stream = self._stream
         if refusal := await _outcome(self._request, self._authorize()):
             self._record_outcome(self._request, refusal)  # Otherwise only its messages count.
@@ -153,6 +155,7 @@ class _Call:
         self._stream.wake()
 
     async def _read_requests(self, pending: deque[_Pending]) -> None:
+        """Start each request as its message arrives, while few enough are pending."""
         stream = self._stream
         with suppress(ClientLeft):
             while prefix := await stream.read_prefix(may_idle=True):
@@ -162,6 +165,7 @@ class _Call:
                     await stream.changed()
 
     async def _start_request(self, prefix: Prefix) -> _Pending:
+        """Receive one message of a stream, and start the task that answers it."""
         request = GrpcRequest(self._worker, self._stream, self._method.role)
         received: memoryview | Overloaded
         try:
@@ -178,7 +182,7 @@ class _Call:
     async def _answer_in_stream(
         self, request: GrpcRequest, received: memoryview | Overloaded, prefix: Prefix
     ) -> Answer | None:
-        """Return None if the client has left."""
+        """Return the answer or the error message for one request, or None if the client left."""
         answer: Answer | Error
         if isinstance(received, Overloaded):
             answer = received
@@ -202,7 +206,7 @@ class _Call:
         self._worker.access.authorize(self._method.role, self._request.headers, self._request.peer)
 
     async def _unary_message(self) -> tuple[memoryview, bool]:
-        """Return its bytes, and whether they are compressed."""
+        """Return the bytes of the call's one message, and whether they are compressed."""
         if (prefix := await self._stream.read_prefix()) is None:
             raise InvalidParameter("the call ended without a whole message")
         data = await self._request.receive(prefix, self._method.schema)
@@ -210,6 +214,7 @@ class _Call:
         return data, prefix.is_compressed
 
     async def _answer(self, request: GrpcRequest, data: memoryview, is_compressed: bool) -> Answer:
+        """Parse a message, call the method's handler, and reserve the answer's bytes."""
         self._stream.running += 1
         try:
             if self._method.role is not Role.OPEN:
@@ -225,6 +230,7 @@ class _Call:
         return answer
 
     async def _recorded(self, request: GrpcRequest, work: Awaitable[Answer]) -> Answer | Error:
+        """Return a request's answer or its error, after counting and logging it."""
         current_request.set(request)
         try:
             outcome = await _outcome(request, work)
@@ -261,4 +267,5 @@ async def _outcome(request: GrpcRequest, work: Awaitable[Result]) -> Result | Er
 
 
 def _details(error: Error) -> str:
+    """Return an error's message, cut to what a status can carry."""
     return printable(str(error)).encode()[:_LONGEST_DETAILS].decode(errors="ignore")

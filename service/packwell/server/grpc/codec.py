@@ -1,4 +1,4 @@
-"""Translates an inference between the protocol's messages and `InferenceService`."""
+"""Translates an inference between the protocol's gRPC messages and arrays."""
 
 import math
 
@@ -34,7 +34,7 @@ _CONTENTS = {
 
 
 class GrpcCodec:
-    """Takes raw or typed contents. It answers in raw ones, the only kind that all clients read."""
+    """Decodes raw or typed contents. It answers in raw ones, which alone all clients read."""
 
     def __init__(self, message: Message, nbytes: int, max_bytes: int, reserve: Reserve) -> None:
         self._message = message
@@ -47,6 +47,7 @@ class GrpcCodec:
         return Urgency.of(parameters_of(self._message))
 
     def decode(self, registration: Registration) -> InferenceRequest:
+        """Return the request as arrays. Raw contents are used where they lie, if they can be."""
         message = self._message
         inputs = message.get("inputs", ())
         raw = message.get("raw_input_contents", ())
@@ -97,6 +98,7 @@ class GrpcCodec:
         return tensors.from_bytes(data, layout, self._reserve)
 
     def _from_typed(self, tensor: Message, layout: Layout) -> np.ndarray:
+        """Return the array in a tensor's `contents`, or raise if a value does not fit its type."""
         place = f"tensor {tensor.get('name', '')[:128]!r}"
         datatype = tensor["datatype"]
         if datatype not in _CONTENTS:
@@ -125,6 +127,7 @@ class GrpcCodec:
         return array.reshape(layout.shape)
 
     def _joined(self, pieces: list[memoryview]) -> memoryview:
+        """Return the pieces of a repeated field as one buffer, copied only if there are several."""
         if len(pieces) == 1:
             return pieces[0]
         self._reserve(sum(map(len, pieces)))
@@ -136,6 +139,7 @@ def _has_contents(tensor: Message) -> bool:
 
 
 def _tensor_header(tensor: Message) -> tensors.Tensor:
+    """Return an input's name, datatype and shape, validated as those in JSON are."""
     fields = {
         "name": tensor.get("name", ""),
         "datatype": tensor.get("datatype", ""),

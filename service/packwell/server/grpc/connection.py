@@ -1,4 +1,4 @@
-"""One gRPC client's HTTP/2 connection (RFC 9113), with a bound on what each frame may cost."""
+"""Speaks HTTP/2 (RFC 9113) with one gRPC client, with a bound on what each frame may cost."""
 
 import asyncio
 import struct
@@ -32,9 +32,10 @@ _OUR_SETTINGS = {
 
 
 class Http2Connection(asyncio.Protocol):
-    """Gives each new stream to `serve`.
+    """Reads a client's frames, and gives each new stream to `serve`.
 
-    It is one of uvicorn's `connections`, so it has the limit, the timeouts and the stop of HTTP's.
+    It joins uvicorn's set of `connections`, so the limit on connections, the checks of timeouts and
+    the shutdown apply to it as they do to HTTP/1.1.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class Http2Connection(asyncio.Protocol):
         self._transport.abort()
 
     def check_timeouts(self, now: float) -> None:
+        """End the connection, or any of its streams, whose client has been too slow."""
         settings = self._settings
         if self._has_stopped_reading(now):
             self._transport.abort()  # Closing would wait for the client to read.
@@ -115,7 +117,7 @@ class Http2Connection(asyncio.Protocol):
                 self.shutdown()
 
     def retire(self, within: float) -> None:
-        """Go on serving through the shutdown delay."""
+        """Do nothing when uvicorn's shutdown delay begins, since calls are served through it."""
 
     def shutdown(self) -> None:
         """Take no more calls, and close when those under way have ended."""
@@ -129,6 +131,7 @@ class Http2Connection(asyncio.Protocol):
             self._transport.close()
 
     def _has_stopped_reading(self, now: float) -> bool:
+        """Return whether the client has left the bytes that were sent to it unread for too long."""
         writer = self._writer
         unsent = self._transport.get_write_buffer_size()
         senders = [stream for stream in self._streams.values() if stream.is_sending]
@@ -144,6 +147,7 @@ class Http2Connection(asyncio.Protocol):
     # Reading
 
     def _read_frames(self) -> None:
+        """Handle the bytes that have arrived, and end the connection if they break the protocol."""
         try:
             if not self._has_preface:
                 self._read_preface()
@@ -162,7 +166,7 @@ class Http2Connection(asyncio.Protocol):
             self._has_preface = True
 
     def _read_whole_frames(self) -> int:
-        """Return how many bytes they took."""
+        """Handle each whole frame until reading must pause. Return how many bytes were used."""
         data = memoryview(self._unread)
         position = 0
         while len(data) - position >= frames.HEAD.size and self._writer.is_open:
@@ -179,6 +183,7 @@ class Http2Connection(asyncio.Protocol):
         return position
 
     def _must_pause(self) -> bool:
+        """Take one frame from this turn's share, or else pause reading and return True."""
         if self._writer.is_full and self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self._is_paused = True
         elif self._turns.left <= 0:
@@ -198,6 +203,7 @@ class Http2Connection(asyncio.Protocol):
             self._read_frames()
 
     def _on_frame(self, kind: int, flags: int, stream_id: int, payload: memoryview) -> None:
+        """Check a frame against the connection's state, and pass it to its handler."""
         frames.check(kind, stream_id, len(payload))
         if (kind == frames.CONTINUATION) != (self._block is not None):
             raise ProtocolError("a header block is interrupted, or has no start")
@@ -234,6 +240,10 @@ class Http2Connection(asyncio.Protocol):
             self.last_request = max(self.last_request, stream.last_request)
 
     def _on_header_bytes(self, first_flags: int, stream_id: int, flags: int, block: bytes) -> None:
+        """Keep a header block until it is whole, and then open its stream.
+
+        `first_flags` are those of the HEADERS frame that began the block.
+        """
         if len(block) > _MOST_BLOCK_BYTES:
             raise ProtocolError("the headers are too long", ErrorCode.ENHANCE_YOUR_CALM)
         if not flags & frames.END_HEADERS:
@@ -248,6 +258,7 @@ class Http2Connection(asyncio.Protocol):
             self._streams[stream_id].on_end()
 
     def _open(self, stream_id: int, headers: dict[str, str] | None) -> None:
+        """Start a new stream, or refuse it if the connection has too many."""
         if stream_id % 2 == 0:
             raise ProtocolError("a client's stream must have an odd number")
         self._last_stream_id = stream_id
@@ -278,6 +289,7 @@ class Http2Connection(asyncio.Protocol):
             stream.grow_send_window(increment)
 
     def _on_settings(self, payload: memoryview) -> None:
+        """Apply the client's window and frame size, and acknowledge them."""
         window = self._send_window
         for setting, value in struct.iter_unpack(">HI", payload):
             if setting == frames.INITIAL_WINDOW_SIZE:
@@ -301,6 +313,7 @@ class Http2Connection(asyncio.Protocol):
             self._linger()
 
     def _fail(self, code: ErrorCode, reason: str) -> None:
+        """Tell the client which rule it broke, and end the connection."""
         self._writer.go_away(self._last_stream_id, code, reason)
         self._linger()
         self._close_streams()

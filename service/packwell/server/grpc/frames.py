@@ -1,4 +1,4 @@
-"""HTTP/2's frames (RFC 9113): their numbers, their rules, and the writing of them."""
+"""Defines HTTP/2's frames (RFC 9113), checks those that arrive, and writes those that are sent."""
 
 import struct
 from collections.abc import Callable
@@ -60,12 +60,14 @@ def check(kind: int, stream_id: int, length: int) -> None:
 
 
 def checked_window(size: int) -> int:
+    """Return a flow-control window's new size, or raise if it is past the largest."""
     if size > LARGEST_WINDOW:
         raise ProtocolError("a window has grown too large", ErrorCode.FLOW_CONTROL_ERROR)
     return size
 
 
 def unpadded(payload: memoryview, flags: int) -> memoryview:
+    """Return a frame's payload without its padding."""
     if not flags & _PADDED:
         return payload
     if not payload or payload[0] >= len(payload):
@@ -80,7 +82,7 @@ def block_of(payload: memoryview, flags: int) -> memoryview:
 
 
 class FrameWriter:
-    """The sending side of a connection. It copies what it is given, so it keeps no answer."""
+    """Writes one connection's frames. It copies what it is given, so it keeps no answer alive."""
 
     def __init__(self, transport: Any) -> None:
         self._transport = transport
@@ -98,11 +100,13 @@ class FrameWriter:
         self._write(HEAD.pack(len(payload) << 8 | kind, flags, stream_id) + payload)
 
     def headers(self, stream_id: int, block: bytes, *, is_last: bool = False) -> None:
+        """Send a header block. With `is_last`, it ends the stream."""
         flags = END_HEADERS | END_STREAM if is_last else END_HEADERS
         self.frame(HEADERS, flags, stream_id, self._block_prefix + block)
         self._block_prefix = b""
 
     def data(self, stream_id: int, payload: memoryview) -> None:
+        """Send bytes in as many frames as they need. The caller must have room in both windows."""
         pieces: list[bytes | memoryview] = []
         for start in range(0, len(payload), self.frame_bytes):
             piece = payload[start : start + self.frame_bytes]
@@ -111,6 +115,7 @@ class FrameWriter:
         self._write(b"".join(pieces))
 
     def grant(self, stream_id: int, nbytes: int) -> None:
+        """Let the client send `nbytes` more on a stream, or for stream 0 on the connection."""
         self.frame(WINDOW_UPDATE, 0, stream_id, nbytes.to_bytes(4))
 
     def reset(self, stream_id: int, code: ErrorCode) -> None:

@@ -33,6 +33,8 @@ class TooManyFields(TooLarge):
 
 
 class _Field(NamedTuple):
+    """Says how to read one field: by `convert`, as a nested `schema`, or else as a view."""
+
     name: str
     convert: Callable[[Any], Any] | None = None  # from a varint's value, or from a view
     is_repeated: bool = False
@@ -155,6 +157,7 @@ def integers(pieces: Sequence[memoryview], most: int) -> list[int]:
 
 
 def varint_count(data: memoryview) -> int:
+    """Return the number of packed varints in `data`, without decoding them."""
     codes = np.frombuffer(data, np.uint8)
     starts = range(0, len(codes), _BLOCK_BYTES)
     return sum(
@@ -190,6 +193,8 @@ def field_head(number: int, size: int) -> bytes:
 
 
 class _Reader:
+    """Reads one message, and counts its fields and their memory at all depths."""
+
     def __init__(self, data: memoryview, reserve: Reserve, most_fields: int) -> None:
         self._data = data
         self._reserve = reserve
@@ -197,6 +202,7 @@ class _Reader:
         self._fields = self._unreserved = 0
 
     def merge(self, message: Message, schema: Schema, position: int, end: int) -> None:
+        """Add the fields between two offsets to `message`, as protobuf merges them."""
         data = self._data
         while position < end:
             tag, start = _varint(data, position)
@@ -239,6 +245,7 @@ class _Reader:
         self._count(size // _STRING_BYTES_PER_FIELD, 4 * size)  # A character may take four bytes.
 
     def _count(self, fields: int, nbytes: int) -> None:
+        """Count fields against the limit, and reserve their memory in batches."""
         self._fields += fields
         if self._fields > self._most_fields:
             raise TooManyFields(f"the message has more than {self._most_fields} fields")

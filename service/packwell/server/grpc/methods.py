@@ -1,4 +1,4 @@
-"""The methods of the inference service and of the standard health service, on their messages."""
+"""Implements the methods of the inference service and of gRPC's standard health service."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ Handler = Callable[[GrpcRequest], Awaitable[Answer]]
 
 
 class Method(NamedTuple):
+    """A gRPC method: the role that it needs, the schema of its request, and its handler."""
+
     path: str
     role: Role
     schema: Schema
@@ -48,6 +50,8 @@ METHODS: dict[str, Method] = {}
 def _method(
     name: str, role: Role, schema: Schema = messages.EMPTY, service: str = INFERENCE
 ) -> Callable[[Handler], Handler]:
+    """Return a decorator that adds a handler to `METHODS`."""
+
     def register(handler: Handler) -> Handler:
         path = f"/{service}/{name}"
         METHODS[path] = Method(path, role, schema, handler)
@@ -116,6 +120,7 @@ async def statistics(request: GrpcRequest) -> Answer:
 
 @_method("ModelInfer", Role.RUN, messages.INFER)
 async def infer(request: GrpcRequest) -> Answer:
+    """Run a model or an operator. The request's bytes count under its name from here on."""
     worker = request.worker
     message = request.message
     name, version = message.get("model_name", ""), _version(message.get("model_version", ""))
@@ -126,6 +131,7 @@ async def infer(request: GrpcRequest) -> Answer:
 
 @_method("ModelStreamInfer", Role.RUN, messages.INFER)
 async def infer_in_stream(request: GrpcRequest) -> Answer:
+    """Run one request of a stream, and wrap its answer in a ModelStreamInferResponse."""
     response = [*await infer(request), _FINAL_RESPONSE]
     return [messages.field_head(_INFER_RESPONSE, sum(map(len, response))), *response]
 
@@ -207,6 +213,7 @@ async def _describe(request: GrpcRequest) -> Description:
 
 
 def _model(message: Message) -> tuple[str, int | None]:
+    """Return the name in a message, and its version or None."""
     return message.get("name", ""), _version(message.get("version", ""))
 
 

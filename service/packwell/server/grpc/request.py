@@ -1,4 +1,4 @@
-"""One request of a gRPC call: its message, from the stream to a dict, within the limits."""
+"""Receives and parses the message of one gRPC request, within the limits."""
 
 from contextlib import suppress
 from functools import partial
@@ -19,7 +19,7 @@ _FIELDS_ON_THE_LOOP = 256
 
 
 class GrpcRequest(RequestContext):
-    """A unary call has one, and a stream one for each message. `release` must end it."""
+    """Holds one message: a unary call's, or one of a stream's. `release` must end it."""
 
     def __init__(self, worker: Worker, stream: Stream, role: Role) -> None:
         super().__init__(stream.headers or {}, stream.peer[0])
@@ -51,7 +51,7 @@ class GrpcRequest(RequestContext):
         return await self._stream.read_message(prefix.size, self.reserve)
 
     async def parse(self, data: memoryview, is_compressed: bool, schema: Schema) -> None:
-        """Set `message`. Only a little of the work is done on the event loop."""
+        """Inflate and parse `data` into `message`. Only a short parse is done on the event loop."""
         translations = self.worker.translations
         tenant = self.reservation.tenant
         if is_compressed and self._role is Role.OPEN:
@@ -69,6 +69,7 @@ class GrpcRequest(RequestContext):
             )
 
     def release(self) -> None:
+        """Free the message and the reservation."""
         self.message = {}  # Timers and tasks may keep the request itself.
         self.reservation.close()
         self._stream.reservations.discard(self.reservation)
@@ -82,6 +83,7 @@ class GrpcRequest(RequestContext):
         return inflate(data, coding, partial(self._check_size, schema), self.reserve)
 
     def _check_size(self, schema: Schema, size: int) -> None:
+        """Raise if a message is past the limit for its method."""
         if schema is messages.INFER or schema is messages.REPOSITORY_CHANGE:
             limit = min(self.worker.settings.max_request_bytes, LONGEST_MESSAGE)
             if size > limit:

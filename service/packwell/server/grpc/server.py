@@ -1,4 +1,4 @@
-"""One worker's gRPC server, on the event loop that serves its HTTP."""
+"""Serves one worker's gRPC, on the event loop that serves its HTTP."""
 
 import asyncio
 import socket
@@ -17,7 +17,7 @@ _WATCH_SECONDS = 0.1
 
 
 class GrpcServer:
-    """Its connections and tasks join uvicorn's `state`, so they stop and drain with HTTP's."""
+    """Accepts gRPC connections. They and their tasks join uvicorn's `state`, and drain with it."""
 
     def __init__(self, worker: Worker, state: ServerState, most_connections: int) -> None:
         self._worker = worker
@@ -40,6 +40,8 @@ class GrpcServer:
         return await asyncio.get_running_loop().create_server(connect, sock=listener, backlog=2048)
 
     def _serve(self, stream: Stream) -> None:
+        """Start the task that serves a new stream, and evict idle streams if there are too many."""
+
         def forget(task: asyncio.Task[None]) -> None:
             self._streams.discard(stream)
             self._state.tasks.discard(task)
@@ -52,7 +54,7 @@ class GrpcServer:
         make_room(self._streams, self._most_connections + MOST_STREAMS)
 
     def _watch_readiness(self) -> None:
-        """Wake the streams when it changes, so that those which watch the health need not poll."""
+        """Wake the streams when readiness changes, so that health watchers need not poll."""
         if self._worker.ready != self._was_ready:
             self._was_ready = not self._was_ready
             for stream in self._streams:

@@ -1,4 +1,4 @@
-"""One gRPC call on its HTTP/2 stream: messages in and out, under flow control and timeouts."""
+"""Moves one gRPC call's messages over its HTTP/2 stream, under flow control and timeouts."""
 
 import asyncio
 import math
@@ -41,6 +41,8 @@ _ANSWER_HEADERS = header_blocks.encode(
 
 
 class Status(IntEnum):
+    """The status codes of gRPC that this server sends."""
+
     OK = 0
     INVALID_ARGUMENT = 3
     DEADLINE_EXCEEDED = 4
@@ -56,14 +58,18 @@ class Status(IntEnum):
 
 
 class Prefix(NamedTuple):
-    """What a client says of a message before it sends it."""
+    """The five bytes that come before each message, decoded."""
 
     is_compressed: bool
     size: int
 
 
 class Stream:
-    """`headers` is None if they were too long. Coroutines raise `ClientLeft` once it is closed."""
+    """Reads and writes the messages of one call.
+
+    `headers` is None if they were too long. The coroutines raise `ClientLeft` once the stream is
+    closed.
+    """
 
     def __init__(
         self,
@@ -102,7 +108,11 @@ class Stream:
     # Reading
 
     async def read_prefix(self, *, may_idle: bool = False) -> Prefix | None:
-        """Return None after the last message, or with `may_idle` once the server is stopping."""
+        """Return the next message's prefix, or None after the last message.
+
+        With `may_idle`, no timeout applies between messages, and None is also returned once the
+        server is stopping.
+        """
         while True:
             if may_idle and self.is_stopping:
                 return None
@@ -138,11 +148,12 @@ class Stream:
         self._to_skip = size - len(dropped)
 
     def count_ahead(self, reserve: Reserve) -> None:
-        """Count the bytes that arrive ahead of their reader, from now on."""
+        """Have `reserve` count the bytes that arrive before a reader asks for them."""
         reserve(len(self._read_ahead))
         self._reserve_ahead = reserve
 
     def on_data(self, data: memoryview, padded_size: int) -> None:
+        """Take in the payload of a DATA frame, whose size with its padding is `padded_size`."""
         self._receive_window -= padded_size
         if self._receive_window < 0:
             raise ProtocolError("a stream has passed its window", ErrorCode.FLOW_CONTROL_ERROR)
@@ -166,10 +177,12 @@ class Stream:
             self.wake()
 
     def on_end(self) -> None:
+        """Note that the client has sent its last frame."""
         self._has_ended = True
         self.wake()
 
     def _take(self, size: int) -> bytearray:
+        """Remove and return the first `size` of the bytes that were read ahead."""
         taken = self._read_ahead[:size]
         del self._read_ahead[:size]
         if not self.is_closed:
@@ -177,6 +190,7 @@ class Stream:
         return taken
 
     def _fill(self, data: memoryview) -> None:
+        """Add bytes to the message being read. If there is no room, skip the rest of it."""
         assert self._message
         try:
             self._message.add(data)
@@ -218,6 +232,7 @@ class Stream:
     # Writing
 
     def start_answer(self, metadata: Sequence[header_blocks.Header] = ()) -> None:
+        """Send the answer's headers, unless they have been sent."""
         if not (self._has_answered or self.is_closed):
             self._has_answered = True
             self._writer.headers(self.id, _ANSWER_HEADERS + header_blocks.encode(metadata))
@@ -264,6 +279,7 @@ class Stream:
         return min(self._send_window, self._writer.window, _PIECE_BYTES)
 
     async def _send_chunk(self, rest: memoryview, progress: Progress) -> None:
+        """Send bytes as the windows allow, and let other streams write between the pieces."""
         writer = self._writer
         while rest:
             if (size := min(len(rest), self._room_to_send)) <= 0:
@@ -294,11 +310,13 @@ class Stream:
             raise ClientLeft
 
     def wake(self) -> None:
+        """Resume every coroutine that waits in `changed`."""
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
     def announce_stop(self) -> None:
+        """Tell the call that the server is stopping, so that it ends at its next idle moment."""
         self.is_stopping = True
         self.wake()
 
@@ -323,9 +341,11 @@ class Stream:
 
     @property
     def held(self) -> int:
+        """The bytes that this call's requests have reserved."""
         return sum(reservation.size for reservation in self.reservations)
 
     def check_timeouts(self, now: float, account: ByteAccount, settings: Settings) -> None:
+        """Fail the call if its deadline has passed, or if a message has stalled either way."""
         if now > self._deadline:
             self.finish(Status.DEADLINE_EXCEEDED, "the call's deadline has passed")
         if self._receiving:
@@ -346,5 +366,6 @@ class Stream:
 
 
 def _timeout_seconds(timeout: str | None) -> float:
+    """Return the seconds in a `grpc-timeout` header, or infinity if it is absent or malformed."""
     match = timeout and _TIMEOUT.fullmatch(timeout)
     return int(match[1]) * _SECONDS[match[2]] if match else math.inf

@@ -1,1 +1,1 @@
-"""The HTTP transport. It translates requests into calls of `InferenceService`, and back."""
+"""Translates HTTP requests into calls on a `Worker`, and their results into responses."""

@@ -1,4 +1,4 @@
-"""The ASGI app: the routes, the console and the middleware, over one `InferenceService`."""
+"""Builds the ASGI app over one `Worker`, from the routes, the console and the middleware."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -42,6 +42,8 @@ def create_app(settings: Settings, *, refuse_changes: str | None = None) -> Fast
 
 
 def embedded_app(worker: Worker) -> FastAPI:
+    """Return an app for another program's ASGI server. Its lifespan opens and closes `worker`."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await asyncio.to_thread(worker.open)
@@ -58,7 +60,10 @@ def embedded_app(worker: Worker) -> FastAPI:
 
 
 def standalone_app(worker: Worker) -> ASGIApp:
-    """For `launch`. Inference skips FastAPI's layers, which take a sixth of a small request."""
+    """Return the app for our own server, which opens and closes `worker` itself.
+
+    Inference skips FastAPI's layers, which would take a sixth of a small request's time.
+    """
     app = _fastapi_app(None)
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,6 +93,7 @@ def _fastapi_app(lifespan: Lifespan[FastAPI] | None) -> FastAPI:
 
 
 async def _answer_unrouted(request: Request, refusal: HTTPException) -> HttpResponse:
+    """Answer a path or a method that no route has, with an error of the usual shape."""
     path = request.scope["path"]
     if refusal.status_code == 404:
         return HttpResponse.of_error(

@@ -1,4 +1,4 @@
-"""An HTTP request's body: held to its limits as it arrives, then inflated and split."""
+"""Collects an HTTP request's body within its limits, and splits it into JSON and binary data."""
 
 import threading
 from collections.abc import Mapping
@@ -25,19 +25,21 @@ _LIGHT_BINARY_BYTES = 1 << 22  # Binary tensors need no parse, but may have to b
 
 @dataclass(frozen=True, slots=True)
 class Payload:
-    """A whole body. A `raw` one is a tensor's bytes alone, as the binary extension allows."""
+    """A whole body, split up. A `raw` one is a tensor's bytes alone, as Triton allows."""
 
     form: Literal["document", "npy", "raw"]
     document: Text
     binary: memoryview
 
     def require_document(self) -> Text:
+        """Return the JSON, or raise if the body has another form."""
         if self.form != "document":
             raise InvalidParameter("the body must be JSON, or start with it")
         return self.document
 
 
 def byte_count(headers: Mapping[str, str], name: str) -> int | None:
+    """Return the value of a header that holds a length, or None if it is absent."""
     if (text := headers.get(name)) is None:
         return None
     if not (text.isascii() and text.isdigit() and len(text) <= 20):
@@ -50,22 +52,15 @@ def media_type(headers: Mapping[str, str]) -> str:
     return headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
-def _refuse_multipart(headers: Mapping[str, str]) -> None:
-    if headers.get("content-type", "").lower().startswith("multipart/"):
-        raise InvalidParameter(
-            "the body is a multipart form; send the file itself as the body, "
-            "as curl's --data-binary @FILE does"
-        )
-
-
 def check_size(size: int, settings: Settings, setting: str, what: str) -> None:
+    """Raise `TooLarge`, with `what` as its subject, if a size is past the named setting."""
     limit = getattr(settings, setting)
     if size > limit:
         raise TooLarge(f"{what} is past the limit of {limit} bytes ({flag_for(setting)})")
 
 
 class Body:
-    """Collects a body on the event loop. `payload` does the slow part, once, on any thread.
+    """Collects a body through `add`, on the event loop. `payload` then does the slow part.
 
     Both call `reserve` before they take memory.
     """
@@ -73,11 +68,15 @@ class Body:
     def __init__(
         self, headers: Mapping[str, str], settings: Settings, reserve: Reserve = uncounted
     ) -> None:
-        _refuse_multipart(headers)
         self._headers = headers
         self._settings = settings
         self._reserve = reserve
         self._media_type = media_type(headers)
+        if self._media_type.startswith("multipart/"):
+            raise InvalidParameter(
+                "the body is a multipart form; send the file itself as the body, "
+                "as curl's --data-binary @FILE does"
+            )
         self._json_length = byte_count(headers, JSON_LENGTH_HEADER)
         self._coding = headers.get("content-encoding", "")
         self._is_compressed = bool(self._coding) and Inflater(self._coding).active
@@ -96,6 +95,7 @@ class Body:
             self._buffer = GrowingBuffer(reserve)
 
     def add(self, chunk: bytes | bytearray | memoryview) -> None:
+        """Append a chunk as it arrives, or raise if the body has passed a limit."""
         if len(self._head) < len(npy.MAGIC) and not self._is_compressed:
             self._head += chunk[: len(npy.MAGIC)]
         end = self.nbytes + len(chunk)
@@ -113,6 +113,7 @@ class Body:
         return self.nbytes <= LIGHT_BYTES
 
     def payload(self) -> Payload:
+        """Return the body inflated and split. Any thread may call it, and the work is done once."""
         with self._lock:
             if self._payload is None:
                 try:
@@ -124,6 +125,7 @@ class Body:
         return self._payload
 
     def _split(self) -> Payload:
+        """Separate the JSON from the binary data, which is moved to an aligned place if need be."""
         data = self._buffer.finish()
         if isinstance(data, bytearray) and self._json_length is None and not self._is_npy():
             return Payload("document", data, memoryview(b""))
@@ -149,14 +151,17 @@ class Body:
         return self._media_type == npy.MEDIA_TYPE or self._head.startswith(npy.MAGIC)
 
     def _check_limits(self, size: int) -> None:
+        """Raise if a body of this size is too large, or if its JSON is."""
         check_size(size, self._settings, "max_request_bytes", "the body")
         # Content-Type is optional, so the first bytes may have to tell JSON from a .npy file.
         has_known_form = len(self._head) >= len(npy.MAGIC) or self._media_type == "application/json"
-        if self._json_length is not None or (has_known_form and not self._is_npy()):
-            length = size if self._json_length is None else self._json_length
-            check_size(length, self._settings, "max_json_bytes", "the JSON")
+        if self._json_length is not None:
+            check_size(self._json_length, self._settings, "max_json_bytes", "the JSON")
+        elif has_known_form and not self._is_npy():
+            check_size(size, self._settings, "max_json_bytes", "the JSON")
 
     def _inflate(self) -> Payload:
+        """Decompress into a second body, which applies the same limits, and return its payload."""
         plain_headers = {**self._headers, "content-encoding": "", "content-length": "0"}
         body = Body(plain_headers, self._settings, self._reserve)
         inflater = Inflater(self._coding)

@@ -1,7 +1,8 @@
-"""One client's connection under uvicorn, with a bound on what each of its stages may cost.
+"""Extends uvicorn's HTTP/1.1 connection with a bound on what each of its stages may cost.
 
 The app bounds the body of a request that it reads. The rest is here: the wait for a request, its
-headers, and an answer that is not being read.
+headers, and an answer that is not being read. uvicorn has no public hook for these, so this module
+depends on the internals of its protocol class.
 """
 
 import time
@@ -24,7 +25,7 @@ _MOST_PIPELINED = 1024
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's protocol. The server calls `check_timeouts` on each of them, every so often."""
+    """Serves one client. The server must call `check_timeouts` every so often."""
 
     def __init__(
         self, settings: Settings, account: ByteAccount, most_connections: int, **options: Any
@@ -57,6 +58,7 @@ class Connection(HttpToolsProtocol):
         self.transport.abort()
 
     def check_timeouts(self, now: float) -> None:
+        """Close the connection if its client has been too slow at the stage that it is in."""
         settings = self._settings
         if self.transport.get_write_buffer_size():
             self._waiting_since = now
@@ -128,6 +130,7 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def _record_sent(self) -> None:
+        """Count as progress the bytes that the client has acknowledged since the last call."""
         before = self._unacknowledged
         self._unacknowledged = unacknowledged_bytes(self.transport)
         if before:
@@ -137,6 +140,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def _held_bytes(self) -> int:
+        """The size of the reservation of the request that is being served."""
         reservation = self._active_cycle and self._active_cycle.scope.get(RESERVATION)
         return reservation.size if reservation else 0
 
@@ -151,7 +155,7 @@ class Connection(HttpToolsProtocol):
         super()._start_asgi_task(cycle, app)
 
     def _check_body(self, now: float) -> None:
-        """Drop a stalled body before the app's own timeout does, if others lack its room."""
+        """Drop a stalled body before the app's own timeout does, if others need its room."""
         pace = self._account.pace(self._settings.body_timeout, self._held_bytes)
         if self.flow.read_paused or self.cycle.waiting_for_100_continue:
             self._receiving.restart()  # It is the server that holds the body up.
@@ -181,6 +185,7 @@ class Connection(HttpToolsProtocol):
         return b""
 
     def _refuse(self, status: int, error: Error) -> None:
+        """Answer with an error outside the app, and close the connection."""
         if self._is_answering and (self.pipeline or self.cycle.response_started):
             self.transport.abort()  # A refusal now would land inside another answer.
         elif not self.transport.is_closing():
@@ -195,7 +200,7 @@ class Connection(HttpToolsProtocol):
 
 
 class _CoalescingTransport:
-    """One answer's transport. It sends the head with the body: a packet less for both ends."""
+    """Wraps the transport for one answer, and sends its head with its body to save a packet."""
 
     def __init__(self, transport: Any) -> None:
         self._transport = transport

@@ -1,4 +1,4 @@
-"""Translates an inference between HTTP and `InferenceService`: JSON, binary, .npy or raw bytes."""
+"""Translates an inference between HTTP and arrays. A body is JSON, binary, .npy or raw bytes."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -39,12 +39,14 @@ class HttpCodec:
         self.is_light = request.body.is_light
 
     async def urgency(self) -> Urgency:
+        """Return the priority and the timeout. A long body is parsed off the event loop."""
         if self.is_light:
             return self._parse_urgency()
         request = self._request
         return await request.worker.translations.call_for(request.tenant, self._parse_urgency)
 
     def decode(self, registration: Registration) -> InferenceRequest:
+        """Return the request as arrays, and remember the form that each output should take."""
         payload = self._body.payload()
         query = self._request.query
         max_bytes = self._request.worker.settings.max_request_bytes
@@ -90,6 +92,7 @@ class HttpCodec:
         return InferenceRequest(arrays, outputs, query | parameters)
 
     def encode(self, response: InferenceResponse) -> HttpResponse:
+        """Return the answer ready to send, after reserving the most memory that it may take."""
         request = self._request
         text_bytes = self._most_text_bytes(response)
         if text_bytes > (limit := request.worker.settings.max_run_bytes):
@@ -118,6 +121,7 @@ class HttpCodec:
         return Urgency.of(self._document.parameters or {})
 
     def _most_text_bytes(self, response: InferenceResponse) -> int:
+        """Return a bound on the size of the outputs that will be written as text."""
         text_bytes = 0
         for name, array in response.outputs.items():
             if array.dtype.kind == "O":
@@ -155,6 +159,7 @@ def _default_outputs(registration: Registration, query: Mapping[str, str]) -> It
 
 
 def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:
+    """Return a parameter that must be true or false."""
     value = parameters.get(name, default)
     if not isinstance(value, bool):
         raise InvalidParameter(f"{name} is {brief(value)}; it must be true or false")
@@ -162,6 +167,7 @@ def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:
 
 
 def _only_input(registration: Registration, form: str) -> TensorSpec:
+    """Return the model's one input, or raise since a body of this `form` cannot name several."""
     if len(inputs := served_specs(registration, "input")) != 1:
         raise InvalidParameter(
             f"{title(registration)} takes {quoted_names(inputs)}; {form} can only be the one input"
@@ -170,6 +176,7 @@ def _only_input(registration: Registration, form: str) -> TensorSpec:
 
 
 def _raw_layout(spec: TensorSpec, registration: Registration, size: int) -> tensors.Layout:
+    """Infer an input's shape from the size of a raw body, or raise if that does not settle it."""
     shape = list(spec.shape)
     if shape.count(-1) > 1 and is_batched(registration):
         shape[0] = 1

@@ -1,4 +1,4 @@
-"""Answers that list what the store holds, which may be any number of rows."""
+"""Encodes the answers that list what the store holds, which may have any number of rows."""
 
 from collections.abc import Iterable, Mapping
 

@@ -1,4 +1,4 @@
-"""The one middleware, which every HTTP request enters: it gives an id, counts and logs."""
+"""Gives every HTTP request an id, and counts and logs it. This is the only middleware."""
 
 from time import perf_counter_ns
 
@@ -19,7 +19,10 @@ _ROUTINE = frozenset(
 
 
 class RequestMiddleware:
-    """`sends_views` says that the server takes a memoryview as a body, as uvicorn does."""
+    """Makes the `HttpRequest` for each request, and records how that ends.
+
+    `sends_views` says that the ASGI server takes a memoryview as a body, as uvicorn does.
+    """
 
     def __init__(self, app: ASGIApp, worker: Worker, sends_views: bool = False) -> None:
         self._app = app

@@ -29,6 +29,7 @@ _FAILURE = {"application/json": {"schema": {"$ref": "#/components/schemas/Failur
 
 
 def document() -> dict[str, Any]:
+    """Return the OpenAPI document of all the routes."""
     spec = get_openapi(
         title="packwell",
         version=__version__,
@@ -50,6 +51,7 @@ def document() -> dict[str, Any]:
 
 
 def _complete(operation: dict[str, Any], route: Route, examples: dict[str, object]) -> None:
+    """Add a route's examples, its token, its errors and its binary bodies to its operation."""
     for parameter in operation.setdefault("parameters", []):
         if parameter["in"] == "path":
             parameter["example"] = examples[parameter["name"]]

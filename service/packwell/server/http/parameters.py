@@ -1,4 +1,4 @@
-"""The path and query parameters that several routes take."""
+"""Declares the path and query parameters that several routes take, and helps with paging."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -33,7 +33,10 @@ After = Annotated[str, Query(description="The `next` of the page before.")]
 
 
 def only_creates(headers: Mapping[str, str]) -> bool:
-    """Nothing here has an entity tag, so any other value of the header holds."""
+    """Return whether a request has `If-None-Match: *`, and so must replace nothing.
+
+    Nothing here has an entity tag, so any other value of that header always holds.
+    """
     return headers.get("if-none-match", "").strip() == "*"
 
 
@@ -43,7 +46,10 @@ def one_more(limit: int | None) -> int | None:
 
 
 def next_page(names: Iterable[str], limit: int | None) -> dict[str, str | None]:
-    """The `next` of a page, given its names and one more. A whole list has none."""
+    """Return the `next` field of a page, given its names and one more if one follows.
+
+    A list that was asked for without a limit has no such field.
+    """
     if limit is None:
         return {}
     last_and_next = list(islice(names, limit - 1, limit + 1))
@@ -55,4 +61,4 @@ def run_options(
     output_size: Annotated[str, Query(description="A resize's option: `n` or `h,w`.")] = "",
     output: Annotated[str, Query(description="The output of a .npy answer, among several.")] = "",
 ) -> None:
-    """Describes the query of the inference routes."""
+    """Declare the query of the inference routes for the OpenAPI document."""

@@ -1,4 +1,4 @@
-"""One HTTP request: its headers, its query and its body as it arrives."""
+"""Reads one HTTP request: its headers, its query, and its body as it arrives."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ _LINGER_PAUSE_SECONDS = 0.25  # After this, a client that waits for leave to sen
 
 
 class HttpRequest(RequestContext):
-    """Made by the middleware, and completed by the route that matches."""
+    """Holds a request's state. The middleware makes it, and the route that matches completes it."""
 
     body: Body
     reservation: Reservation
@@ -63,7 +63,11 @@ class HttpRequest(RequestContext):
         return loads(self.body.payload().require_document(), schema, self.reservation.add)
 
     def read_query(self, *, join_repeats: bool) -> None:
-        """With `join_repeats`, `a=4&a=6` is `a=4,6`: HTTP libraries write a pair that way."""
+        """Parse the query string into `query`, and refuse a name that has two values.
+
+        With `join_repeats`, `a=4&a=6` is read as `a=4,6`, since HTTP libraries write a pair that
+        way.
+        """
         text = self.scope["query_string"].decode("latin-1")
         for name, values in parse_qs(text, keep_blank_values=True).items():
             differ = len(set(values)) > 1
@@ -72,7 +76,7 @@ class HttpRequest(RequestContext):
             self.query[name] = ",".join(values) if differ else values[0]
 
     async def next_chunk(self) -> bytes:
-        """Return the next bytes of the body. Call it while the body `is_unread`."""
+        """Return the body's next bytes, or raise if it stalls. Call it while `has_more_body`."""
         timeout = self.worker.settings.body_timeout
         started = time.monotonic()
         has_arrived = BODY_ARRIVED in self.scope

@@ -1,4 +1,4 @@
-"""The JSON that the routes take. The examples all work, in the order of the OpenAPI document."""
+"""Declares the JSON that the routes take. The examples work in the OpenAPI document's order."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""An HTTP response as chunks, so that a tensor is sent from where it was computed."""
+"""Holds an HTTP response as chunks, so that a tensor is sent from where it was computed."""
 
 import asyncio
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _LONGEST_MESSAGE = 1 << 16
 
 @dataclass(slots=True)
 class HttpResponse:
-    """A response. It is also an ASGI app that sends itself."""
+    """Holds a status, headers and a body. It is also an ASGI app that sends itself."""
 
     chunks: Sequence[Chunk] = ()
     headers: dict[str, str] = field(default_factory=dict)
@@ -34,10 +34,12 @@ class HttpResponse:
 
     @classmethod
     def of(cls, value: object, status: int = 200) -> "HttpResponse":
+        """Return a response whose body is `value` as JSON."""
         return cls([dumps(value)], {"content-type": "application/json"}, status)
 
     @classmethod
     def of_error(cls, error: Error, status: int | None = None) -> "HttpResponse":
+        """Return the response for an error, by default with the status of its class."""
         # A message may quote a file name or a header that is not valid Unicode.
         message = printable(str(error))
         if len(message) > _LONGEST_MESSAGE:
@@ -71,6 +73,7 @@ class HttpResponse:
         return self
 
     async def send(self, send: Send, *, more: bool = False) -> None:
+        """Send the head and the body. With `more`, leave it to the caller to end the response."""
         headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
         if self.status != 204:
             headers.append((b"content-length", b"%d" % self.size))
@@ -87,6 +90,7 @@ class HttpResponse:
 
 
 def _with_copied_end(chunk: Chunk) -> list[Chunk]:
+    """Split a large chunk into a view and a copy of its end, which may stay in a send buffer."""
     if len(chunk) < _LARGE_CHUNK:
         return [chunk]
     view = memoryview(chunk)

@@ -1,4 +1,4 @@
-"""The JSON that the routes and the command line give, made from the store's records."""
+"""Builds the JSON that the routes and the command line give, from the store's records."""
 
 from collections.abc import Sequence
 from typing import Any, NotRequired, cast
@@ -95,6 +95,7 @@ class Cache(TypedDict):
 
 
 def operator(registration: Registration) -> Operator:
+    """Describe an operator. Its `cache` is None if it has no packed weights."""
     cache: OperatorEntry | None = None
     for entry in registration.entries:
         cache = {
@@ -112,6 +113,7 @@ def operator(registration: Registration) -> Operator:
 
 
 def model(registration: Registration, versions: Sequence[int]) -> Model:
+    """Describe one version of a model, with the numbers of all its `versions`."""
     described: Model = {
         **_common_fields(registration),  # type: ignore[typeddict-item]
         "version": registration.version,
@@ -131,6 +133,7 @@ def model(registration: Registration, versions: Sequence[int]) -> Model:
 
 
 def cache(name: str, stats: CacheStats) -> Cache:
+    """Describe a cache's state and counters."""
     return cast(Cache, {"name": name, **vars(stats), "rebuilt": sum(stats.rebuilt.values())})
 
 

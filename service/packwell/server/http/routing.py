@@ -1,4 +1,4 @@
-"""FastAPI routes with the steps that every request takes: access, limits on the body, and errors.
+"""Wraps FastAPI's routes in the steps that every request takes: access, limits, and errors.
 
 FastAPI validates a route's parameters, serializes its result and describes it in OpenAPI. A `raw`
 route carries tensors: its handler gets the request and gives the bytes, with no such work between.
@@ -44,7 +44,7 @@ CurrentWorker = Annotated[Worker, Depends(_current_worker)]
 
 
 class Route(APIRoute):
-    """One method and path, and the `role` that it needs.
+    """Serves one method and path, for requests that may take `role`.
 
     With `raw`, FastAPI describes the route by that function's signature, and does not run it. With
     `upload`, the handler streams the body itself.
@@ -85,6 +85,8 @@ class Route(APIRoute):
         ]
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Any]]:
+        """Have FastAPI hand each request to `serve`, which calls FastAPI's own handler later."""
+
         async def serve_instead(_: Request) -> ASGIApp:
             return self.serve
 
@@ -92,6 +94,7 @@ class Route(APIRoute):
         return serve_instead
 
     async def serve(self, scope: Scope, _: Receive, send: Send) -> None:
+        """Answer the current request, with an error if need be, and then release its bytes."""
         request = cast(HttpRequest, current_request.get())
         request.route = self.path
         request.path_params = scope["path_params"]
@@ -114,6 +117,7 @@ class Route(APIRoute):
             request.release()
 
     async def _respond(self, request: HttpRequest, scope: Scope) -> HttpResponse:
+        """Authorize and admit a request, receive its body, and return the handler's response."""
         worker = request.worker
         worker.access.authorize(self.role, request.headers, request.peer)
         if scope["query_string"]:
@@ -131,6 +135,7 @@ class Route(APIRoute):
         return await self._through_fastapi(request, scope)
 
     def _read_query(self, request: HttpRequest) -> None:
+        """Parse the query, and refuse a change that has a parameter which the route lacks."""
         request.read_query(join_repeats=self.role is Role.RUN)
         # A mistyped `?version=` on a DELETE must not remove every version.
         if self.role is Role.CHANGE and (unknown := request.query.keys() - self._query_names):
@@ -140,6 +145,7 @@ class Route(APIRoute):
             )
 
     async def _through_fastapi(self, request: HttpRequest, scope: Scope) -> HttpResponse:
+        """Let FastAPI validate the parameters, call the handler and serialize its result."""
         document = await self._parse_body(request) if self.schema else None
         try:
             result = await self._fastapi_handler(_ParsedRequest(scope, document))
@@ -181,7 +187,7 @@ class _ParsedRequest(Request):
 
 
 class LazyRoute(routing.Route):
-    """Builds its `Route` at the first request. Building them all would add a tenth to a restart."""
+    """Builds its `Route` at the first request. Building them all would slow a start by a tenth."""
 
     def __init__(self, line: str, handler: Callable[..., Any], role: Role, **options: Any) -> None:
         method, path = line.split()
@@ -194,11 +200,12 @@ class LazyRoute(routing.Route):
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = self.build()
-        await (route.serve if self.is_raw else route.app)(scope, receive, send)
+        app = route.serve if self.is_raw else route.app
+        await app(scope, receive, send)
 
 
 class Routes(list[LazyRoute]):
-    """The routes under one heading of the OpenAPI document, whose examples use `example_name`."""
+    """Lists the routes under one heading of the OpenAPI document. Examples use `example_name`."""
 
     def __init__(self, heading: str, example_name: str = "") -> None:
         super().__init__()
@@ -224,6 +231,7 @@ def _body_schema(parameters: Iterable[inspect.Parameter]) -> type[Document] | No
 
 
 async def _send(response: HttpResponse, send: Send) -> None:
+    """Send a response, and return only when no more than a buffer's worth is still unsent."""
     if response.size <= UNSENT_BYTES:
         await response.send(send)
         return

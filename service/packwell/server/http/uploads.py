@@ -18,11 +18,13 @@ _BATCH_BYTES = 1 << 22
 
 
 def check_declared_size(request: HttpRequest) -> None:
+    """Raise if the Content-Length is past the limit for a model, before the body is sent."""
     declared = byte_count(request.headers, "content-length") or 0
     check_size(declared, request.worker.settings, "max_model_bytes", "the model")
 
 
 async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
+    """Stream the body into `file`. A thread inflates and writes it, one batch at a time."""
     settings = request.worker.settings
     inflater = Inflater(request.headers.get("content-encoding", ""))
     batch = bytearray()
@@ -49,7 +51,7 @@ async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
 
 
 async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
-    """Return an adapter's configuration and weights, which stay counted until the answer."""
+    """Return an adapter's configuration and weights, which stay reserved until the answer."""
     headers = request.headers
     reservation = request.reservation
     boundary = multipart.boundary_of(headers["content-type"])
@@ -86,7 +88,10 @@ async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
 
 
 def _adapter_files(parts: list[multipart.Part], reserve: Reserve) -> tuple[bytes, bytes]:
-    """Each file goes by its own name, or else by that of its field. Other files are ignored."""
+    """Return copies of the configuration and the weights among the parts of a form.
+
+    A part is known by its file name, or else by the name of its field. Other parts are ignored.
+    """
     files = {}
     for part in parts:
         file_name = part.filename.rpartition("/")[2]

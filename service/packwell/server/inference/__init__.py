@@ -1,1 +1,1 @@
-"""Queues inference requests, and runs them."""
+"""Runs inference requests: `service` queues them, and `execution` computes their outputs."""

@@ -1,4 +1,4 @@
-"""Triton's classification extension: each row's highest scores, as "value:index:label"."""
+"""Implements Triton's classification extension: each row's top scores, as "value:index:label"."""
 
 import math
 from collections.abc import Sequence
@@ -55,6 +55,7 @@ def _label_bytes(order: np.ndarray, labels: Sequence[str]) -> int:
 
 
 def _as_text(scores: np.ndarray, indices: np.ndarray, labels: Sequence[str]) -> list[str]:
+    """Format each class as "value:index", with ":label" after it if the class has one."""
     number_format = "f" if scores.dtype.kind == "f" else "d"
     texts = []
     for score, index in zip(scores.tolist(), indices.tolist(), strict=True):

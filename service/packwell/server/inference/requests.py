@@ -1,4 +1,4 @@
-"""The records of an inference: its request and response as arrays, and its job in the queue."""
+"""Defines an inference's records: its request and response as arrays, and its queued job."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

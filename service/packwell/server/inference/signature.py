@@ -25,6 +25,7 @@ def quoted_names(specs: Sequence[TensorSpec]) -> str:
 
 
 def is_batched(registration: Registration) -> bool:
+    """Return whether the first axis of a model's tensors is a batch."""
     return registration.signature.max_batch_size > 0
 
 
@@ -64,6 +65,7 @@ def served_outputs(
 def _served_output(
     registration: Registration, tensor: ServedTensor, array: np.ndarray
 ) -> np.ndarray:
+    """Return one output in its configured shape, or raise if it cannot have that shape."""
     if tensor.model_shape is not None and has_shape(array.shape, tensor.model_shape):
         return _reshaped(array, tensor.model_shape, tensor.shape)
     is_promised = tensor.listed and tensor.listed.dims
@@ -90,6 +92,7 @@ def _check_optional_inputs(registration: Registration, inputs: Mapping[str, np.n
 
 
 def _check_batch(registration: Registration, inputs: Mapping[str, np.ndarray]) -> None:
+    """Raise unless the batched inputs have one batch size, within `max_batch_size`."""
     signature = registration.signature
     sizes = {
         name: len(inputs[name])
@@ -108,6 +111,7 @@ def _check_batch(registration: Registration, inputs: Mapping[str, np.ndarray]) -
 
 
 def _is_as_configured(actual: Shape, configured: Shape) -> bool:
+    """Return whether a shape fits the configured one. Shape [1] and a scalar fit each other."""
     # Triton's clients cannot send rank 0.
     return has_shape(actual, configured) or {actual, configured} == {(), (1,)}
 

@@ -1,1 +1,1 @@
-"""Registers, loads and describes models and operators, and manages the caches."""
+"""Brings a worker's models into service at start, and describes and changes them afterwards."""

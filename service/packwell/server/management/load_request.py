@@ -1,4 +1,4 @@
-"""The parameters of the protocol's `load`: a configuration, and files in place of a folder."""
+"""Reads the parameters of the protocol's `load`: a configuration, and the model's files."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _MODEL_FILE = re.compile(r"([1-9][0-9]{0,8})/([\w.-]+)", re.ASCII)
 
 
 class LoadRequest:
-    """Sorts the parameters into a configuration and a file for each version.
+    """Sorts the parameters into a `config`, the `models` by version, and `ignore_modules`.
 
     The names of the files never reach the disk.
     """
@@ -45,7 +45,10 @@ class LoadRequest:
             self.ignore_modules = module_names(modules)
 
     def checked_config(self, stored: ModelConfig | None) -> ModelConfig | None:
-        """Check the configuration. A label file that did not come is that of the `stored` one."""
+        """Return the request's configuration after checking it, or None if it has none.
+
+        A label file that the request lacks is taken from the `stored` configuration.
+        """
 
         def read_stored(path: str, nbytes: int) -> bytes:
             if stored and path in stored.label_files:
@@ -55,6 +58,7 @@ class LoadRequest:
         return self.config.checked(read_stored) if self.config else None
 
     def _models_among(self, files: Mapping[str, bytes]) -> dict[int, bytes]:
+        """Return each version's model file, or raise for a file that has no place in a load."""
         parsed = self.config.parsed if self.config else None
         side_files = {CONFIG_FILE, *(parsed.named_files if parsed else ())}
         model_file_name = parsed.model_file if parsed else ""

@@ -1,1 +1,1 @@
-"""What the server tells of itself: metrics, traces, and the console's figures."""
+"""Reports on a running server: metrics, traces, the request log and the console's figures."""

@@ -1,4 +1,4 @@
-"""Tells the log when a worker starts to compile, which takes seconds, and when it has finished."""
+"""Logs when a worker starts to compile, which takes seconds, and when it has finished."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ _QUIET_SECONDS = 0.4  # Kernels come in bursts, and a burst gets one pair of lin
 
 
 class CompileLog:
-    """A listener of the code cache. `tick` must be called every so often."""
+    """Listens to the code cache, which calls it at the start and at the end of each compilation."""
 
     def __init__(self) -> None:
         self._started: float | None = None
@@ -22,6 +22,7 @@ class CompileLog:
             event(logging.INFO, "compiling", reason="the code cache lacks kernels for this CPU")
 
     def tick(self) -> None:
+        """Log the end of a burst once no kernel has followed it. Call this every so often."""
         started, ended = self._started, self._ended
         if started and ended and time.monotonic() - ended > _QUIET_SECONDS:
             self._started = None

@@ -1,4 +1,7 @@
-"""Searched and sorted pages of a server's registrations and of their families."""
+"""Searches, sorts and pages a server's registrations and their families, for the console.
+
+A family is a group of registrations that have cache entries in common.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -31,7 +34,7 @@ _ORDERS: Mapping[Order, Callable[[Listed, Series], float | tuple[int, int]]] = {
 
 
 class Selection(NamedTuple):
-    """A page of those whose label holds `search`, in any case."""
+    """Selects a page of the registrations whose label contains `search`, ignoring case."""
 
     search: str
     offset: int
@@ -48,7 +51,7 @@ class Selection(NamedTuple):
 
 
 class Member(TypedDict):
-    """`own_bytes` are of the entries that no other registration reads, tables included."""
+    """A registration. `own_bytes` counts the entries, tables included, that no other one reads."""
 
     name: str
     version: int
@@ -66,7 +69,7 @@ class Row(Member):
 
 
 class Registrations(TypedDict):
-    """`states` counts all, whatever the search."""
+    """A page of registrations. `states` counts all of them, whatever the search."""
 
     total: int
     states: dict[str, int]
@@ -75,7 +78,7 @@ class Registrations(TypedDict):
 
 
 class FamilySums(TypedDict):
-    """`base` is the oldest member. The family stores `shared_bytes` and `own_bytes`."""
+    """A family, whose oldest member is `base`. It stores `shared_bytes` plus `own_bytes`."""
 
     base: Member
     cache: str
@@ -101,7 +104,7 @@ class PlacedMember(Member):
 
 
 class FamilyPage(FamilySums):
-    """A member's `blocks` are positions in the family's."""
+    """A family and a page of its members, whose `blocks` are indices into the family's."""
 
     blocks: list[Block]
     total: int
@@ -197,7 +200,7 @@ def _row(store: Store, registration: Registration, series: Series) -> Row:
 
 
 def _reason(registration: Registration) -> str | None:
-    """Return why it is not ready, unless its state says that already."""
+    """Return why a registration is not ready, or None if its state says that already."""
     return registration.reason if registration.reason not in ("", registration.state) else None
 
 

@@ -1,4 +1,4 @@
-"""A server's totals, in a size that does not grow with its models."""
+"""Sums up a server for the console, in an answer whose size does not grow with its models."""
 
 from collections.abc import Collection
 
@@ -14,7 +14,7 @@ from packwell.store import Store
 
 
 class Traffic(TypedDict):
-    """Since the server started. `runs` includes `failures`, and the times are of the others."""
+    """Counts since the server started. `runs` includes `failures`, and the times do not."""
 
     runs: int
     failures: int
@@ -23,7 +23,7 @@ class Traffic(TypedDict):
 
 
 class Access(TypedDict):
-    """The request's token, and why no token would let it change the server, if that is so."""
+    """The kind of the request's token. `refusal` says why no token allows changes, if none does."""
 
     token: str | None
     needs_admin_token: bool
@@ -50,6 +50,7 @@ class Totals(TypedDict):
 
 
 def totals(report: Report, metrics: MetricsRecorder, store: Store, access: Access) -> Totals:
+    """Return the memory, the queue and the traffic of all workers together."""
     memory = store.budget.stats() if store.budget else None
     return {
         "version": __version__,
@@ -70,6 +71,7 @@ def totals(report: Report, metrics: MetricsRecorder, store: Store, access: Acces
 
 
 def traffic(all_series: Collection[Series]) -> Traffic:
+    """Add up the counts of one or more series."""
     return {
         "runs": sum(series.count + series.failures for series in all_series),
         "failures": sum(series.failures for series in all_series),

@@ -59,6 +59,7 @@ Sample = tuple[str, Mapping[str, str], float | Series]
 
 
 def exposition(store: Store, report: Report, metrics: MetricsRecorder, settings: Settings) -> bytes:
+    """Return the body of an answer to `GET /metrics`. It blocks while it reads the store."""
     from prometheus_client import Metric, generate_latest  # It would slow each start by a tenth.
 
     families = {
@@ -76,6 +77,7 @@ def exposition(store: Store, report: Report, metrics: MetricsRecorder, settings:
 
 
 def _add_sample(family: "Metric", labels: dict[str, str], value: float | Series) -> None:
+    """Add one sample to a metric, or for a `Series` all the samples of its histogram."""
     if not isinstance(value, Series):
         name = f"{family.name}_total" if family.type == "counter" else family.name
         family.add_sample(name, labels, value)

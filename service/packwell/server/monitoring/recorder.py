@@ -1,4 +1,4 @@
-"""Records requests and inferences in the shared counters, for metrics and statistics."""
+"""Records requests and inferences in counters that all workers share."""
 
 import time
 from bisect import bisect_left
@@ -34,7 +34,7 @@ OTHER: ModelVersion = (".other", 0)
 
 
 class Phases(NamedTuple):
-    """Where an inference spent its time, in ns, under the protocol's names."""
+    """The nanoseconds that an inference spent in each phase, under the protocol's names."""
 
     queue: int
     compute_input: int
@@ -43,7 +43,7 @@ class Phases(NamedTuple):
 
 
 class Series:
-    """A snapshot of one row: a histogram, and for a model its further counts."""
+    """A snapshot of one row of counters: a histogram of times, and a model's further counts."""
 
     def __init__(self, row: list[int] | None = None) -> None:
         cells = row or [0] * _COLUMNS
@@ -59,19 +59,22 @@ class Series:
 
 @dataclass(frozen=True)
 class Report:
+    """A snapshot of all the counters that become metrics."""
+
     requests: dict[tuple[str, ...], Series]  # by method, route and status
     models: defaultdict[ModelVersion, Series]
     totals: defaultdict[str, Series]  # such as "queue", "compute", "pack" and "compile"
 
     def count(self, name: str) -> int:
-        """A total of `MetricsRecorder.work` that is a count, and not a time."""
+        """Return a total that `MetricsRecorder.record_totals` was given as a count, not a time."""
         return round(self.totals[name].ns / 1e9)
 
 
 class MetricsRecorder:
-    """Records the counts of all workers. Make it before the fork.
+    """Records the counts of all workers in shared memory. Make it before they are forked.
 
-    The first `max_model_series` models to be called are in every report, and the rest only summed.
+    The first `max_model_series` models to be called have a series in every report. The rest are
+    summed there under `OTHER`, and keep their own counts only for statistics.
     """
 
     def __init__(self, workers: int = 1, max_model_series: int = 1000) -> None:
@@ -92,14 +95,17 @@ class MetricsRecorder:
         self.waiting[worker] = waiting
 
     def record_request(self, method: str, route: str, status: int, ns: int) -> None:
+        """Count an HTTP request or a gRPC call, which took `ns` until its answer began."""
         with self._lock:
             _observe(self._row(f"request {method} {route} {status}"), ns)
 
     def record_load_wait(self, ns: int) -> None:
+        """Count the time for which a run waited for memory and for its model to load."""
         with self._lock:
             _observe(self._row("total model_load_wait"), ns)
 
     def record_success(self, model: ModelVersion, batch_rows: int, phases: Phases, ns: int) -> None:
+        """Count an inference that took `ns` from its arrival until its answer was encoded."""
         with self._lock:
             _observe(self._row("total queue"), phases.queue)
             _observe(self._row("total compute"), phases.compute_infer)
@@ -117,7 +123,10 @@ class MetricsRecorder:
                 row[_FAILURE_NS] += ns
 
     def record_totals(self, totals: Mapping[str, float]) -> None:
-        """Bring the totals up to date with this process's own, such as its time spent packing."""
+        """Add to the shared totals what this process's own have gained since the last call.
+
+        Each total is in seconds, such as the time spent packing, or is a count.
+        """
         for name, total in totals.items():
             if (ns := round(total * 1e9)) > self._recorded_totals[name]:
                 with self._lock:
@@ -125,13 +134,14 @@ class MetricsRecorder:
                     self._recorded_totals[name] = max(ns, self._recorded_totals[name])
 
     def forget(self, deleted: Collection[ModelVersion]) -> None:
+        """Drop the counts of these versions, so that their rows can be used again."""
         with self._lock:
             for table in (self._series, self._unreported):
                 for model in deleted:
                     table.remove(table.find(_key(model)))
 
     def series(self, model: ModelVersion) -> Series:
-        """One model's counts, whether or not reports have them."""
+        """Return one version's counts, whether or not it has a series in reports."""
         with self._lock:
             for table in (self._series, self._unreported):
                 if row := table.find(_key(model)):
@@ -139,7 +149,7 @@ class MetricsRecorder:
         return Series()
 
     def all_series(self) -> dict[ModelVersion, Series]:
-        """As `series`, for each model that has been called."""
+        """Return the counts of every version that has been called."""
         with self._lock:
             rows = chain(self._series.snapshot(), self._unreported.snapshot())
         return _by_model(rows)
@@ -147,7 +157,10 @@ class MetricsRecorder:
     def report(
         self, registered: Callable[[Collection[ModelVersion]], Collection[ModelVersion]]
     ) -> Report:
-        """Read the counts, and drop the models that are not among those still `registered`."""
+        """Read all the counts, and forget the models that have been deleted.
+
+        `registered` returns those of the given versions that still exist.
+        """
         with self._lock:
             rows = self._counters.snapshot()
             model_rows = self._series.snapshot()
@@ -169,11 +182,13 @@ class MetricsRecorder:
         return report
 
     def _row(self, key: str) -> memoryview:
+        """Return the row of a route or of a total, adding it if need be. Hold the lock."""
         if (row := self._known_rows.get(key)) is None:  # No row of this table is ever removed.
             row = self._known_rows[key] = self._counters[self._counters.add(key)]
         return row
 
     def _rows_of(self, model: ModelVersion) -> Sequence[memoryview]:
+        """Return a model's row, and that of `OTHER` too if it has no series. Hold the lock."""
         key = _key(model)
         series = self._series
         unreported = self._unreported
@@ -197,5 +212,6 @@ def _by_model(rows: Iterable[tuple[str, list[int]]]) -> dict[ModelVersion, Serie
 
 
 def _observe(row: memoryview, ns: int) -> None:
+    """Add one time to the histogram at the start of a row."""
     row[bisect_left(_BUCKET_NS, ns)] += 1
     row[_SUM] += ns

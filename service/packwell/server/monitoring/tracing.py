@@ -1,4 +1,4 @@
-"""OpenTelemetry spans for requests, sent only to a collector that the standard variables name."""
+"""Sends OpenTelemetry spans for requests, if the standard variables name a collector."""
 
 import logging
 import os
@@ -33,6 +33,7 @@ class Tracer:
 
     @classmethod
     def from_environment(cls) -> "Tracer | None":
+        """Return a tracer as the OTEL_* variables describe it, or None if tracing is off."""
         protocol = _setting("PROTOCOL") or "http/protobuf"
         is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
         uses_otlp = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp")
@@ -48,6 +49,7 @@ class Tracer:
         return None
 
     def record(self, request: RequestContext, name: str, status: int) -> None:
+        """Make a span for a request that has ended, with a child for each phase of its run."""
         epoch = time.time_ns() - time.perf_counter_ns()
         api = self._api
         span = self._tracer.start_span(
@@ -73,5 +75,6 @@ class Tracer:
 
 
 def _setting(name: str) -> str | None:
+    """Return an exporter's variable: the one for traces if it is set, or else the general one."""
     for_traces = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
     return for_traces or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")

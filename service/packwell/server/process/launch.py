@@ -1,4 +1,4 @@
-"""Starts a server for `packwell serve`: the app under uvicorn, in one process or several."""
+"""Runs a server for `packwell serve`: the app under uvicorn, in one process or in several."""
 
 import ctypes
 import gc
@@ -67,6 +67,8 @@ def serve(settings: Settings) -> int:
 
 
 class _Server(uvicorn.Server):
+    """Extends uvicorn's server with the gRPC listener, our timeouts, and the worker's shutdown."""
+
     def __init__(self, worker: Worker) -> None:
         settings = worker.settings
         self._most_connections = _most_connections(worker.settings)
@@ -119,6 +121,7 @@ class _Server(uvicorn.Server):
 
 
 def _run_worker(worker: Worker, listener: socket.socket) -> int:
+    """Open a worker and serve until a stop signal. Return the process's exit status."""
     server = _Server(worker)
     # uvicorn raises the signal again once it has drained. Handled, it leaves the status at 0.
     for number in STOP_SIGNALS:
@@ -134,7 +137,10 @@ def _run_worker(worker: Worker, listener: socket.socket) -> int:
 
 
 def _most_connections(settings: Settings) -> int:
-    """Raise the limit on open files if need be. Connections may take half of it."""
+    """Return how many connections a worker may hold: at most half its limit on open files.
+
+    That limit is first raised as far as `max_connections` needs and the system allows.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = max(soft, min(hard, 2 * settings.max_connections))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
@@ -142,12 +148,14 @@ def _most_connections(settings: Settings) -> int:
 
 
 def _tune_allocator() -> None:
+    """Apply the settings for malloc, if the C library is one that has `mallopt`."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for parameter, value in _ALLOCATOR.items():
             mallopt(parameter, value)
 
 
 def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
+    """Return a listening socket, or raise `InvalidParameter` if the address cannot be used."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
@@ -162,7 +170,11 @@ def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
 
 
 def _reserve_port(host: str, port: int) -> socket.socket:
-    """Hold a port for the workers' own gRPC listeners, which would share one that is in use."""
+    """Return a bound socket that holds a port for the workers' gRPC listeners.
+
+    Those share the port through SO_REUSEPORT, and so would also share it with another server that
+    has it already. A plain listener first proves that the port is free.
+    """
     with _listen(host, port) as probe:
         reserved = socket.socket(probe.family)
         address = probe.getsockname()
@@ -177,6 +189,7 @@ def _address(host: str, port: int) -> str:
 
 
 def _announce(settings: Settings, listener: socket.socket) -> None:
+    """Log the addresses, and warn if the settings allow no change over the network."""
     host, port = listener.getsockname()[:2]
     event(
         logging.INFO,

@@ -1,4 +1,4 @@
-"""Forks the worker processes for `launch`, and replaces those that die.
+"""Forks a server's worker processes, and replaces those that die.
 
 uvicorn's own supervisor spawns its workers, which then share neither imports nor counters.
 """
@@ -23,7 +23,8 @@ _SHORT_LIFE_SECONDS = 1.0
 def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None]) -> int:
     """Keep `work(index)` running in `count` processes until a stop signal. Return an exit status.
 
-    The caller must hold no thread, lock or database connection.
+    `on_stop` is called before the workers are told to stop. Since this forks, the caller must hold
+    no thread, lock or database connection.
     """
     watched = STOP_SIGNALS | {signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
@@ -64,6 +65,7 @@ def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None
 def _run_child(
     work: Callable[[], int], parent_pipe: tuple[int, int], blocked: set[signal.Signals]
 ) -> None:
+    """Run `work` in a forked process, and exit with its status. It never returns."""
     status = 1
     try:
         os.close(parent_pipe[1])
@@ -77,7 +79,7 @@ def _run_child(
 
 
 def _stop_with_parent(parent_pipe: int) -> None:
-    """Stop when the parent is killed. Orphans would hold the port against its successor."""
+    """Stop this process when its parent dies, since an orphan would keep the port in use."""
     with contextlib.suppress(OSError):
         os.read(parent_pipe, 1)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,1 +1,1 @@
-"""The bounded, fair queues in front of a worker's threads, which keep work off the event loop."""
+"""Queues work for a worker's threads, within bounds and fairly, to keep it off the event loop."""

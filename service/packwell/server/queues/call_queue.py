@@ -1,4 +1,4 @@
-"""A queue of plain function calls, through which a transport does any blocking work but a run."""
+"""Queues plain function calls. A transport does all blocking work but inference this way."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar

@@ -1,4 +1,4 @@
-"""The order in which waiting jobs run: start-time fair queuing between tenants.
+"""Decides the order in which waiting jobs run, by start-time fair queuing between tenants.
 
 For inference, each model is a tenant. A tenant is charged for the time that its jobs take, and the
 one that has been charged least goes next. Nothing is preempted. To overtake a long job, a short one

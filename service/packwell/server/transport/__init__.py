@@ -1,1 +1,1 @@
-"""What the transports share: limits on connections, and on the bytes that they hold."""
+"""Holds what both transports share: the limits on connections, and on the bytes that they hold."""

@@ -1,4 +1,4 @@
-"""The one account of the bytes that a worker holds for its clients, on both transports.
+"""Counts the bytes that a worker holds for its clients, on both transports together.
 
 Each request has a `Reservation`. Its body, what is parsed from it and its answer are added to that
 before their memory is taken, and all are released when the answer has been sent.
@@ -24,7 +24,7 @@ _PARTS_IN_SHORTAGE = 16
 
 
 class ByteAccount:
-    """Holds reservations to `limit` bytes in all, and lets one more request overflow it.
+    """Holds reservations to `limit` bytes in all, and lets one more request overflow that limit.
 
     So any request within its own limits can be served, and others go on beside it.
     """
@@ -43,15 +43,17 @@ class ByteAccount:
 
     @property
     def held(self) -> int:
+        """The bytes of all counted reservations, the one that overflows included."""
         overflow = self._overflow
         return self._total + (overflow.size if overflow else 0)
 
     @property
     def is_short(self) -> bool:
+        """Whether a tenant has just been refused room that another one holds."""
         return time.monotonic() < self._shortage_until
 
     def pace(self, timeout: int, held: int) -> Pace:
-        """Return what a transfer that holds so many bytes must move. A shortage raises it."""
+        """Return how fast a transfer that holds `held` bytes must move: faster in a shortage."""
         if not self.is_short:
             return Pace(LEAST_PROGRESS, timeout)
         nbytes = LEAST_PROGRESS
@@ -74,24 +76,27 @@ class ByteAccount:
             self._count(tenant, size)
 
     def must_overflow(self, reservation: "Reservation", tenant: str, size: int) -> bool:
-        """Return whether that size fits only as the overflow, or raise. Hold the lock."""
+        """Return False if a reservation fits at this size, and True if it fits as the overflow.
+
+        Raise `Overloaded` if it fits neither way. Hold the lock.
+        """
         old_tenant, old_size = self._counted.get(reservation, (tenant, 0))
         admitted = old_size if old_tenant == tenant else 0
         if size <= admitted:
             return False
         free = self._limit - (self._total - old_size) - size
-        tenants_others = self._by_tenant.get(tenant, 0) - admitted
-        if tenants_others + size <= _SHARE_OF_FREE * free:
+        rest_of_tenant = self._by_tenant.get(tenant, 0) - admitted
+        if rest_of_tenant + size <= _SHARE_OF_FREE * free:
             return False
         if reservation is self._overflow:
             return True
         # A tenant that has filled its share must let its own requests end first. But one that has
         # been admitted may go on, or many that grow at once could all be refused.
         could_ever_fit = size <= _SHARE_OF_FREE * (self._limit - size)
-        must_wait = tenants_others and not admitted and could_ever_fit
+        must_wait = rest_of_tenant and not admitted and could_ever_fit
         if self._overflow is None and not must_wait:
             return True
-        if tenants_others < size and self._overflow and self._overflow.tenant != tenant:
+        if rest_of_tenant < size and self._overflow and self._overflow.tenant != tenant:
             self._shortage_until = time.monotonic() + _SHORTAGE_SECONDS
             # A request that is itself too large for the account has no claim over one that moves.
             if could_ever_fit:
@@ -108,16 +113,16 @@ class ByteAccount:
 
 
 class Allowance:
-    """What the requests of one connection may still hold without being counted, or refused."""
+    """The bytes that one connection's requests may still hold without being counted or refused."""
 
     free = ALLOWANCE_BYTES
 
 
 class Reservation:
-    """The bytes that one request holds. Any thread may use it, and may get `Overloaded`.
+    """Counts the bytes that one request holds. Any thread may use it, and may get `Overloaded`.
 
-    They are all counted unless they fit in `allowance`. Where a connection serves many requests at
-    once, give them the same one before anything is added.
+    The account counts them all, unless they fit in `allowance`. Where a connection serves many
+    requests at once, give them the same allowance before anything is added.
     """
 
     def __init__(self, account: ByteAccount, tenant: str) -> None:
@@ -142,17 +147,20 @@ class Reservation:
             self._resize(self.size + nbytes)
 
     def move_to(self, tenant: str) -> None:
+        """Count these bytes under another tenant, or raise if that one has no room."""
         with self._account.lock:
             if self.size > self._uncounted:
                 self._account.resize(self, tenant, self.size)
             self.tenant = tenant
 
     def close(self) -> None:
+        """Release all the bytes. Any later `add` raises."""
         with self._account.lock:
             self._resize(0)
             self._is_closed = True
 
     def _resize(self, size: int) -> None:
+        """Hold `size` bytes, within the allowance or else in the account. Hold the lock."""
         uncounted = size if size <= self._uncounted + self.allowance.free else 0
         if size > uncounted or self.size > self._uncounted:
             self._account.resize(self, self.tenant, size - uncounted)

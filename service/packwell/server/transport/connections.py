@@ -1,4 +1,4 @@
-"""What the connections of both transports share: who makes way, and what counts as a stall."""
+"""Decides, for both transports, which connections make way and which transfers have stalled."""
 
 import fcntl
 import heapq
@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 
 class Evictable(Protocol):
-    """A connection or a stream, of which a worker has a limited number."""
+    """A connection or a stream. A worker has a limited number, and may close one to make room."""
 
     last_request: float
 
     @property
-    def waits_for_client(self) -> bool: ...
+    def waits_for_client(self) -> bool:
+        """Whether the server has nothing to do for it until its client sends or reads."""
 
     def evict(self) -> None: ...
 
@@ -24,7 +25,7 @@ AnyEvictable = TypeVar("AnyEvictable", bound=Evictable)
 
 
 def make_room(occupants: set[AnyEvictable], most: int) -> None:
-    """Past `most`, evict the eighth that have longest waited for their clients.
+    """If there are more than `most`, evict the eighth that have waited longest for their clients.
 
     So a new client, such as a liveness probe, always finds a place.
     """
@@ -56,7 +57,10 @@ class Progress:
         self._moved += nbytes
 
     def has_stalled(self, now: float, pace: Pace) -> bool:
-        """Call it at every check of the timeouts, since only then is progress noted."""
+        """Return whether the transfer has fallen behind `pace`.
+
+        Call it at every check of the timeouts, since only this call notes progress.
+        """
         if self._moved >= pace.nbytes:
             self.restart()
         return now - self.since > pace.seconds

@@ -1,4 +1,4 @@
-"""Room for a body or a message, which is counted as it fills."""
+"""Buffers a body or a message as it arrives, and counts its memory as it fills."""
 
 import ctypes
 from collections.abc import Callable
@@ -28,6 +28,7 @@ class ReceiveBuffer:
         self._ahead = _HUGE_PAGE_BYTES if size + ALIGNMENT >= 2 * _HUGE_PAGE_BYTES else 0
 
     def add(self, chunk: bytes | bytearray | memoryview) -> None:
+        """Append a chunk, after reserving the pages that it will touch."""
         start = len(self.view) - self.missing
         end = start + len(chunk)
         if (counted := min(end + self._ahead, len(self.view))) > self._counted:
@@ -37,11 +38,12 @@ class ReceiveBuffer:
         self.missing -= len(chunk)
 
     def finish(self) -> memoryview:
+        """Return the bytes that have arrived."""
         return self.view[: len(self.view) - self.missing]
 
 
 class GrowingBuffer:
-    """Holds bytes whose number is not known. They count twice while growth may copy them."""
+    """Holds a body of unknown length. Its bytes count twice while growth may copy them."""
 
     def __init__(self, reserve: Reserve) -> None:
         self._data = bytearray()
@@ -52,6 +54,7 @@ class GrowingBuffer:
         self._data += chunk
 
     def finish(self) -> bytearray:
+        """Return the bytes, which count only once from here on."""
         self._reserve(-len(self._data))
         return self._data
 

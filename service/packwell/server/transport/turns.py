@@ -21,6 +21,7 @@ class RequestTurns:
         self._waiting: dict[Hashable, deque[asyncio.Future[None]]] = {}
 
     async def take(self, connection: Hashable) -> None:
+        """Return at once if this turn has room for a request, or else wait for a later turn."""
         if self._left:
             self._left -= 1
             return
@@ -50,7 +51,7 @@ _BY_LOOP: WeakKeyDictionary[asyncio.AbstractEventLoop, RequestTurns] = WeakKeyDi
 
 
 def request_turns() -> RequestTurns:
-    """Return those of the running event loop, which both transports share."""
+    """Return the `RequestTurns` of the running event loop, which both transports share."""
     loop = asyncio.get_running_loop()
     return _BY_LOOP.get(loop) or _BY_LOOP.setdefault(loop, RequestTurns())
 
@@ -58,7 +59,7 @@ def request_turns() -> RequestTurns:
 class FrameTurns:
     """Shares each turn's HTTP/2 frames among the connections that have some to read.
 
-    A connection takes what it reads off `left`, and calls `wait` when none is left.
+    A connection subtracts the frames that it reads from `left`, and calls `wait` when none is left.
     """
 
     def __init__(self) -> None:
@@ -67,6 +68,7 @@ class FrameTurns:
         self._is_scheduled = False
 
     def wait(self, resume: Callable[[], None]) -> None:
+        """Have `resume` called in a later turn, with a share of that turn's frames in `left`."""
         self._waiting.append(resume)
         self._schedule()
 

@@ -32,7 +32,7 @@ async function kindOf(token) {
   }
 }
 
-/** As `call`. The token is asked for first, so that no upload is sent in vain. */
+/** Does as `call` does, but asks for the token first, so that no upload is sent in vain. */
 export async function change(...request) {
   const { access } = await get("api/v1/overview");
   const reason = "This needs the server's PACKWELL_ADMIN_TOKEN.";

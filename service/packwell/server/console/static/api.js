@@ -12,7 +12,7 @@ export class Refusal extends Error {
     try {
       message = JSON.parse(body).error ?? message;
     } catch {
-      // A proxy's page.
+      // The body is not JSON, as when a proxy answers with its own page.
     }
     super(message);
     this.status = status;
@@ -21,7 +21,7 @@ export class Refusal extends Error {
 
 export const textOf = (bytes) => new TextDecoder().decode(bytes);
 
-/** Resolves to the finished request. Not fetch, which cannot report an upload's progress. */
+/** Resolves to the finished request. It avoids fetch, which cannot report an upload's progress. */
 export function send(method, path, { body, headers = {}, token = keptToken(), onProgress } = {}) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
@@ -46,7 +46,7 @@ export function send(method, path, { body, headers = {}, token = keptToken(), on
 export const call = async (...request) =>
   JSON.parse(textOf((await send(...request)).response) || null);
 
-/** Parameters that are empty are left out. */
+/** Builds a query string, and leaves out the parameters that are empty. */
 export function withQuery(path, parameters) {
   const query = new URLSearchParams(Object.entries(parameters).filter(([, value]) => value));
   return query.size ? `${path}?${query}` : path;

@@ -78,7 +78,7 @@ function changes({ name, version, versions, ready }, path) {
     const consequence = `Calls to any version of ${name} fail until it is loaded again.`;
     return confirm(`Unload ${name}`, consequence, "Unload", repository("unload"));
   };
-  // One at a time, so that a version which has been added since is not taken unasked.
+  // Versions are deleted one at a time, so that one added meanwhile is not deleted unasked.
   const remove = (what, numbers) => () =>
     confirm(`Delete ${name}`, `This deletes ${what}. ${kept}`, "Delete", async () => {
       for (const number of numbers) await change("DELETE", withQuery(path, { version: number }));

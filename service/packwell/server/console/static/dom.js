@@ -38,7 +38,7 @@ function update(parent, children) {
   });
 }
 
-/** Gives a function that focuses the same button again, wherever it is then, or else its list. */
+/** Returns a function that focuses the same button after a redraw, or else that button's list. */
 export function rememberFocus() {
   const focused = document.activeElement;
   const list = focused.closest("[tabindex]");

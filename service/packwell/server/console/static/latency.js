@@ -9,7 +9,7 @@ export const since = (earlier, later) => ({
 
 export const meanWait = ({ queue_seconds, runs, failures }) => queue_seconds / (runs - failures);
 
-/** Interpolated within a bucket, as Prometheus does. The last bucket has no bound. */
+/** Interpolates a quantile within its bucket, as Prometheus does. The last bucket has no bound. */
 export function quantile({ latency_buckets, runs, failures }, share, bounds) {
   let rank = share * (runs - failures);
   for (const [index, count] of rank > 0 ? latency_buckets.entries() : []) {

@@ -1,4 +1,4 @@
-// The place in a list that the server pages.
+// Keeps the position in a list that the server gives in pages.
 
 import { get } from "./api.js";
 
@@ -13,7 +13,7 @@ export class Paging {
     this.offset = Math.max(0, this.offset + pages * this.limit);
   }
 
-  /** The page, with its `offset` and `limit`. If the list has become too short, its last. */
+  /** Reads the current page, or the last one if the list has become too short for it. */
   async read(path, parameters) {
     const { offset, limit } = this;
     const page = await get(path, { ...parameters, offset, limit });

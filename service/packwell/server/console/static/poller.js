@@ -6,7 +6,7 @@ const REST_FACTOR = 15;
 const LONGEST_PAUSE_MS = 15_000;
 
 export class Poller {
-  /** That of the last reading, if it failed. */
+  /** The error of the last reading, if that failed. */
   error = null;
   #started = null;
   #wake = () => {};

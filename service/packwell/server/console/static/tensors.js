@@ -90,7 +90,7 @@ function inRowOrder(stored, shape, width) {
   return bytes;
 }
 
-/** It holds nested lists, a tensor, a whole request, or lists by their inputs' names. */
+/** Reads JSON that holds nested lists, a tensor, a whole request, or lists by input name. */
 function fromJson({ name, datatype }, bytes, path) {
   let [value, python] = [parseJson(bytes), `json.load(open(${path}, encoding="utf-8-sig"))`];
   const enter = (key) => ([value, python] = [value[key], `${python}[${JSON.stringify(key)}]`]);

@@ -1,4 +1,4 @@
-"""Every route, in the order of the OpenAPI document."""
+"""Lists every route, in the order of the OpenAPI document."""
 
 from packwell.server.http.routes import caches, models, monitoring, operators, protocol, repository
 

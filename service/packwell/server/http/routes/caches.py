@@ -1,4 +1,4 @@
-"""The routes under /api/v1/caches."""
+"""Serves the routes under /api/v1/caches."""
 
 from typing import Annotated, NotRequired, cast
 
@@ -48,7 +48,7 @@ def _put(store: Store, name: str, max_bytes: int | None, create_only: bool) -> C
 
 @routes.add("GET /api/v1/caches", Role.READ)
 async def list_caches(worker: CurrentWorker, limit: Limit = None, after: After = "") -> Caches:
-    """All caches, by name."""
+    """List the caches by name."""
     all_stats = await worker.reads.call(worker.store.caches.all_stats)
     names = [name for name in all_stats if name > after]
     caches = [schemas.cache(name, all_stats[name]) for name in names[:limit]]
@@ -57,7 +57,7 @@ async def list_caches(worker: CurrentWorker, limit: Limit = None, after: After =
 
 @routes.add(f"GET {_CACHE_PATH}", Role.READ)
 async def describe_cache(worker: CurrentWorker, name: Name) -> schemas.Cache:
-    """A cache's state and counters."""
+    """Return a cache's state and counters."""
     return schemas.cache(name, await worker.reads.call(worker.store.caches.stats, name))
 
 
@@ -68,7 +68,7 @@ async def list_entries(
     limit: Annotated[int, Query(ge=1, le=10000, description="Entries on a page."), DIGITS] = 1000,
     after: After = "",
 ) -> Response:
-    """A page of a cache's entries by key, with the operators and models that use each."""
+    """List a page of a cache's entries by key, with the operators and models that use each."""
     worker = request.worker
     entries = await worker.reads.call(
         worker.store.caches.entries, name, after=after, limit=limit + 1

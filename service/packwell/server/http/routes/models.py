@@ -1,4 +1,4 @@
-"""The routes under /api/v1/models."""
+"""Serves the routes under /api/v1/models, and the query that precedes an upload in parts."""
 
 from typing import Annotated, NotRequired
 
@@ -76,7 +76,7 @@ async def put_model(
         Query(description="An adapter's modules that the base need not have, with commas."),
     ] = None,
 ) -> schemas.Model:
-    """Upload an ONNX file, or as a form an adapter's two files. No request fails meanwhile.
+    """Upload an ONNX file, or an adapter's two files as a form. No request fails meanwhile.
 
     With `If-None-Match: *` it creates, and never replaces.
     """
@@ -120,13 +120,13 @@ async def put_model(
 
 @routes.add("POST /api/v1/parts/missing", Role.CHANGE)
 async def missing_parts(worker: CurrentWorker, body: PartsQuery) -> Missing:
-    """Which of a file's parts the server lacks, so that an upload need send no others."""
+    """Return those of a file's parts that the server lacks, so that an upload sends no others."""
     return {"missing": await worker.changes.call(worker.store.uploads.missing_parts, body.parts)}
 
 
 @routes.add("GET /api/v1/models", Role.READ, response_model=Models)
 async def list_models(request: CurrentRequest, limit: Limit = None, after: After = "") -> Response:
-    """The highest version of each model, by name."""
+    """List the highest version of each model, by name."""
     worker = request.worker
     models = await worker.reads.call(
         worker.repository.describe_page, "model", after, one_more(limit)
@@ -142,7 +142,7 @@ async def describe_model(
     name: Name,
     version: Annotated[Version | None, Query(description="By default, the highest.")] = None,
 ) -> schemas.Model:
-    """A model, as it was registered."""
+    """Describe a model as it was registered."""
     model = await worker.reads.call(worker.repository.describe_stored, "model", name, version)
     return schemas.model(*model)
 

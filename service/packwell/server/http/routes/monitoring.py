@@ -1,4 +1,4 @@
-"""The routes that Prometheus and the console watch."""
+"""Serves the routes that Prometheus and the console poll."""
 
 from typing import Annotated
 
@@ -38,7 +38,7 @@ Selection = Annotated[listings.Selection, Depends(_selection)]
 
 @routes.add("GET /metrics", Role.READ, response_class=PlainTextResponse)
 async def metrics(worker: CurrentWorker) -> PlainTextResponse:
-    """The counters of all workers, in Prometheus's text format."""
+    """Return the counters of all workers, in Prometheus's text format."""
     text = await worker.reads.call(_exposition, worker)
     return PlainTextResponse(text, media_type=prometheus.MEDIA_TYPE)
 
@@ -50,7 +50,7 @@ def _exposition(worker: Worker) -> bytes:
 
 @routes.add("GET /api/v1/overview", Role.READ)
 async def server_overview(request: CurrentRequest) -> Overview:
-    """The server's totals and caches, and what this request's token may do."""
+    """Return the server's totals and caches, and what this request's token may do."""
 
     return await request.worker.reads.call(_overview, request)
 
@@ -74,7 +74,7 @@ async def search_registrations(
         listings.Order, Query(description="`state` gives the failed first, and then the busiest.")
     ] = "state",
 ) -> listings.Registrations:
-    """A page of operators and model versions, with the bytes and the traffic of each."""
+    """List a page of operators and model versions, with the bytes and the traffic of each."""
     return await worker.reads.call(
         listings.search_registrations, worker.store, worker.metrics, selection, sort
     )
@@ -82,7 +82,7 @@ async def search_registrations(
 
 @routes.add("GET /api/v1/families", Role.READ)
 async def search_families(worker: CurrentWorker, selection: Selection) -> listings.Families:
-    """A page of the groups that have entries in common, the greatest saving first."""
+    """List a page of the groups that have entries in common, the greatest saving first."""
     return await worker.reads.call(listings.search_families, worker.store, selection)
 
 
@@ -93,5 +93,5 @@ async def describe_family(
     selection: Selection,
     version: Annotated[Version | None, Query(description="By default, the highest.")] = None,
 ) -> listings.FamilyPage:
-    """The family of a model or an operator: its largest shared blocks, and a page of members."""
+    """Describe the family of a model or an operator: its largest shared blocks, and its members."""
     return await worker.reads.call(listings.describe_family, worker.store, name, version, selection)

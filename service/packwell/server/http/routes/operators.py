@@ -1,4 +1,4 @@
-"""The routes under /api/v1/operators."""
+"""Serves the routes under /api/v1/operators."""
 
 from typing import Annotated, NotRequired
 
@@ -105,7 +105,7 @@ async def run_operator(request: HttpRequest) -> HttpResponse:
 async def list_operators(
     request: CurrentRequest, limit: Limit = None, after: After = ""
 ) -> Response:
-    """All operators, by name."""
+    """List the operators by name."""
     worker = request.worker
     operators = await worker.reads.call(
         worker.repository.describe_page, "operator", after, one_more(limit)
@@ -117,7 +117,7 @@ async def list_operators(
 
 @routes.add(f"GET {_OPERATOR_PATH}", Role.READ)
 async def describe_operator(worker: CurrentWorker, name: Name) -> schemas.Operator:
-    """An operator, as it was registered."""
+    """Describe an operator as it was registered."""
     operator = await worker.reads.call(worker.repository.describe_stored, "operator", name)
     return schemas.operator(operator.registration)
 

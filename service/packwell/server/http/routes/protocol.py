@@ -1,4 +1,4 @@
-"""The routes of the Open Inference Protocol, with Triton's configuration and statistics."""
+"""Serves the Open Inference Protocol's routes, with Triton's configuration and statistics."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, NotRequired
@@ -60,13 +60,13 @@ def _model_route(line: str, role: Role, **details: Any) -> Callable[[Handler], H
 
 @routes.add("GET /v2/health/live", Role.OPEN)
 async def live() -> Live:
-    """Whether the server answers at all."""
+    """Say that the server answers at all."""
     return {"live": True}
 
 
 @routes.add("GET /v2/health/ready", Role.OPEN, responses={503: {"model": Ready}})
 async def ready(worker: CurrentWorker, response: Response) -> Ready:
-    """Whether what is stored has been restored, and the server is not shutting down."""
+    """Say whether the stored models have been restored, and the server is not shutting down."""
     is_ready = worker.ready
     response.status_code = 200 if is_ready else 503
     return {"ready": is_ready}
@@ -75,7 +75,7 @@ async def ready(worker: CurrentWorker, response: Response) -> Ready:
 @routes.add("GET /v2/", Role.READ, include_in_schema=False)
 @routes.add("GET /v2", Role.READ)
 async def server_metadata() -> protocol.ServerMetadata:
-    """The server's version and protocol extensions."""
+    """Return the server's version and its protocol extensions."""
     return protocol.server_metadata()
 
 
@@ -84,7 +84,7 @@ async def server_metadata() -> protocol.ServerMetadata:
 async def all_statistics(
     request: CurrentRequest, limit: Limit = None, after: After = ""
 ) -> Response:
-    """Counts and times since the server started, over all workers."""
+    """Return every model's counts and times since the server started, over all workers."""
     worker = request.worker
     counts = await worker.reads.call(
         worker.repository.statistics, after=after, limit=one_more(limit)
@@ -104,7 +104,7 @@ async def all_statistics(
 async def statistics(
     worker: CurrentWorker, name: Name, version: Version | None = None
 ) -> Statistics:
-    """The counts and times of one model or operator."""
+    """Return the counts and times of one model or operator."""
     counts = await worker.reads.call(worker.repository.statistics, name, version)
     return {
         "model_stats": [
@@ -117,7 +117,7 @@ async def statistics(
 async def model_metadata(
     worker: CurrentWorker, name: Name, version: Version | None = None
 ) -> protocol.ModelMetadata:
-    """The inputs and outputs of a model or an operator; -1 is a free axis."""
+    """Return the inputs and outputs of a model or an operator; -1 is a free axis."""
     model = await worker.reads.call(worker.repository.describe_served, name, version)
     return protocol.model_metadata(*model)
 
@@ -126,7 +126,7 @@ async def model_metadata(
 async def model_ready(
     worker: CurrentWorker, name: Name, version: Version | None = None
 ) -> ModelReady:
-    """200 if a model or an operator can answer; otherwise an error that says why not."""
+    """Answer 200 if a model or an operator can run, and otherwise an error that says why not."""
     await worker.reads.call(worker.repository.check_ready, name, version)
     return {"name": name, "ready": True}
 
@@ -135,7 +135,7 @@ async def model_ready(
 async def model_config(
     worker: CurrentWorker, name: Name, version: Version | None = None
 ) -> dict[str, Any]:
-    """The metadata again, as Triton's ModelConfig."""
+    """Return the metadata of a model or an operator as Triton's ModelConfig."""
     model = await worker.reads.call(worker.repository.describe_served, name, version)
     return protocol.model_config(model.registration)
 

@@ -1,4 +1,4 @@
-"""The routes of Triton's model repository extension."""
+"""Serves the routes of Triton's model repository extension."""
 
 import base64
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ routes = Routes("Model repository", example_name="upsample")
 async def repository_index(
     request: CurrentRequest, body: IndexRequest, limit: Limit = None, after: After = ""
 ) -> Response:
-    """Every version of every model and operator, with its state. `after` is a page's last name."""
+    """List every model version and operator, with its state. `after` is a page's last name."""
     worker = request.worker
     entries = await worker.reads.call(worker.repository.index, after, limit)
     return await listing(request, None, protocol.index(entries, body.ready))
@@ -46,6 +46,7 @@ async def load(worker: CurrentWorker, name: Name, body: RepositoryRequest) -> No
 
 
 def _decode_files(parameters: Mapping[str, Any]) -> dict[str, str | bytes]:
+    """Return the parameters of a load, with each file decoded from base64."""
     decoded = dict(parameters)
     for key, value in parameters.items():
         if not key.startswith("file:"):
