@@ -61,6 +61,7 @@ class AccessPolicy:
         return "read" if _bears(headers, self._settings.token) else None
 
     def _authorize_change(self, headers: Headers, peer: str | None) -> None:
+        """Require the admin token, or on a server without tokens a direct client on loopback."""
         has_tokens = self._settings.token or self.has_admin_token
         if not has_tokens:
             self.check_changeable()  # This comes first, or the advice would be to set a token.

@@ -113,6 +113,7 @@ def _log_config(result: Scanned) -> None:
 
 
 def _log_outcome(result: Scanned) -> None:
+    """Log what a scan did with one version, unless it left that unchanged."""
     fields: dict[str, Any] = {
         "name": result.name,
         "version": result.version,

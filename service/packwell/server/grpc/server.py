@@ -27,6 +27,7 @@ class GrpcServer:
         self._was_ready = worker.ready
 
     async def start(self, listener: socket.socket) -> asyncio.Server:
+        """Begin to accept connections on `listener`, and return the server that does so."""
         connect = partial(
             Http2Connection,
             self._worker.settings,

@@ -78,6 +78,7 @@ def standalone_app(worker: Worker) -> ASGIApp:
 
 
 def _fastapi_app(lifespan: Lifespan[FastAPI] | None) -> FastAPI:
+    """Return FastAPI's app with our routes, errors and OpenAPI document, but no middleware."""
     app = FastAPI(
         title="packwell",
         routes=[*_ROUTES, *console.routes()],

@@ -110,6 +110,7 @@ class InferenceService:
             return self._executor.set_up(servable, job.inputs, job.parameters)
 
     def _load_and_run(self, job: InferenceJob) -> object:
+        """Load a job's model if need be, and run the job. Count a failure against that model."""
         started = perf_counter_ns()
         waits = LoadWaits(partial(self._wait_for_memory, job), self._metrics.record_load_wait)
         with self._loaded(job.model, job.version, waits, job.only_operator) as servable:

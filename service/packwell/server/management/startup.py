@@ -57,6 +57,7 @@ class Startup:
             raise self._failure
 
     def _run(self) -> None:
+        """Do the whole start. A failure after the worker has become ready is only logged."""
         try:
             if self._scan_until_present():
                 self._restore()

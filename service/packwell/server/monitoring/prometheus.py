@@ -89,6 +89,7 @@ def _add_sample(family: "Metric", labels: dict[str, str], value: float | Series)
 
 
 def _cache_samples(store: Store) -> Iterator[Sample]:
+    """Yield the counters and the state of each cache."""
     for name in store.caches.names():
         try:
             stats = store.caches.stats(name)
@@ -108,6 +109,7 @@ def _cache_samples(store: Store) -> Iterator[Sample]:
 
 
 def _request_samples(report: Report) -> Iterator[Sample]:
+    """Yield the counts and times of requests, inferences, packing and compiling."""
     for (method, route, status), series in report.requests.items():
         yield "requests", {"method": method, "route": route, "status": status}, series.count
     for (name, version), series in report.models.items():

@@ -33,6 +33,7 @@ class RequestTurns:
         await turn
 
     def _next_turn(self) -> None:
+        """Let a turn's worth of waiting requests start, one from each connection in rotation."""
         self._left = _REQUESTS_PER_TURN
         while self._waiting and self._left:
             connection = next(iter(self._waiting))
@@ -78,6 +79,7 @@ class FrameTurns:
             asyncio.get_running_loop().call_soon(self._next_turn)
 
     def _next_turn(self) -> None:
+        """Resume the waiting connections in order, each with a share of the turn's frames."""
         left = _FRAMES_PER_TURN
         share = max(left // len(self._waiting), _LEAST_SHARE_OF_FRAMES)
         try:
