@@ -44,15 +44,14 @@ class _Timer(pw.ThreadPool):
         self.seconds: dict[str, float] = defaultdict(float)
         self._labels: Iterator[str] = iter(())
 
-    def run(self, program: Program, bases: Sequence[int]) -> None:
+    def run(self, program: Program, *arguments: object) -> None:
         row = 0
         while row < len(program.table):
             kernel, job = program.table[row, [KERNEL, JOB]].tolist()
             count = 1 + (ctypes.c_int64.from_address(job).value if kernel == LOOP else 0)
             label, *_ = islice(self._labels, count)
-            self._timed(
-                label, super().run, program._replace(table=program.table[row : row + count]), bases
-            )
+            step = program._replace(table=program.table[row : row + count])
+            self._timed(label, super().run, step, *arguments)
             row += count
 
     def watching(self) -> ExitStack:
