@@ -1,4 +1,7 @@
-"""`pw.Client`: the HTTP API on NumPy arrays. It imports only `wire`, so it loads quickly."""
+"""Defines `pw.Client`, which calls the HTTP API with NumPy arrays.
+
+It imports neither the compiler nor the server, so that it loads quickly.
+"""
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,23 +15,24 @@ import httpx
 import numpy as np
 from pydantic import ConfigDict
 
-from packwell.errors import AlreadyExists, Error, InvalidParameter, MissingParts, NotFound
-from packwell.formats.onnx import parts as onnx_parts
-from packwell.formats.peft import files as adapter_files
+from packwell.errors import Error, InvalidParameter, MissingParts, TooLarge
+from packwell.formats.onnx import parts
+from packwell.formats.peft.files import FILES, module_names, read_adapter
 from packwell.wire import tensors
 from packwell.wire.documents import Document, dumps, loads
 from packwell.wire.statuses import error_of
+from packwell.wire.tensors import Chunk
 
 DEFAULT_URL = "http://127.0.0.1:8080"
-_UPLOAD_PIECE = 1 << 20
-_SENT_WHOLE_BYTES = 1 << 16  # For less, asking what the server lacks saves nothing.
-_CREATE_ONLY = {True: {"if-none-match": "*"}, False: {}}
-_RAY_ROUTING = "serve_multiplexed_model_id"
+_UPLOAD_CHUNK_BYTES = 1 << 20
+_MAX_WHOLE_BYTES = 1 << 16  # For a smaller file, asking which parts the server lacks saves nothing.
+# Ray Serve sends a request with this header to a replica that has the model loaded.
+_RAY_ROUTING_HEADER = "serve_multiplexed_model_id"
 
 Json = dict[str, Any]
 
 
-class _Result(Document):
+class _InferenceAnswer(Document):
     model_config = ConfigDict(extra="ignore")
 
     outputs: list[tensors.Tensor]
@@ -45,7 +49,8 @@ class Client:
     ) -> None:
         self.url = url if "://" in url else f"http://{url}"
         headers = {b"accept-encoding": b"identity"}
-        if token := (token or "").strip():
+        token = (token or "").strip()
+        if token:
             if not token.isprintable():  # httpx would refuse it later, and quote it in its error.
                 raise InvalidParameter("the token holds a line break or another control character")
             headers[b"authorization"] = f"Bearer {token}".encode()
@@ -68,16 +73,18 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the client's connections."""
         self._http.close()
 
     def ready(self) -> bool:
-        """Whether the server can be reached, and can answer for all that it stores."""
+        """Return whether the server can be reached, and has finished starting."""
         try:
             return self._http.get("/v2/health/ready").is_success
         except httpx.TransportError:
             return False
 
     def metrics(self) -> str:
+        """Return the server's metrics in Prometheus's text format."""
         return self._send("GET", "/metrics").text
 
     # Operators
@@ -93,7 +100,7 @@ class Client:
         **parameters: object,
     ) -> Json:
         """Create or replace an operator of a `type` such as "deconvolution2d"."""
-        arrays = {k: v for k, v in (("weights", weights), ("bias", bias)) if v is not None}
+        arrays = _without_none(weights=weights, bias=bias)
         fields = {"type": type, "cache": cache, "parameters": parameters}
         return _json(self._send_tensors("PUT", _path("operators", name), fields, arrays))
 
@@ -107,17 +114,20 @@ class Client:
         self, name: str, input: np.ndarray, index: np.ndarray | None = None, **options: object
     ) -> Any:
         """Run an operator. Return its output array, or a tuple where it has several."""
-        arrays = {"input": input} if index is None else {"input": input, "index": index}
+        arrays = _without_none(input=input, index=index)
         outputs = self._infer(name, f"{_path('operators', name)}/run", arrays, options)
         return outputs["output"] if len(outputs) == 1 else tuple(outputs.values())
 
     def operator(self, name: str) -> Json:
+        """Return an operator's description."""
         return self._call("GET", _path("operators", name))
 
     def operators(self) -> list[Json]:
+        """Return the description of every operator."""
         return list(self._call("GET", "/api/v1/operators")["operators"])
 
     def delete_operator(self, name: str) -> None:
+        """Delete an operator."""
         self._send("DELETE", _path("operators", name))
 
     # Models
@@ -132,31 +142,33 @@ class Client:
         progress: Callable[[int], object] | None = None,
         create_only: bool = False,
     ) -> Json:
-        """Upload an ONNX file that holds all its weights: only the parts that the server lacks.
+        """Upload an ONNX file, which must hold all its weights, and return its description.
 
-        `progress` gets the size of each piece that is sent. The answer's `bytes_sent` is the sum.
+        Only the parts that the server lacks are sent. `progress` gets the size of each chunk that
+        is sent, and the description's `bytes_sent` is their sum.
         """
-        content, sent = _contents(model), 0
+        content = _file_content(model)
+        bytes_sent = 0
 
-        def put(pieces: Sequence[bytes | memoryview], media_type: str) -> Json:
-            nonlocal sent
-            sent += (size := sum(map(len, pieces)))
+        def upload(pieces: Sequence[Chunk], media_type: str) -> Json:
+            nonlocal bytes_sent
+            size = sum(map(len, pieces))
+            bytes_sent += size
             headers = {"content-length": str(size), "content-type": media_type}
             response = self._send(
                 "PUT",
                 _path("models", name),
-                params=_given(cache=cache, version=version),
-                headers=headers | _CREATE_ONLY[create_only],
-                content=_in_turn(pieces, progress),
+                params=_without_none(cache=cache, version=version),
+                headers=headers | _preconditions(create_only),
+                content=_stream(pieces, progress),
             )
-            return _json(response) | {"bytes_sent": sent}
+            return _json(response) | {"bytes_sent": bytes_sent}
 
-        if create_only:
-            self._check_absent(name, version)
-        with suppress(MissingParts):  # They were deleted meanwhile, or are damaged.
-            if len(content) > _SENT_WHOLE_BYTES and (pieces := self._lacking(content)):
-                return put(pieces, onnx_parts.MEDIA_TYPE)
-        return put([content], "application/octet-stream")
+        if body := self._body_in_parts(content):
+            # A part that the server had may be damaged, or deleted since we asked.
+            with suppress(MissingParts):
+                return upload(body, parts.MEDIA_TYPE)
+        return upload([content], "application/octet-stream")
 
     def push_adapter(
         self,
@@ -170,23 +182,24 @@ class Client:
         cache: str | None = None,
         create_only: bool = False,
     ) -> Json:
-        """Serve a LoRA adapter as PEFT saved it, on a model that the server has.
+        """Upload a LoRA adapter as PEFT saved it, and return its description.
 
-        The base must have all of its modules, but for the `ignore_modules`.
+        The server must have the base model, and that must have every module that the adapter
+        changes, except the `ignore_modules`.
         """
-        ignored = ",".join(adapter_files.module_names(ignore_modules)) or None
-        files = zip(adapter_files.FILES, adapter_files.read_adapter(Path(folder)), strict=True)
+        ignored = ",".join(module_names(ignore_modules)) or None
+        files = zip(FILES, read_adapter(Path(folder)), strict=True)
         response = self._send(
             "PUT",
             _path("models", name),
-            params=_given(
+            params=_without_none(
                 base=base,
                 base_version=base_version,
                 ignore_modules=ignored,
                 cache=cache,
                 version=version,
             ),
-            headers=_CREATE_ONLY[create_only],
+            headers=_preconditions(create_only),
             files={file: (file, content) for file, content in files},
         )
         return _json(response) | {"bytes_sent": int(response.request.headers["content-length"])}
@@ -200,21 +213,31 @@ class Client:
         outputs: Sequence[str] = (),
         **options: object,
     ) -> dict[str, np.ndarray]:
-        """Run a model or an operator. A bare array is its first input."""
-        path = f"/v2/models/{_quote(name)}" + ("" if version is None else f"/versions/{version}")
+        """Run a model or an operator, and return its outputs by name, or only those in `outputs`.
+
+        `inputs` holds arrays by name. A bare array is the first input, and costs a second request.
+        """
+        path = f"/v2/models/{_quote(name)}"
+        if version is not None:
+            path += f"/versions/{version}"
         if not isinstance(inputs, Mapping):
-            # Not from the metadata: for a model named "stats", that path is another route's.
+            # The metadata would not do: for a model named "stats", its path is another route's.
             inputs = {self._call("GET", f"{path}/config")["input"][0]["name"]: inputs}
         return self._infer(name, f"{path}/infer", inputs, options, outputs)
 
     def model(self, name: str, version: int | None = None) -> Json:
-        return _json(self._send("GET", _path("models", name), params=_given(version=version)))
+        """Return the description of a model's `version`, or of its highest."""
+        return _json(
+            self._send("GET", _path("models", name), params=_without_none(version=version))
+        )
 
     def models(self) -> list[Json]:
+        """Return the description of every model, at its highest version."""
         return list(self._call("GET", "/api/v1/models")["models"])
 
     def delete_model(self, name: str, version: int | None = None) -> None:
-        self._send("DELETE", _path("models", name), params=_given(version=version))
+        """Delete one version of a model, or all of them."""
+        self._send("DELETE", _path("models", name), params=_without_none(version=version))
 
     def load(self, name: str, *, ignore_modules: Collection[str] | None = None) -> None:
         """Serve a name again. With `ignore_modules`, its adapters ignore those from now on."""
@@ -222,7 +245,7 @@ class Client:
         if ignore_modules is None:
             self._send("POST", path)
         else:
-            ignored = ",".join(adapter_files.module_names(ignore_modules))
+            ignored = ",".join(module_names(ignore_modules))
             self._send("POST", path, json={"parameters": {"ignore_modules": ignored}})
 
     def unload(self, name: str) -> None:
@@ -232,63 +255,61 @@ class Client:
     # Caches
 
     def create_cache(self, name: str, max_bytes: int | None = None) -> Json:
+        """Create a weights cache, or set the size limit of one that exists."""
         return self._call("PUT", _path("caches", name), {"max_bytes": max_bytes})
 
     def cache(self, name: str = "default") -> Json:
+        """Return a cache's state and counters."""
         return self._call("GET", _path("caches", name))
 
     def caches(self) -> list[Json]:
+        """Return the state and counters of every cache."""
         return list(self._call("GET", "/api/v1/caches")["caches"])
 
     def entries(self, cache: str = "default") -> Iterator[Json]:
-        path, after = f"{_path('caches', cache)}/entries", ""
+        """Yield each entry of a cache with its key, size and users, fetching a page at a time."""
+        path = f"{_path('caches', cache)}/entries"
+        after = ""
         while after is not None:
             page = _json(self._send("GET", path, params={"after": after}))
             yield from page["entries"]
             after = page["next"]
 
     def finalize(self, kind: str, cache: str = "default") -> Json:
+        """Make a cache refuse new weights ("soft") or all weights ("hard"). It cannot be undone."""
         return self._call("POST", f"{_path('caches', cache)}/finalize", {"kind": kind})
 
     def prune(self, cache: str = "default") -> Json:
+        """Remove the entries that nothing uses, and return the cache's state and counters."""
         return self._call("POST", f"{_path('caches', cache)}/prune")
 
     def delete_cache(self, name: str) -> None:
+        """Delete a cache in which nothing is registered."""
         self._send("DELETE", _path("caches", name))
 
-    def _check_absent(self, name: str, version: int | str | None) -> None:
-        """An older server would ignore If-None-Match."""
-        with suppress(NotFound):
-            if not isinstance(version, str):
-                found = self.model(name, version)["version"]
-                raise AlreadyExists(
-                    f"model '{name}:{found}' exists, and the request was only to create"
-                )
-
-    def _lacking(self, content: memoryview) -> list[bytes | memoryview]:
-        """The body of an upload in parts, or nothing if the file may as well go whole."""
-        parts = onnx_parts.split(content)
-        digests = list(map(onnx_parts.digest_of, parts))
+    def _body_in_parts(self, content: memoryview) -> list[Chunk] | None:
+        """Return an upload of the parts that the server lacks, or None to send the whole file."""
+        if len(content) <= _MAX_WHOLE_BYTES:
+            return None
+        file_parts = parts.split(content)
+        digests = list(map(parts.digest_of, file_parts))
         try:
-            missing = set(
-                self._call("POST", "/api/v1/parts/missing", {"parts": digests})["missing"]
-            )
+            answer = self._call("POST", "/api/v1/parts/missing", {"parts": digests})
         except (
-            Error
-        ):  # An older server has no such route, and the upload will meet any other cause.
-            return []
+            InvalidParameter,
+            TooLarge,
+        ):  # The list is past a limit, but the file may not be.
+            return None
+        missing = set(answer["missing"])
         sent = {
             digest: part.data
-            for digest, part in zip(digests, parts, strict=True)
+            for digest, part in zip(digests, file_parts, strict=True)
             if digest in missing
         }
-        manifest = dumps({"parts": digests, "sent": {d: len(part) for d, part in sent.items()}})
-        body: list[bytes | memoryview] = [
-            len(manifest).to_bytes(8, "little"),
-            manifest,
-            *sent.values(),
-        ]
-        return body if sum(map(len, body)) < len(content) else []
+        sizes = {digest: len(part) for digest, part in sent.items()}
+        manifest = dumps({"parts": digests, "sent": sizes})
+        body: list[Chunk] = [len(manifest).to_bytes(8, "little"), manifest, *sent.values()]
+        return body if sum(map(len, body)) < len(content) else None
 
     def _infer(
         self,
@@ -302,12 +323,15 @@ class Client:
             "parameters": {**options, "binary_data_output": True},
             "outputs": [{"name": output} for output in outputs],
         }
-        response = self._send_tensors("POST", path, fields, arrays, {_RAY_ROUTING: quote(name)})
+        response = self._send_tensors(
+            "POST", path, fields, arrays, {_RAY_ROUTING_HEADER: quote(name)}
+        )
         body = response.content
-        split = int(response.headers.get(tensors.JSON_LENGTH_HEADER, len(body)))
-        found = loads(body[:split], _Result).outputs
-        # A copy, so that the arrays are aligned and writable.
-        return tensors.decode(found, memoryview(bytearray(memoryview(body)[split:])), sys.maxsize)
+        json_length = int(response.headers.get(tensors.JSON_LENGTH_HEADER, len(body)))
+        answer = loads(body[:json_length], _InferenceAnswer)
+        # The copy makes the arrays aligned and writable.
+        binary = memoryview(bytearray(memoryview(body)[json_length:]))
+        return tensors.decode(answer.outputs, binary, sys.maxsize)
 
     def _send_tensors(
         self,
@@ -318,18 +342,19 @@ class Client:
         headers: Mapping[str, str] | None = None,
     ) -> httpx.Response:
         arrays = {name: np.asarray(array) for name, array in arrays.items()}
-        message = tensors.encode(fields, "inputs", arrays, binary=arrays)
+        body = tensors.encode(fields, "inputs", arrays, binary=arrays)
         return self._send(
             method,
             path,
-            headers={**message.headers, **(headers or {})},
-            content=b"".join(message.chunks),
+            headers={**body.headers, **(headers or {})},
+            content=b"".join(body.chunks),
         )
 
     def _call(self, method: str, path: str, body: object = None) -> Json:
         return _json(self._send(method, path, content=None if body is None else dumps(body)))
 
     def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
+        """Return the response to a request, or raise the `pw.Error` that a failure stands for."""
         try:
             response = self._http.request(method, path, **request)
         except httpx.TransportError as error:
@@ -339,7 +364,7 @@ class Client:
         try:
             failure = response.json()
             refusal = error_of(failure["code"], failure["error"])
-        except (KeyError, TypeError, ValueError):  # A proxy's page, or not a packwell server.
+        except (KeyError, TypeError, ValueError):  # A proxy or another program has answered.
             refusal = Error(f"{self.url} answered {response.status_code}: {response.text[:200]}")
         raise refusal
 
@@ -349,7 +374,7 @@ def _json(response: httpx.Response) -> Json:
 
 
 def _quote(name: str) -> str:
-    # Dots too: a URL's ".." would otherwise be resolved before the server could refuse it.
+    # Dots are escaped too, or ".." would be resolved before the server could refuse it.
     return quote(name, safe="").replace(".", "%2E")
 
 
@@ -357,22 +382,28 @@ def _path(collection: str, name: str) -> str:
     return f"/api/v1/{collection}/{_quote(name)}"
 
 
-def _given(**values: object) -> Json:
+def _without_none(**values: object) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _contents(model: bytes | str | PathLike[str]) -> memoryview:
+def _preconditions(create_only: bool) -> dict[str, str]:
+    return {"if-none-match": "*"} if create_only else {}
+
+
+def _file_content(model: bytes | str | PathLike[str]) -> memoryview:
+    """Return a view of a model's bytes. A file is mapped, and not read into memory."""
     if not isinstance(model, str | PathLike):
         return memoryview(model)
-    path = Path(model)
-    return (np.memmap(path, mode="r") if path.stat().st_size else np.fromfile(path, np.uint8)).data
+    if not Path(model).stat().st_size:  # An empty file cannot be mapped.
+        return memoryview(b"")
+    return np.memmap(Path(model), mode="r").data
 
 
-def _in_turn(
-    pieces: Sequence[bytes | memoryview], progress: Callable[[int], object] | None
-) -> Iterator[bytes]:
+def _stream(pieces: Sequence[Chunk], progress: Callable[[int], object] | None) -> Iterator[bytes]:
+    """Yield the pieces in chunks, and report each chunk's size once it has been taken."""
     for piece in pieces:
-        for start in range(0, len(piece), _UPLOAD_PIECE):
-            yield (chunk := bytes(piece[start : start + _UPLOAD_PIECE]))
+        for start in range(0, len(piece), _UPLOAD_CHUNK_BYTES):
+            chunk = bytes(piece[start : start + _UPLOAD_CHUNK_BYTES])
+            yield chunk
             if progress:
                 progress(len(chunk))

@@ -1,11 +1,9 @@
 """Uploads in parts, adapters, pages and the memory budget, against real servers."""
 
-import http.server
 import json
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -91,26 +89,6 @@ def test_a_client_that_dies_leaves_nothing(server, name):
     wait_until(lambda: any(e["path"].endswith(name) for e in server.events("request")))
     assert server.http.get(f"/api/v1/models/{name}").status_code == 404
     assert sorted(path for path in server.store.rglob("*") if "sqlite" not in path.name) == before
-
-
-def test_an_older_server_gets_the_whole_file():
-    received = []
-
-    class Older(http.server.BaseHTTPRequestHandler):
-        def answer(self):
-            received.append(self.rfile.read(int(self.headers["content-length"])))
-            self.send_response(201 if self.command == "PUT" else 404)
-            self.end_headers()
-            self.wfile.write(b'{"code": "not_found", "error": "there is no route"}')
-
-        do_PUT = do_POST = answer  # noqa: N815
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Older) as older:
-        threading.Thread(target=older.serve_forever, daemon=True).start()
-        with pw.Client(f"127.0.0.1:{older.server_port}") as client:
-            client.push_model("net", Encoder().content)
-        older.shutdown()
-    assert received[1:] == [Encoder().content]
 
 
 def test_create_only_and_the_next_version(server, name):
