@@ -61,7 +61,7 @@ def test_npy_in_any_order_of_axes_and_bytes(array, order, byte_order):
 @settings(seeded, max_examples=300)
 @given(st.sampled_from(["json", "binary", "npy"]), st.data())
 def test_damaged_bodies_decode_or_are_refused(form, data):
-    message = tensors.encode({}, "inputs", {"x": samples.OUTPUT}, ["x"] * (form == "binary"))
+    message = tensors.encode({}, "inputs", {"x": samples.OUTPUT}, ["x"] if form == "binary" else [])
     content = bytearray(samples.npy(samples.OUTPUT) if form == "npy" else b"".join(message.chunks))
     for _ in range(data.draw(st.integers(1, 3))):
         start = data.draw(st.integers(0, len(content)))
@@ -210,14 +210,14 @@ def test_only_a_single_named_coding_asks_for_compression():
 def test_memory_is_linear_at_ten_times_the_size(form):
     def peak(rows):
         array = np.random.default_rng(0).random((rows, 100), np.float32)
-        message = tensors.encode({}, "inputs", {"x": array}, ["x"] * (form != "flat"))
+        message = tensors.encode({}, "inputs", {"x": array}, [] if form == "flat" else ["x"])
         content, length = b"".join(message.chunks), message.json_length
         if form == "nested":
             nested = samples.tensor("x", array, data=array.tolist())
             content, length = json.dumps({"inputs": [nested]}).encode(), None
         elif form == "npy":
             content, length = samples.npy(array), None
-        coding = "gzip" * (form == "gzip")
+        coding = "gzip" if form == "gzip" else ""
         content = gzip.compress(content, 1) if coding else content
         tracemalloc.start()
         try:
