@@ -26,7 +26,7 @@ class Registered:
     def names(self, keys):
         return {}
 
-    def bytes_saved(self, sizes):
+    def bytes_saved(self):
         return Counts()
 
 

@@ -150,7 +150,10 @@ def in_format_1(store_path):
             ALTER TABLE caches DROP checksum;
             ALTER TABLE registrations DROP head_checksum;
             ALTER TABLE registrations DROP body_checksum;
-            UPDATE registrations SET definition = json_remove(definition, '$.importer');
+            UPDATE registrations SET definition = json_object(
+                'parts', json_extract(definition, '$.source.parts'),
+                'blueprint', json_extract(definition, '$.graph')
+            ) WHERE kind = 'model';
             PRAGMA user_version = 1
             """
         )

@@ -71,9 +71,8 @@ def test_deleting_frees_memory_in_an_idle_worker_and_sources_on_disk(store, othe
     store.delete("a")
     assert len(source_files(store.path)) == 2
     store.delete("b")
-    assert other.stale
-    other.refresh()
-    assert not other.stale
+    assert other.refresh()
+    assert not other.refresh()
     assert runner() is None
     assert str(packed_files(store.path)[0]) not in Path("/proc/self/maps").read_text()
     assert source_files(store.path) == []

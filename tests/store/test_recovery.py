@@ -83,7 +83,7 @@ def test_a_damaged_source_is_named_and_mended_by_registering_again(path, name, d
     fill(path, "hard")
     with Store(path) as store:
         (registration,) = store.registrations(name=name)
-        for digest in store.registrar.registry.tensors(registration.serial):
+        for digest in store.registrar.registry.blobs(registration.serial):
             DAMAGE[damage][0](path / f"sources/{digest}.safetensors")
         for file in packed_files(path):
             file.unlink()
@@ -124,7 +124,7 @@ def test_a_model_that_an_older_release_folded_differently_is_imported_again(path
     ((text,),) = edit_registry(path, "SELECT definition FROM registrations WHERE name = 'net'")
     definition = json.loads(text)
     for digest in import_onnx(SAMPLES["net"].content).tensors:
-        definition["blueprint"] = definition["blueprint"].replace(digest, digest[::-1])
+        definition["graph"] = definition["graph"].replace(digest, digest[::-1])
     edit_registry(
         path, "UPDATE registrations SET definition = ? WHERE name = 'net'", json.dumps(definition)
     )

@@ -1,15 +1,17 @@
 """Who uses a cache's entries: processes under their leases, and registrations that outlive them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 from packwell.cache.index import Index
 from packwell.cache.leases import Leases
-from packwell.cache.records import EntryInfo, User
+from packwell.cache.records import EntryInfo
 
-Sizes = Callable[[Collection[str]], Mapping[str, int]]
+
+def bytes_saved(nbytes: int, references: int) -> int:
+    """Return what sharing saves on one entry: each reference but the first would hold a copy."""
+    return nbytes * max(references - 1, 0)
 
 
 class Counts(NamedTuple):
@@ -19,52 +21,46 @@ class Counts(NamedTuple):
     total: int = 0
 
 
-@runtime_checkable
 class Registrations(Protocol):
     """The users that outlive processes. A store keeps their sums, so as never to list them."""
 
     def references(self, keys: Collection[str]) -> Mapping[str, Counts]:
-        """Keys without a user may be left out."""
+        """Count the references to each key. Keys without a user may be left out."""
 
-    def names(self, keys: Collection[str]) -> Mapping[str, Collection[str]]: ...
+    def names(self, keys: Collection[str]) -> Mapping[str, Collection[str]]:
+        """Name the users of each key."""
 
-    def bytes_saved(self, sizes: Sizes) -> Counts: ...
+    def bytes_saved(self) -> Counts:
+        """Return what the registrations save among themselves."""
 
 
-@dataclass(frozen=True)
-class ListedUsers:
-    """`Registrations` from a function that lists them."""
+class NoRegistrations:
+    """The `Registrations` of a cache that belongs to no store."""
 
-    users: Callable[[], Iterable[User]]
+    def references(self, keys: Collection[str]) -> Mapping[str, Counts]:
+        return {}
 
-    def references(self, keys: Collection[str] = ()) -> dict[str, Counts]:
-        users = list(self.users())
-        live = Counter(user.key for user in users if user.live)
-        return {key: Counts(live[key], n) for key, n in Counter(u.key for u in users).items()}
+    def names(self, keys: Collection[str]) -> Mapping[str, Collection[str]]:
+        return {}
 
-    def names(self, keys: Collection[str]) -> dict[str, dict[str, None]]:
-        names: dict[str, dict[str, None]] = defaultdict(dict)
-        for user in self.users():
-            names[user.key][user.name] = None
-        return names
-
-    def bytes_saved(self, sizes: Sizes) -> Counts:
-        references = self.references()
-        return _saved(references, sizes(references))
+    def bytes_saved(self) -> Counts:
+        return Counts()
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Every method needs the index in a write transaction."""
+    """Joins both kinds of user. Every method needs the index in a write transaction."""
 
     leases: Leases
     registrations: Registrations
 
     def unused(self, index: Index, keys: Collection[str]) -> list[str]:
+        """Return those of `keys` that neither a process nor a registration uses."""
         held, named = index.held(self.leases.active(), keys), self.registrations.references(keys)
         return [key for key in keys if key not in held and key not in named]
 
     def describe(self, index: Index, sizes: Mapping[str, int]) -> list[EntryInfo]:
+        """Return these entries with their live references and the names of their users."""
         held = index.references(self.leases.active())
         named, names = self.registrations.references(sizes), self.registrations.names(sizes)
         return [
@@ -73,18 +69,12 @@ class Usage:
         ]
 
     def bytes_saved(self, index: Index) -> Counts:
-        """The registrations' own sums, and what the leases' references add to them."""
+        """Return the registrations' own sums, with what the processes' references add to them."""
         held = index.references(self.leases.active())
-        sizes, named = index.sizes(held), self.registrations.references(held)
-        joint = {key: Counts(*(n + held[key] for n in named.get(key, Counts()))) for key in held}
-        sums = (
-            self.registrations.bytes_saved(index.sizes),
-            _saved(joint, sizes),
-            _saved(named, sizes),
-        )
-        return Counts(*(own + both - twice for own, both, twice in zip(*sums, strict=True)))
-
-
-def _saved(references: Mapping[str, Counts], sizes: Mapping[str, int]) -> Counts:
-    shared = [(size, references[key]) for key, size in sizes.items() if key in references]
-    return Counts(*(sum(size * max(n[side] - 1, 0) for size, n in shared) for side in range(2)))
+        named = self.registrations.references(held)
+        live, total = self.registrations.bytes_saved()
+        for key, nbytes in index.sizes(held).items():
+            before, more = named.get(key, Counts()), held[key]
+            live += bytes_saved(nbytes, before.live + more) - bytes_saved(nbytes, before.live)
+            total += bytes_saved(nbytes, before.total + more) - bytes_saved(nbytes, before.total)
+        return Counts(live, total)

@@ -4,7 +4,6 @@ It ties the `index` of keys and counters to a `backend` that holds the packed by
 """
 
 import os
-from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -17,10 +16,10 @@ from packwell.cache.disk import reporting_full_disk
 from packwell.cache.eviction import Evictor
 from packwell.cache.index import MIGRATIONS, opened_index
 from packwell.cache.leases import Leases
-from packwell.cache.records import CacheStats, Damage, Entry, EntryInfo, EntrySource, Pack, User
+from packwell.cache.records import CacheStats, Damage, Entry, EntryInfo, EntrySource, Pack
 from packwell.cache.sessions import Session
 from packwell.cache.snapshot import snapshot
-from packwell.cache.usage import ListedUsers, Registrations, Usage
+from packwell.cache.usage import NoRegistrations, Registrations, Usage
 from packwell.errors import InvalidParameter, InvalidState, NotFound
 
 INDEX_FILE, _LEASE_FOLDER = "ledger.sqlite", "holders"  # Names on disk never change.
@@ -31,7 +30,7 @@ class WeightsCache:
 
     Without a path the cache is private and lives in memory. `max_bytes`, when given, is stored.
     With `scratch`, `path` is only read: counters and rebuilt entries go to that folder.
-    `users` lists references that outlive processes; a store passes its registrations.
+    `users` is for a store, whose registrations use entries beyond the life of a process.
     """
 
     def __init__(
@@ -40,14 +39,13 @@ class WeightsCache:
         *,
         max_bytes: int | None = None,
         scratch: str | os.PathLike[str] | None = None,
-        users: Callable[[], Iterable[User]] | Registrations = tuple,
+        users: Registrations | None = None,
     ) -> None:
         self.path = None if path is None else Path(path).absolute()
         self.read_only = scratch is not None
         self._database, self._backend, self._leases = _open(self.path, scratch)
         self._index = partial(opened_index, self._database)
-        registrations = users if isinstance(users, Registrations) else ListedUsers(users)
-        self._usage = Usage(self._leases, registrations)
+        self._usage = Usage(self._leases, users or NoRegistrations())
         self._evictor = Evictor(self._backend, self._usage)
         acquisition = Acquisition(self._database, self._evictor)
         self._look_ups = Session(acquisition.look_up, acquisition.discard)
@@ -100,12 +98,13 @@ class WeightsCache:
         self._backend.sweep(is_indexed)
 
     def unused(self) -> dict[str, int]:
-        """The size of each entry that `prune` would remove."""
+        """Return the size of each entry that `prune` would remove."""
         with self._index() as index:
             sizes = index.by_age()
             return {key: sizes[key] for key in self._usage.unused(index, sizes)}
 
     def stats(self) -> CacheStats:
+        """Return the state and the counters, which all processes share."""
         with self._index() as index:
             return index.stats(*self._usage.bytes_saved(index))
 
@@ -180,6 +179,7 @@ def check_max_bytes(max_bytes: int | None) -> None:
 def _open(
     path: Path | None, scratch: str | os.PathLike[str] | None
 ) -> tuple[Database, Backend, Leases]:
+    """Open the parts of a cache: in memory, in its folder, or read-only with a scratch folder."""
     if path is None:
         if scratch is not None:
             raise InvalidParameter("scratch needs the path of the cache that is to be read")

@@ -31,6 +31,7 @@ class WeightsConversion(NamedTuple):
         return np.require(arranged, requirements=["C", "A"]).reshape(channels, *tail)
 
     def convert(self, weights: np.ndarray) -> np.ndarray:
+        """Return the weights as the layer keeps them."""
         return self.merged(self.arranged(weights))
 
 
@@ -40,6 +41,7 @@ class BiasConversion(NamedTuple):
     is_addend: bool
 
     def convert(self, bias: np.ndarray) -> np.ndarray:
+        """Return the bias as the layer keeps it."""
         # Cache keys depend on each step: a sum, for one, loses the sign of a zero.
         wide = bias.astype(np.float64).reshape(-1)
         return (0.0 + wide if self.is_addend else wide).astype(np.float32)

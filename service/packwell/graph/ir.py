@@ -1,4 +1,4 @@
-"""The intermediate representation, which import produces, the passes rewrite and lowering reads."""
+"""The intermediate representation: importers make it, passes rewrite it, and lowering reads it."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ _MOST_SETTINGS = 16  # Fewer floats are scales, bounds and the like, which plans
 
 
 class Weight(NamedTuple):
-    """A constant that each model has for itself: its place in their `Weights`, and its shape."""
+    """Stands for a constant that each model has for itself, at `number` among its `Weights`."""
 
     number: int
     shape: tuple[int, ...]
@@ -48,9 +48,13 @@ class Value:
     ) -> None:
         self.dtype, self.rank = dtype, rank
         self.element = element
-        """While a sequence is imported, the type of its tensors. Its own `dtype` is object."""
+        """If this is a sequence, whose own `dtype` is object, the type of its tensors."""
         self.weight = weight
         """In a graph that models share, this stands in place of `data`."""
+        self.number = -1
+        """Its place among the values of the serialized graph that it was read from."""
+        self.table: Source | None = None
+        """The bytes of a large constant of such a graph, until `read_table` reads them."""
         self.was_read = False
         self.must_be_moderate = False
         self.conversions = 0
@@ -58,6 +62,7 @@ class Value:
 
     @classmethod
     def of(cls, data: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
+        """Make a constant."""
         array = np.asarray(data, dtype)
         value = cls(array.dtype, array.ndim)
         value.data = array
@@ -65,7 +70,7 @@ class Value:
 
     @property
     def data(self) -> np.ndarray | None:
-        """A constant's values, which now count as read."""
+        """A constant's values, or None. From here on they count as read."""
         self.was_read = True
         return self._data
 
@@ -73,8 +78,17 @@ class Value:
     def data(self, array: np.ndarray | None) -> None:
         self._data = array
 
+    def read_table(self) -> None:
+        """Read the `table`, which makes this a plain constant."""
+        assert self.table and self.weight
+        self.data = self.table.load().view(self.dtype).reshape(self.weight.shape)
+        self.table = self.weight = None
+
     def is_moderate(self) -> bool:
-        """Check a constant's magnitude. Any tensor that passes too may still take its place."""
+        """Return whether a constant is far from overflow and underflow.
+
+        If it is, it does not count as read: any other moderate tensor may still take its place.
+        """
         assert self._data is not None
         if is_moderate(self._data):
             self.must_be_moderate = True
@@ -83,7 +97,7 @@ class Value:
         return False
 
     def converted(self, conversion: Callable[[np.ndarray], np.ndarray]) -> Source:
-        """Make a layer's tensor of a constant. Another tensor, converted alike, may replace it."""
+        """Convert a constant into a layer's weights or bias, without counting it as read."""
         assert self._data is not None
         self.conversions += 1
         # It is made again only if it must be packed, so that no second copy of a model is held.
@@ -128,7 +142,7 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    """One operation. `label` names the ONNX node that it came from, for messages."""
+    """One operation. `label` names the file's node that it came from, for messages."""
 
     op: str
     inputs: list[Value | None]
@@ -161,9 +175,11 @@ class Node:
         return {name: each for name, each in self.attributes.items() if isinstance(each, Graph)}
 
     def input(self, position: int) -> Value | None:
+        """Return an optional input, or None if it is absent."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     def constant(self, position: int) -> np.ndarray | None:
+        """Return an input's values, or None if it is absent or is no constant."""
         value = self.input(position)
         return None if value is None else value.data
 
@@ -196,17 +212,18 @@ class Graph:
     nodes: list[Node]
 
     def all_nodes(self) -> Iterator[Node]:
-        """The nodes, each followed by those of its bodies."""
+        """Yield the nodes, each followed by those of its bodies."""
         for node in self.nodes:
             yield node
             for body in node.bodies.values():
                 yield from body.all_nodes()
 
     def all_graphs(self) -> list["Graph"]:
-        """This graph, and all the bodies within it."""
+        """Return this graph, and all the bodies within it."""
         return [self, *(body for node in self.all_nodes() for body in node.bodies.values())]
 
     def producers(self) -> dict[Value, Node]:
+        """Map each computed value to the node that makes it."""
         return {value: node for node in self.nodes for value in node.outputs}
 
     def consumers(self) -> dict[Value, list[Node | None]]:
@@ -220,17 +237,19 @@ class Graph:
         return readers
 
     def constants(self) -> dict[Value, np.ndarray]:
-        """The constants that nodes or outputs read."""
+        """Return the constants that nodes or outputs read."""
         return {value: value.data for value in self.consumers() if value.data is not None}
 
     def needed_for(self, results: Sequence[Value], but: str = "") -> list[Node]:
-        """The nodes that `results` depend on, in order, other than through the operation `but`."""
+        """Return the nodes that `results` depend on, except through the operation `but`."""
         needed, kept = set(results), []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
-                needed.update(node.operands if node.op != but else ())
+                if node.op != but:
+                    needed.update(node.operands)
                 kept.append(node)
         return kept[::-1]
 
     def prune(self) -> None:
+        """Remove the nodes that no output depends on."""
         self.nodes = self.needed_for([port.value for port in self.outputs])

@@ -12,7 +12,7 @@ def match_modules(
     optional: Collection[str] = (),
     may_lose: Callable[[str], bool] = lambda _: True,
 ) -> dict[str, str]:
-    """Give the graph's path for each of `wanted` that is `present`.
+    """Return the graph's path for each of the `wanted` paths that is `present`.
 
     All gain or lose the same prefix: the one that matches most of those that are not `optional`.
     """
@@ -23,14 +23,15 @@ def match_modules(
             f"the adapter matches no module of the base: it has {_example(wanted)}, "
             f"and the base has {_example(present)}"
         )
-    ((lost, added), most), *second = best = votes.most_common(2)
-    if second and second[0][1] == most:
+    best = votes.most_common(2)
+    (lost, added), most = best[0]
+    if len(best) == 2 and best[1][1] == most:
         ways = (f"without {old!r}" if old else f"under {new!r}" for (old, new), _ in best)
         raise InvalidParameter(
             f"the adapter matches the base ambiguously: {_example(wanted)} fit {' and '.join(ways)}"
         )
     moved = {path: added + path.removeprefix(lost) for path in wanted if path.startswith(lost)}
-    return {path: own for path, own in moved.items() if own in present}
+    return {path: in_graph for path, in_graph in moved.items() if in_graph in present}
 
 
 def has_part(path: str, name: str) -> bool:

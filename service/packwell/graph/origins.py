@@ -1,7 +1,7 @@
-"""What an import records about a file's initializers and PyTorch modules, as a blueprint keeps it.
+"""What an import records about the named tensors and the PyTorch modules of its source.
 
 With these records, a model that differs only in weights, or by an adapter, needs no import of its
-own. `V` is a `Value` during the import, and its number in a blueprint.
+own. `V` is a `Value` during the import, and that value's number in a serialized graph.
 """
 
 from typing import Any, Generic, Literal, NotRequired, TypedDict, TypeVar
@@ -11,11 +11,10 @@ import numpy as np
 V = TypeVar("V")
 
 
-class InitializerRecord(TypedDict, Generic[V]):
-    """An initializer that nothing has read, and the one place where it ended up."""
+class TensorRecord(TypedDict, Generic[V]):
+    """A named tensor whose values the import never read, and the one place where it ended up."""
 
-    offset: int
-    """Where its bytes lie in the file."""
+    name: str
     dtype: str
     shape: tuple[int, ...]
     must_be_moderate: bool
@@ -60,7 +59,9 @@ class ModuleRecord(TypedDict, Generic[V], total=False):
 
 
 class Origins(TypedDict, Generic[V]):
-    initializers: list[InitializerRecord[V]]
+    """All the records of one import."""
+
+    tensors: list[TensorRecord[V]]
     modules: dict[str, ModuleRecord[V]]
     namesakes: list[list[str]]
     """Groups of paths with the same weights and last name, which may be calls of one module."""

@@ -19,7 +19,10 @@ _shared: "weakref.WeakValueDictionary[object, Architecture]" = weakref.WeakValue
 
 
 class Architecture:
-    """Get one from `shared`. It lives for as long as a model or a template has it."""
+    """Holds the plans of a graph whose weights are arguments of a run.
+
+    `shared` gives the process's one architecture for a graph, which lives while it is in use.
+    """
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.target = graph, target
@@ -31,29 +34,35 @@ class Architecture:
 
     @classmethod
     def shared(cls, graph: Graph, target: Target, pool: ThreadPool) -> "Architecture":
-        """The architecture that equals `graph`. A new one is checked, and then compiled."""
+        """Return the architecture that equals `graph`. A new one is checked, and then compiled."""
         key = digest_of(graph), target
-        if (found := _shared.get(key)) is None:
-            found = cls(graph, target)
-            if region := found.runner.only_region:
+        if (architecture := _shared.get(key)) is None:
+            architecture = cls(graph, target)
+            if region := architecture.runner.only_region:
                 region.check_fixed_shapes(pool)
             if target.runs_here:
-                found.precompile(pool)
-        return _shared.setdefault(key, found)
+                architecture.precompile(pool)
+        return _shared.setdefault(key, architecture)
 
     @cached_property
     def rare_path(self) -> tuple[str, ...]:
+        """The nodes that NumPy computes, for want of a kernel."""
         return tuple(rare_nodes(self.graph))
 
     def precompile(self, pool: ThreadPool) -> None:
+        """Compile every kernel that a run can need."""
         direct_call.prepare()
-        regions = self.runner.regions
         nodes = (
-            n for each in regions for n in each.graph.all_nodes() if n.output not in each.folded
+            node
+            for region in self.runner.regions
+            for node in region.graph.all_nodes()
+            if node.output not in region.folded
         )
         precompile(nodes, self.target, pool)
 
     def runner_for(self, outputs: tuple[str, ...], meter: Meter) -> GraphRunner:
+        """Return a runner that computes only what these outputs need."""
+
         def build() -> GraphRunner:
             meter.charge_plan()
             ports = [self.graph.outputs[self.output_names.index(name)] for name in outputs]
@@ -61,5 +70,6 @@ class Architecture:
             graph.prune()
             return GraphRunner(graph, self.target)
 
-        is_whole = outputs == self.output_names
-        return self.runner if is_whole else self._partial_runners.get(self, outputs, build)
+        if outputs == self.output_names:
+            return self.runner
+        return self._partial_runners.get(self, outputs, build)

@@ -1,10 +1,9 @@
 """A model before its look-ups: an architecture, and where each of its weights comes from."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from os import PathLike
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,11 @@ from packwell.cache import Entry, EntrySource
 from packwell.cache.records import Request
 from packwell.cache.sessions import acquire_all
 from packwell.formats.peft.adapter import AdapterSource
-from packwell.graph.ir import TABLE_BYTES, Value, Weight
+from packwell.graph.ir import TABLE_BYTES, Graph, Node, Weight
 from packwell.graph.learnt_constants import learnt_constants, planned_values
 from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer, layer_filter
 from packwell.graph.plan import Weights
-from packwell.graph.serialization import Unpacked, bytes_of, read_table
+from packwell.graph.serialization import Reimport, bytes_of
 from packwell.models.architecture import Architecture
 from packwell.operators import Source, TensorSpec, ThreadPool
 from packwell.operators.filters.filter_kernels import FilterKernels, cache_key
@@ -29,13 +28,13 @@ Constant = np.ndarray | Source
 """A small constant's values, or the source of a table's bytes."""
 
 _TABLE_LAYOUT = "table"
-_NOTHING = np.empty(0, np.uint8)
+_NO_FACTORS = np.empty(0, np.uint8)
 
 _constants: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
 
 class LayerWeights(NamedTuple):
-    """One model's own part of a layer."""
+    """What one model has for itself in a layer: its tensors, their cache key, and its constants."""
 
     label: str
     kind: str
@@ -45,106 +44,120 @@ class LayerWeights(NamedTuple):
     key: str = ""
 
     def with_sources(self, changes: Mapping[str, Source]) -> "LayerWeights":
+        """Return it with other "weights" or another "bias", and the key that they give."""
         sources = {**self.sources, **changes}
-        return self._replace(
-            sources=sources, key=cache_key(self.kind, self.kernels.filter, sources)
-        )
-
-
-class Loaded(NamedTuple):
-    weights: Weights
-    entries: tuple[Entry, ...]
-    tables: tuple[Entry, ...]
+        key = cache_key(self.kind, self.kernels.filter, sources)
+        return self._replace(sources=sources, key=key)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Its mappings go by the numbers of the blueprint's values: for a layer, that of its output."""
+    """An architecture, with the source of each of one model's weights.
+
+    `constants` and `layers` go by the numbers of the serialized graph's values. A layer has the
+    number of its output.
+    """
 
     architecture: Architecture
     constants: Mapping[int, Constant]
     layers: Mapping[int, LayerWeights]
     low_rank: Request | None = None
+    """The look-up of an adapter's factors."""
     adapter: AdapterSource | None = None
     absent_modules: tuple[str, ...] = ()
     defaults: tuple[TensorSpec, ...] = ()
-    onnx_file: Callable[[], str | PathLike[str] | bytes] | None = None
+    reimport: Reimport | None = None
     read: Callable[[Source], np.ndarray] = lambda source: source.load()
+    """Reads a tensor that the cache lacks."""
     map_table: Callable[[Source], np.ndarray] | None = None
     """Maps a table from where it is kept for good, so that the cache need not copy it."""
 
     @classmethod
-    def of(cls, unpacked: Unpacked, target: Target, pool: ThreadPool) -> "Checkpoint":
-        """Take the weights out of a graph. What is left of it becomes the architecture."""
-        graph, numbers = unpacked.graph, {value: n for n, value in enumerate(unpacked.values)}
-        constants, layers = _take_constants(unpacked, numbers), {}
+    def of(cls, graph: Graph, target: Target, pool: ThreadPool) -> "Checkpoint":
+        """Take the weights out of a deserialized graph. What is left becomes the architecture."""
+        constants = _take_constants(graph)
+        layers = {}
         place = LOW_RANK_WEIGHTS + 1 + len(constants)
         for node in graph.all_nodes():
             if node.op == "Layer":
-                given, low_rank = node.attributes, node.attributes.pop("low_rank", None)
-                with error_context(node.label):
-                    checked = layer_filter(**given)
-                layer = Layer(checked, target, given["window"], place, low_rank)
-                node.attributes = {"layer": layer}
-                tables = list(map(_shared, layer.constants(checked.stages)))
-                own = LayerWeights(node.label, given["kind"], layer.whole, tables, {})
-                layers[numbers[node.output]] = own.with_sources(checked.sources)
-                place += 1 + len(tables)
+                weights = layers[node.output.number] = _take_layer(node, target, place)
+                place += 1 + len(weights.constants)
         return cls(Architecture.shared(graph, target, pool), constants, layers)
 
     def replaced(
         self, constants: Mapping[int, Constant], layers: Mapping[int, Mapping[str, Source]]
     ) -> "Checkpoint":
-        """The same architecture, with other tensors of the same shapes and types."""
-        own = {
+        """Return the same architecture with other tensors, of the same shapes and types."""
+        new_constants = {
             number: new if isinstance(new, Source) else _constant(new)
             for number, new in constants.items()
             if number in self.constants  # An adapter may have taken its only reader away.
         }
-        changed = {n: self.layers[n].with_sources(sources) for n, sources in layers.items()}
-        return replace(self, constants={**self.constants, **own}, layers={**self.layers, **changed})
+        new_layers = {
+            number: self.layers[number].with_sources(sources) for number, sources in layers.items()
+        }
+        return replace(
+            self,
+            constants={**self.constants, **new_constants},
+            layers={**self.layers, **new_layers},
+        )
 
-    def load(self, cache: EntrySource) -> Loaded:
-        """Make the look-ups: one for each layer and table, and one for an adapter's factors."""
+    def look_up(self, cache: EntrySource) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
+        """Return the entries of the layers, followed by that of any factors, and of the tables."""
         requests = [
-            each.kernels.request(each.key, each.sources, each.label, self.read)
-            for each in self.layers.values()
+            layer.kernels.request(layer.key, layer.sources, layer.label, self.read)
+            for layer in self.layers.values()
         ]
-        requests += filter(None, [self.low_rank])
+        if self.low_rank:
+            requests.append(self.low_rank)
         tables = [self._table(each) for each in self.constants.values() if isinstance(each, Source)]
-        found = acquire_all(cache, requests + tables)
-        entries, mapped = found[: len(requests)], iter(found[len(requests) :])
-        arrays = [entries[-1].data if self.low_rank else _NOTHING]
-        arrays += [
-            next(mapped).data if isinstance(c, Source) else c for c in self.constants.values()
-        ]
+        entries = tuple(acquire_all(cache, requests + tables))
+        return entries[: len(requests)], entries[len(requests) :]
+
+    def weights(self, entries: Sequence[Entry], tables: Sequence[Entry]) -> Weights:
+        """Arrange what `look_up` returned, and the small constants, as a run takes them."""
+        arrays = [entries[-1].data if self.low_rank else _NO_FACTORS]
+        remaining_tables = iter(tables)
+        for constant in self.constants.values():
+            arrays.append(next(remaining_tables).data if isinstance(constant, Source) else constant)
         for entry, layer in zip(entries, self.layers.values(), strict=False):
             arrays += entry.data, *layer.constants
-        return Loaded(Weights(arrays), tuple(entries), tuple(found[len(requests) :]))
+        return Weights(arrays)
 
     def _table(self, source: Source) -> Request:
         def copy(packed: np.ndarray) -> None:
             packed[:] = self.read(source)
 
+        (nbytes,) = source.shape
         durable = partial(self.map_table, source) if self.map_table else None
-        label = f"a table of {(nbytes := source.shape[0])} bytes"
+        label = f"a table of {nbytes} bytes"
         return Request(source.digest, _TABLE_LAYOUT, nbytes, copy, label, True, durable)
 
 
-def _take_constants(unpacked: Unpacked, numbers: Mapping[Value, int]) -> dict[int, Constant]:
+def _take_constants(graph: Graph) -> dict[int, Constant]:
     """Put a `Weight` in place of each learnt constant, unless a plan depends on its values."""
-    (graph, _, tables), taken = unpacked, dict[int, Constant]()
     for value in planned_values(graph):
-        if value.weight:
-            read_table(value, tables[numbers[value]])
+        if value.table:
+            value.read_table()
+    constants: dict[int, Constant] = {}
     for value in learnt_constants(graph):
-        if value.weight:
-            taken[numbers[value]], shape = tables[numbers[value]], value.weight.shape
-        else:
-            data = np.asarray(value.data)
-            taken[numbers[value]], shape = _constant(data), data.shape
-        value.data, value.weight = None, Weight(LOW_RANK_WEIGHTS + len(taken), shape)
-    return taken
+        constants[value.number] = value.table or _constant(np.asarray(value.data))
+        value.weight = Weight(LOW_RANK_WEIGHTS + len(constants), value.shape)
+        value.data = value.table = None
+    return constants
+
+
+def _take_layer(node: Node, target: Target, place: int) -> LayerWeights:
+    """Leave a node only what models share. A run finds the rest at `place` among its weights."""
+    attributes = node.attributes
+    low_rank = attributes.pop("low_rank", None)
+    with error_context(node.label):
+        checked = layer_filter(**attributes)
+    layer = Layer(checked, target, attributes["window"], place, low_rank)
+    node.attributes = {"layer": layer}
+    constants = list(map(_shared, layer.constants(checked.stages)))
+    weights = LayerWeights(node.label, attributes["kind"], layer.whole, constants, {})
+    return weights.with_sources(checked.sources)
 
 
 def _constant(array: np.ndarray) -> Constant:
@@ -152,10 +165,10 @@ def _constant(array: np.ndarray) -> Constant:
 
 
 def _shared(array: np.ndarray) -> np.ndarray:
-    """The process's one read-only copy of these bytes."""
+    """Return the process's one read-only copy of an array's bytes."""
     source = bytes_of(array)
-    if (found := _constants.get(source.digest)) is None:
-        found = aligned_empty(source.shape, source.dtype)
-        found[:] = source.load()
-        found.flags.writeable = False
-    return _constants.setdefault(source.digest, found)
+    if (copy := _constants.get(source.digest)) is None:
+        copy = aligned_empty(source.shape, source.dtype)
+        copy[:] = source.load()
+        copy.flags.writeable = False
+    return _constants.setdefault(source.digest, copy)

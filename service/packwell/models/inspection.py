@@ -7,7 +7,7 @@ from math import prod
 from os import PathLike
 from typing import NamedTuple
 
-from packwell.graph.ir import TABLE_BYTES, Graph, Node
+from packwell.graph.ir import TABLE_BYTES, Node
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.operations.layers import layer_identity
 from packwell.graph.plan import rare_nodes
@@ -39,6 +39,8 @@ class FileReport:
 
 @dataclass(frozen=True)
 class Inspection:
+    """The files' reports, and their bytes: in all, without repeats, and the difference."""
+
     files: tuple[FileReport, ...]
     bytes: int
     distinct_bytes: int
@@ -46,6 +48,8 @@ class Inspection:
 
 
 class _Contents(NamedTuple):
+    """One file's report, with what it takes to compare that file with others."""
+
     report: FileReport
     layers: dict[str, int]  # bytes, by all that a cache key depends on
     constants: dict[str, str]  # digests by name, in order of use
@@ -70,6 +74,7 @@ def inspect(paths: Sequence[str | PathLike[str]], progress: Progress | None = No
 
 
 def _read(path: str | PathLike[str]) -> _Contents:
+    """Import and simplify one file, and list its layers, tables and constants."""
     from packwell.formats.onnx.importer import Importer
     from packwell.formats.onnx.model_file import ModelFile
     from packwell.graph.passes import simplify
@@ -92,21 +97,18 @@ def _read(path: str | PathLike[str]) -> _Contents:
     report = FileReport(
         str(path),
         importer.opset,
-        *_specs(importer.graph),
-        dict(Counter(str(node.op_type) for node in file.proto.graph.node).most_common()),
-        tuple(importer.unsupported),
-        len(layers),
-        sum(size for _, size in layers + tables),
-        0,
-        None,
-        () if importer.unsupported else tuple(rare_nodes(importer.graph)),
-        len(tables),
+        inputs=tuple(port.spec for port in importer.graph.inputs),
+        outputs=tuple(port.spec for port in importer.graph.outputs),
+        operators=dict(Counter(str(node.op_type) for node in file.proto.graph.node).most_common()),
+        unsupported=tuple(importer.unsupported),
+        layers=len(layers),
+        bytes=sum(size for _, size in layers + tables),
+        bytes_shared=0,
+        first_difference=None,
+        rare_path=() if importer.unsupported else tuple(rare_nodes(importer.graph)),
+        tables=len(tables),
     )
     return _Contents(report, dict(layers + tables), constants)
-
-
-def _specs(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    return tuple(port.spec for port in graph.inputs), tuple(port.spec for port in graph.outputs)
 
 
 def _weight_bytes(layer: Node) -> int:

@@ -1,4 +1,4 @@
-"""`Model`, which ties the stages together: an architecture, and its own weights in a cache."""
+"""`Model` runs an architecture on its own weights, which a cache holds."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -32,6 +32,7 @@ class Model:
     It makes one look-up in `cache` for each layer with weights and for each table, and is loaded
     whole or not at all. `adapter` is the folder of a LoRA adapter, all of whose modules the graph
     must have but for the `ignore_modules`. For a `target` that this CPU lacks, it only packs.
+    Without `fuse`, no nodes are fused. Without `limited`, the limits on loading are lifted.
     """
 
     def __init__(
@@ -41,33 +42,23 @@ class Model:
         cache: EntrySource | None = None,
         pool: ThreadPool | None = None,
         target: str | None = None,
-        adapter: str | PathLike[str] | Adapter | None = None,
+        adapter: str | PathLike[str] | None = None,
         ignore_modules: Collection[str] = (),
         fuse: bool = True,
         limited: bool = True,
     ) -> None:
         self._pool, self._arenas = pool, ArenaPool.shared()
-        if adapter is None and ignore_modules:
-            raise InvalidParameter("ignore_modules names modules of an adapter, and there is none")
-        if adapter is not None and not isinstance(adapter, Adapter):
-            adapter = Adapter.read(adapter, ignore_modules)
         if isinstance(source, Checkpoint):
-            found = source
-        elif isinstance(source, SerializedGraph):
-            found = _checkpoint(source, target, pool, adapter)
-        else:
-            found = _checkpoint(
-                import_onnx(source, fuse=fuse, limited=limited), target, pool, adapter
-            )
-        self._architecture = architecture = found.architecture
-        self.inputs, self.outputs = architecture.inputs, architecture.outputs
-        self.defaults, self.absent_modules = found.defaults, found.absent_modules
-        self._origin = (found.onnx_file, found.adapter) if self.defaults else (None, None)
-        with (WeightsCache() if cache is None else cache).transaction() as entries:
-            self._weights, self.entries, self.tables = found.load(entries)
-        del found  # and with it the file's bytes
-        if not isinstance(source, SerializedGraph | Checkpoint):
-            trim_heap()
+            self._load(source, cache)
+            return
+        row, lora = find_target(target), _read_adapter(adapter, ignore_modules)
+        if not isinstance(source, SerializedGraph):
+            source = import_onnx(source, fuse=fuse, limited=limited)
+        self._load(
+            SharedImport(source, row, pool or default_pool()).checkpoint(adapter=lora), cache
+        )
+        del source  # It holds the file's bytes.
+        trim_heap()
 
     def run(
         self,
@@ -98,14 +89,10 @@ class Model:
         if not (region := self._architecture.runner.only_region):
             self.run(inputs)
             return None
-        arrays = dict(
-            zip(
-                (p.value for p in self._architecture.graph.inputs),
-                self._checked(inputs),
-                strict=True,
-            )
-        )
-        return region.plan([arrays[p.value] for p in region.graph.inputs], self._new_run(_NO_LIMIT))
+        values = [port.value for port in self._architecture.graph.inputs]
+        arrays = dict(zip(values, self._checked(inputs), strict=True))
+        given = [arrays[port.value] for port in region.graph.inputs]
+        return region.plan(given, self._new_run(_NO_LIMIT))
 
     @property
     def rare_path(self) -> tuple[str, ...]:
@@ -116,27 +103,42 @@ class Model:
         """Compile every kernel, as loading does unless this CPU lacks the target."""
         self._architecture.precompile(self._pool or default_pool())
 
+    def _load(self, checkpoint: Checkpoint, cache: EntrySource | None) -> None:
+        """Look the weights up. The checkpoint is not kept, since its sources may hold a file."""
+        self._architecture = checkpoint.architecture
+        self.inputs, self.outputs = self._architecture.inputs, self._architecture.outputs
+        self.defaults, self.absent_modules = checkpoint.defaults, checkpoint.absent_modules
+        if self.defaults:
+            self._reimport, self._adapter = checkpoint.reimport, checkpoint.adapter
+        with (WeightsCache() if cache is None else cache).transaction() as transaction:
+            self.entries, self.tables = checkpoint.look_up(transaction)
+            self._weights = checkpoint.weights(self.entries, self.tables)
+
     @cached_property
     def _overrides(self) -> LruCache["Model"]:
         return LruCache(_KEPT_OVERRIDES)
 
     def _overridden_by(self, inputs: Mapping[str, np.ndarray], meter: Meter) -> "Model":
-        """The model in which the defaults that `inputs` name are inputs. It makes no look-up."""
+        """Return a model that takes as inputs those of the `defaults` that `inputs` name.
+
+        It borrows this model's entries, and makes no look-up of its own.
+        """
+        names = tuple(spec.name for spec in self.defaults if spec.name in inputs)
 
         def build() -> Model:
             meter.charge_plan()
-            onnx_file, adapter = self._origin
-            if onnx_file is None:
+            if self._reimport is None:
                 raise InvalidState(f"the input {names[0]!r} needs the model's ONNX file")
-            cache, target = borrowing((*self.entries, *self.tables)), self._architecture.target.name
-            blueprint = import_onnx(onnx_file(), overridden=names)
-            parsed = adapter.read() if adapter else None
-            return Model(blueprint, cache=cache, pool=self._pool, target=target, adapter=parsed)
+            target, pool = self._architecture.target, self._pool or default_pool()
+            # The adapter's digests were computed for another graph.
+            adapter = self._adapter and self._adapter._replace(digests={})
+            checkpoint = SharedImport(self._reimport(names), target, pool).checkpoint({}, adapter)
+            return Model(checkpoint, cache=borrowing(self.entries + self.tables), pool=self._pool)
 
-        names = tuple(spec.name for spec in self.defaults if spec.name in inputs)
         return self._overrides.get(self, names, build) if names else self
 
     def _checked(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """Check the inputs' names, types and shapes, and return them in the graph's order."""
         names = [port.name for port in self._architecture.graph.inputs]
         if not isinstance(inputs, Mapping):
             raise InvalidParameter(f"the inputs must be a dict of arrays, with the keys {names}")
@@ -160,15 +162,15 @@ class Model:
         return RunState(budget, self._pool or default_pool(), self._arenas, self._weights)
 
 
-def _checkpoint(
-    blueprint: SerializedGraph,
-    target: str | None,
-    pool: ThreadPool | None,
-    adapter: Adapter | None,
-) -> Checkpoint:
-    row = find_target(target)
-    given = AdapterSource(lambda: adapter, {}) if adapter else None
-    return SharedImport(blueprint, row, pool or default_pool()).checkpoint(adapter=given)
+def _read_adapter(
+    folder: str | PathLike[str] | None, ignore_modules: Collection[str]
+) -> AdapterSource | None:
+    if folder is None:
+        if ignore_modules:
+            raise InvalidParameter("ignore_modules names modules of an adapter, and there is none")
+        return None
+    adapter = Adapter.read(folder, ignore_modules)
+    return AdapterSource(lambda: adapter, {})
 
 
 def _checked_input(array: np.ndarray, port: Port) -> np.ndarray:
@@ -180,8 +182,8 @@ def _checked_input(array: np.ndarray, port: Port) -> np.ndarray:
         len(shape) != array.ndim
         or any(wanted not in (-1, size) for wanted, size in zip(shape, array.shape, strict=True))
     ):
+        hint = " (-1 is any size)" if -1 in shape else ""
         raise InvalidParameter(
-            f"input {port.name!r} has shape {list(array.shape)}, and must be {list(shape)}"
-            + " (-1 is any size)" * (-1 in shape)
+            f"input {port.name!r} has shape {list(array.shape)}, and must be {list(shape)}{hint}"
         )
     return np.asarray(array, dtype, order="C")

@@ -1,4 +1,4 @@
-"""An imported model, from which those with other weights or an adapter follow without an import."""
+"""Makes the checkpoints of fine-tunes and adapters from the import of one model like them."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from packwell.formats.peft.adapter import AdapterSource
 from packwell.graph.conversions import CONVERSIONS
 from packwell.graph.ir import TABLE_BYTES
 from packwell.graph.magnitudes import is_moderate
-from packwell.graph.origins import InitializerRecord
+from packwell.graph.origins import TensorRecord
 from packwell.graph.serialization import SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models.adapters.adaptation import Adaptation
@@ -25,39 +25,42 @@ _KEPT_ADAPTATIONS = 16  # shapes of adapters
 
 
 class SharedImport:
-    """An initializer goes by the offset of its bytes, which is the same in all their files."""
+    """One import, from which all models follow that differ only in tensors that it never read."""
 
-    def __init__(self, blueprint: SerializedGraph, target: Target, pool: ThreadPool) -> None:
-        self.blueprint, self._target, self._pool = blueprint, target, pool
-        self._defaults = blueprint.defaults
+    def __init__(self, graph: SerializedGraph, target: Target, pool: ThreadPool) -> None:
+        self.graph, self._target, self._pool = graph, target, pool
+        self._defaults = graph.defaults
         self._adaptations: LruCache[Adaptation] = LruCache(_KEPT_ADAPTATIONS)
 
     def checkpoint(
         self,
-        tensors: Mapping[int, Source] = MappingProxyType({}),
+        weights: Mapping[str, Source] = MappingProxyType({}),
         adapter: AdapterSource | None = None,
     ) -> Checkpoint:
-        """Return the model with other `tensors`, each from `tensor`, and with an adapter."""
+        """Return the model with an adapter, and with `weights` in place of the named tensors.
+
+        Each of `weights` comes from `weight_from`.
+        """
         if adapter:
             adaptation = self._adaptations.get(
                 self,
                 adapter.digests.get("shape") or adapter.read().shape,
-                lambda: Adaptation(self.blueprint, adapter.read(), self._target, self._pool),
+                lambda: Adaptation(self.graph, adapter.read(), self._target, self._pool),
             )
-            found = adaptation.apply(self._replaced(adaptation.base, tensors), adapter)
+            checkpoint = adaptation.apply(self._replaced(adaptation.base, weights), adapter)
         else:
-            found = self._replaced(self._plain, tensors)
-        return replace(found, defaults=self._defaults, onnx_file=self.blueprint.onnx_file)
+            checkpoint = self._replaced(self._plain, weights)
+        return replace(checkpoint, defaults=self._defaults, reimport=self.graph.reimport)
 
-    def tensor(
-        self, offset: int, read: Callable[[], np.ndarray], digest: str = ""
+    def weight_from(
+        self, name: str, read: Callable[[], np.ndarray], digest: str = ""
     ) -> Source | None:
-        """Return the weight that an initializer with other bytes would become.
+        """Return the weight that a tensor would become, or None if that takes a full import.
 
-        Return None if that takes a full import. With the `digest` from an earlier call, nothing is
-        read now.
+        `read` gives the tensor's bytes. With the weight's `digest`, which an earlier call found,
+        nothing is read now.
         """
-        if not (record := self._initializers.get(offset)):
+        if not (record := self._records.get(name)):
             return None
 
         def values() -> np.ndarray:
@@ -67,36 +70,39 @@ class SharedImport:
             return None
         if record["role"] == "constant":
             nbytes = math.prod(record["shape"]) * np.dtype(record["dtype"]).itemsize
-            made = Source((nbytes,), np.dtype(np.uint8), digest, read)
+            weight = Source((nbytes,), np.dtype(np.uint8), digest, read)
         else:
             conversion = CONVERSIONS[record["role"]](*record["conversion"])
-            made = replace(record["converted"], load=lambda: conversion.convert(values()))
-        return replace(made, digest=digest or Source.of(made.load()).digest)
+            weight = replace(record["converted"], load=lambda: conversion.convert(values()))
+        return replace(weight, digest=digest or Source.of(weight.load()).digest)
 
-    def offsets_of(self, digest: str) -> list[int]:
-        """Return the initializers that were converted into the tensor with this digest."""
+    def tensors_behind(self, digest: str) -> list[str]:
+        """Name the tensors that the import converted into the weight with this digest."""
         return [
-            offset
-            for offset, record in self._initializers.items()
+            name
+            for name, record in self._records.items()
             if "converted" in record and record["converted"].digest == digest
         ]
 
     @cached_property
     def _plain(self) -> Checkpoint:
-        return Checkpoint.of(self.blueprint.unpacked(), self._target, self._pool)
+        return Checkpoint.of(self.graph.graph(), self._target, self._pool)
 
     @cached_property
-    def _initializers(self) -> dict[int, InitializerRecord[int]]:
-        return {record["offset"]: record for record in self.blueprint.origins["initializers"]}
+    def _records(self) -> dict[str, TensorRecord[int]]:
+        return {record["name"]: record for record in self.graph.origins["tensors"]}
 
-    def _replaced(self, base: Checkpoint, tensors: Mapping[int, Source]) -> Checkpoint:
-        constants, layers = dict[int, Constant](), defaultdict[int, dict[str, Source]](dict)
-        for offset, source in tensors.items():
-            record = self._initializers[offset]
+    def _replaced(self, base: Checkpoint, weights: Mapping[str, Source]) -> Checkpoint:
+        if not weights:
+            return base
+        constants: dict[int, Constant] = {}
+        layers: dict[int, dict[str, Source]] = defaultdict(dict)
+        for name, source in weights.items():
+            record = self._records[name]
             if record["role"] != "constant":
                 layers[record["value"]][record["role"]] = source
             elif source.shape[0] >= TABLE_BYTES:
                 constants[record["value"]] = source
             else:
                 constants[record["value"]] = source.load()
-        return base.replaced(constants, layers) if tensors else base
+        return base.replaced(constants, layers)

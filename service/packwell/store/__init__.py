@@ -8,7 +8,7 @@ from packwell.store.configuration.model_config import ModelConfig, Side, WarmUp,
 from packwell.store.configuration.signature import ServedTensor, Shape, has_shape
 from packwell.store.configuration.triton_config import CONFIG_FILE, GivenConfig, TritonConfig
 from packwell.store.families import Family, Share
-from packwell.store.loading.model_parts import MOST_PARTS, Digest
+from packwell.store.loading.parts_upload import MOST_PARTS, Digest
 from packwell.store.maintenance import Finding, Packed, pack, verify
 from packwell.store.records import (
     DEFAULT_CACHE,

@@ -1,20 +1,24 @@
-"""Finds the base of an adapter that is to be registered, for the store and for `repository`."""
+"""Joins an adapter that is to be registered to its base."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from packwell.errors import InvalidParameter, NotFound
-from packwell.formats.peft.files import CONFIG, base_name, module_names, read_config
+from packwell.errors import InvalidParameter, InvalidState, NotFound
+from packwell.formats.peft.files import CONFIG, WEIGHTS, base_name, module_names, read_config
 from packwell.operators import Source
-from packwell.store.loading.model_loader import AdapterFiles
-from packwell.store.loading.model_parts import ModelParts
+from packwell.store.loading.definitions import AdapterDefinition
+from packwell.store.loading.sources import OpenSource
 from packwell.store.records import Registration
 from packwell.store.registrar import Registrar
 
 
 class AdapterRequest:
-    """Make it before taking the write lock, since it may have to upgrade the base."""
+    """An adapter's files, and the name of its base.
+
+    Make it before taking the write lock, since it may have to upgrade the base.
+    """
 
     def __init__(
         self,
@@ -34,6 +38,7 @@ class AdapterRequest:
         registrar.upgrade(self.base())
 
     def base(self) -> Registration:
+        """Return the version that was named, or else the one that answers now."""
         try:
             if self._version is None:
                 return self._registrar.registry.default_version(self._name, "model")
@@ -41,6 +46,13 @@ class AdapterRequest:
         except NotFound as error:
             raise NotFound(f"the adapter's base is missing: {error}") from None
 
-    def on(self, base: Registration) -> tuple[ModelParts, AdapterFiles]:
-        files = AdapterFiles(self._options, self._weights, base.name, base.version, self._ignored)
-        return self._registrar.base_file(base), files
+    def on(self, base: Registration) -> OpenSource:
+        """Return the source of the adapted model: the base's files, with the adapter's."""
+        opened = self._registrar.definitions.source(base)
+        if opened.source.adapter:
+            raise InvalidState(f"{base.label!r} has an adapter itself, and cannot be a base")
+        adapter = AdapterDefinition(self._options, base.name, base.version, self._ignored)
+        side_files = {**opened.source.side_files, WEIGHTS: opened.blobs.keep(self._weights)}
+        return replace(
+            opened, source=replace(opened.source, side_files=side_files, adapter=adapter)
+        )

@@ -1,7 +1,7 @@
 """The store's blob store: users' source tensors, one safetensors file each, named by content."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -28,12 +28,11 @@ class BlobStore:
     """Reads and writes the `sources` folder. Adding and removing need the store's write lock."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._files = (
-            folder,
-            VerifiedFiles(lambda file: file[_header_end(file) :], _is_sound),
-        )
+        self._folder = folder
+        self._files = VerifiedFiles(lambda file: file[_header_end(file) :], _is_sound)
 
     def source(self, digest: str, shape: tuple[int, ...], dtype: np.dtype) -> Source:
+        """Return a stored tensor, which is read only when it is loaded."""
         return Source(shape, dtype, digest, partial(self.load, digest))
 
     def load(self, digest: str) -> np.ndarray:
@@ -53,7 +52,7 @@ class BlobStore:
         return data
 
     def has(self, digest: str) -> bool:
-        """Whether a blob of bytes is there, and sound."""
+        """Return whether a blob of bytes is there, and sound."""
         with suppress(OSError):
             return self._files.check(digest, f"{self._folder}/{digest}{_SUFFIX}")
         return False
@@ -87,11 +86,33 @@ class BlobStore:
         return [path.stem for path in self._folder.glob(_ANY_DIGEST + _SUFFIX)]
 
     def unfinished(self) -> list[Path]:
-        """The files of writes that are under way, or were interrupted."""
+        """Return the files of writes that are under way, or were interrupted."""
         return list(self._folder.glob(f"{_ANY_DIGEST}.partial"))
 
     def _path(self, digest: str) -> Path:
         return self._folder / f"{digest}{_SUFFIX}"
+
+
+class PendingBlobs:
+    """Holds the blobs that a change may store, in front of those that are stored already."""
+
+    def __init__(self, stored: BlobStore) -> None:
+        self.stored = stored
+        self.sources: dict[str, Source] = {}
+
+    def keep(self, source: Source) -> str:
+        """Hold a new blob in memory, and return its digest."""
+        self.sources[source.digest] = source
+        return source.digest
+
+    def load(self, digest: str) -> np.ndarray:
+        pending = self.sources.get(digest)
+        return pending.load() if pending else self.stored.load(digest)
+
+    def store(self, needed: Collection[str]) -> None:
+        """Write those of the pending blobs that are `needed`, and let go of them all."""
+        self.stored.add(source for digest, source in self.sources.items() if digest in needed)
+        self.sources.clear()
 
 
 def _encode(array: np.ndarray) -> bytes:
@@ -118,7 +139,6 @@ def _is_sound(digest: str, file: np.ndarray) -> bool:
     header, data = file[8 : _header_end(file)], file[_header_end(file) :]
     expected = {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}
     with suppress(ValueError):
-        return Source.of(data).digest == digest and json.loads(header.tobytes()) == {
-            "tensor": expected
-        }
+        has_header = json.loads(header.tobytes()) == {"tensor": expected}
+        return has_header and Source.of(data).digest == digest
     return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from packwell.cache import CacheStats, EntryInfo, WeightsCache
 from packwell.cache.disk import locked, sync
-from packwell.cache.usage import Counts, Sizes
+from packwell.cache.usage import Counts
 from packwell.cache.weights_cache import check_max_bytes
 from packwell.errors import AlreadyExists, InvalidState, NotFound, Unavailable
 from packwell.locks import fork_safe_lock
@@ -26,14 +26,14 @@ _ANY_FOLDER = "*." + "[0-9a-f]" * 8
 class Caches:
     """A store's caches. Each creation gets a new folder, so no worker can mistake an old one."""
 
-    def __init__(self, home: StoreDirectory, budget: MemoryBudget | None = None) -> None:
+    def __init__(self, directory: StoreDirectory, budget: MemoryBudget | None = None) -> None:
         self._budget = budget
-        self._directory = home  # The argument keeps the name that it was released with.
-        self._registry = home.registry
+        self._directory = directory
+        self._registry = directory.registry
         self._open: dict[str, WeightsCache] = {}
         self._lock = fork_safe_lock()
         if DEFAULT_CACHE not in self.names():
-            with home.write_lock():
+            with directory.write_lock():
                 if DEFAULT_CACHE not in self.names():
                     self._create(DEFAULT_CACHE, None)
 
@@ -57,7 +57,7 @@ class Caches:
         A cache that is damaged, or is deleted meanwhile, is left out.
         """
         in_use, found = (
-            self._registry.entry_counts(),
+            self._registry.usage.entry_counts(),
             list[tuple[str, CacheStats, Collection[int]]](),
         )
         for name in self.names():
@@ -90,7 +90,7 @@ class Caches:
         """Delete a cache that nothing is registered in. `default` comes back, open and empty."""
         with self._directory.write_lock(frees=True):
             self._folder(name)
-            if users := self._registry.registered_in(name, 6):
+            if users := self._registry.usage.registered_in(name, 6):
                 shown = ", ".join(users[:5]) + (", ..." if len(users) > 5 else "")
                 raise InvalidState(f"cache {name!r} is in use by {shown}; delete those first")
             if name == DEFAULT_CACHE:
@@ -100,11 +100,13 @@ class Caches:
             self.sweep()
 
     def finalize(self, name: str, kind: str) -> CacheStats:
+        """Finalize a cache, "soft" or "hard", and return its statistics."""
         with self._directory.write_lock(frees=True), self.using(name) as cache:
             cache.finalize(kind)
             return cache.stats()
 
     def prune(self, name: str) -> CacheStats:
+        """Remove a cache's unused entries, and return its statistics."""
         with self._directory.write_lock(frees=True), self.using(name) as cache:
             cache.prune()
             return cache.stats()
@@ -136,6 +138,7 @@ class Caches:
                     shutil.rmtree(path, ignore_errors=True)
 
     def forget_deleted(self) -> None:
+        """Let go of the caches that any worker has deleted."""
         with self._lock:
             for folder in self._open.keys() - self._registry.cache_folders().values():
                 del self._open[folder]
@@ -187,16 +190,16 @@ class _Users:
         held = self.budget.references(self.cache, keys) if self.budget else None
         return {
             key: Counts(loaded if held is None else held.get(key, 0), total)
-            for key, loaded, total in self.registry.references(self.cache, keys)
+            for key, loaded, total in self.registry.usage.references(self.cache, keys)
         }
 
     def names(self, keys: Collection[str]) -> dict[str, dict[str, None]]:
         names: dict[str, dict[str, None]] = defaultdict(dict)
-        for key, label in self.registry.users(self.cache, keys):
+        for key, label in self.registry.usage.users(self.cache, keys):
             names[key][label] = None
         return names
 
-    def bytes_saved(self, sizes: Sizes) -> Counts:
-        sums = self.registry.sums()
+    def bytes_saved(self) -> Counts:
+        sums = self.registry.usage.totals()
         loaded, total = (sums[name] for name in saved_names(self.cache))
         return Counts(self.budget.bytes_saved(self.cache) if self.budget else loaded, total)

@@ -22,6 +22,8 @@ _NUMBER = re.compile(r"\d+")
 
 
 class Listed(NamedTuple):
+    """The little that searching and sorting need of a registration."""
+
     serial: int
     name: str
     version: int
@@ -77,7 +79,7 @@ class Catalogue:
         """Return how many of its bytes another registration reads too, and how many none does."""
         sizes = {use.key: use.bytes for use in registration.uses}
         own_uses = Counter(use.key for use in registration.uses)
-        references = self._registry.references(registration.cache, sizes)
+        references = self._registry.usage.references(registration.cache, sizes)
         shared = sum(sizes[key] for key, _, total in references if total > own_uses[key])
         return Share((), shared, sum(sizes.values()) - shared)
 
@@ -90,10 +92,10 @@ class Catalogue:
     def _stored_listing(self) -> Listing:
         with self._listing_lock:
             if self._generation != self._registry.published[0]:
-                generation, heads = self._registry.outline()
+                generation, heads = self._registry.usage.short_rows()
                 if self._budget:  # A serial is the generation that added it.
                     self._too_large.update(
-                        self._registry.larger_than(self._budget.limit, self._generation)
+                        self._registry.usage.larger_than(self._budget.limit, self._generation)
                     )
                 heads.sort(key=lambda head: (_NUMBER.sub(_padded, head[1].lower()), *head[1:3]))
                 listing = {head[0]: Listed._make(head) for head in heads}
@@ -104,7 +106,7 @@ class Catalogue:
             return self._listing
 
     def families(self) -> tuple[Listing, dict[int, Family]]:
-        """A listing, and the family of each of its serials that has weights. It takes longer."""
+        """Return a listing, and the family of each of its serials that has weights."""
         with self._families_lock:
             if (listing := self._stored_listing()) is not self._families[0]:
                 self._families = listing, self._read_families(listing)
@@ -113,10 +115,10 @@ class Catalogue:
     def _read_families(self, listing: Listing) -> dict[int, Family]:
         # An entry has no size if its last user has just been deleted.
         sizes = defaultdict[str, dict[str, int]](lambda: defaultdict(int))
-        for cache, key, nbytes in self._registry.entry_sizes():
+        for cache, key, nbytes in self._registry.usage.entry_sizes():
             sizes[cache][key] = nbytes
         keys = {serial: self._keys.get(serial, ()) for serial in listing}
-        for serial, found in self._registry.keys_of(sorted(keys.keys() - self._keys.keys())):
+        for serial, found in self._registry.usage.keys_of(sorted(keys.keys() - self._keys.keys())):
             keys[serial] = tuple(map(intern, found))
         self._keys = keys
 

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from packwell.cache.disk import allocate, locked, reporting_full_disk, sync
 from packwell.errors import InvalidState, NotFound, Unavailable
-from packwell.store.registry import registry
+from packwell.store.loading.upgrades.registry_formats import REGISTRY_FORMATS
+from packwell.store.registry import database
+from packwell.store.registry.database import RegistryDatabase
 from packwell.store.registry.registry import Registry
 
 # Deleting needs room too, for the registry's log. This much is set aside for it.
@@ -54,32 +56,35 @@ class StoreDirectory:
                 self._refill_reserve()
 
     def locked(self, folder: Path, *, shared: bool = False) -> AbstractContextManager[None]:
+        """Lock one of the store's folders, which must still be there."""
         if not folder.is_dir():
             raise Unavailable(f"{folder} was removed while in use; put it back and restart")
         return locked(folder, shared=shared)
 
     def check_writable(self) -> None:
+        """Refuse a change to a store that is read-only, or has been removed."""
         if self.scratch:
             raise InvalidState("the store is read-only; change it with `packwell pack`")
-        self.registry.database.check_present()
+        self.registry.database.file.check_present()
 
     def seal(self) -> None:
-        self.registry.database.seal()
+        """Prepare the directory to be shipped: leave no sidecar files and no reserve."""
+        self.registry.database.file.seal()
         self._reserve.unlink(missing_ok=True)
 
     def close(self) -> None:
-        self.registry.database.close()
+        self.registry.database.file.close()
         if self._temporary:
             self._temporary.cleanup()
 
     def _open_read_only(self, scratch: Path | None) -> None:
-        if not (self.path / registry.FILE).exists():
+        if not (self.path / database.FILE).exists():
             raise NotFound(f"{self.path} holds no store; build one with `packwell pack`")
         if scratch is None:
             self._temporary = tempfile.TemporaryDirectory(prefix="packwell-scratch-")
             scratch = Path(self._temporary.name)
         self.scratch = scratch
-        self.registry = Registry(self.path, scratch)
+        self.registry = Registry(RegistryDatabase(self.path, scratch, REGISTRY_FORMATS))
 
     def _open_writable(self) -> None:
         with reporting_full_disk():
@@ -87,7 +92,7 @@ class StoreDirectory:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()  # SQLite would not say why it failed.
             self._release_reserve_if_full()
-            self.registry = Registry(self.path, None)
+            self.registry = Registry(RegistryDatabase(self.path, None, REGISTRY_FORMATS))
             self.sources.mkdir(exist_ok=True)
             self.caches.mkdir(exist_ok=True)
             for folder in (self.path, *(folder.parent for folder in new)):

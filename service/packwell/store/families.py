@@ -10,9 +10,13 @@ from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 from typing import NamedTuple
 
+from packwell.cache.usage import bytes_saved
+
 
 @dataclass(eq=False)
 class Block:
+    """All the entries that have exactly the same users."""
+
     users: int
     entries: int = 0
     bytes: int = 0
@@ -28,11 +32,12 @@ class Share(NamedTuple):
 
 @dataclass(eq=False)
 class Family:
+    """All the registrations that blocks connect."""
+
     members: dict[int, Share] = field(default_factory=dict)
     """By serial."""
     blocks: dict[Block, None] = field(default_factory=dict)
-    unshared_bytes: int = 0
-    """What it would store if each layer had an entry of its own."""
+    bytes_saved: int = 0
 
     @property
     def shared_bytes(self) -> int:
@@ -42,13 +47,12 @@ class Family:
     def own_bytes(self) -> int:
         return sum(share.own_bytes for share in self.members.values())
 
-    @property
-    def bytes_saved(self) -> int:
-        return self.unshared_bytes - self.shared_bytes - self.own_bytes
-
 
 def families_of(keys: Mapping[int, Sequence[str]], sizes: Mapping[str, int]) -> Iterator[Family]:
-    """`keys` has the entry of each layer and table of each serial, so tied layers repeat one."""
+    """Yield the families of some registrations, given the `sizes` of their entries.
+
+    `keys` has the entry of each layer and table of each serial, so tied layers repeat one.
+    """
     users = Counter(chain.from_iterable(map(set, keys.values())))
     is_shared = {key for key, count in users.items() if count > 1}.__contains__
     # Fine-tunes mostly share the same entries, so the rest works on a few groups of them.
@@ -73,21 +77,23 @@ def families_of(keys: Mapping[int, Sequence[str]], sizes: Mapping[str, int]) -> 
 
     size_of = sizes.__getitem__
     for component in _components(len(groups), list(blocks)):
-        family = Family()
+        family, references = Family(), Counter[str]()
         for number in component:
             (shared, serials), read = groups[number], blocks_of[number]
             family.blocks |= dict.fromkeys(read)
-            family.unshared_bytes += len(serials) * sum(map(size_of, shared))
+            for key in shared:
+                references[key] += len(serials)
             shared_bytes = sum(block.bytes for block in read)
             for serial in serials:
                 own = list(filterfalse(is_shared, keys[serial]))
                 family.members[serial] = Share(read, shared_bytes, sum(map(size_of, set(own))))
-                family.unshared_bytes += sum(map(size_of, own))
+                references.update(own)
+        family.bytes_saved = sum(bytes_saved(sizes[key], n) for key, n in references.items())
         yield family
 
 
 def _components(count: int, links: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The numbers below `count`, in the sets that `links` connect: a union-find."""
+    """Group the numbers below `count` into the sets that `links` connect, by union-find."""
     parents = list(range(count))
 
     def root(number: int) -> int:

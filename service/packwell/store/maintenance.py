@@ -15,10 +15,9 @@ from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
 from packwell.store.blobs import DamagedSource
-from packwell.store.records import Registration, Scanned, Withheld
-from packwell.store.registry.registry import FILE
+from packwell.store.records import Registration, RegistrationRemoved, Scanned, Withheld
+from packwell.store.registry.database import FILE
 from packwell.store.repository import folder_files
-from packwell.store.residency.loaded_models import RegistrationRemoved
 from packwell.store.store import Store
 
 
@@ -38,7 +37,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Packed:
-    """The result of `pack`."""
+    """What `pack` did with each model, and the targets and caches that the store now has."""
 
     models: list[Scanned]
     targets: tuple[str, ...]
@@ -52,33 +51,33 @@ def verify(
 
     A damaged source or a lost record is mended by registering the same operator or model again.
     """
-    problems = _verify_records(store)
+    findings = _verify_records(store)
     for name in store.caches.names() if cache is None else [cache]:
-        problems += _verify_imports(store, name)
+        findings += _verify_imports(store, name)
         registrations = [each for each in store.registrations() if each.cache == name]
         try:
-            problems += _verify_entries(store, name, registrations)
+            findings += _verify_entries(store, name, registrations)
         except InvalidState as error:
-            problems.append(Finding(name, "index", INDEX_FILE, str(error), (), False))
-        problems += _verify_sources(store, name, registrations, progress)
-    return problems
+            findings.append(Finding(name, "index", INDEX_FILE, str(error), (), False))
+        findings += _verify_sources(store, name, registrations, progress)
+    return findings
 
 
 def _verify_records(store: Store) -> list[Finding]:
     """Report the repairs since the store was opened, and the records that are past repair."""
 
-    def problem(registration: Registration | None, reason: str, repaired: bool) -> Finding:
+    def finding(registration: Registration | None, reason: str, repaired: bool) -> Finding:
         cache, users = (registration.cache, (registration.label,)) if registration else ("", ())
         return Finding(cache, "record", FILE, reason, users, repaired)
 
     registry = store.registrar.registry
-    registry.audit()
-    mended = [each for repair in registry.repairs for each in repair or (None,)]
-    registry.repairs.clear()
+    registry.database.audit()
+    mended = [each for repair in registry.database.repairs for each in repair or (None,)]
+    registry.database.repairs.clear()
     lost = [each for each in registry.registrations() if each.failure or _has_lost_config(each)]
     return [
-        *(problem(each, "damaged", not store.read_only) for each in mended),
-        *(problem(each, each.reason, False) for each in lost),
+        *(finding(each, "damaged", not store.read_only) for each in mended),
+        *(finding(each, each.reason, False) for each in lost),
     ]
 
 
@@ -98,6 +97,7 @@ def _has_lost_config(registration: Registration) -> bool:
 
 
 def _verify_entries(store: Store, name: str, registrations: list[Registration]) -> list[Finding]:
+    """Check a cache's packed files, and pack again those that a registration needs."""
     with store.caches.using(name) as cache:
         found = cache.verify()
     users: dict[str, list[Registration]] = {damage.key: [] for damage in found}
@@ -130,6 +130,7 @@ def _verify_entries(store: Store, name: str, registrations: list[Registration]) 
 
 
 def _rebuild(store: Store, registration: Registration) -> None:
+    """Pack a registration's damaged entries again, and have every worker map the new files."""
     registrar = store.registrar
     with suppress(RegistrationRemoved):
         registrar.restore(registration)
@@ -141,21 +142,22 @@ def _rebuild(store: Store, registration: Registration) -> None:
 def _verify_sources(
     store: Store, name: str, registrations: list[Registration], progress: Progress | None
 ) -> list[Finding]:
+    """Check each blob that these registrations need."""
     registry = store.registrar.registry
     users = defaultdict(list)
     for registration in registrations:
-        for digest in registry.tensors(registration.serial):
+        for digest in registry.blobs(registration.serial):
             users[digest].append(registration.label)
-    problems = []
+    findings = []
     for digest in reporting(list(users), progress, lambda digest: users[digest][0]):
         try:
             store.registrar.blobs.load(digest)
         except DamagedSource as error:
-            if not registry.unused([digest]):  # Else its users were deleted meanwhile.
-                problems.append(
+            if not registry.usage.unused_blobs([digest]):  # Else its users were deleted meanwhile.
+                findings.append(
                     Finding(name, "source", digest, str(error), tuple(users[digest]), False)
                 )
-    return problems
+    return findings
 
 
 def pack(

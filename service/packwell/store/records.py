@@ -59,33 +59,36 @@ class Registration:
 
     name: str
     version: int
-    kind: str
-    type: str
-    parameters: Mapping[str, object]
+    kind: str = "model"
+    """Either "operator" or "model"."""
+    type: str = ""
+    """An operator's type, or the format of a model's files."""
+    parameters: Mapping[str, object] = field(default_factory=dict)
     """An operator's own. A model has `rare_path` and `adapter`, where they apply."""
-    cache: str
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    entries: tuple[EntryUse, ...]
+    cache: str = DEFAULT_CACHE
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    entries: tuple[EntryUse, ...] = ()
     digest: str = ""
-    """Of a model's ONNX file. If the store never held that whole, it is of the file's parts."""
+    """The hash of a model's files, or of their parts' digests if they never came whole."""
     serial: int = 0
     """Unique in the store's history: a replacement gets a new one."""
     loaded: bool = True
     """Whether it is in service. If it is not, `withheld` says why."""
-    stamp: str | None = None
-    """If it came from a model folder, how its files looked at the last scan."""
+    file_stats: str | None = None
+    """If it came from a model folder, its files' sizes and times at the last scan, as JSON."""
     failure: str | None = None
     """Why this process could not restore it."""
     tables: tuple[EntryUse, ...] = ()
     config: ModelConfig | None = field(default=None, compare=False, repr=False)
-    """That of its name."""
+    """The configuration of its name."""
     defaults: tuple[TensorSpec, ...] = ()
     """The further inputs for which a model has values of its own."""
     withheld: frozenset[Withheld] = frozenset()
 
     @property
     def uses(self) -> tuple[EntryUse, ...]:
+        """The entries of its layers, and then of its tables."""
         return self.entries + self.tables
 
     @property
@@ -98,11 +101,14 @@ class Registration:
 
     @property
     def state(self) -> str:
-        return "ready" if self.ready else "failed" if self.loaded else "unloaded"
+        """One of "ready", "failed" and "unloaded"."""
+        if not self.loaded:
+            return "unloaded"
+        return "ready" if self.ready else "failed"
 
     @property
     def from_folder(self) -> bool:
-        return self.stamp is not None
+        return self.file_stats is not None
 
     @property
     def reason(self) -> str:
@@ -139,6 +145,7 @@ class Registration:
 
     @cached_property
     def _fitted(self) -> Signature | str:
+        """Its signature under its configuration, or the reason why it has none."""
         if self.config is None or self.failure:  # A lost record has no tensors to fit.
             return unconfigured(self._tensors)
         try:
@@ -165,7 +172,7 @@ class Registration:
 
 @dataclass(frozen=True, eq=False)
 class Servable:
-    """A registration that is ready to run. It keeps working after it is replaced or deleted."""
+    """A registration with what runs it. It keeps working after it is replaced or deleted."""
 
     registration: Registration
     runner: Operator | Model
@@ -204,6 +211,7 @@ class Scanned:
 
 
 def check_name(name: str, what: str = "name") -> None:
+    """Refuse a name that could not be part of a path or a URL."""
     if not re.fullmatch(NAME_PATTERN, name):
         raise InvalidParameter(
             f"{what} {name[:160]!r} must be 1 to 128 letters, digits, '.', '_' and '-', "
@@ -212,14 +220,15 @@ def check_name(name: str, what: str = "name") -> None:
 
 
 def check_version(version: NewVersion) -> None:
-    if version not in (None, "next") and (
-        isinstance(version, str) or not 1 <= (version or 0) <= MAX_VERSION
-    ):
+    """Refuse a version that is given, and is neither "next" nor a number that SQLite can hold."""
+    if version is None or version == "next":
+        return
+    if isinstance(version, str) or not 1 <= version <= MAX_VERSION:
         raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
 
 
 def choose_version(versions: Sequence[Registration], version: int | None) -> Registration:
-    """That version among the registrations of one name, or the highest for None."""
+    """Return that version among the registrations of one name, or the highest for None."""
     for registration in reversed(versions):
         if version in (None, registration.version):
             return registration
@@ -236,10 +245,14 @@ def no_such_version(other: Registration, version: int | None, numbers: Sequence[
 
 
 class Destination(NamedTuple):
-    """Where a change puts a registration. `stamp` is given for one in a model repository."""
+    """Where a change puts a registration. `file_stats` is given for one in a model repository."""
 
     name: str
     version: NewVersion
     cache: str
     create_only: bool = False
-    stamp: str | None = None
+    file_stats: str | None = None
+
+
+class RegistrationRemoved(Exception):
+    """The registration was replaced or deleted while it was being restored."""

@@ -1,16 +1,12 @@
 """Makes the store's changes to registrations. Each is atomic and durable."""
 
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from itertools import chain, repeat
-from typing import Any
-
-from blake3 import blake3
+from itertools import chain
 
 from packwell.cache import EntrySource, WeightsCache
-from packwell.cache.sessions import DRY_RUN
+from packwell.cache.sessions import DRY_RUN, release_all
 from packwell.errors import (
     AlreadyExists,
     InvalidParameter,
@@ -20,45 +16,50 @@ from packwell.errors import (
     Unavailable,
 )
 from packwell.models import Model
-from packwell.operators import Source
-from packwell.store.blobs import DamagedSource
+from packwell.operators import Operator, Source
+from packwell.store.blobs import DamagedSource, PendingBlobs
 from packwell.store.caches import Caches
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.directory import StoreDirectory
 from packwell.store.loading.definitions import (
-    Built,
     Definition,
-    build_operator,
-    describe_tensors,
-    restore_operator,
+    ModelDefinition,
+    OperatorDefinition,
+    to_json,
 )
-from packwell.store.loading.model_loader import AdapterFiles, ModelLoader, is_current
-from packwell.store.loading.model_parts import ModelParts
+from packwell.store.loading.description import described, entries_of, with_hits_of
+from packwell.store.loading.model_loader import ModelLoader
+from packwell.store.loading.operator_loader import create_operator, restore_operator, stored_tensors
+from packwell.store.loading.sources import OpenSource
+from packwell.store.loading.stored_definitions import StoredDefinitions
 from packwell.store.records import (
     DEFAULT_CACHE,
     Destination,
     Registered,
     Registration,
+    RegistrationRemoved,
     Servable,
     Withheld,
     check_version,
 )
 from packwell.store.registry.name_change import NameChange
 from packwell.store.registry.registry import Registry
-from packwell.store.registry.rows import LOST
-from packwell.store.residency.loaded_models import LoadedModels, RegistrationRemoved
+from packwell.store.residency.loaded_models import LoadedModels
 from packwell.store.residency.memory_budget import MemoryBudget
 
-_PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 _SWEPT_AT_ONCE = 1000
+
+_Load = Callable[[EntrySource, ModelLoader], tuple[Operator | Model, Definition]]
 
 
 class StagedChange(NameChange):
-    """A change whose new versions are built, and whose sources and entries are already written."""
+    """A change whose new versions are loaded, and whose sources and entries are already written."""
 
     def __init__(self, registry: Registry, name: str, only: Collection[int] | None) -> None:
         super().__init__(registry, name, only)
-        self.built: dict[int, Built] = {}
+        self.runners: dict[int, Operator | Model] = {}
+        self.latest_model: ModelDefinition | None = None
+        """The model that was staged last, whose import the next may share."""
         self.caches: dict[str, WeightsCache] = {}
         self.resources = ExitStack()
         """Holds the caches and their transactions, which fail if the change does."""
@@ -79,9 +80,11 @@ class Registrar:
         loader: ModelLoader,
         budget: MemoryBudget | None,
     ) -> None:
-        self.directory, self.caches, self.loader = directory, caches, loader
-        self.registry, self.blobs, self._budget = directory.registry, loader.blobs, budget
-        self.loaded_models = LoadedModels(directory.registry, self.restore, budget)
+        self.directory, self.caches = directory, caches
+        self.registry, self.blobs = directory.registry, loader.blobs
+        self.definitions = StoredDefinitions(self.registry, self.blobs)
+        self.loaded_models = LoadedModels(self.registry, self.restore, budget)
+        self._loader, self._budget = loader, budget
 
     def put_operator(
         self,
@@ -90,39 +93,46 @@ class Registrar:
         parameters: Mapping[str, object],
         sources: Mapping[str, Source],
     ) -> Registered:
-        def build(entries: EntrySource, *_: object) -> Built:
-            return build_operator(type, parameters, sources, entries, self.loader.target)
+        """Create an operator, or replace the one of that name."""
+        blobs = PendingBlobs(self.blobs)
+        for source in sources.values():
+            blobs.keep(source)
+
+        def load(entries: EntrySource, loader: ModelLoader) -> tuple[Operator, Definition]:
+            return create_operator(type, parameters, sources, entries, loader.target)
 
         def is_identical(old: Registration) -> bool:
-            definition = self.registry.definition(old.serial)
-            if not definition:
-                return True  # Its record was lost. Mending it must work in any cache state.
-            if (old.type, definition["tensors"]) != (type, describe_tensors(sources)):
+            if self.definitions.is_lost(old):
+                return True  # Mending it must work in any cache state.
+            stored = self.definitions.read(old, blobs)
+            assert isinstance(stored, OperatorDefinition)
+            if (stored.type, stored.tensors) != (type, stored_tensors(sources)):
                 return False
             # Parameters can be spelt in many ways, and only the operator knows their normal form.
-            return bool(json.loads(json.dumps(build(DRY_RUN).definition)) == definition)
+            return load(DRY_RUN, self._loader)[1] == stored
 
         version, old = self.place(to, "operator")
-        identical = old is not None and old.cache == to.cache and is_identical(old)
+        is_restore = old is not None and old.cache == to.cache and is_identical(old)
         with self.changing(to.name, [version]) as change:
-            self._stage(change, to, version, build, identical)
+            self._stage(change, _blank(to, version), load, blobs, is_restore)
         return Registered(old is None, change.versions[version])
 
-    def put_model(
-        self, to: Destination, file: ModelParts, adapter: AdapterFiles | None = None
-    ) -> Registered:
+    def put_model(self, to: Destination, opened: OpenSource) -> Registered:
+        """Add a version of a model, or replace one."""
         version, old = self.place(to, "model")
         with self.changing(to.name, [version]) as change:
             own = change.versions.get(-version, old)
             if own and own.from_folder and Withheld.FILE_GONE not in own.withheld:
-                to = to._replace(stamp="")  # Matches no file, so the folder has the last word.
+                to = to._replace(file_stats="")  # It matches no file, so the folder will prevail.
             change.claim(version)
-            self.stage_model(change, to, version, old, file, adapter)
+            self.stage_model(change, to, version, old, opened)
             change.check_fits([version])
         return Registered(old is None, change.versions[version])
 
-    def override(self, name: str, files: Mapping[int, bytes], config: ModelConfig | None) -> None:
-        """Serve these ONNX files in place of a name's versions, which are kept.
+    def override(
+        self, name: str, sources: Mapping[int, Callable[[], OpenSource]], config: ModelConfig | None
+    ) -> None:
+        """Serve these models, each opened in its turn, in place of a name's versions, which stay.
 
         Without `config`, the name's configuration holds for them too.
         """
@@ -130,12 +140,12 @@ class Registrar:
         cache = highest.cache if highest else DEFAULT_CACHE
         with self.changing(name) as change:
             before = dict(change.versions)
-            change.begin_override(files)
+            change.begin_override(sources)
             if config:
                 change.configure(config)
-            for version, content in sorted(files.items()):
-                to, file = Destination(name, version, cache), ModelParts.of(self.blobs, content)
-                self.stage_model(change, to, version, before.get(version), file)
+            for version in sorted(sources):
+                to = Destination(name, version, cache)
+                self.stage_model(change, to, version, before.get(version), sources[version]())
             change.check_config()
 
     def stage_model(
@@ -144,56 +154,51 @@ class Registrar:
         to: Destination,
         version: int,
         old: Registration | None,
-        file: ModelParts,
-        adapter: AdapterFiles | None = None,
+        opened: OpenSource,
     ) -> None:
-        """Build a model, and add it to `change` as a version that takes the place of `old`."""
-        same = old if old and old.cache == to.cache else None
-        # A lost record has no digest. Mending it must work in any cache state.
-        identical = bool(same and (not same.digest or self.is_same(same, file, adapter)))
+        """Load a model, and add it to `change` as a version that takes the place of `old`."""
+        is_restore = needs_import = False
+        if old and old.cache == to.cache:
+            # A lost record has no digest. Mending it must work in any cache state.
+            is_restore = not old.digest or self.definitions.has_source(old, opened)
+            # Only an import gives all the blobs of a model that is registered again to mend it.
+            needs_import = is_restore and not self.definitions.is_sound(old)
 
-        def build(entries: EntrySource, loader: ModelLoader) -> Built:
-            # Whoever registers a model again may mean to mend it, and only an import gives all.
-            imports = (
-                identical and same and not ("replaced" in self._body(same) and self._is_sound(same))
-            )
-            built = loader.derived(
-                file, () if imports else self._models_like(file, change), adapter, entries
+        def load(entries: EntrySource, loader: ModelLoader) -> tuple[Model, Definition]:
+            others = chain(
+                self.definitions.like(opened.source), filter(None, [change.latest_model])
             )
             try:
-                return built or loader.imported(file, adapter, entries, limited=not identical)
+                derived = None if needs_import else loader.derived(opened, others, entries)
+                model, definition = derived or loader.imported(opened, entries, not is_restore)
             except DamagedSource as error:
-                if adapter:
+                if opened.source.adapter:
                     raise InvalidState(f"the base must be registered again: {error}") from error
                 raise MissingParts(f"send the whole file: {error}") from error
+            change.latest_model = definition
+            return model, definition
 
-        own = file.digest
-        digest = (
-            blake3(f"{own} {adapter.weights.digest} {adapter.options}".encode()).hexdigest()
-            if adapter
-            else own
-        )
-        self._stage(change, to, version, build, identical, digest)
+        registration = replace(_blank(to, version), digest=opened.digest)
+        self._stage(change, registration, load, opened.blobs, is_restore)
 
     def ignore_modules(self, change: StagedChange, modules: tuple[str, ...]) -> None:
-        """Build a name's adapters again, as restores, with other modules to ignore."""
+        """Load a name's adapters again, as restores, with other modules to ignore."""
         adapted = [each for each in change.versions.values() if "adapter" in each.parameters]
         if not adapted:
             raise InvalidParameter(f"{change.name!r} has no adapter, and so no modules to ignore")
         for old in adapted:
-            definition = self.definition(old)
-            if old.version > 0 and (adapter := AdapterFiles.stored(self.blobs, definition)):
-                to = Destination(old.name, old.version, old.cache, stamp=old.stamp)
-                file = ModelParts.stored(self.blobs, definition)
-                changed = adapter._replace(ignore_modules=modules)
-                self.stage_model(change, to, old.version, old, file, changed)
+            opened = self.definitions.source(old)
+            if old.version > 0 and (adapter := opened.source.adapter):
+                source = replace(opened.source, adapter=replace(adapter, ignore_modules=modules))
+                to = Destination(old.name, old.version, old.cache, file_stats=old.file_stats)
+                self.stage_model(change, to, old.version, old, replace(opened, source=source))
                 new = change.versions[old.version]
                 change.versions[old.version] = replace(
                     new, withheld=old.withheld, digest=old.digest
                 )
 
     def place(self, to: Destination, kind: str) -> tuple[int, Registration | None]:
-        """The version that a put makes, and the registration that it replaces."""
+        """Return the version that a put would make, and the registration that it would replace."""
         highest = self.registry.highest(to.name)
         if highest and highest.kind != kind:
             raise (AlreadyExists if to.create_only else InvalidState)(
@@ -208,27 +213,6 @@ class Registrar:
             raise AlreadyExists(f"{kind} {old.label!r} exists, and the request was only to create")
         return version, old
 
-    def is_same(
-        self, old: Registration, file: ModelParts, adapter: AdapterFiles | None = None
-    ) -> bool:
-        """Whether a model was registered from the same bytes."""
-        if "parts" not in (definition := self._body(old)):
-            return not adapter and old.digest == blake3(file.whole()).hexdigest()
-        own = [definition.get("adapter", {}).get(name) for name in ("options", "weights")]
-        given = [adapter.options, adapter.weights.digest] if adapter else [None, None]
-        return (definition["parts"], own) == (list(file.digests), given)
-
-    def base_file(self, base: Registration) -> ModelParts:
-        if "adapter" in (definition := self.definition(base)):
-            raise InvalidState(f"{base.label!r} has an adapter itself, and cannot be a base")
-        return ModelParts.stored(self.blobs, definition)
-
-    def upgrade(self, registration: Registration) -> None:
-        """Import a model again if an older release stored it. It must not hold the write lock."""
-        with suppress(RegistrationRemoved):
-            if not is_current(self.definition(registration)):
-                self.restore(registration)
-
     @contextmanager
     def changing(self, name: str, only: Collection[int] | None = None) -> Iterator[StagedChange]:
         """Yield a change to a name, or to `only` some of its versions, and then commit it.
@@ -240,144 +224,132 @@ class Registrar:
             with change.resources:
                 yield change
                 for serial in change.removed:
-                    change.maybe_unused.update(self.registry.tensors(serial))
+                    change.maybe_unused.update(self.registry.blobs(serial))
                 change.commit()
         except Unavailable:
             change.maybe_unused.clear()  # A commit that failed to sync may yet be found.
             raise
         finally:
-            self.blobs.remove(self.registry.unused(change.maybe_unused))
-        for built in change.built.values():
-            built.release()
+            self.blobs.remove(self.registry.usage.unused_blobs(change.maybe_unused))
+        for runner in change.runners.values():
+            release_all(entries_of(runner))  # From here on, the registration is their user.
         self.loaded_models.synchronize()
-        for version, built in change.built.items():
-            self.loaded_models.add(Servable(change.versions[version], built.runner))
-
-    def definition(self, registration: Registration) -> Definition:
-        definition = self.registry.definition(registration.serial)
-        if definition is None:
-            raise RegistrationRemoved
-        if not definition:
-            raise InvalidState(LOST)
-        return definition
+        for version, runner in change.runners.items():
+            self.loaded_models.add(Servable(change.versions[version], runner))
 
     def restore(self, registration: Registration, target: str | None = None) -> Servable:
-        """Build a registration from its stored definition, in any cache state."""
-        definition = self.definition(registration)
-        loader = replace(self.loader, target=target) if target else self.loader
+        """Load a registration from its definition, in any cache state."""
+        blobs = PendingBlobs(self.blobs)
+        stored = definition = self.definitions.read(registration, blobs)
+        loader = replace(self._loader, target=target) if target else self._loader
+        runner: Operator | Model
         with self.caches.using(registration.cache) as cache:
-            if registration.kind == "model":
-                built = loader.restore(definition, cache.restoring(), self._models_like)
+            if isinstance(stored, OperatorDefinition):
+                runner = restore_operator(stored, self.blobs, cache.restoring(), loader.target)
             else:
-                built = restore_operator(definition, self.blobs, cache.restoring(), loader.target)
+                opened, others = (
+                    OpenSource.of(stored.source, blobs),
+                    self.definitions.like(stored.source),
+                )
+                runner, definition = loader.restored(opened, stored, others, cache.restoring())
         try:
-            keys = [entry.key for entry in (*built.runner.entries, *built.tables)]
-            if built.definition is not definition:
-                registration = self._update_definition(registration, built)
+            keys = [entry.key for entry in entries_of(runner)]
+            if definition is not stored:
+                registration = self._revise(registration, runner, definition, blobs)
             elif keys != [use.key for use in registration.uses]:
-                kept = self.registry.tensors(registration.serial)
-                registration = self._update_definition(registration, replace(built, kept=kept))
+                kept = self.registry.blobs(registration.serial)
+                registration = self._revise(registration, runner, definition, blobs, kept)
         finally:
-            built.release()
-        return Servable(registration, built.runner)
+            release_all(entries_of(runner))
+        return Servable(registration, runner)
+
+    def upgrade(self, model: Registration) -> None:
+        """Import a model again if an earlier release stored it. The write lock must be free."""
+        with suppress(RegistrationRemoved):
+            if not self.definitions.is_current(model):
+                self.restore(model)
 
     def sweep(self) -> None:
         """Remove what a crash has left. Changes wait only for what is found."""
+        unused_of = self.registry.usage.unused_blobs
         unfinished, digests = self.blobs.unfinished(), self.blobs.digests()
         pages = (digests[n : n + _SWEPT_AT_ONCE] for n in range(0, len(digests), _SWEPT_AT_ONCE))
-        if unused := [digest for page in pages for digest in self.registry.unused(page)]:
-            self.registry.audit()  # These files are deleted on its word alone.
+        if unused := [digest for page in pages for digest in unused_of(page)]:
+            self.registry.database.audit()  # These files are deleted on its word alone.
         with self.directory.write_lock(frees=True):
             for path in unfinished:
                 path.unlink(missing_ok=True)
-            self.blobs.remove(self.registry.unused(unused))
+            self.blobs.remove(unused_of(unused))
             self.caches.sweep()
 
-    def _body(self, registration: Registration) -> Definition:
-        return self.registry.definition(registration.serial) or {}
+    def _revise(
+        self,
+        old: Registration,
+        runner: Operator | Model,
+        definition: Definition,
+        blobs: PendingBlobs,
+        kept: Collection[str] = (),
+    ) -> Registration:
+        """Record how this release loads a model, so that its new entries and blobs are kept."""
 
-    def _is_sound(self, registration: Registration) -> bool:
-        try:
-            for digest in self.registry.tensors(registration.serial):
-                self.blobs.load(digest)
-        except DamagedSource:
-            return False
-        return True
+        def revised(registration: Registration) -> Registration:
+            # A restore is no look-up, so the hits and misses stay those of the registration.
+            return with_hits_of(old, described(registration, runner, definition))
 
-    def _models_like(
-        self, file: ModelParts, change: StagedChange | None = None
-    ) -> Iterator[Definition]:
-        step = max(1, len(file.digests) // _PROBED_PARTS)
-        serials = self.registry.latest_users(file.digests[::step])
-        yield from filter(None, map(self.registry.definition, serials))
-        if change and change.built:
-            yield next(reversed(change.built.values())).definition
-
-    def _update_definition(self, old: Registration, built: Built) -> Registration:
-        """Record how this release builds a model, so that its new entries are kept."""
-        # A restore is no look-up, so the hits and misses stay those of the registration.
-        changes: dict[str, Any] = {
-            "inputs": built.runner.inputs,
-            "outputs": built.runner.outputs,
-            "defaults": built.defaults,
-            "parameters": built.definition.get("parameters", {}),
-        }
-        for kind, uses in built.uses.items():
-            hits = chain((use.hit for use in getattr(old, kind)), repeat(True))
-            changes[kind] = tuple(use._replace(hit=next(hits)) for use in uses)
         if not self.directory.scratch:
             with suppress(StorageFull), self.directory.write_lock():
                 current = self.registry.find(old.name, old.version)
                 if current and current.serial == old.serial:
                     with self.changing(old.name, [old.version]) as change:
-                        self._store(change, replace(current, **changes), built)
+                        self._store(change, revised(current), definition, blobs, kept)
                     return change.versions[old.version]
-        return replace(old, **changes)
+        return revised(old)
 
     def _stage(
         self,
         change: StagedChange,
-        to: Destination,
-        version: int,
-        build: Callable[[EntrySource, ModelLoader], Built],
-        identical: bool,
-        digest: str = "",
+        blank: Registration,
+        load: _Load,
+        blobs: PendingBlobs,
+        is_restore: bool,
     ) -> None:
+        """Load an operator or a model within a transaction of its cache, which `change` ends."""
+
         def store_table(source: Source) -> None:
             change.maybe_unused.add(source.digest)
             self.blobs.add([source])
 
-        if to.cache not in change.caches:
-            change.caches[to.cache] = change.resources.enter_context(self.caches.using(to.cache))
-        weights = change.caches[to.cache]
-        with ExitStack() as transaction:
-            session = weights.restoring() if identical else weights
-            entries = transaction.enter_context(session.transaction())
-            built = build(entries, replace(self.loader, store_table=store_table))
-            runner, uses = built.runner, built.uses
-            registration = Registration(
-                name=to.name,
-                version=version,
-                kind="model" if isinstance(runner, Model) else "operator",
-                type=built.definition.get("type", "onnx"),
-                parameters=json.loads(json.dumps(built.definition.get("parameters", {}))),
-                cache=to.cache,
-                inputs=runner.inputs,
-                outputs=runner.outputs,
-                defaults=built.defaults,
-                entries=uses["entries"],
-                tables=uses["tables"],
-                digest=digest,
-                stamp=to.stamp,
+        if blank.cache not in change.caches:
+            change.caches[blank.cache] = change.resources.enter_context(
+                self.caches.using(blank.cache)
             )
+        cache = change.caches[blank.cache]
+        with ExitStack() as transaction:
+            session = cache.restoring() if is_restore else cache
+            entries = transaction.enter_context(session.transaction())
+            runner, definition = load(entries, replace(self._loader, store_table=store_table))
+            registration = described(blank, runner, definition)
             if self._budget:
                 self._budget.check(registration)
-            self._store(change, registration, built)
-            change.built[version] = Built(runner, built.definition)  # Its sources may be large.
+            self._store(change, registration, definition, blobs)
+            change.runners[registration.version] = runner
             change.resources.enter_context(transaction.pop_all())
 
-    def _store(self, change: StagedChange, registration: Registration, built: Built) -> None:
-        """Write a registration's blobs, and add its record to the change."""
-        change.maybe_unused.update(digests := {source.digest for source in built.sources})
-        self.blobs.add(built.sources)
-        change.put(registration, built.definition, {*digests, *built.kept})
+    def _store(
+        self,
+        change: StagedChange,
+        registration: Registration,
+        definition: Definition,
+        blobs: PendingBlobs,
+        kept: Collection[str] = (),
+    ) -> None:
+        """Write a registration's new blobs, and add its record to the change."""
+        needed = definition.blobs
+        change.maybe_unused.update(needed.intersection(blobs.sources))
+        blobs.store(needed)
+        change.put(registration, to_json(definition), needed.union(kept))
+
+
+def _blank(to: Destination, version: int) -> Registration:
+    """Make a registration that has only its place, for `described` to complete."""
+    return Registration(to.name, version, cache=to.cache, file_stats=to.file_stats)

@@ -4,6 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import IO, Self
 
@@ -11,24 +13,27 @@ import numpy as np
 
 from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound
+from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft.files import module_names, read_adapter
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
 from packwell.store import adapters
-from packwell.store.blobs import BlobStore
+from packwell.store.blobs import BlobStore, PendingBlobs
 from packwell.store.caches import Caches
 from packwell.store.catalogue import Catalogue
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.triton_config import GivenConfig
 from packwell.store.directory import StoreDirectory
 from packwell.store.loading.model_loader import ModelLoader
-from packwell.store.loading.model_parts import ModelParts
+from packwell.store.loading.parts_upload import read_upload
+from packwell.store.loading.sources import OpenSource
 from packwell.store.records import (
     DEFAULT_CACHE,
     Destination,
     NewVersion,
     Registered,
     Registration,
+    RegistrationRemoved,
     Scanned,
     Servable,
     Withheld,
@@ -36,15 +41,9 @@ from packwell.store.records import (
     check_version,
 )
 from packwell.store.registrar import Registrar
-from packwell.store.registry import registry
-from packwell.store.repository import folder_files
-from packwell.store.repository import scan as repository
-from packwell.store.residency.loaded_models import (
-    MOST_MAPPINGS,
-    UNWATCHED,
-    LoadWaits,
-    RegistrationRemoved,
-)
+from packwell.store.registry import database
+from packwell.store.repository import folder_files, scan
+from packwell.store.residency.loaded_models import MOST_MAPPINGS, UNWATCHED, LoadWaits
 from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.uploads import Uploads
 
@@ -56,6 +55,7 @@ _TRIMMED_AFTER_BYTES = 1 << 20  # of an upload. Trimming takes longer as the hea
 class Store:
     """Named operators and models in one directory. Each worker process opens its own Store.
 
+    `caches`, `catalogue` and `uploads` have the calls on those subjects.
     All methods are thread-safe, and all but `peek` may block. A `read_only` store refuses changes,
     and puts counters and rebuilt entries in `scratch`, by default a private temporary folder.
     With a `memory_budget` in bytes, models load at their first use, and idle ones make room.
@@ -82,16 +82,19 @@ class Store:
         self.caches = Caches(self._directory, self.budget)
         loader = ModelLoader(BlobStore(self._directory.sources), pool, target)
         self.registrar = Registrar(self._directory, self.caches, loader, self.budget)
+        """Only the store's own `maintenance` uses it from outside this class."""
         self._registry = self._directory.registry
         self._loaded = self.registrar.loaded_models
         self.catalogue = Catalogue(self._registry, self._loaded, self.budget)
         self.uploads = Uploads(self.registrar)
         self.load_counts = self._loaded.counts
+        """This process's "loads", and its "evictions" for want of mappings."""
         self._refreshed = -1
 
     @staticmethod
     def exists(path: StrPath) -> bool:
-        return Path(path, registry.FILE).exists()
+        """Return whether a folder holds a store."""
+        return Path(path, database.FILE).exists()
 
     def peek(self, name: str, version: int | None = None) -> Servable | None:
         """Answer as `get` would, if that takes no work. It never blocks or raises."""
@@ -104,7 +107,7 @@ class Store:
     def running(
         self, name: str, version: int | None = None, waits: LoadWaits = UNWATCHED
     ) -> AbstractContextManager[Servable]:
-        """As `get`, and no budget unloads it during the block. Blocks must not be nested."""
+        """Yield what `get` returns, which no budget evicts meanwhile. Do not nest these blocks."""
         return self._loaded.running(name, version, waits)
 
     def registrations(
@@ -134,14 +137,14 @@ class Store:
         return self._loaded.with_failure(self._registry.named(name, kind, version)[0])
 
     def states(self) -> Counter[tuple[str, str]]:
-        """How many registrations there are of each `kind` and `state`, without listing them."""
-        sums, kinds = self._registry.sums(), ("operator", "model")
-        found = Counter(
-            {(k, s): sums[f"{k} {s}"] for k in kinds for s in ("ready", "unloaded", "failed")}
-        )
+        """Count the registrations of each `kind` and `state`, without listing them."""
+        totals = self._registry.usage.totals()
+        pairs = product(("operator", "model"), ("ready", "unloaded", "failed"))
+        counts = Counter({(kind, state): totals[f"{kind} {state}"] for kind, state in pairs})
         for failed in self._loaded.failed():
-            found.update({(failed.kind, "ready"): -1, (failed.kind, "failed"): +1})
-        return found
+            counts[failed.kind, "ready"] -= 1
+            counts[failed.kind, "failed"] += 1
+        return counts
 
     def put_operator(
         self,
@@ -153,12 +156,11 @@ class Store:
         cache: str = DEFAULT_CACHE,
         create_only: bool = False,
     ) -> Registered:
+        """Register an operator of a `type`, or replace the one of that name."""
         check_name(name)
         self._directory.check_writable()
-        sources, to = (
-            sources_of(type, tensors, parameters),
-            Destination(name, 1, cache, create_only),
-        )
+        sources = sources_of(type, tensors, parameters)
+        to = Destination(name, 1, cache, create_only)
         with self._directory.write_lock():
             return self.registrar.put_operator(to, type, parameters, sources)
 
@@ -173,11 +175,11 @@ class Store:
     ) -> Registered:
         """Register an ONNX file. Without `version` it replaces the highest, or becomes 1."""
         to = Destination(name, version, cache, create_only)
-        return self._put_model(to, lambda blobs: ModelParts.of(blobs, _bytes_of(content)))
+        return self._put_model(to, lambda blobs: OnnxFile.cut(blobs, _bytes_of(content)))
 
     def put_parts(self, to: Destination, upload: IO[bytes], max_bytes: int) -> Registered:
-        """Register an ONNX file from an upload of its `missing_parts`."""
-        return self._put_model(to, lambda blobs: ModelParts.received(blobs, upload, max_bytes))
+        """Register an ONNX file from an upload of the parts that the store lacks."""
+        return self._put_model(to, lambda blobs: read_upload(blobs, upload, max_bytes))
 
     def put_adapter(
         self,
@@ -204,20 +206,18 @@ class Store:
             self.registrar, *files, base, base_version, ignore_modules
         )
         with self._directory.write_lock():
-            found = request.base()
-            to = Destination(name, version, cache or found.cache, create_only)
-            return self.registrar.put_model(to, *request.on(found))
+            stored_base = request.base()
+            to = Destination(name, version, cache or stored_base.cache, create_only)
+            return self.registrar.put_model(to, request.on(stored_base))
 
-    def _put_model(self, to: Destination, read: Callable[[BlobStore], ModelParts]) -> Registered:
+    def _put_model(self, to: Destination, cut: Callable[[PendingBlobs], OnnxFile]) -> Registered:
         check_name(to.name)
         check_version(to.version)
         with self._directory.write_lock():  # Read under it: one upload at a time is in memory.
-            file = read(self.registrar.blobs)
-            registered, size = (
-                self.registrar.put_model(to, file),
-                sum(s.shape[0] for s in file.given.values()),
-            )
-            del file
+            opened = OpenSource.received(self.registrar.blobs, cut)
+            size = sum(part.shape[0] for part in opened.blobs.sources.values())
+            registered = self.registrar.put_model(to, opened)
+            del opened
         if size > _TRIMMED_AFTER_BYTES:
             trim_heap()
         return registered
@@ -231,11 +231,11 @@ class Store:
                 "both: use the adapter's folder with the base's file, or merge them with PEFT"
             )
         try:
-            return ModelParts.stored(
-                self.registrar.blobs, self.registrar.definition(registration)
-            ).whole()
+            file = self.registrar.definitions.source(registration).files
         except RegistrationRemoved:
             return self.onnx_file(name, version)  # It was replaced meanwhile.
+        assert isinstance(file, OnnxFile)
+        return file.content()
 
     def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
         """Delete one version, or all. Runs that are under way finish."""
@@ -279,8 +279,10 @@ class Store:
     ) -> None:
         """Serve these ONNX files, by version, in place of a name's own, until the next `load`."""
         check_name(name)
+        open_file = partial(OpenSource.of_onnx, self.registrar.blobs)
+        sources = {version: partial(open_file, content) for version, content in files.items()}
         with self._directory.write_lock():
-            self.registrar.override(name, files, config)
+            self.registrar.override(name, sources, config)
 
     def unload(self, name: str) -> None:
         """Stop serving a name and free its memory, but keep it registered."""
@@ -295,16 +297,15 @@ class Store:
         *,
         only: str | None = None,
         progress: Progress | None = None,
-        config: str | GivenConfig | None = None,
+        config: GivenConfig | None = None,
     ) -> list[Scanned]:
         """Make the models that came from a folder agree with it. A bad model stops no other.
 
-        `config` is the JSON of a Triton configuration, to be used in place of their own.
+        `config` is a configuration that came with a request, to be used in place of their own.
         """
         if only is not None:
             check_name(only)
-        given = GivenConfig.from_json(config, {}) if isinstance(config, str) else config
-        return repository.sync(self.registrar, Path(path), only, progress, given)
+        return scan.sync(self.registrar, Path(path), only, progress, config)
 
     def restore_all(self, progress: Progress | None = None) -> list[Registration]:
         """Restore every registration that is in service. Return those that failed.
@@ -322,28 +323,25 @@ class Store:
         trim_heap()
         return [] if self.budget else [each for each in self.registrations() if each.failure]
 
-    @property
-    def stale(self) -> bool:
-        """Whether `refresh` has anything to do. It never blocks."""
-        loaded = self._loaded
-        return (
-            self._registry.published[0] != self._refreshed
-            or loaded.has_garbage
-            or loaded.has_evicted
-        )
+    def refresh(self) -> bool:
+        """Free what other workers have deleted, replaced or evicted. Call it now and then.
 
-    def refresh(self) -> None:
-        """Free what other workers have deleted, replaced or evicted. Call it now and then."""
+        Return whether there was anything to do.
+        """
+        has_evicted = self._loaded.has_evicted
         self._loaded.drop_evicted()
-        if self.stale:
-            self._refreshed, _ = self._loaded.synchronize()
-            if self._loaded.stale:  # A writer is about to commit, or has died just before that.
-                self._registry.publish_generation()
-            self.caches.forget_deleted()
-            self._loaded.collect_garbage()
-            trim_heap()
+        if self._registry.published[0] == self._refreshed and not self._loaded.has_garbage:
+            return has_evicted
+        self._refreshed, _ = self._loaded.synchronize()
+        if self._loaded.stale:  # A writer is about to commit, or has died just before that.
+            self._registry.database.publish_generation()
+        self.caches.forget_deleted()
+        self._loaded.collect_garbage()
+        trim_heap()
+        return True
 
     def close(self) -> None:
+        """Close the store's files. What has been loaded goes on running."""
         self._loaded.clear()
         self.caches.close()
         self._directory.close()

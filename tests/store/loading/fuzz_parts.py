@@ -21,10 +21,11 @@ from onnx import helper, numpy_helper
 import packwell as pw
 from packwell.formats.onnx import parts as onnx_parts
 from packwell.formats.onnx.model_file import ModelFile
+from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.graph.load_meter import LoadMeter
 from packwell.operators import Source
-from packwell.store.blobs import BlobStore
-from packwell.store.loading.model_parts import ModelParts
+from packwell.store.blobs import BlobStore, PendingBlobs
+from packwell.store.loading.parts_upload import read_upload
 from tests.graph import costly
 from tests.graph.models import Net, noise
 
@@ -54,7 +55,7 @@ def damaged(rng, content):
 
 def damage_file(rng, parts):
     file = onnx_parts.join([np.frombuffer(part, np.uint8) for part in parts])
-    holes = onnx_parts.holes_of(np.frombuffer(parts[0], np.uint8))
+    holes = onnx_parts.spans_of(np.frombuffer(parts[0], np.uint8))
     # Most of a file is weights, so choose among the stretches between them.
     starts = [0, *(hole.offset + hole.nbytes for hole in holes)]
     start, end = rng.choice([*zip(starts, [*(h.offset for h in holes), len(file)], strict=True)])
@@ -111,9 +112,12 @@ def make_upload(rng, parts):
 
 def read(blobs, upload):
     """Read it as a store does. What is accepted must be what the protobuf library finds in it."""
-    content = ModelParts.received(blobs, io.BytesIO(upload), MAX_MODEL_BYTES).whole()
+    content = read_upload(PendingBlobs(blobs), io.BytesIO(upload), MAX_MODEL_BYTES).content()
     assert len(content) <= MAX_MODEL_BYTES
-    assert ModelParts.of(blobs, content).whole() == onnx_parts.join(onnx_parts.split(content))
+    cut = OnnxFile.cut(PendingBlobs(blobs), content)
+    assert cut.content() == onnx_parts.join(onnx_parts.split(content))
+    names = onnx_parts.tensor_names(memoryview(content))
+    assert names == onnx_parts.tensor_names(onnx_parts.without_values(cut.frame))
     onnx_parts.external_files(content)
     file, expected = ModelFile(content, LoadMeter()), onnx.ModelProto.FromString(content)
     assert file.proto.graph.node == expected.graph.node

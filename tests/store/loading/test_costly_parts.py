@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import packwell as pw
+from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.operators import Source
-from packwell.store.blobs import BlobStore
-from packwell.store.loading.model_parts import ModelParts
+from packwell.store.blobs import BlobStore, PendingBlobs
+from packwell.store.loading.parts_upload import read_upload
 from tests.graph import costly
 from tests.support.paths import ROOT
 
@@ -25,7 +26,7 @@ def peak_bytes():
 
 
 def received(folder, upload):
-    return ModelParts.received(BlobStore(folder), io.BytesIO(upload), 1 << 31)
+    return read_upload(PendingBlobs(BlobStore(folder)), io.BytesIO(upload), 1 << 31)
 
 
 @pytest.mark.parametrize(
@@ -42,13 +43,13 @@ def test_long_lists_are_refused_unread(make, tmp_path, peak_bytes):
 @pytest.mark.parametrize("kind", ["nodes", "initializers", "value lists"])
 def test_a_whole_file_is_counted_while_it_is_cut(kind, tmp_path):
     with pytest.raises(pw.TooLarge, match="more than 200,000"):
-        ModelParts.of(BlobStore(tmp_path), costly.SWARMS[kind](210_000))
+        OnnxFile.cut(PendingBlobs(BlobStore(tmp_path)), costly.SWARMS[kind](210_000))
 
 
 def test_a_stored_part_that_is_named_many_times_is_held_once(tmp_path, peak_bytes):
     frame, part = costly.frame_of_holes(500, 1 << 16), bytes(range(256)) * 256
     BlobStore(tmp_path).add([Source.of(np.frombuffer(part, np.uint8))])
-    file = received(tmp_path, costly.parts_upload([frame, *[part] * 500], [frame])).whole()
+    file = received(tmp_path, costly.parts_upload([frame, *[part] * 500], [frame])).content()
     assert peak_bytes() < 1.3 * len(file)
     assert file == part * 500
 

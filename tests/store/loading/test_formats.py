@@ -16,7 +16,7 @@ import pytest
 
 import packwell as pw
 from packwell.store import Store, pack, verify
-from packwell.store.registry import registry
+from packwell.store.loading.upgrades.registry_formats import MIGRATIONS
 from tests.cache.weights import fingerprint, packed_files
 from tests.graph import costly
 from tests.support.encoder import FEEDS, Encoder, assert_logits
@@ -36,7 +36,7 @@ def answers(store, inputs):
 
 
 def test_the_current_format_has_a_fixture():
-    assert f"format-{len(registry.MIGRATIONS)}" in [fixture.name for fixture in FIXTURES]
+    assert f"format-{len(MIGRATIONS)}" in [fixture.name for fixture in FIXTURES]
 
 
 def test_a_names_version_policy_of_format_4(path):

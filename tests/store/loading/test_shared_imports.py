@@ -183,6 +183,6 @@ def test_the_usual_layers_of_a_fine_tune_need_no_import(dtype, path):
     y = net.Gemm(
         net.Flatten(net.Relu(y)), noise(3, 288, dtype=dtype), noise(3, dtype=dtype), transB=1
     )
-    records = import_onnx(net.file(y)).origins["initializers"]
+    records = import_onnx(net.file(y)).origins["tensors"]
     assert [each["role"] for each in records] == ["weights", "bias"] * 2
     assert check_changed_tensors(net.file(y), net.feeds, path, 0, 12)["shared"] > 0

@@ -78,8 +78,7 @@ def test_workers_share_one_budget(path, sizes):
     with Store(path, memory_budget=budget) as first, Store(path, memory_budget=budget) as second:
         for store, name in [(first, "a"), (second, "a"), (first, "b"), (second, "c")]:
             store.get(name)
-        assert first.stale
-        first.refresh()
+        assert first.refresh()
         assert (loaded(first), loaded(second), budget.stats().evictions) == ("b", "c", 1)
 
 

@@ -1,4 +1,5 @@
-"""The first stage of loading a model: an ONNX file becomes a graph of `ir` nodes.
+"""Imports ONNX files into the IR, and cuts them into the parts that a store keeps.
 
-Only this package imports `onnx`, which is slow to load. Its `protobuf` module does not.
+Only this folder imports the `onnx` package, which is slow to load. `reader`, `parts` and
+`stored_file` load without it.
 """

@@ -41,7 +41,7 @@ class Importer:
         self.constants: dict[str, Value] = {}  # by name, in the order of first use
         self.constant_names: dict[tuple[str, Value], str] = {}  # as the node of each label has them
         self.scopes = self._expander.scopes
-        self.offsets: dict[Value, int] = {}  # of initializers' bytes in the file
+        self.tensor_names: dict[Value, str] = {}  # of initializers that a fine-tune may replace
 
         nodes = self._expander.flat_nodes()
         self.opset = standard_opset(model.opset_import)
@@ -76,6 +76,7 @@ class Importer:
         self.unsupported = self._refusals.lines()
 
     def whole_graph(self) -> Graph:
+        """Return the graph, or raise an error that lists all that is unsupported."""
         if self.unsupported:
             listed = "".join(f"\n- {refusal}" for refusal in self.unsupported)
             raise UnsupportedParameter(f"the model needs what packwell does not support:{listed}")
@@ -85,6 +86,7 @@ class Importer:
 
     @contextmanager
     def _collecting(self, subject: str, label: str) -> Iterator[None]:
+        """Note what the block refuses as unsupported, so that the import can go on."""
         with error_context(label):
             try:
                 yield
@@ -107,8 +109,8 @@ class Importer:
             element_type(tensor.data_type)
             array = self._file.array(tensor, self._file.raw_data.get(name))
             self._values[name] = value = Value.of(array)
-            if (offset := self._file.offset_of(array)) is not None:
-                self.offsets[value] = offset
+            if (stored_name := self._file.name_of(array)) is not None:
+                self.tensor_names[value] = stored_name
 
     def _input(self, info: onnx.ValueInfoProto) -> Port | None:
         self._define(info.name)
@@ -128,6 +130,7 @@ class Importer:
         return Port(info.name, value, _declared_shape(info)) if value else None
 
     def _translate(self, node: FlatNode) -> None:
+        """Add a node by its translation, or else by its standard definition as a function."""
         for name in filter(None, node.outputs):
             self._define(name)
         inputs = [self._values[name] if name else None for name in node.inputs]
@@ -163,6 +166,7 @@ class Importer:
     def _apply(
         self, node: FlatNode, inputs: Sequence[Value | None], attributes: dict[str, Any]
     ) -> None:
+        """Call a node's translation, and name the values that it makes."""
         outer = {n: v for n in node.captured if (v := self._values[n]) and not v.is_constant}
         translator = Translator(
             TRANSLATIONS, node.label, node.opset, node.outputs, [*outer.values()]
@@ -178,7 +182,7 @@ class Importer:
         self._values.update((n, v) for n, v in zip(node.outputs, outputs, strict=False) if n)
 
     def _type(self, name: str) -> onnx.TypeProto:
-        """A tensor's type, with what the file says of its shape."""
+        """Return a tensor's type, with what the file says of its shape."""
         if not (value := self._values.get(name)):
             return onnx.TypeProto()
         shape = _declared_shape(self.declared[name]) if name in self.declared else None
@@ -211,9 +215,14 @@ class Importer:
 
 
 def _known_name(node: FlatNode) -> str:
-    """ONNX Runtime's optimizer writes two operators of its own into the standard domain."""
+    """Return the name of a node's operator in the table of translations.
+
+    ONNX Runtime's optimizer writes two operators of its own into the standard domain.
+    """
     is_early = node.op == "LayerNormalization" and node.opset < 17
-    return f"{DOMAIN * (is_early or node.op == 'SimplifiedLayerNormalization')}{node.op}"
+    if is_early or node.op == "SimplifiedLayerNormalization":
+        return f"{DOMAIN}{node.op}"
+    return node.op
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:

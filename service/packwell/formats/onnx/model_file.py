@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from math import prod
 from os import PathLike
@@ -67,7 +67,7 @@ class ModelFile:
         raise InvalidParameter(f"{name} is {_diagnosis(bytes(content[:64]))}")
 
     def source_again(self) -> Callable[[], Path | bytes]:
-        """A function that gives this same model later. It holds on to bytes, but not to a file."""
+        """Return a function that gives this model later, and fails if its files have changed."""
         if self.path is None:
             return partial(bytes, self.content.obj)
         model = self.path.absolute()
@@ -97,12 +97,17 @@ class ModelFile:
         self.meter.charge(array.nbytes)  # Each call of a function reads its tensors again.
         return array
 
-    def offset_of(self, array: np.ndarray) -> int | None:
-        """Where in the file an array's bytes lie, if it is a view of them."""
+    def name_of(self, array: np.ndarray) -> str | None:
+        """Return the name by which a store finds an array's bytes, if it views the file's."""
         offset = address_of(array) - address_of(np.frombuffer(self.content, np.uint8))
-        return offset if array.size and 0 <= offset < len(self.content) else None
+        return self._tensor_names.get(offset) if array.size else None
+
+    @cached_property
+    def _tensor_names(self) -> dict[int, str]:
+        return onnx_parts.tensor_names(self.content)
 
     def external_data(self, tensor: onnx.TensorProto) -> bytes:
+        """Read a tensor's bytes from the file that it names, within the model's folder."""
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location = fields.get("location", "")
         place = f"tensor {tensor.name!r} keeps its data in the external file {location!r}"
@@ -124,6 +129,7 @@ class ModelFile:
             raise InvalidParameter(f"{place}, which cannot be read: {error}") from error
 
     def _confined(self, location: str, place: str) -> Path:
+        """Resolve the location of external data, and refuse one outside the model's folder."""
         if self.path is None:
             raise InvalidParameter(f"{place}: load it from a path, or use `packwell push`")
         # A download cache links a model and its data into one folder of blobs elsewhere.
@@ -170,7 +176,7 @@ def _check_rank(name: str, rank: int) -> None:
 
 
 def _nbytes(tensor: onnx.TensorProto) -> int:
-    """The bytes that a tensor's type and shape call for."""
+    """Return the number of bytes that a tensor's type and shape call for."""
     _check_rank(tensor.name, len(tensor.dims))
     try:
         return prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
@@ -195,6 +201,7 @@ def _unchanged(model: Path, digests: Mapping[Path, bytes]) -> Path:
 
 
 def _diagnosis(start: bytes) -> str:
+    """Say what a file that does not parse is, from its first bytes."""
     if not start:
         return "empty"
     for offset, signature, description in _OTHER_FORMATS:

@@ -4,7 +4,10 @@ The first part is the frame: where the tensors' values lie, and then the file wi
 that differ only in their weights have one frame. A large tensor is a part; small ones are bundled.
 """
 
+import mmap
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -56,11 +59,13 @@ _TO_EXTERNAL_DATA = TO_TENSORS | {
     "tensor": {13: "entry"},
     "entry": {1: "key", 2: "value"},
 }
+_TO_INITIALIZERS = {"model": {7: "graph"}, "graph": {5: "initializer"}}
+_NAME, _RAW_DATA = 8, 9
 _LONGEST_PATH = 4096
 
 
-class Hole(NamedTuple):
-    """A tensor's values: where they lie in the file, and in which part after the frame."""
+class Span(NamedTuple):
+    """Says where a tensor's values lie: at `offset` in the file, and at `start` in a `part`."""
 
     offset: int
     nbytes: int
@@ -68,77 +73,106 @@ class Hole(NamedTuple):
     start: int
 
     def within(self, part: np.ndarray) -> np.ndarray:
+        """View the tensor's bytes in its part."""
         return part[self.start : self.start + self.nbytes]
 
 
 def digest_of(part: np.ndarray) -> str:
-    """The name of these bytes in a store."""
+    """Return the name under which a store keeps these bytes."""
     return blake3(f"uint8[{len(part)}]".encode()).update(part.data).hexdigest()
 
 
 def split(content: bytes | memoryview, limited: bool = True) -> list[np.ndarray]:
     """Cut any bytes into parts. If `limited`, refuse a file that is plainly past the `LIMITS`."""
     view, file = memoryview(content), np.frombuffer(content, np.uint8)
-    spans = [
+    extents = [
         (start, end - start)
         for kind, start, end in protobuf.leaves(view, _FIELDS, "model", LIMITS if limited else {})
         if (kind == "weight list" and end > start)
         or (kind == "constant list" and end - start >= _LARGE_BYTES)
     ]
-    header = np.array([len(spans), *(n for span in spans for n in span)], _WORD).view(np.uint8)
+    header = np.array([len(extents), *(n for span in extents for n in span)], _WORD).view(np.uint8)
     pieces: list[list[np.ndarray]] = [[header]]
     position = 0
-    for offset, nbytes, part, _ in _holes(spans):
-        pieces += [[]] * (part == len(pieces))
+    for offset, nbytes, part, _ in _assign_parts(extents):
+        if part == len(pieces):
+            pieces.append([])
         pieces[0].append(file[position:offset])
-        pieces[part].append(file[offset : (position := offset + nbytes)])
+        position = offset + nbytes
+        pieces[part].append(file[offset:position])
     pieces[0].append(file[position:])
-    return [own[0] if len(own) == 1 else np.concatenate(own) for own in pieces]
+    return [part[0] if len(part) == 1 else np.concatenate(part) for part in pieces]
 
 
-def holes_of(frame: np.ndarray) -> list[Hole]:
-    """Read a frame's holes. They are in order and apart, and lie within the file."""
-    spans, position, rest = _spans(frame).tolist(), 0, len(_rest(frame))
-    for offset, nbytes in spans:
+def spans_of(frame: np.ndarray) -> list[Span]:
+    """Read a frame's spans. They are in order and apart, and lie within the file."""
+    extents = _extents(frame).tolist()
+    position, rest = 0, len(_rest(frame))
+    for offset, nbytes in extents:
         rest -= offset - position
         if offset < position or nbytes <= 0 or rest < 0:
             raise InvalidParameter("the first part is not a frame")
         position = offset + nbytes
-    return _holes(spans)
+    return _assign_parts(extents)
 
 
-def hole_count(frame: np.ndarray) -> int:
-    return len(_spans(frame))
+def span_count(frame: np.ndarray) -> int:
+    """Count a frame's spans without building them."""
+    return len(_extents(frame))
 
 
-def part_sizes(holes: Sequence[Hole]) -> list[int]:
-    """Of the parts after the frame."""
-    return list({hole.part: hole.start + hole.nbytes for hole in holes}.values())
+def part_sizes(spans: Sequence[Span]) -> list[int]:
+    """Return the sizes of the parts that follow the frame."""
+    return list({span.part: span.start + span.nbytes for span in spans}.values())
 
 
 def file_size(frame: np.ndarray) -> int:
-    return len(_rest(frame)) + sum(map(abs, _spans(frame)[:, 1].tolist()))
+    """Return the size of the whole file that a frame describes."""
+    return len(_rest(frame)) + sum(map(abs, _extents(frame)[:, 1].tolist()))
 
 
 def join(parts: Sequence[np.ndarray]) -> bytes:
-    holes = holes_of(parts[0])
-    if part_sizes(holes) != list(map(len, parts[1:])):
+    """Return the file that `split` cut into these parts."""
+    spans = spans_of(parts[0])
+    if part_sizes(spans) != list(map(len, parts[1:])):
         raise InvalidParameter("the parts do not have the sizes that their frame gives")
 
     def pieces() -> Iterator[memoryview]:
-        rest, position = _rest(parts[0]), 0
-        for hole in holes:
-            gap = hole.offset - position
-            yield rest[:gap].data
-            yield hole.within(parts[hole.part]).data
-            rest, position = rest[gap:], hole.offset + hole.nbytes
-        yield rest.data
+        for (_, gap), span in zip_longest(_gaps(parts[0], spans), spans):
+            yield gap.data
+            if span:
+                yield span.within(parts[span.part]).data
 
     return protobuf.joined(pieces())
 
 
+def tensor_names(content: memoryview) -> dict[int, str]:
+    """Name the raw values of the main graph's initializers, by their offsets in the file.
+
+    Only the frame's bytes are read. An ambiguous name, which no sound file has, is left out.
+    """
+    names = {}
+    for kind, start, end in protobuf.leaves(content, _TO_INITIALIZERS, "model", {}):
+        if kind == "initializer":
+            fields = {
+                field.number: field for field in protobuf.delimited_fields(content, start, end)
+            }
+            if (name := fields.get(_NAME)) and (values := fields.get(_RAW_DATA)):
+                names[values.start] = str(content[name.start : name.end], "utf-8", "replace")
+    counts = Counter(names.values())
+    return {offset: name for offset, name in names.items() if counts[name] == 1}
+
+
+def without_values(frame: np.ndarray) -> memoryview:
+    """Return a frame's file with zeros for its tensors' values. The zeros take no memory."""
+    file = mmap.mmap(-1, file_size(frame), mmap.MAP_PRIVATE)
+    for offset, gap in _gaps(frame, spans_of(frame)):
+        file[offset : offset + len(gap)] = gap.data
+    return memoryview(file)
+
+
 def external_files(content: bytes) -> list[str]:
-    """The locations of the model's external data, as the file writes them."""
+    """Return the locations of the model's external data, as the file writes them."""
     locations = set()
     key = b""
     for kind, start, end in protobuf.leaves(
@@ -152,8 +186,8 @@ def external_files(content: bytes) -> list[str]:
     return sorted(locations)
 
 
-def _spans(frame: np.ndarray) -> np.ndarray:
-    """View the offset and the size of each of a frame's holes."""
+def _extents(frame: np.ndarray) -> np.ndarray:
+    """View the offset and the size of each of a frame's spans."""
     count = int.from_bytes(frame[:8].tobytes(), "little")
     if len(frame) < 8 + 16 * count:
         raise InvalidParameter("the first part is not a frame")
@@ -161,18 +195,33 @@ def _spans(frame: np.ndarray) -> np.ndarray:
 
 
 def _rest(frame: np.ndarray) -> np.ndarray:
-    """View the file without its holes."""
-    return frame[8 + 16 * hole_count(frame) :]
+    """View the file without its spans."""
+    return frame[8 + 16 * span_count(frame) :]
 
 
-def _holes(spans: Sequence[Sequence[int]]) -> list[Hole]:
-    holes, parts, bundle, filled = [], 0, 0, _BUNDLE_BYTES
-    for offset, nbytes in spans:
+def _gaps(frame: np.ndarray, spans: Sequence[Span]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the offset and the bytes of what comes before each span, and after the last."""
+    rest, position = _rest(frame), 0
+    for span in spans:
+        length = span.offset - position
+        yield position, rest[:length]
+        rest, position = rest[length:], span.offset + span.nbytes
+    yield position, rest
+
+
+def _assign_parts(extents: Sequence[Sequence[int]]) -> list[Span]:
+    """Give each large tensor a part of its own, and fill bundles with the small ones."""
+    spans = []
+    parts = bundle = 0
+    filled = _BUNDLE_BYTES
+    for offset, nbytes in extents:
         if nbytes >= _LARGE_BYTES:
-            holes.append(Hole(offset, nbytes, parts := parts + 1, 0))
+            parts += 1
+            spans.append(Span(offset, nbytes, parts, 0))
             continue
         if filled >= _BUNDLE_BYTES:
-            bundle, filled = (parts := parts + 1), 0
-        holes.append(Hole(offset, nbytes, bundle, filled))
+            parts += 1
+            bundle, filled = parts, 0
+        spans.append(Span(offset, nbytes, bundle, filled))
         filled += nbytes
-    return holes
+    return spans

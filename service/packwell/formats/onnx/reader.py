@@ -28,12 +28,18 @@ def import_onnx(
     from packwell.graph.passes import simplify
 
     meter = LoadMeter(limited)
-    importer = Importer(file := ModelFile(source, meter), overridden)
-    provenance = Provenance(graph := importer.whole_graph(), importer)
+    file = ModelFile(source, meter)
+    importer = Importer(file, overridden)
+    graph = importer.whole_graph()
+    provenance = Provenance(graph, importer)
     simplify(graph, meter, fuse)
-    blueprint = SerializedGraph.from_graph(graph, importer.defaults, provenance.records())
-    blueprint.onnx_file = file.source_again() if importer.defaults else None
-    return blueprint
+    serialized = SerializedGraph.from_graph(graph, importer.defaults, provenance.records())
+    if importer.defaults:
+        again = file.source_again()
+        serialized.reimport = lambda names: import_onnx(
+            again(), fuse=fuse, limited=limited, overridden=names
+        )
+    return serialized
 
 
 def inline_external_data(path: str | PathLike[str]) -> bytes:

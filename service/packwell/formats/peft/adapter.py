@@ -47,7 +47,7 @@ class Lora(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    """Its tensors are f32, and go by their modules' dotted paths."""
+    """A LoRA adapter, with its tensors in f32 and under the dotted paths of their modules."""
 
     loras: Mapping[str, Lora]
     saved: Mapping[str, Mapping[str, np.ndarray]]  # whole modules: their "weight" and "bias"
@@ -60,6 +60,7 @@ class Adapter:
 
     @classmethod
     def read(cls, folder: str | PathLike[str], ignored: Collection[str] = ()) -> "Adapter":
+        """Read the folder that PEFT saved."""
         config, weights = read_adapter(Path(folder))
         return cls.parse(read_config(config), weights, ignored)
 
@@ -67,6 +68,7 @@ class Adapter:
     def parse(
         cls, options: Mapping[str, Any], weights: bytes, ignored: Collection[str] = ()
     ) -> "Adapter":
+        """Read an adapter from its parsed configuration and the bytes of its weights."""
         _check_options(options)
         factors: dict[str, dict[str, np.ndarray]] = {}
         saved: dict[str, dict[str, np.ndarray]] = {}
@@ -76,9 +78,11 @@ class Adapter:
                     f"{WEIGHTS} holds {key[:300]!r}: an adapter may hold lora_A and lora_B of "
                     "linear layers, and the weights and biases of modules_to_save"
                 )
-            parts = (factors if match[2].startswith("lora_") else saved).setdefault(match[1], {})
-            if parts.setdefault(match[2], tensor) is not tensor:
-                raise InvalidParameter(f"{WEIGHTS} holds the {match[2]} of {match[1]!r} twice")
+            module, part = match.groups()
+            parts = (factors if part.startswith("lora_") else saved).setdefault(module, {})
+            if part in parts:
+                raise InvalidParameter(f"{WEIGHTS} holds the {part} of {module!r} twice")
+            parts[part] = tensor
         ranks = _settings(list(factors), options, "r", "rank_pattern")
         alphas = _settings(list(factors), options, "lora_alpha", "alpha_pattern")
         loras = {
@@ -91,9 +95,11 @@ class Adapter:
 
     @property
     def modules(self) -> list[str]:
+        """The paths of all the modules that it changes."""
         return list(dict.fromkeys([*self.loras, *self.saved]))
 
     def ignores(self, module: str) -> bool:
+        """Return whether the base need not have this module whole."""
         return any(has_part(module, name) for name in self.ignored)
 
     @property
@@ -111,7 +117,8 @@ class Adapter:
 class AdapterSource(NamedTuple):
     """An adapter that is read only if it must be. `read` is called often, so it keeps its result.
 
-    `digests` are those of an earlier checkpoint on the same base, or empty. They give its keys.
+    `digests` give its cache keys without a read. They are those that an earlier checkpoint on the
+    same base computed, or empty.
     """
 
     read: Callable[[], Adapter]
@@ -119,6 +126,7 @@ class AdapterSource(NamedTuple):
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
+    """Refuse every option that is set and might change the result."""
     if options["peft_type"] != "LORA":
         raise UnsupportedParameter(f"peft_type is {brief(options['peft_type'])}: it must be 'LORA'")
     known = _KNOWN_OPTIONS.split()
@@ -141,7 +149,10 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 
 def _saved_within(modules: Collection[str], options: Mapping[str, Any]) -> dict[str, str]:
-    """PEFT saves the outermost module whose path ends in one of `modules_to_save`."""
+    """Map each saved module to the larger one that it was saved with, if there is one.
+
+    PEFT saves the outermost module whose path ends in one of `modules_to_save`.
+    """
     listed = options.get("modules_to_save")
     names = listed[:_MOST_PATTERNS] if isinstance(listed, list) else []
     endings = tuple(name for name in names if isinstance(name, str) and name)
@@ -154,7 +165,7 @@ def _saved_within(modules: Collection[str], options: Mapping[str, Any]) -> dict[
 
 
 def _task(options: Mapping[str, Any]) -> str:
-    """Without a `task_type`, PEFT writes the class of the model in `auto_mapping`."""
+    """Return the adapter's task. Without a `task_type`, the class in `auto_mapping` tells it."""
     mapping = options.get("auto_mapping")
     model_class = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
     for suffix, task in _TASKS_OF_CLASSES.items():
@@ -164,7 +175,9 @@ def _task(options: Mapping[str, Any]) -> str:
 
 
 def _tensors(weights: bytes) -> dict[str, np.ndarray]:
-    if _MOST_HEADER_BYTES < (header := int.from_bytes(weights[:8], "little")) < len(weights):
+    """Read a safetensors file of floats, in f32 and in the order of the names."""
+    header = int.from_bytes(weights[:8], "little")
+    if _MOST_HEADER_BYTES < header < len(weights):
         raise TooLarge(
             f"{WEIGHTS} lists its tensors in {header} bytes, and the limit is {_MOST_HEADER_BYTES}"
         )

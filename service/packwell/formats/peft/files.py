@@ -15,6 +15,7 @@ _MOST_NAMES, _LONGEST_NAME = 4096, 300  # of modules
 
 
 def read_adapter(folder: Path) -> tuple[bytes, bytes]:
+    """Return the bytes of an adapter's configuration, and of its weights."""
     if not folder.is_dir():
         raise NotFound(f"there is no adapter folder {folder}")
     if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS).exists():
@@ -29,6 +30,7 @@ def read_adapter(folder: Path) -> tuple[bytes, bytes]:
 
 
 def read_config(config: bytes) -> dict[str, Any]:
+    """Parse an adapter's configuration."""
     if len(config) > _MOST_CONFIG_BYTES:
         raise TooLarge(f"{CONFIG} is past the limit of {_MOST_CONFIG_BYTES} bytes")
     try:
@@ -55,6 +57,6 @@ def module_names(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def base_name(options: Mapping[str, Any]) -> str:
-    """The last part of the base's name or path, which is empty if the adapter gives none."""
+    """Return the last part of the base's name or path, or nothing if the adapter gives none."""
     path = str(options.get("base_model_name_or_path") or "")
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]

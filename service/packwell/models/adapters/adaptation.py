@@ -14,7 +14,7 @@ from packwell.formats.peft.adapter import Adapter, AdapterSource, Lora
 from packwell.graph.ir import FLOAT32, Graph, Node, Value
 from packwell.graph.operations.layers import LINEAR_STAGES, LayerLowRank
 from packwell.graph.origins import LayerRecord, ModuleRecord
-from packwell.graph.serialization import SerializedGraph, Unpacked
+from packwell.graph.serialization import SerializedGraph
 from packwell.models.adapters.head import change_labels, is_head, task_problem
 from packwell.models.adapters.modules import find_modules, refuse_modules
 from packwell.models.checkpoint import Checkpoint
@@ -26,12 +26,16 @@ from packwell_kernels.targets import Target
 
 
 class _LoraPlace(NamedTuple):
+    """Says where a module's factors go among the adapter's packed bytes."""
+
     module: str
     place: LayerLowRank
     scale: np.ndarray  # what the layer's weights were multiplied by
 
 
 class _LayerPlace(NamedTuple):
+    """Says which layer a saved module replaces, and what was fused into that from outside."""
+
     module: str
     value: int
     shapes: Mapping[str, tuple[int, ...]]  # of its "weights" and its "bias"
@@ -40,6 +44,7 @@ class _LayerPlace(NamedTuple):
     is_transposed: bool
 
     def tensor(self, adapter: AdapterSource, role: str) -> np.ndarray:
+        """Return the layer's "weights" or its "bias" under an adapter."""
         parts = adapter.read().saved[self.module]
         if role == "bias":
             bias = parts.get("bias", np.zeros(self.shapes[role]))
@@ -48,6 +53,7 @@ class _LayerPlace(NamedTuple):
         return np.asarray(weights * self.scale.astype(FLOAT32).reshape(-1, 1), order="C")
 
     def sources(self, adapter: AdapterSource) -> dict[str, Source]:
+        """Return both of those unread, with the digests that the adapter has recorded."""
         load, digests = partial(self.tensor, adapter), adapter.digests
         return {
             role: Source(shape, FLOAT32, digests[f"{role} {self.value}"], partial(load, role))
@@ -56,6 +62,8 @@ class _LayerPlace(NamedTuple):
 
 
 class _ConstantPlace(NamedTuple):
+    """Says which constant the weight or the bias of a saved module replaces."""
+
     module: str
     part: str
     value: int
@@ -63,13 +71,17 @@ class _ConstantPlace(NamedTuple):
 
 
 class Adaptation:
-    """`base` has the adapted architecture, and the base's weights. It keeps none of `adapter`'s."""
+    """A base's graph, changed for all adapters that have the shape of `adapter`.
+
+    `base` is a checkpoint of that graph with the base's own weights. No adapter's tensors are kept.
+    """
 
     def __init__(
-        self, blueprint: SerializedGraph, adapter: Adapter, target: Target, pool: ThreadPool
+        self, serialized: SerializedGraph, adapter: Adapter, target: Target, pool: ThreadPool
     ) -> None:
-        modules, self._absent = find_modules(adapter, blueprint.origins, blueprint.inputs)
-        editor = _Editor(unpacked := blueprint.unpacked())
+        modules, self._absent = find_modules(adapter, serialized.origins, serialized.inputs)
+        graph = serialized.graph()
+        editor = _Editor(graph)
         editor.check_task(adapter, modules)
         for name, module in modules.items():
             with error_context(f"module {name!r}"):
@@ -77,9 +89,9 @@ class Adaptation:
                     editor.replace_module(name, module, adapter.saved[name])
                 if name in adapter.loras:
                     editor.add_lora(name, module, adapter.loras[name])
-        unpacked.graph.prune()
+        graph.prune()
         self._loras, self._layers, self._constants = editor.loras, editor.layers, editor.constants
-        self.base = Checkpoint.of(unpacked, target, pool)
+        self.base = Checkpoint.of(graph, target, pool)
 
     def apply(self, base: Checkpoint, adapter: AdapterSource) -> Checkpoint:
         """Give an adapter's tensors to `base`, or to a checkpoint derived from it."""
@@ -96,6 +108,7 @@ class Adaptation:
         )
 
     def _digests(self, adapter: AdapterSource) -> dict[str, str]:
+        """Hash an adapter's shape, its factors, and each layer's tensor that it replaces."""
         factors = blake3(b"lora")
         for place, down, up in self._factors(adapter.read()):
             for part in (np.array(place.factors), down, up):
@@ -107,7 +120,7 @@ class Adaptation:
         }
 
     def _request(self, adapter: AdapterSource) -> Request:
-        """One entry for all of an adapter's factors, since an entry takes a file and a mapping."""
+        """Make one look-up for all of the factors, since each entry takes a file and a mapping."""
 
         def pack(packed: np.ndarray) -> None:
             for (factors, offset), down, up in self._factors(adapter.read()):
@@ -117,6 +130,7 @@ class Adaptation:
         return Request(key, low_rank.LAYOUT, _end_of(self._loras), pack, label)
 
     def _factors(self, adapter: Adapter) -> Iterator[tuple[LayerLowRank, np.ndarray, np.ndarray]]:
+        """Yield each layer's place and its two factors, with all scales in the second."""
         for name, place, scale in self._loras:
             down, up, scaling = adapter.loras[name]
             yield place, down, np.multiply(up.T, (scaling * scale).astype(FLOAT32), order="C")
@@ -125,10 +139,11 @@ class Adaptation:
 class _Editor:
     """Changes a base's graph, module by module, and lists where the adapter's tensors go."""
 
-    def __init__(self, unpacked: Unpacked) -> None:
-        self._graph: Graph = unpacked.graph
-        self._values = unpacked.values
-        self._makers = {value: node for node in self._graph.all_nodes() for value in node.outputs}
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._makers = {value: node for node in graph.all_nodes() for value in node.outputs}
+        read = (value for each in graph.all_graphs() for value in each.consumers())
+        self._values = {value.number: value for value in (*self._makers, *read)}
         self.loras: list[_LoraPlace] = []
         self.layers: list[_LayerPlace] = []
         self.constants: list[_ConstantPlace] = []
@@ -142,10 +157,12 @@ class _Editor:
             refuse_modules(dict.fromkeys(heads, problem))
 
     def add_lora(self, name: str, module: ModuleRecord[int], lora: Lora) -> None:
+        """Add a low-rank term to each call of a linear module."""
         if "layers" not in module:
             raise UnsupportedParameter("it is in the base, but not as a linear layer")
         for record in module["layers"]:
-            x = self._float_input(node := self._node(record))
+            node = self._node(record)
+            x = self._float_input(node)
             outputs, inputs = node.attributes["weights"].shape
             _check_shape("its update", (len(lora.up), lora.down.shape[1]), (outputs, inputs))
             # It joins the sums as soon as they are floats.
@@ -162,6 +179,7 @@ class _Editor:
     def replace_module(
         self, name: str, module: ModuleRecord[int], parts: Mapping[str, np.ndarray]
     ) -> None:
+        """Put a saved module's weight and bias in place of the base's."""
         if "layers" in module:
             for record in module["layers"]:
                 self._replace_layer(name, record, parts)
@@ -183,14 +201,16 @@ class _Editor:
         self, name: str, record: LayerRecord[int], parts: Mapping[str, np.ndarray]
     ) -> None:
         """Make it a layer in f32, whose weights and bias take in the scales and shifts after it."""
-        x, stages = self._float_input(node := self._node(record)), node.attributes["stages"]
+        node = self._node(record)
+        x, stages = self._float_input(node), node.attributes["stages"]
         if not record["after"]:
             raise UnsupportedParameter("the base has merged it with its neighbours")
         if "weight" not in parts or (record["has_bias"] and "bias" not in parts):
             raise InvalidParameter("the adapter must hold both its weight and its bias")
         while stages and stages[0][0] in LINEAR_STAGES:
             del stages[0]
-        (base_outputs, inputs), given = node.attributes["weights"].shape, parts["weight"].shape
+        base_outputs, inputs = node.attributes["weights"].shape
+        given = parts["weight"].shape
         is_transposed = record["inputs_first"]
         outputs = given[-1 if is_transposed else 0] if len(given) == 2 else base_outputs
         _check_shape("its weight", given, (inputs, outputs) if is_transposed else (outputs, inputs))
@@ -215,7 +235,7 @@ class _Editor:
         return self._makers[self._values[record["value"]]]
 
     def _float_input(self, node: Node) -> Value:
-        """A linear layer's input in f32: for an integer layer, from before its quantization."""
+        """Return a linear layer's input in f32: for an integer layer, before it was quantized."""
         x, stages = node.operands[0], [name for name, *_ in node.attributes.get("stages", ())]
         maker = self._makers.get(x)
         if INPUT_SCALE in stages and maker and maker.op == "DynamicQuantize":
@@ -226,6 +246,7 @@ class _Editor:
 
 
 def _end_of(loras: Sequence[_LoraPlace]) -> int:
+    """Return the number of packed bytes that these layers' factors take."""
     return loras[-1].place.offset + loras[-1].place.factors.nbytes if loras else 0
 
 

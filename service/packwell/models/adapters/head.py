@@ -70,6 +70,7 @@ def _following(graph: Graph, starts: Iterable[Value]) -> tuple[list[Node], set[V
 
 
 def _relies_on_labels(node: Node, following: set[Value], labels: int) -> bool:
+    """Return whether a node after the head might go wrong with another number of labels."""
     if node.op in _COMPUTE_SIZES and node.output.dtype.kind == "f":
         return True
     if node.op not in (*_KEEP_THE_LAST_AXIS, *_MOVE_THE_LAST_AXIS, *_COMPUTE_SIZES):

@@ -16,7 +16,7 @@ _MOST_REASONS, _MOST_NAMES = 6, 24  # in a message
 
 
 class FoundModules(NamedTuple):
-    """The base's record of each of the adapter's modules, and the modules that it has not."""
+    """The base's records of the adapter's modules, and the modules that the base lacks."""
 
     present: dict[str, ModuleRecord[int]]
     absent: tuple[str, ...]
@@ -109,6 +109,7 @@ def _is_same(name: str, record: ModuleRecord[int]) -> bool:
 def _problem(
     record: ModuleRecord[int], is_saved: bool, adapted: set[str], origins: Origins[int]
 ) -> str | None:
+    """Say why a change to a module might miss one of its uses, or return None."""
     if "problem" in record:
         return record["problem"]
     if is_saved and "problem_if_saved" in record:
@@ -121,6 +122,7 @@ def _problem(
 
 
 def _absence(name: str, origins: Origins[int]) -> str | None:
+    """Say why it matters that a module was not found, or return None if it does not."""
     if origins["has_unnamed_layers"]:
         return "it is not in the base, or is among its nodes that name no module"
     # An encoder's pooler is often trained along with the rest, though no output depends on it.

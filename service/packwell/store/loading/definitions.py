@@ -1,83 +1,104 @@
-"""What the registry keeps of an operator or a model, and what a registrar builds from that.
+"""What the registry keeps of an operator or a model, so that it can be loaded again.
 
-A definition is JSON, which names its tensors by their digests in the blob store.
+A definition names all its bytes by their digests in the blob store.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
+from pydantic import TypeAdapter
 
-from packwell.cache import Entry, EntrySource
-from packwell.cache.sessions import release_all
-from packwell.models import Model
-from packwell.operators import Operator, Source, TensorSpec, create
-from packwell.store.blobs import BlobStore
-from packwell.store.records import EntryUse
+from packwell.operators import Source
 
-Definition = dict[str, Any]
+
+class StoredTensor(NamedTuple):
+    digest: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, source: Source) -> "StoredTensor":
+        return cls(source.digest, source.shape, source.dtype.name)
 
 
 @dataclass(frozen=True)
-class Built:
-    """An operator or a model in memory, with the definition that restores it."""
+class OperatorDefinition:
+    """An operator's type, its parameters in their normal form, and its named tensors."""
 
-    runner: Operator | Model
-    definition: Definition
-    sources: Sequence[Source] = ()
-    """What the blob store must gain, if the definition is new."""
-    kept: Collection[str] = ()
-    """The other blobs that a new definition needs."""
+    type: str
+    parameters: Mapping[str, Any]
+    tensors: Mapping[str, StoredTensor]
 
     @property
-    def tables(self) -> tuple[Entry, ...]:
-        return self.runner.tables if isinstance(self.runner, Model) else ()
+    def blobs(self) -> set[str]:
+        """The digests of all that it needs from the blob store."""
+        return {tensor.digest for tensor in self.tensors.values()}
+
+
+@dataclass(frozen=True)
+class AdapterDefinition:
+    """An adapter's options, and the base that it was put on. Its weights are a side file."""
+
+    options: Mapping[str, Any]
+    base: str
+    base_version: int
+    ignore_modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """What a model was registered from. With the blobs that it names, all else can be derived."""
+
+    format: str
+    """The row of `FORMATS` that reads the `parts`."""
+    parts: tuple[str, ...]
+    """The blobs that make up the files with the model's graph and weights."""
+    side_files: Mapping[str, str] = field(default_factory=dict)
+    """The blob of each other file, by the file's name."""
+    adapter: AdapterDefinition | None = None
+
+
+@dataclass(frozen=True)
+class ModelDefinition:
+    """A model's source, and what an import made of it. It is the same for every format."""
+
+    source: ModelSource
+    importer: int
+    """The value of `IMPORTER` at that import."""
+    graph: str = ""
+    """The serialized graph, which may come from the import of a model like this one."""
+    graph_blob: str = ""
+    """In place of `graph`, the blob of a long one that several models share."""
+    constants: tuple[str, ...] = ()
+    """The blobs that the graph reads or maps at every load."""
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    """For each named tensor in which it differs from that model, the digest of its own weight."""
+    adapter_digests: Mapping[str, str] = field(default_factory=dict)
+    """What gives an adapter's cache keys without a read of its weights."""
 
     @property
-    def defaults(self) -> tuple[TensorSpec, ...]:
-        return self.runner.defaults if isinstance(self.runner, Model) else ()
-
-    @property
-    def uses(self) -> dict[str, tuple[EntryUse, ...]]:
-        """As a registration's fields."""
-        kinds = {"entries": self.runner.entries, "tables": self.tables}
-        return {k: tuple(EntryUse(e.key, e.nbytes, e.hit) for e in own) for k, own in kinds.items()}
-
-    def release(self) -> None:
-        """Drop this process's references, so that only the registration counts as a user."""
-        release_all((*self.runner.entries, *self.tables))
+    def blobs(self) -> set[str]:
+        """The digests of all that it needs from the blob store."""
+        files = (*self.source.parts, *self.source.side_files.values())
+        return {*files, *self.constants, self.graph_blob} - {""}
 
 
-def build_operator(
-    type: str,
-    parameters: Mapping[str, object],
-    sources: Mapping[str, Source],
-    entries: EntrySource,
-    target: str | None,
-) -> Built:
-    operator = create(type, sources, parameters, cache=entries, target=target)
-    definition = {
-        "type": type,
-        "parameters": dict(operator.parameters),
-        "tensors": describe_tensors(sources),
-    }
-    return Built(operator, definition, list(sources.values()))
+Definition = OperatorDefinition | ModelDefinition
+
+_OPERATOR, _MODEL = TypeAdapter(OperatorDefinition), TypeAdapter(ModelDefinition)
 
 
-def restore_operator(
-    definition: Definition, blobs: BlobStore, entries: EntrySource, target: str | None
-) -> Built:
-    sources = {
-        name: blobs.source(digest, tuple(shape), np.dtype(dtype))
-        for name, (digest, shape, dtype) in definition["tensors"].items()
-    }
-    built = build_operator(definition["type"], definition["parameters"], sources, entries, target)
-    return Built(built.runner, definition)
+def to_json(definition: Definition) -> str:
+    """Write a definition. Unlike pydantic's own JSON, this keeps an infinite bound."""
+    if isinstance(definition, OperatorDefinition):
+        return json.dumps(_OPERATOR.dump_python(definition))
+    return json.dumps(_MODEL.dump_python(definition, exclude_defaults=True))
 
 
-def describe_tensors(sources: Mapping[str, Source]) -> dict[str, object]:
-    return {
-        name: [source.digest, list(source.shape), source.dtype.name]
-        for name, source in sources.items()
-    }
+def from_document(document: Mapping[str, Any]) -> Definition | None:
+    """Read the JSON of a definition, or return None if an earlier release wrote it."""
+    if "type" in document:
+        return _OPERATOR.validate_python(document)
+    return _MODEL.validate_python(document) if "source" in document else None

@@ -8,7 +8,7 @@ from packwell.store.records import Registration, Withheld
 
 
 def is_candidate(registration: Registration) -> bool:
-    """Whether the version policy counts it. One that is only unloaded keeps its place."""
+    """Return whether the version policy counts a version. An unloaded one keeps its place."""
     absent = {Withheld.FILE_GONE, Withheld.OVERRIDDEN}
     return registration.version > 0 and absent.isdisjoint(registration.withheld)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import islice
 
 from packwell.errors import InvalidParameter, NotFound
 from packwell.store.configuration.model_config import ModelConfig
-from packwell.store.loading.definitions import Definition
 from packwell.store.records import Registration, Withheld
 from packwell.store.registry import availability
 from packwell.store.registry.registry import Registry, Stored
@@ -25,10 +25,11 @@ class NameChange:
         found = registry.stored_versions(name) if only is None else self._affected_by(only)
         self.versions = {each.version: each for each in found}
         self._old = {each.serial: each for each in self.versions.values()}
-        self._bodies: dict[int, tuple[Definition, Collection[str]]] = {}
+        self._definitions: dict[int, tuple[str, Collection[str]]] = {}
 
     @property
     def is_empty(self) -> bool:
+        """Whether committing it would change nothing."""
         self._settle()
         versions = {each.serial: each for each in self.versions.values()}
         return self.record == self._old_record and versions == self._old
@@ -38,10 +39,10 @@ class NameChange:
         """The serials of the registrations that it deletes or replaces."""
         return self._old.keys() - {each.serial for each in self.versions.values()}
 
-    def put(self, new: Registration, definition: Definition, tensors: Collection[str]) -> None:
+    def put(self, new: Registration, definition: str, blobs: Collection[str]) -> None:
         """Add a version, or replace the one of that number."""
         self.versions[new.version] = replace(new, serial=0)
-        self._bodies[new.version] = definition, tensors
+        self._definitions[new.version] = definition, blobs
 
     def claim(self, version: int) -> None:
         """Make a version the name's own, since it was pushed. No later `load` removes it."""
@@ -62,6 +63,7 @@ class NameChange:
         return own is not None
 
     def withhold(self, versions: Iterable[int], cause: Withheld, is_withheld: bool = True) -> None:
+        """Add a cause for which these versions are not served, or take it away."""
         for version in list(versions):
             self.versions[version] = self.versions[version].withholding(cause, is_withheld)
 
@@ -116,6 +118,7 @@ class NameChange:
             raise NotFound(f"model {highest.label!r} is unavailable: {highest.reason}")
 
     def commit(self) -> None:
+        """Write the change, and give the new versions their serials."""
         if self.is_empty:
             return
         # Workers keep what they have restored, with its configuration, for as long as its serial.
@@ -124,10 +127,10 @@ class NameChange:
         for version, each in sorted(self.versions.items()):
             old = self._old.get(each.serial)
             if old is None:
-                added.append(Stored(each, *self._bodies[version]))
+                added.append(Stored(each, *self._definitions[version]))
             elif is_reconfigured or version != old.version:
                 removed.add(old.serial)
-                added.append(self._registry.with_body(each))
+                added.append(self._registry.stored(each))
             elif each != old:
                 updated.append(each)
         record = None if self.record == self._old_record else self.record
@@ -135,19 +138,19 @@ class NameChange:
             self.versions[each.version] = each
 
     def _settle(self) -> None:
+        """Apply the configuration to the versions as they now are."""
         settled = availability.settled(self.record.config, self.versions.values())
         self.versions = {each.version: each for each in settled}
 
     def _affected_by(self, touched: Collection[int]) -> list[Registration]:
+        """Return these versions, and those that a policy of the latest may then admit or drop."""
         numbers = [*touched, *(-version for version in touched)]
         found = self._registry.stored_versions(self.name, numbers)
         config = self.record.config
-        if config and (wanted := config.policy.latest):
-            for each in self._registry.highest_first(self.name):
-                if availability.is_candidate(each) and each.version not in touched:
-                    found.append(each)
-                    if not (wanted := wanted - 1):
-                        break
+        if config and config.policy.latest:
+            candidates = filter(availability.is_candidate, self._registry.highest_first(self.name))
+            others = (each for each in candidates if each.version not in touched)
+            found += islice(others, config.policy.latest)
         return found
 
     def _own_versions(self) -> set[int]:

@@ -3,16 +3,15 @@
 import re
 import sqlite3
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import zip_longest
 from sqlite3 import Connection
 from typing import Any, Generic
 
 from packwell.store.configuration.model_config import ModelConfig
-from packwell.store.loading.upgrades import format_3_configs
 from packwell.store.records import NAME_PATTERN
-from packwell.store.registry import availability, rows
-from packwell.store.registry import sums as registry_sums
+from packwell.store.registry import availability, rows, sums
 from packwell.store.registry.name_record import NameRecord
 from packwell.store.registry.rows import Body, Cache, Checked, Head, Name, Row
 
@@ -31,7 +30,7 @@ def is_sound(connection: Connection) -> bool:
     )
     return (
         history.fetchall() == [(1,)]
-        and registry_sums.are_right(connection)
+        and sums.are_right(connection)
         and all(
             row == copy and row[1]
             for kind, read in _PARTS
@@ -40,8 +39,13 @@ def is_sound(connection: Connection) -> bool:
     )
 
 
-def salvage(damaged: Connection, fresh: Connection) -> list[Head]:
-    """Fill `fresh`, and return the records that were mended from one good copy."""
+def salvage(
+    damaged: Connection, fresh: Connection, add_names: Callable[[Connection], None]
+) -> list[Head]:
+    """Fill `fresh`, and return the records that were mended from one good copy.
+
+    `add_names` is called if the damage has kept the file in a format without a table of names.
+    """
     damaged.text_factory = lambda text: text.decode(errors="replace")
     heads, bodies, caches, names = (
         _Merged(read(damaged), rows.copies(damaged, kind)) for kind, read in _PARTS
@@ -67,8 +71,8 @@ def salvage(damaged: Connection, fresh: Connection) -> list[Head]:
     if has_names:
         _salvage_names(fresh, names, {name for name, _ in records})
     else:
-        format_3_configs.move_to_names(fresh)
-    registry_sums.recount(fresh)
+        add_names(fresh)
+    sums.recount(fresh)
     # The old count may be what is damaged. The clock is past every serial that a worker has seen.
     fresh.execute(
         "UPDATE history SET generation = ?", (max([time.time_ns() // 1000, *serials]) + 1,)
@@ -93,13 +97,14 @@ def _salvage_names(fresh: Connection, names: "_Merged[Name]", registered: set[st
 
 
 class _Merged(Generic[Row]):
-    """The rows of one kind from both their tables, by their first column."""
+    """Merges the rows of one kind from both their tables, by their first column."""
 
     def __init__(self, *tables: Checked[Row]) -> None:
         self.good: dict[Any, Row] = {}
         self.bad: list[Row] = []
         self.single: set[object] = set()  # The good rows that only one table has.
-        self.complete = self.faultless = False  # Whether one of the tables is so.
+        self.complete = False  # One of the tables could be read to its end.
+        self.faultless = False  # One of them also has no bad row.
         for table in tables:
             bad_before = len(self.bad)
             with suppress(*_UNREADABLE):
@@ -114,5 +119,6 @@ class _Merged(Generic[Row]):
 
 
 def _has_a_name(head: Head) -> bool:
+    """Return whether a damaged row still says which name and version it was."""
     is_name = isinstance(head.name, str) and re.fullmatch(NAME_PATTERN, head.name)
     return bool(is_name) and isinstance(head.version, int) and head.version != 0

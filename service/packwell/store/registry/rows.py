@@ -9,18 +9,19 @@ from contextlib import suppress
 from dataclasses import replace
 from sqlite3 import Connection
 from sys import intern
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from blake3 import blake3
 
 from packwell.operators import TensorSpec
 from packwell.store.configuration.model_config import ModelConfig
-from packwell.store.records import DEFAULT_CACHE, EntryUse, Registration, Withheld
+from packwell.store.records import EntryUse, Registration, Withheld
 
 ANY_TENSOR = "*"
 """What a lost record lists as its tensors, so that no source is deleted while it stands."""
 
+LOST_DEFINITION = "{}"
 LOST = "its record in the registry is damaged; register it again, or delete it"
 
 
@@ -33,7 +34,7 @@ class Head(NamedTuple):
     kind: str
     cache: str
     loaded: int
-    stamp: str | None
+    file_stats: str | None  # the column `stamp`
     summary: str
     entries: str
 
@@ -66,6 +67,7 @@ _COPIES = {Head: "head_copies", Body: "body_copies", Cache: "cache_copies", Name
 
 
 def heads(connection: Connection, where: str = "true", *values: object) -> Checked[Head]:
+    """Yield the heads that the tables for queries hold."""
     for *columns, stored in connection.execute(
         "SELECT serial, name, version, kind, cache, loaded, stamp, summary, head_checksum "
         f"FROM registrations WHERE {where} ORDER BY serial",
@@ -79,6 +81,7 @@ def heads(connection: Connection, where: str = "true", *values: object) -> Check
 
 
 def bodies(connection: Connection, where: str = "true", *values: object) -> Checked[Body]:
+    """Yield the bodies that the tables for queries hold."""
     for serial, definition, stored in connection.execute(
         "SELECT serial, definition, body_checksum "
         f"FROM registrations WHERE {where} ORDER BY serial",
@@ -102,10 +105,12 @@ def names(connection: Connection, where: str = "true", *values: object) -> Check
 def copies(
     connection: Connection, kind: type[Row], where: str = "true", *values: object
 ) -> Checked[Row]:
+    """Yield the second copies of one kind of row."""
     return _select(connection, kind, _COPIES[kind], where, values)
 
 
 def insert(connection: Connection, head: Head, body: Body) -> None:
+    """Store both copies of a new registration."""
     connection.execute(
         "INSERT INTO registrations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (*head[:-1], body.definition, _checksum(head), _checksum(body)),
@@ -123,16 +128,17 @@ def insert(connection: Connection, head: Head, body: Body) -> None:
 
 
 def update(connection: Connection, head: Head) -> None:
-    """Store a new `loaded`, `stamp` and `summary`."""
+    """Store a new `loaded`, `file_stats` and `summary`."""
     for table, checksum in (("registrations", "head_checksum"), (_COPIES[Head], "checksum")):
         connection.execute(
             f"UPDATE {table} SET loaded = ?, stamp = ?, summary = ?, {checksum} = ? "
             "WHERE serial = ?",
-            (head.loaded, head.stamp, head.summary, _checksum(head), head.serial),
+            (head.loaded, head.file_stats, head.summary, _checksum(head), head.serial),
         )
 
 
 def set_name(connection: Connection, name: str, record: str | None) -> None:
+    """Store both copies of a name's record, or with None delete them."""
     for table in ("names", _COPIES[Name]):
         connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
         if record:
@@ -145,6 +151,8 @@ def insert_cache(connection: Connection, cache: Cache) -> None:
 
 
 def head_of(registration: Registration) -> Head:
+    """Encode a registration, without the configuration that its name has."""
+
     def specs(tensors: tuple[TensorSpec, ...]) -> list[object]:
         return [[spec.name, spec.dtype.name, spec.shape] for spec in tensors]
 
@@ -160,15 +168,16 @@ def head_of(registration: Registration) -> Head:
     if r.failure:
         summary["failure"] = r.failure
     entries = _json((key, nbytes, int(hit)) for key, nbytes, hit in r.uses)
-    columns = r.serial, r.name, r.version, r.kind, r.cache, int(r.loaded), r.stamp
+    columns = r.serial, r.name, r.version, r.kind, r.cache, int(r.loaded), r.file_stats
     return Head(*columns, json.dumps(summary), entries)
 
 
-def body_of(serial: int, definition: dict[str, Any], tensors: Iterable[str]) -> Body:
-    return Body(serial, json.dumps(definition), _json(sorted(set(tensors))))
+def body_of(serial: int, definition: str, blobs: Iterable[str]) -> Body:
+    return Body(serial, definition, _json(sorted(set(blobs))))
 
 
 def registration_of(head: Head, config: ModelConfig | None = None) -> Registration:
+    """Decode what `head_of` made."""
     fields = head._asdict()
     fields |= json.loads(fields.pop("summary"))
     for side in ("inputs", "outputs", "defaults"):
@@ -185,14 +194,15 @@ def registration_of(head: Head, config: ModelConfig | None = None) -> Registrati
 
 
 def lost(head: Head) -> tuple[Head, Body]:
-    """A sound record that stands for a damaged one: it keeps the name, and cannot be restored."""
+    """Make a sound record that stands for a damaged one. It keeps the name, and cannot load."""
     kind = "operator" if head.kind == "operator" else "model"
-    known = Registration(head.name, head.version, kind, "", {}, DEFAULT_CACHE, (), (), ())
+    known = Registration(head.name, head.version, kind)
     with suppress(ValueError, TypeError, KeyError):
         known = replace(registration_of(head), kind=kind)
-    # With neither digest nor stamp, its file in a model folder is registered anew.
-    known = replace(known, serial=head.serial, digest="", stamp=known.stamp and "", failure=LOST)
-    return head_of(known), body_of(head.serial, {}, [ANY_TENSOR])
+    # With no digest and no sizes or times, its file in a model folder is registered anew.
+    file_stats = "" if known.from_folder else None
+    known = replace(known, serial=head.serial, digest="", file_stats=file_stats, failure=LOST)
+    return head_of(known), body_of(head.serial, LOST_DEFINITION, [ANY_TENSOR])
 
 
 def _select(

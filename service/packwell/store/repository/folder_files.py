@@ -8,23 +8,23 @@ from typing import NamedTuple
 from packwell.errors import NotFound
 from packwell.formats.onnx.parts import external_files
 from packwell.formats.onnx.reader import inline_external_data
-from packwell.formats.peft import files as adapter_files
+from packwell.formats.peft.files import FILES, read_adapter
 from packwell.store.adapters import AdapterRequest
-from packwell.store.loading.model_loader import AdapterFiles
-from packwell.store.loading.model_parts import ModelParts
+from packwell.store.loading.sources import OpenSource
 from packwell.store.records import DEFAULT_CACHE, Registration
 from packwell.store.registrar import Registrar
 from packwell.store.registry.registry import Registry
 from packwell.store.repository import folder_options
 from packwell.store.repository.model_folders import check_regular, is_adapter
 
-_BASE = "/base"  # in an adapter's stamp, where no file can have this name
+_BASE = "/base"  # among an adapter's `file_stats`, where no file can have this name
 
 
 class Contents(NamedTuple):
-    file: ModelParts
-    adapter: AdapterFiles | None
-    stamp: str
+    """A version's source, the sizes and times of its files, and the cache that it goes in."""
+
+    opened: OpenSource
+    file_stats: str
     cache: str
 
 
@@ -32,25 +32,25 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
     """Return a function that reads a model, or an adapter and its base, under the write lock."""
 
     def model() -> Contents:
-        content, stamp = read(path)
-        return Contents(ModelParts.of(registrar.blobs, content), None, stamp, DEFAULT_CACHE)
+        content, recorded = read(path)
+        return Contents(OpenSource.of_onnx(registrar.blobs, content), recorded, DEFAULT_CACHE)
 
     def adapter() -> Contents:
         base = request.base()
-        stamp = json.dumps(file_stats | {_BASE: [base.name, base.digest, options.base_version]})
-        return Contents(*request.on(base), stamp, base.cache)
+        recorded = json.dumps(file_stats | {_BASE: [base.name, base.digest, options.base_version]})
+        return Contents(request.on(base), recorded, base.cache)
 
     if not is_adapter(path):
         check_regular(path)
         return model
-    for name in adapter_files.FILES:
+    for name in FILES:
         check_regular(path.parent / name)
-    names = [*adapter_files.FILES, *folder_options.places(path.parent)]
+    names = [*FILES, *folder_options.places(path.parent)]
     file_stats = _file_stats(path.parent, names)
     options = folder_options.read_options(path.parent)
     request = AdapterRequest(
         registrar,
-        *adapter_files.read_adapter(path.parent),
+        *read_adapter(path.parent),
         options.base,
         options.base_version,
         options.ignore_modules,
@@ -69,12 +69,12 @@ def read(path: Path) -> tuple[bytes, str]:
 
 
 def looks_unchanged(registry: Registry, old: Registration | None, path: Path) -> bool:
-    """Whether the files' sizes and times, and any base, are as recorded: they need no reading."""
-    file_stats = json.loads(old.stamp) if old and old.stamp else {}
+    """Return whether the files' sizes and times, and any base, are as they were recorded."""
+    file_stats = json.loads(old.file_stats) if old and old.file_stats else {}
     if base := file_stats.pop(_BASE, None):
         if not _is_same_base(registry, *base):
             return False
-        # Earlier releases read no options, so their stamps do not say that there were none.
+        # A file of options that the record does not mention was absent.
         file_stats = dict.fromkeys(folder_options.places(path.parent)) | file_stats
     return path.name in file_stats and file_stats == _file_stats(path.parent, file_stats)
 
@@ -84,22 +84,23 @@ def is_registered(registrar: Registrar, old: Registration, contents: Contents) -
 
     Options that name no modules to ignore leave those that a `load` has named.
     """
-    file, adapter, _, _ = contents
-    if adapter and adapter.ignore_modules:
-        stored = AdapterFiles.stored(
-            registrar.blobs, registrar.registry.definition(old.serial) or {}
-        )
-        if not stored or stored.ignore_modules != adapter.ignore_modules:
-            return False
-    return registrar.is_same(old, file, adapter)
+    if not registrar.definitions.has_source(old, contents.opened):
+        return False
+    adapter = contents.opened.source.adapter
+    if not adapter or not adapter.ignore_modules:
+        return True
+    stored = registrar.definitions.source(old).source.adapter
+    return stored is not None and stored.ignore_modules == adapter.ignore_modules
 
 
 def could_bring_back(registrar: Registrar, registration: Registration) -> bool:
-    """Whether a version would return with its file, were it deleted.
+    """Return whether a version would come back with its file, were it deleted.
 
     It would not if its cache is finalized, or if an upload has replaced what the file held.
     """
-    return bool(registration.stamp) and registrar.caches.stats(registration.cache).state == "open"
+    if not registration.file_stats:
+        return False
+    return registrar.caches.stats(registration.cache).state == "open"
 
 
 def _is_same_base(registry: Registry, name: str, digest: str, version: int | None = None) -> bool:

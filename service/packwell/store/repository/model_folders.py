@@ -9,10 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter
-from packwell.formats.peft import files as adapter_files
-from packwell.store.configuration import parsing as config_parsing
-from packwell.store.configuration import triton_config
-from packwell.store.configuration.triton_config import TritonConfig
+from packwell.formats.peft.files import CONFIG
+from packwell.store.configuration.parsing import MOST_BYTES
+from packwell.store.configuration.triton_config import CONFIG_FILE, TritonConfig
 from packwell.wire.documents import brief
 
 _VERSION = re.compile(r"0|[1-9][0-9]*")
@@ -53,9 +52,10 @@ class ModelFolder:
         return {version: _model_files(path, named) for version, path in self.places.items()}
 
     def config(self) -> TritonConfig | None:
+        """Parse its configuration, if it has one."""
         if not self.has_config:
             return None
-        content = self.read(triton_config.CONFIG_FILE, config_parsing.MOST_BYTES + 1)
+        content = self.read(CONFIG_FILE, MOST_BYTES + 1)
         return TritonConfig.from_text(content, from_folder=True)
 
     def read(self, name: str, nbytes: int) -> bytes:
@@ -72,10 +72,11 @@ class ModelFolder:
     @property
     def has_config(self) -> bool:
         # A link that leads nowhere is a configuration that cannot be read, not an absent one.
-        return os.path.lexists(self.path / triton_config.CONFIG_FILE)
+        return os.path.lexists(self.path / CONFIG_FILE)
 
     @property
     def has_files(self) -> bool:
+        """Whether any of its versions has a file that packwell could serve."""
         with suppress(Error, OSError):
             if any(self.files().values()):
                 return True
@@ -133,7 +134,7 @@ def list_model_files(folder: Path) -> list[tuple[Path, int, int]]:
 
 
 def is_adapter(path: Path) -> bool:
-    return path.name == adapter_files.CONFIG
+    return path.name == CONFIG
 
 
 def check_regular(path: Path) -> None:
@@ -149,6 +150,7 @@ def _has_files(folder: Path) -> bool:
 
 
 def _model_files(place: Path, named: str = "") -> list[Path]:
+    """Return the files in a version's folder that may be its model. More than one is a fault."""
     if named:
         path = _inside(place, named)
         files = [path] if os.path.lexists(path) else []
@@ -162,7 +164,8 @@ def _model_files(place: Path, named: str = "") -> list[Path]:
 
 
 def _within(folder: Path) -> Path:
-    return own if (own := folder / folder.name).exists() else folder / "model.onnx"
+    namesake = folder / folder.name
+    return namesake if namesake.exists() else folder / "model.onnx"
 
 
 def _inside(folder: Path, name: str) -> Path:

@@ -29,7 +29,7 @@ _VERSION_0 = "versions start at 1; give the folder another number"
 
 
 class NameSync:
-    """One scan of one name.
+    """Scans the files of one name, and registers those that have changed.
 
     Without a configuration, each version stands or falls by itself. With one, the versions that
     its policy selects are served together and as it says, or the name stays as it was.
@@ -54,6 +54,7 @@ class NameSync:
         self._selected: set[int] = set()
 
     def run(self) -> list[Scanned]:
+        """Make the change, and return what became of each version. It raises nothing."""
         refusal = ""
         try:
             self._read_folders()
@@ -91,6 +92,7 @@ class NameSync:
         return folder.has_files or bool(named and any(folder.files(named).values()))
 
     def _note_files(self, named: str) -> None:
+        """Choose each version's file, which has the name `named` if that is given."""
         found: dict[int, list[Path]] = defaultdict(list)
         for folder in self._folders:
             for version, paths in folder.files(named).items():
@@ -131,6 +133,7 @@ class NameSync:
             self._note(max(places), "unsupported", folder.path, reason=reason)
 
     def _apply(self) -> None:
+        """Work the change out without the write lock, and take that only if there is one."""
         preview = self._begin(NameChange(self._registrar.registry, self._name))
         readers = self._readers_of_changed_files(preview)
         self._check_selected_files()
@@ -163,6 +166,7 @@ class NameSync:
         return change
 
     def _readers_of_changed_files(self, change: NameChange) -> dict[int, Callable[[], Contents]]:
+        """Return a function that reads each version whose files may have changed."""
         registrar, readers = self._registrar, {}
         for version, path in sorted(self._files.items()):
             old = change.versions.get(version)
@@ -179,21 +183,22 @@ class NameSync:
         return readers
 
     def _stage(self, change: StagedChange, version: int, read: Callable[[], Contents]) -> None:
+        """Add a version to the change, unless its files hold what is registered already."""
         registrar, old = self._registrar, change.versions.get(version)
         if folder_files.looks_unchanged(registrar.registry, old, self._files[version]):
             return
-        file, adapter, stamp, cache = contents = read()
-        to = Destination(self._name, version, old.cache if old else cache, stamp=stamp)
+        opened, file_stats, cache = contents = read()
+        to = Destination(self._name, version, old.cache if old else cache, file_stats=file_stats)
         registrar.place(to, "model")
         if old and folder_files.is_registered(registrar, old, contents):
-            change.versions[version] = replace(old, stamp=stamp)
+            change.versions[version] = replace(old, file_stats=file_stats)
         elif old and not old.from_folder:
             raise InvalidState(
                 f"version {version} of {self._name!r} was uploaded and differs from this file; "
                 "delete it, or give the file another version"
             )
         else:
-            registrar.stage_model(change, to, version, old, file, adapter)
+            registrar.stage_model(change, to, version, old, opened)
             self._note(version, "replaced" if old else "added")
         change.claim(version)
 
@@ -245,6 +250,7 @@ class NameSync:
 
     @contextmanager
     def _failing_alone(self, version: int) -> Iterator[None]:
+        """Note an error of the block as the failure of one version, and go on."""
         try:
             yield
         except Unavailable:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from packwell.cache.mapping import mapping_count
 from packwell.errors import Error, InvalidState, NotFound, TooLarge, Unavailable
 from packwell.locks import fork_safe_lock
-from packwell.store.records import Registration, Servable, Withheld
+from packwell.store.records import Registration, RegistrationRemoved, Servable, Withheld
 from packwell.store.registry.registry import Registry
 from packwell.store.residency.memory_budget import MemoryBudget
 
@@ -21,10 +21,6 @@ from packwell.store.residency.memory_budget import MemoryBudget
 MOST_MAPPINGS = 48_000
 
 _Names = dict[tuple[str, int | None], Servable]
-
-
-class RegistrationRemoved(Exception):
-    """The registration was replaced or deleted while it was being restored."""
 
 
 class LoadWaits(NamedTuple):
@@ -40,6 +36,8 @@ UNWATCHED = LoadWaits()
 
 
 class _Failure(NamedTuple):
+    """Why this process could not restore a registration."""
+
     registration: Registration
     reason: str
     generation: int | None  # in which it is not worth trying again
@@ -64,7 +62,7 @@ class LoadedModels:
         self._restoring: weakref.WeakValueDictionary[int, threading.Lock] = (
             weakref.WeakValueDictionary()
         )
-        self._served: OrderedDict[int, Servable] = OrderedDict()
+        self._servables: OrderedDict[int, Servable] = OrderedDict()
         self._failures: dict[int, _Failure] = {}
         self._dropped: weakref.WeakSet[Servable] = weakref.WeakSet()
         # The answers that are right for one generation. One attribute, so `peek` needs no lock.
@@ -75,9 +73,11 @@ class LoadedModels:
 
     @property
     def stale(self) -> bool:
+        """Whether the registry has changed since `synchronize`."""
         return self._published[0] != self._view[0]
 
     def peek(self, name: str, version: int | None = None) -> Servable | None:
+        """Return what is loaded under a name, if nothing has changed. It takes no lock."""
         generation, names = self._view
         return names.get((name, version)) if self._published[0] == generation else None
 
@@ -86,21 +86,21 @@ class LoadedModels:
         self, name: str, version: int | None, waits: LoadWaits = UNWATCHED
     ) -> Iterator[Servable]:
         """Keep a name's version loaded during the block."""
-        started, served = time.perf_counter_ns(), self.peek(name, version)
-        if served and not self._budget:
-            self._mark_used(served)
-            yield served
+        started, servable = time.perf_counter_ns(), self.peek(name, version)
+        if servable and not self._budget:
+            self._mark_used(servable)
+            yield servable
             return
         with ExitStack() as stack:
-            served, had_it = self._find(name, version, stack, waits)
-            if not had_it:
+            servable, was_loaded = self._find(name, version, stack, waits)
+            if not was_loaded:
                 waits.ended(time.perf_counter_ns() - started)
-            self._mark_used(served)
-            yield served
+            self._mark_used(servable)
+            yield servable
 
     def get(self, name: str, version: int | None) -> Servable:
-        with self.running(name, version) as served:
-            return served
+        with self.running(name, version) as servable:
+            return servable
 
     def synchronize(self) -> tuple[int, _Names]:
         """Drop what the registry no longer serves. Return the generation, and its names."""
@@ -118,16 +118,19 @@ class LoadedModels:
 
     @property
     def has_evicted(self) -> bool:
+        """Whether the budget has removed anything since `drop_evicted`."""
         return bool(self._budget and self._budget.removals != self._removals)
 
     def drop_evicted(self) -> None:
+        """Drop what any worker has evicted from the budget."""
         if self._budget and self.has_evicted:
             with self._lock:
-                self._removals, gone = self._budget.removed_since(self._removals, self._served)
+                self._removals, gone = self._budget.removed_since(self._removals, self._servables)
                 self._drop(gone)
 
     @property
     def has_garbage(self) -> bool:
+        """Whether something that was dropped is still in memory."""
         return bool(self._dropped)
 
     def collect_garbage(self) -> None:
@@ -138,22 +141,22 @@ class LoadedModels:
             self._dropped.clear()
         gc.collect()
 
-    def add(self, served: Servable) -> Servable:
-        """Keep what was just built, unless the same is already here or it is not to be loaded."""
-        serial = served.registration.serial
+    def add(self, servable: Servable) -> Servable:
+        """Keep what was just loaded, unless the same is already here or it is not to be loaded."""
+        serial = servable.registration.serial
         with self._lock:
             self._failures.pop(serial, None)
-            if (self._budget and not self._budget.holds(serial)) or not self._registry.is_loaded(
-                serial
-            ):
-                return served
-            served = self._served.setdefault(serial, served)
-            while mapping_count() > MOST_MAPPINGS and len(self._served) > 1:
-                self._drop([next(iter(self._served))])
+            is_evicted = self._budget is not None and not self._budget.holds(serial)
+            if is_evicted or not self._registry.is_loaded(serial):
+                return servable
+            servable = self._servables.setdefault(serial, servable)
+            while mapping_count() > MOST_MAPPINGS and len(self._servables) > 1:
+                self._drop([next(iter(self._servables))])
                 self.counts["evictions"] += 1
-            return served
+            return servable
 
     def with_failure(self, registration: Registration) -> Registration:
+        """Return a registration with the reason why this process cannot load it, if any."""
         if failure := self._failures.get(registration.serial):
             return replace(registration, failure=failure.reason)
         try:
@@ -170,7 +173,7 @@ class LoadedModels:
                 self._failures.pop(serial, None)
 
     def failed(self) -> list[Registration]:
-        """Those that are sound in the registry, and that this process could not restore."""
+        """Return those that are sound in the registry, and that this process could not restore."""
         self.synchronize()
         return [
             each.registration for each in list(self._failures.values()) if each.registration.ready
@@ -178,26 +181,35 @@ class LoadedModels:
 
     def clear(self) -> None:
         with self._lock:
-            self._view, self._served = (-1, {}), OrderedDict()
+            self._view, self._servables = (-1, {}), OrderedDict()
 
     def _serials(self) -> set[int]:
-        return {*self._served, *self._failures, *(self._budget.serials() if self._budget else ())}
+        return {
+            *self._servables,
+            *self._failures,
+            *(self._budget.serials() if self._budget else ()),
+        }
 
-    def _mark_used(self, served: Servable) -> None:
+    def _mark_used(self, servable: Servable) -> None:
         with suppress(KeyError):
-            self._served.move_to_end(served.registration.serial)
+            self._servables.move_to_end(servable.registration.serial)
 
     def _drop(self, serials: Iterable[int]) -> list[Servable]:
-        dropped = [served for serial in serials if (served := self._served.pop(serial, None))]
-        for served in dropped:
-            for version in (None, served.version):
-                self._view[1].pop((served.name, version), None)
+        dropped = [
+            servable for serial in serials if (servable := self._servables.pop(serial, None))
+        ]
+        for servable in dropped:
+            for version in (None, servable.version):
+                self._view[1].pop((servable.name, version), None)
         return dropped
 
     def _find(
         self, name: str, version: int | None, stack: ExitStack, waits: LoadWaits
     ) -> tuple[Servable, bool]:
-        """Also tell whether it was loaded already. `stack` gains the budget's hold on it."""
+        """Return what a name serves, and whether it was loaded already.
+
+        `stack` gains the budget's hold on it.
+        """
         while True:
             known = self.peek(name, version)
             generation, names = self._view if known else self.synchronize()
@@ -205,11 +217,11 @@ class LoadedModels:
             if self._budget:
                 stack.enter_context(self._budget.running(registration, waits.lacks_room))
                 self.drop_evicted()
-            had_it = registration.serial in self._served
-            if known and had_it:
+            was_loaded = registration.serial in self._servables
+            if known and was_loaded:
                 return known, True
             try:
-                served = self._serve(registration, generation)
+                servable = self._serve(registration, generation)
             except Exception as error:
                 if self._budget:
                     self._budget.forget([registration.serial])
@@ -218,11 +230,12 @@ class LoadedModels:
                 stack.close()
                 continue
             with self._lock:
-                if served.registration.serial in self._served:
-                    names[name, version] = served
-            return served, had_it
+                if servable.registration.serial in self._servables:
+                    names[name, version] = servable
+            return servable, was_loaded
 
     def _choose(self, name: str, version: int | None) -> Registration:
+        """Return the registration that answers, or raise the reason why none does."""
         if version is None:
             found = self._registry.default_version(name)
         else:
@@ -234,17 +247,18 @@ class LoadedModels:
         raise NotFound(f"{found.kind} {found.label!r} is unavailable: {found.reason}")
 
     def _serve(self, registration: Registration, generation: int) -> Servable:
+        """Restore a registration once, however many threads ask, and remember a failure."""
         serial = registration.serial
         with self._lock:
             restoring = self._restoring.setdefault(serial, fork_safe_lock())
         with restoring:
-            if served := self._served.get(serial):
-                return served
+            if servable := self._servables.get(serial):
+                return servable
             # Any change to the store may have mended a failure; until then, do not try again.
             if (failure := self._failures.get(serial)) and failure.generation == generation:
                 raise InvalidState(failure.reason)
             try:
-                served = self.add(self._restore(registration))
+                servable = self.add(self._restore(registration))
             except Unavailable:
                 raise
             except Exception as error:  # Whatever it is, it must not stop the others.
@@ -257,4 +271,4 @@ class LoadedModels:
                 raise InvalidState(reason) from error
             with self._lock:
                 self.counts["loads"] += 1
-            return served
+            return servable

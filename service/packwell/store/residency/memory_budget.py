@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packwell.cache.usage import bytes_saved
 from packwell.errors import TooLarge
 from packwell.shared_table import SharedLock, SharedTable, shared_words
 from packwell.store.records import Registration
@@ -27,6 +28,8 @@ _REFERENCES, _BYTES = range(2)  # an entry's row
 
 
 class BudgetStats(NamedTuple):
+    """The budget in bytes, the bytes and the models that it holds, and its evictions so far."""
+
     limit: int
     held: int
     models: int
@@ -34,6 +37,8 @@ class BudgetStats(NamedTuple):
 
 
 class _Run(NamedTuple):
+    """A run under way: its model's row, and the epoch and the waiter's turn at its start."""
+
     row: int
     serial: int
     epoch: int
@@ -72,6 +77,7 @@ class MemoryBudget:
             self._joined[worker] = 1
 
     def check(self, registration: Registration) -> None:
+        """Refuse a registration that would not fit even alone."""
         needed = sum({entry.key: entry.bytes for entry in registration.uses}.values())
         if needed > self.limit:
             raise TooLarge(
@@ -92,24 +98,28 @@ class MemoryBudget:
                 self._end_run(run)
 
     def holds(self, serial: int) -> bool:
+        """Return whether a registration counts as loaded."""
         with self._lock:
             return bool(self._models.find(str(serial)))
 
     def serials(self) -> list[int]:
+        """Return the serials of all that count as loaded."""
         with self._lock:
             return list(filter(None, self._models.cells()[1:, _SERIAL].tolist()))
 
     def forget(self, serials: Collection[int]) -> None:
+        """Free the room of registrations that are deleted, unloaded or have failed."""
         with self._lock:
             for row in filter(None, map(self._models.find, map(str, serials))):
                 self._remove(row)
 
     @property
     def removals(self) -> int:
+        """How many registrations have been evicted or forgotten so far."""
         return self._totals[_REMOVALS]
 
     def removed_since(self, removals: int, held: Collection[int]) -> tuple[int, list[int]]:
-        """The count of `removals` now, and the serials that have gone since an earlier one."""
+        """Return the count of `removals`, and the serials that have gone since an earlier one."""
         with self._lock:
             logged = range(removals, self.removals)
             serials = held if len(logged) > _LOGGED else [self._log[n % _LOGGED] for n in logged]
@@ -123,17 +133,20 @@ class MemoryBudget:
             return BudgetStats(self.limit, self._totals[_HELD], models, self._totals[_EVICTIONS])
 
     def references(self, cache: str, keys: Collection[str]) -> dict[str, int]:
+        """Count the references of loaded registrations to these entries of a cache."""
         with self._lock:
             own = self._saved.find(cache)
             rows = ((key, self._entries.find(f"{own} {key}")) for key in keys)
             return {key: self._entries[row][_REFERENCES] for key, row in rows if row}
 
     def bytes_saved(self, cache: str) -> int:
+        """Return what the loaded registrations of a cache save among themselves."""
         with self._lock:
             row = self._saved.find(cache)
             return self._saved[row][0] if row else 0
 
     def _start_run(self, registration: Registration, lacks_room: Callable[[], None]) -> _Run:
+        """Wait until a registration has room, and count its run."""
         since = time.monotonic_ns()
         try:
             while True:
@@ -226,22 +239,28 @@ class MemoryBudget:
         ]
 
     def _admit(self, registration: Registration) -> int:
-        serial, cache, rows = registration.serial, self._saved.add(registration.cache), []
+        """Count a registration and its entries as loaded, and return its row."""
+        serial, cache = registration.serial, self._saved.add(registration.cache)
+        rows = []
         for key, nbytes, _ in registration.uses:
             rows.append(row := self._entries.add(f"{cache} {key}"))
             entry = self._entries[row]
-            if entry[_REFERENCES]:
-                self._saved[cache][0] += entry[_BYTES]
-            else:
+            if not entry[_REFERENCES]:
                 entry[_BYTES] = nbytes
                 self._totals[_HELD] += nbytes
-            entry[_REFERENCES] += 1
+            self._count_reference(entry, cache, +1)
         for start in range(0, len(rows), _CHUNK):
             chunk = rows[start : start + _CHUNK]
             np.asarray(self._uses[self._uses.add(f"{serial} {start}")])[: len(chunk)] = chunk
-        model = self._models[row := self._models.add(str(serial))]
+        row = self._models.add(str(serial))
+        model = self._models[row]
         model[_SERIAL], model[_CACHE] = serial, cache
         return row
+
+    def _count_reference(self, entry: memoryview, cache: int, change: int) -> None:
+        nbytes, before = entry[_BYTES], entry[_REFERENCES]
+        entry[_REFERENCES] = before + change
+        self._saved[cache][0] += bytes_saved(nbytes, before + change) - bytes_saved(nbytes, before)
 
     def _make_room(self) -> None:
         """Evict idle models, least recently used first, until the rest fit."""
@@ -260,10 +279,8 @@ class MemoryBudget:
         model = self._models[row]
         for used in self._entries_of(row):
             entry = self._entries[used]
-            entry[_REFERENCES] -= 1
-            if entry[_REFERENCES]:
-                self._saved[model[_CACHE]][0] -= entry[_BYTES]
-            else:
+            self._count_reference(entry, model[_CACHE], -1)
+            if not entry[_REFERENCES]:
                 self._totals[_HELD] -= entry[_BYTES]
                 self._entries.remove(used)
         for chunk in list(self._chunks_of(row)):

@@ -11,15 +11,15 @@ from packwell.formats.onnx.provenance.module_uses import ModuleUses
 from packwell.graph.conversions import Conversion, Role
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.learnt_constants import learnt_constants
-from packwell.graph.origins import InitializerRecord, LayerRecord, Origins
+from packwell.graph.origins import LayerRecord, Origins, TensorRecord
 from packwell.graph.passes.fused_layer import FusedLayer
 
 
 class Provenance:
-    """Make it before the graph is simplified, and ask for its `records` afterwards."""
+    """Follows an import through the passes: make it before them, and ask for `records` after."""
 
     def __init__(self, graph: Graph, importer: Importer) -> None:
-        self._graph, self._scopes, self._offsets = graph, importer.scopes, importer.offsets
+        self._graph, self._scopes, self._names = graph, importer.scopes, importer.tensor_names
         self._uses = ModuleUses(graph, importer)
         self._modules, self._namesakes = self._uses.records()
         readers = Counter(value for node in graph.all_nodes() for value in node.operands)
@@ -30,13 +30,14 @@ class Provenance:
         }
 
     def records(self) -> Origins[Value]:
+        """Return where the initializers and the modules have ended up."""
         layers = [node for node in self._graph.all_nodes() if node.op == "Layer"]
         learnt = learnt_constants(self._graph)
         self._add_layers(layers)
         self._add_parameters(set(learnt))
         return {
             # Last, since the records of the modules read values too.
-            "initializers": list(self._initializers(layers, learnt)),
+            "tensors": list(self._initializers(layers, learnt)),
             "modules": self._modules,
             "namesakes": self._namesakes,
             "has_unnamed_layers": any(self._path_of(node) is None for node in layers),
@@ -44,10 +45,10 @@ class Provenance:
 
     def _initializers(
         self, layers: Sequence[Node], learnt: Sequence[Value]
-    ) -> Iterator[InitializerRecord[Value]]:
+    ) -> Iterator[TensorRecord[Value]]:
         """Yield the initializers that nothing has read, and that have ended up in one place."""
         in_graph = {value for each in self._graph.all_graphs() for value in each.consumers()}
-        unread = {value for value in self._offsets if not value.was_read}
+        unread = {value for value in self._names if not value.was_read}
         for value in learnt:
             if value in unread and not value.conversions:
                 yield self._initializer(value, value)
@@ -59,9 +60,9 @@ class Provenance:
                     record["converted"] = node.attributes[role]
                     yield record
 
-    def _initializer(self, given: Value, made: Value) -> InitializerRecord[Value]:
+    def _initializer(self, given: Value, made: Value) -> TensorRecord[Value]:
         return {
-            "offset": self._offsets[given],
+            "name": self._names[given],
             "dtype": given.dtype.name,
             "shape": given.shape,
             "must_be_moderate": given.must_be_moderate,
@@ -70,6 +71,7 @@ class Provenance:
         }
 
     def _add_parameters(self, learnt: set[Value]) -> None:
+        """Record the constants that an adapter's saved modules can replace."""
         for path, parameters in self._parameters.items():
             self._modules[path]["parameters"] = {
                 role: values
@@ -78,6 +80,7 @@ class Provenance:
             }
 
     def _add_layers(self, layers: Sequence[Node]) -> None:
+        """Record the layers of each module whose every use of its weight became a layer."""
         made_from = {node.origin.original: node for node in layers}
         for path, uses in self._uses.parameters.items():
             weights = [use for use in uses if use.role == "weight"]

@@ -12,13 +12,13 @@ from packwell.store.configuration.model_config import (
     WarmUp,
     WarmUpInput,
 )
-from packwell.store.registry import availability, rows
-from packwell.store.registry import sums as registry_sums
+from packwell.store.registry import availability, rows, sums
 from packwell.store.registry.name_record import NameRecord
 from packwell.store.registry.rows import Head
 
 
 def move_to_names(connection: Connection) -> None:
+    """Give each name one configuration, and withhold the versions that are outside it."""
     # A damaged row is mended from its copy only later, so either of the two will do here.
     query = "SELECT name FROM {} WHERE instr(summary, '\"config\":')".format
     names = connection.execute(f"{query('registrations')} UNION {query('head_copies')}").fetchall()
@@ -32,7 +32,7 @@ def move_to_names(connection: Connection) -> None:
             for each in availability.settled(config, versions):
                 rows.update(connection, rows.head_of(each))
     if names:
-        registry_sums.recount(connection)
+        sums.recount(connection)
 
 
 def _config_of(heads: list[Head]) -> ModelConfig | None:
@@ -62,7 +62,7 @@ def _config_of(heads: list[Head]) -> ModelConfig | None:
             if "labels" in tensor
         },
         warm_up_files={name: data for data, name in files.items()},
-        from_folder=head.stamp is not None,
+        from_folder=head.file_stats is not None,
     )
 
 

@@ -5,11 +5,12 @@ from sqlite3 import Connection
 
 from packwell.cache.database import run_script
 from packwell.store.loading.upgrades import format_3_configs
-from packwell.store.registry import rows
-from packwell.store.registry import sums as registry_sums
+from packwell.store.registry import rows, sums
+from packwell.store.registry.database import Formats
 
 
 def _add_checksums_and_copies(connection: Connection) -> None:
+    """Format 2 keeps each record twice, with checksums."""
     run_script(
         connection,
         """
@@ -46,6 +47,7 @@ def _add_checksums_and_copies(connection: Connection) -> None:
 
 
 def _add_sums(connection: Connection) -> None:
+    """Format 3 keeps running totals, and a log of removals for the workers."""
     run_script(
         connection,
         """
@@ -58,10 +60,11 @@ def _add_sums(connection: Connection) -> None:
         CREATE INDEX removals_by_generation ON removals (generation)
         """,
     )
-    registry_sums.recount(connection)
+    sums.recount(connection)
 
 
 def _add_names(connection: Connection) -> None:
+    """Format 4 keeps a configuration with its name, and not with each version."""
     run_script(
         connection,
         """
@@ -74,6 +77,13 @@ def _add_names(connection: Connection) -> None:
         """,
     )
     format_3_configs.move_to_names(connection)
+
+
+def _allow_any_file_format(connection: Connection) -> None:
+    """Format 5 has other definitions of models, which `model_definitions` converts as they load.
+
+    No table changes: the new number only keeps earlier releases out.
+    """
 
 
 # Never edit a step that has been released: append one that converts the format before it.
@@ -112,4 +122,7 @@ MIGRATIONS = (
     _add_checksums_and_copies,
     _add_sums,
     _add_names,
+    _allow_any_file_format,
 )
+
+REGISTRY_FORMATS = Formats(MIGRATIONS, format_3_configs.move_to_names)

@@ -1,0 +1,6 @@
+"""The formats in which a store keeps models."""
+
+from packwell.formats.model_files import ModelFiles
+from packwell.formats.onnx.stored_file import OnnxFile
+
+FORMATS: dict[str, type[ModelFiles]] = {row.format: row for row in (OnnxFile,)}

@@ -1,0 +1,117 @@
+"""The registry's answers on who uses what: cache entries, blobs, and the totals over them."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from sqlite3 import Connection
+from typing import Any
+
+from packwell.store.registry import sums
+from packwell.store.registry.database import (
+    LISTED,
+    RegistryDatabase,
+    generation_of,
+    require,
+    select_at_once,
+)
+from packwell.store.registry.rows import ANY_TENSOR
+
+_PAGE_SERIALS = 128  # read in one transaction, during which this process can load no model
+_LABEL = "iif(kind = 'model', name || ':' || abs(version), name)"
+
+
+class Usage:
+    """Queries that span many registrations, and decode none of their records."""
+
+    def __init__(self, database: RegistryDatabase) -> None:
+        self._read, self._select = database.read, database.select
+
+    def totals(self) -> Counter[str]:
+        """Return the running totals that `sums` describes."""
+
+        def read(connection: Connection) -> Counter[str]:
+            totals = dict(connection.execute("SELECT name, value FROM sums"))
+            require(all(type(value) is int for value in totals.values()))
+            return Counter(totals)
+
+        return self._read(read)
+
+    def short_rows(self) -> tuple[int, list[Any]]:
+        """Return the generation, and each version's serial, name, number, kind, cache and state."""
+        columns = f"serial, name, version, kind, cache, {sums.STATE}"
+
+        def read(connection: Connection) -> tuple[int, list[Any]]:
+            listed = select_at_once(connection, columns, "registrations WHERE version > 0")
+            return generation_of(connection), listed
+
+        return self._read(read)
+
+    def users(self, cache: str, keys: Collection[str]) -> list[tuple[str, str]]:
+        """Pair each of `keys` with the label of each of its users, by name and version."""
+        return self._select(
+            f"SELECT key, {_LABEL} FROM entries JOIN registrations USING (serial) "
+            f"WHERE cache = ? AND key IN {LISTED} ORDER BY name, version",
+            cache,
+            json.dumps(list(keys)),
+        )
+
+    def registered_in(self, cache: str, limit: int) -> list[str]:
+        """Return some labels of the registrations in a cache, by each of their two copies."""
+        query = f"SELECT * FROM (SELECT {_LABEL} FROM {{}} WHERE cache = ?1 LIMIT ?2)".format
+        found = self._select(f"{query('registrations')} UNION {query('head_copies')}", cache, limit)
+        return [str(label) for (label,) in found]
+
+    def references(self, cache: str, keys: Collection[str]) -> list[tuple[str, int, int]]:
+        """Return each of `keys` that has users, with the number of those in service, and of all."""
+
+        def read(connection: Connection) -> list[tuple[str, int, int]]:
+            found = sums.references(connection, cache, keys)
+            require(all(type(count) is int for _, *counts in found for count in counts))
+            return found
+
+        return self._read(read)
+
+    def entry_counts(self) -> dict[str, int]:
+        """Return how many of each cache's entries are in use."""
+        return dict(self._select("SELECT cache, count(*) FROM usage GROUP BY cache"))
+
+    def entry_sizes(self) -> list[Any]:
+        """Return the cache, the key and the bytes of each entry in use."""
+        return self._read(
+            lambda connection: select_at_once(connection, "cache, key, bytes", "usage")
+        )
+
+    def larger_than(self, nbytes: int, after: int) -> list[int]:
+        """Return the serials above `after` whose distinct entries pass a size."""
+        distinct = "SELECT DISTINCT key, bytes FROM entries WHERE serial = own.serial"
+        query = (
+            "SELECT serial FROM entries AS own WHERE serial > ?2 GROUP BY serial "
+            f"HAVING sum(bytes) > ?1 AND (SELECT sum(bytes) FROM ({distinct})) > ?1"
+        )
+        return [serial for (serial,) in self._select(query, nbytes, after)]
+
+    def keys_of(self, serials: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
+        """Yield each of these serials that has entries, with the key of each layer and table."""
+        query = f"SELECT serial, group_concat(key) FROM entries WHERE serial IN {LISTED} GROUP BY 1"
+        for start in range(0, len(serials), _PAGE_SERIALS):
+            page = json.dumps(serials[start : start + _PAGE_SERIALS])
+            yield from ((serial, keys.split(",")) for serial, keys in self._select(query, page))
+
+    def latest_users(self, digests: Collection[str]) -> list[int]:
+        """Return the serial of the newest registration that uses each blob."""
+        query = (
+            "SELECT DISTINCT (SELECT max(serial) FROM tensors WHERE digest = value) "
+            "FROM json_each(?)"
+        )
+        return [serial for (serial,) in self._select(query, json.dumps(list(digests))) if serial]
+
+    def unused_blobs(self, digests: Collection[str]) -> list[str]:
+        """Return those of `digests` that no registration uses, by each of two indexes."""
+        used = "EXISTS (SELECT 1 FROM tensors INDEXED BY {} WHERE digest IN (value, ?2))".format
+        found = self._select(
+            "SELECT value FROM json_each(?1) "
+            f"WHERE NOT ({used('tensors_by_digest')} OR {used('tensors_by_digest_copy')})",
+            json.dumps(list(digests)),
+            ANY_TENSOR,
+        )
+        return [digest for (digest,) in found]
