@@ -61,17 +61,6 @@ class EntrySource(Protocol):
         """Yield a source whose entries are given back if the block raises."""
 
 
-class User(NamedTuple):
-    """Names a registration that refers to an entry, and that outlives processes.
-
-    Only a `live` user, one that is loaded, counts towards the memory saved.
-    """
-
-    key: str
-    name: str
-    live: bool = True
-
-
 @dataclass(frozen=True)
 class CacheStats:
     """A cache's state, sizes and counters."""
