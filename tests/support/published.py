@@ -145,7 +145,7 @@ def _made(path, program, name, needs):
         command = [sys.executable, "-m", f"tests.support.{program}", str(path.parent), name]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            raise zoo.Unavailable(f"cannot make {name}: {done.stderr[-500:]}")
+            raise zoo.download_failure(f"cannot make {name}: {done.stderr[-500:]}")
     return path
 
 
