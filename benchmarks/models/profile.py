@@ -56,9 +56,9 @@ class _Timer(pw.ThreadPool):
 
     def watching(self) -> ExitStack:
         """Learn each plan's labels as it starts, and time what Python computes."""
-        run, within, between = execution_plan.Plan.run, execution_plan._call, runner._call
+        run, within, between = execution_plan.RegionPlan.run, execution_plan._call, runner._call
 
-        def run_plan(plan: execution_plan.Plan, *arguments: object) -> object:
+        def run_plan(plan: execution_plan.RegionPlan, *arguments: object) -> object:
             self._labels = iter(plan.labels)
             return run(plan, *arguments)
 
@@ -66,7 +66,7 @@ class _Timer(pw.ThreadPool):
             return self._timed(label, between, label, *arguments)
 
         stack = ExitStack()
-        stack.enter_context(patch.object(execution_plan.Plan, "run", run_plan))
+        stack.enter_context(patch.object(execution_plan.RegionPlan, "run", run_plan))
         stack.enter_context(
             patch.object(
                 execution_plan,

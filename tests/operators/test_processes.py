@@ -13,6 +13,8 @@ import pytest
 import packwell as pw
 from tests.graph.models import Net, noise
 
+pytestmark = pytest.mark.breadth
+
 RUN = """
 import numpy as np, packwell as pw
 print(pw.FullyConnected(np.ones((2, 3), np.float32))(np.ones((1, 3), np.float32)).tolist())

@@ -153,6 +153,7 @@ def library(tmp_path_factory):
     return built
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.soak)])
 def test_a_fault_at_each_file_operation(library, tmp_path, stride):
     subprocess.run(

@@ -37,6 +37,7 @@ def connections_to_all_workers(server):
             yield http
 
 
+@pytest.mark.breadth
 def test_a_thousand_operators_then_a_warm_restart(path):
     operators = {f"up{seed}": Upsampler(seed) for seed in range(1000)}
     with Server(path) as server:
@@ -77,6 +78,7 @@ def test_workers_agree_and_all_free_what_is_deleted(path):
             assert Upsampler(seed).call(http, "up").status_code == 404
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("flags", [[], ["--read-only", "--workers", "2"]], ids=["rw", "read-only"])
 def test_damage_and_another_cpu_in_a_hard_store(path, flags):
     operators = {name: Upsampler(seed) for seed, name in enumerate([*DAMAGE, "foreign", "lost"])}
@@ -148,6 +150,7 @@ def surviving_state(http, name, candidates):
     pytest.fail(f"{name} is there, but is neither the old nor the new one")
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("kills", "seed"),
     [(3, 0), *(pytest.param(10, seed, marks=pytest.mark.soak) for seed in range(1, 6))],
@@ -206,6 +209,7 @@ def fill_up(folder):
             filler.write(bytes(4096))
 
 
+@pytest.mark.breadth
 def test_a_full_disk_gives_507_and_loses_nothing(path, small_disk):
     disk, enter = small_disk
     command = [*enter, sys.executable, "-m", "packwell"]
@@ -237,6 +241,7 @@ def test_a_full_disk_gives_507_and_loses_nothing(path, small_disk):
             sample.answered(server.http, name)
 
 
+@pytest.mark.breadth
 def test_deleting_works_however_often_the_disk_fills(path, small_disk):
     disk, enter = small_disk
     with Server(path, command=[*enter, sys.executable, "-m", "packwell"]) as server:
@@ -248,6 +253,7 @@ def test_deleting_works_however_often_the_disk_fills(path, small_disk):
             assert server.http.post("/api/v1/caches/default/prune").status_code == 200
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("small_disk", ["ramfs"], indirect=True)
 def test_a_file_system_without_fallocate(path, small_disk):
     with Server(path, command=[*small_disk[1], sys.executable, "-m", "packwell"]) as server:
@@ -271,6 +277,7 @@ def test_a_store_removed_under_its_server(path):
         assert server.http.get("/v2/health/live").status_code == 200
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("inner", ["net/1/model.onnx", "linked/net/1/model.onnx", None])
 def test_a_model_folder_as_kserve_gives_it(path, tmp_path, inner):
     (models := tmp_path / "models").mkdir()
@@ -283,6 +290,7 @@ def test_a_model_folder_as_kserve_gives_it(path, tmp_path, inner):
             Network(1).answered(server.http, "net")
 
 
+@pytest.mark.breadth
 def test_the_log_tells_of_compiling_and_a_packed_store_needs_none(path, tmp_path):
     Network(1).save(tmp_path / "models/net.onnx")
     environment = {"PACKWELL_CODE_CACHE": str(tmp_path / "code")}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packwell.cache.backends import PackedForm, UnusableEntry
+from packwell.cache.backends import EntryVariant, UnusableEntry
 from packwell.cache.database import DamagedDatabase, Database, deferring, outside_transactions
 from packwell.cache.eviction import Evictor
 from packwell.cache.index import Index, opened_index
@@ -239,7 +239,7 @@ class Acquisition:
                 index.add(variant, request.nbytes)
                 for layout in layouts:
                     if _supersedes(variant.layout, layout):
-                        retired = PackedForm(variant.key, layout)
+                        retired = EntryVariant(variant.key, layout)
                         self._backend.remove(retired)
                         index.remove_variant(retired)
         # On a full disk, accepted weights go on serving from private memory.
@@ -296,8 +296,8 @@ def _release(owner: Callable[[], Acquisition | None], lease: str, key: str) -> N
         acquisition.release(lease, key)
 
 
-def _variant(request: Request) -> PackedForm:
-    return PackedForm(request.key, DURABLE if request.durable else request.layout)
+def _variant(request: Request) -> EntryVariant:
+    return EntryVariant(request.key, DURABLE if request.durable else request.layout)
 
 
 def _supersedes(layout: str, other: str) -> bool:

@@ -20,7 +20,7 @@ _CHECKSUM_BYTES = 32
 _CACHE_FILE = re.compile(r"partial|[0-9a-f]{64}\..+")
 
 
-class PackedForm(NamedTuple):
+class EntryVariant(NamedTuple):
     """Names the weights of one key in one packed layout."""
 
     key: str
@@ -43,19 +43,19 @@ class Backend(Protocol):
         A shard is all the keys that have the same first two digits.
         """
 
-    def load(self, variant: PackedForm, nbytes: int) -> np.ndarray:
+    def load(self, variant: EntryVariant, nbytes: int) -> np.ndarray:
         """Return the verified bytes, or raise UnusableEntry."""
 
-    def verify(self, variant: PackedForm) -> None:
+    def verify(self, variant: EntryVariant) -> None:
         """Read the bytes afresh, and raise UnusableEntry if they are wrong."""
 
-    def save(self, variant: PackedForm, data: np.ndarray) -> np.ndarray:
+    def save(self, variant: EntryVariant, data: np.ndarray) -> np.ndarray:
         """Store read-only bytes, and return the stored copy. The caller holds `lock_key`."""
 
-    def remove(self, variant: PackedForm) -> None:
+    def remove(self, variant: EntryVariant) -> None:
         """Remove a variant's bytes, if they are there."""
 
-    def sweep(self, wanted: Callable[[PackedForm], bool]) -> None:
+    def sweep(self, wanted: Callable[[EntryVariant], bool]) -> None:
         """Remove what interrupted writes have left, and variants that are not `wanted`."""
 
 
@@ -63,29 +63,29 @@ class MemoryBackend:
     """Keeps each variant in this process's memory, for a cache without a path."""
 
     def __init__(self) -> None:
-        self._arrays: dict[PackedForm, np.ndarray] = {}
+        self._arrays: dict[EntryVariant, np.ndarray] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(fork_safe_lock)
 
     def lock_key(self, key: str) -> AbstractContextManager[object]:
         return self._locks[key[:2]]
 
-    def load(self, variant: PackedForm, nbytes: int) -> np.ndarray:
+    def load(self, variant: EntryVariant, nbytes: int) -> np.ndarray:
         data = self._arrays.get(variant)
         if data is None or data.nbytes != nbytes:
             raise UnusableEntry("missing")
         return data
 
-    def verify(self, variant: PackedForm) -> None:
+    def verify(self, variant: EntryVariant) -> None:
         """Do nothing, since read-only pages cannot have changed."""
 
-    def save(self, variant: PackedForm, data: np.ndarray) -> np.ndarray:
+    def save(self, variant: EntryVariant, data: np.ndarray) -> np.ndarray:
         self._arrays[variant] = data
         return data
 
-    def remove(self, variant: PackedForm) -> None:
+    def remove(self, variant: EntryVariant) -> None:
         self._arrays.pop(variant, None)
 
-    def sweep(self, wanted: Callable[[PackedForm], bool]) -> None:
+    def sweep(self, wanted: Callable[[EntryVariant], bool]) -> None:
         """Do nothing, since no write to memory is ever left half done."""
 
 
@@ -109,16 +109,16 @@ class FileBackend:
         with locked(shard):
             yield
 
-    def load(self, variant: PackedForm, nbytes: int) -> np.ndarray:
+    def load(self, variant: EntryVariant, nbytes: int) -> np.ndarray:
         data = self._find(variant, self._files)
         if data.nbytes != nbytes:
             raise UnusableEntry("layout")
         return data
 
-    def verify(self, variant: PackedForm) -> None:
+    def verify(self, variant: EntryVariant) -> None:
         self._find(variant, VerifiedFiles(_packed_bytes, _has_valid_checksum))
 
-    def save(self, variant: PackedForm, data: np.ndarray) -> np.ndarray:
+    def save(self, variant: EntryVariant, data: np.ndarray) -> np.ndarray:
         path = self._folder / _relative_path(variant)
         unfinished = path.with_name("partial")
         try:
@@ -132,18 +132,18 @@ class FileBackend:
             unfinished.unlink(missing_ok=True)
         return mapped
 
-    def remove(self, variant: PackedForm) -> None:
+    def remove(self, variant: EntryVariant) -> None:
         (self._folder / _relative_path(variant)).unlink(missing_ok=True)
 
-    def sweep(self, wanted: Callable[[PackedForm], bool]) -> None:
+    def sweep(self, wanted: Callable[[EntryVariant], bool]) -> None:
         for shard in self._folder.glob("[0-9a-f][0-9a-f]/"):
             with locked(shard):
                 for path in shard.iterdir():
                     key, _, layout = path.name.partition(".")
-                    if _CACHE_FILE.fullmatch(path.name) and not wanted(PackedForm(key, layout)):
+                    if _CACHE_FILE.fullmatch(path.name) and not wanted(EntryVariant(key, layout)):
                         path.unlink(missing_ok=True)
 
-    def _find(self, variant: PackedForm, files: VerifiedFiles) -> np.ndarray:
+    def _find(self, variant: EntryVariant, files: VerifiedFiles) -> np.ndarray:
         """Map the first intact file of a variant, or raise UnusableEntry."""
         name = _relative_path(variant)
         reason = "missing"
@@ -158,7 +158,7 @@ class FileBackend:
         raise UnusableEntry(reason)
 
 
-def _relative_path(variant: PackedForm) -> str:
+def _relative_path(variant: EntryVariant) -> str:
     return f"{variant.key[:2]}/{variant.key}.{variant.layout}"
 
 

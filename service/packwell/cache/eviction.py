@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from packwell.cache.backends import Backend, PackedForm
+from packwell.cache.backends import Backend, EntryVariant
 from packwell.cache.index import AgedEntry, Index
 from packwell.cache.usage import Usage
 
@@ -85,5 +85,5 @@ class Evictor:
         # Files go before the commit: after it, another process may pack the same key anew.
         for key in keys:
             for layout in index.layouts(key):
-                self.backend.remove(PackedForm(key, layout))
+                self.backend.remove(EntryVariant(key, layout))
             index.remove(key)

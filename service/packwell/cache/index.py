@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from packwell.cache.backends import PackedForm
+from packwell.cache.backends import EntryVariant
 from packwell.cache.database import Database
 from packwell.cache.records import REBUILD_REASONS, CacheStats
 
@@ -148,10 +148,10 @@ class Index:
             row[0] for row in self._execute("SELECT layout FROM variants WHERE key = ?", (key,))
         ]
 
-    def variants(self) -> list[PackedForm]:
-        return [PackedForm(*row) for row in self._execute("SELECT key, layout FROM variants")]
+    def variants(self) -> list[EntryVariant]:
+        return [EntryVariant(*row) for row in self._execute("SELECT key, layout FROM variants")]
 
-    def add(self, variant: PackedForm, nbytes: int) -> None:
+    def add(self, variant: EntryVariant, nbytes: int) -> None:
         """Record a variant, and its key if that is new. The latest variant sets the key's size."""
         self._execute(
             "INSERT INTO entries (key, bytes) VALUES (?, ?) "
@@ -171,7 +171,7 @@ class Index:
         self._execute("DELETE FROM entries WHERE key = ?", (key,))
         self._execute("DELETE FROM variants WHERE key = ?", (key,))
 
-    def remove_variant(self, variant: PackedForm) -> None:
+    def remove_variant(self, variant: EntryVariant) -> None:
         self._execute("DELETE FROM variants WHERE key = ? AND layout = ?", variant)
 
     def add_references(self, lease: str, keys: Iterable[str]) -> None:

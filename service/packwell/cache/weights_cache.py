@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from packwell.cache.acquisition import DURABLE, Acquisition
-from packwell.cache.backends import Backend, FileBackend, MemoryBackend, PackedForm, UnusableEntry
+from packwell.cache.backends import Backend, EntryVariant, FileBackend, MemoryBackend, UnusableEntry
 from packwell.cache.database import Database, outside_transactions
 from packwell.cache.disk import reporting_full_disk
 from packwell.cache.eviction import Evictor
@@ -88,7 +88,7 @@ class WeightsCache:
     def prune(self) -> None:
         """Remove the entries that nothing uses, and what interrupted writes have left."""
 
-        def is_indexed(variant: PackedForm) -> bool:
+        def is_indexed(variant: EntryVariant) -> bool:
             with self._index(write=False) as index:
                 return variant.layout in index.layouts(variant.key)
 
@@ -136,7 +136,7 @@ class WeightsCache:
         """Remove a file that `verify` found bad. Its key stays in the cache."""
         self._check_writable("repaired")
         with self._index() as index:
-            variant = PackedForm(damage.key, damage.layout)
+            variant = EntryVariant(damage.key, damage.layout)
             self._backend.remove(variant)
             index.remove_variant(variant)
 

@@ -13,7 +13,7 @@ from packwell.errors import InvalidParameter, InvalidState
 from packwell.formats.onnx.reader import import_onnx
 from packwell.formats.peft.adapter import Adapter, AdapterSource
 from packwell.graph.ir import Port
-from packwell.graph.plan import ArenaPool, Plan, RunState
+from packwell.graph.plan import ArenaPool, RegionPlan, RunState
 from packwell.graph.serialization import SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models.checkpoint import Checkpoint
@@ -79,7 +79,7 @@ class Model:
             if state.planned:
                 planned_runs["planned"] += 1
 
-    def plan(self, inputs: Mapping[str, np.ndarray]) -> Plan | None:
+    def plan(self, inputs: Mapping[str, np.ndarray]) -> RegionPlan | None:
         """Plan for such inputs, ahead of their first run.
 
         A model whose sizes or branches depend on its data has no one plan, and is run instead.

@@ -14,13 +14,11 @@ from packwell.store.records import (
     DEFAULT_CACHE,
     NAME_PATTERN,
     Destination,
-    NewVersion,
     Registered,
     Registration,
     Scanned,
     Servable,
     check_name,
-    choose_version,
 )
 from packwell.store.repository.model_folders import list_model_files
 from packwell.store.repository.scan import FolderAbsent
@@ -44,7 +42,6 @@ __all__ = [
     "LoadWaits",
     "MemoryBudget",
     "ModelConfig",
-    "NewVersion",
     "Packed",
     "Registered",
     "Registration",
@@ -59,7 +56,6 @@ __all__ = [
     "WarmUp",
     "WarmUpInput",
     "check_name",
-    "choose_version",
     "has_shape",
     "list_model_files",
     "pack",

@@ -227,15 +227,6 @@ def check_version(version: NewVersion) -> None:
         raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
 
 
-def choose_version(versions: Sequence[Registration], version: int | None) -> Registration:
-    """Return that version among the registrations of one name, or the highest for None."""
-    for registration in reversed(versions):
-        if version in (None, registration.version):
-            return registration
-    numbers = [registration.version for registration in versions]
-    raise no_such_version(versions[0], version, numbers)
-
-
 def no_such_version(other: Registration, version: int | None, numbers: Sequence[int]) -> NotFound:
     """Make the error for a `version` that is not among the `numbers` of the name of `other`."""
     shown = ", ".join(map(str, numbers[-_SHOWN_VERSIONS:]))

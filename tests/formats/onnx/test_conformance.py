@@ -88,6 +88,7 @@ def _assert_close(case, results, expected):
             np.testing.assert_array_equal(got, want, case.name)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("part", range(_PARTS))
 def test_cases(cases, part):
     for case in cases[len(cases) * part // _PARTS : len(cases) * (part + 1) // _PARTS]:

@@ -8,6 +8,8 @@ from tests.operators.checks import TYPES
 from tests.operators.problems import Problem
 from tests.support.paths import SHARED
 
+pytestmark = pytest.mark.breadth
+
 GRID = SHARED / "cases/deconvolution-grid.csv"
 
 

@@ -114,6 +114,7 @@ def check_flip(originals, path, seed):
     return pattern, refused
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "seeds", [range(40), pytest.param(range(40, 2040), marks=pytest.mark.soak)], ids=len
 )

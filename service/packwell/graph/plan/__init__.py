@@ -6,9 +6,9 @@ the nodes that Python computes between them.
 """
 
 from packwell.graph.plan.arenas import ArenaPool
-from packwell.graph.plan.execution_plan import Plan
+from packwell.graph.plan.execution_plan import RegionPlan
 from packwell.graph.plan.partition import rare_nodes
 from packwell.graph.plan.run_state import RunState, Weights
 from packwell.graph.plan.runner import GraphRunner
 
-__all__ = ["ArenaPool", "GraphRunner", "Plan", "RunState", "Weights", "rare_nodes"]
+__all__ = ["ArenaPool", "GraphRunner", "RegionPlan", "RunState", "Weights", "rare_nodes"]

@@ -177,7 +177,7 @@ class Cost(NamedTuple):
         return cls(nbytes, multiply_adds, largest, turns, variant.plans_per_run, overhead, kept)
 
 
-class Plan:
+class RegionPlan:
     """Runs a region at one shape, on one model's weights, which it does not keep alive.
 
     It is immutable, so any number of threads may run it at once.

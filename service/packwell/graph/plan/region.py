@@ -12,7 +12,7 @@ from packwell.graph.lowering import overheads
 from packwell.graph.lowering.recorder import Recorder
 from packwell.graph.lowering.views import MAX_SHAPE_ELEMENTS, View
 from packwell.graph.operations.properties import values_needed_to_plan
-from packwell.graph.plan.execution_plan import Cost, Plan, RegionVariant
+from packwell.graph.plan.execution_plan import Cost, RegionPlan, RegionVariant
 from packwell.graph.plan.planner import LoweredRegion, lower_graph
 from packwell.graph.plan.run_state import RunState
 from packwell.operators import Budget, ThreadPool
@@ -38,13 +38,13 @@ class Region:
         # A plan depends on the values of these inputs, and only on the shapes of the others.
         self._by_value = [port.value in self.folded for port in graph.inputs]
         self._variants: VariantCache[RegionVariant] = VariantCache()
-        self._last: tuple[Hashable, Plan] | None = None
+        self._last: tuple[Hashable, RegionPlan] | None = None
 
     def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
         """Plan for these inputs unless the last run's plan fits them, and run."""
         return self.plan(arrays, state).run(arrays, state)
 
-    def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> Plan:
+    def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
         """Return the plan for these inputs, and charge the run for it."""
         key: list[Hashable] = [state.pool, state.weights.serial]
         for port, array, by_value in zip(self.graph.inputs, arrays, self._by_value, strict=True):
@@ -69,7 +69,7 @@ class Region:
             with suppress(TooLarge):  # That is for a run's own budget to say.
                 self._lower(views, _LOAD_CHECK_BUDGET, pool)
 
-    def _reshape(self, arrays: Sequence[np.ndarray], state: RunState) -> Plan:
+    def _reshape(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
         """Make the plan for new inputs from a variant, and plan one first if none fits."""
         key: list[Hashable] = [state.pool]
         numbers: list[Any] = []
@@ -99,7 +99,7 @@ class Region:
         self._charge(cost, state)
         words = variant.reshaper.size + frame.table_bytes
         state.overhead += overheads.RESHAPE + overheads.RESHAPED_WORD * words
-        return Plan(variant, frame, cost, state)
+        return RegionPlan(variant, frame, cost, state)
 
     def _size_of_plan(self, trace: Trace, variant: RegionVariant) -> int:
         """Count what planning handled, in units that each take 10 to 20 microseconds."""
