@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint peft-test model-test soak image-test cluster-test arm-test bench clean
+.PHONY: serve test breadth-test lint peft-test model-test soak image-test cluster-test arm-test bench clean
 
 serve: $(VENV)/.has-service
 	$(BIN)/packwell serve $(ARGS)
@@ -12,6 +12,11 @@ serve: $(VENV)/.has-service
 test: $(VENV)/.has-test
 	$(BIN)/python -m compileall -q service kernels
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+breadth-test: $(VENV)/.has-test
+	$(BIN)/python -m compileall -q service kernels
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal \
+		-m 'breadth and not large and not soak' $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

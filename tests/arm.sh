@@ -27,7 +27,7 @@ fi
 
 # Left out: other targets, which the host tests faster, and child processes, which are not emulated.
 native="not (lowered or generic or test_targets or subprocess)"
-[ $# -gt 0 ] || set -- tests/kernels tests/operators -k "$native"
+[ $# -gt 0 ] || set -- tests/kernels tests/operators -k "$native" -m "not large and not soak"
 # Pointer authentication is very slow to emulate, and no kernel uses it.
 # Naming the target makes the tests fail, and not shrink, if it goes undetected.
 export PACKWELL_TARGET=neon

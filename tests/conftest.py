@@ -32,7 +32,12 @@ _LOWERED = {
 }
 
 
-@pytest.fixture(params=[*(row.name for row in runnable_targets()), *_LOWERED])
+_OTHER_TARGETS = [*(row.name for row in runnable_targets()[1:]), *_LOWERED]
+
+
+@pytest.fixture(
+    params=[_HOST.name, *(pytest.param(name, marks=pytest.mark.breadth) for name in _OTHER_TARGETS)]
+)
 def target(request, monkeypatch):
     """The name of each target that can run here, made the current one."""
     if request.param in _LOWERED:

@@ -13,6 +13,7 @@ from tests.support.paths import DOCS
 from tests.support.server import Server, clean_environment
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("page", ["http.md", "cli.md"])
 def test_the_examples_run(tmp_path, page):
     (tmp_path / "models").mkdir()

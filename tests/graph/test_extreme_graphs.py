@@ -363,6 +363,7 @@ def _batches(start, stop, size, *marks):
 SOAK = _batches(100, 100 + int(os.environ.get("GRAPHS", "2000")), 50, pytest.mark.soak)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("seeds", _batches(0, 100, 25) + SOAK)
 def test_random_graphs(seeds, pools):
     assert np.mean([check(seed, pools) for seed in seeds]) > 0.7

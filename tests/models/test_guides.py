@@ -16,6 +16,7 @@ from tests.support.server import Server, clean_environment
 from tests.test_docs import ROOT, blocks
 
 
+@pytest.mark.breadth
 def test_the_text_detection_guide(tmp_path):
     zoo.text_detector()  # leaves the wheel in the cache, where pip then finds it
     (tmp_path / "docs").symlink_to(ROOT / "docs")

@@ -11,6 +11,8 @@ from packwell_kernels.codegen import compiler
 from tests.graph.models import assert_agree, reference
 from tests.support import zoo
 
+pytestmark = pytest.mark.breadth
+
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_at_two_sizes(name):

@@ -80,6 +80,7 @@ def test_a_missing_file(tmp_path):
         pw.Model(tmp_path / "absent.onnx")
 
 
+@pytest.mark.breadth
 def test_damaged_files_load_or_are_refused():
     net = Net()
     x = net.MaxPool(net.input(noise(1, 1, 6, 6)), kernel_shape=[2, 2], strides=[2, 2])

@@ -18,6 +18,7 @@ TOLERANCES = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("count", [6, pytest.param(300, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("op", OPERATORS)
 def test_random_nodes(op, count):

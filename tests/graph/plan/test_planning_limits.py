@@ -42,6 +42,7 @@ def test_a_loop_that_needs_a_plan_for_each_turn_is_refused():
         model.run(turns(999_999), budget=pw.Budget(replanning=10_000))
 
 
+@pytest.mark.breadth
 def test_by_default_it_is_refused_after_a_few_seconds_of_planning():
     with pytest.raises(pw.TooLarge, match="replanning"):
         pw.Model(costly.changing_slices()).run(turns(3000))

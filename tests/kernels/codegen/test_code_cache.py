@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.breadth
+
 RUN = """
 import numpy as np, packwell as pw
 print(pw.MaxPooling2D(2)(np.float32([[[[1], [4]], [[3], [2]]]]), pool=pw.ThreadPool(1)).item())

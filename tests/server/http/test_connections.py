@@ -44,6 +44,7 @@ def request(line, body=b"", headers=b""):
     return head + headers + b"\r\n" + body
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("sent", "status"),
     [
@@ -61,6 +62,7 @@ def test_a_client_that_never_finishes_is_cut_off(impatient, sent, status):
     assert until_closed(connect(impatient, sent))[9:12] == status
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "start", [LIVE + b"Slow: ", request(b"POST /api/v1/operators/up/run", bytes(999))[:-999]]
 )

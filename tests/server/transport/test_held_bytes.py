@@ -18,6 +18,8 @@ from tests.server.grpc.support import first_output, message, stub_of
 from tests.server.samples import INPUT, assert_refused, create_upsampler, npy, upsampled
 from tests.support.server import PATIENCE, Server, wait_until
 
+pytestmark = pytest.mark.breadth
+
 LIMIT = 32 * MIB
 IMAGE = np.ones((1, 200, 200, 1), np.float32)  # Its request is too large to go uncounted.
 

@@ -13,6 +13,8 @@ from tests.server.grpc.support import message
 from tests.server.samples import INPUT, npy
 from tests.support.server import PATIENCE, Server
 
+pytestmark = pytest.mark.breadth
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

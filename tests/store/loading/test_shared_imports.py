@@ -153,6 +153,7 @@ def check_random_graph(seed, folder, count):
     return check_changed_tensors(content, net.feeds, folder / "store", seed, count, adapter)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("seed", range(24))
 def test_random_graphs(seed, tmp_path):
     assert check_random_graph(seed, tmp_path, 20).total() == 20

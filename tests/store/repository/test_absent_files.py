@@ -33,6 +33,7 @@ def empty(folder):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("flags", [("--workers", 2), ("--read-only",)], ids=lambda f: f[0])
 def test_a_server_on_an_empty_mount_waits_for_it(path, models, flags):
     pack(path, models, finalize="hard")
