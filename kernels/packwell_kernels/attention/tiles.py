@@ -11,8 +11,8 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
+from packwell_kernels.attention.mask_summary import surveyed_queries
 from packwell_kernels.attention.scores import Modifier, ScoreFormula
-from packwell_kernels.attention.survey import surveyed_queries
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
 from packwell_kernels.codegen.math_functions import decay

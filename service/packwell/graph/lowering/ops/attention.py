@@ -17,8 +17,8 @@ from packwell.graph.lowering.ops.products import matrix_product
 from packwell.graph.lowering.recorder import Recorder, as_number
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
 from packwell.graph.operations.formulas import expression_of, flattened, move_operand_first
+from packwell_kernels.attention.mask_summary import survey_step, surveyed_queries
 from packwell_kernels.attention.scores import Modifier
-from packwell_kernels.attention.survey import survey_step, surveyed_queries
 from packwell_kernels.attention.tiles import attention_step
 from packwell_kernels.rows.selection import list_words, selection_step
 from packwell_kernels.runtime.program import Step
