@@ -236,24 +236,24 @@ def test_a_target_that_this_cpu_lacks_only_packs(file):
         model.run({"image": noise(1, 3, 4, 4)})
 
 
-def test_a_restored_blueprint_reads_no_weights():
+def test_a_restored_graph_reads_no_weights():
     cache, net = pw.WeightsCache(), Net()
     y = net.Add(net.Conv(net.input(noise(1, 3, 40, 40)), noise(8, 3, 1, 1)), noise(8, 40, 40))
-    blueprint = import_onnx(net.file(y))
-    first = pw.Model(blueprint, cache=cache)
+    serialized = import_onnx(net.file(y))
+    first = pw.Model(serialized, cache=cache)
 
     def find(digest, shape, dtype):
-        source = blueprint.tensors[digest]
+        source = serialized.tensors[digest]
         assert (source.shape, source.dtype) == (shape, dtype)
-        return source if digest in blueprint.constants else replace(source, load=pytest.fail)
+        return source if digest in serialized.constants else replace(source, load=pytest.fail)
 
-    restored = pw.Model(SerializedGraph.from_json(blueprint.to_json(), find), cache=cache)
-    assert (len(blueprint.tensors), len(blueprint.constants)) == (2, 1)
-    assert (restored.inputs, restored.outputs) == (blueprint.inputs, blueprint.outputs)
+    restored = pw.Model(SerializedGraph.from_json(serialized.to_json(), find), cache=cache)
+    assert (len(serialized.tensors), len(serialized.constants)) == (2, 1)
+    assert (restored.inputs, restored.outputs) == (serialized.inputs, serialized.outputs)
     assert_agree(restored.run(net.feeds), first.run(net.feeds), 0)
 
 
-def test_a_stored_blueprint_still_opens(file):
+def test_a_stored_graph_still_opens(file):
     """It also shows that folding gives the digests that it gave then. Never regenerate the file."""
     text = Path(__file__).with_name("graph-format-1.json").read_text()
     tensors, feeds = import_onnx(file).tensors, {"image": noise(2, 3, 7, 5)}

@@ -62,10 +62,10 @@ def test_resnet_from_the_static_quantizer(tmp_path, activations, per_channel):
     options = {"activation_type": quantization.QuantType[activations], "per_channel": per_channel}
     quantization.quantize_static(folded, quantized, Calibration(feeds), **options)
 
-    blueprint = import_onnx(quantized)
-    layers = [node.attributes for node in blueprint.graph().nodes if node.op == "Layer"]
+    serialized = import_onnx(quantized)
+    layers = [node.attributes for node in serialized.graph().nodes if node.op == "Layer"]
     assert [layer["weights"].dtype.itemsize for layer in layers] == [1] * 21
-    assert_agree(pw.Model(blueprint).run(feeds), reference(quantized, feeds), 2e-2)
+    assert_agree(pw.Model(serialized).run(feeds), reference(quantized, feeds), 2e-2)
 
 
 def test_variants_of_one_backbone_store_it_once():

@@ -90,11 +90,11 @@ def test_exports(name):
     ],
 )
 def test_adapters_agree_with_peft(adapter, name):
-    folder, blueprint = published.adapter(adapter), import_onnx(published.exported(name))
+    folder, serialized = published.adapter(adapter), import_onnx(published.exported(name))
     cache, feeds = pw.WeightsCache(), published.saved_inputs(name)[1]
-    base, expected = pw.Model(blueprint, cache=cache), np.load(folder / "expected.npz")
+    base, expected = pw.Model(serialized, cache=cache), np.load(folder / "expected.npz")
     ignored = ["decoder"] if adapter == "whisper-encoder" else []
-    model = pw.Model(blueprint, cache=cache, adapter=folder, ignore_modules=ignored)
+    model = pw.Model(serialized, cache=cache, adapter=folder, ignore_modules=ignored)
     errors = {
         kind: published.relative_error(next(iter(each.run(feeds).values())), expected[kind])
         for kind, each in {"plain": base, "adapted": model}.items()

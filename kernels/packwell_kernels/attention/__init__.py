@@ -1,1 +1,1 @@
-"""Attention in tiles with a running softmax, and the survey of masks that lets it skip keys."""
+"""Attention in tiles with a running softmax, and the summary of masks that lets it skip keys."""

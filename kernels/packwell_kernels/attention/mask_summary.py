@@ -21,18 +21,18 @@ from packwell_kernels.targets import Target
 _LARGEST_PRODUCT, _DEAD, _ALIVE = 1e20, -1e30, -1e25
 
 
-def surveyed_queries(modifier: Modifier) -> int:
+def summarized_queries(modifier: Modifier) -> int:
     """One stands for all, if no mask depends on the query."""
     return _distinct(modifier, -2)
 
 
-def survey_step(target: Target, modifier: Modifier, threads: int) -> Step:
+def summary_step(target: Target, modifier: Modifier, threads: int) -> Step:
     """Plan a step on the masks and two dense int32 results, each with a row for each batch entry.
 
-    The first says for each key whether any head and query needs it. The second gives each surveyed
+    The first says for each key whether any head and query needs it. The second gives each summarized
     query the end of the keys that it needs, and then a bit for each mask that differs by query.
     """
-    shape, queries = modifier.masks[0].shape, surveyed_queries(modifier)
+    shape, queries = modifier.masks[0].shape, summarized_queries(modifier)
     sizes = [shape[0], *(_distinct(modifier, axis) for axis in range(1, len(shape) - 1))]
     axes = [
         Axis(size, (*(mask.strides[axis] for mask in modifier.masks), int(axis == len(shape) - 2)))

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from packwell_kernels.attention.mask_summary import surveyed_queries
+from packwell_kernels.attention.mask_summary import summarized_queries
 from packwell_kernels.attention.scores import Modifier, ScoreFormula
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import generated
@@ -56,7 +56,7 @@ class _Job(NamedTuple, Generic[Word]):
     result_step: Word
     listed_queries: Word  # the rows of that list, or 0
     listed_keys: Word
-    surveyed: Word
+    summarized: Word
     numbers: Word
     mask_strides: Word
 
@@ -69,7 +69,7 @@ def attention_step(
     is_listed: bool,
     threads: int,
 ) -> Step:
-    """Plan a step on `tensors`, a list of queries, and the survey's list of keys, ends and masks.
+    """Plan a step on `tensors`, a list of queries, and the summary's list of keys, ends and masks.
 
     The tensors are f32 queries, keys, values and results, each [batch..., token, depth]. The last
     three operands are absent without masks. The first list is read only if `is_listed`.
@@ -98,7 +98,7 @@ def attention_step(
         result_step=result.strides[-1],
         listed_queries=batch[0] * queries if is_listed else 0,
         listed_keys=batch[0] * keys if modifier.masks else 0,
-        surveyed=surveyed_queries(modifier) if modifier.masks else 0,
+        summarized=summarized_queries(modifier) if modifier.masks else 0,
         numbers=modifier.numbers,
         mask_strides=modifier.strides,
     )
@@ -171,7 +171,7 @@ class _Block:
 
     @property
     def _ends(self) -> Pointer:
-        return self.code.operand(_ENDS, I32) + self.entry * (self.job.surveyed + 1)
+        return self.code.operand(_ENDS, I32) + self.entry * (self.job.summarized + 1)
 
     def _keys(self, end: Value) -> Chosen:
         listed = self.code.operand(_KEY_LIST if self.masks else _QUERY_LIST, I64)
@@ -213,7 +213,7 @@ class _Block:
         with code.loop(vectors * self.lanes) as n:
             self.query_rows[n] = row = self.chosen.row((first + n).minimum(self.chosen.length - 1))
             if self.masks:
-                own = self._ends[row.minimum(job.surveyed - 1)]
+                own = self._ends[row.minimum(job.summarized - 1)]
                 self.end.value = self.end.value.maximum(own.to(I64))
         self._exchange(
             self.q, job.query_pitch, job.query_step, job.depth, self.queries, vectors, True
@@ -354,7 +354,7 @@ class _Block:
         code, lanes, dtype = self.code, self.lanes, self.formula.mask_types[number]
         mask, stage, strides = self.masks[number], self.stages[number], self.job.mask_strides
         pitch, step = (strides.pointer(I64)[2 * number + n] for n in range(2))
-        varies = (self._ends[self.job.surveyed].to(I64) >> number) & 1
+        varies = (self._ends[self.job.summarized].to(I64) >> number) & 1
         with code.either(varies.differs(0)) as (by_query, alike):
             with by_query, code.loop(columns.stop, step=lanes) as column:
                 offsets = (self.query_rows + column).load(lanes) * pitch

@@ -1,6 +1,6 @@
 """A fast path from Python into a program with one input and one output, for single operators.
 
-Checking two arrays in Python takes longer than a small operator runs (see `benchmarks overheads`).
+Checking two arrays in Python takes longer than a small operator runs (the benchmark `overheads`).
 Native code reads the same facts from NumPy's array header, whose layout is part of NumPy's ABI. It
 declines anything unusual, and `Plan.run` then copies the array or raises.
 """

@@ -92,9 +92,9 @@ def test_damaged_files_load_or_are_refused():
         damaged = bytearray(content)
         damaged[rng.integers(len(content))] = rng.choice([0, 1, 2, 3, 7, 127, 255])
         try:
-            blueprint = import_onnx(bytes(damaged))
-            blueprint.to_json()
-            pw.Model(blueprint).run(net.feeds, budget=pw.Budget(1 << 20, 1 << 20))
+            serialized = import_onnx(bytes(damaged))
+            serialized.to_json()
+            pw.Model(serialized).run(net.feeds, budget=pw.Budget(1 << 20, 1 << 20))
             ran += 1
         except pw.Error:
             pass

@@ -65,9 +65,9 @@ def fuzz(cases):
     with tempfile.TemporaryDirectory() as folder:
         Encoder().adapter(Path(folder), saved=("classifier", "layer.0.norm"))
         files = [Path(folder, name).read_bytes() for name in FILES]
-    blueprint = import_onnx(Encoder().content)
-    template = SharedImport(blueprint, find_target(None), default_pool())
-    template.checkpoint()
+    serialized = import_onnx(Encoder().content)
+    shared = SharedImport(serialized, find_target(None), default_pool())
+    shared.checkpoint()
     held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_DATA, (held + (256 << 20),) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (120 + cases // 20,) * 2)
@@ -75,7 +75,7 @@ def fuzz(cases):
         config, weights = mutated(*files, rng)
         try:
             adapter = Adapter.parse(read_config(config), weights)
-            pw.Model(template.checkpoint(adapter=AdapterSource(lambda: adapter, {})))  # noqa: B023
+            pw.Model(shared.checkpoint(adapter=AdapterSource(lambda: adapter, {})))  # noqa: B023
             accepted += 1
         except pw.Error as error:
             assert len(str(error).encode()) < 10_000

@@ -98,6 +98,6 @@ def test_attention(target, pools, queries, keys, depth, width):
         )
         mask, added = dense(bench, bias)
         made = attention(bench.b, q, k.moved(2, 3), v, number(0.3), mask, **options)
-        assert len(bench.b.actions) == 3  # the survey, its list of keys, and the kernel
+        assert len(bench.b.actions) == 3  # the summary, its list of keys, and the kernel
         scores = np.float32(a @ b.swapaxes(2, 3) * 0.3 + added).astype(np.float64)
         bench.check(made, softmax(scores) @ c, 1e-5)

@@ -55,10 +55,10 @@ def damaged(rng, content):
 
 def damage_file(rng, parts):
     file = onnx_parts.join([np.frombuffer(part, np.uint8) for part in parts])
-    holes = onnx_parts.spans_of(np.frombuffer(parts[0], np.uint8))
+    spans = onnx_parts.spans_of(np.frombuffer(parts[0], np.uint8))
     # Most of a file is weights, so choose among the stretches between them.
-    starts = [0, *(hole.offset + hole.nbytes for hole in holes)]
-    start, end = rng.choice([*zip(starts, [*(h.offset for h in holes), len(file)], strict=True)])
+    starts = [0, *(span.offset + span.nbytes for span in spans)]
+    start, end = rng.choice([*zip(starts, [*(h.offset for h in spans), len(file)], strict=True)])
     return parts_of(file[:start] + damaged(rng, file[start:end]) + file[end:])
 
 

@@ -17,14 +17,14 @@ from packwell.graph.lowering.ops.products import matrix_product
 from packwell.graph.lowering.recorder import Recorder, as_number
 from packwell.graph.lowering.views import Shape, View, broadcast_shape
 from packwell.graph.operations.formulas import expression_of, flattened, move_operand_first
-from packwell_kernels.attention.mask_summary import survey_step, surveyed_queries
+from packwell_kernels.attention.mask_summary import summarized_queries, summary_step
 from packwell_kernels.attention.scores import Modifier
 from packwell_kernels.attention.tiles import attention_step
 from packwell_kernels.rows.selection import list_words, selection_step
 from packwell_kernels.runtime.program import Step
 from packwell_kernels.runtime.symbols import either, holds, identity, is_one
 
-_MAX_KEYS = 1 << 31  # The survey counts keys in int32.
+_MAX_KEYS = 1 << 31  # The summary counts keys in int32.
 
 
 class _Stage(NamedTuple):
@@ -182,7 +182,7 @@ def _record(b: Recorder, tensors: Sequence[View], modifier: Modifier, empty_rows
     q, k, v, result = tensors
     label = b.label
     masks = [mask for mask in modifier.masks if isinstance(mask, View)]
-    key_flags, *survey = _mask_survey(b, modifier, masks) if masks else [None]
+    key_flags, *summary = _mask_summary(b, modifier, masks) if masks else [None]
 
     def action(query_list: View) -> NativeAction:
         """Make the action for the listed queries. `result` in place of a list means all."""
@@ -191,7 +191,7 @@ def _record(b: Recorder, tensors: Sequence[View], modifier: Modifier, empty_rows
             is_listed = query_list is not result
             return [attention_step(b.target, tensors, modifier, empty_rows, is_listed, b.threads)]
 
-        return NativeAction(label, [*tensors, query_list, *filter(None, survey), *masks], steps)
+        return NativeAction(label, [*tensors, query_list, *filter(None, summary), *masks], steps)
 
     access = Access([result], aligned=[q], row_axes=[0, result.rank - 2], for_listed_rows=action)
     if key_flags:  # They go by batch entry and key, whatever the head and the depth.
@@ -204,7 +204,7 @@ def _record(b: Recorder, tensors: Sequence[View], modifier: Modifier, empty_rows
     b.actions.append(action(result)._replace(access=access))
 
 
-def _mask_survey(b: Recorder, modifier: Modifier, masks: Sequence[View]) -> Sequence[View]:
+def _mask_summary(b: Recorder, modifier: Modifier, masks: Sequence[View]) -> Sequence[View]:
     """Return a flag for each key that the masks leave, a list of those, and where queries end.
 
     The steps that compute them are recorded once, for all nodes that have the same masks.
@@ -215,14 +215,14 @@ def _mask_survey(b: Recorder, modifier: Modifier, masks: Sequence[View]) -> Sequ
         entries, keys = masks[0].shape[0], masks[0].shape[-1]
         flags = b.new((entries, keys), INT32)
         key_list = b.new([list_words(entries * keys)], INT64)
-        ends = b.new((entries, surveyed_queries(modifier) + 1), INT32)
+        ends = b.new((entries, summarized_queries(modifier) + 1), INT32)
         # They run as early as they can, so that the layers that make the keys can skip rows too.
         position = position_after_writers(b.actions, masks)
         b.actions[position:position] = [
             NativeAction(
                 b.label,
                 [*masks, flags, ends],
-                lambda: [survey_step(b.target, modifier, b.threads)],
+                lambda: [summary_step(b.target, modifier, b.threads)],
                 Access([flags, ends]),
             ),
             NativeAction(
