@@ -12,7 +12,7 @@ spec:
     prometheus.kserve.io/path: /metrics
   containers:
     - name: kserve-container
-      image: packwell:0.2.0
+      image: packwell:0.3.0
       workingDir: /var/lib/packwell
       # packwell names a model after its folder, and KServe's clients expect the service's name.
       # The InferenceService's own arguments arrive in "$@".

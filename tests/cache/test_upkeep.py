@@ -48,6 +48,7 @@ def keys_of(cache):
     return {entry.key for entry in cache.entries()}
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("used", "unused"), [(0, 2500), (2499, 1)])
 def test_making_room_does_not_read_every_entry(used, unused):
     cache, users, keys = full_cache(used, unused)

@@ -64,6 +64,7 @@ def test_help_loads_nothing_heavy():
     assert not re.search(r"\b(numpy|fastapi|httpx)\b", done.stderr)
 
 
+@pytest.mark.breadth
 def test_demo():
     printed = packwell("demo", PACKWELL_TOKEN="meant for another server")
     assert [printed.count(word) for word in ("miss:", "hit:", "refused:")] == [1, 4, 2]

@@ -166,6 +166,7 @@ def check_random_graph(seed):
     grower.net.check(*outputs, pool=pw.ThreadPool(1 + seed % 2), target=target.name)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("seed", range(40))
 def test_random_graph(seed):
     check_random_graph(seed)

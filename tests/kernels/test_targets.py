@@ -42,6 +42,7 @@ def kernels(name, dtype, shape, **parameters):
     return pw.Convolution2D(weights, dtype=dtype, target=name, **parameters)._packed.kernels
 
 
+@pytest.mark.breadth
 def test_dense_filters(name, dtype):
     product, *others = map(assembly, kernels(name, dtype, (64, 3, 3, 16)))
     products = INTEGER_PRODUCTS if DATATYPES[dtype].quantized else FLOAT_PRODUCTS
@@ -50,6 +51,7 @@ def test_dense_filters(name, dtype):
     assert all(re.search(VECTORS[name], other) for other in others)
 
 
+@pytest.mark.breadth
 def test_channelwise_operators(name, dtype):
     target, row = TARGETS[name], DATATYPES[dtype]
     reducers = pooling._Maximum(row), pooling._Average(row), pooling._Argmax(row)

@@ -29,6 +29,7 @@ def loaded_twice(path):
     return first
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n.startswith(_QUICK) else large) for n in published.FILES]
 )

@@ -56,6 +56,7 @@ def assert_healthy(server, container):
         assert client.is_server_ready()
 
 
+@pytest.mark.breadth
 def test_the_deployments_settings_serve_a_packed_store_and_pass_its_probes(tmp_path):
     container, env = relocated(POD["spec"]["containers"][0], tmp_path)
     (tmp_path / "net.onnx").write_bytes(scaler(2))
@@ -118,7 +119,7 @@ def assert_valid(resource):
     ("folder", "image"),
     [
         (DEPLOY / "kubernetes/base", "my-models:v1"),
-        (DEPLOY / "kubernetes/volume", "packwell:0.2.0"),
+        (DEPLOY / "kubernetes/volume", "packwell:0.3.0"),
         (None, "registry.example.com/my-models:v1"),
     ],
 )

@@ -27,6 +27,7 @@ def check_example(python, packwell, folder):
     assert summary[:4] == ["3", "misses,", "3", "hits,"]
 
 
+@pytest.mark.breadth
 def test_from_the_checkout(tmp_path):
     check_example(sys.executable, None, tmp_path)
 

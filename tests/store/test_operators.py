@@ -1,7 +1,7 @@
 """Operators and caches in a store, as two workers see them."""
 
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -100,7 +100,8 @@ def test_replacement_fails_no_request(store, other):
 
     with ThreadPoolExecutor(1) as threads:
         replacing = threads.submit(replace)
-        while not replacing.done():
+        # Without a pause, this loop would win the GIL back before the other thread has woken.
+        while wait([replacing], timeout=1e-4).not_done:
             y = other.get("up").runner(x)
             assert any(np.allclose(y, answer, atol=1e-4) for answer in answers)
         replacing.result()

@@ -90,6 +90,7 @@ def test_a_long_array_under_another_data_key_is_left_as_it_is():
     assert decode(text)["x"].tolist() == values
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("unit", "shape", "datatype"),
     [

@@ -8,4 +8,4 @@ patches:
 images:
   - name: my-models
     newName: packwell
-    newTag: 0.2.0
+    newTag: 0.3.0

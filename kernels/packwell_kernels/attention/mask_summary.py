@@ -29,8 +29,9 @@ def summarized_queries(modifier: Modifier) -> int:
 def summary_step(target: Target, modifier: Modifier, threads: int) -> Step:
     """Plan a step on the masks and two dense int32 results, each with a row for each batch entry.
 
-    The first says for each key whether any head and query needs it. The second gives each summarized
-    query the end of the keys that it needs, and then a bit for each mask that differs by query.
+    The first says for each key whether any head and query needs it. The second gives each of
+    `summarized_queries` the end of the keys that it needs, and then a bit for each mask that
+    differs by query.
     """
     shape, queries = modifier.masks[0].shape, summarized_queries(modifier)
     sizes = [shape[0], *(_distinct(modifier, axis) for axis in range(1, len(shape) - 1))]

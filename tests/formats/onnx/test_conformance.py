@@ -105,6 +105,7 @@ def test_cases(cases, part):
                     pytest.fail(f"{case.name}: {error}")
 
 
+@pytest.mark.breadth
 def test_the_manual_gives_the_counts(cases):
     refused, wrong = sum(map(bool, map(_refusals, cases))), len(_named(cases, WRONG))
     passed, page = len(cases) - refused - wrong, (ROOT / "docs/models.md").read_text()
@@ -113,6 +114,7 @@ def test_the_manual_gives_the_counts(cases):
     assert f"{refused} are refused at load, and {wrong} are" in page
 
 
+@pytest.mark.breadth
 def test_random_cases_expect_one_draw(cases):
     for case in _named(cases, RANDOM):
         (got,), ((chances,), (want,)) = _run(case), ([*_data(case)[0].values()], _data(case)[1])
@@ -120,6 +122,7 @@ def test_random_cases_expect_one_draw(cases):
         assert (got.dtype, got.shape) == (want.dtype, want.shape) and np.isin(got, (0, 1)).all()
 
 
+@pytest.mark.breadth
 def test_expansions_of_log_softmax_cannot_give_what_is_expected(cases):
     for case in _named(cases, IMPRECISE_EXPANSION):
         feeds, (want,) = _data(case)
@@ -128,6 +131,7 @@ def test_expansions_of_log_softmax_cannot_give_what_is_expected(cases):
         np.testing.assert_allclose(_run(case)[0], own, case.rtol, 1e-4)
 
 
+@pytest.mark.breadth
 def test_one_case_counts_what_overhangs_as_padding(cases):
     """It has no pad pixels for count_include_pad to count. ONNX Runtime and PyTorch agree."""
     (case,) = _named(cases, OVERHANG_COUNTED)

@@ -15,6 +15,7 @@ COUNTS = {"attributes": 1_100_000, "metadata": 1_100_000, "inputs": 300_000}
 COUNTS |= dict.fromkeys(["node inputs", "packed attribute", "packed sizes"], 4_100_000)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("kind", costly.SWARMS)
 def test_a_swarm_of_empty_things_is_refused(kind):
     with pytest.raises((pw.TooLarge, pw.InvalidParameter), match=r"holds more than|damaged"):

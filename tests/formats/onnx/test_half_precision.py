@@ -129,6 +129,7 @@ CASES = {
 OPSETS = {"Celu": 28}
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_that_of_f32(name):
     results = []

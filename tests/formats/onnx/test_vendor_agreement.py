@@ -76,6 +76,7 @@ def test_one_bias_for_columns_with_their_own_scales():
         assert net.run(y).tolist() == [[30, 82]]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("name", [*GEMM_ACTIVATIONS, "Clip"])
 def test_what_the_extended_level_fuses(name, tmp_path):
     import onnxruntime

@@ -38,6 +38,7 @@ def test_wide_types_stay_exact():
     assert [each.tolist() for each in net.run(above, total)] == [[False, True], [2**53 + 1]]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_every_integer_type(dtype):
     net = Net(21)

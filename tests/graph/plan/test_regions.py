@@ -130,6 +130,7 @@ def session_for(file):
 SOAK = range(60, 60 + int(os.environ.get("GRAPHS", "2000")) // 2)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "seeds", [range(30), range(30, 60), pytest.param(SOAK, marks=pytest.mark.soak)], ids=str
 )

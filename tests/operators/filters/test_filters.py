@@ -59,6 +59,7 @@ def problems(draw, transposed, depthwise=False):
     )
 
 
+@pytest.mark.breadth
 @every_type
 @pytest.mark.parametrize("transposed", [True, False], ids=["deconvolution", "convolution"])
 @settings(max_examples=25)
@@ -67,6 +68,7 @@ def test_random_geometries(target, dtype, transposed, pools, data):
     data.draw(problems(transposed)).check(dtype, pools)
 
 
+@pytest.mark.breadth
 @every_type
 @pytest.mark.parametrize("transposed", [True, False], ids=["deconvolution", "convolution"])
 @settings(max_examples=10)

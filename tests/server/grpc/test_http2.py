@@ -115,6 +115,7 @@ def test_a_flood_of_cancelled_calls_leaves_nothing_behind(server):
         assert client.next(raw.DATA).payload == IS_LIVE
 
 
+@pytest.mark.breadth
 def test_clients_that_never_finish_are_cut_off(tmp_path):
     flags = [f"--{stage}-timeout=1" for stage in ("idle", "body")]
     with Server(tmp_path, "--grpc-port", 0, *flags) as server:

@@ -73,6 +73,7 @@ def test_a_trickle_is_no_progress(impatient, start):
             time.sleep(0.1)
 
 
+@pytest.mark.breadth
 def test_an_answer_that_is_not_read_frees_its_memory(impatient):
     parameters = {"output_size": 4000, "binary_data_output": True}
     body = json.dumps({"inputs": [tensor("input", INPUT)], "parameters": parameters}).encode()
@@ -82,6 +83,7 @@ def test_an_answer_that_is_not_read_frees_its_memory(impatient):
         assert len(until_closed(deaf)) < 64_000_000
 
 
+@pytest.mark.breadth
 def test_a_slow_reader_gets_its_whole_answer(impatient):
     parameters = {"output_size": 3000, "binary_data_output": True}
     body = json.dumps({"inputs": [tensor("input", INPUT)], "parameters": parameters}).encode()

@@ -26,6 +26,8 @@ from tests.server.queues.test_work_queue import wait_for_load
 from tests.server.samples import npy
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.breadth
+
 ENDLESS = loop_feeds(10**11)
 
 

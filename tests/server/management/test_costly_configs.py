@@ -16,6 +16,8 @@ from tests.store.registry.test_version_policy import FORMAT_3
 from tests.store.repositories import answer, index, write
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.breadth
+
 
 def load(server, name, body):
     return server.http.post(f"/v2/repository/models/{name}/load", json=body)

@@ -81,6 +81,7 @@ def grpc_collector(received):
     collector.stop(None)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("protocol", "collector", "send", "workers"),
     [("http/protobuf", http_collector, over_http, 1), ("grpc", grpc_collector, over_grpc, 2)],

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.breadth
+
 
 @pytest.mark.parametrize(
     "seeds", [range(200), pytest.param(range(200, 20_200), marks=pytest.mark.soak)], ids=len

@@ -100,6 +100,7 @@ def test_a_refused_model_leaves_no_table(store):
     assert sum(store.caches.stats("default").rebuilt.values()) == 0
 
 
+@pytest.mark.breadth
 def test_damage_to_any_source_is_named_or_mended_and_never_answered(path, tmp_path):
     merged = BASE.adapter(tmp_path / "adapter")
     models = {"encoder": BASE, "tuned": Encoder(head=1), "adapted": merged}

@@ -159,6 +159,7 @@ def test_random_graphs(seed, tmp_path):
     assert check_random_graph(seed, tmp_path, 20).total() == 20
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("form", ["content", "quantized"])
 def test_an_encoder(form, tmp_path):
     Encoder().adapter(tmp_path / "adapter", saved=("classifier", "layer.0.down", "layer.1.norm"))

@@ -1,17 +1,17 @@
 """Records what an import made of a file's initializers and of its PyTorch modules."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from packwell.formats.onnx.importer import Importer
 from packwell.formats.onnx.provenance.constant_uses import ConstantUse
 from packwell.formats.onnx.provenance.module_uses import ModuleUses
-from packwell.graph.conversions import Conversion, Role
+from packwell.formats.tensor_records import tensor_records
 from packwell.graph.ir import Graph, Node, Value
 from packwell.graph.learnt_constants import learnt_constants
-from packwell.graph.origins import LayerRecord, Origins, TensorRecord
+from packwell.graph.origins import LayerRecord, Origins
 from packwell.graph.passes.fused_layer import FusedLayer
 
 
@@ -32,42 +32,14 @@ class Provenance:
     def records(self) -> Origins[Value]:
         """Return where the initializers and the modules have ended up."""
         layers = [node for node in self._graph.all_nodes() if node.op == "Layer"]
-        learnt = learnt_constants(self._graph)
         self._add_layers(layers)
-        self._add_parameters(set(learnt))
+        self._add_parameters(set(learnt_constants(self._graph)))
         return {
             # Last, since the records of the modules read values too.
-            "tensors": list(self._initializers(layers, learnt)),
+            "tensors": list(tensor_records(self._graph, self._names)),
             "modules": self._modules,
             "namesakes": self._namesakes,
             "has_unnamed_layers": any(self._path_of(node) is None for node in layers),
-        }
-
-    def _initializers(
-        self, layers: Sequence[Node], learnt: Sequence[Value]
-    ) -> Iterator[TensorRecord[Value]]:
-        """Yield the initializers that nothing has read, and that have ended up in one place."""
-        in_graph = {value for each in self._graph.all_graphs() for value in each.consumers()}
-        unread = {value for value in self._names if not value.was_read}
-        for value in learnt:
-            if value in unread and not value.conversions:
-                yield self._initializer(value, value)
-        for node in layers:
-            for role, value, conversion in _converted(node.origin):
-                if value in unread and value.conversions == 1 and value not in in_graph:
-                    record = self._initializer(value, node.output)
-                    record["role"], record["conversion"] = role, list(conversion)
-                    record["converted"] = node.attributes[role]
-                    yield record
-
-    def _initializer(self, given: Value, made: Value) -> TensorRecord[Value]:
-        return {
-            "name": self._names[given],
-            "dtype": given.dtype.name,
-            "shape": given.shape,
-            "must_be_moderate": given.must_be_moderate,
-            "role": "constant",
-            "value": made,
         }
 
     def _add_parameters(self, learnt: set[Value]) -> None:
@@ -129,12 +101,6 @@ class Provenance:
     def _path_of(self, node: Node) -> str | None:
         scope = self._scopes.get(node.label)
         return scope.path if scope else None
-
-
-def _converted(fused: FusedLayer) -> Iterator[tuple[Role, Value, Conversion]]:
-    yield "weights", fused.given_weights, fused.conversion
-    if fused.plain_bias:
-        yield "bias", fused.plain_bias.value, fused.plain_bias.conversion
 
 
 def _separated(uses: Sequence[ConstantUse], readers: Counter[Value]) -> dict[str, list[Value]]:
