@@ -295,11 +295,8 @@ class Client:
         digests = list(map(parts.digest_of, file_parts))
         try:
             answer = self._call("POST", "/api/v1/parts/missing", {"parts": digests})
-        except (
-            InvalidParameter,
-            TooLarge,
-        ):  # The list is past a limit, but the file may not be.
-            return None
+        except (InvalidParameter, TooLarge):
+            return None  # The list is past a limit, but the file may not be.
         missing = set(answer["missing"])
         sent = {
             digest: part.data

@@ -63,7 +63,7 @@ class Recorder(Builder):
         """The label of the node that is being lowered."""
         self.destination: View | None = None
         """Where that node's output should lie, so that a later Concat need not copy it."""
-        self.mask_surveys: dict[Hashable, tuple[View, ...]] = {}
+        self.mask_summaries: dict[Hashable, tuple[View, ...]] = {}
         """What was computed of each attention mask. The layers of a model often share one."""
         self.status = View.dense([STATUS_WORDS], INT64)
         """Where kernels report a bad index: the number of its check, the index and the size."""

@@ -211,7 +211,7 @@ def _mask_summary(b: Recorder, modifier: Modifier, masks: Sequence[View]) -> Seq
     """
     layouts = ((x.buffer, x.dtype, *map(identity, (x.offset, *x.shape, *x.strides))) for x in masks)
     key = (modifier.formula, modifier.numbers.tobytes(), *layouts)
-    if key not in b.mask_surveys:
+    if key not in b.mask_summaries:
         entries, keys = masks[0].shape[0], masks[0].shape[-1]
         flags = b.new((entries, keys), INT32)
         key_list = b.new([list_words(entries * keys)], INT64)
@@ -232,5 +232,5 @@ def _mask_summary(b: Recorder, modifier: Modifier, masks: Sequence[View]) -> Seq
                 Access([key_list]),
             ),
         ]
-        b.mask_surveys[key] = flags, key_list, ends
-    return b.mask_surveys[key]
+        b.mask_summaries[key] = flags, key_list, ends
+    return b.mask_summaries[key]
