@@ -142,7 +142,7 @@ class Client:
         progress: Callable[[int], object] | None = None,
         create_only: bool = False,
     ) -> Json:
-        """Upload an ONNX file, which must hold all its weights, and return its description.
+        """Upload an ONNX file, with any external data beside its path, and return its description.
 
         Only the parts that the server lacks are sent. `progress` gets the size of each chunk that
         is sent, and the description's `bytes_sent` is their sum.
@@ -388,12 +388,17 @@ def _preconditions(create_only: bool) -> dict[str, str]:
 
 
 def _file_content(model: bytes | str | PathLike[str]) -> memoryview:
-    """Return a view of a model's bytes. A file is mapped, and not read into memory."""
+    """Return a view of a model's bytes. A file is only mapped, unless it has external data."""
     if not isinstance(model, str | PathLike):
         return memoryview(model)
     if not Path(model).stat().st_size:  # An empty file cannot be mapped.
         return memoryview(b"")
-    return np.memmap(Path(model), mode="r").data
+    content = np.memmap(Path(model), mode="r").data
+    if not parts.external_files(content):
+        return content
+    from packwell.formats.onnx.reader import inline_external_data  # It loads the compiler.
+
+    return memoryview(inline_external_data(model))
 
 
 def _stream(pieces: Sequence[Chunk], progress: Callable[[int], object] | None) -> Iterator[bytes]:

@@ -42,7 +42,7 @@ def summary_step(target: Target, modifier: Modifier, threads: int) -> Step:
     nest = LoopNest.over(axes[::-1], 0, 1)._replace(tasks=shape[0])
     job: list[Field] = [*nest, queries, shape[-1], modifier.numbers, *modifier.strides]
     shared = task_count(2 * prod(sizes) * shape[-1], shape[0], threads) > 1
-    return Step(_survey(target, modifier.formula).address, job, shape[0], shared=shared)
+    return Step(_summarize(target, modifier.formula).address, job, shape[0], shared=shared)
 
 
 def _distinct(modifier: Modifier, axis: int) -> int:
@@ -51,7 +51,7 @@ def _distinct(modifier: Modifier, axis: int) -> int:
 
 
 @generated
-def _survey(code: FunctionBuilder, formula: ScoreFormula) -> None:
+def _summarize(code: FunctionBuilder, formula: ScoreFormula) -> None:
     dtypes, entry, lanes = formula.mask_types, code.arguments[2], code.target.lanes
     queries, keys, numbers, *strides = job_words(code, 3 + 2 * len(dtypes))
     pitches, steps, masks = strides[::2], strides[1::2], operand_pointers(code, dtypes)

@@ -60,7 +60,8 @@ def test_pushed_and_in_a_folder_of_models(tmp_path):
     with Server(tmp_path / "store", "--models", tmp_path / "models") as server:
         push = [sys.executable, "-m", "packwell", "push", "pushed", path, "--url", server.url]
         subprocess.run(push, env=clean_environment(no_proxy="*"), check=True)
-        for name in ("missing", "zero", "pushed"):
+        server.client.push_model("sent", path)
+        for name in ("missing", "zero", "pushed", "sent"):
             assert_right(server.client.infer(name, {"x": X}))
 
 

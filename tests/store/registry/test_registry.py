@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
 import packwell as pw
 from packwell.formats.onnx.reader import import_onnx
@@ -119,6 +121,16 @@ def test_a_graph_from_an_older_importer_is_imported_again(path, state):
             assert (y.tolist(), stats.hits, stats.misses) == ([-1], 0, 3)
             assert store.registrations(name="net")[0].misses == 2
     assert (fingerprint(path) == before) == (state == "read-only")
+
+
+def test_a_stored_models_default_is_overridden_past_the_limits(store, monkeypatch):
+    model = onnx.load_from_string(costly.nested_functions(6))
+    (x,) = model.graph.input
+    model.graph.initializer.append(numpy_helper.from_array(np.float32([1]), x.name))
+    store.put_model("deep", model.SerializeToString())
+    expected = pw.Model(costly.nested_functions(6)).run({x.name: np.float32([-2])})
+    monkeypatch.setattr(load_meter, "_NODES", 10)
+    assert store.get("deep").runner.run({x.name: np.float32([-2])}) == expected
 
 
 def test_a_stored_model_is_never_past_the_limits(path, monkeypatch):

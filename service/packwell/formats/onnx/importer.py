@@ -222,7 +222,7 @@ def _known_name(node: FlatNode) -> str:
     is_early = node.op == "LayerNormalization" and node.opset < 17
     if is_early or node.op == "SimplifiedLayerNormalization":
         return f"{DOMAIN}{node.op}"
-    return node.op
+    return str(node.op)  # protobuf gives bytes for a name that is not UTF-8.
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:

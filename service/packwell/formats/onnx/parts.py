@@ -171,14 +171,14 @@ def without_values(frame: np.ndarray) -> memoryview:
     return memoryview(file)
 
 
-def external_files(content: bytes) -> list[str]:
+def external_files(content: bytes | memoryview) -> list[str]:
     """Return the locations of the model's external data, as the file writes them."""
     locations = set()
     key = b""
     for kind, start, end in protobuf.leaves(
         memoryview(content), _TO_EXTERNAL_DATA, "model", LIMITS
     ):
-        text = content[start : min(end, start + _LONGEST_PATH)]
+        text = bytes(content[start : min(end, start + _LONGEST_PATH)])
         if kind == "key":
             key = text
         elif kind == "value" and key == b"location":

@@ -225,4 +225,4 @@ def _read_adapter(source: ModelSource, blobs: PendingBlobs) -> Adapter:
 
 
 def _reimport(source: ModelSource, blobs: PendingBlobs, inputs: Collection[str]) -> SerializedGraph:
-    return OpenSource.of(source, blobs).files.import_graph(limited=True, overridden=inputs)
+    return OpenSource.of(source, blobs).files.import_graph(limited=False, overridden=inputs)

@@ -40,7 +40,7 @@ def native_scan(
     states = [b.copied(x) for x in inputs[:state_count]]
 
     # The body's actions are recorded apart, and then become the loop.
-    outer_actions, outer_surveys = b.actions, b.mask_summaries
+    outer_actions, outer_summaries = b.actions, b.mask_summaries
     b.actions, b.mask_summaries = [], {}
     work_before = b.meter.multiply_adds
     slices = _TurnSlices()
@@ -58,7 +58,7 @@ def native_scan(
     turn_work = b.meter.multiply_adds - work_before + overheads.STEP * (1 + len(b.actions))
     b.meter.charge(0, turns * turn_work)
     loop = slices.loop(label, turns, b.actions)
-    b.actions, b.mask_summaries = outer_actions, outer_surveys
+    b.actions, b.mask_summaries = outer_actions, outer_summaries
     b.actions.append(loop)
     axes = zip(stacks, scan_output_axes or zeros, strict=False)
     return [*states, *(stack.moved(0, stack.axis(axis)) for stack, axis in axes)]
