@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test breadth-test lint peft-test model-test soak image-test cluster-test arm-test bench clean
+.PHONY: serve test breadth-test lint peft-test library-test model-test soak image-test cluster-test arm-test bench clean
 
 serve: $(VENV)/.has-service
 	$(BIN)/packwell serve $(ARGS)
@@ -25,6 +25,9 @@ lint: $(VENV)/.has-test
 
 peft-test: $(VENV)/.has-test $(VENV)/.has-export
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m peft $(ARGS)
+
+library-test: $(VENV)/.has-test $(VENV)/.has-export
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m libraries $(ARGS)
 
 model-test: $(VENV)/.has-test $(VENV)/.has-export
 	$(BIN)/pytest -m large $(ARGS)

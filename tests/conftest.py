@@ -52,8 +52,9 @@ def pools():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The tests beside PEFT import PyTorch, which only their own targets install."""
-    if collection_path.name == "against_peft" and config.option.markexpr not in ("peft", "soak"):
+    """Some folders of tests import PyTorch, which only their own targets install."""
+    markers = {"against_peft": ("peft", "soak"), "against_libraries": ("libraries", "large")}
+    if config.option.markexpr not in markers.get(collection_path.name, [config.option.markexpr]):
         return True
     return None
 

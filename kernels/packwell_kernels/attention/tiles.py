@@ -14,7 +14,7 @@ import numpy as np
 from packwell_kernels.attention.mask_summary import summarized_queries
 from packwell_kernels.attention.scores import Modifier, ScoreFormula
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
-from packwell_kernels.codegen.compiler import generated
+from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.math_functions import decay
 from packwell_kernels.codegen.types import F32, I32, I64
 from packwell_kernels.codegen.values import Pointer, Value, transposed
@@ -27,11 +27,11 @@ from packwell_kernels.rows.selection import Chosen
 from packwell_kernels.runtime.program import Field, Step, Word, divide_up, round_up
 from packwell_kernels.targets import Target
 
-_TILE_KEYS = 64  # Their scores stay in L1.
+TILE_KEYS = 64  # Their scores stay in L1.
 _VECTORS = 3  # of queries in a block
 _CHUNK = 16  # A tile of keys or values is [chunk of the depth, key, element], padded with zeros.
 _UNROLL = 4
-_Q, _K, _V, _RESULT, _QUERY_LIST, _KEY_LIST, _ENDS, _MASKS = range(8)
+_Q, _K, _V, _RESULT, QUERY_LIST, _KEY_LIST, _ENDS, _MASKS = range(8)
 
 EMPTY_ROWS: dict[str, Callable[[Value], Value]] = {
     "nan": lambda total: total < 0,
@@ -41,7 +41,7 @@ EMPTY_ROWS: dict[str, Callable[[Value], Value]] = {
 """For each way to treat a row without weights: which sums of weights give a result of zeros."""
 
 
-class _Job(NamedTuple, Generic[Word]):
+class Job(NamedTuple, Generic[Word]):
     queries: Word
     keys: Word
     depth: Word
@@ -74,6 +74,22 @@ def attention_step(
     The tensors are f32 queries, keys, values and results, each [batch..., token, depth]. The last
     three operands are absent without masks. The first list is read only if `is_listed`.
     """
+    kernel = _attend(target, modifier.formula, empty_rows)
+    is_summarized = bool(modifier.masks)
+    return tiled_step(kernel, target, tensors, modifier, threads, is_listed, is_summarized)
+
+
+def tiled_step(
+    kernel: Kernel,
+    target: Target,
+    tensors: Sequence[Strided],
+    modifier: Modifier,
+    threads: int,
+    is_listed: bool = False,
+    is_summarized: bool = False,
+    more: Sequence[Field] = (),
+) -> Step:
+    """Divide the heads' blocks of queries among tasks. The kernel finds `more` after its `Job`."""
     q, k, v, result = tensors
     (*batch, queries, depth), (keys, value_depth) = q.shape, v.shape[-2:]
     width, every = _VECTORS * target.lanes, [*tensors, *modifier.masks]
@@ -83,7 +99,7 @@ def attention_step(
         axes.append(Axis(batch[axis], (*(each.strides[axis] for each in every), *counters)))
     vectors = prod(batch) * divide_up(queries, target.lanes)
     nest = LoopNest.over(axes, vectors * (keys + 8) * (depth + value_depth + 16), threads)
-    job = _Job[Field](
+    job = Job[Field](
         queries,
         keys,
         depth,
@@ -97,24 +113,30 @@ def attention_step(
         result_pitch=result.strides[-2],
         result_step=result.strides[-1],
         listed_queries=batch[0] * queries if is_listed else 0,
-        listed_keys=batch[0] * keys if modifier.masks else 0,
-        summarized=summarized_queries(modifier) if modifier.masks else 0,
+        listed_keys=batch[0] * keys if is_summarized else 0,
+        summarized=summarized_queries(modifier) if is_summarized else 0,
         numbers=modifier.numbers,
         mask_strides=modifier.strides,
     )
     depths = [round_up(each, _CHUNK) for each in (depth, value_depth)]
-    rows = _TILE_KEYS * (1 + len(modifier.masks)) + sum(depths)
-    scratch = 4 * (width * rows + round_up(keys, _TILE_KEYS) * sum(depths))
-    kernel = _attend(target, modifier.formula, empty_rows)
-    return Step(kernel.address, [*nest, *job], nest.tasks, scratch)
+    rows = TILE_KEYS * (1 + len(modifier.masks)) + sum(depths)
+    scratch = 4 * (width * rows + round_up(keys, TILE_KEYS) * sum(depths))
+    return Step(kernel.address, [*nest, *job, *more], nest.tasks, scratch)
 
 
 @generated
 def _attend(code: FunctionBuilder, formula: ScoreFormula, empty_rows: str) -> None:
+    attend_blocks(code, Block, formula, empty_rows)
+
+
+def attend_blocks(
+    code: FunctionBuilder, kind: "type[Block]", formula: ScoreFormula, empty_rows: str
+) -> None:
+    """Emit a task, which goes through its share of the blocks of queries."""
     lanes, widest = code.target.lanes, _VECTORS
     packed = Variable(code.index(-1))  # the head whose keys and values the scratch holds
     with iterations(code, 7 + len(formula.mask_types)) as (*offsets, entry, head, number):
-        block = _Block(code, formula, offsets, entry)
+        block = kind(code, formula, offsets, entry)
         # The vectors are dealt out evenly, so that few blocks are much narrower than the rest.
         vectors = (block.chosen.length + (lanes - 1)) // lanes
         blocks = (vectors + (widest - 1)) // widest
@@ -135,10 +157,10 @@ def _padded(depth: Value) -> Value:
 
 
 def _at(tile: Pointer, key: Value | int, element: Value) -> Pointer:
-    return tile + ((element & -_CHUNK) * _TILE_KEYS + (element & (_CHUNK - 1)) + key * _CHUNK)
+    return tile + ((element & -_CHUNK) * TILE_KEYS + (element & (_CHUNK - 1)) + key * _CHUNK)
 
 
-class _Block:
+class Block:
     """Emits the code for a few vectors of one head's queries, of which scratch holds rows."""
 
     def __init__(
@@ -151,40 +173,58 @@ class _Block:
             code.operand(_MASKS + n, stored_type(dtype)) + offsets[4 + n]
             for n, dtype in enumerate(formula.mask_types)
         ]
-        listed = code.operand(_QUERY_LIST, I64), job.listed_queries
+        listed = code.operand(QUERY_LIST, I64), job.listed_queries
         self.chosen = Chosen.among(code, *listed, entry * job.queries, job.queries)
-        self.query_rows, self.key_rows = code.stack(I64, self.pitch), code.stack(I64, _TILE_KEYS)
-        self.totals, self.end = code.stack(F32, self.pitch), Variable(job.keys)
+        self.query_rows, self.key_rows = code.stack(I64, self.pitch), code.stack(I64, TILE_KEYS)
+        self.totals = code.stack(F32, self.pitch)
+        # The block's queries read the keys between these. The first starts a tile.
+        self.begin, self.end = Variable(code.index(0)), Variable(job.keys)
         self.scores = code.arguments[3].pointer(F32)
-        tile = _TILE_KEYS * self.pitch
+        tile = TILE_KEYS * self.pitch
         self.stages = [self.scores + tile * (1 + n) for n in range(len(self.masks))]
         self.queries = self.scores + tile * (1 + len(self.masks))
         self.sums = self.queries + _padded(job.depth) * self.pitch
         self.packed_keys = self.sums + _padded(job.value_depth) * self.pitch
-        room = (job.keys + (_TILE_KEYS - 1)) & -_TILE_KEYS
+        room = (job.keys + (TILE_KEYS - 1)) & -TILE_KEYS
         self.packed_values = self.packed_keys + room * _padded(job.depth)
 
     @property
-    def job(self) -> _Job[Value]:
+    def job(self) -> Job[Value]:
         # Read again at each use: fields held across the inner loops would crowd out their pointers.
-        return self.code.record(_Job[Value], self.code.arguments[0] + 8 * len(LoopNest._fields))
+        return self.code.record(Job[Value], self.code.arguments[0] + 8 * len(LoopNest._fields))
 
     @property
     def _ends(self) -> Pointer:
         return self.code.operand(_ENDS, I32) + self.entry * (self.job.summarized + 1)
 
     def _keys(self, end: Value) -> Chosen:
-        listed = self.code.operand(_KEY_LIST if self.masks else _QUERY_LIST, I64)
+        listed = self.code.operand(_KEY_LIST if self.masks else QUERY_LIST, I64)
         return Chosen.among(
             self.code, listed, self.job.listed_keys, self.entry * self.job.keys, end
         )
+
+    def _bound_keys(self, queries: Value) -> None:
+        """Narrow `begin` and `end` to the keys that the first `queries` of `query_rows` need."""
+        if self.masks:
+            self.end.value = self.code.index(0)
+            with self.code.loop(queries) as n:
+                own = self._ends[self.query_rows[n].minimum(self.job.summarized - 1)]
+                self.end.value = self.end.value.maximum(own.to(I64))
+
+    def _varies_by_query(self, mask: int) -> Value:
+        """Return 1 if a mask differs between queries, and otherwise 0."""
+        return (self._ends[self.job.summarized].to(I64) >> mask) & 1
+
+    def _hidden(self, score: Value, key: Value, column: int) -> Value:
+        """Return a key's scores for a vector of queries, with -inf for those that cannot see it."""
+        return score
 
     def pack(self) -> None:
         """Copy the head's live keys and values into tiles. The last fills a register tile."""
         code, job = self.code, self.job
         keys = self._keys(job.keys)
         with code.loop((keys.length + (MOST_ROWS - 1)) & -MOST_ROWS) as n:
-            row, first = keys.row(n.minimum(keys.length - 1)), n & -_TILE_KEYS
+            row, first = keys.row(n.minimum(keys.length - 1)), n & -TILE_KEYS
             for source, step, depth, packed in (
                 (self.k + row * job.key_pitch, job.key_step, job.depth, self.packed_keys),
                 (
@@ -208,13 +248,9 @@ class _Block:
     def start(self, first: Value, vectors: Value) -> None:
         """List the block's queries, the last repeated to fill a vector, and transpose them."""
         code, job = self.code, self.job
-        if self.masks:
-            self.end.value = code.index(0)
         with code.loop(vectors * self.lanes) as n:
-            self.query_rows[n] = row = self.chosen.row((first + n).minimum(self.chosen.length - 1))
-            if self.masks:
-                own = self._ends[row.minimum(job.summarized - 1)]
-                self.end.value = self.end.value.maximum(own.to(I64))
+            self.query_rows[n] = self.chosen.row((first + n).minimum(self.chosen.length - 1))
+        self._bound_keys(vectors * self.lanes)
         self._exchange(
             self.q, job.query_pitch, job.query_step, job.depth, self.queries, vectors, True
         )
@@ -279,14 +315,14 @@ class _Block:
         ]
         totals = [Variable(code.constant(F32 * self.lanes, 0)) for _ in columns]
         keys = self._keys(self.end.value)
-        with code.loop(keys.length, step=_TILE_KEYS) as first:
-            count = (keys.length - first).minimum(_TILE_KEYS)
+        with code.loop(keys.length, start=self.begin.value, step=TILE_KEYS) as first:
+            count = (keys.length - first).minimum(TILE_KEYS)
             with code.loop(count if self.masks else 0) as n:
                 self.key_rows[n] = keys.row(first + n)
             tile = self.packed_keys + first * _padded(self.job.depth)
             with code.loop(count, step=height) as top:
                 self._score(tile, top, height, columns)
-            decays = self._weigh(count, columns, peaks, totals)
+            decays = self._weigh(first, count, columns, peaks, totals)
             tile = self.packed_values + first * _padded(self.job.value_depth)
             with code.loop(self.job.value_depth, step=height) as top:
                 self._accumulate(_at(tile, 0, top), top, height, count, columns, decays)
@@ -324,7 +360,12 @@ class _Block:
         self._store(sums, self.scores + top * self.pitch, columns)
 
     def _weigh(
-        self, count: Value, columns: range, peaks: Sequence[Variable], totals: Sequence[Variable]
+        self,
+        first: Value,
+        count: Value,
+        columns: range,
+        peaks: Sequence[Variable],
+        totals: Sequence[Variable],
     ) -> list[Value]:
         """Turn the tile's scores into weights. Return what the earlier sums must be scaled by."""
         code, lanes, numbers = self.code, self.lanes, self.job.numbers
@@ -337,7 +378,9 @@ class _Block:
                     (stage + (line + (spread & column))).load(lanes) for stage, spread in staged
                 ]
                 place = self.scores + (line + column)
-                place.store(score := self.formula.apply(place.load(lanes), masks, numbers))
+                score = self.formula.apply(place.load(lanes), masks, numbers)
+                score = self._hidden(score, first + line // self.pitch, column)
+                place.store(score)
                 peak.value = peak.value.maximum(score)
         decays = [decay(before - peak.value) for before, peak in zip(earlier, peaks, strict=True)]
         for total, factor in zip(totals, decays, strict=True):
@@ -354,7 +397,7 @@ class _Block:
         code, lanes, dtype = self.code, self.lanes, self.formula.mask_types[number]
         mask, stage, strides = self.masks[number], self.stages[number], self.job.mask_strides
         pitch, step = (strides.pointer(I64)[2 * number + n] for n in range(2))
-        varies = (self._ends[self.job.summarized].to(I64) >> number) & 1
+        varies = self._varies_by_query(number)
         with code.either(varies.differs(0)) as (by_query, alike):
             with by_query, code.loop(columns.stop, step=lanes) as column:
                 offsets = (self.query_rows + column).load(lanes) * pitch

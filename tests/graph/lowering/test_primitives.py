@@ -65,13 +65,16 @@ class Bench:
         self.array(view)[...] = values
         return view, self.array(view).astype(np.float64)
 
-    def check(self, result, expected, tolerance=0.0):
+    def run(self):
         for action in self.b.actions:
             if isinstance(action, NativeAction):
                 arrays = [self.array(view) for view in action.tensors]
                 places = [Location(slot) for slot in range(len(arrays))]
                 program = program_of((step, places) for step in action.steps())
                 run_with_guarded_scratch(program, arrays)
+
+    def check(self, result, expected, tolerance=0.0):
+        self.run()
         actual = self.array(result)
         tolerance = max(tolerance, 1e-3) if tolerance and result.dtype == "f2" else tolerance
         np.testing.assert_allclose(actual, expected, tolerance, tolerance)

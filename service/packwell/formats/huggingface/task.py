@@ -62,7 +62,7 @@ class Task:
         if (padding_id := self.text.padding_id) is not None:
             counts = np.concatenate([[0], np.cumsum(tokens != padding_id)])
             counted = counts[1:] - np.repeat(counts[starts], lengths)
-            inputs["position_ids"] = padding_id + np.where(tokens != padding_id, counted, 0)
+            inputs["position_rows"] = padding_id + np.where(tokens != padding_id, counted, 0)
         if self.text.has_token_types:
             given = np.concatenate(types, dtype=np.int64) if types else np.zeros_like(tokens)
             inputs["token_type_ids"] = given

@@ -7,7 +7,8 @@ from packwell.graph.ir import Graph, Node
 
 _KEEP_RANK = """AveragePool BatchNormalization Concat Dequantize DynamicQuantize GlobalPool
     GridSample GroupNormalization InstanceNormalization LayerNormalization MaxPool MaxUnpool
-    MoveAxis Pad Quantize RMSNormalization Resize Slice Softmax Split Tile Transpose"""
+    MoveAxis Pad Quantize RMSNormalization RaggedAttention ReduceSegments Resize Slice Softmax Split
+    Tile Transpose"""
 _FIXED_RANKS = {"DepthToSpace": 4, "Flatten": 2, "SpaceToDepth": 4}
 
 

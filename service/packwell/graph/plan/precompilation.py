@@ -40,6 +40,8 @@ _EXAMPLE_SHAPES: dict[str, Sequence[Shape]] = {
     "GridSample": [(1,) * 3] * 2,
     "GroupNormalization": [(1, 1), (1,), (1,)],
     "MatMulInteger": [(1, 1)] * 4,
+    "RaggedAttention": [*[(1, 1, 1)] * 3, (2,), (1,), (1, 1, 1)],
+    "ReduceSegments": [(1, 1), (1,), (1,)],
     "ScatterElements": [(1,)] * 3,
     "ScatterND": [(1,), (1,), ()],
 }

@@ -1,0 +1,121 @@
+"""Finds a checkpoint's tensors by name in its safetensors files, and gives them in f32."""
+
+import json
+from math import prod
+from typing import Annotated
+
+import numpy as np
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.formats.huggingface.folder import Folder
+from packwell.wire.documents import brief
+
+FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_MOST_HEADER_BYTES = 1 << 24
+_STORED_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+_Count = Annotated[int, Field(ge=0, strict=True)]
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+_HEADER = TypeAdapter(dict[str, _Entry])
+
+
+class Tensors:
+    """The tensors in a folder, or in its `subfolder`. Their files are mapped, and not read."""
+
+    def __init__(self, folder: Folder, subfolder: str = "") -> None:
+        self._places: dict[str, tuple[str, _Entry, np.ndarray]] = {}
+        self.nbytes = 0
+        for file in _files(folder, f"{subfolder}/" if subfolder else ""):
+            entries, data = _read_header(file, folder.map(file))
+            self.nbytes += len(data)
+            for name, entry in entries.items():
+                if (
+                    self._places.setdefault(_current_name(name), (file, entry, data))[1]
+                    is not entry
+                ):
+                    raise InvalidParameter(f"the checkpoint holds the tensor {brief(name)} twice")
+
+    def has_module(self, path: str) -> bool:
+        """Return whether any tensor lies within the module of this dotted path."""
+        return any(name.startswith(f"{path}.") for name in self._places)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Return a tensor, which must have this shape. One in f32 is a view of its file."""
+        if name not in self._places:
+            raise InvalidParameter(
+                f"the checkpoint has no tensor {name!r}, which its config.json calls for. "
+                "packwell draws no weights at random: save the whole model, with its head"
+            )
+        file, entry, data = self._places[name]
+        if entry.shape != shape:
+            raise InvalidParameter(
+                f"the tensor {name!r} has the shape {brief(list(entry.shape))}, "
+                f"and config.json calls for {list(shape)}"
+            )
+        if entry.dtype not in _STORED_TYPES:
+            raise UnsupportedParameter(
+                f"the tensor {name!r} is {brief(entry.dtype)}: save the model in f32, f16 or bf16"
+            )
+        dtype, (start, end) = np.dtype(_STORED_TYPES[entry.dtype]), entry.data_offsets
+        if end - start != prod(shape) * dtype.itemsize:
+            raise _damaged(file, f"the bytes of {name!r} do not fit its shape")
+        values = data[start:end].view(dtype).reshape(shape)
+        if entry.dtype == "BF16":  # It is the upper half of an f32.
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return np.asarray(values, np.float32)
+
+
+def _files(folder: Folder, prefix: str) -> list[str]:
+    """Return the one file that holds a checkpoint, or its shards."""
+    if folder.has(prefix + FILE):
+        return [prefix + FILE]
+    if folder.has(prefix + INDEX):
+        shards = folder.settings(prefix + INDEX).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(n, str) for n in shards.values()):
+            raise InvalidParameter(f"{INDEX} must have a weight_map, from tensors to their files")
+        return [prefix + name for name in dict.fromkeys(shards.values())]
+    if pickle := next((prefix + name for name in _PICKLES if folder.has(prefix + name)), None):
+        raise UnsupportedParameter(
+            f"the weights are in {pickle}, and packwell loads no pickle: "
+            "load the model once with its own library, and save it again as safetensors"
+        )
+    raise InvalidParameter(f"the model's folder has no {prefix}{FILE}")
+
+
+def _read_header(file: str, content: np.ndarray) -> tuple[dict[str, _Entry], np.ndarray]:
+    """Return a file's entries, and the bytes that their offsets count in."""
+    length = int.from_bytes(content[:8].tobytes(), "little")
+    if length > min(_MOST_HEADER_BYTES, len(content) - 8):
+        raise _damaged(file, "it does not start with a safetensors header")
+    try:
+        header = dict(json.loads(content[8 : 8 + length].tobytes()))
+        header.pop("__metadata__", None)
+        entries = _HEADER.validate_python(header)
+    except (RecursionError, TypeError, ValidationError, ValueError) as error:
+        raise _damaged(file, "its header cannot be read") from error
+    data = content[8 + length :]
+    if max((entry.data_offsets[1] for entry in entries.values()), default=0) != len(data):
+        raise _damaged(file, "it is not as long as its header says")
+    return entries, data
+
+
+def _current_name(name: str) -> str:
+    for old, new in _OLD_NAMES.items():
+        if name.endswith(old):
+            return name.removesuffix(old) + new
+    return name
+
+
+def _damaged(file: str, cause: str) -> InvalidParameter:
+    return InvalidParameter(f"{file} is damaged: {cause}. Download or save it again")
