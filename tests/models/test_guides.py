@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from packwell.formats.onnx.translations import TRANSLATIONS
+from packwell.operators import find_target
 from tests.graph.models import Net, noise
 from tests.support import zoo
 from tests.support.server import Server, clean_environment
@@ -44,7 +45,9 @@ def test_the_guide_to_fine_tunes(tmp_path):
         environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
         script = blocks("docs/fine-tunes.md", "sh")
         printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment)
-    shown = blocks("docs/fine-tunes.md", "text").split()
+    text = blocks("docs/fine-tunes.md", "text")
+    # The page gives a tenant's size for both widths of panel.
+    shown = (text if find_target().lanes == 16 else text.replace("0.30 MiB", "0.29 MiB")).split()
     for actual, expected in zip(printed.decode().split()[-len(shown) :], shown, strict=True):
         if expected.endswith("%"):  # Training rounds differently on each CPU.
             assert abs(int(actual[:-1]) - int(expected[:-1])) < 25

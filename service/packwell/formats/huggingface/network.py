@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from packwell.formats.huggingface.adapter_weights import AdapterWeights, dora_scale
 from packwell.formats.huggingface.tensors import Tensors
 from packwell.graph.ir import FLOAT32, INT64, Node, Port, Value
 from packwell.graph.operations.formulas import flattened
@@ -33,6 +34,7 @@ class Network:
     """
 
     tensors: Tensors
+    adapter: AdapterWeights | None = None
     path: str = ""
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Port] = field(default_factory=list)
@@ -47,8 +49,8 @@ class Network:
         return self.inputs[-1].value
 
     def parameter(self, name: str, *shape: int) -> Value:
-        """Return one of the checkpoint's tensors, as a constant."""
-        return Value.of(self.tensors.read(self.within(name).path, shape))
+        """Return a tensor as a constant: the adapter's if it saved one, or the checkpoint's."""
+        return Value.of(self._tensor(name, *shape))
 
     def node(
         self, op: str, x: Value, *others: Value | Sequence[int] | int, **attributes: Any
@@ -74,15 +76,46 @@ class Network:
         return self.compute([ACTIVATIONS[name], x])
 
     def linear(self, name: str, x: Value, inputs: int, outputs: int, bias: bool = True) -> Value:
-        """Apply an `nn.Linear`."""
+        """Apply an `nn.Linear`.
+
+        Unless an adapter replaces its weight, its cache entry stays that of the base.
+        """
         module = self.within(name)
-        y = module.node("MatMul", x, module.parameter("weight", outputs, inputs), transpose_b=1)
-        return module.add(y, module.parameter("bias", outputs)) if bias else y
+        own_weight = module._saved("weight", outputs, inputs)
+        weight = module.parameter("weight", outputs, inputs)
+        y = module.node("MatMul", x, weight, transpose_b=1)
+        wanted_bias = packed_bias = np.zeros(outputs, FLOAT32)
+        if bias:
+            wanted_bias = packed_bias = module._tensor("bias", outputs)
+            if own_weight is None:
+                packed_bias = self.tensors.read(f"{module.path}.bias", (outputs,))
+            y = module.add(y, Value.of(packed_bias))
+        if not self.adapter:
+            return y
+        scale = None
+        if lora := self.adapter.lora(module.path, inputs, outputs, is_embedding=False):
+            self.adapter.add_layer(module.path, weight)
+            scale = dora_scale(lora, module._tensor("weight", outputs, inputs))
+        if scale is None and np.array_equal(wanted_bias, packed_bias):
+            return y
+        scale = np.ones(outputs, FLOAT32) if scale is None else scale
+        shift = wanted_bias - scale * packed_bias
+        # With the cast, the passes do not fold these into the weights that the base shares.
+        return module.compute(["affine", ["cast", y], Value.of(scale), Value.of(shift)])
 
     def embedding(self, name: str, ids: Value, rows: int, width: int) -> Value:
         """Apply an `nn.Embedding`. An id outside its table is an error of the run."""
         module = self.within(name)
-        return module.node("Gather", module.parameter("weight", rows, width), ids)
+        table = module._tensor("weight", rows, width)
+        y = module.node("Gather", Value.of(table), ids)
+        lora = self.adapter and self.adapter.lora(module.path, rows, width, is_embedding=True)
+        if not lora:
+            return y
+        low = module.node("Gather", Value.of(np.ascontiguousarray(lora.down.T)), ids)
+        up = Value.of(lora.scaling * lora.up, FLOAT32)
+        y = module.add(module.node("MatMul", low, up, transpose_b=1), y)
+        scale = dora_scale(lora, table.T)
+        return y if scale is None else module.compute(["mul", y, Value.of(scale)])
 
     def layer_norm(self, name: str, x: Value, width: int, eps: float, bias: bool = True) -> Value:
         """Apply an `nn.LayerNorm` to the last axis."""
@@ -95,3 +128,10 @@ class Network:
         """Apply an `nn.RMSNorm` to the last axis."""
         module = self.within(name)
         return module.node("RMSNormalization", x, module.parameter("weight", width), epsilon=eps)
+
+    def _saved(self, name: str, *shape: int) -> np.ndarray | None:
+        return self.adapter.saved(self.within(name).path, shape) if self.adapter else None
+
+    def _tensor(self, name: str, *shape: int) -> np.ndarray:
+        saved = self._saved(name, *shape)
+        return self.tensors.read(self.within(name).path, shape) if saved is None else saved

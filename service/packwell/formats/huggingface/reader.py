@@ -1,6 +1,9 @@
 """Builds the simplified graph of a Hugging Face folder, for the task that the folder shows."""
 
+from dataclasses import replace
+
 from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.formats.huggingface.adapter_weights import AdapterWeights
 from packwell.formats.huggingface.families.base import Family, ImageFamily, TextFamily
 from packwell.formats.huggingface.families.table import FAMILIES
 from packwell.formats.huggingface.folder import Folder
@@ -11,7 +14,7 @@ from packwell.formats.huggingface.sentence_modules import (
     read_modules,
     read_pooling,
 )
-from packwell.formats.huggingface.task import Task
+from packwell.formats.huggingface.task import Kind, Task
 from packwell.formats.huggingface.tensors import Tensors
 from packwell.formats.huggingface.tokens import Tokens
 from packwell.graph.ir import FLOAT32, Graph, Port, Value
@@ -25,21 +28,13 @@ CONFIG = "config.json"
 
 def import_folder(folder: Folder) -> tuple[SerializedGraph, Task]:
     """Return a folder's graph, whose every weight is the checkpoint's, and what it is for."""
-    family = _read_family(folder)
-    net = Network(Tensors(folder))
-    if isinstance(family, TextFamily):
-        output, task = _write_text_model(net, family, folder)
-    else:
-        output, task = _write_image_model(net, family)
-    name = "embedding" if task.kind == "embedding" else "logits"
-    graph = Graph(net.inputs, [Port(name, output, (-1, len(task.labels) or -1))], net.nodes)
-    graph.prune()
-    # A graph's size follows from tensors that the files really hold, so it needs no limits.
-    simplify(graph, LoadMeter(limited=False))
+    family = read_family(folder)
+    graph, task = simplified_graph(folder, family, saved_kind(folder, family))
     return SerializedGraph.from_graph(graph), task
 
 
-def _read_family(folder: Folder) -> TextFamily | ImageFamily:
+def read_family(folder: Folder) -> TextFamily | ImageFamily:
+    """Read a folder's `config.json` as the settings of its family."""
     if not folder.has(CONFIG):
         raise InvalidParameter(f"the model's folder has no {CONFIG}")
     settings = folder.settings(CONFIG)
@@ -57,32 +52,63 @@ def _read_family(folder: Folder) -> TextFamily | ImageFamily:
     return FAMILIES[model_type].read(settings, CONFIG)
 
 
+def saved_kind(folder: Folder, family: Family) -> Kind:
+    """Return the task that a folder was saved for. One without a known head embeds."""
+    if isinstance(family, ImageFamily):
+        has_head = _is_saved_as(family, "ForImageClassification")
+        return "image_classification" if has_head else "embedding"
+    if read_modules(folder):  # sentence-transformers leaves any head out.
+        return "embedding"
+    if _is_saved_as(family, "ForSequenceClassification"):
+        return "sequence_classification"
+    return "token_classification" if _is_saved_as(family, "ForTokenClassification") else "embedding"
+
+
+def simplified_graph(
+    folder: Folder,
+    family: TextFamily | ImageFamily,
+    kind: Kind,
+    adapter: AdapterWeights | None = None,
+) -> tuple[Graph, Task]:
+    """Write a family's graph for one kind of task, and run the passes on it."""
+    net = Network(Tensors(folder), adapter)
+    if isinstance(family, TextFamily):
+        output, task = _write_text_model(net, family, kind, folder)
+    else:
+        pixels = net.input("pixel_values", FLOAT32, (-1, *family.pixel_shape))
+        write = family.embedding if kind == "embedding" else family.logits
+        output, task = write(net, pixels), Task(kind, None)
+    if adapter:
+        adapter.check_all_used()
+    port = Port("embedding", output, (-1, -1))
+    if kind != "embedding":
+        task = replace(task, labels=family.labels, problem_type=family.problem_type)
+        port = Port("logits", output, (-1, len(task.labels)))
+    graph = Graph(net.inputs, [port], net.nodes)
+    graph.prune()
+    # A graph's size follows from tensors that the files really hold, so it needs no limits.
+    simplify(graph, LoadMeter(limited=False))
+    return graph, task
+
+
 def _is_saved_as(family: Family, suffix: str) -> bool:
     return any(name.endswith(suffix) for name in family.architectures or ())
 
 
-def _write_text_model(net: Network, family: TextFamily, folder: Folder) -> tuple[Value, Task]:
-    limits, modules = family.limits, read_modules(folder)
-    tokens = Tokens(net, limits)
+def _write_text_model(
+    net: Network, family: TextFamily, kind: Kind, folder: Folder
+) -> tuple[Value, Task]:
+    tokens, task = Tokens(net, family.limits), Task(kind, family.limits)
     hidden = family.encode(family.encoder_in(net), tokens)
-    if not modules and _is_saved_as(family, "ForSequenceClassification"):
-        task = Task("sequence_classification", limits, family.labels, family.problem_type)
+    if kind == "sequence_classification":
         return family.sequence_head(net, tokens, hidden), task
-    if not modules and _is_saved_as(family, "ForTokenClassification"):
-        return family.token_head(net, hidden), Task("token_classification", limits, family.labels)
-    if modules:
+    if kind == "token_classification":
+        return family.token_head(net, hidden), task
+    if modules := read_modules(folder):
         pooling = read_pooling(folder, modules[0])
     else:
         pooling = Pooling(
             pooling_mode="lasttoken" if _is_saved_as(family, "ForCausalLM") else "mean"
         )
     embedding = apply_modules(net, folder, modules[1:], pooling.apply(net, tokens, hidden))
-    return embedding, Task("embedding", limits, pools_prompt=pooling.include_prompt)
-
-
-def _write_image_model(net: Network, family: ImageFamily) -> tuple[Value, Task]:
-    pixels = net.input("pixel_values", FLOAT32, (-1, *family.pixel_shape))
-    if _is_saved_as(family, "ForImageClassification"):
-        task = Task("image_classification", None, family.labels, family.problem_type)
-        return family.logits(net, pixels), task
-    return family.embedding(net, pixels), Task("embedding", None)
+    return embedding, replace(task, pools_prompt=pooling.include_prompt)

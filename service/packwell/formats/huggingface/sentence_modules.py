@@ -162,7 +162,7 @@ def apply_modules(net: Network, folder: Folder, modules: Sequence[Module], x: Va
     for kind, path in modules:
         file = f"{path}/config.json"
         if kind == "Dense":
-            own = replace(net, tensors=Tensors(folder, path))
+            own = replace(net, tensors=Tensors(folder, path), adapter=None)
             x = Dense.read(folder.settings(file), file).apply(own, x)
         elif kind == "Normalize":
             _OnEmbedding.read(folder.settings(file), file)

@@ -29,8 +29,10 @@ _KNOWN_OPTIONS = """alpha_pattern auto_mapping base_model_name_or_path corda_con
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _TASKS_OF_CLASSES = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
 _KEY = re.compile(
-    r"base_model\.model\.(.{1,300}?)(?:\.base_layer)?\.(lora_[AB]\.weight|weight|bias)"
+    r"base_model\.model\.(.{1,300}?)(?:\.base_layer)?\."
+    r"(lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector|weight|bias)"
 )
+_PLAIN_PARTS = ("lora_A.weight", "lora_B.weight", "weight", "bias")
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _MOST_TENSORS, _MOST_AXES, _MOST_PATTERNS = 4096, 16, 500
 _MOST_HEADER_BYTES = 512 * _MOST_TENSORS
@@ -38,11 +40,14 @@ _DEFAULT_RANK_AND_ALPHA = 8
 
 
 class Lora(NamedTuple):
-    """A module's output gains `scaling * x @ down.T @ up.T`."""
+    """A module's output gains `scaling * x @ down.T @ up.T`. An embedding's `x` is one-hot."""
 
     down: np.ndarray
     up: np.ndarray
     scaling: float
+    magnitude: np.ndarray | None = None
+    """For DoRA, the norm that each output's changed weights are scaled to."""
+    is_embedding: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,21 +64,33 @@ class Adapter:
     """Parts of the paths of modules that the base need not have whole."""
 
     @classmethod
-    def read(cls, folder: str | PathLike[str], ignored: Collection[str] = ()) -> "Adapter":
+    def read(
+        cls, folder: str | PathLike[str], ignored: Collection[str] = (), *, is_plain: bool = True
+    ) -> "Adapter":
         """Read the folder that PEFT saved."""
         config, weights = read_adapter(Path(folder))
-        return cls.parse(read_config(config), weights, ignored)
+        return cls.parse(read_config(config), weights, ignored, is_plain=is_plain)
 
     @classmethod
     def parse(
-        cls, options: Mapping[str, Any], weights: bytes, ignored: Collection[str] = ()
+        cls,
+        options: Mapping[str, Any],
+        weights: bytes,
+        ignored: Collection[str] = (),
+        *,
+        is_plain: bool = True,
     ) -> "Adapter":
-        """Read an adapter from its parsed configuration and the bytes of its weights."""
-        _check_options(options)
+        """Read an adapter from its parsed configuration and the bytes of its weights.
+
+        If it `is_plain`, as an imported graph needs, DoRA, trained biases and LoRA on embeddings
+        are refused.
+        """
+        _check_options(options, () if is_plain else ("bias", "use_dora"))
         factors: dict[str, dict[str, np.ndarray]] = {}
         saved: dict[str, dict[str, np.ndarray]] = {}
         for key, tensor in _tensors(weights).items():
-            if not (match := _KEY.fullmatch(key)) or ".lora_" in match[1]:
+            match = _KEY.fullmatch(key)
+            if not match or ".lora_" in match[1] or (is_plain and match[2] not in _PLAIN_PARTS):
                 raise UnsupportedParameter(
                     f"{WEIGHTS} holds {key[:300]!r}: an adapter may hold lora_A and lora_B of "
                     "linear layers, and the weights and biases of modules_to_save"
@@ -86,7 +103,7 @@ class Adapter:
         ranks = _settings(list(factors), options, "r", "rank_pattern")
         alphas = _settings(list(factors), options, "lora_alpha", "alpha_pattern")
         loras = {
-            name: _lora(name, parts, ranks[name], alphas[name], bool(options.get("use_rslora")))
+            name: _lora(name, parts, ranks[name], alphas[name], options)
             for name, parts in factors.items()
         }
         return cls(
@@ -125,11 +142,11 @@ class AdapterSource(NamedTuple):
     digests: Mapping[str, str]
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
+def _check_options(options: Mapping[str, Any], allowed: Sequence[str]) -> None:
     """Refuse every option that is set and might change the result."""
     if options["peft_type"] != "LORA":
         raise UnsupportedParameter(f"peft_type is {brief(options['peft_type'])}: it must be 'LORA'")
-    known = _KNOWN_OPTIONS.split()
+    known = [*_KNOWN_OPTIONS.split(), *allowed]
     refused = [
         name for name, value in options.items() if name not in known and value and value != "none"
     ]
@@ -206,9 +223,17 @@ def _tensors(weights: bytes) -> dict[str, np.ndarray]:
 
 
 def _lora(
-    name: str, parts: Mapping[str, np.ndarray], rank: float, alpha: float, use_rslora: bool
+    name: str,
+    parts: Mapping[str, np.ndarray],
+    rank: float,
+    alpha: float,
+    options: Mapping[str, Any],
 ) -> Lora:
-    down, up = parts.get("lora_A.weight"), parts.get("lora_B.weight")
+    """Check a module's factors against the options, and return them with their scaling."""
+    is_embedding = "lora_embedding_A" in parts
+    down, up = (
+        parts.get(f"lora_embedding_{n}" if is_embedding else f"lora_{n}.weight") for n in "AB"
+    )
     if down is None or up is None:
         raise InvalidParameter(f"module {name!r} has only one of lora_A and lora_B")
     if down.ndim != 2 or up.ndim != 2:
@@ -218,7 +243,15 @@ def _lora(
             f"module {name!r} has factors of shapes {list(down.shape)} and {list(up.shape)}, "
             f"and {CONFIG} gives it the rank {rank:g}"
         )
-    return Lora(down, up, alpha / (math.sqrt(rank) if use_rslora else rank))
+    magnitude = parts.get("lora_magnitude_vector")
+    wanted = (len(up),) if options.get("use_dora") else None
+    if (None if magnitude is None else magnitude.shape) != wanted:
+        raise InvalidParameter(
+            f"module {name!r} must have a lora_magnitude_vector with a number for each output "
+            f"if {CONFIG} sets use_dora, and otherwise none"
+        )
+    scaling = alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
+    return Lora(down, up, scaling, magnitude, is_embedding)
 
 
 def _settings(

@@ -132,7 +132,7 @@ class Adaptation:
     def _factors(self, adapter: Adapter) -> Iterator[tuple[LayerLowRank, np.ndarray, np.ndarray]]:
         """Yield each layer's place and its two factors, with all scales in the second."""
         for name, place, scale in self._loras:
-            down, up, scaling = adapter.loras[name]
+            down, up, scaling, *_ = adapter.loras[name]
             yield place, down, np.multiply(up.T, (scaling * scale).astype(FLOAT32), order="C")
 
 
