@@ -32,6 +32,9 @@ _KEY = re.compile(
     r"base_model\.model\.(.{1,300}?)(?:\.base_layer)?\."
     r"(lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector|weight|bias)"
 )
+# With all biases, PEFT also saves those inside its wrapper of a saved module: a second copy of the
+# trained one, and the original that it never calls.
+_WRAPPERS_BIAS = re.compile(r"\.(modules_to_save|original_module)\.(.{0,300}\.)?bias$")
 _PLAIN_PARTS = ("lora_A.weight", "lora_B.weight", "weight", "bias")
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _MOST_TENSORS, _MOST_AXES, _MOST_PATTERNS = 4096, 16, 500
@@ -89,6 +92,8 @@ class Adapter:
         factors: dict[str, dict[str, np.ndarray]] = {}
         saved: dict[str, dict[str, np.ndarray]] = {}
         for key, tensor in _tensors(weights).items():
+            if options.get("bias") == "all" and _WRAPPERS_BIAS.search(key):
+                continue
             match = _KEY.fullmatch(key)
             if not match or ".lora_" in match[1] or (is_plain and match[2] not in _PLAIN_PARTS):
                 raise UnsupportedParameter(

@@ -1,9 +1,9 @@
 """What every family has, and what a family of text or of pictures must write."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from packwell.errors import UnsupportedParameter
 from packwell.formats.huggingface.config import Config, Size
@@ -27,6 +27,14 @@ class Family(Config):
     problem_type: ProblemType | None = None
     quantization_config: None = None
     pruned_heads: Annotated[dict[str, Any], Field(max_length=0)] | None = None
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        """Refuse heads that do not divide the width, unless the family gives their depth apart."""
+        width, heads = getattr(self, "hidden_size", 0), getattr(self, "num_attention_heads", 1)
+        if width % heads and not hasattr(self, "head_dim"):
+            raise ValueError(f"num_attention_heads, {heads}, must divide hidden_size, {width}")
+        return self
 
     @property
     def labels(self) -> tuple[str, ...]:
