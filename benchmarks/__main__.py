@@ -9,6 +9,7 @@ MODULES = {
     "models": "models.convolutional",
     "published": "models.published",
     "transformers": "models.transformers",
+    "folders": "models.folders",
     "threads": "models.threads",
     "shapes": "models.shapes",
     "overheads": "operators.overheads",
