@@ -11,7 +11,8 @@ from packwell.formats.huggingface.task import TextLimits
 from packwell.graph.ir import INT64, Value
 
 _LAST = 1 << 62  # as the end of a slice
-_BY_TOKEN = ("LayerNormalization", "Map", "MatMul", "RMSNormalization")
+# The only slices of an encoder's rows are those of `Tokens.columns`.
+_BY_TOKEN = ("LayerNormalization", "Map", "MatMul", "RMSNormalization", "Slice")
 
 
 class Tokens:
@@ -34,9 +35,27 @@ class Tokens:
         self.starts = net.node("Slice", self.offsets, [0], [-1])
         self.ends = net.node("Slice", self.offsets, [1], [_LAST])
 
+    def count(self) -> Value:
+        """Return the number of tokens in the run, as a scalar."""
+        return self._net.node("Gather", self._net.node("Shape", self.ids), 0)
+
+    def numbers(self) -> Value:
+        """Return 0, 1, 2 and so on, for all the tokens in the run."""
+        return self._net.node("Range", Value.of(0, INT64), self.count(), 1)
+
     def heads(self, x: Value, count: int) -> Value:
         """Split [token, width] into [token, head, depth]."""
         return self._net.node("Reshape", x, [0, count, -1])
+
+    def columns(self, x: Value, count: int, width: int) -> list[Value]:
+        """Split [token, count * width] into that many of [token, width]."""
+        starts = range(0, count * width, width)
+        return [self._net.node("Slice", x, [start], [start + width], [1]) for start in starts]
+
+    def distances(self, queries: Value) -> Value:
+        """Return [query, key]: each of these positions less each of the longest sequence."""
+        column = self._net.node("Unsqueeze", queries, [1])
+        return self._net.compute(["sub", column, self.positions], INT64)
 
     def attention(
         self, net: Network, q: Value, k: Value, v: Value, *bias: Value, **attributes: Any

@@ -2,16 +2,26 @@
 
 from packwell.formats.huggingface.families.base import ImageFamily, TextFamily
 from packwell.formats.huggingface.families.bert import Bert, Roberta
+from packwell.formats.huggingface.families.deberta import Deberta
 from packwell.formats.huggingface.families.dinov2 import Dinov2
+from packwell.formats.huggingface.families.distilbert import DistilBert
+from packwell.formats.huggingface.families.modernbert import ModernBert
+from packwell.formats.huggingface.families.mpnet import MPNet
+from packwell.formats.huggingface.families.qwen3 import Qwen3
 from packwell.formats.huggingface.families.resnet import Resnet
 from packwell.formats.huggingface.families.vit import Vit
 
 FAMILIES: dict[str, type[TextFamily] | type[ImageFamily]] = {
     "bert": Bert,
     "camembert": Roberta,
-    "roberta": Roberta,
-    "xlm-roberta": Roberta,
+    "deberta-v2": Deberta,
     "dinov2": Dinov2,
+    "distilbert": DistilBert,
+    "modernbert": ModernBert,
+    "mpnet": MPNet,
+    "qwen3": Qwen3,
     "resnet": Resnet,
+    "roberta": Roberta,
     "vit": Vit,
+    "xlm-roberta": Roberta,
 }
