@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         ThreadPool,
         Unpooling2D,
     )
+    from packwell.tasks import Encoder
 
 __version__ = "0.3.0"
 
@@ -54,6 +55,7 @@ __all__ = [
     "Client",
     "Convolution2D",
     "Deconvolution2D",
+    "Encoder",
     "Error",
     "Forbidden",
     "FullyConnected",
@@ -76,7 +78,7 @@ __all__ = [
 ]
 
 # The other classes come from `operators`.
-_MODULES = {"Client": "client", "Model": "models", "WeightsCache": "cache"}
+_MODULES = {"Client": "client", "Encoder": "tasks", "Model": "models", "WeightsCache": "cache"}
 
 
 def __getattr__(name: str) -> object:

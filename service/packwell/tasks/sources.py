@@ -1,0 +1,135 @@
+"""Finds a model's folder, which may need a download, and the file in it that holds its graph."""
+
+import glob
+import re
+import reprlib
+from collections.abc import Collection
+from os import PathLike
+from pathlib import Path
+
+from packwell.errors import (
+    Error,
+    InvalidParameter,
+    NotFound,
+    Unauthorized,
+    Unavailable,
+    UnsupportedParameter,
+)
+from packwell.formats.huggingface.families.table import FAMILIES
+from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.sentence_modules import read_modules
+
+_HUB_SOURCE = re.compile(r"hf://(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>\w[\w./-]*))?")
+_NESTED_ONNX = "onnx/model.onnx"
+_WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_SETTINGS = re.compile(
+    r"(config|modules|config_sentence_transformers|sentence_[\w-]+_config|preprocessor_config"
+    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+)
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
+
+
+def open_folder(source: str | PathLike[str]) -> Folder:
+    """Return the folder at a path, or download the one at `hf://ORG/NAME[@REVISION]`."""
+    if not isinstance(source, str | PathLike):
+        raise InvalidParameter(f"the source is {reprlib.repr(source)}, and must be a path or hf://")
+    if isinstance(source, str) and source.startswith("hf:"):
+        return _download(source)
+    if Path(source).is_file():
+        raise InvalidParameter(f"{source} is a file: give the folder that holds the model")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) and not Path(source).exists():
+        raise NotFound(f"there is no model folder {source}. To download it, write hf://{source}")
+    return Folder(source)
+
+
+def onnx_file(folder: Folder, names: Collection[str] | None = None) -> str | None:
+    """Return the ONNX file that the folder is served as, or None if its graph is to be built.
+
+    `names` lists the files of a folder that is not all there yet.
+    """
+    if names is None:
+        names = [path.name for path in folder.path.glob("*")]
+        names += filter(folder.has, [_NESTED_ONNX])
+    if "adapter_config.json" in names:
+        raise UnsupportedParameter(
+            "the folder holds an adapter, and an encoder needs a whole model: merge it into its "
+            "base with PEFT's merge_and_unload(), and save that"
+        )
+    at_top = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.onnx", name))
+    if "model.onnx" in at_top:
+        return "model.onnx"
+    if len(at_top) > 1:
+        raise InvalidParameter(f"the folder has {at_top}: name the one to serve model.onnx")
+    if at_top:
+        return at_top[0]
+    is_built = _is_known_family(folder) and (_WEIGHTS in names or _SHARD_INDEX in names)
+    return _NESTED_ONNX if _NESTED_ONNX in names and not is_built else None
+
+
+def _is_known_family(folder: Folder) -> bool:
+    config = folder.settings("config.json")
+    return str(config.get("model_type")) in FAMILIES and not config.get("auto_map")
+
+
+def _download(source: str) -> Folder:
+    from huggingface_hub import errors  # The import is slow, and a local folder does not need it.
+
+    if not (parts := _HUB_SOURCE.fullmatch(source)):
+        raise InvalidParameter(f"{reprlib.repr(source)} is not hf://ORG/NAME[@REVISION]")
+    try:
+        return _snapshot(parts["repository"], parts["revision"])
+    except Error:
+        raise
+    except errors.GatedRepoError as error:
+        raise Unauthorized(f"{source} is gated: accept its terms, and set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise NotFound(f"there is no {source}: check the name, or set HF_TOKEN") from error
+    except errors.HFValidationError as error:
+        raise InvalidParameter(f"{source}: {error}") from error
+    except Exception as error:  # The library passes on those of its HTTP client and of the disk.
+        raise Unavailable(f"cannot download {source}: {error}") from error
+
+
+def _snapshot(repository: str, revision: str | None) -> Folder:
+    """Download the settings, and then the weights that they call for."""
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    def fetch(names: list[str], offline: bool = False) -> Folder:
+        patterns = list(map(glob.escape, names))
+        path = snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, local_files_only=offline
+        )
+        return Folder(str(path))
+
+    try:
+        names = list_repo_files(repository, revision=revision)
+    except Exception as error:
+        try:  # An earlier download serves while the Hub cannot be asked.
+            return fetch(["config.json"], offline=True)
+        except OSError:
+            raise error from None
+    settings = list(filter(_SETTINGS.fullmatch, names))
+    if "tokenizer.json" not in names:
+        settings += [name for name in _VOCABULARIES if name in names]
+    if not settings:
+        raise InvalidParameter(f"hf://{repository} has no config.json, tokenizer or processor")
+    return fetch(settings + _model_files(fetch(settings), names))
+
+
+def _model_files(folder: Folder, names: list[str]) -> list[str]:
+    if graph := onnx_file(folder, names):
+        weights = [name for name in names if name.startswith(graph)]  # with its external data
+        module_files = ["config.json"]
+    elif not _is_known_family(folder):
+        return []  # The importer says why it is refused.
+    elif _WEIGHTS in names or _SHARD_INDEX in names:
+        shards = [name for name in names if re.fullmatch(r"model-[^/]*\.safetensors", name)]
+        weights = [_WEIGHTS] if _WEIGHTS in names else [_SHARD_INDEX, *shards]
+        module_files = ["config.json", _WEIGHTS]
+    else:
+        raise UnsupportedParameter(
+            f"the model has no {_WEIGHTS}, and a pickle such as pytorch_model.bin is never loaded: "
+            "load it with transformers, and write a folder with save_pretrained"
+        )
+    wanted = {f"{module.path}/{file}" for module in read_modules(folder) for file in module_files}
+    return weights + [name for name in names if name in wanted]

@@ -1,0 +1,1 @@
+"""Turns texts into token ids, as transformers and sentence-transformers do."""
