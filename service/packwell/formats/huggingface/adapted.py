@@ -23,7 +23,8 @@ def import_adapted(base: Folder, folder: Folder) -> tuple[SerializedGraph, Task,
     third result, which `SharedImport.checkpoint` takes.
     """
     family = read_family(base)
-    adapter = AdapterWeights(Adapter.read(folder.path, is_plain=False), family.prefix)
+    saved = Adapter.read(folder.path, is_plain=False)
+    adapter = AdapterWeights(saved, family.prefix, family.renames)
     kind = base_kind = saved_kind(base, family)
     if isinstance(family, ImageFamily):
         kind = "image_classification" if adapter.label_count else kind

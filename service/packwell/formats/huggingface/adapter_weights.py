@@ -1,6 +1,6 @@
 """Gives an adapter's tensors to a graph that is being written, by their modules' exact names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -19,22 +19,20 @@ class AdapterWeights:
     """Notes what the graph takes of an adapter, so that one which is applied in part is refused.
 
     The family's `prefix` is left out of every path: the adapter has it if it was trained on a model
-    with a head, and the base has it if it was saved with one.
+    with a head, and the base has it if it was saved with one. Both sides get the `renames`.
     """
 
-    def __init__(self, adapter: Adapter, prefix: str) -> None:
-        self.task, self._prefix = adapter.task, f"{prefix}."
-        self._loras = {self._short(path): lora for path, lora in adapter.loras.items()}
+    def __init__(self, adapter: Adapter, prefix: str, renames: Mapping[str, str]) -> None:
+        self.task, self._prefix, self._renames = adapter.task, f"{prefix}.", renames
+        self._loras = {self._canonical(path): lora for path, lora in adapter.loras.items()}
         self._saved = {
-            self._short(f"{path}.{part}"): tensor
+            self._canonical(f"{path}.{part}"): tensor
             for path, parts in adapter.saved.items()
             for part, tensor in parts.items()
         }
         self._unused = {*self._loras, *self._saved}
         if len(self._unused) < len(adapter.loras) + sum(map(len, adapter.saved.values())):
-            raise InvalidParameter(
-                f"the adapter has a module both within {prefix!r} and outside it"
-            )
+            raise InvalidParameter("the adapter holds one module under two names")
         self._layers: dict[Value, str] = {}
 
     @property
@@ -45,24 +43,24 @@ class AdapterWeights:
 
     def saved(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
         """Return the adapter's own copy of a parameter, or None if it keeps the base's."""
-        if (tensor := self._saved.get(self._short(name))) is not None:
+        if (tensor := self._saved.get(self._canonical(name))) is not None:
             _check_shape(f"the adapter's {name}", tensor.shape, shape)
-            self._unused.discard(self._short(name))
+            self._unused.discard(self._canonical(name))
         return tensor
 
     def lora(self, path: str, inputs: int, outputs: int, is_embedding: bool) -> Lora | None:
         """Return the factors for a linear module or an embedding, or None if it has none."""
-        lora = self._loras.get(self._short(path))
+        lora = self._loras.get(self._canonical(path))
         if lora is None or lora.is_embedding != is_embedding:
             return None
         shape = len(lora.up), lora.down.shape[1]
         _check_shape(f"the adapter's update of {path}", shape, (outputs, inputs))
-        self._unused.discard(self._short(path))
+        self._unused.discard(self._canonical(path))
         return lora
 
     def add_layer(self, path: str, weight: Value) -> None:
         """Note that the product with this weight is to gain its module's low-rank term."""
-        self._layers[weight] = self._short(path)
+        self._layers[weight] = self._canonical(path)
 
     def check_all_used(self) -> None:
         """Refuse an adapter of which the graph has left anything out, but an unused pooler."""
@@ -98,7 +96,9 @@ class AdapterWeights:
                 )
                 yield path, record
 
-    def _short(self, path: str) -> str:
+    def _canonical(self, path: str) -> str:
+        for old, new in self._renames.items():
+            path = path.replace(old, new)
         return path.removeprefix(self._prefix)
 
 

@@ -115,6 +115,29 @@ def test_random_configurations(seed, tmp_path):
     check(adapted, model, task)
 
 
+@pytest.mark.parametrize("options", [{}, {"use_dora": True, "bias": "all"}], ids=["lora", "dora"])
+@pytest.mark.parametrize("model_type", ["vit", "dinov2"])
+def test_a_classifier_of_pictures_on_an_encoder(model_type, options, tmp_path):
+    settings = SMALL | WIDE | {"image_size": 16, "patch_size": 8, "num_labels": 4}
+    base = random_model(transformers.AutoModelForImageClassification, model_type, **settings)
+    base.base_model.save_pretrained(tmp_path / "base")
+    adapted = save_adapter(tmp_path / "adapter", base, "", target_modules="all-linear", **options)
+    model, task = load_folder(Folder(tmp_path / "base"), Folder(tmp_path / "adapter"))
+    pixels = torch.randn(2, 3, 16, 16)
+    with torch.no_grad():
+        expected = adapted(pixel_values=pixels).logits
+    assert (task.kind, len(task.labels)) == ("image_classification", 4)
+    assert_close(model.run({"pixel_values": pixels.numpy()})["logits"], expected)
+
+
+def test_lora_on_a_convolution_is_refused_by_name(tmp_path):
+    base = random_model(transformers.AutoModel, "vit", **SMALL | WIDE | {"image_size": 16})
+    base.save_pretrained(tmp_path / "base")
+    save_adapter(tmp_path / "adapter", base, "", target_modules=["projection"])
+    with pytest.raises(pw.UnsupportedParameter, match="projection' has a LoRA, and is no linear"):
+        load_folder(Folder(tmp_path / "base"), Folder(tmp_path / "adapter"))
+
+
 @pytest.fixture
 def tenant(tmp_path):
     """Saves a BERT with a classifier's adapter, and returns a function that loads them."""

@@ -1,6 +1,7 @@
 """What every family has, and what a family of text or of pictures must write."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,6 +21,8 @@ class Family(Config):
 
     prefix: ClassVar[str]
     """The module that holds the encoder, in a checkpoint that also has a head."""
+    renames: ClassVar[Mapping[str, str]] = {}
+    """What transformers now calls parts of its modules' paths. An adapter may have either name."""
 
     architectures: list[str] | None = None
     id2label: dict[int, str | int] | None = None

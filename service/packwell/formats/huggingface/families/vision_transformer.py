@@ -1,6 +1,7 @@
 """What the transformers of pictures share: patches, a class token and pre-norm layers."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -35,6 +36,16 @@ class VisionTransformer(ImageFamily):
     """The names of a layer's two normalizations."""
     renamed_layers: ClassVar[str]
     """The module that lists the layers, in a renamed checkpoint."""
+    renames: ClassVar[Mapping[str, str]] = {
+        "encoder.layer.": "layers.",
+        **{
+            f"attention.{old}": f"attention.{new}"
+            for old, new in zip(_PROJECTIONS, _RENAMED_PROJECTIONS, strict=True)
+        },
+        "intermediate.dense": "mlp.fc1",
+        "output.dense": "mlp.fc2",
+        "weights_out": "down_proj",
+    }
 
     hidden_size: Size = 768
     num_hidden_layers: Size = 12
