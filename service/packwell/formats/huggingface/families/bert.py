@@ -1,8 +1,8 @@
 """BERT, and RoBERTa, which numbers its positions otherwise and has another head."""
 
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import NonNegativeInt
 
 from packwell.formats.huggingface.config import Activation, Epsilon, Size
 from packwell.formats.huggingface.families.base import TextFamily
@@ -16,7 +16,11 @@ class LayerNames(NamedTuple):
     """Where a checkpoint keeps its layers, and the modules within each."""
 
     layers: str = "encoder.layer"
-    projections: tuple[str, ...] = tuple(f"attention.self.{n}" for n in ("query", "key", "value"))
+    projections: tuple[str, ...] = (
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
+    )
     attention_output: str = "attention.output.dense"
     attention_norm: str = "attention.output.LayerNorm"
     intermediate: str = "intermediate.dense"
@@ -35,12 +39,6 @@ class Encoder(TextFamily):
     max_position_embeddings: Size = 512
     is_causal: Literal[False] | None = None
     per_layer_config: None = None
-
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError("hidden_size must be a multiple of num_attention_heads")
-        return self
 
     @property
     def depth(self) -> int:
