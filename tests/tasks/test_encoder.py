@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
 import numpy as np
+import onnx
 import pytest
 
 import packwell as pw
@@ -179,6 +180,12 @@ def test_bad_calls(embedder, call, error, message):
         ({"model.onnx": text_graph("scores")}, {}, "scores.*pw.Model"),
         ({"model.onnx": text_graph(shape=(2, 8))}, {}, "fixed sizes"),
         ({"model.onnx": "version https://git-lfs.github.com/spec/v1"}, {}, "git lfs pull"),
+        ({"chat_template.jinja": "{{ messages }}"}, {}, "chat_template"),
+        (
+            sentence_files() | {"sentence_bert_config.json": {"modality_config": {"message": {}}}},
+            {},
+            "modality_config",
+        ),
         ({}, {"labels": ["a"]}, "1 names, and the model 0"),
         ({}, {"labels": "ab"}, "list of strings"),
         ({}, {"max_inputs": 0}, "max_inputs is 0"),
@@ -187,6 +194,22 @@ def test_bad_calls(embedder, call, error, message):
 def test_refused_folders(tmp_path, files, options, message):
     with pytest.raises(pw.Error, match=message):
         pw.Encoder(text_folder(tmp_path, files), **options)
+
+
+def test_a_token_that_the_model_lacks(tmp_path):
+    encoder = pw.Encoder(text_folder(tmp_path, {"added_tokens.json": {"new": len(WORDS)}}))
+    with pytest.raises(pw.InvalidParameter):
+        encoder.embed("new")
+
+
+def test_a_folder_of_links_as_a_download_cache_has(tmp_path):
+    blobs, snapshot = text_folder(tmp_path / "blobs"), tmp_path / "snapshot"
+    options = {"save_as_external_data": True, "location": "model.onnx_data", "size_threshold": 100}
+    onnx.save(onnx.load(blobs / "model.onnx"), blobs / "model.onnx", **options)
+    snapshot.mkdir()
+    for number, file in enumerate(list(blobs.iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
+    close(pw.Encoder(snapshot).embed("a"), rows("a").mean(0))
 
 
 @pytest.mark.breadth

@@ -46,6 +46,7 @@ def test_folders_that_are_not_one_model(tmp_path, files, message):
         ("hf://a/b/c", "not hf://ORG/NAME"),
         ("hf://a/b@", "not hf://ORG/NAME"),
         (__file__, "is a file"),
+        pytest.param("a" * 5000, "too long", id="long"),
         (None, "must be a path"),
     ],
 )

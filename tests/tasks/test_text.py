@@ -55,6 +55,9 @@ def test_little_of_a_long_text_is_read(tmp_path, monkeypatch):
             lengths.append(len(text))
             return backend.encode(text, **options)
 
+        def encode_batch(self, texts, **options):
+            return [self.encode(text, **options) for text in texts]
+
     monkeypatch.setattr(tokenizer.shared, "backend", Counting())
     long = "a b " * 2_500_000
     results = tokenizer.encode([Text(long), Text("c " * 30, long)])

@@ -25,6 +25,7 @@ from packwell.tasks.results import Classification, Embeddings, Rank, Ranking, Ta
 from packwell.tasks.runs import picture_runs, text_runs
 from packwell.tasks.scores import group_entities, probabilities, sigmoid, unit_vectors
 from packwell.tasks.sources import onnx_file, open_folder
+from packwell.tasks.text.sentence_config import check_plain_embedding
 from packwell.tasks.text.tokenizer import TextTokenizer, Tokens
 
 _NO_TOKENS = Tokens(np.empty(0, np.int64), np.empty(0, np.int64), False, 0, ())
@@ -150,6 +151,8 @@ class Encoder:
     def _prepare(self, folder: Folder, task: Task, labels: Sequence[str] | None) -> None:
         self._task = task if labels is None else _with_labels(task, labels)
         self._output = "embedding" if task.kind == "embedding" else "logits"
+        if task.text and task.kind == "embedding":
+            check_plain_embedding(folder)
         self._reader = (
             TextTokenizer(folder, task.text.max_tokens) if task.text else ImageProcessor(folder)
         )

@@ -24,7 +24,7 @@ _NESTED_ONNX = "onnx/model.onnx"
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = re.compile(
     r"(config|modules|config_sentence_transformers|sentence_[\w-]+_config|preprocessor_config"
-    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
 )
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 
@@ -35,11 +35,18 @@ def open_folder(source: str | PathLike[str]) -> Folder:
         raise InvalidParameter(f"the source is {reprlib.repr(source)}, and must be a path or hf://")
     if isinstance(source, str) and source.startswith("hf:"):
         return _download(source)
-    if Path(source).is_file():
-        raise InvalidParameter(f"{source} is a file: give the folder that holds the model")
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) and not Path(source).exists():
-        raise NotFound(f"there is no model folder {source}. To download it, write hf://{source}")
-    return Folder(source)
+    try:
+        return _local_folder(Path(source))
+    except OSError as error:
+        raise InvalidParameter(f"cannot open {reprlib.repr(source)}: {error.strerror}") from error
+
+
+def _local_folder(path: Path) -> Folder:
+    if path.is_file():
+        raise InvalidParameter(f"{path} is a file: give the folder that holds the model")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path)) and not path.exists():
+        raise NotFound(f"there is no model folder {path}. To download it, write hf://{path}")
+    return Folder(path)
 
 
 def onnx_file(folder: Folder, names: Collection[str] | None = None) -> str | None:

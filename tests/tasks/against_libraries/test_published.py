@@ -75,7 +75,7 @@ def test_prompts_that_are_not_pooled(tmp_path):
 
 
 @pytest.mark.libraries
-def test_ranks():
+def test_ranks(tmp_path):
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     encoder, model = pw.Encoder(f"hf://{name}"), CrossEncoder(name)
     expected = model.rank("Who met Babbage?", TEXTS, batch_size=2)
@@ -86,6 +86,10 @@ def test_ranks():
     expected = model.predict(PAIRS, activation_fn=torch.nn.Sigmoid(), batch_size=2)
     for results in together_and_alone(encoder.classify, PAIRS):
         close([result.probs[0] for result in results], expected)
+    model.max_seq_length, model.prompts, model.default_prompt_name = 40, {"ask": "Q: "}, "ask"
+    model.save(str(tmp_path), create_model_card=False)
+    expected = CrossEncoder(str(tmp_path)).predict(PAIRS, activation_fn=torch.nn.Sigmoid())
+    close([result.probs[0] for result in pw.Encoder(tmp_path).classify(PAIRS)], expected)
 
 
 def check_labels(encoder, inputs, expected, tolerance):

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
 from packwell.tasks.settings import parse_settings
 
@@ -18,6 +18,7 @@ class _TransformerConfig(BaseModel):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     # Each of these would change the tokens.
+    modality_config: dict[Literal["text"], Any] = {}  # "message" applies a chat template.
     processing_kwargs: dict[str, Any] = Field(default={}, max_length=0)
     processor_kwargs: dict[str, Any] = Field(default={}, max_length=0)
     tokenizer_args: dict[str, Any] = Field(default={}, max_length=0)
@@ -48,3 +49,13 @@ def read_sentence_config(folder: Folder) -> SentenceConfig:
     if model.default_prompt_name not in (None, *model.prompts):
         raise InvalidParameter(f"{_MODEL_FILE} has a default_prompt_name that its prompts lack")
     return SentenceConfig(**dict(transformer), **dict(model))
+
+
+def check_plain_embedding(folder: Folder) -> None:
+    """Refuse a bare chat model, whose texts sentence-transformers would put in its template."""
+    template = folder.settings("tokenizer_config.json").get("chat_template")
+    if (template or folder.has("chat_template.jinja")) and not folder.has("modules.json"):
+        raise UnsupportedParameter(
+            "the tokenizer has a chat_template, which is not applied: remove it to embed plain "
+            "texts, or use an embedding model that has a modules.json"
+        )

@@ -12,6 +12,9 @@ _MARGIN = 256
 # The widest window takes about a tenth of a second. It is wider for models that take more tokens.
 _WIDEST_WINDOW = 1 << 18
 _MOST_CHARACTERS_PER_TOKEN = 64
+# Only the library's call for batches releases the GIL, but it also starts a pool of threads. So it
+# is kept for windows that take longer than Python's switch interval.
+_WIDEST_UNDER_GIL = 1 << 14
 
 
 class Window:
@@ -53,7 +56,10 @@ class Window:
             place = self._start + error.start
             raise InvalidParameter(f"character {place} is half of a surrogate pair") from error
         with refusing("the tokenizer failed"):
-            self._encoding = self._tokenizer.encode(part, add_special_tokens=False)
+            if len(part) <= _WIDEST_UNDER_GIL:
+                self._encoding = self._tokenizer.encode(part, add_special_tokens=False)
+            else:
+                (self._encoding,) = self._tokenizer.encode_batch([part], add_special_tokens=False)
         self._ids: list[int] = self._encoding.ids
         self.tokens = len(self._ids) if self.is_whole else self._settled_tokens()
 
