@@ -89,6 +89,13 @@ def picture_folder(folder, **processor):
     return write(folder, files)
 
 
+def feature_graph(output):
+    """A graph whose feature maps are the picture's channels."""
+    shape = [None, 3, None, None]
+    same = helper.make_node("Identity", ["pixel_values"], [output])
+    return _graph([same], [("pixel_values", TensorProto.FLOAT, shape)], (output, shape), {})
+
+
 def photo(width, height, seed=0):
     """Smooth patches of colour."""
     patches = np.random.default_rng(seed).integers(0, 256, (5, 7, 3), np.uint8)

@@ -94,6 +94,11 @@ def test_modules_prompts_and_dimensions(tmp_path):
     close(encoder.embed("a", prompt_name="document", dimensions=2), unit(rows("a").max(0)[:2]))
 
 
+def test_a_graph_that_pools_is_not_pooled_again(tmp_path):
+    files = sentence_files("Dense") | {"model.onnx": text_graph("sentence_embedding", summed=True)}
+    close(pw.Encoder(text_folder(tmp_path, files)).embed(TEXTS), [each.sum(0) for each in ROWS])
+
+
 def test_a_graph_of_fixed_size_runs_each_text_alone(tmp_path):
     encoder = pw.Encoder(text_folder(tmp_path, {"model.onnx": text_graph(shape=(1, 6))}))
     close(encoder.embed(["a", "b " * 9]), [rows("a").mean(0), rows("b b b b").mean(0)])

@@ -7,7 +7,7 @@ from PIL import Image
 import packwell as pw
 from packwell.tasks.pictures.decoding import Picture
 from packwell.tasks.runs import picture_runs
-from tests.tasks.folders import encoded, photo, picture_folder
+from tests.tasks.folders import encoded, feature_graph, photo, picture_folder, write
 
 GREEN = Image.new("RGB", (20, 10), (0, 255, 0))
 
@@ -31,6 +31,13 @@ def test_every_form_gives_one_answer(encoder, tmp_path):
     for result in [encoder.classify(path), *encoder.classify(forms)]:
         assert result.label == "green"
         np.testing.assert_allclose(result.probs, powers / powers.sum(), atol=1e-6)
+
+
+def test_the_feature_maps_of_an_export_are_averaged(tmp_path):
+    write(picture_folder(tmp_path), {"model.onnx": feature_graph("last_hidden_state")})
+    result = pw.Encoder(tmp_path).embed([GREEN, Image.new("L", (3, 5), 255)])
+    np.testing.assert_allclose(result, [[-1, 1, -1], [1, 1, 1]], atol=1e-6)
+    assert result.tokens == (0, 0)
 
 
 def test_a_picture_is_turned_upright():

@@ -88,8 +88,9 @@ def test_ranks(tmp_path):
         close([result.probs[0] for result in results], expected)
     model.max_seq_length, model.prompts, model.default_prompt_name = 40, {"ask": "Q: "}, "ask"
     model.save(str(tmp_path), create_model_card=False)
-    expected = CrossEncoder(str(tmp_path)).predict(PAIRS, activation_fn=torch.nn.Sigmoid())
-    close([result.probs[0] for result in pw.Encoder(tmp_path).classify(PAIRS)], expected)
+    pairs = PAIRS[:5]  # The library takes seconds to cut two long texts so short.
+    expected = CrossEncoder(str(tmp_path)).predict(pairs, activation_fn=torch.nn.Sigmoid())
+    close([result.probs[0] for result in pw.Encoder(tmp_path).classify(pairs)], expected)
 
 
 def check_labels(encoder, inputs, expected, tolerance):
