@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
-from packwell.formats.huggingface.families.disentangled import log_buckets
+from packwell.formats.huggingface.families.text.disentangled import log_buckets
 from tests.formats.huggingface.against_libraries.checks import (
     TEXT_CLASSES,
     VOCABULARY,

@@ -1,15 +1,15 @@
 """The families, by the `model_type` of their `config.json`."""
 
 from packwell.formats.huggingface.families.base import ImageFamily, TextFamily
-from packwell.formats.huggingface.families.bert import Bert, Roberta
-from packwell.formats.huggingface.families.deberta import Deberta
-from packwell.formats.huggingface.families.dinov2 import Dinov2
-from packwell.formats.huggingface.families.distilbert import DistilBert
-from packwell.formats.huggingface.families.modernbert import ModernBert
-from packwell.formats.huggingface.families.mpnet import MPNet
-from packwell.formats.huggingface.families.qwen3 import Qwen3
-from packwell.formats.huggingface.families.resnet import Resnet
-from packwell.formats.huggingface.families.vit import Vit
+from packwell.formats.huggingface.families.images.dinov2 import Dinov2
+from packwell.formats.huggingface.families.images.resnet import Resnet
+from packwell.formats.huggingface.families.images.vit import Vit
+from packwell.formats.huggingface.families.text.bert import Bert, Roberta
+from packwell.formats.huggingface.families.text.deberta import Deberta
+from packwell.formats.huggingface.families.text.distilbert import DistilBert
+from packwell.formats.huggingface.families.text.modernbert import ModernBert
+from packwell.formats.huggingface.families.text.mpnet import MPNet
+from packwell.formats.huggingface.families.text.qwen3 import Qwen3
 
 FAMILIES: dict[str, type[TextFamily] | type[ImageFamily]] = {
     "bert": Bert,

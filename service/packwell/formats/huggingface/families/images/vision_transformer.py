@@ -8,7 +8,11 @@ from pydantic import BeforeValidator, model_validator
 
 from packwell.formats.huggingface.config import Activation, Epsilon, Size
 from packwell.formats.huggingface.families.base import ImageFamily
-from packwell.formats.huggingface.image_blocks import convolution, dense_attention, shape_of
+from packwell.formats.huggingface.families.images.blocks import (
+    convolution,
+    dense_attention,
+    shape_of,
+)
 from packwell.formats.huggingface.network import Network
 from packwell.graph.ir import Value
 

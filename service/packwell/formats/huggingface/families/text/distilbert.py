@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import AliasChoices, Field
 
 from packwell.formats.huggingface.config import Activation, Size
-from packwell.formats.huggingface.families.bert import Bert, LayerNames
+from packwell.formats.huggingface.families.text.bert import Bert, LayerNames
 from packwell.formats.huggingface.network import Network
 from packwell.formats.huggingface.tokens import Tokens
 from packwell.graph.ir import Value

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from packwell.formats.huggingface.config import Epsilon
-from packwell.formats.huggingface.families.vision_transformer import (
+from packwell.formats.huggingface.families.images.blocks import shape_of
+from packwell.formats.huggingface.families.images.vision_transformer import (
     HeightAndWidth,
     VisionTransformer,
 )
-from packwell.formats.huggingface.image_blocks import shape_of
 from packwell.formats.huggingface.network import Network
 from packwell.graph.ir import FLOAT32, Value
 

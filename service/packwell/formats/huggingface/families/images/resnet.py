@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from packwell.formats.huggingface.config import Activation, Size
 from packwell.formats.huggingface.families.base import ImageFamily
-from packwell.formats.huggingface.image_blocks import batch_norm, convolution
+from packwell.formats.huggingface.families.images.blocks import batch_norm, convolution
 from packwell.formats.huggingface.network import Network
 from packwell.graph.ir import Value
 

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from packwell.formats.huggingface.config import Activation, Epsilon, Size
-from packwell.formats.huggingface.families.vision_transformer import (
+from packwell.formats.huggingface.families.images.vision_transformer import (
     HeightAndWidth,
     VisionTransformer,
 )

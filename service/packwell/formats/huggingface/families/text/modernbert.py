@@ -5,8 +5,8 @@ from typing import ClassVar, Literal, Self
 from pydantic import model_validator
 
 from packwell.formats.huggingface.config import Activation, Epsilon, Size
-from packwell.formats.huggingface.families.bert import Encoder
-from packwell.formats.huggingface.families.rotary import (
+from packwell.formats.huggingface.families.text.bert import Encoder
+from packwell.formats.huggingface.families.text.rotary import (
     LayerType,
     RopeParameters,
     Rotary,

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from packwell.formats.huggingface.config import Activation, Epsilon, Size
 from packwell.formats.huggingface.families.base import TextFamily
-from packwell.formats.huggingface.families.rotary import (
+from packwell.formats.huggingface.families.text.rotary import (
     LayerType,
     RopeParameters,
     Rotary,

@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from packwell.formats.huggingface.config import Size
-from packwell.formats.huggingface.families.bert import LayerNames, Roberta
+from packwell.formats.huggingface.families.text.bert import LayerNames, Roberta
 from packwell.formats.huggingface.network import Network
 from packwell.formats.huggingface.task import TextLimits
 from packwell.formats.huggingface.tokens import Tokens

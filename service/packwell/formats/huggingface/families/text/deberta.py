@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from packwell.formats.huggingface.config import Activation, Epsilon, Size
-from packwell.formats.huggingface.families.bert import Bert, LayerNames
-from packwell.formats.huggingface.families.disentangled import RelativePositions, log_buckets
+from packwell.formats.huggingface.families.text.bert import Bert, LayerNames
+from packwell.formats.huggingface.families.text.disentangled import RelativePositions, log_buckets
 from packwell.formats.huggingface.network import Network
 from packwell.formats.huggingface.task import TextLimits
 from packwell.formats.huggingface.tokens import Tokens
