@@ -12,7 +12,7 @@ from benchmarks.models.options import chosen_models
 from benchmarks.timing import print_table, race, summary, threads_label
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.task import Task
-from packwell.models.folders import load_folder
+from packwell.models.folders import folder_checkpoint
 from tests.support import published, zoo
 
 _FOLDERS = {
@@ -56,7 +56,8 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
     for name in names:
         cache = pw.WeightsCache()
         export = pw.Model(published.exported(name), cache=cache, pool=pool)
-        model, task = load_folder(Folder(_folder(name)), cache=cache, pool=pool)
+        checkpoint, task = folder_checkpoint(Folder(_folder(name)))
+        model = pw.Model(checkpoint, cache=cache, pool=pool)
         entries = model.entries + model.tables
         shared = f"{sum(entry.hit for entry in entries)} of {len(entries)}"
         for size, ragged, padded in _cases(task, export):

@@ -51,6 +51,7 @@ def ragged_attention_step(
     """Plan a step on queries, keys, values and results, thrice the dense offsets, and any mask.
 
     `tensors` are described as [sequence, head..., longest, depth], with a stride of 0 by sequence.
+    Queries and results may instead have one row for each sequence, and a stride of 0 by row.
     """
     has_window = min(sequences.before, sequences.after) < UNLIMITED
     kernel = _attend(target, modifier.formula, has_window)
@@ -73,13 +74,13 @@ class _RaggedBlock(Block):
         job, sequences, bounds = self.job, self.sequences, code.operand(QUERY_LIST, I64)
         first = bounds[entry].maximum(0).minimum(sequences.tokens)
         end = bounds[entry + 1].maximum(first).minimum(sequences.tokens)
-        self.length = (end - first).minimum(job.queries)
+        self.length = (end - first).minimum(job.keys)
         self.q += first * job.query_pitch
         self.k += first * job.key_pitch
         self.v += first * job.value_pitch
         self.result += first * job.result_pitch
         self.masks = [mask + first * sequences.mask_pitch for mask in self.masks]
-        self.chosen = self._keys(self.length)
+        self.chosen = self._keys(job.queries)
 
     @property
     def sequences(self) -> Sequences[Value]:

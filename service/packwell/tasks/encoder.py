@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image
 
 from packwell.cache import EntrySource
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
-from packwell.formats.huggingface.reader import import_folder
 from packwell.formats.huggingface.task import Kind, Task
 from packwell.models import Model
+from packwell.models.folders import folder_checkpoint
 from packwell.operators import ThreadPool
 from packwell.tasks.inputs import Input, Text, as_text, checked_string, is_single, listed
 from packwell.tasks.limits import Limits, check_count
@@ -34,14 +34,15 @@ _NO_TOKENS = Tokens(np.empty(0, np.int64), np.empty(0, np.int64), False, 0, ())
 class Encoder:
     """A model that embeds, classifies or ranks. Any number of threads may call it at once.
 
-    `source` is a folder, or `hf://ORG/NAME[@REVISION]`. `labels` replaces the names of its labels.
-    The other keywords are the limits of a call.
+    `source` is a folder, or `hf://ORG/NAME[@REVISION]`. So is `adapter`, which PEFT saved for that
+    model. `labels` replaces the names of the labels. The other keywords are the limits of a call.
     """
 
     def __init__(
         self,
         source: str | PathLike[str],
         *,
+        adapter: str | PathLike[str] | None = None,
         labels: Sequence[str] | None = None,
         cache: EntrySource | None = None,
         pool: ThreadPool | None = None,
@@ -55,6 +56,11 @@ class Encoder:
         folder = open_folder(source)
         self._graph: Model | OnnxGraph
         if name := onnx_file(folder):
+            if adapter is not None:
+                raise UnsupportedParameter(
+                    f"the folder is served as its {name}, and an encoder's adapter needs the "
+                    "base's config.json and safetensors, with no ONNX file beside them"
+                )
             folder.map(name)  # This names a file that is empty or a Git LFS pointer.
             self.model = Model(folder.path / name, cache=cache, pool=pool)
             self._graph = OnnxGraph(self.model, folder)
@@ -62,9 +68,10 @@ class Encoder:
                 self._run_tokens = 0
             self._prepare(folder, self._graph.task, labels)
         else:
-            graph, task = import_folder(folder)
+            adapter_folder = None if adapter is None else open_folder(adapter)
+            checkpoint, task = folder_checkpoint(folder, adapter_folder, pool)
             self._prepare(folder, task, labels)  # A refusal here leaves nothing in the cache.
-            self._graph = self.model = Model(graph, cache=cache, pool=pool)
+            self._graph = self.model = Model(checkpoint, cache=cache, pool=pool)
 
     @property
     def task(self) -> Kind:

@@ -18,6 +18,8 @@ from packwell.errors import (
 from packwell.formats.huggingface.families.table import FAMILIES
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.sentence_modules import read_modules
+from packwell.formats.peft.files import CONFIG as ADAPTER_CONFIG
+from packwell.formats.peft.files import FILES as ADAPTER_FILES
 
 _HUB_SOURCE = re.compile(r"hf://(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>\w[\w./-]*))?")
 _NESTED_ONNX = "onnx/model.onnx"
@@ -57,10 +59,10 @@ def onnx_file(folder: Folder, names: Collection[str] | None = None) -> str | Non
     if names is None:
         names = [path.name for path in folder.path.glob("*")]
         names += filter(folder.has, [_NESTED_ONNX])
-    if "adapter_config.json" in names:
+    if ADAPTER_CONFIG in names:
         raise UnsupportedParameter(
-            "the folder holds an adapter, and an encoder needs a whole model: merge it into its "
-            "base with PEFT's merge_and_unload(), and save that"
+            "the folder holds an adapter, and an encoder needs its base too: write "
+            "pw.Encoder(BASE, adapter=FOLDER)"
         )
     at_top = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.onnx", name))
     if "model.onnx" in at_top:
@@ -115,6 +117,8 @@ def _snapshot(repository: str, revision: str | None) -> Folder:
             return fetch(["config.json"], offline=True)
         except OSError:
             raise error from None
+    if ADAPTER_CONFIG in names:
+        return fetch([name for name in (*ADAPTER_FILES, "config.json") if name in names])
     settings = list(filter(_SETTINGS.fullmatch, names))
     if "tokenizer.json" not in names:
         settings += [name for name in _VOCABULARIES if name in names]

@@ -7,9 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import packwell as pw
-from packwell.formats.huggingface.folder import Folder
-from packwell.models.folders import load_folder
 from packwell_kernels.codegen import compiler
+from tests.formats.huggingface.folders import load
 from tests.graph.models import noise
 
 WIDTH = 32
@@ -48,7 +47,7 @@ def path(tmp_path):
 
 
 def embed(path, ids=((1, 2, 3), (4, 5))):
-    model, task = load_folder(Folder(path))
+    model, task = load(path)
     return model.run(task.text_inputs(ids))["embedding"]
 
 
@@ -74,7 +73,7 @@ def embed(path, ids=((1, 2, 3), (4, 5))):
 def test_settings(path, settings, message):
     (path / "config.json").write_text(json.dumps(CONFIG | settings))
     with pytest.raises(pw.Error, match=message):
-        load_folder(Folder(path))
+        load(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -100,7 +99,7 @@ def test_a_damaged_file(path, change, message):
     file = path / "model.safetensors"
     file.write_bytes(change(file.read_bytes()))
     with pytest.raises(pw.Error, match=message):
-        load_folder(Folder(path))
+        load(path)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +115,7 @@ def test_other_files_in_place_of_the_weights(path, name, content, message):
     (path / "model.safetensors").unlink()
     (path / name).write_text(json.dumps(content))
     with pytest.raises(pw.Error, match=message):
-        load_folder(Folder(path))
+        load(path)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +133,7 @@ def test_modules(path, modules, message):
     (path / "1_Pooling/config.json").write_text("{}")
     (path / "modules.json").write_text(json.dumps(modules))
     with pytest.raises(pw.Error, match=message):
-        load_folder(Folder(path))
+        load(path)
 
 
 @pytest.mark.parametrize("ids", [[[1, 40]], [[1] * 41]])
@@ -144,7 +143,7 @@ def test_a_token_or_a_position_outside_its_table_is_an_error(path, ids):
 
 
 def test_a_run_compiles_nothing(path):
-    model, task = load_folder(Folder(path))
+    model, task = load(path)
     kernels = compiler.loaded.kernels
     for lengths in ([3], [7, 2], [30] * 9):
         model.run(task.text_inputs([[1] * length for length in lengths]))

@@ -65,6 +65,15 @@ def test_a_sequence_has_the_same_bits_beside_others_that_are_nan(target, pools, 
     assert bench.array(merged)[7:107].tobytes() == bench.array(alone).tobytes()
 
 
+def test_one_query_gets_what_its_token_gets_among_all(target, pools):
+    bench, offsets = Bench(1, pools[1]), np.cumsum([0, 5, 1, 150, 64])
+    q, k, v = tensors(bench.rng, offsets[-1], 24)
+    every = attend(bench, [q, k, v], offsets, 150)
+    last = attend(bench, [q[offsets[1:] - 1], k, v], offsets, 150, one_query=True)
+    bench.run()
+    bench.check(last, bench.array(every)[offsets[1:] - 1].copy())
+
+
 @pytest.mark.parametrize("offsets", [[-9, 4], [3, 1 << 62], [-(1 << 63), (1 << 63) - 1], [20, 3]])
 def test_wrong_offsets_stay_within_the_tensors(target, pools, offsets):
     bench = Bench(0, pools[0])

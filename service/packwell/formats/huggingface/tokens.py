@@ -3,16 +3,17 @@
 Text runs as [token, width], with the sequences end to end and no padding.
 """
 
-from dataclasses import replace
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from packwell.formats.huggingface.network import Network
 from packwell.formats.huggingface.task import TextLimits
-from packwell.graph.ir import INT64, Value
+from packwell.graph.ir import INT64, Graph, Node, Value
 
 _LAST = 1 << 62  # as the end of a slice
 # The only slices of an encoder's rows are those of `Tokens.columns`.
-_BY_TOKEN = ("LayerNormalization", "Map", "MatMul", "RMSNormalization", "Slice")
 
 
 class Tokens:
@@ -79,26 +80,43 @@ class Tokens:
         return self.rows(x, self._net.compute(["sub", self.ends, 1], INT64))
 
     def rows(self, x: Value, tokens: Value) -> Value:
-        """Return some tokens' rows of the encoder's output, and compute no others.
+        """Return the row of one token in each sequence, and compute as few others as possible.
 
-        After the last attention no row depends on another, so those nodes are written again for
-        these rows alone.
+        After the last attention's keys and values, no row depends on another. So those nodes are
+        written again for these rows alone.
         """
         nodes = self._net.nodes
-        last = max((n for n, node in enumerate(nodes) if node.op == "RaggedAttention"), default=0)
-        after = {node.output: node for node in nodes[last:] if node.op in _BY_TOKEN}
-        selected: dict[Value, Value] = {}
+        attention = next(node for node in reversed(nodes) if node.op == "RaggedAttention")
+        # A window or a bias needs the query's position, so such an attention keeps all its rows.
+        has_positions = attention.input(5) or {"before", "after"} & attention.attributes.keys()
+        whole = attention.outputs if has_positions else attention.operands[1:]
+        needed = set(Graph([], [], nodes).needed_for(whole))
+        makers = {node.output: node for node in nodes if node not in needed}
 
+        @cache
         def select(value: Value) -> Value:
-            if value.is_constant or value in selected:
-                return selected.get(value, value)
-            if node := after.get(value):
-                inputs: list[Value | None] = list(map(select, node.operands))
-                selected[value] = value.blank()
-                copy = replace(node, inputs=inputs, outputs=[selected[value]])
-                nodes.append(replace(copy, attributes=dict(node.attributes)))
-            else:
-                selected[value] = self._net.node("Gather", value, tokens)
-            return selected[value]
+            node = makers.get(value)
+            if value.is_constant:
+                return value
+            if node is attention:
+                q, *others = node.operands
+                return write_again(node, [select(q), *others], one_query=True)
+            if node and _is_by_token(node):
+                return write_again(node, list(map(select, node.operands)))
+            return self._net.node("Gather", value, tokens)
+
+        def write_again(node: Node, inputs: list[Value], **more: Any) -> Value:
+            result = node.output.blank()
+            nodes.append(Node(node.op, [*inputs], [result], node.attributes | more, node.label))
+            return result
 
         return select(x)
+
+
+def _is_by_token(node: Node) -> bool:
+    """Return whether each row of a node's result depends only on that row of its inputs."""
+    if node.op == "Reshape":  # A size of 0 keeps the axis as it is.
+        return node.operands[1].is_constant and np.asarray(node.constant(1))[0] == 0
+    if node.op == "MatMul":
+        return node.operands[1].is_constant
+    return node.op in ("LayerNormalization", "Map", "RMSNormalization")

@@ -4,9 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-import packwell as pw
-from packwell.formats.huggingface.folder import Folder
-from packwell.formats.huggingface.reader import import_folder
+from tests.formats.huggingface.folders import load
 
 VOCABULARY = 120
 TEXT_CLASSES = {
@@ -25,11 +23,6 @@ def random_model(model_class, model_type, seed=0, **settings):
             fan_in = parameter[0].numel() if parameter.ndim > 1 else 16
             parameter.add_(torch.randn_like(parameter) / fan_in**0.5)
     return model.eval()
-
-
-def load(path, **options):
-    graph, task = import_folder(Folder(path))
-    return pw.Model(graph, **options), task
 
 
 def assert_close(actual, expected):

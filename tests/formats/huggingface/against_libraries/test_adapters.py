@@ -14,14 +14,13 @@ import transformers
 import packwell as pw
 from packwell.formats.huggingface.families.base import TextFamily
 from packwell.formats.huggingface.families.table import FAMILIES
-from packwell.formats.huggingface.folder import Folder
-from packwell.models.folders import load_folder
 from tests.formats.huggingface.against_libraries.checks import (
     TEXT_CLASSES,
     VOCABULARY,
     assert_close,
     random_model,
 )
+from tests.formats.huggingface.folders import load
 
 pytestmark = pytest.mark.libraries
 
@@ -110,7 +109,7 @@ def test_random_configurations(seed, tmp_path):
     model_type, kind = TEXT_FAMILIES[seed % len(TEXT_FAMILIES)], rng.choice(list(TEXT_CLASSES))
     base = save_base(tmp_path / "base", model_type, kind, rng.randint(1, 5))
     adapted = save_adapter(tmp_path / "adapter", base, kind, **random_options(rng, base))
-    model, task = load_folder(Folder(tmp_path / "base"), Folder(tmp_path / "adapter"))
+    model, task = load(tmp_path / "base", tmp_path / "adapter")
     assert task.kind == kind
     check(adapted, model, task)
 
@@ -122,7 +121,7 @@ def test_a_classifier_of_pictures_on_an_encoder(model_type, options, tmp_path):
     base = random_model(transformers.AutoModelForImageClassification, model_type, **settings)
     base.base_model.save_pretrained(tmp_path / "base")
     adapted = save_adapter(tmp_path / "adapter", base, "", target_modules="all-linear", **options)
-    model, task = load_folder(Folder(tmp_path / "base"), Folder(tmp_path / "adapter"))
+    model, task = load(tmp_path / "base", tmp_path / "adapter")
     pixels = torch.randn(2, 3, 16, 16)
     with torch.no_grad():
         expected = adapted(pixel_values=pixels).logits
@@ -135,7 +134,7 @@ def test_lora_on_a_convolution_is_refused_by_name(tmp_path):
     base.save_pretrained(tmp_path / "base")
     save_adapter(tmp_path / "adapter", base, "", target_modules=["projection"])
     with pytest.raises(pw.UnsupportedParameter, match="projection' has a LoRA, and is no linear"):
-        load_folder(Folder(tmp_path / "base"), Folder(tmp_path / "adapter"))
+        load(tmp_path / "base", tmp_path / "adapter")
 
 
 @pytest.fixture
@@ -146,14 +145,12 @@ def tenant(tmp_path):
     save_adapter(
         tmp_path / "adapter", save_base(tmp_path / "base", "bert", kind, 3), kind, **options
     )
-    return lambda **given: load_folder(
-        Folder(tmp_path / "base"), Folder(tmp_path / "adapter"), **given
-    )
+    return lambda **given: load(tmp_path / "base", tmp_path / "adapter", **given)
 
 
 def test_dora_and_trained_biases_pack_none_of_the_bases_layers_again(tenant, tmp_path):
     cache = pw.WeightsCache()
-    base, _ = load_folder(Folder(tmp_path / "base"), cache=cache)
+    base, _ = load(tmp_path / "base", cache=cache)
     model, _ = tenant(cache=cache)
     assert {entry.key for entry in base.entries} < {entry.key for entry in model.entries}
     assert len(model.entries) == len(base.entries) + 3  # the pooler, the head, and the factors
@@ -191,7 +188,7 @@ def test_a_head_that_neither_has_is_never_drawn_at_random(tmp_path):
     encoder = transformers.BertModel(model.config, add_pooling_layer=False)
     encoder.save_pretrained(tmp_path / "base")
     with pytest.raises(pw.InvalidParameter, match=r"no tensor 'pooler.dense.weight'"):
-        load_folder(Folder(tmp_path / "base"), Folder(tmp_path / "adapter"))
+        load(tmp_path / "base", tmp_path / "adapter")
 
 
 def test_a_trainers_checkpoint_folder_is_read_as_it_is(tenant, tmp_path):

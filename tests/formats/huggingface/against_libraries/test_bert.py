@@ -15,9 +15,9 @@ from tests.formats.huggingface.against_libraries.checks import (
     VOCABULARY,
     assert_close,
     check_text_model,
-    load,
     random_model,
 )
+from tests.formats.huggingface.folders import load
 
 pytestmark = pytest.mark.libraries
 

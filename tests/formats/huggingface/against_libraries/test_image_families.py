@@ -8,7 +8,8 @@ import transformers
 import packwell as pw
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.reader import import_folder
-from tests.formats.huggingface.against_libraries.checks import assert_close, load, random_model
+from tests.formats.huggingface.against_libraries.checks import assert_close, random_model
+from tests.formats.huggingface.folders import load
 from tests.support import zoo
 
 pytestmark = pytest.mark.libraries

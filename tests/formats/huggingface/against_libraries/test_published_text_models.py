@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 
-from tests.formats.huggingface.against_libraries.checks import TEXT_CLASSES, assert_close, load
+from tests.formats.huggingface.against_libraries.checks import TEXT_CLASSES, assert_close
+from tests.formats.huggingface.folders import load
 from tests.support import zoo
 
 pytestmark = pytest.mark.large

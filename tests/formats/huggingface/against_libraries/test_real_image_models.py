@@ -8,7 +8,8 @@ import torch
 import transformers
 
 import packwell as pw
-from tests.formats.huggingface.against_libraries.checks import assert_close, load
+from tests.formats.huggingface.against_libraries.checks import assert_close
+from tests.formats.huggingface.folders import load
 from tests.support import published, zoo
 
 pytestmark = pytest.mark.large
