@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.paths import ROOT
 
-# Each may import those that follow it. A folder for `tasks` has its place already.
+# Each may import those that follow it.
 LAYERS = ["cli", "ray_serve", "server", "store", "tasks", "models", "formats", "graph"]
 LAYERS += ["operators", "cache"]
 UTILITIES = {"errors", "locks", "lru_cache", "progress", "shared_table"}

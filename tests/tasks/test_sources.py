@@ -1,11 +1,13 @@
 import glob
+import json
+from contextlib import nullcontext
 
 import huggingface_hub
 import pytest
 
 import packwell as pw
 from packwell.formats.huggingface.folder import Folder
-from packwell.tasks.sources import onnx_file, open_folder
+from packwell.tasks.sources import check_base, onnx_file, open_folder
 from tests.tasks.folders import sentence_files, write
 
 BERT = {"config.json": {"model_type": "bert"}}
@@ -110,3 +112,24 @@ def test_downloads_that_fail(hub):
     hub |= BERT | named("pytorch_model.bin")
     with pytest.raises(pw.UnsupportedParameter, match="pickle"):
         open_folder("hf://acme/net@v1")
+
+
+@pytest.mark.parametrize(
+    ("source", "named", "fits"),
+    [
+        ("hf://google-bert/bert-base-uncased@main", "Google-BERT/bert-base-uncased", True),
+        ("hf://google-bert/bert-base-uncased", "bert-base-uncased", True),
+        ("hf://bert-base-uncased", "google-bert/bert-base-uncased", True),
+        ("hf://google-bert/bert-base-uncased", "/models/another", True),
+        ("hf://google-bert/bert-base-uncased", "./another", True),
+        ("hf://google-bert/bert-base-uncased", None, True),
+        ("models/base", "google-bert/bert-base-uncased", True),
+        ("hf://google-bert/bert-base-uncased", "bert-base-cased", False),
+        ("hf://google-bert/bert-base-uncased", "other/bert-base-uncased", False),
+        ("hf://distilbert/distilbert-base-uncased", "bert-base-uncased", False),
+    ],
+)
+def test_an_adapter_may_not_name_another_model_of_the_hub(source, named, fits, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": named}))
+    with nullcontext() if fits else pytest.raises(pw.InvalidParameter, match="allow_other_base"):
+        check_base(source, Folder(tmp_path))

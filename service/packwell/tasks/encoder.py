@@ -24,7 +24,7 @@ from packwell.tasks.pictures.processor import ImageProcessor
 from packwell.tasks.results import Classification, Embeddings, Rank, Ranking, Tagging
 from packwell.tasks.runs import picture_runs, text_runs
 from packwell.tasks.scores import group_entities, probabilities, sigmoid, unit_vectors
-from packwell.tasks.sources import onnx_file, open_folder
+from packwell.tasks.sources import check_base, onnx_file, open_folder
 from packwell.tasks.text.sentence_config import check_plain_embedding
 from packwell.tasks.text.tokenizer import TextTokenizer, Tokens
 
@@ -35,7 +35,8 @@ class Encoder:
     """A model that embeds, classifies or ranks. Any number of threads may call it at once.
 
     `source` is a folder, or `hf://ORG/NAME[@REVISION]`. So is `adapter`, which PEFT saved for that
-    model. `labels` replaces the names of the labels. The other keywords are the limits of a call.
+    model; with `allow_other_base` it may name another. `labels` replaces the names of the labels.
+    The other keywords are the limits of a call.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Encoder:
         source: str | PathLike[str],
         *,
         adapter: str | PathLike[str] | None = None,
+        allow_other_base: bool = False,
         labels: Sequence[str] | None = None,
         cache: EntrySource | None = None,
         pool: ThreadPool | None = None,
@@ -53,10 +55,13 @@ class Encoder:
     ) -> None:
         self._limits = Limits(max_inputs, max_characters, max_pixels, max_run_tokens)
         self._run_tokens = max_run_tokens
+        adapter_folder = None if adapter is None else open_folder(adapter)
+        if adapter_folder and not allow_other_base:
+            check_base(source, adapter_folder)
         folder = open_folder(source)
         self._graph: Model | OnnxGraph
         if name := onnx_file(folder):
-            if adapter is not None:
+            if adapter_folder:
                 raise UnsupportedParameter(
                     f"the folder is served as its {name}, and an encoder's adapter needs the "
                     "base's config.json and safetensors, with no ONNX file beside them"
@@ -68,7 +73,6 @@ class Encoder:
                 self._run_tokens = 0
             self._prepare(folder, self._graph.task, labels)
         else:
-            adapter_folder = None if adapter is None else open_folder(adapter)
             checkpoint, task = folder_checkpoint(folder, adapter_folder, pool)
             self._prepare(folder, task, labels)  # A refusal here leaves nothing in the cache.
             self._graph = self.model = Model(checkpoint, cache=cache, pool=pool)

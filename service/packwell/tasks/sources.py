@@ -21,7 +21,8 @@ from packwell.formats.huggingface.sentence_modules import read_modules
 from packwell.formats.peft.files import CONFIG as ADAPTER_CONFIG
 from packwell.formats.peft.files import FILES as ADAPTER_FILES
 
-_HUB_SOURCE = re.compile(r"hf://(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>\w[\w./-]*))?")
+_HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
+_HUB_SOURCE = re.compile(rf"hf://(?P<repository>{_HUB_NAME})(@(?P<revision>\w[\w./-]*))?")
 _NESTED_ONNX = "onnx/model.onnx"
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = re.compile(
@@ -41,6 +42,24 @@ def open_folder(source: str | PathLike[str]) -> Folder:
         return _local_folder(Path(source))
     except OSError as error:
         raise InvalidParameter(f"cannot open {reprlib.repr(source)}: {error.strerror}") from error
+
+
+def check_base(source: str | PathLike[str], adapter: Folder) -> None:
+    """Refuse an adapter that names another model of the Hub than `source`.
+
+    Their shapes may well fit, and the answers would then be wrong. A path names no model.
+    """
+    hub = _HUB_SOURCE.fullmatch(str(source))
+    named = str(adapter.settings(ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+    if not hub or not re.fullmatch(_HUB_NAME, named):
+        return
+    # The oldest models also go by their last part alone, as `bert-base-uncased` does.
+    short, long = sorted((f"/{named}".lower(), f"/{hub['repository']}".lower()), key=len)
+    if not long.endswith(short):
+        raise InvalidParameter(
+            f"the adapter was trained on {named}, and its base here is {hub['repository']}: use "
+            f"hf://{named}, or pass allow_other_base=True if both have the same weights"
+        )
 
 
 def _local_folder(path: Path) -> Folder:

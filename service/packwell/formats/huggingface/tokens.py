@@ -13,7 +13,6 @@ from packwell.formats.huggingface.task import TextLimits
 from packwell.graph.ir import INT64, Graph, Node, Value
 
 _LAST = 1 << 62  # as the end of a slice
-# The only slices of an encoder's rows are those of `Tokens.columns`.
 
 
 class Tokens:
