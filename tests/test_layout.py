@@ -24,7 +24,7 @@ ALLOWED |= {
     "kernels": {"kernels"},
 }
 ALLOWED["cli"] |= {"client"}
-for layer in ("cli", "server", "store", "formats"):
+for layer in ("cli", "server", "store", "tasks", "formats"):
     ALLOWED[layer] |= {"wire"}
 for layer in ("models", "formats", "graph", "operators"):
     ALLOWED[layer] |= {"kernels"}

@@ -1,7 +1,7 @@
 """Makes the checkpoint of a Hugging Face folder, alone or under an adapter."""
 
-from packwell.formats.huggingface.adapted import import_adapted
 from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.importer import import_adapted
 from packwell.formats.huggingface.reader import import_folder
 from packwell.formats.huggingface.task import Task
 from packwell.formats.peft.adapter import AdapterSource

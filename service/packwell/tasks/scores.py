@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from packwell.tasks.results import Entity
+from packwell.wire.results import Entity
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import pytest
 
 import packwell as pw
 from packwell.formats.huggingface.folder import Folder
-from packwell.tasks.sources import check_base, onnx_file, open_folder
+from packwell.formats.huggingface.sources import check_base, onnx_file, open_folder
 from tests.tasks.folders import sentence_files, write
 
 BERT = {"config.json": {"model_type": "bert"}}

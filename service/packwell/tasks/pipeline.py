@@ -12,6 +12,7 @@ from PIL import Image
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.sources import check_base, onnx_file, open_folder
 from packwell.formats.huggingface.task import Kind, Task
 from packwell.models import Model
 from packwell.models.folders import folder_checkpoint
@@ -21,12 +22,11 @@ from packwell.tasks.limits import Limits, check_count
 from packwell.tasks.onnx_graph import OnnxGraph
 from packwell.tasks.pictures.decoding import Picture
 from packwell.tasks.pictures.processor import ImageProcessor
-from packwell.tasks.results import Classification, Embeddings, Rank, Ranking, Tagging
 from packwell.tasks.runs import picture_runs, text_runs
 from packwell.tasks.scores import group_entities, probabilities, sigmoid, unit_vectors
-from packwell.tasks.sources import check_base, onnx_file, open_folder
 from packwell.tasks.text.sentence_config import check_plain_embedding
 from packwell.tasks.text.tokenizer import TextTokenizer, Tokens
+from packwell.wire.results import Classification, Embeddings, Rank, Ranking, Tagging
 
 _NO_TOKENS = Tokens(np.empty(0, np.int64), np.empty(0, np.int64), False, 0, ())
 
