@@ -10,7 +10,7 @@ import numpy as np
 import packwell as pw
 from benchmarks.models.options import chosen_models
 from benchmarks.timing import print_table, race, summary, threads_label
-from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.huggingface.task import Task
 from packwell.models.folders import folder_checkpoint
 from tests.support import published, zoo
@@ -56,7 +56,7 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
     for name in names:
         cache = pw.WeightsCache()
         export = pw.Model(published.exported(name), cache=cache, pool=pool)
-        checkpoint, task = folder_checkpoint(Folder(_folder(name)))
+        checkpoint, task = folder_checkpoint(LocalFolder(_folder(name)))
         model = pw.Model(checkpoint, cache=cache, pool=pool)
         entries = model.entries + model.tables
         shared = f"{sum(entry.hit for entry in entries)} of {len(entries)}"
@@ -73,7 +73,7 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
             milliseconds = [f"{1000 * seconds:.2f}" for seconds in times.values()]
             rows.append([name.split(".")[0], size, shared, *milliseconds, f"{ratios[-1]:.2f}"])
     print(f"\nFolders beside their exports, {threads_label(threads)}: {summary(ratios)}\n")
-    print_table(["Model", "Input", "Entries shared", "Folder ms", "Export ms", "Ratio"], rows)
+    print_table(["Model", "Input", "Entries shared", "LocalFolder ms", "Export ms", "Ratio"], rows)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -3,7 +3,9 @@
 It imports neither the compiler nor the server, so that it loads quickly.
 """
 
+import io
 import sys
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
@@ -13,21 +15,23 @@ from urllib.parse import quote
 
 import httpx
 import numpy as np
-from pydantic import ConfigDict
+from PIL import Image, ImageOps
+from pydantic import ConfigDict, TypeAdapter
 
 from packwell.errors import Error, InvalidParameter, MissingParts, TooLarge
-from packwell.formats.onnx import parts
-from packwell.formats.peft.files import FILES, module_names, read_adapter
+from packwell.formats.peft.files import FILES, LABELS, module_names, read_adapter, read_labels
+from packwell.formats.upload import Upload
 from packwell.wire import tensors
 from packwell.wire.documents import Document, dumps, loads
-from packwell.wire.statuses import error_of
+from packwell.wire.results import Classification, Embeddings, Rank, Ranking, Tagging, is_single
+from packwell.wire.statuses import error_in
 from packwell.wire.tensors import Chunk
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 _UPLOAD_CHUNK_BYTES = 1 << 20
-_MAX_WHOLE_BYTES = 1 << 16  # For a smaller file, asking which parts the server lacks saves nothing.
 # Ray Serve sends a request with this header to a replica that has the model loaded.
 _RAY_ROUTING_HEADER = "serve_multiplexed_model_id"
+_LABELS, _TAGGING = TypeAdapter(Classification), TypeAdapter(Tagging)
 
 Json = dict[str, Any]
 
@@ -142,12 +146,11 @@ class Client:
         progress: Callable[[int], object] | None = None,
         create_only: bool = False,
     ) -> Json:
-        """Upload an ONNX file, with any external data beside its path, and return its description.
+        """Upload an ONNX file, a Hugging Face folder or `hf://ORG/NAME`, and describe it.
 
         Only the parts that the server lacks are sent. `progress` gets the size of each chunk that
         is sent, and the description's `bytes_sent` is their sum.
         """
-        content = _file_content(model)
         bytes_sent = 0
 
         def upload(pieces: Sequence[Chunk], media_type: str) -> Json:
@@ -164,11 +167,12 @@ class Client:
             )
             return _json(response) | {"bytes_sent": bytes_sent}
 
-        if body := self._body_in_parts(content):
+        files = Upload(model)
+        if (missing := self._missing_parts(files)) is not None:
             # A part that the server had may be damaged, or deleted since we asked.
             with suppress(MissingParts):
-                return upload(body, parts.MEDIA_TYPE)
-        return upload([content], "application/octet-stream")
+                return upload(*files.body(missing))
+        return upload(*files.whole_body())
 
     def push_adapter(
         self,
@@ -178,6 +182,9 @@ class Client:
         base: str | None = None,
         base_version: int | None = None,
         ignore_modules: Collection[str] = (),
+        labels: Sequence[str] | None = None,
+        problem_type: str | None = None,
+        allow_other_base: bool = False,
         version: int | Literal["next"] | None = None,
         cache: str | None = None,
         create_only: bool = False,
@@ -185,10 +192,12 @@ class Client:
         """Upload a LoRA adapter as PEFT saved it, and return its description.
 
         The server must have the base model, and that must have every module that the adapter
-        changes, except the `ignore_modules`.
+        changes, except the `ignore_modules`. PEFT saves no `labels` and no `problem_type`, so they
+        come from here, or from a config.json beside the adapter.
         """
         ignored = ",".join(module_names(ignore_modules)) or None
-        files = zip(FILES, read_adapter(Path(folder)), strict=True)
+        contents = *read_adapter(Path(folder)), read_labels(Path(folder), labels, problem_type)
+        files = zip((*FILES, LABELS), contents, strict=True)
         response = self._send(
             "PUT",
             _path("models", name),
@@ -196,6 +205,7 @@ class Client:
                 base=base,
                 base_version=base_version,
                 ignore_modules=ignored,
+                allow_other_base=allow_other_base or None,
                 cache=cache,
                 version=version,
             ),
@@ -252,6 +262,72 @@ class Client:
         """Stop serving a model or an operator, and keep its registration."""
         self._send("POST", f"/v2/repository/models/{_quote(name)}/unload")
 
+    # Texts and pictures. Each call is that of `pw.Encoder`, for a model `NAME` or `NAME:VERSION`.
+
+    def embed(
+        self,
+        name: str,
+        texts: object,
+        *,
+        prompt_name: str | None = None,
+        truncate: bool = True,
+        dimensions: int | None = None,
+    ) -> Embeddings:
+        """Return a vector for each text or picture."""
+        data = self._call_task(
+            "/v1/embeddings",
+            name,
+            input=_task_inputs(texts),
+            encoding_format="base64",
+            prompt_name=prompt_name,
+            truncate=truncate,
+            dimensions=dimensions,
+        )["data"]
+        vectors = np.stack([np.frombuffer(b64decode(row["embedding"]), "<f4") for row in data])
+        return Embeddings(
+            vectors[0] if is_single(texts) else vectors,
+            tuple(row["tokens"] for row in data),
+            tuple(row["truncated"] for row in data),
+        )
+
+    def classify(
+        self, name: str, texts: object, *, truncate: bool = True, raw_scores: bool = False
+    ) -> Any:
+        """Return the labels or the entities of one input, or a list of them for a list."""
+        is_pair = isinstance(texts, tuple) and len(texts) == 2
+        inputs = _task_inputs([texts] if is_pair else texts)
+        data = self._call_task(
+            "/v1/classify", name, input=inputs, truncate=truncate, raw_scores=raw_scores
+        )["data"]
+        results = [
+            _TAGGING.validate_python(row) if "entities" in row else _LABELS.validate_python(row)
+            for row in data
+        ]
+        return results[0] if is_pair or is_single(texts) else results
+
+    def rerank(
+        self,
+        name: str,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        raw_scores: bool = False,
+        truncate: bool = True,
+    ) -> Ranking:
+        """Rank documents for a query, best first."""
+        answer = self._call_task(
+            "/v2/rerank",
+            name,
+            query=query,
+            documents=documents,
+            top_n=top_n,
+            raw_scores=raw_scores,
+            truncate=truncate,
+        )
+        ranks = (Rank(r["index"], r["relevance_score"], r["truncated"]) for r in answer["results"])
+        return Ranking(tuple(ranks), answer["usage"]["total_tokens"])
+
     # Caches
 
     def create_cache(self, name: str, max_bytes: int | None = None) -> Json:
@@ -287,26 +363,20 @@ class Client:
         """Delete a cache in which nothing is registered."""
         self._send("DELETE", _path("caches", name))
 
-    def _body_in_parts(self, content: memoryview) -> list[Chunk] | None:
-        """Return an upload of the parts that the server lacks, or None to send the whole file."""
-        if len(content) <= _MAX_WHOLE_BYTES:
+    def _missing_parts(self, files: Upload) -> Collection[str] | None:
+        """Return the parts that the server lacks, or None to send all without asking."""
+        if files.is_small:
             return None
-        file_parts = parts.split(content)
-        digests = list(map(parts.digest_of, file_parts))
+        query = {"parts": list(files.parts)}
         try:
-            answer = self._call("POST", "/api/v1/parts/missing", {"parts": digests})
+            return set(self._call("POST", "/api/v1/parts/missing", query)["missing"])
         except (InvalidParameter, TooLarge):
             return None  # The list is past a limit, but the file may not be.
-        missing = set(answer["missing"])
-        sent = {
-            digest: part.data
-            for digest, part in zip(digests, file_parts, strict=True)
-            if digest in missing
-        }
-        sizes = {digest: len(part) for digest, part in sent.items()}
-        manifest = dumps({"parts": digests, "sent": sizes})
-        body: list[Chunk] = [len(manifest).to_bytes(8, "little"), manifest, *sent.values()]
-        return body if sum(map(len, body)) < len(content) else None
+
+    def _call_task(self, path: str, name: str, **fields: object) -> Json:
+        body = dumps(_without_none(model=name, **fields))
+        headers = {_RAY_ROUTING_HEADER: quote(name.partition(":")[0])}
+        return _json(self._send("POST", path, content=body, headers=headers))
 
     def _infer(
         self,
@@ -359,9 +429,13 @@ class Client:
         if response.is_success:
             return response
         try:
-            failure = response.json()
-            refusal = error_of(failure["code"], failure["error"])
-        except (KeyError, TypeError, ValueError):  # A proxy or another program has answered.
+            refusal = error_in(response.json())
+        except (
+            AttributeError,
+            KeyError,
+            TypeError,
+            ValueError,
+        ):  # A proxy or another program has answered.
             refusal = Error(f"{self.url} answered {response.status_code}: {response.text[:200]}")
         raise refusal
 
@@ -387,18 +461,21 @@ def _preconditions(create_only: bool) -> dict[str, str]:
     return {"if-none-match": "*"} if create_only else {}
 
 
-def _file_content(model: bytes | str | PathLike[str]) -> memoryview:
-    """Return a view of a model's bytes. A file is only mapped, unless it has external data."""
-    if not isinstance(model, str | PathLike):
-        return memoryview(model)
-    if not Path(model).stat().st_size:  # An empty file cannot be mapped.
-        return memoryview(b"")
-    content = np.memmap(Path(model), mode="r").data
-    if not parts.external_files(content):
-        return content
-    from packwell.formats.onnx.reader import inline_external_data  # It loads the compiler.
+def _task_inputs(inputs: Any) -> list[object]:
+    """Return texts and pictures as a request has them. A string is never taken for a path."""
 
-    return memoryview(inline_external_data(model))
+    def sent(item: object) -> object:
+        if isinstance(item, PathLike):
+            item = Path(item).read_bytes()
+        elif isinstance(item, Image.Image):
+            file = io.BytesIO()
+            ImageOps.exif_transpose(item).convert("RGB").save(file, "PNG", compress_level=1)
+            item = file.getvalue()
+        if isinstance(item, bytes):
+            return {"image": f"data:application/octet-stream;base64,{b64encode(item).decode()}"}
+        return item
+
+    return list(map(sent, [inputs] if is_single(inputs) else inputs))
 
 
 def _stream(pieces: Sequence[Chunk], progress: Callable[[int], object] | None) -> Iterator[bytes]:

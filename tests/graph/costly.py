@@ -5,7 +5,7 @@ import json
 import numpy as np
 from onnx import helper
 
-from packwell.formats.onnx import parts as onnx_parts
+from packwell.formats import parts as file_parts
 from tests.graph.models import Net
 
 
@@ -144,7 +144,7 @@ SWARMS = {
 
 def parts_upload(parts, sent=()):
     """The body of an upload in parts. It lists `parts`, and holds those that are `sent`."""
-    digests = {part: onnx_parts.digest_of(np.frombuffer(part, np.uint8)) for part in set(parts)}
+    digests = {part: file_parts.digest_of(np.frombuffer(part, np.uint8)) for part in set(parts)}
     manifest = {"parts": [digests[p] for p in parts], "sent": {digests[p]: len(p) for p in sent}}
     text = json.dumps(manifest).encode()
     return b"".join([len(text).to_bytes(8, "little"), text, *dict.fromkeys(sent)])

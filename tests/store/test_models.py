@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import packwell as pw
+from packwell.formats import parts as file_parts
 from packwell.formats.onnx import parts as onnx_parts
 from packwell.store import Store
 from tests.cache.weights import packed_files
@@ -197,5 +198,5 @@ def test_weights_are_cut_out_wherever_exporters_put_them():
 def test_any_bytes_are_put_back_exactly(position, inserted, cut):
     content = Network(1, width=40).content
     content = (content[:position] + inserted + content[position + len(inserted) :])[: 9000 - cut]
-    assert onnx_parts.join(onnx_parts.split(content)) == content
+    assert file_parts.join(onnx_parts.split(content)) == content
     assert onnx_parts.external_files(content) == []

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import packwell as pw
-from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.folder import LocalFolder
 from packwell.tasks.inputs import Text
 from packwell.tasks.text.tokenizer import TextTokenizer
 from tests.tasks.folders import WORDS, sentence_files, text_folder
@@ -14,7 +14,7 @@ from tests.tasks.folders import WORDS, sentence_files, text_folder
 
 def tokenizer_of(folder, files=None, max_tokens=16):
     return TextTokenizer(
-        Folder(text_folder(folder, {"model.onnx": None} | (files or {}))), max_tokens
+        LocalFolder(text_folder(folder, {"model.onnx": None} | (files or {}))), max_tokens
     )
 
 

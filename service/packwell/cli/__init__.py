@@ -36,7 +36,7 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, message="packwell %(version)s")
 def main() -> None:
-    """Serve neural-network operators and ONNX models on CPUs, each weight packed once.
+    """Serve neural-network operators and models on CPUs, each weight packed once.
 
     Every flag has a PACKWELL_* variable. Logs and progress go to stderr.
     """

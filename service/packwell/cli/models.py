@@ -51,7 +51,7 @@ def inspect(files: tuple[Path, ...], as_json: bool) -> None:
 
 @click.command()
 @store_option
-@option("--models", type=EXISTING_FOLDER, help="A folder of ONNX models to put in the store.")
+@option("--models", type=EXISTING_FOLDER, help="A folder of models to put in the store.")
 @option("--finalize", type=FINALIZATION, help="Then finalize every cache.")
 @option("--target", "targets", multiple=True, help="A CPU target to pack for; repeatable.")
 @json_option

@@ -14,6 +14,19 @@ from packwell.server.settings import Settings
 if TYPE_CHECKING:
     import numpy as np
 
+_ADAPTER_OPTIONS = {
+    "ignore_modules": "--ignore-module",
+    "base": "a base",
+    "base_version": "a base",
+    "labels": "--labels",
+    "problem_type": "--problem-type",
+    "allow_other_base": "--allow-other-base",
+}
+_PROBLEM_TYPES = click.Choice(
+    ["single_label_classification", "multi_label_classification", "regression"]
+)
+_SHOWN_LABELS = 12
+
 
 def _server_options(command: Command) -> Command:
     """Add the flags of a command that calls a server."""
@@ -28,13 +41,18 @@ def _server_options(command: Command) -> Command:
     return command
 
 
+def _source(text: str) -> object:
+    is_remote = str(text).startswith("hf:")
+    return text if is_remote else click.Path(exists=True, path_type=Path).convert(text, None, None)
+
+
 def _version_or_next(text: str) -> int | str:
     return text if text == "next" else click.IntRange(1).convert(int(text), None, None)
 
 
 @click.command()
 @click.argument("name")
-@click.argument("file", type=click.Path(exists=True, path_type=Path))
+@click.argument("source", type=_source)
 @option("--cache", help="The weights cache; by default `default`, or an adapter's base's.")
 @option("--version", type=_version_or_next, metavar="N|next", help="By default, the highest.")
 @option("--create-only", is_flag=True, help="Fail rather than replace a version.")
@@ -47,44 +65,48 @@ def _version_or_next(text: str) -> int | str:
     metavar="NAME",
     help="An adapter's module that the base need not have whole. It may be repeated.",
 )
+@option("--labels", metavar="A,B", help="The names of an adapter's labels, in their order.")
+@option("--problem-type", type=_PROBLEM_TYPES, help="How an adapter's logits become scores.")
+@option("--allow-other-base", is_flag=True, help="Take an adapter that names another Hub model.")
 @_server_options
 def push(
-    name: str,
-    file: Path,
-    base: str | None,
-    base_version: int | None,
-    ignore_modules: tuple[str, ...],
-    url: str,
-    token: str | None,
-    as_json: bool,
-    **options: Any,
+    name: str, source: Path | str, url: str, token: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Upload an ONNX model with its external data, or the folder of a LoRA adapter."""
+    """Upload an ONNX file, a Hugging Face folder, a LoRA adapter's folder, or hf://ORG/NAME."""
+    for_adapter = {key: value for key in _ADAPTER_OPTIONS if (value := options.pop(key))}
+    if labels := for_adapter.get("labels"):
+        for_adapter["labels"] = [label.strip() for label in labels.split(",")]
     with pw.Client(url, token) as client:
-        if file.is_dir():
-            model = client.push_adapter(
-                name,
-                file,
-                base=base,
-                base_version=base_version,
-                ignore_modules=ignore_modules,
-                **options,
-            )
-        elif base or base_version or ignore_modules:
-            flag = "--ignore-module" if ignore_modules else "a base"
-            raise pw.InvalidParameter(f"{flag} is for an adapter's folder, and {file} is a file")
+        if folder := _adapter_folder(source):
+            model = client.push_adapter(name, folder, **for_adapter, **options)
+        elif for_adapter:
+            flag = _ADAPTER_OPTIONS[next(iter(for_adapter))]
+            what = "is a file" if Path(source).is_file() else "has no adapter_config.json"
+            raise pw.InvalidParameter(f"{flag} is for an adapter's folder, and {source} {what}")
         else:
             from packwell.formats.onnx.reader import inline_external_data
 
-            content = inline_external_data(file)
+            content = inline_external_data(source) if Path(source).is_file() else source
+            total = len(content) if isinstance(content, bytes) else None
             with output.progress_bar(
-                name, total=len(content), unit="B", unit_scale=True, unit_divisor=1024
+                name, total=total, unit="B", unit_scale=True, unit_divisor=1024
             ) as bar:
                 model = client.push_model(name, content, progress=bar.update, **options)
     if as_json:
         output.print_json(model)
     else:
         _print_upload(model)
+
+
+def _adapter_folder(source: Path | str) -> Path | None:
+    """Return the source's folder, downloaded if need be, if that holds an adapter."""
+    from packwell.formats.peft.files import FILES
+
+    if isinstance(source, str):
+        from packwell.formats.huggingface.sources import open_folder
+
+        source = open_folder(source).path
+    return source if any((source / name).is_file() for name in FILES) else None
 
 
 def _print_upload(model: dict[str, Any]) -> None:
@@ -95,6 +117,12 @@ def _print_upload(model: dict[str, Any]) -> None:
         f"{output.size(cache['bytes_shared'])} of {output.size(cache['bytes'])} shared; "
         f"{output.size(model['bytes_sent'])} sent"
     )
+    if task := model.get("task"):
+        line = f"Task: {task['kind'].replace('_', ' ')}"
+        if labels := task["labels"]:
+            shown = ", ".join(labels[:_SHOWN_LABELS]) + (", ..." if labels[_SHOWN_LABELS:] else "")
+            line += f"; labels: {shown}; problem type: {task['problem_type'] or 'the default'}"
+        click.echo(output.printable(line))
     for module in model.get("adapter", {}).get("absent_modules", ()):
         click.echo(f"The base has no module {output.printable(module)}")
 

@@ -3,12 +3,16 @@
 import os
 import signal
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import Field, fields
+from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import click
 
 from packwell.cli.options import EXISTING_FOLDER, FOLDER, Command, json_option, option
+from packwell.errors import InvalidParameter
 from packwell.server import logs
 from packwell.server.settings import SECRETS, Settings, flag_for, variable_for
 
@@ -35,10 +39,37 @@ def _settings_options(command: Command) -> Command:
     return command
 
 
+def _by_name(arguments: tuple[str, ...]) -> dict[str, str]:
+    """Read each `NAME=SOURCE`. A bare source is named by its last part."""
+    sources: dict[str, str] = {}
+    for argument in arguments:
+        name, is_named, source = argument.partition("=")
+        if not is_named or "/" in name:
+            source = argument
+            path = source.partition("@")[0] if source.startswith("hf:") else source
+            name = Path(path).absolute().name.removesuffix(".onnx")
+        if sources.setdefault(name, source) != source:
+            raise InvalidParameter(f"two models are named {name!r}: write --model NAME=SOURCE")
+    return sources
+
+
+def _store_models(settings: Settings, sources: dict[str, str]) -> None:
+    from packwell.store import provide
+
+    provide(settings.store, sources, read_only=settings.read_only)
+
+
 @click.command()
+@option(
+    "--model",
+    "sources",
+    multiple=True,
+    metavar="[NAME=]SOURCE",
+    help="An ONNX file, a Hugging Face folder or hf://ORG/NAME to store. It may be repeated.",
+)
 @_settings_options
 @json_option
-def serve(as_json: bool, **values: Any) -> None:
+def serve(sources: tuple[str, ...], as_json: bool, **values: Any) -> None:
     """Run the service."""
     for name in SECRETS:
         # click takes an empty variable for an unset one: a missing secret would open the server.
@@ -46,6 +77,10 @@ def serve(as_json: bool, **values: Any) -> None:
             values[name] = os.environ.get(variable_for(name))
     settings = Settings(**values)
     logs.configure(settings.log_level, as_json=as_json)
+    if sources:
+        # Another process does this, since workers cannot be forked from one that has threads.
+        with ProcessPoolExecutor(1, get_context("fork")) as process:
+            process.submit(_store_models, settings, _by_name(sources)).result()
     # This serves until the server handles SIGTERM. A container's first process would ignore it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # numpy's BLAS does none of the work here, but would start a spinning thread for each core.

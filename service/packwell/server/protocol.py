@@ -132,6 +132,8 @@ def statistics(registration: Registration, series: Series) -> dict[str, Any]:
 
 
 def _platform(registration: Registration) -> str:
+    if registration.type == "huggingface":
+        return "packwell_huggingface"
     return "onnx_onnxv1" if registration.kind == "model" else "packwell_operator"
 
 

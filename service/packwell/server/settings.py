@@ -29,9 +29,7 @@ class Settings:
     store: Path = _setting(
         Path("packwell-store"), "The store's folder, made if it is missing.", folder=True
     )
-    models: Path | None = _setting(
-        None, "A folder of ONNX models to serve.", folder=True, exists=True
-    )
+    models: Path | None = _setting(None, "A folder of models to serve.", folder=True, exists=True)
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8080, "The port to listen on; 0 takes a free one.", min=0, max=65535)
     grpc_port: int | None = _setting(
@@ -65,6 +63,10 @@ class Settings:
     max_run_bytes: int = _setting(GIB, "The outputs and scratch space of a request.", min=1)
     max_multiply_adds: int = _setting(10**13, "The multiply-adds of a request.", min=1)
     max_loop_iterations: int = _setting(10**6, "The turns of all loops in a request.", min=1)
+    max_inputs: int = _setting(2048, "The texts, pictures or documents of a request.", min=1)
+    max_characters: int = _setting(1 << 24, "The characters of a text.", min=1)
+    max_input_tokens: int = _setting(300_000, "The tokens that a request's texts keep.", min=1)
+    max_pixels: int = _setting(1 << 26, "The pixels of a picture.", min=1)
     max_queue: int = _setting(64, "Requests that may wait for a thread.", min=0)
     max_queue_bytes: int = _setting(2 * GIB, "What a worker holds for its clients.", min=1)
     max_plans: int = _setting(256, "Operator plans kept for reuse.", min=0)

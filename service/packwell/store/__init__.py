@@ -9,7 +9,7 @@ from packwell.store.configuration.signature import ServedTensor, Shape, has_shap
 from packwell.store.configuration.triton_config import CONFIG_FILE, GivenConfig, TritonConfig
 from packwell.store.families import Family, Share
 from packwell.store.loading.parts_upload import MOST_PARTS, Digest
-from packwell.store.maintenance import Finding, Packed, pack, verify
+from packwell.store.maintenance import Finding, Packed, pack, provide, verify
 from packwell.store.records import (
     DEFAULT_CACHE,
     NAME_PATTERN,
@@ -59,5 +59,6 @@ __all__ = [
     "has_shape",
     "list_model_files",
     "pack",
+    "provide",
     "verify",
 ]

@@ -6,16 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from packwell.errors import InvalidParameter, InvalidState, NotFound
-from packwell.formats.peft.files import CONFIG, WEIGHTS, base_name, module_names, read_config
+from packwell.formats.peft.files import (
+    CONFIG,
+    WEIGHTS,
+    base_name,
+    check_base,
+    module_names,
+    read_config,
+)
 from packwell.operators import Source
 from packwell.store.loading.definitions import AdapterDefinition
-from packwell.store.loading.sources import OpenSource
+from packwell.store.loading.sources import ADAPTER_LABELS, OpenSource, has_folder
 from packwell.store.records import Registration
 from packwell.store.registrar import Registrar
 
 
 class AdapterRequest:
-    """An adapter's files, and the name of its base.
+    """An adapter's files, and the name of its base. `labels` is the config.json beside them.
 
     Make it before taking the write lock, since it may have to upgrade the base.
     """
@@ -28,11 +35,15 @@ class AdapterRequest:
         base: str | None = None,
         base_version: int | None = None,
         ignore_modules: Collection[str] = (),
+        *,
+        labels: bytes = b"{}",
+        allow_other_base: bool = False,
     ) -> None:
         self._registrar, self._options = registrar, read_config(config)
         self._name, self._version = base or base_name(self._options), base_version
         if not self._name:
             raise InvalidParameter(f"{CONFIG} has no base_model_name_or_path: name the base")
+        self._labels, self._allows_other_base = labels, allow_other_base
         self._ignored = module_names(ignore_modules)
         self._weights = Source.of(np.frombuffer(weights, np.uint8))
         registrar.upgrade(self.base())
@@ -51,8 +62,12 @@ class AdapterRequest:
         opened = self._registrar.definitions.source(base)
         if opened.source.adapter:
             raise InvalidState(f"{base.label!r} has an adapter itself, and cannot be a base")
+        if not self._allows_other_base:
+            check_base(self._options, opened.source.repository)
         adapter = AdapterDefinition(self._options, base.name, base.version, self._ignored)
         side_files = {**opened.source.side_files, WEIGHTS: opened.blobs.keep(self._weights)}
+        if has_folder(opened.source):
+            side_files[ADAPTER_LABELS] = opened.blobs.keep_bytes(self._labels)
         return replace(
             opened, source=replace(opened.source, side_files=side_files, adapter=adapter)
         )

@@ -105,6 +105,9 @@ class PendingBlobs:
         self.sources[source.digest] = source
         return source.digest
 
+    def keep_bytes(self, content: bytes) -> str:
+        return self.keep(Source.of(np.frombuffer(content, np.uint8)))
+
     def load(self, digest: str) -> np.ndarray:
         pending = self.sources.get(digest)
         return pending.load() if pending else self.stored.load(digest)

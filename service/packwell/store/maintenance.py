@@ -1,21 +1,38 @@
-"""Work on a whole store, for the command line: verifying it, and packing it for read-only use."""
+"""Work on a whole store, for the command line: verifying it, filling it, and packing it."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from packwell.cache import CacheStats
 from packwell.cache.weights_cache import INDEX_FILE, check_finalization
-from packwell.errors import Error, InvalidParameter, InvalidState, TooLarge, UnsupportedParameter
+from packwell.errors import (
+    Error,
+    InvalidParameter,
+    InvalidState,
+    TooLarge,
+    Unavailable,
+    UnsupportedParameter,
+)
+from packwell.formats.contents import read_folder
 from packwell.models import Model
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
 from packwell.store.blobs import DamagedSource
-from packwell.store.records import Registration, RegistrationRemoved, Scanned, Withheld
+from packwell.store.loading.sources import OpenSource
+from packwell.store.records import (
+    DEFAULT_CACHE,
+    Destination,
+    Registration,
+    RegistrationRemoved,
+    Scanned,
+    Withheld,
+    check_name,
+)
 from packwell.store.registry.database import FILE
 from packwell.store.repository import folder_files
 from packwell.store.store import Store
@@ -191,6 +208,36 @@ def pack(
         stats = store.caches.seal()
         store.registrar.directory.seal()
     return Packed(scanned, names, stats)
+
+
+def provide(
+    path: str | os.PathLike[str], sources: Mapping[str, str], *, read_only: bool = False
+) -> None:
+    """Add each source as its name's next version, unless one of that name's versions has it.
+
+    So nothing is ever replaced. A name that is stored also does without a download that fails.
+    """
+    with Store(path, read_only=read_only) as store:
+        registrar = store.registrar
+        for name, source in sources.items():
+            check_name(name)
+            stored = store.registrations("model", name) if store.catalogue.versions(name) else []
+            try:
+                opened = _open_source(store, source)
+            except Unavailable:
+                if stored:
+                    continue
+                raise
+            if not any(registrar.definitions.has_source(each, opened) for each in stored):
+                cache = stored[-1].cache if stored else DEFAULT_CACHE
+                with registrar.directory.write_lock():
+                    registrar.put_model(Destination(name, "next", cache), opened)
+
+
+def _open_source(store: Store, source: str) -> OpenSource:
+    if Path(source).is_file():
+        return OpenSource.of_onnx(store.registrar.blobs, folder_files.read(Path(source))[0])
+    return OpenSource.of_contents(store.registrar.blobs, read_folder(source))
 
 
 def _delete_versions_without_files(store: Store) -> None:

@@ -64,7 +64,7 @@ class Registration:
     type: str = ""
     """An operator's type, or the format of a model's files."""
     parameters: Mapping[str, object] = field(default_factory=dict)
-    """An operator's own. A model has `rare_path` and `adapter`, where they apply."""
+    """An operator's own. A model has `rare_path`, `task` and `adapter`, where they apply."""
     cache: str = DEFAULT_CACHE
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()

@@ -13,12 +13,13 @@ import numpy as np
 
 from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound
+from packwell.formats.contents import read_folder
 from packwell.formats.onnx.stored_file import OnnxFile
-from packwell.formats.peft.files import module_names, read_adapter
+from packwell.formats.peft.files import module_names, read_adapter, read_labels
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
 from packwell.store import adapters
-from packwell.store.blobs import BlobStore, PendingBlobs
+from packwell.store.blobs import BlobStore
 from packwell.store.caches import Caches
 from packwell.store.catalogue import Catalogue
 from packwell.store.configuration.model_config import ModelConfig
@@ -173,48 +174,62 @@ class Store:
         version: NewVersion = None,
         create_only: bool = False,
     ) -> Registered:
-        """Register an ONNX file. Without `version` it replaces the highest, or becomes 1."""
+        """Register an ONNX file, or the `Path` of a Hugging Face folder.
+
+        Without `version` it replaces the highest, or becomes 1.
+        """
         to = Destination(name, version, cache, create_only)
-        return self._put_model(to, lambda blobs: OnnxFile.cut(blobs, _bytes_of(content)))
+        return self._put_model(to, partial(_opened, content))
 
     def put_parts(self, to: Destination, upload: IO[bytes], max_bytes: int) -> Registered:
-        """Register an ONNX file from an upload of the parts that the store lacks."""
+        """Register a model from an upload of the parts that the store lacks."""
         return self._put_model(to, lambda blobs: read_upload(blobs, upload, max_bytes))
 
     def put_adapter(
         self,
         name: str,
-        adapter: StrPath | tuple[bytes, bytes],
+        adapter: StrPath | tuple[bytes, ...],
         *,
         base: str | None = None,
         base_version: int | None = None,
         ignore_modules: Collection[str] = (),
+        allow_other_base: bool = False,
         cache: str | None = None,
         version: NewVersion = None,
         create_only: bool = False,
     ) -> Registered:
         """Register a model with an adapter: its folder, or its configuration and its weights.
 
+        A third file may be a config.json that names its labels.
         By default the base is the one that the adapter names, and the cache is the base's. The
         base must have all of the adapter's modules, but for the `ignore_modules`.
         """
         check_name(name)
         check_version(version)
         self._directory.check_writable()
-        files = adapter if isinstance(adapter, tuple) else read_adapter(Path(adapter))
+        if not isinstance(adapter, tuple):
+            adapter = *read_adapter(Path(adapter)), read_labels(Path(adapter))
+        config, weights, labels, *_ = *adapter, b"{}"
         request = adapters.AdapterRequest(
-            self.registrar, *files, base, base_version, ignore_modules
+            self.registrar,
+            config,
+            weights,
+            base,
+            base_version,
+            ignore_modules,
+            labels=labels,
+            allow_other_base=allow_other_base,
         )
         with self._directory.write_lock():
             stored_base = request.base()
             to = Destination(name, version, cache or stored_base.cache, create_only)
             return self.registrar.put_model(to, request.on(stored_base))
 
-    def _put_model(self, to: Destination, cut: Callable[[PendingBlobs], OnnxFile]) -> Registered:
+    def _put_model(self, to: Destination, read: Callable[[BlobStore], OpenSource]) -> Registered:
         check_name(to.name)
         check_version(to.version)
         with self._directory.write_lock():  # Read under it: one upload at a time is in memory.
-            opened = OpenSource.received(self.registrar.blobs, cut)
+            opened = read(self.registrar.blobs)
             size = sum(part.shape[0] for part in opened.blobs.sources.values())
             registered = self.registrar.put_model(to, opened)
             del opened
@@ -234,7 +249,8 @@ class Store:
             file = self.registrar.definitions.source(registration).files
         except RegistrationRemoved:
             return self.onnx_file(name, version)  # It was replaced meanwhile.
-        assert isinstance(file, OnnxFile)
+        if not isinstance(file, OnnxFile):
+            raise InvalidState(f"model {registration.label!r} came as a folder, with no ONNX file")
         return file.content()
 
     def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
@@ -353,10 +369,12 @@ class Store:
         self.close()
 
 
-def _bytes_of(content: bytes | Path | IO[bytes]) -> bytes:
-    if isinstance(content, bytes):
-        return content
+def _opened(content: bytes | Path | IO[bytes], blobs: BlobStore) -> OpenSource:
     if isinstance(content, Path):
-        return folder_files.read(content)[0]
-    content.seek(0)
-    return content.read()
+        if content.is_dir():
+            return OpenSource.of_contents(blobs, read_folder(content))
+        content = folder_files.read(content)[0]
+    elif not isinstance(content, bytes):
+        content.seek(0)
+        content = content.read()
+    return OpenSource.of_onnx(blobs, content)

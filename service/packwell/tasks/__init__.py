@@ -1,5 +1,5 @@
 """Takes texts or pictures to a model, and makes embeddings, labels and ranks of its outputs."""
 
-from packwell.tasks.pipeline import Encoder
+from packwell.tasks.encoder import Encoder
 
 __all__ = ["Encoder"]

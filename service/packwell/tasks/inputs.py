@@ -10,6 +10,7 @@ from PIL import Image
 
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.tasks.limits import Limits
+from packwell.wire.results import is_single
 
 Input = str | tuple[str, str] | Mapping[str, str] | PathLike[str] | bytes | Image.Image
 
@@ -19,12 +20,6 @@ class Text(NamedTuple):
 
     first: str
     second: str | None = None
-
-
-def is_single(inputs: object) -> bool:
-    """Say whether this is one input, and not a list of them."""
-    whole = (str, bytes, bytearray, memoryview, Mapping, Image.Image)
-    return isinstance(inputs, whole) or not isinstance(inputs, Iterable)
 
 
 def listed(inputs: object, limits: Limits) -> list[object]:

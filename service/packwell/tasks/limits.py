@@ -1,6 +1,7 @@
 """Bounds what one call may ask for."""
 
 import reprlib
+import sys
 from dataclasses import dataclass, fields
 from numbers import Integral
 
@@ -16,6 +17,8 @@ class Limits:
     max_pixels: int = 1 << 26  # A 50-megapixel photograph fits.
     max_run_tokens: int = 4096
     """A longer list is cut into several runs, which bounds the memory of their activations."""
+    max_input_tokens: int = sys.maxsize
+    """Bounds the tokens of all texts together, and so how long a call holds a server's thread."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -1,7 +1,7 @@
 """Gives a folder's ONNX export the inputs and the outputs of a graph that packwell builds."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
@@ -10,9 +10,12 @@ from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.sentence_modules import Pooling, read_modules, read_pooling
 from packwell.formats.huggingface.task import Kind, Task, TextLimits
-from packwell.models import Model
+from packwell.formats.peft.files import head_settings
+from packwell.models.architecture import Architecture
 from packwell.tasks.scores import unit_vectors
 from packwell.tasks.settings import parse_settings
+
+RunModel = Callable[[Mapping[str, np.ndarray], Sequence[str]], dict[str, np.ndarray]]
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # The first of these that a graph has is its answer.
@@ -49,8 +52,11 @@ class _Config(BaseModel):
 class OnnxGraph:
     """Runs an export as `Task` describes: it pads the tokens, and pools or unpads the output."""
 
-    def __init__(self, model: Model, folder: Folder) -> None:
-        self._model, self._ports = model, {spec.name: spec for spec in model.inputs}
+    def __init__(
+        self, architecture: Architecture, folder: Folder, beside: Mapping[str, Any] | None = None
+    ) -> None:
+        """Check a graph against its folder. With an adapter, `beside` may name the labels."""
+        self._ports = {spec.name: spec for spec in architecture.inputs}
         config = parse_settings(_Config, folder.settings("config.json"), "config.json")
         self._padding_id = config.pad_token_id or 0
         is_text = "input_ids" in self._ports
@@ -58,14 +64,14 @@ class OnnxGraph:
         if not self._ports or self._ports.keys() - set(known):
             raise UnsupportedParameter(
                 f"the ONNX graph takes {list(self._ports)}, and an encoder gives only "
-                f"{', '.join(_TEXT_INPUTS)}, or pixel_values: run it on tensors with pw.Model"
+                f"{', '.join(_TEXT_INPUTS)}, or pixel_values: run it on tensors"
             )
-        outputs = {spec.name: spec for spec in model.outputs}
+        outputs = {spec.name: spec for spec in architecture.outputs}
         wanted = _TEXT_OUTPUTS if is_text else _PICTURE_OUTPUTS
         if not (found := [name for name in wanted if name in outputs]):
             raise UnsupportedParameter(
                 f"the ONNX graph gives {list(outputs)}, and an encoder reads one of "
-                f"{', '.join(wanted)}: rename its output, or run it on tensors with pw.Model"
+                f"{', '.join(wanted)}: rename its output, or run it on tensors"
             )
         self._output = found[0]
         items, length, *_ = (*(self._ports[known[0]].shape or ()), -1, -1)
@@ -80,22 +86,25 @@ class OnnxGraph:
         if is_text and self._output in ("last_hidden_state", "token_embeddings"):
             self._read_modules(folder, config)
         text = self._text_limits(config) if is_text else None
-        self.task = Task("embedding", text)
+        is_pooled_here = is_text and self._output != "sentence_embedding"
+        self.task = Task("embedding", text, pooling=self._pooling.modes if is_pooled_here else ())
         if self._output == "logits":
             width = (outputs["logits"].shape or (-1,))[-1]
+            if beside is not None:
+                config = _with_adapters_head(config, width, beside)
             self.task = Task(
                 _head(config, is_text), text, _labels(config, width), config.problem_type
             )
 
-    def run(self, inputs: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, np.ndarray]:
+    def run(self, inputs: Mapping[str, np.ndarray], run_model: RunModel) -> np.ndarray:
         """Compute the one output, from `pixel_values` or from what `Task.text_inputs` gives."""
-        result = self._run_texts(inputs) if self.task.text else self._run_pictures(inputs)
+        result = (self._run_texts if self.task.text else self._run_pictures)(inputs, run_model)
         if result.ndim != 2 or len(self.task.labels) not in (0, result.shape[1]):
             raise InvalidParameter(
                 f"the ONNX graph's {self._output} of shape {list(result.shape)} does not fit the "
                 "architectures and the labels of config.json"
             )
-        return {names[0]: result.astype(np.float32, copy=False)}
+        return result.astype(np.float32, copy=False)
 
     def _read_modules(self, folder: Folder, config: _Config) -> None:
         if any(name.endswith("ForCausalLM") for name in config.architectures):
@@ -121,18 +130,18 @@ class OnnxGraph:
             positions -= padding_id + 1
         return TextLimits(self._length or positions, "token_type_ids" in self._ports, padding_id)
 
-    def _evaluate(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    def _evaluate(self, inputs: Mapping[str, np.ndarray], run_model: RunModel) -> np.ndarray:
         typed = {name: inputs[name].astype(spec.dtype) for name, spec in self._ports.items()}
-        return self._model.run(typed, [self._output])[self._output]
+        return run_model(typed, [self._output])[self._output]
 
-    def _run_pictures(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
-        output = self._evaluate(inputs)
+    def _run_pictures(self, inputs: Mapping[str, np.ndarray], run_model: RunModel) -> np.ndarray:
+        output = self._evaluate(inputs, run_model)
         if self._output == "logits" or output.ndim < 3:
             return output
         # A transformer has a class token, and a convolutional network has a map for each channel.
         return output[:, 0] if output.ndim == 3 else np.asarray(output.mean((2, 3), np.float32))
 
-    def _run_texts(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    def _run_texts(self, inputs: Mapping[str, np.ndarray], run_model: RunModel) -> np.ndarray:
         lengths = np.diff(inputs["offsets"])
         mask = np.arange(self._length or lengths.max()) < lengths[:, None]
         padded = {"attention_mask": mask}
@@ -140,7 +149,7 @@ class OnnxGraph:
         for name in self._ports.keys() - padded.keys():
             padded[name] = np.full(mask.shape, self._padding_id if name == "input_ids" else 0)
             padded[name][mask] = inputs[name]
-        output = self._evaluate(padded)
+        output = self._evaluate(padded, run_model)
         if output.ndim != 3 or output.shape[:2] != mask.shape:
             return output
         if self._output == "logits":
@@ -162,6 +171,14 @@ def _head(config: _Config, is_text: bool) -> Kind:
         f"the ONNX graph gives logits, so the architectures of config.json must name a class that "
         f"ends in one of {', '.join(_HEADS)}: they are {config.architectures}"
     )
+
+
+def _with_adapters_head(config: _Config, width: int, beside: Mapping[str, Any]) -> _Config:
+    """Return the settings under an adapter. The base's labels stay only if they are as many."""
+    settings = dict(config)
+    if width > 0 and width != (len(config.id2label) or config.num_labels):
+        settings |= {"id2label": None, "problem_type": None}
+    return parse_settings(_Config, settings | head_settings(beside), "the adapter's config.json")
 
 
 def _labels(config: _Config, width: int) -> tuple[str, ...]:

@@ -1,81 +1,35 @@
-"""`Encoder` takes texts or pictures to the model of a Hugging Face folder."""
+"""Takes a call's texts or pictures to a model, in runs of a bounded size, and reads its outputs."""
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from os import PathLike
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from packwell.cache import EntrySource
-from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.formats.huggingface.folder import Folder
-from packwell.formats.huggingface.sources import check_base, onnx_file, open_folder
-from packwell.formats.huggingface.task import Kind, Task
-from packwell.models import Model
-from packwell.models.folders import folder_checkpoint
-from packwell.operators import ThreadPool
-from packwell.tasks.inputs import Input, Text, as_text, checked_string, is_single, listed
+from packwell.errors import InvalidParameter, TooLarge
+from packwell.formats.huggingface.task import Kind
+from packwell.operators import Budget
+from packwell.tasks.folder_model import FolderModel
+from packwell.tasks.inputs import Input, Text, as_text, checked_string, listed
 from packwell.tasks.limits import Limits, check_count
-from packwell.tasks.onnx_graph import OnnxGraph
 from packwell.tasks.pictures.decoding import Picture
 from packwell.tasks.pictures.processor import ImageProcessor
 from packwell.tasks.runs import picture_runs, text_runs
 from packwell.tasks.scores import group_entities, probabilities, sigmoid, unit_vectors
-from packwell.tasks.text.sentence_config import check_plain_embedding
 from packwell.tasks.text.tokenizer import TextTokenizer, Tokens
-from packwell.wire.results import Classification, Embeddings, Rank, Ranking, Tagging
+from packwell.wire.results import Classification, Embeddings, Rank, Ranking, Tagging, is_single
 
 _NO_TOKENS = Tokens(np.empty(0, np.int64), np.empty(0, np.int64), False, 0, ())
 
 
-class Encoder:
-    """A model that embeds, classifies or ranks. Any number of threads may call it at once.
+class Pipeline:
+    """Embeds, classifies or ranks with one model, within `limits`. Each run has the `budget`."""
 
-    `source` is a folder, or `hf://ORG/NAME[@REVISION]`. So is `adapter`, which PEFT saved for that
-    model; with `allow_other_base` it may name another. `labels` replaces the names of the labels.
-    The other keywords are the limits of a call.
-    """
-
-    def __init__(
-        self,
-        source: str | PathLike[str],
-        *,
-        adapter: str | PathLike[str] | None = None,
-        allow_other_base: bool = False,
-        labels: Sequence[str] | None = None,
-        cache: EntrySource | None = None,
-        pool: ThreadPool | None = None,
-        max_inputs: int = Limits.max_inputs,
-        max_characters: int = Limits.max_characters,
-        max_pixels: int = Limits.max_pixels,
-        max_run_tokens: int = Limits.max_run_tokens,
-    ) -> None:
-        self._limits = Limits(max_inputs, max_characters, max_pixels, max_run_tokens)
-        self._run_tokens = max_run_tokens
-        adapter_folder = None if adapter is None else open_folder(adapter)
-        if adapter_folder and not allow_other_base:
-            check_base(source, adapter_folder)
-        folder = open_folder(source)
-        self._graph: Model | OnnxGraph
-        if name := onnx_file(folder):
-            if adapter_folder:
-                raise UnsupportedParameter(
-                    f"the folder is served as its {name}, and an encoder's adapter needs the "
-                    "base's config.json and safetensors, with no ONNX file beside them"
-                )
-            folder.map(name)  # This names a file that is empty or a Git LFS pointer.
-            self.model = Model(folder.path / name, cache=cache, pool=pool)
-            self._graph = OnnxGraph(self.model, folder)
-            if not self._graph.takes_batches:
-                self._run_tokens = 0
-            self._prepare(folder, self._graph.task, labels)
-        else:
-            checkpoint, task = folder_checkpoint(folder, adapter_folder, pool)
-            self._prepare(folder, task, labels)  # A refusal here leaves nothing in the cache.
-            self._graph = self.model = Model(checkpoint, cache=cache, pool=pool)
+    def __init__(self, model: FolderModel, limits: Limits, budget: Budget | None = None) -> None:
+        self.model, self._limits, self._budget = model, limits, budget
+        self._task, self._reader = model.task_and_reader()
+        self._run_tokens = limits.max_run_tokens if model.takes_batches else 0
 
     @property
     def task(self) -> Kind:
@@ -119,15 +73,18 @@ class Encoder:
             tuple(each.truncated for each in tokens),
         )
 
-    def classify(self, texts: Input | Iterable[Input], *, truncate: bool = True) -> Any:
+    def classify(
+        self, texts: Input | Iterable[Input], *, truncate: bool = True, raw_scores: bool = False
+    ) -> Any:
         """Return a `Classification`, or a tagger's `Tagging`, and for a list of inputs a list.
 
-        A tuple of two strings is one pair.
+        A tuple of two strings is one pair. With `raw_scores`, `probs` holds the logits.
         """
         self._require("classify")
         is_pair = isinstance(texts, tuple) and len(texts) == 2 and self._task.text is not None
         items = listed([texts] if is_pair else texts, self._limits)
-        results = list(map(self._labelled, *self._infer(items, None, truncate)))
+        outputs = zip(*self._infer(items, None, truncate), strict=True)
+        results = [self._labelled(logits, tokens, raw_scores) for logits, tokens in outputs]
         return results[0] if is_pair or is_single(texts) else results
 
     def rerank(
@@ -157,15 +114,6 @@ class Encoder:
         return Ranking(
             tuple(Rank(index, float(scores[index]), tokens[index].truncated) for index in best),
             sum(len(each.ids) for each in tokens),
-        )
-
-    def _prepare(self, folder: Folder, task: Task, labels: Sequence[str] | None) -> None:
-        self._task = task if labels is None else _with_labels(task, labels)
-        self._output = "embedding" if task.kind == "embedding" else "logits"
-        if task.text and task.kind == "embedding":
-            check_plain_embedding(folder)
-        self._reader = (
-            TextTokenizer(folder, task.text.max_tokens) if task.text else ImageProcessor(folder)
         )
 
     def _require(self, call: str) -> None:
@@ -204,6 +152,11 @@ class Encoder:
             raise InvalidParameter("a tagger takes no pair: give it a list of strings")
         prompt = "" if is_tagger else tokenizer.prompt(prompt_name)
         tokens = tokenizer.encode(texts, prompt, truncate, spans=is_tagger)
+        if (total := sum(len(each.ids) for each in tokens)) > self._limits.max_input_tokens:
+            raise TooLarge(
+                f"the inputs have {total} tokens, past the limit of "
+                f"{self._limits.max_input_tokens}: split the call, or raise max_input_tokens"
+            )
         prompt_tokens = 0 if self._task.pools_prompt else tokenizer.prompt_tokens(prompt)
         rows: dict[int, np.ndarray] = {}
         for run in text_runs([len(each.ids) for each in tokens], self._run_tokens):
@@ -225,7 +178,7 @@ class Encoder:
         return [row for run in runs for row in self._run({"pixel_values": run})]
 
     def _run(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
-        return self._graph.run(inputs, [self._output])[self._output]
+        return self.model.run_task(inputs, self._budget)
 
     def _no_vectors(self) -> np.ndarray:
         """Return no rows, with the model's width, which only a run shows."""
@@ -233,20 +186,14 @@ class Encoder:
         (row,), _ = self._infer([sample], None, truncate=True)
         return np.empty((0, len(row)), np.float32)
 
-    def _labelled(self, logits: np.ndarray, tokens: Tokens) -> Classification | Tagging:
+    def _labelled(
+        self, logits: np.ndarray, tokens: Tokens, raw_scores: bool
+    ) -> Classification | Tagging:
         if self.task == "token_classification":
             own = logits[tokens.first :][: len(tokens.spans)]
             entities = group_entities(own, tokens.spans, self.labels)
             return Tagging(entities, len(tokens.ids), tokens.truncated)
-        probs = tuple(probabilities(logits, self._task.problem_type).tolist())
+        scores = logits if raw_scores else probabilities(logits, self._task.problem_type)
+        probs = tuple(scores.tolist())
         label = self.labels[logits.argmax()]
         return Classification(label, self.labels, probs, len(tokens.ids), tokens.truncated)
-
-
-def _with_labels(task: Task, labels: Sequence[str]) -> Task:
-    names = () if is_single(labels) else tuple(labels)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise InvalidParameter(f"labels is {reprlib.repr(labels)}, and must be a list of strings")
-    if len(names) != len(task.labels):
-        raise InvalidParameter(f"labels has {len(names)} names, and the model {len(task.labels)}")
-    return replace(task, labels=names)

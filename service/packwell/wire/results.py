@@ -1,11 +1,12 @@
-"""The answers of an encoder."""
+"""The answers of an encoder or a client, and whether a call gets one answer or a list."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from PIL import Image
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,3 +101,9 @@ class Ranking:
 
     def __getitem__(self, index: Any) -> Any:
         return self.ranks[index]
+
+
+def is_single(inputs: object) -> bool:
+    """Say whether this is one input, and not a list of them."""
+    whole = (str, bytes, bytearray, memoryview, Mapping, Image.Image)
+    return isinstance(inputs, whole) or not isinstance(inputs, Iterable)

@@ -1,5 +1,7 @@
 """Maps errors to HTTP statuses for the server, and their codes back for the client."""
 
+from typing import Any
+
 from packwell import errors
 
 _STATUSES: dict[type[errors.Error], int] = {
@@ -29,3 +31,9 @@ def status_of(error: errors.Error) -> int:
 def error_of(code: str, message: str) -> errors.Error:
     """Return the error that a server's code stands for, or a plain `Error` for an unknown code."""
     return _ERRORS_BY_CODE.get(code, errors.Error)(message)
+
+
+def error_in(body: Any) -> errors.Error:
+    """Return the error that an answer's JSON holds, in our own shape, OpenAI's or Cohere's."""
+    failure = body["error"] if isinstance(body.get("error"), dict) else body
+    return error_of(failure["code"], failure.get("message") or failure["error"])

@@ -9,34 +9,10 @@ from safetensors.numpy import save_file
 import packwell as pw
 from packwell_kernels.codegen import compiler
 from tests.formats.huggingface.folders import load
-from tests.graph.models import noise
+from tests.formats.huggingface.small_bert import CONFIG, tensors
 
-WIDTH = 32
-CONFIG = {
-    "model_type": "bert",
-    "vocab_size": 40,
-    "hidden_size": WIDTH,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": WIDTH,
-    "max_position_embeddings": 40,
-    "type_vocab_size": 40,
-}
 TRANSFORMER = {"type": "sentence_transformers.models.Transformer", "path": ""}
 POOLING = {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}
-
-
-def tensors():
-    layer = ["attention.self.query", "attention.self.key", "attention.self.value"]
-    layer += ["attention.output.dense", "intermediate.dense", "output.dense"]
-    shapes = {
-        f"embeddings.{n}_embeddings.weight": (40, WIDTH) for n in ("word", "position", "token_type")
-    }
-    for module in ("embeddings", "encoder.layer.0.attention.output", "encoder.layer.0.output"):
-        shapes |= {f"{module}.LayerNorm.{part}": (WIDTH,) for part in ("weight", "bias")}
-    for module in (f"encoder.layer.0.{name}" for name in layer):
-        shapes |= {f"{module}.weight": (WIDTH, WIDTH), f"{module}.bias": (WIDTH,)}
-    return {name: noise(*shape) for name, shape in shapes.items()}
 
 
 @pytest.fixture

@@ -1,13 +1,13 @@
 import glob
-import json
 from contextlib import nullcontext
 
 import huggingface_hub
 import pytest
 
 import packwell as pw
-from packwell.formats.huggingface.folder import Folder
-from packwell.formats.huggingface.sources import check_base, onnx_file, open_folder
+from packwell.formats.huggingface.folder import LocalFolder
+from packwell.formats.huggingface.sources import onnx_file, open_folder
+from packwell.formats.peft.files import check_base
 from tests.tasks.folders import sentence_files, write
 
 BERT = {"config.json": {"model_type": "bert"}}
@@ -29,7 +29,7 @@ def named(*names):
     ],
 )
 def test_which_graph_a_folder_is_served_as(tmp_path, files, chosen):
-    assert onnx_file(Folder(write(tmp_path, files))) == chosen
+    assert onnx_file(LocalFolder(write(tmp_path, files))) == chosen
 
 
 @pytest.mark.parametrize(
@@ -117,19 +117,18 @@ def test_downloads_that_fail(hub):
 @pytest.mark.parametrize(
     ("source", "named", "fits"),
     [
-        ("hf://google-bert/bert-base-uncased@main", "Google-BERT/bert-base-uncased", True),
-        ("hf://google-bert/bert-base-uncased", "bert-base-uncased", True),
-        ("hf://bert-base-uncased", "google-bert/bert-base-uncased", True),
-        ("hf://google-bert/bert-base-uncased", "/models/another", True),
-        ("hf://google-bert/bert-base-uncased", "./another", True),
-        ("hf://google-bert/bert-base-uncased", None, True),
-        ("models/base", "google-bert/bert-base-uncased", True),
-        ("hf://google-bert/bert-base-uncased", "bert-base-cased", False),
-        ("hf://google-bert/bert-base-uncased", "other/bert-base-uncased", False),
-        ("hf://distilbert/distilbert-base-uncased", "bert-base-uncased", False),
+        ("google-bert/bert-base-uncased", "Google-BERT/bert-base-uncased", True),
+        ("google-bert/bert-base-uncased", "bert-base-uncased", True),
+        ("bert-base-uncased", "google-bert/bert-base-uncased", True),
+        ("google-bert/bert-base-uncased", "/models/another", True),
+        ("google-bert/bert-base-uncased", "./another", True),
+        ("google-bert/bert-base-uncased", None, True),
+        ("", "google-bert/bert-base-uncased", True),
+        ("google-bert/bert-base-uncased", "bert-base-cased", False),
+        ("google-bert/bert-base-uncased", "other/bert-base-uncased", False),
+        ("distilbert/distilbert-base-uncased", "bert-base-uncased", False),
     ],
 )
-def test_an_adapter_may_not_name_another_model_of_the_hub(source, named, fits, tmp_path):
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": named}))
+def test_an_adapter_may_not_name_another_model_of_the_hub(source, named, fits):
     with nullcontext() if fits else pytest.raises(pw.InvalidParameter, match="allow_other_base"):
-        check_base(source, Folder(tmp_path))
+        check_base({"base_model_name_or_path": named}, source)

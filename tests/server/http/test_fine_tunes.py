@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import packwell as pw
+from packwell.formats import parts as file_parts
 from packwell.formats.onnx import parts as onnx_parts
 from tests.graph.models import noise
 from tests.server.samples import assert_refused, create_upsampler
@@ -23,8 +24,8 @@ def family(seed, head=0):
 
 
 def in_parts(content, sent=None):
-    parts = {onnx_parts.digest_of(part): part.tobytes() for part in onnx_parts.split(content)}
-    digests = list(map(onnx_parts.digest_of, onnx_parts.split(content)))
+    parts = {file_parts.digest_of(part): part.tobytes() for part in onnx_parts.split(content)}
+    digests = list(map(file_parts.digest_of, onnx_parts.split(content)))
     return digests, {digest: parts[digest] for digest in (parts if sent is None else sent)}
 
 
@@ -32,7 +33,7 @@ def put_parts(server, name, digests, sent):
     manifest = json.dumps({"parts": digests, "sent": {d: len(p) for d, p in sent.items()}}).encode()
     body = b"".join([len(manifest).to_bytes(8, "little"), manifest, *sent.values()])
     return server.http.put(
-        f"/api/v1/models/{name}", content=body, headers={"content-type": onnx_parts.MEDIA_TYPE}
+        f"/api/v1/models/{name}", content=body, headers={"content-type": file_parts.MEDIA_TYPE}
     )
 
 
@@ -51,7 +52,7 @@ def test_the_server_checks_every_part(server, name):
     before, (frame, table, *_) = source_files(server.store), digests
     longer = onnx_parts.split(family(2).content)[0].copy()
     longer[16:24] = list((1 << 40).to_bytes(8, "little"))
-    forged = onnx_parts.digest_of(longer)
+    forged = file_parts.digest_of(longer)
     for listed, sent, status, message in [
         (digests, parts | {table: parts[table][::-1]}, 400, "another digest"),
         (digests[:-1], parts, 400, "no part of the file"),
@@ -84,7 +85,7 @@ def test_a_client_that_dies_leaves_nothing(server, name):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         head = f"PUT /api/v1/models/{name} HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000\r\n"
         connection.sendall(
-            f"{head}Content-Type: {onnx_parts.MEDIA_TYPE}\r\n\r\n".encode() + bytes(5_000_000)
+            f"{head}Content-Type: {file_parts.MEDIA_TYPE}\r\n\r\n".encode() + bytes(5_000_000)
         )
     wait_until(lambda: any(e["path"].endswith(name) for e in server.events("request")))
     assert server.http.get(f"/api/v1/models/{name}").status_code == 404

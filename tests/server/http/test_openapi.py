@@ -7,9 +7,11 @@ from tests.support.paths import DOCS
 
 
 def test_every_example_works(server):
+    """test_tasks.py runs those that send texts."""
     document = server.http.get("/openapi.json").json()
     calls = [(m, p, o) for p, methods in document["paths"].items() for m, o in methods.items()]
     assert len({operation["operationId"] for _, _, operation in calls}) == len(calls) > 30
+    calls = [call for call in calls if not call[1].startswith(("/v1/", "/v2/rerank", "/tei/"))]
     for method, path, operation in sorted(calls, key=lambda call: call[0] == "delete"):
         examples = {p["name"]: p["example"] for p in operation["parameters"] if "example" in p}
         forms = operation.get("requestBody", {}).get("content", {})

@@ -19,6 +19,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import packwell as pw
+from packwell.formats import parts as file_parts
 from packwell.formats.onnx import parts as onnx_parts
 from packwell.formats.onnx.model_file import ModelFile
 from packwell.formats.onnx.stored_file import OnnxFile
@@ -54,8 +55,8 @@ def damaged(rng, content):
 
 
 def damage_file(rng, parts):
-    file = onnx_parts.join([np.frombuffer(part, np.uint8) for part in parts])
-    spans = onnx_parts.spans_of(np.frombuffer(parts[0], np.uint8))
+    file = file_parts.join([np.frombuffer(part, np.uint8) for part in parts])
+    spans = file_parts.spans_of(np.frombuffer(parts[0], np.uint8))
     # Most of a file is weights, so choose among the stretches between them.
     starts = [0, *(span.offset + span.nbytes for span in spans)]
     start, end = rng.choice([*zip(starts, [*(h.offset for h in spans), len(file)], strict=True)])
@@ -112,12 +113,12 @@ def make_upload(rng, parts):
 
 def read(blobs, upload):
     """Read it as a store does. What is accepted must be what the protobuf library finds in it."""
-    content = read_upload(PendingBlobs(blobs), io.BytesIO(upload), MAX_MODEL_BYTES).content()
+    content = read_upload(blobs, io.BytesIO(upload), MAX_MODEL_BYTES).files.content()
     assert len(content) <= MAX_MODEL_BYTES
     cut = OnnxFile.cut(PendingBlobs(blobs), content)
-    assert cut.content() == onnx_parts.join(onnx_parts.split(content))
+    assert cut.content() == file_parts.join(onnx_parts.split(content))
     names = onnx_parts.tensor_names(memoryview(content))
-    assert names == onnx_parts.tensor_names(onnx_parts.without_values(cut.frame))
+    assert names == onnx_parts.tensor_names(file_parts.without_values(cut.frame))
     onnx_parts.external_files(content)
     file, expected = ModelFile(content, LoadMeter()), onnx.ModelProto.FromString(content)
     assert file.proto.graph.node == expected.graph.node

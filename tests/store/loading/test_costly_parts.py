@@ -26,7 +26,7 @@ def peak_bytes():
 
 
 def received(folder, upload):
-    return read_upload(PendingBlobs(BlobStore(folder)), io.BytesIO(upload), 1 << 31)
+    return read_upload(BlobStore(folder), io.BytesIO(upload), 1 << 31).files
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from packwell.formats.contents import ModelContents
 from packwell.formats.model_files import ModelFiles
 from packwell.formats.table import FORMATS
 from packwell.formats.tensor_records import tensor_records
@@ -31,10 +32,10 @@ class Matrices(ModelFiles):
     format = "matrices"
     imports = 0
 
-    @classmethod
-    def cut(cls, blobs, matrices):
+    @staticmethod
+    def split(matrices, limited):
         frame = np.frombuffer(json.dumps(list(matrices)).encode(), np.uint8)
-        return cls(blobs, [blobs.keep(bytes_of(each)) for each in (frame, *matrices.values())])
+        return [bytes_of(each).load() for each in (frame, *matrices.values())]
 
     @property
     def digest(self):
@@ -69,7 +70,9 @@ class Matrices(ModelFiles):
 
 def put(store, name):
     matrices = {"body": BODY, "head": HEADS[name]}
-    opened = OpenSource.received(store.registrar.blobs, lambda blobs: Matrices.cut(blobs, matrices))
+    opened = OpenSource.of_contents(
+        store.registrar.blobs, ModelContents("matrices", matrices, {}, "")
+    )
     side_files = {"vocab.txt": opened.blobs.keep(bytes_of(VOCABULARY))}
     opened = replace(opened, source=replace(opened.source, side_files=side_files))
     with store.registrar.directory.write_lock():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import transformers
 
-from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.folder import LocalFolder
 from packwell.tasks.pictures.processor import ImageProcessor
 from tests.tasks.folders import photo, published_settings, write
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.libraries
 
 def check(folder, name):
     theirs = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(folder)
-    ours = ImageProcessor(Folder(folder))
+    ours = ImageProcessor(LocalFolder(folder))
     for size in [(640, 427), (301, 500), (224, 224), (17, 30)]:
         expected = theirs(photo(*size), return_tensors="np")["pixel_values"][0]
         np.testing.assert_allclose(ours.pixel_values(photo(*size)), expected, rtol=1e-6, atol=1e-6)

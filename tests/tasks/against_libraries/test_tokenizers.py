@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.folder import LocalFolder
 from packwell.tasks.inputs import Text
 from packwell.tasks.text.tokenizer import TextTokenizer
 from tests.tasks.against_libraries.samples import PAIRS, TEXTS
@@ -18,7 +18,10 @@ XLM = "FacebookAI/xlm-roberta-base"
 
 
 def check(folder, max_tokens=128):
-    ours, theirs = TextTokenizer(Folder(folder), max_tokens), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = (
+        TextTokenizer(LocalFolder(folder), max_tokens),
+        AutoTokenizer.from_pretrained(folder),
+    )
     options = {"truncation": True, "max_length": ours.max_tokens, "return_offsets_mapping": True}
     for item in [*TEXTS, *PAIRS]:
         expected = {name: rows[0] for name, rows in theirs([item], **options).items()}

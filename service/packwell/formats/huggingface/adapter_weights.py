@@ -1,6 +1,6 @@
 """Gives an adapter's tensors to a graph that is being written, by their modules' exact names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -73,14 +73,16 @@ class AdapterWeights:
                 "adapter into that, and save the result"
             )
 
-    def low_rank_terms(self, graph: Graph) -> tuple[Origins[Value], Adapter | None]:
-        """Return where a simplified graph has the layers that were noted, and their factors."""
+    def origins(self, graph: Graph) -> Origins[Value]:
+        """Return where a simplified graph has the layers that were noted."""
         modules: dict[str, ModuleRecord[Value]] = {}
         for path, record in self._layer_records(graph):
             modules.setdefault(path, {"layers": []})["layers"].append(record)
-        origins = Origins(tensors=[], modules=modules, namesakes=[], has_unnamed_layers=False)
-        loras = {path: self._loras[path] for path in modules}
-        return origins, Adapter(loras, {}, {}, "", ()) if loras else None
+        return Origins(tensors=[], modules=modules, namesakes=[], has_unnamed_layers=False)
+
+    def factors(self, paths: Iterable[str]) -> Adapter:
+        """Return an adapter that holds only the factors of these modules."""
+        return Adapter({path: self._loras[path] for path in paths}, {}, {}, "", ())
 
     def _layer_records(self, graph: Graph) -> Iterator[tuple[str, LayerRecord[Value]]]:
         for node in graph.nodes:

@@ -1,6 +1,8 @@
 """Reads the files of a model's folder by name, and says which one is at fault."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,31 +16,23 @@ _MOST_JSON_BYTES = 1 << 24
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Folder:
-    """A model's folder. Names are relative to it, and may not lead out of it.
+class Folder(ABC):
+    """The files of a model, by their names within its folder."""
 
-    Links are followed, since a download cache keeps each file elsewhere.
-    """
-
-    def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = Path(path)
-        if not self.path.is_dir():
-            raise NotFound(f"there is no model folder {path}")
-
+    @abstractmethod
     def has(self, name: str) -> bool:
-        return self._path(name).is_file()
+        """Return whether there is a file of this name."""
+
+    @abstractmethod
+    def _read(self, name: str) -> np.ndarray: ...
 
     def map(self, name: str) -> np.ndarray:
-        """Map a file's bytes, which are read only where they are used."""
-        path = self._path(name)
-        if not path.is_file():
+        """Return a file's bytes. Those on disk are read only where they are used."""
+        if not self.has(name):
             raise InvalidParameter(f"the model's folder has no file {brief(name)}")
-        try:
-            if not path.stat().st_size:
-                raise InvalidParameter(f"{name} is empty: download or save it again")
-            content = np.asarray(np.memmap(path, mode="r"))
-        except OSError as error:
-            raise InvalidParameter(f"cannot read {name}: {error.strerror}") from error
+        content = self._read(name)
+        if not len(content):
+            raise InvalidParameter(f"{name} is empty: download or save it again")
         if content[: len(_LFS_POINTER)].tobytes() == _LFS_POINTER:
             raise InvalidParameter(f"{name} is a Git LFS pointer: run `git lfs pull`")
         return content
@@ -59,6 +53,41 @@ class Folder:
         if not isinstance(settings, dict):
             raise InvalidParameter(f"{name} must hold a JSON object")
         return settings
+
+
+class StoredFolder(Folder):
+    """A folder whose files are read by a function for each."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], np.ndarray]]) -> None:
+        self._readers = readers
+
+    def has(self, name: str) -> bool:
+        return name in self._readers
+
+    def _read(self, name: str) -> np.ndarray:
+        return self._readers[name]()
+
+
+class LocalFolder(Folder):
+    """A folder on disk. Names may not lead out of it, but links may, as in a download cache."""
+
+    def __init__(self, path: str | PathLike[str], repository: str = "") -> None:
+        self.path = Path(path)
+        self.repository = repository
+        """Its name on the Hub, if it was downloaded from there."""
+        if not self.path.is_dir():
+            raise NotFound(f"there is no model folder {path}")
+
+    def has(self, name: str) -> bool:
+        return self._path(name).is_file()
+
+    def _read(self, name: str) -> np.ndarray:
+        path = self._path(name)
+        try:
+            is_empty = not path.stat().st_size  # It could not be mapped.
+            return np.empty(0, np.uint8) if is_empty else np.asarray(np.memmap(path, mode="r"))
+        except OSError as error:
+            raise InvalidParameter(f"cannot read {name}: {error.strerror}") from error
 
     def _path(self, name: str) -> Path:
         relative = PurePosixPath(name)

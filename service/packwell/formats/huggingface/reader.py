@@ -1,7 +1,5 @@
 """Builds the simplified graph of a Hugging Face folder, for the task that the folder shows."""
 
-from dataclasses import replace
-
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.adapter_weights import AdapterWeights
 from packwell.formats.huggingface.families.base import Family, ImageFamily, TextFamily
@@ -20,17 +18,9 @@ from packwell.formats.huggingface.tokens import Tokens
 from packwell.graph.ir import FLOAT32, Graph, Port, Value
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.passes import simplify
-from packwell.graph.serialization import SerializedGraph
 from packwell.wire.documents import brief
 
 CONFIG = "config.json"
-
-
-def import_folder(folder: Folder) -> tuple[SerializedGraph, Task]:
-    """Return a folder's graph, whose every weight is the checkpoint's, and what it is for."""
-    family = read_family(folder)
-    graph, task = simplified_graph(folder, family, saved_kind(folder, family))
-    return SerializedGraph.from_graph(graph), task
 
 
 def read_family(folder: Folder) -> TextFamily | ImageFamily:
@@ -64,51 +54,55 @@ def saved_kind(folder: Folder, family: Family) -> Kind:
     return "token_classification" if _is_saved_as(family, "ForTokenClassification") else "embedding"
 
 
+def read_task(folder: Folder, family: Family, kind: Kind) -> Task:
+    """Describe a family's graph for one kind of task. No tensor is read."""
+    text = family.limits if isinstance(family, TextFamily) else None
+    if kind != "embedding":
+        return Task(kind, text, family.labels, family.problem_type)
+    if not text:
+        return Task(kind, None)
+    pooling = _pooling(folder, family)
+    return Task(kind, text, pooling=pooling.modes, pools_prompt=pooling.include_prompt)
+
+
 def simplified_graph(
-    folder: Folder,
-    family: TextFamily | ImageFamily,
-    kind: Kind,
-    adapter: AdapterWeights | None = None,
-) -> tuple[Graph, Task]:
+    folder: Folder, family: TextFamily | ImageFamily, kind: Kind, adapter: AdapterWeights | None
+) -> Graph:
     """Write a family's graph for one kind of task, and run the passes on it."""
     net = Network(Tensors(folder), adapter)
     if isinstance(family, TextFamily):
-        output, task = _write_text_model(net, family, kind, folder)
+        output = _write_text_model(net, family, kind, folder)
     else:
         pixels = net.input("pixel_values", FLOAT32, (-1, *family.pixel_shape))
-        write = family.embedding if kind == "embedding" else family.logits
-        output, task = write(net, pixels), Task(kind, None)
+        output = (family.embedding if kind == "embedding" else family.logits)(net, pixels)
     if adapter:
         adapter.check_all_used()
     port = Port("embedding", output, (-1, -1))
     if kind != "embedding":
-        task = replace(task, labels=family.labels, problem_type=family.problem_type)
-        port = Port("logits", output, (-1, len(task.labels)))
+        port = Port("logits", output, (-1, len(family.labels)))
     graph = Graph(net.inputs, [port], net.nodes)
     graph.prune()
     # A graph's size follows from tensors that the files really hold, so it needs no limits.
     simplify(graph, LoadMeter(limited=False))
-    return graph, task
+    return graph
 
 
 def _is_saved_as(family: Family, suffix: str) -> bool:
     return any(name.endswith(suffix) for name in family.architectures or ())
 
 
-def _write_text_model(
-    net: Network, family: TextFamily, kind: Kind, folder: Folder
-) -> tuple[Value, Task]:
-    tokens, task = Tokens(net, family.limits), Task(kind, family.limits)
+def _pooling(folder: Folder, family: Family) -> Pooling:
+    if modules := read_modules(folder):
+        return read_pooling(folder, modules[0])
+    return Pooling(pooling_mode="lasttoken" if _is_saved_as(family, "ForCausalLM") else "mean")
+
+
+def _write_text_model(net: Network, family: TextFamily, kind: Kind, folder: Folder) -> Value:
+    tokens = Tokens(net, family.limits)
     hidden = family.encode(family.encoder_in(net), tokens)
     if kind == "sequence_classification":
-        return family.sequence_head(net, tokens, hidden), task
+        return family.sequence_head(net, tokens, hidden)
     if kind == "token_classification":
-        return family.token_head(net, hidden), task
-    if modules := read_modules(folder):
-        pooling = read_pooling(folder, modules[0])
-    else:
-        pooling = Pooling(
-            pooling_mode="lasttoken" if _is_saved_as(family, "ForCausalLM") else "mean"
-        )
-    embedding = apply_modules(net, folder, modules[1:], pooling.apply(net, tokens, hidden))
-    return embedding, replace(task, pools_prompt=pooling.include_prompt)
+        return family.token_head(net, hidden)
+    pooled = _pooling(folder, family).apply(net, tokens, hidden)
+    return apply_modules(net, folder, read_modules(folder)[1:], pooled)

@@ -16,15 +16,15 @@ from packwell.errors import (
     UnsupportedParameter,
 )
 from packwell.formats.huggingface.families.table import FAMILIES
-from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.huggingface.sentence_modules import read_modules
+from packwell.formats.huggingface.tensors import SHARD_INDEX, WEIGHTS
 from packwell.formats.peft.files import CONFIG as ADAPTER_CONFIG
 from packwell.formats.peft.files import FILES as ADAPTER_FILES
+from packwell.formats.peft.files import HUB_NAME
 
-_HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
-_HUB_SOURCE = re.compile(rf"hf://(?P<repository>{_HUB_NAME})(@(?P<revision>\w[\w./-]*))?")
+_HUB_SOURCE = re.compile(rf"hf://(?P<repository>{HUB_NAME})(@(?P<revision>\w[\w./-]*))?")
 _NESTED_ONNX = "onnx/model.onnx"
-_WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = re.compile(
     r"(config|modules|config_sentence_transformers|sentence_[\w-]+_config|preprocessor_config"
     r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
@@ -32,7 +32,7 @@ _SETTINGS = re.compile(
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 
 
-def open_folder(source: str | PathLike[str]) -> Folder:
+def open_folder(source: str | PathLike[str]) -> LocalFolder:
     """Return the folder at a path, or download the one at `hf://ORG/NAME[@REVISION]`."""
     if not isinstance(source, str | PathLike):
         raise InvalidParameter(f"the source is {reprlib.repr(source)}, and must be a path or hf://")
@@ -44,33 +44,28 @@ def open_folder(source: str | PathLike[str]) -> Folder:
         raise InvalidParameter(f"cannot open {reprlib.repr(source)}: {error.strerror}") from error
 
 
-def check_base(source: str | PathLike[str], adapter: Folder) -> None:
-    """Refuse an adapter that names another model of the Hub than `source`.
-
-    Their shapes may well fit, and the answers would then be wrong. A path names no model.
-    """
-    hub = _HUB_SOURCE.fullmatch(str(source))
-    named = str(adapter.settings(ADAPTER_CONFIG).get("base_model_name_or_path") or "")
-    if not hub or not re.fullmatch(_HUB_NAME, named):
-        return
-    # The oldest models also go by their last part alone, as `bert-base-uncased` does.
-    short, long = sorted((f"/{named}".lower(), f"/{hub['repository']}".lower()), key=len)
-    if not long.endswith(short):
-        raise InvalidParameter(
-            f"the adapter was trained on {named}, and its base here is {hub['repository']}: use "
-            f"hf://{named}, or pass allow_other_base=True if both have the same weights"
-        )
+def setting_files(names: Collection[str]) -> list[str]:
+    """Pick the files at a folder's top that describe its model, its tokenizer or its processor."""
+    picked = list(filter(_SETTINGS.fullmatch, names))
+    if "tokenizer.json" not in names:
+        picked += [name for name in _VOCABULARIES if name in names]
+    return picked
 
 
-def _local_folder(path: Path) -> Folder:
+def is_buildable(folder: LocalFolder) -> bool:
+    """Return whether a folder holds the safetensors of one of the families."""
+    return (folder.has(WEIGHTS) or folder.has(SHARD_INDEX)) and _is_known_family(folder)
+
+
+def _local_folder(path: Path) -> LocalFolder:
     if path.is_file():
         raise InvalidParameter(f"{path} is a file: give the folder that holds the model")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path)) and not path.exists():
         raise NotFound(f"there is no model folder {path}. To download it, write hf://{path}")
-    return Folder(path)
+    return LocalFolder(path)
 
 
-def onnx_file(folder: Folder, names: Collection[str] | None = None) -> str | None:
+def onnx_file(folder: LocalFolder, names: Collection[str] | None = None) -> str | None:
     """Return the ONNX file that the folder is served as, or None if its graph is to be built.
 
     `names` lists the files of a folder that is not all there yet.
@@ -80,8 +75,8 @@ def onnx_file(folder: Folder, names: Collection[str] | None = None) -> str | Non
         names += filter(folder.has, [_NESTED_ONNX])
     if ADAPTER_CONFIG in names:
         raise UnsupportedParameter(
-            "the folder holds an adapter, and an encoder needs its base too: write "
-            "pw.Encoder(BASE, adapter=FOLDER)"
+            "the folder holds an adapter, which needs its base too: push it as an adapter, or "
+            "write pw.Encoder(BASE, adapter=FOLDER)"
         )
     at_top = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.onnx", name))
     if "model.onnx" in at_top:
@@ -90,16 +85,16 @@ def onnx_file(folder: Folder, names: Collection[str] | None = None) -> str | Non
         raise InvalidParameter(f"the folder has {at_top}: name the one to serve model.onnx")
     if at_top:
         return at_top[0]
-    is_built = _is_known_family(folder) and (_WEIGHTS in names or _SHARD_INDEX in names)
+    is_built = _is_known_family(folder) and (WEIGHTS in names or SHARD_INDEX in names)
     return _NESTED_ONNX if _NESTED_ONNX in names and not is_built else None
 
 
-def _is_known_family(folder: Folder) -> bool:
+def _is_known_family(folder: LocalFolder) -> bool:
     config = folder.settings("config.json")
     return str(config.get("model_type")) in FAMILIES and not config.get("auto_map")
 
 
-def _download(source: str) -> Folder:
+def _download(source: str) -> LocalFolder:
     from huggingface_hub import errors  # The import is slow, and a local folder does not need it.
 
     if not (parts := _HUB_SOURCE.fullmatch(source)):
@@ -118,16 +113,16 @@ def _download(source: str) -> Folder:
         raise Unavailable(f"cannot download {source}: {error}") from error
 
 
-def _snapshot(repository: str, revision: str | None) -> Folder:
+def _snapshot(repository: str, revision: str | None) -> LocalFolder:
     """Download the settings, and then the weights that they call for."""
     from huggingface_hub import list_repo_files, snapshot_download
 
-    def fetch(names: list[str], offline: bool = False) -> Folder:
+    def fetch(names: list[str], offline: bool = False) -> LocalFolder:
         patterns = list(map(glob.escape, names))
         path = snapshot_download(
             repository, revision=revision, allow_patterns=patterns, local_files_only=offline
         )
-        return Folder(str(path))
+        return LocalFolder(str(path), repository)
 
     try:
         names = list_repo_files(repository, revision=revision)
@@ -138,27 +133,25 @@ def _snapshot(repository: str, revision: str | None) -> Folder:
             raise error from None
     if ADAPTER_CONFIG in names:
         return fetch([name for name in (*ADAPTER_FILES, "config.json") if name in names])
-    settings = list(filter(_SETTINGS.fullmatch, names))
-    if "tokenizer.json" not in names:
-        settings += [name for name in _VOCABULARIES if name in names]
+    settings = setting_files(names)
     if not settings:
         raise InvalidParameter(f"hf://{repository} has no config.json, tokenizer or processor")
     return fetch(settings + _model_files(fetch(settings), names))
 
 
-def _model_files(folder: Folder, names: list[str]) -> list[str]:
+def _model_files(folder: LocalFolder, names: list[str]) -> list[str]:
     if graph := onnx_file(folder, names):
         weights = [name for name in names if name.startswith(graph)]  # with its external data
         module_files = ["config.json"]
     elif not _is_known_family(folder):
         return []  # The importer says why it is refused.
-    elif _WEIGHTS in names or _SHARD_INDEX in names:
+    elif WEIGHTS in names or SHARD_INDEX in names:
         shards = [name for name in names if re.fullmatch(r"model-[^/]*\.safetensors", name)]
-        weights = [_WEIGHTS] if _WEIGHTS in names else [_SHARD_INDEX, *shards]
-        module_files = ["config.json", _WEIGHTS]
+        weights = [WEIGHTS] if WEIGHTS in names else [SHARD_INDEX, *shards]
+        module_files = ["config.json", WEIGHTS]
     else:
         raise UnsupportedParameter(
-            f"the model has no {_WEIGHTS}, and a pickle such as pytorch_model.bin is never loaded: "
+            f"the model has no {WEIGHTS}, and a pickle such as pytorch_model.bin is never loaded: "
             "load it with transformers, and write a folder with save_pretrained"
         )
     wanted = {f"{module.path}/{file}" for module in read_modules(folder) for file in module_files}

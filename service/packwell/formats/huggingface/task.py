@@ -34,8 +34,14 @@ class Task:
     text: TextLimits | None
     labels: tuple[str, ...] = ()
     problem_type: str | None = None
+    pooling: tuple[str, ...] = ()
+    """How an embedding of a text is made of its tokens, where that is known."""
     pools_prompt: bool = True
     """Whether the tokens of a prompt count in the pooling, as they do in attention."""
+
+    @property
+    def output(self) -> str:
+        return "embedding" if self.kind == "embedding" else "logits"
 
     def text_inputs(
         self,

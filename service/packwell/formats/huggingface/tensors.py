@@ -11,10 +11,10 @@ from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
 from packwell.wire.documents import brief
 
-FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_MOST_HEADER_BYTES = 1 << 24
+_MOST_HEADER_BYTES = 1 << 21  # The largest encoders have under a tenth of that.
 _STORED_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
@@ -36,7 +36,7 @@ class Tensors:
     def __init__(self, folder: Folder, subfolder: str = "") -> None:
         self._places: dict[str, tuple[str, _Entry, np.ndarray]] = {}
         self.nbytes = 0
-        for file in _files(folder, f"{subfolder}/" if subfolder else ""):
+        for file in weight_files(folder, subfolder):
             entries, data = _read_header(file, folder.map(file))
             self.nbytes += len(data)
             for name, entry in entries.items():
@@ -76,21 +76,35 @@ class Tensors:
         return np.asarray(values, np.float32)
 
 
-def _files(folder: Folder, prefix: str) -> list[str]:
+def tensor_extents(file: str, content: np.ndarray) -> list[tuple[int, int]]:
+    """Return the offset and the size of each tensor in a file, in order."""
+    entries, data = _read_header(file, content)
+    spans = sorted(entry.data_offsets for entry in entries.values())
+    bounds = [bound for span in spans for bound in span]
+    if bounds != sorted(bounds):
+        raise _damaged(file, "its tensors overlap")
+    header = len(content) - len(data)
+    return [(header + start, end - start) for start, end in spans if end > start]
+
+
+def weight_files(folder: Folder, subfolder: str = "") -> list[str]:
     """Return the one file that holds a checkpoint, or its shards."""
-    if folder.has(prefix + FILE):
-        return [prefix + FILE]
-    if folder.has(prefix + INDEX):
-        shards = folder.settings(prefix + INDEX).get("weight_map")
+    prefix = f"{subfolder}/" if subfolder else ""
+    if folder.has(prefix + WEIGHTS):
+        return [prefix + WEIGHTS]
+    if folder.has(prefix + SHARD_INDEX):
+        shards = folder.settings(prefix + SHARD_INDEX).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(n, str) for n in shards.values()):
-            raise InvalidParameter(f"{INDEX} must have a weight_map, from tensors to their files")
+            raise InvalidParameter(
+                f"{SHARD_INDEX} must have a weight_map, from tensors to their files"
+            )
         return [prefix + name for name in dict.fromkeys(shards.values())]
     if pickle := next((prefix + name for name in _PICKLES if folder.has(prefix + name)), None):
         raise UnsupportedParameter(
             f"the weights are in {pickle}, and packwell loads no pickle: "
             "load the model once with its own library, and save it again as safetensors"
         )
-    raise InvalidParameter(f"the model's folder has no {prefix}{FILE}")
+    raise InvalidParameter(f"the model's folder has no {prefix}{WEIGHTS}")
 
 
 def _read_header(file: str, content: np.ndarray) -> tuple[dict[str, _Entry], np.ndarray]:

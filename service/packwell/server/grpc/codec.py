@@ -73,7 +73,7 @@ class GrpcCodec:
 
     def encode(self, response: InferenceResponse) -> list[Chunk]:
         """Return a ModelInferResponse in chunks, so that a tensor is sent from where it lies."""
-        registration, outputs = response
+        registration, outputs = response.registration, response.outputs
         contents = list(map(tensors.to_bytes, outputs.values()))
         self._reserve(sum(map(len, contents)))  # So far only the run's budget has counted them.
         head = grpc_service.ModelInferResponse(

@@ -9,17 +9,18 @@ from packwell import __version__
 from packwell.formats.peft import files as adapter_files
 from packwell.server.access import Role
 from packwell.server.http.request_schemas import RunRequest
+from packwell.server.http.response import usual_error_body
 from packwell.server.http.response_schemas import Failure
 from packwell.server.http.routes import SECTIONS
 from packwell.server.http.routing import Route
 from packwell.wire import npy
 
 _DESCRIPTION = """\
-Neural-network operators and ONNX models on CPUs, with each weight packed once and shared.
+Neural-network operators and models on CPUs, with each weight packed once and shared.
 
 Tensors travel as in the Open Inference Protocol: as JSON, or after the JSON in its binary \
 extension. A body may be gzip or deflate. The examples work when they are run from top to bottom, \
-with the deletions last.
+with the deletions last. Those that send texts need a model of that task, under their name.
 """
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _ADAPTER = {
@@ -56,7 +57,10 @@ def _complete(operation: dict[str, Any], route: Route, examples: dict[str, objec
         if parameter["in"] == "path":
             parameter["example"] = examples[parameter["name"]]
     operation["responses"].pop("422", None)
-    operation["responses"]["default"] = {"description": "An error", "content": _FAILURE}
+    if route.error_body is usual_error_body:
+        operation["responses"]["default"] = {"description": "An error", "content": _FAILURE}
+    else:
+        operation["responses"]["default"] = {"description": "An error, in this API's own shape"}
     if route.role is not Role.OPEN:
         operation["security"] = [{}, {"token": []}]
     if route.is_upload:

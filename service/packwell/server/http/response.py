@@ -1,7 +1,7 @@
 """Holds an HTTP response as chunks, so that a tensor is sent from where it was computed."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from starlette.types import Receive, Scope, Send
@@ -23,6 +23,13 @@ _FEW_CHUNKS = 16
 # Room for a model's every unsupported node, but not for a vast value sent back whole.
 _LONGEST_MESSAGE = 1 << 16
 
+ErrorBody = Callable[[str, Error], object]
+"""Gives an error, whose message is ready to send, the shape that a route's clients expect."""
+
+
+def usual_error_body(message: str, error: Error) -> object:
+    return {"error": message, "code": error.code}
+
 
 @dataclass(slots=True)
 class HttpResponse:
@@ -38,13 +45,15 @@ class HttpResponse:
         return cls([dumps(value)], {"content-type": "application/json"}, status)
 
     @classmethod
-    def of_error(cls, error: Error, status: int | None = None) -> "HttpResponse":
+    def of_error(
+        cls, error: Error, status: int | None = None, body: ErrorBody = usual_error_body
+    ) -> "HttpResponse":
         """Return the response for an error, by default with the status of its class."""
         # A message may quote a file name or a header that is not valid Unicode.
         message = printable(str(error))
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
-        response = cls.of({"error": message, "code": error.code}, status or status_of(error))
+        response = cls.of(body(message, error), status or status_of(error))
         if isinstance(error, Overloaded):
             response.headers["retry-after"] = "1"
         elif isinstance(error, Unauthorized):

@@ -71,11 +71,20 @@ class Adapter(TypedDict):
     absent_modules: list[str]
 
 
+class Task(TypedDict):
+    kind: str
+    labels: list[str]
+    problem_type: str | None
+    pooling: list[str]
+    max_tokens: int | None
+
+
 class Model(_CommonFields):
     version: int
     versions: list[int]
     cache: ModelEntries
     rare_path: list[str]
+    task: NotRequired[Task]
     adapter: NotRequired[Adapter]
 
 
@@ -127,9 +136,16 @@ def model(registration: Registration, versions: Sequence[int]) -> Model:
             "bytes_shared": registration.bytes_shared,
         },
     }
+    if task := task_of(registration):
+        described["task"] = task
     if "adapter" in registration.parameters:
         described["adapter"] = cast(Adapter, registration.parameters["adapter"])
     return described
+
+
+def task_of(registration: Registration) -> Task | None:
+    """Describe what a model does with texts or pictures, if it takes them."""
+    return cast(Task | None, registration.parameters.get("task"))
 
 
 def cache(name: str, stats: CacheStats) -> Cache:

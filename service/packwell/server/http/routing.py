@@ -20,7 +20,7 @@ from packwell.server.access import Role
 from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request
 from packwell.server.http.body import Body
 from packwell.server.http.request import HttpRequest
-from packwell.server.http.response import UNSENT_BYTES, HttpResponse
+from packwell.server.http.response import UNSENT_BYTES, ErrorBody, HttpResponse, usual_error_body
 from packwell.server.transport.turns import request_turns
 from packwell.server.worker import Worker
 from packwell.wire.documents import Document, brief, explain
@@ -59,6 +59,7 @@ class Route(APIRoute):
         *,
         raw: Callable[..., Any] | None = None,
         upload: bool = False,
+        error_body: ErrorBody = usual_error_body,
         **options: Any,
     ) -> None:
         name = options.pop("name", handler.__name__)
@@ -76,6 +77,7 @@ class Route(APIRoute):
         self.role = role
         self.is_raw = bool(raw)
         self.is_upload = upload
+        self.error_body = error_body
         parameters = inspect.signature(raw or handler).parameters.values()
         self.schema: Any = _body_schema(parameters)
         self._handler = handler
@@ -109,7 +111,7 @@ class Route(APIRoute):
             except Exception as error:
                 failure = request.public_error(error)
                 request.error_code = failure.code
-                response = HttpResponse.of_error(failure)
+                response = HttpResponse.of_error(failure, body=self.error_body)
                 # A refused client may go on sending for seconds, and its bytes are of no more use.
                 request.release()
             await _send(response, send)
@@ -205,10 +207,14 @@ class LazyRoute(routing.Route):
 
 
 class Routes(list[LazyRoute]):
-    """Lists the routes under one heading of the OpenAPI document. Examples use `example_name`."""
+    """Lists the routes under one heading of the OpenAPI document. Examples use `example_name`.
 
-    def __init__(self, heading: str, example_name: str = "") -> None:
+    The `options` are those of each of its routes.
+    """
+
+    def __init__(self, heading: str, example_name: str = "", **options: Any) -> None:
         super().__init__()
+        self._options = options | {"tags": [heading]}
         self.heading = heading
         self.example_name = example_name
 
@@ -216,7 +222,7 @@ class Routes(list[LazyRoute]):
         """Register a handler for a line such as "GET /v2". Other options are `Route`'s."""
 
         def register(handler: Handler) -> Handler:
-            self.append(LazyRoute(line, handler, role, tags=[self.heading], **options))
+            self.append(LazyRoute(line, handler, role, **self._options, **options))
             return handler
 
         return register

@@ -50,8 +50,8 @@ async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
     inflater.finish()
 
 
-async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
-    """Return an adapter's configuration and weights, which stay reserved until the answer."""
+async def receive_adapter(request: HttpRequest) -> tuple[bytes, ...]:
+    """Return an adapter's files, which stay reserved until the answer."""
     headers = request.headers
     reservation = request.reservation
     boundary = multipart.boundary_of(headers["content-type"])
@@ -76,32 +76,31 @@ async def receive_adapter(request: HttpRequest) -> tuple[bytes, bytes]:
         check(received)
         body.add(chunk)
 
-    def parse_form() -> tuple[bytes, bytes]:
+    def parse_form() -> tuple[bytes, ...]:
         form = memoryview(body.finish())
         if is_compressed:
             form = inflate(form, coding, check, reservation.add)
         return _adapter_files(multipart.parts(form, boundary), reservation.add)
 
-    config, weights = await request.worker.translations.call(parse_form)
-    reservation.add(len(config) + len(weights) - reservation.size)  # The form itself goes now.
-    return config, weights
+    files = await request.worker.translations.call(parse_form)
+    reservation.add(sum(map(len, files)) - reservation.size)  # The form itself goes now.
+    return files
 
 
-def _adapter_files(parts: list[multipart.Part], reserve: Reserve) -> tuple[bytes, bytes]:
-    """Return copies of the configuration and the weights among the parts of a form.
+def _adapter_files(parts: list[multipart.Part], reserve: Reserve) -> tuple[bytes, ...]:
+    """Return copies of the configuration, the weights and any labels among a form's parts.
 
     A part is known by its file name, or else by the name of its field. Other parts are ignored.
     """
-    files = {}
+    files, known = {}, (*adapter_files.FILES, adapter_files.LABELS)
     for part in parts:
         file_name = part.filename.rpartition("/")[2]
-        files[file_name if file_name in adapter_files.FILES else part.name] = part.content
+        files[file_name if file_name in known else part.name] = part.content
     if missing := [name for name in adapter_files.FILES if name not in files]:
         raise InvalidParameter(
             f"the body is a multipart form without {missing[0]}, so it is no adapter; send an "
             "ONNX file itself as the body, as curl's --data-binary @FILE does"
         )
-    config = files[adapter_files.CONFIG]
-    weights = files[adapter_files.WEIGHTS]
-    reserve(len(config) + len(weights))
-    return bytes(config), bytes(weights)
+    contents = [files[name] for name in known if name in files]
+    reserve(sum(map(len, contents)))
+    return tuple(map(bytes, contents))

@@ -28,6 +28,9 @@ from packwell.server.inference.signature import (
 )
 from packwell.server.settings import Settings
 from packwell.store import Registration, Servable
+from packwell.tasks.folder_model import FolderModel
+from packwell.tasks.limits import Limits
+from packwell.tasks.pipeline import Pipeline
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief, dumps
 from packwell.wire.tensors import Layout
@@ -40,6 +43,12 @@ class Executor:
         self.pool = pool
         self.limits = Budget(
             settings.max_run_bytes, settings.max_multiply_adds, settings.max_loop_iterations
+        )
+        self._task_limits = Limits(
+            settings.max_inputs,
+            settings.max_characters,
+            settings.max_pixels,
+            max_input_tokens=settings.max_input_tokens,
         )
         self._plans: LruCache[Plan] = LruCache(settings.max_plans)
 
@@ -56,14 +65,17 @@ class Executor:
         """Return the outputs that a request asks for, computed within `budget`."""
         registration = servable.registration
         runner = servable.runner
+        if request.call:
+            result = request.call.run(self._pipeline(servable, budget))
+            return InferenceResponse(registration, {}, result)
         defaults = () if isinstance(runner, Operator) else runner.defaults
         _check_inputs(registration, request.inputs, registration.inputs, defaults)
         wanted = _wanted_outputs(registration, request.outputs)
         if isinstance(runner, Operator):
             arrays = [request.inputs[spec.name] for spec in registration.inputs]
             plan = self._plan(servable, arrays[0].shape, request.parameters, budget)
-            result = plan.run(*arrays, budget=budget)
-            results = result if isinstance(result, tuple) else (result,)
+            given = plan.run(*arrays, budget=budget)
+            results = given if isinstance(given, tuple) else (given,)
             pairs = zip(registration.outputs, results, strict=True)
             outputs = {spec.name: array for spec, array in pairs}
         else:
@@ -80,6 +92,14 @@ class Executor:
         _check_inputs(registration, inputs, registration.inputs[:1])
         shape = inputs[registration.inputs[0].name].shape
         return self._plan(servable, shape, parameters, self.limits)
+
+    def _pipeline(self, servable: Servable, budget: Budget) -> Pipeline:
+        if not isinstance(servable.runner, FolderModel):
+            raise InvalidParameter(
+                f"{title(servable.registration)} takes only tensors: for texts or pictures, push "
+                "a folder that also holds its tokenizer or its image processor"
+            )
+        return Pipeline(servable.runner, self._task_limits, budget)
 
     def _plan(
         self,

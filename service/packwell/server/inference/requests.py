@@ -8,6 +8,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.operators import Cancellation
+from packwell.server.inference.calls import TaskCall
 from packwell.server.queues.work_queue import Job, Urgency
 from packwell.store import Registration
 from packwell.wire.documents import brief
@@ -49,6 +50,8 @@ class InferenceRequest:
     inputs: Mapping[str, np.ndarray]
     outputs: Sequence[OutputOptions] = ()
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    call: TaskCall | None = None
+    """Texts or pictures, in place of the arrays."""
 
 
 class InferenceResponse(NamedTuple):
@@ -56,6 +59,8 @@ class InferenceResponse(NamedTuple):
 
     registration: Registration
     outputs: dict[str, np.ndarray]
+    result: Any = None
+    """What the request's `call` returned."""
 
 
 class Codec(Protocol[Encoded_co]):

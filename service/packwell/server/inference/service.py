@@ -185,6 +185,8 @@ class InferenceService:
 
 def _batch_size(registration: Registration, request: InferenceRequest) -> int:
     """Return how many inferences a request counts as in the statistics."""
+    if request.call:
+        return len(request.call.inputs)
     first = next(iter(request.inputs.values()), None)
     if first is None or not first.ndim or not is_batched(registration):
         return 1

@@ -58,6 +58,8 @@ class ModelSource:
     side_files: Mapping[str, str] = field(default_factory=dict)
     """The blob of each other file, by the file's name."""
     adapter: AdapterDefinition | None = None
+    repository: str = ""
+    """The name on the Hub of the model or of its base, if it came from there."""
 
 
 @dataclass(frozen=True)

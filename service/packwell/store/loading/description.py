@@ -9,6 +9,8 @@ from packwell.models import Model
 from packwell.operators import Operator
 from packwell.store.loading.definitions import Definition, ModelDefinition, OperatorDefinition
 from packwell.store.records import EntryUse, Registration
+from packwell.tasks.folder_model import FolderModel
+from packwell.tasks.text.tokenizer import TextTokenizer
 
 
 def entries_of(runner: Operator | Model) -> tuple[Entry, ...]:
@@ -55,6 +57,15 @@ def _parameters(model: Model, definition: ModelDefinition) -> dict[str, object]:
     parameters: dict[str, object] = {}
     if model.rare_path:
         parameters["rare_path"] = list(model.rare_path)
+    if isinstance(model, FolderModel) and model.has_reader:
+        task, reader = model.task_and_reader()
+        parameters["task"] = {
+            "kind": task.kind,
+            "labels": list(task.labels),
+            "problem_type": task.problem_type,
+            "pooling": list(task.pooling),
+            "max_tokens": reader.max_tokens if isinstance(reader, TextTokenizer) else None,
+        }
     if adapter := definition.source.adapter:
         parameters["adapter"] = {
             "base": adapter.base,

@@ -9,8 +9,8 @@ import numpy as np
 
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, InvalidState, UnsupportedParameter
-from packwell.formats.peft.adapter import Adapter, AdapterSource
-from packwell.formats.peft.files import WEIGHTS
+from packwell.formats.huggingface.archive import FolderArchive
+from packwell.formats.peft.adapter import AdapterSource
 from packwell.graph.serialization import IMPORTER, SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models import Model
@@ -18,8 +18,9 @@ from packwell.models.shared_import import SharedImport
 from packwell.operators import Source, ThreadPool, default_pool, find_target
 from packwell.store.blobs import BlobStore, DamagedSource, PendingBlobs
 from packwell.store.loading.definitions import ModelDefinition, ModelSource
-from packwell.store.loading.sources import OpenSource
+from packwell.store.loading.sources import OpenSource, has_adapted_graph, has_folder, read_adapter
 from packwell.store.loading.upgrades.model_definitions import outlasts_refusal
+from packwell.tasks.folder_model import FolderModel
 
 _LONGEST_COPIED_GRAPH = 8192  # A longer one is stored once, for all that share its import.
 _KEPT_IMPORTS = 8  # with their plans, even while none of their models is loaded
@@ -53,7 +54,7 @@ class ModelLoader:
     ) -> tuple[Model, ModelDefinition]:
         """Import a model's files."""
         opened = opened.in_memory(limited)
-        graph = opened.files.import_graph(limited)
+        graph = opened.import_graph(limited)
         # The weights of layers are not stored a second time in their imported form: they are only
         # read to be packed again, and the files give them back.
         constants = [opened.blobs.keep(graph.tensors[digest]) for digest in graph.constants]
@@ -66,7 +67,7 @@ class ModelLoader:
         self, opened: OpenSource, others: Iterable[ModelDefinition], entries: EntrySource
     ) -> tuple[Model, ModelDefinition] | None:
         """Share the import of the nearest of `others`, or return None if none of them will do."""
-        if not (other := _nearest(opened.source, others)):
+        if has_adapted_graph(opened.source) or not (other := _nearest(opened.source, others)):
             return None
         with suppress(DamagedSource, _OutdatedGraph):
             graph = self._graph_text(other)
@@ -142,9 +143,13 @@ class ModelLoader:
         entries: EntrySource,
     ) -> tuple[Model, ModelDefinition]:
         """Make the model, and add its own tables and its adapter's digests to its definition."""
-        source, blobs, adapter = opened.source, opened.blobs, None
-        if source.adapter:
-            read = cache(partial(_read_adapter, source, blobs))
+        source, blobs, adapter, task = opened.source, opened.blobs, None, None
+        if source.format == FolderArchive.format:
+            importer = opened.folder_importer(opened.folder)
+            adapter = importer.low_rank_terms(shared.graph, definition.adapter_digests)
+            task = importer.task
+        elif source.adapter:
+            read = cache(partial(read_adapter, source, blobs))
             adapter = AdapterSource(read, definition.adapter_digests)
         reader = _TensorReader(opened, shared, self.store_table)
         checkpoint = replace(
@@ -153,7 +158,18 @@ class ModelLoader:
             map_table=reader.map_table,
             reimport=partial(_reimport, source, blobs),
         )
-        model = Model(checkpoint, cache=entries, pool=self.pool)
+        if has_folder(source):
+            model: Model = FolderModel(
+                checkpoint,
+                opened.folder,
+                task,
+                beside=opened.beside_adapter,
+                may_lack_reader=True,
+                cache=entries,
+                pool=self.pool,
+            )
+        else:
+            model = Model(checkpoint, cache=entries, pool=self.pool)
         constants = {*definition.constants, *(table.key for table in model.tables)}
         digests = checkpoint.adapter.digests if checkpoint.adapter else {}
         return model, replace(
@@ -167,7 +183,7 @@ class _TensorReader:
     def __init__(
         self, opened: OpenSource, shared: SharedImport, store_table: Callable[[Source], None] | None
     ) -> None:
-        self._files, self._blobs = opened.files, opened.blobs
+        self._opened, self._files, self._blobs = opened, opened.files, opened.blobs
         self._shared, self._store_table = shared, store_table
         self._imported: SerializedGraph | None = None
 
@@ -178,7 +194,7 @@ class _TensorReader:
             weight = self._shared.weight_from(name, partial(self._files.tensor, name))
             if weight and weight.digest == source.digest:
                 return weight.load()
-        self._imported = self._imported or self._files.import_graph(limited=False)
+        self._imported = self._imported or self._opened.import_graph(limited=False)
         if source.digest not in self._imported.tensors:
             raise _OutdatedGraph("the model was imported by another release; load it again")
         return self._imported.tensors[source.digest].load()
@@ -202,6 +218,7 @@ def _nearest(source: ModelSource, others: Iterable[ModelDefinition]) -> ModelDef
         other
         for other in filter(is_current, others)
         if (other.source.format, other.source.parts[0]) == (source.format, source.parts[0])
+        and not has_adapted_graph(other.source)
     )
     parts = set(source.parts)
     return max(alike, key=lambda other: len(parts.intersection(other.source.parts)), default=None)
@@ -216,12 +233,6 @@ def _recorded_weights(
         for name, digest in digests.items()
     }
     return {name: weight for name, weight in weights.items() if weight}
-
-
-def _read_adapter(source: ModelSource, blobs: PendingBlobs) -> Adapter:
-    assert source.adapter
-    weights = blobs.load(source.side_files[WEIGHTS]).tobytes()
-    return Adapter.parse(source.adapter.options, weights, source.adapter.ignore_modules)
 
 
 def _reimport(source: ModelSource, blobs: PendingBlobs, inputs: Collection[str]) -> SerializedGraph:

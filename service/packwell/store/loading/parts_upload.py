@@ -1,24 +1,26 @@
-"""Reads an upload that holds only those parts of an ONNX file that the store lacks."""
+"""Reads an upload that holds only those parts of a model's files that the store lacks."""
 
 import os
-from typing import IO, Annotated
+from typing import IO, Annotated, Literal
 
-import numpy as np
 from pydantic import Field
 
 from packwell.errors import InvalidParameter, MissingParts, TooLarge
-from packwell.formats.onnx.parts import MOST_TENSORS, file_size, span_count
-from packwell.formats.onnx.stored_file import OnnxFile
-from packwell.operators import Source
-from packwell.store.blobs import PendingBlobs
+from packwell.formats.onnx.parts import MOST_TENSORS
+from packwell.formats.parts import file_size, span_count
+from packwell.store.blobs import BlobStore, PendingBlobs
+from packwell.store.loading.definitions import ModelSource
+from packwell.store.loading.sources import OpenSource
 from packwell.wire.documents import Document, loads
 
 MOST_PARTS = 1 << 16
 _MOST_MANIFEST_BYTES = 128 * MOST_PARTS
-_MOST_MANIFEST_VALUES = 2 * MOST_PARTS + 4
+_MOST_SIDE_FILES = 64
+_MOST_MANIFEST_VALUES = 2 * (MOST_PARTS + _MOST_SIDE_FILES) + 8
 _MOST_SPANS = 2 * MOST_TENSORS  # initializers, and as many constants
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+_Name = Annotated[str, Field(max_length=256)]
 
 
 class Manifest(Document):
@@ -26,25 +28,35 @@ class Manifest(Document):
 
     parts: list[Digest] = Field(min_length=1, max_length=MOST_PARTS, fail_fast=True)
     sent: dict[Digest, Annotated[int, Field(ge=0)]]
+    format: Literal["onnx", "huggingface"] = "onnx"
+    side_files: dict[_Name, Digest] = Field({}, max_length=_MOST_SIDE_FILES)
+    repository: _Name = ""
+
+    @property
+    def digests(self) -> set[str]:
+        return {*self.parts, *self.side_files.values()}
 
 
-def read_upload(blobs: PendingBlobs, upload: IO[bytes], max_bytes: int) -> OnnxFile:
+def read_upload(stored: BlobStore, upload: IO[bytes], max_bytes: int) -> OpenSource:
     """Check every digest of an upload, and keep its parts. The file may have up to `max_bytes`."""
-    manifest = _read_manifest(upload)
+    manifest, blobs = _read_manifest(upload), PendingBlobs(stored)
     for digest, nbytes in manifest.sent.items():
-        if blobs.keep(Source.of(np.frombuffer(upload.read(nbytes), np.uint8))) != digest:
+        if blobs.keep_bytes(upload.read(nbytes)) != digest:
             raise InvalidParameter(f"the part sent as {digest} has another digest")
-    unsent = set(manifest.parts) - manifest.sent.keys()
+    unsent = manifest.digests - manifest.sent.keys()
     if lacking := [digest for digest in unsent if not blobs.stored.has(digest)]:
         raise MissingParts(f"the server lacks {len(lacking)} parts, such as {min(lacking)}")
-    file = OnnxFile(blobs, manifest.parts)
+    parts, side_files = tuple(manifest.parts), manifest.side_files
+    source = ModelSource(manifest.format, parts, side_files, None, manifest.repository)
+    opened = OpenSource.of(source, blobs)
+    file = opened.files
     if span_count(file.frame) > _MOST_SPANS:
         raise TooLarge(f"the model's frame lists more than {_MOST_SPANS:,} tensors")
     if file_size(file.frame) > max_bytes:
         raise TooLarge(f"the model is past the limit of {max_bytes} bytes (--max-model-bytes)")
     if len(file.part_sizes) + 1 != len(file.parts):
         raise InvalidParameter("the manifest lists another number of parts than its frame")
-    return file
+    return opened
 
 
 def _read_manifest(upload: IO[bytes]) -> Manifest:
@@ -61,6 +73,6 @@ def _read_manifest(upload: IO[bytes]) -> Manifest:
     manifest = loads(text, Manifest)
     if (declared := 8 + length + sum(manifest.sent.values())) != size:
         raise InvalidParameter(f"the body has {size} bytes, and its manifest gives {declared}")
-    if unlisted := manifest.sent.keys() - set(manifest.parts):
+    if unlisted := manifest.sent.keys() - manifest.digests:
         raise InvalidParameter(f"the part {min(unlisted)} is sent, and is no part of the file")
     return manifest

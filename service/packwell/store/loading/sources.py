@@ -1,17 +1,44 @@
 """A model's source with its files open, as a request brought it or as the store has it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from blake3 import blake3
 
+from packwell.formats.contents import ModelContents
+from packwell.formats.huggingface.archive import FolderArchive
+from packwell.formats.huggingface.folder import Folder, StoredFolder
+from packwell.formats.huggingface.importer import FolderImporter
 from packwell.formats.model_files import ModelFiles
 from packwell.formats.onnx.stored_file import OnnxFile
-from packwell.formats.peft.files import WEIGHTS
+from packwell.formats.peft.adapter import Adapter
+from packwell.formats.peft.files import LABELS, WEIGHTS
 from packwell.formats.table import FORMATS
+from packwell.graph.serialization import SerializedGraph
 from packwell.store.blobs import BlobStore, PendingBlobs
 from packwell.store.loading.definitions import ModelSource
+
+ADAPTER_LABELS = f"adapter/{LABELS}"
+"""The side file that may name an adapter's labels."""
+
+
+def has_folder(source: ModelSource) -> bool:
+    """Return whether a model came with the settings of a Hugging Face folder."""
+    return bool(source.side_files.keys() - {WEIGHTS})
+
+
+def has_adapted_graph(source: ModelSource) -> bool:
+    """Return whether its graph holds an adapter's tensors, and so serves no other model."""
+    return source.adapter is not None and source.format == FolderArchive.format
+
+
+def read_adapter(source: ModelSource, blobs: PendingBlobs) -> Adapter:
+    """Parse the adapter that a source has."""
+    assert source.adapter
+    options, ignored = source.adapter.options, source.adapter.ignore_modules
+    weights = blobs.load(source.side_files[WEIGHTS]).tobytes()
+    return Adapter.parse(options, weights, ignored, is_plain=not has_adapted_graph(source))
 
 
 @dataclass(frozen=True)
@@ -28,24 +55,50 @@ class OpenSource:
         return cls(source, FORMATS[source.format](blobs, source.parts), blobs)
 
     @classmethod
-    def received(cls, stored: BlobStore, cut: Callable[[PendingBlobs], ModelFiles]) -> "OpenSource":
-        """Open new files, which `cut` reads into parts."""
+    def of_contents(cls, stored: BlobStore, contents: ModelContents) -> "OpenSource":
+        """Open new files, which are whole in memory."""
         blobs = PendingBlobs(stored)
-        files = cut(blobs)
-        return cls(ModelSource(files.format, files.parts), files, blobs)
+        files = FORMATS[contents.format].cut(blobs, contents.content)
+        side_files = {name: blobs.keep_bytes(own) for name, own in contents.side_files.items()}
+        source = ModelSource(files.format, files.parts, side_files, None, contents.repository)
+        return cls(source, files, blobs)
 
     @classmethod
     def of_onnx(cls, stored: BlobStore, content: bytes) -> "OpenSource":
         """Open a whole ONNX file."""
-        return cls.received(stored, partial(OnnxFile.cut, content=content))
+        return cls.of_contents(stored, ModelContents(OnnxFile.format, content, {}, ""))
 
     @property
     def digest(self) -> str:
         """The digest that its registration shows."""
-        if not (adapter := self.source.adapter):
-            return self.files.digest
-        weights = self.source.side_files[WEIGHTS]
-        return blake3(f"{self.files.digest} {weights} {adapter.options}".encode()).hexdigest()
+        source, digests = self.source, [self.files.digest]
+        if source.adapter:
+            digests += source.side_files[WEIGHTS], str(source.adapter.options)
+        if has_folder(source):
+            digests.append(str(sorted(source.side_files.items())))
+        return blake3(" ".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+
+    @property
+    def folder(self) -> Folder:
+        """Its side files."""
+        files = self.source.side_files.items()
+        return StoredFolder({name: partial(self.blobs.load, digest) for name, digest in files})
+
+    @property
+    def beside_adapter(self) -> dict[str, Any] | None:
+        """The settings that came with its adapter, or None if it has no adapter."""
+        return self.folder.settings(ADAPTER_LABELS) if self.source.adapter else None
+
+    def folder_importer(self, folder: Folder) -> FolderImporter:
+        """Return the importer of its side files or of its archive's, under any adapter."""
+        adapter = read_adapter(self.source, self.blobs) if self.source.adapter else None
+        return FolderImporter(folder, adapter, self.beside_adapter or {})
+
+    def import_graph(self, limited: bool) -> SerializedGraph:
+        """Import and simplify the model."""
+        if isinstance(self.files, FolderArchive) and self.source.adapter:
+            return self.folder_importer(self.files.folder()).graph()
+        return self.files.import_graph(limited)
 
     def has_bytes_of(self, other: ModelSource) -> bool:
         """Return whether both have the same files, and any adapter the same options."""

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from packwell.errors import NotFound
+from packwell.formats.contents import graph_files, read_folder, side_files
+from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.onnx.parts import external_files
 from packwell.formats.onnx.reader import inline_external_data
-from packwell.formats.peft.files import FILES, read_adapter
+from packwell.formats.peft.files import FILES, LABELS, read_adapter, read_labels
 from packwell.store.adapters import AdapterRequest
 from packwell.store.loading.sources import OpenSource
 from packwell.store.records import DEFAULT_CACHE, Registration
 from packwell.store.registrar import Registrar
 from packwell.store.registry.registry import Registry
 from packwell.store.repository import folder_options
-from packwell.store.repository.model_folders import check_regular, is_adapter
+from packwell.store.repository.model_folders import check_regular, is_adapter, is_checkpoint
 
 _BASE = "/base"  # among an adapter's `file_stats`, where no file can have this name
 
@@ -35,6 +37,13 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
         content, recorded = read(path)
         return Contents(OpenSource.of_onnx(registrar.blobs, content), recorded, DEFAULT_CACHE)
 
+    def folder() -> Contents:
+        found = LocalFolder(path.parent)
+        # The folder's own times tell of a file that is added.
+        recorded = _file_stats(found.path, [".", *graph_files(found), *side_files(found)])
+        opened = OpenSource.of_contents(registrar.blobs, read_folder(found.path))
+        return Contents(opened, json.dumps(recorded), DEFAULT_CACHE)
+
     def adapter() -> Contents:
         base = request.base()
         recorded = json.dumps(file_stats | {_BASE: [base.name, base.digest, options.base_version]})
@@ -42,10 +51,10 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
 
     if not is_adapter(path):
         check_regular(path)
-        return model
+        return folder if is_checkpoint(path) else model
     for name in FILES:
         check_regular(path.parent / name)
-    names = [*FILES, *folder_options.places(path.parent)]
+    names = [*FILES, LABELS, *folder_options.places(path.parent)]
     file_stats = _file_stats(path.parent, names)
     options = folder_options.read_options(path.parent)
     request = AdapterRequest(
@@ -54,6 +63,8 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
         options.base,
         options.base_version,
         options.ignore_modules,
+        labels=read_labels(path.parent, options.labels, options.problem_type),
+        allow_other_base=options.allow_other_base,
     )
     return adapter
 

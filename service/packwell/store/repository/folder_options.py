@@ -16,13 +16,16 @@ _MOST_BYTES = 1 << 20
 
 
 class FolderOptions(Document):
-    """An adapter's base, and its modules that the base need not have."""
+    """An adapter's base, its modules that the base need not have, and what its head means."""
 
     base: str | None = None
     base_version: Annotated[int, Field(ge=1, le=MAX_VERSION)] | None = None
     ignore_modules: list[str] | str = Field(
         default=[], validation_alias=AliasChoices("ignore_modules", "ignore_module")
     )
+    labels: list[str] | None = None
+    problem_type: str | None = None
+    allow_other_base: bool = False
 
 
 def places(folder: Path) -> list[str]:

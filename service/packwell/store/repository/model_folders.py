@@ -9,6 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter
+from packwell.formats.huggingface.folder import LocalFolder
+from packwell.formats.huggingface.reader import CONFIG as CHECKPOINT_CONFIG
+from packwell.formats.huggingface.sources import is_buildable
 from packwell.formats.peft.files import CONFIG
 from packwell.store.configuration.parsing import MOST_BYTES
 from packwell.store.configuration.triton_config import CONFIG_FILE, TritonConfig
@@ -137,6 +140,11 @@ def is_adapter(path: Path) -> bool:
     return path.name == CONFIG
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Return whether a model's file stands for the Hugging Face folder that it lies in."""
+    return path.name == CHECKPOINT_CONFIG
+
+
 def check_regular(path: Path) -> None:
     """Refuse a pipe or a device, whose reading might never end."""
     if path.exists() and not path.is_file():
@@ -158,9 +166,18 @@ def _model_files(place: Path, named: str = "") -> list[Path]:
         every = _visible(place)
         onnx = list(filter(_is_onnx, every))
         usual = [file for file in onnx if file.name == "model.onnx"]
-        files = usual or onnx or list(filter(is_adapter, every))
+        files = usual or onnx or list(filter(is_adapter, every)) or _checkpoints(every)
     # Triton keeps a model with external data as model.onnx/model.onnx.
     return [_within(file) if file.is_dir() else file for file in files]
+
+
+def _checkpoints(files: list[Path]) -> list[Path]:
+    """Return the config.json among a folder's files, if packwell can build that model."""
+    if any(file.name == "model.py" for file in files):  # That is Triton's Python backend.
+        return []
+    with suppress(Error):
+        return [f for f in filter(is_checkpoint, files) if is_buildable(LocalFolder(f.parent))]
+    return []
 
 
 def _within(folder: Path) -> Path:

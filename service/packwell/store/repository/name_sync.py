@@ -129,7 +129,7 @@ class NameSync:
                     reason = f"its folder has no file {brief(config.model_file)}"
                 elif not config and places == {1: folder.path}:
                     continue  # It is no model's folder at all.
-            reason = f"{reason}; packwell serves only ONNX models"
+            reason = f"{reason}; packwell serves only ONNX models, and its own families"
             self._note(max(places), "unsupported", folder.path, reason=reason)
 
     def _apply(self) -> None:

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import packwell as pw
-from packwell.formats.huggingface.folder import Folder
-from packwell.formats.huggingface.reader import import_folder
+from packwell.formats.huggingface.folder import LocalFolder
+from packwell.formats.huggingface.importer import FolderImporter
 from tests.formats.huggingface.against_libraries.checks import assert_close, random_model
 from tests.formats.huggingface.folders import load
 from tests.support import zoo
@@ -45,7 +45,8 @@ def own_output(output):
 def check(reference, path, sizes, expected_of=own_output, **saving):
     """Saves a model, and compares it with the library on pictures alone and in one batch."""
     reference.save_pretrained(path, **saving)
-    graph, task = import_folder(Folder(path))
+    importer = FolderImporter(LocalFolder(path))
+    graph, task = importer.graph(), importer.task
     model = pw.Model(graph)
     assert model.rare_path == ()
     operations = [node.op for node in graph.graph().nodes]

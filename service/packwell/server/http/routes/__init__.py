@@ -1,12 +1,17 @@
 """Lists every route, in the order of the OpenAPI document."""
 
 from packwell.server.http.routes import caches, models, monitoring, operators, protocol, repository
+from packwell.server.http.routes.tasks import classify, cohere, openai, tei
 
 SECTIONS = [
     operators.routes,
     models.routes,
     caches.routes,
     protocol.routes,
+    openai.routes,
+    cohere.routes,
+    classify.routes,
+    tei.routes,
     repository.routes,
     monitoring.routes,
 ]

@@ -6,7 +6,7 @@ from fastapi import Query, Response
 from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter
-from packwell.formats.onnx import parts as onnx_parts
+from packwell.formats import parts as file_parts
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http import uploads
@@ -75,6 +75,9 @@ async def put_model(
         list[str] | None,
         Query(description="An adapter's modules that the base need not have, with commas."),
     ] = None,
+    allow_other_base: Annotated[
+        bool, Query(description="Take an adapter that names another model of the Hub.")
+    ] = False,
 ) -> schemas.Model:
     """Upload an ONNX file, or an adapter's two files as a form. No request fails meanwhile.
 
@@ -97,6 +100,7 @@ async def put_model(
             base=base,
             base_version=base_version,
             ignore_modules=ignore_modules or (),
+            allow_other_base=allow_other_base,
             cache=cache,
             version=version,
             create_only=create_only,
@@ -107,7 +111,7 @@ async def put_model(
     else:
         with worker.store.uploads.temporary_file() as file:
             await uploads.receive_into(file, request)
-            if body_type == onnx_parts.MEDIA_TYPE:
+            if body_type == file_parts.MEDIA_TYPE:
                 limit = worker.settings.max_model_bytes
                 created, description = await worker.changes.call(
                     repository.put_parts, to, file, limit

@@ -1,0 +1,41 @@
+"""Serves the labels of texts and pictures, and the entities of texts."""
+
+from typing import Any
+
+from pydantic import Field
+
+from packwell.server.access import Role
+from packwell.server.http.request import HttpRequest
+from packwell.server.http.response import HttpResponse
+from packwell.server.http.routes.tasks import codec
+from packwell.server.http.routing import Routes
+from packwell.server.inference.calls import Classify
+from packwell.wire.results import Classification, Tagging
+
+routes = Routes("Classification")
+
+
+class ClassifyRequest(codec.TaskDocument):
+    model_config = codec.example(model="classifier", input="A first sentence.")
+
+    model: str = Field(description="`NAME` or `NAME:VERSION`.")
+    input: Any = Field(description='A string, `{"text", "text_pair"}`, `{"image"}`, or a list.')
+    raw_scores: bool = Field(False, description="Give the logits as `probs`.")
+
+
+def _signature(body: ClassifyRequest) -> None:
+    """Declare the body of `classify` for the OpenAPI document."""
+
+
+@routes.add("POST /v1/classify", Role.RUN, raw=_signature)
+async def classify(request: HttpRequest) -> HttpResponse:
+    """Return each input's likeliest label and all probabilities, or a tagger's entities."""
+    body = await codec.parsed(request, ClassifyRequest)
+
+    def answer(results: list[Classification | Tagging]) -> object:
+        data = [{"model": body.model, "index": n, **vars(each)} for n, each in enumerate(results)]
+        tokens = sum(each.tokens for each in results)
+        return {"data": data, "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)}
+
+    call = Classify(codec.listed_inputs(body.input), body.truncates, body.raw_scores)
+    return await codec.run(request, body.model, call, answer)

@@ -1,0 +1,194 @@
+"""Serves each model at /tei/NAME, as a server of text-embeddings-inference would."""
+
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from packwell import __version__
+from packwell.errors import Error, InvalidParameter, Overloaded
+from packwell.server.access import Role
+from packwell.server.http.request import HttpRequest
+from packwell.server.http.response import HttpResponse
+from packwell.server.http.response_schemas import Task, task_of
+from packwell.server.http.routes.tasks import codec
+from packwell.server.http.routing import CurrentWorker, Routes
+from packwell.server.inference.calls import Classify, Embed, Rerank
+from packwell.server.worker import Worker
+from packwell.store import Registration
+from packwell.tasks.scores import unit_vectors
+from packwell.wire.documents import Document
+from packwell.wire.results import Classification, Embeddings, Ranking, Tagging
+from packwell.wire.statuses import status_of
+
+
+def _error_body(message: str, error: Error) -> object:
+    kind = "Backend" if status_of(error) >= 500 else "Validation"
+    kind = "Overloaded" if isinstance(error, Overloaded) else kind
+    return {"error": message, "error_type": kind, "code": error.code}
+
+
+routes = Routes("Text Embeddings Inference", example_name="encoder", error_body=_error_body)
+
+
+class _TeiDocument(codec.TaskDocument):
+    truncation_direction: Literal["right", "Right"] | None = None
+
+
+class TeiEmbedRequest(_TeiDocument):
+    model_config = codec.example(inputs="A first sentence.")
+
+    inputs: Any
+    prompt_name: str | None = None
+    normalize: bool = True
+    dimensions: PositiveInt | None = None
+
+
+class TeiRerankRequest(_TeiDocument):
+    model_config = codec.example(query="A fruit", texts=["Paris", "Pear"])
+
+    query: str
+    texts: list[Any]
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class TeiPredictRequest(_TeiDocument):
+    model_config = codec.example(inputs="A first sentence.")
+
+    inputs: Any = Field(description='`["a", "b"]` is one pair, and `[["a"], ["b"]]` two texts.')
+    raw_scores: bool = False
+
+
+class _PipelineParameters(Document):
+    top_k: PositiveInt | None = None
+    function_to_apply: Literal["none"] | None = None
+
+
+class _PipelineRequest(_TeiDocument):
+    """What huggingface_hub's client sends for `text_classification`."""
+
+    inputs: Any
+    parameters: _PipelineParameters = _PipelineParameters()
+
+
+def _embed_signature(name: str, body: TeiEmbedRequest) -> None:
+    """Declare the parameters of `tei_embed` for the OpenAPI document."""
+
+
+def _rerank_signature(name: str, body: TeiRerankRequest) -> None:
+    """Declare the parameters of `tei_rerank` for the OpenAPI document."""
+
+
+def _predict_signature(name: str, body: TeiPredictRequest) -> None:
+    """Declare the parameters of `tei_predict` for the OpenAPI document."""
+
+
+@routes.add("POST /tei/{name}/embed", Role.RUN, raw=_embed_signature)
+async def tei_embed(request: HttpRequest) -> HttpResponse:
+    """Return a vector for each text, of length 1 unless `normalize` is false."""
+    body = await codec.parsed(request, TeiEmbedRequest)
+
+    def answer(result: Embeddings) -> object:
+        return unit_vectors(result.vectors) if body.normalize else result.vectors
+
+    if body.dimensions and not body.normalize:
+        raise InvalidParameter("dimensions always normalizes: cut the whole vectors yourself")
+    call = Embed(
+        codec.listed_inputs(body.inputs), body.truncates, body.prompt_name, body.dimensions
+    )
+    return await codec.run(request, request.path_params["name"], call, answer)
+
+
+@routes.add("POST /tei/{name}/rerank", Role.RUN, raw=_rerank_signature)
+async def tei_rerank(request: HttpRequest) -> HttpResponse:
+    """Score each text for a query, best first."""
+    body = await codec.parsed(request, TeiRerankRequest)
+
+    def answer(ranking: Ranking) -> object:
+        rows: list[dict[str, Any]] = [{"index": r.index, "score": r.score} for r in ranking]
+        return (
+            [row | {"text": body.texts[row["index"]]} for row in rows] if body.return_text else rows
+        )
+
+    call = Rerank(body.texts, body.truncates, body.query, body.raw_scores)
+    return await codec.run(request, request.path_params["name"], call, answer)
+
+
+@routes.add("POST /tei/{name}/predict", Role.RUN, raw=_predict_signature)
+async def tei_predict(request: HttpRequest) -> HttpResponse:
+    """Score each label, best first: for one input, or in a list for each of several."""
+    body = await codec.parsed(request, TeiPredictRequest)
+    given = body.inputs
+    is_batch = isinstance(given, list) and all(isinstance(each, list) for each in given)
+    inputs = [
+        each[0] if isinstance(each, list) and len(each) == 1 else each
+        for each in codec.listed_inputs(given if is_batch else [given])
+    ]
+
+    def answer(results: list[Classification | Tagging]) -> object:
+        return list(map(_scores, results)) if is_batch else _scores(results[0])
+
+    call = Classify(inputs, body.truncates, body.raw_scores)
+    return await codec.run(request, request.path_params["name"], call, answer)
+
+
+@routes.add("POST /tei/{name}", Role.RUN, raw=_embed_signature)
+async def tei_call(request: HttpRequest) -> HttpResponse:
+    """Embed, rerank or classify, whichever the model is for."""
+    model = request.path_params["name"]
+    kind = _model_type((await _described(request.worker, model))[1])
+    if kind != "classifier":
+        return await (tei_embed if kind == "embedding" else tei_rerank)(request)
+    body = await codec.parsed(request, _PipelineRequest)
+    top_k, is_raw = body.parameters.top_k, body.parameters.function_to_apply == "none"
+    call = Classify(codec.listed_inputs(body.inputs), body.truncates, is_raw)
+    return await codec.run(request, model, call, lambda rows: [_scores(r)[:top_k] for r in rows])
+
+
+@routes.add("GET /tei/{name}/info", Role.READ)
+async def tei_info(worker: CurrentWorker, name: str) -> dict[str, Any]:
+    """Describe the model and its limits."""
+    registration, task = await _described(worker, name)
+    kind, labels = _model_type(task), task["labels"]
+    details: dict[str, object] = {"pooling": "+".join(task["pooling"]) or None}
+    if kind != "embedding":
+        ids = {label: number for number, label in enumerate(labels)}
+        details = {"id2label": dict(enumerate(labels)), "label2id": ids}
+    return {
+        "model_id": registration.name,
+        "served_model_name": name,
+        "model_sha": registration.digest,
+        "model_type": {kind: details},
+        "max_input_length": task["max_tokens"],
+        "max_client_batch_size": worker.settings.max_inputs,
+        "auto_truncate": True,
+        "version": __version__,
+    }
+
+
+@routes.add("GET /tei/{name}/health", Role.READ)
+async def tei_health(worker: CurrentWorker, name: str) -> dict[str, bool]:
+    """Answer 200 if the model can run."""
+    await worker.reads.call(worker.repository.check_ready, *codec.name_and_version(name))
+    return {"ready": True}
+
+
+async def _described(worker: Worker, model: str) -> tuple[Registration, Task]:
+    describe = worker.repository.describe_served
+    registration, _ = await worker.reads.call(describe, *codec.name_and_version(model))
+    if not (task := task_of(registration)):
+        raise InvalidParameter(f"{registration.kind} {registration.name!r} takes only tensors")
+    return registration, task
+
+
+def _model_type(task: Task) -> str:
+    if task["kind"] == "embedding":
+        return "embedding"
+    return "reranker" if len(task["labels"]) == 1 else "classifier"
+
+
+def _scores(result: Classification | Tagging) -> list[dict[str, object]]:
+    if isinstance(result, Tagging):
+        raise InvalidParameter("this model is a tagger: call it at /v1/classify")
+    pairs = sorted(zip(result.labels, result.probs, strict=True), key=lambda pair: -pair[1])
+    return [{"label": label, "score": score} for label, score in pairs]

@@ -1,0 +1,59 @@
+"""`Encoder` takes texts or pictures to the model of a Hugging Face folder."""
+
+from collections.abc import Sequence
+from os import PathLike
+
+from packwell.cache import EntrySource
+from packwell.errors import UnsupportedParameter
+from packwell.formats.huggingface.sources import onnx_file, open_folder
+from packwell.formats.onnx.reader import import_onnx
+from packwell.formats.peft.files import CONFIG, check_base
+from packwell.models.folders import folder_checkpoint
+from packwell.models.shared_import import SharedImport
+from packwell.operators import ThreadPool, default_pool, find_target
+from packwell.tasks.folder_model import FolderModel
+from packwell.tasks.limits import Limits
+from packwell.tasks.pipeline import Pipeline
+
+
+class Encoder(Pipeline):
+    """A model that embeds, classifies or ranks. Any number of threads may call it at once.
+
+    `source` is a folder, or `hf://ORG/NAME[@REVISION]`. So is `adapter`, which PEFT saved for that
+    model; with `allow_other_base` it may name another. `labels` replaces the names of the labels.
+    The other keywords are the limits of a call.
+    """
+
+    def __init__(
+        self,
+        source: str | PathLike[str],
+        *,
+        adapter: str | PathLike[str] | None = None,
+        allow_other_base: bool = False,
+        labels: Sequence[str] | None = None,
+        cache: EntrySource | None = None,
+        pool: ThreadPool | None = None,
+        max_inputs: int = Limits.max_inputs,
+        max_characters: int = Limits.max_characters,
+        max_pixels: int = Limits.max_pixels,
+        max_run_tokens: int = Limits.max_run_tokens,
+    ) -> None:
+        limits = Limits(max_inputs, max_characters, max_pixels, max_run_tokens)
+        folder = open_folder(source)
+        adapter_folder = None if adapter is None else open_folder(adapter)
+        if adapter_folder and not allow_other_base:
+            check_base(adapter_folder.settings(CONFIG), folder.repository)
+        if name := onnx_file(folder):
+            if adapter_folder:
+                raise UnsupportedParameter(
+                    f"the folder is served as its {name}, and an encoder's adapter needs the "
+                    "base's config.json and safetensors, with no ONNX file beside them"
+                )
+            folder.map(name)  # This names a file that is empty or a Git LFS pointer.
+            graph = import_onnx(folder.path / name)
+            checkpoint = SharedImport(graph, find_target(), pool or default_pool()).checkpoint()
+            task = None
+        else:
+            checkpoint, task = folder_checkpoint(folder, adapter_folder, pool)
+        model = FolderModel(checkpoint, folder, task, labels=labels, cache=cache, pool=pool)
+        super().__init__(model, limits)
