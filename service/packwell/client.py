@@ -19,7 +19,8 @@ from PIL import Image, ImageOps
 from pydantic import ConfigDict, TypeAdapter
 
 from packwell.errors import Error, InvalidParameter, MissingParts, TooLarge
-from packwell.formats.peft.files import FILES, LABELS, module_names, read_adapter, read_labels
+from packwell.formats.peft.beside import read_beside
+from packwell.formats.peft.files import FILES, module_names, read_adapter
 from packwell.formats.upload import Upload
 from packwell.wire import tensors
 from packwell.wire.documents import Document, dumps, loads
@@ -196,8 +197,8 @@ class Client:
         come from here, or from a config.json beside the adapter.
         """
         ignored = ",".join(module_names(ignore_modules)) or None
-        contents = *read_adapter(Path(folder)), read_labels(Path(folder), labels, problem_type)
-        files = zip((*FILES, LABELS), contents, strict=True)
+        files = dict(zip(FILES, read_adapter(Path(folder)), strict=True))
+        files |= read_beside(Path(folder), labels, problem_type)
         response = self._send(
             "PUT",
             _path("models", name),
@@ -210,7 +211,7 @@ class Client:
                 version=version,
             ),
             headers=_preconditions(create_only),
-            files={file: (file, content) for file, content in files},
+            files={file: (file, content) for file, content in files.items()},
         )
         return _json(response) | {"bytes_sent": int(response.request.headers["content-length"])}
 

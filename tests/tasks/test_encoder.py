@@ -64,13 +64,13 @@ def test_embeddings_stand_in_for_their_array(embedder):
 
 def test_a_long_list_is_cut_into_bounded_runs(tmp_path, monkeypatch):
     encoder, sizes = pw.Encoder(text_folder(tmp_path), max_run_tokens=20), []
-    run = encoder.model.run
+    run = pw.Model.run
 
-    def counted(inputs, outputs):
+    def counted(model, inputs, outputs, budget):
         sizes.append(inputs["input_ids"].size)
-        return run(inputs, outputs)
+        return run(model, inputs, outputs)
 
-    monkeypatch.setattr(encoder.model, "run", counted)
+    monkeypatch.setattr(pw.Model, "run", counted)
     close(encoder.embed(TEXTS * 3), [each.mean(0) for each in ROWS * 3])
     assert sizes == [16, 16, 16, 20, 20]
 
@@ -182,7 +182,7 @@ def test_bad_calls(embedder, call, error, message):
         (sentence_files("Dense"), {}, "Dense"),
         (sentence_files(pooling={"include_prompt": False}), {}, "include_prompt"),
         ({"model.onnx": text_graph("logits")}, {}, "architectures"),
-        ({"model.onnx": text_graph("scores")}, {}, "scores.*pw.Model"),
+        ({"model.onnx": text_graph("scores")}, {}, "scores.*run it on tensors"),
         ({"model.onnx": text_graph(shape=(2, 8))}, {}, "fixed sizes"),
         ({"model.onnx": "version https://git-lfs.github.com/spec/v1"}, {}, "git lfs pull"),
         ({"chat_template.jinja": "{{ messages }}"}, {}, "chat_template"),

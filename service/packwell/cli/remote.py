@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import packwell as pw
-from packwell.cli import output
+from packwell.cli import output, results
 from packwell.cli.options import FILE, Command, json_option, option
 from packwell.server.settings import Settings
 
@@ -26,6 +26,7 @@ _PROBLEM_TYPES = click.Choice(
     ["single_label_classification", "multi_label_classification", "regression"]
 )
 _SHOWN_LABELS = 12
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def _server_options(command: Command) -> Command:
@@ -129,7 +130,9 @@ def _print_upload(model: dict[str, Any]) -> None:
 
 @click.command()
 @click.argument("name")
-@click.argument("file", type=FILE)
+@click.argument("file", type=FILE, required=False)
+@option("--text", "texts", multiple=True, envvar=None, help="A text. It may be repeated.")
+@option("--query", envvar=None, help="Rank the texts by how well they answer this.")
 @option(
     "--output",
     "-o",
@@ -141,18 +144,42 @@ def _print_upload(model: dict[str, Any]) -> None:
 @_server_options
 def infer(
     name: str,
-    file: Path,
+    file: Path | None,
+    texts: tuple[str, ...],
+    query: str | None,
     destination: Path | None,
     url: str,
     token: str | None,
     version: int | None,
     as_json: bool,
 ) -> None:
-    """Run a model or an operator on a .npy file, or on a .npz file of named inputs."""
+    """Run a model on texts or a picture, on a .npy file, or on a .npz file of named inputs."""
+    if bool(file) == bool(texts) or (file and query is not None):
+        raise click.UsageError("give either a file, or --text with any --query")
+    with pw.Client(url, token) as client:
+        if file and file.suffix.lower() not in _PICTURE_SUFFIXES:
+            outputs = client.infer(name, _load_inputs(file), version=version)
+        else:
+            model = f"{name}:{version}" if version else name
+            inputs = [file] if file else list(texts)
+            if query is None and _embeds(client, name, version):
+                outputs = {"embedding": client.embed(model, inputs).vectors}
+            elif destination:
+                raise click.UsageError("--output is for tensors and embeddings: use --json")
+            else:
+                if query is None:
+                    results.print_labels(client.classify(model, inputs), texts, as_json)
+                else:
+                    results.print_ranks(client.rerank(model, query, texts), texts, as_json)
+                return
+    _report_outputs(outputs, destination, as_json)
+
+
+def _report_outputs(
+    outputs: "dict[str, np.ndarray]", destination: Path | None, as_json: bool
+) -> None:
     from packwell.wire import tensors
 
-    with pw.Client(url, token) as client:
-        outputs = client.infer(name, _load_inputs(file), version=version)
     if destination:
         _save_outputs(outputs, destination)
     if not as_json:
@@ -166,6 +193,10 @@ def infer(
         output.print_json({"outputs": saved})
     else:
         click.echo(b"".join(tensors.encode({}, "outputs", outputs, binary=()).chunks))
+
+
+def _embeds(client: "pw.Client", name: str, version: int | None) -> bool:
+    return bool(client.model(name, version).get("task", {}).get("kind") == "embedding")
 
 
 def _load_inputs(file: Path) -> "np.ndarray | dict[str, np.ndarray]":

@@ -1,11 +1,12 @@
 """Joins an adapter that is to be registered to its base."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from packwell.errors import InvalidParameter, InvalidState, NotFound
+from packwell.formats.peft.beside import LABELS, inherited
 from packwell.formats.peft.files import (
     CONFIG,
     WEIGHTS,
@@ -22,7 +23,7 @@ from packwell.store.registrar import Registrar
 
 
 class AdapterRequest:
-    """An adapter's files, and the name of its base. `labels` is the config.json beside them.
+    """An adapter's files, and the name of its base. `beside` has the other files of its folder.
 
     Make it before taking the write lock, since it may have to upgrade the base.
     """
@@ -36,14 +37,14 @@ class AdapterRequest:
         base_version: int | None = None,
         ignore_modules: Collection[str] = (),
         *,
-        labels: bytes = b"{}",
+        beside: Mapping[str, bytes] = {},
         allow_other_base: bool = False,
     ) -> None:
         self._registrar, self._options = registrar, read_config(config)
         self._name, self._version = base or base_name(self._options), base_version
         if not self._name:
             raise InvalidParameter(f"{CONFIG} has no base_model_name_or_path: name the base")
-        self._labels, self._allows_other_base = labels, allow_other_base
+        self._beside, self._allows_other_base = beside, allow_other_base
         self._ignored = module_names(ignore_modules)
         self._weights = Source.of(np.frombuffer(weights, np.uint8))
         registrar.upgrade(self.base())
@@ -65,9 +66,13 @@ class AdapterRequest:
         if not self._allows_other_base:
             check_base(self._options, opened.source.repository)
         adapter = AdapterDefinition(self._options, base.name, base.version, self._ignored)
-        side_files = {**opened.source.side_files, WEIGHTS: opened.blobs.keep(self._weights)}
+        side_files = {WEIGHTS: opened.blobs.keep(self._weights)}
         if has_folder(opened.source):
-            side_files[ADAPTER_LABELS] = opened.blobs.keep_bytes(self._labels)
+            of_base = opened.source.side_files
+            side_files |= {name: of_base[name] for name in inherited(of_base, self._beside)}
+            for name, content in self._beside.items():
+                stored_name = ADAPTER_LABELS if name == LABELS else name
+                side_files[stored_name] = opened.blobs.keep_bytes(content)
         return replace(
             opened, source=replace(opened.source, side_files=side_files, adapter=adapter)
         )

@@ -213,7 +213,7 @@ def pack(
 def provide(
     path: str | os.PathLike[str], sources: Mapping[str, str], *, read_only: bool = False
 ) -> None:
-    """Add each source as its name's next version, unless one of that name's versions has it.
+    """Add each source as its name's next version, unless the highest version has it.
 
     So nothing is ever replaced. A name that is stored also does without a download that fails.
     """
@@ -228,7 +228,7 @@ def provide(
                 if stored:
                     continue
                 raise
-            if not any(registrar.definitions.has_source(each, opened) for each in stored):
+            if not stored or not registrar.definitions.has_source(stored[-1], opened):
                 cache = stored[-1].cache if stored else DEFAULT_CACHE
                 with registrar.directory.write_lock():
                     registrar.put_model(Destination(name, "next", cache), opened)

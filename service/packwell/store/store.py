@@ -15,7 +15,8 @@ from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound
 from packwell.formats.contents import read_folder
 from packwell.formats.onnx.stored_file import OnnxFile
-from packwell.formats.peft.files import module_names, read_adapter, read_labels
+from packwell.formats.peft.beside import read_beside
+from packwell.formats.peft.files import module_names, read_adapter
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
 from packwell.store import adapters
@@ -188,11 +189,12 @@ class Store:
     def put_adapter(
         self,
         name: str,
-        adapter: StrPath | tuple[bytes, ...],
+        adapter: StrPath | tuple[bytes, bytes],
         *,
         base: str | None = None,
         base_version: int | None = None,
         ignore_modules: Collection[str] = (),
+        beside: Mapping[str, bytes] = {},
         allow_other_base: bool = False,
         cache: str | None = None,
         version: NewVersion = None,
@@ -200,7 +202,7 @@ class Store:
     ) -> Registered:
         """Register a model with an adapter: its folder, or its configuration and its weights.
 
-        A third file may be a config.json that names its labels.
+        With the latter, `beside` has its folder's other files, such as a tokenizer.
         By default the base is the one that the adapter names, and the cache is the base's. The
         base must have all of the adapter's modules, but for the `ignore_modules`.
         """
@@ -208,16 +210,15 @@ class Store:
         check_version(version)
         self._directory.check_writable()
         if not isinstance(adapter, tuple):
-            adapter = *read_adapter(Path(adapter)), read_labels(Path(adapter))
-        config, weights, labels, *_ = *adapter, b"{}"
+            folder = Path(adapter)
+            adapter, beside = read_adapter(folder), read_beside(folder)
         request = adapters.AdapterRequest(
             self.registrar,
-            config,
-            weights,
+            *adapter,
             base,
             base_version,
             ignore_modules,
-            labels=labels,
+            beside=beside,
             allow_other_base=allow_other_base,
         )
         with self._directory.write_lock():

@@ -1,12 +1,16 @@
 """`Encoder` takes texts or pictures to the model of a Hugging Face folder."""
 
 from collections.abc import Sequence
+from functools import partial
 from os import PathLike
 
 from packwell.cache import EntrySource
 from packwell.errors import UnsupportedParameter
+from packwell.formats.contents import side_files
+from packwell.formats.huggingface.folder import Folder, LayeredFolder, LocalFolder, StoredFolder
 from packwell.formats.huggingface.sources import onnx_file, open_folder
 from packwell.formats.onnx.reader import import_onnx
+from packwell.formats.peft.beside import LABELS, inherited, read_beside
 from packwell.formats.peft.files import CONFIG, check_base
 from packwell.models.folders import folder_checkpoint
 from packwell.models.shared_import import SharedImport
@@ -43,6 +47,7 @@ class Encoder(Pipeline):
         adapter_folder = None if adapter is None else open_folder(adapter)
         if adapter_folder and not allow_other_base:
             check_base(adapter_folder.settings(CONFIG), folder.repository)
+        settings = _under_adapter(folder, adapter_folder) if adapter_folder else folder
         if name := onnx_file(folder):
             if adapter_folder:
                 raise UnsupportedParameter(
@@ -54,6 +59,16 @@ class Encoder(Pipeline):
             checkpoint = SharedImport(graph, find_target(), pool or default_pool()).checkpoint()
             task = None
         else:
-            checkpoint, task = folder_checkpoint(folder, adapter_folder, pool)
-        model = FolderModel(checkpoint, folder, task, labels=labels, cache=cache, pool=pool)
+            checkpoint, task = folder_checkpoint(
+                LayeredFolder(settings, folder), adapter_folder, pool
+            )
+        model = FolderModel(checkpoint, settings, task, labels=labels, cache=cache, pool=pool)
         super().__init__(model, limits)
+
+
+def _under_adapter(base: LocalFolder, adapter: LocalFolder) -> Folder:
+    """Return a base's side files, with those beside an adapter in their place."""
+    beside = read_beside(adapter.path)
+    places = dict.fromkeys(inherited(side_files(base), beside), base)
+    places |= dict.fromkeys(beside.keys() - {LABELS}, adapter)
+    return StoredFolder({name: partial(folder.map, name) for name, folder in places.items()})

@@ -11,6 +11,7 @@ import numpy as np
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.sentence_modules import read_modules
 from packwell.formats.huggingface.task import Task
 from packwell.models import Model
 from packwell.models.checkpoint import Checkpoint
@@ -109,7 +110,9 @@ def _reader(folder: Folder, task: Task) -> Reader:
         return ImageProcessor(folder)
     if task.kind == "embedding":
         check_plain_embedding(folder)
-    return TextTokenizer(folder, task.text.max_tokens)
+    # A classifier's adapter on an embedding model was trained by transformers alone.
+    is_plain = task.kind != "embedding" and bool(read_modules(folder))
+    return TextTokenizer(folder, task.text.max_tokens, is_plain)
 
 
 def _with_labels(task: Task, labels: Sequence[str] | None) -> Task:

@@ -10,7 +10,7 @@ from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.sentence_modules import Pooling, read_modules, read_pooling
 from packwell.formats.huggingface.task import Kind, Task, TextLimits
-from packwell.formats.peft.files import head_settings
+from packwell.formats.peft.beside import head_settings
 from packwell.models.architecture import Architecture
 from packwell.tasks.scores import unit_vectors
 from packwell.tasks.settings import parse_settings

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from packwell.errors import InvalidParameter, TooLarge
+from packwell.errors import InvalidParameter, InvalidState, TooLarge
 from packwell.formats.huggingface.task import Kind
 from packwell.operators import Budget
 from packwell.tasks.folder_model import FolderModel
@@ -178,7 +178,12 @@ class Pipeline:
         return [row for run in runs for row in self._run({"pixel_values": run})]
 
     def _run(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
-        return self.model.run_task(inputs, self._budget)
+        output = self.model.run_task(inputs, self._budget)
+        if not np.isfinite(output).all():
+            raise InvalidState(
+                "the model gives NaN or infinity: check its weights, and its adapter's"
+            )
+        return output
 
     def _no_vectors(self) -> np.ndarray:
         """Return no rows, with the model's width, which only a run shows."""

@@ -55,16 +55,16 @@ def bert_folder(folder, head="", labels=(), seed=0):
 
 
 def adapter_folder(folder, labels=3, seed=0, base="encoder"):
-    """A classifier's adapter with DoRA, for `bert_folder`."""
+    """An adapter with DoRA for `bert_folder`: a classifier's, or with no labels an embedder's."""
     query = "bert.encoder.layer.0.attention.self.query"
-    shapes = _linear("classifier", labels) | {
+    shapes = (_linear("classifier", labels) if labels else {}) | {
         f"{query}.lora_A.weight": (4, WIDTH),
         f"{query}.lora_B.weight": (WIDTH, 4),
         f"{query}.lora_magnitude_vector": (WIDTH,),
     }
     weights = {f"base_model.model.{name}": x for name, x in _random(shapes, seed).items()}
-    config = {"peft_type": "LORA", "task_type": "SEQ_CLS", "r": 4, "use_dora": True}
-    config["base_model_name_or_path"] = base
+    config = {"peft_type": "LORA", "r": 4, "use_dora": True}
+    config |= {"base_model_name_or_path": base, "task_type": "SEQ_CLS" if labels else None}
     return write(
         folder, {"adapter_config.json": config, "adapter_model.safetensors": save(weights)}
     )

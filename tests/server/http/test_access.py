@@ -10,6 +10,7 @@ from tests.server.samples import assert_refused
 from tests.support.server import Server, wait_until
 
 TOKENS = {"PACKWELL_TOKEN": "ordinary-secret", "PACKWELL_ADMIN_TOKEN": "admin-secret"}
+TEXT_ROUTES = ("/v1/", "/v2/rerank", "/tei/")
 NOT_CHANGES = ("/setup", "/run", "/infer", "/index")
 
 
@@ -31,7 +32,7 @@ def test_every_route_takes_the_token_that_it_should(guarded):
                 statuses.append(status if status in (401, 403) else "in")
             if path.startswith("/v2/health/"):
                 assert statuses == ["in"] * 4
-            elif method == "get" or path.endswith(NOT_CHANGES):
+            elif method == "get" or path.endswith(NOT_CHANGES) or path.startswith(TEXT_ROUTES):
                 assert statuses == [401, 401, "in", "in"], path
             else:
                 assert statuses == [401, 401, 403, "in"], path

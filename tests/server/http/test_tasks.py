@@ -5,12 +5,23 @@ import sys
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
+from safetensors.numpy import load_file, save_file
 
 import packwell as pw
+from packwell.cli import main
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.server.samples import scaler
 from tests.support.server import Server, clean_environment
-from tests.tasks.folders import encoded, photo, picture_folder, text_folder
+from tests.tasks.folders import (
+    WORDS,
+    encoded,
+    photo,
+    picture_folder,
+    sentence_files,
+    text_folder,
+    write,
+)
 
 TEXTS = ["a b c", "", "query: ab é 字 🙂 " * 30]
 
@@ -95,6 +106,57 @@ def test_a_tenant_is_pushed_with_its_labels(server, folders, tmp_path):
     assert server.client.classify("acme", TEXTS) == expected
     with pytest.raises(pw.InvalidParameter, match="names 2 labels, and its head has 3"):
         server.client.push_adapter("acme", tmp_path, labels=["x", "y"])
+    with pytest.raises(pw.InvalidParameter, match="distinct names"):
+        server.client.push_adapter("acme", tmp_path, labels=["x", "y", ""])
+
+
+def test_a_tenant_keeps_the_tokenizer_and_the_pooling_that_it_was_trained_with(
+    server, folders, tmp_path
+):
+    own = sentence_files(pooling={"pooling_mode": "max"})
+    own |= {"vocab.txt": "\n".join(WORDS[::-1]), "tokenizer_config.json": {"do_lower_case": False}}
+    bare = adapter_folder(tmp_path / "bare", labels=0)
+    tenant = write(adapter_folder(tmp_path / "tenant", labels=0), own)
+    alike = write(bert_folder(tmp_path / "alike"), own)
+    expected = pw.Encoder(alike, adapter=bare).embed("a B c")
+    assert (
+        np.abs(expected - pw.Encoder(folders / "encoder", adapter=bare).embed("a B c")).max() > 0.01
+    )
+    np.testing.assert_array_equal(
+        pw.Encoder(folders / "encoder", adapter=tenant).embed("a B c"), expected
+    )
+    server.client.push_adapter("own", tenant)
+    np.testing.assert_array_equal(server.client.embed("own", "a B c"), expected)
+    write(tenant, sentence_files("Dense"))
+    with pytest.raises(pw.UnsupportedParameter, match="Dense"):
+        server.client.push_adapter("own", tenant)
+
+
+def test_a_model_that_gives_nan_has_no_answer(server, tmp_path):
+    weights = adapter_folder(tmp_path) / "adapter_model.safetensors"
+    save_file({name: x * np.nan for name, x in load_file(weights).items()}, weights)
+    server.client.push_adapter("diverged", tmp_path)
+    with pytest.raises(pw.InvalidState, match="NaN"):
+        server.client.classify("diverged", "a")
+
+
+@pytest.mark.parametrize("as_json", [[], ["--json"]])
+def test_the_command_line_takes_texts_and_pictures(server, tmp_path, as_json):
+    def infer(*arguments):
+        result = CliRunner().invoke(main, ["infer", *arguments, "--url", server.url, *as_json])
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    photo(30, 20).save(path := tmp_path / "photo.PNG")
+    assert server.client.classify("pictures", path).label in infer("pictures", str(path))
+    assert server.client.classify("classifier", "a").label in infer("classifier", "--text", "a")
+    assert ("entities" if as_json else "TEXT") in infer("tagger", "--text", "a b c")
+    score = server.client.rerank("reranker", "a", ["b"])[0].score
+    shown = str(score) if as_json else f"{score:.4g}"
+    assert shown in infer("reranker", "--query", "a", "--text", "b")
+    infer("encoder", "--text", "a", "--text", "b", "--output", str(tmp_path / "v.npy"))
+    expected = server.client.embed("encoder", ["a", "b"])
+    np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), expected)
 
 
 def test_a_push_sends_only_what_the_server_lacks(server, folders):
@@ -113,6 +175,7 @@ def test_a_folder_takes_the_tensors_of_its_export(server, folders):
     for wrong in (
         {"attention_mask": np.int64(ids == 0)},
         {"input_ids": ids + 40},
+        {"input_ids": -ids},
         {"input_ids": ids[:1]},
     ):
         with pytest.raises(pw.InvalidParameter):

@@ -15,7 +15,7 @@ from packwell.tasks.pipeline import Pipeline
 from tests.cache.weights import packed_files
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.store.samples import source_files
-from tests.tasks.folders import write
+from tests.tasks.folders import sentence_files, write
 
 TEXTS = ["a b c", "", "query: ab " * 30]
 
@@ -88,13 +88,23 @@ def test_a_scan_sees_a_changed_setting(folders, tmp_path):
         assert pipeline(store, "zeta").max_tokens == 9
 
 
+def test_a_classifier_on_an_embedding_model_has_none_of_its_prompts(folders):
+    models, answers = folders
+    prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
+    write(models / "encoder", sentence_files() | {"config_sentence_transformers.json": prompts})
+    write(models / "encoder", {"sentence_bert_config.json": {"max_seq_length": 8}})
+    assert (
+        pw.Encoder(models / "encoder", adapter=models / "acme").classify(TEXTS) == answers["acme"]
+    )
+
+
 def test_providing_a_model_never_replaces_one(tmp_path):
     first, second = (bert_folder(tmp_path / f"f{seed}", seed=seed) for seed in range(2))
     for folder in (first, first, second, first):
         provide(tmp_path / "store", {"net": str(folder)})
     with Store(tmp_path / "store") as store:
-        assert store.catalogue.versions("net") == [1, 2]
-        for version, folder in enumerate((first, second), 1):
+        assert store.catalogue.versions("net") == [1, 2, 3]
+        for version, folder in enumerate((first, second, first), 1):
             expected = pw.Encoder(folder).embed(TEXTS)
             np.testing.assert_array_equal(pipeline(store, "net", version).embed(TEXTS), expected)
         with pytest.raises(pw.InvalidState, match="came as a folder"):

@@ -22,7 +22,7 @@ def trained(tmp_path_factory):
     config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"], use_dora=True)
     model, folder = peft.get_peft_model(base, config).eval(), tmp_path_factory.mktemp("adapter")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-    tokens = tokenizer(TEXTS, padding=True, truncation=True, max_length=256, return_tensors="pt")
+    tokens = tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:

@@ -68,6 +68,19 @@ class StoredFolder(Folder):
         return self._readers[name]()
 
 
+class LayeredFolder(Folder):
+    """The files of one folder, and those of another under the names that the first lacks."""
+
+    def __init__(self, top: Folder, bottom: Folder) -> None:
+        self._top, self._bottom = top, bottom
+
+    def has(self, name: str) -> bool:
+        return self._top.has(name) or self._bottom.has(name)
+
+    def _read(self, name: str) -> np.ndarray:
+        return (self._top if self._top.has(name) else self._bottom).map(name)
+
+
 class LocalFolder(Folder):
     """A folder on disk. Names may not lead out of it, but links may, as in a download cache."""
 

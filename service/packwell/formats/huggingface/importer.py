@@ -16,7 +16,7 @@ from packwell.formats.huggingface.reader import (
 )
 from packwell.formats.huggingface.task import Kind
 from packwell.formats.peft.adapter import Adapter, AdapterSource
-from packwell.formats.peft.files import head_settings
+from packwell.formats.peft.beside import head_settings
 from packwell.graph.serialization import SerializedGraph
 
 _KINDS: dict[str, Kind] = {

@@ -19,6 +19,7 @@ from packwell.formats.huggingface.families.table import FAMILIES
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.huggingface.sentence_modules import read_modules
 from packwell.formats.huggingface.tensors import SHARD_INDEX, WEIGHTS
+from packwell.formats.peft import beside
 from packwell.formats.peft.files import CONFIG as ADAPTER_CONFIG
 from packwell.formats.peft.files import FILES as ADAPTER_FILES
 from packwell.formats.peft.files import HUB_NAME
@@ -132,7 +133,7 @@ def _snapshot(repository: str, revision: str | None) -> LocalFolder:
         except OSError:
             raise error from None
     if ADAPTER_CONFIG in names:
-        return fetch([name for name in (*ADAPTER_FILES, "config.json") if name in names])
+        return fetch([name for name in (*ADAPTER_FILES, *beside.NAMES) if name in names])
     settings = setting_files(names)
     if not settings:
         raise InvalidParameter(f"hf://{repository} has no config.json, tokenizer or processor")

@@ -2,15 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from packwell.errors import InvalidParameter, NotFound, TooLarge
 
 CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
-LABELS = "config.json"
-"""PEFT does not write this file, but beside an adapter it may name the labels."""
 HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
 
 _MOST_CONFIG_BYTES = 1 << 20
@@ -45,28 +43,6 @@ def read_config(config: bytes) -> dict[str, Any]:
     return options
 
 
-def read_labels(
-    folder: Path | None, labels: Sequence[str] | None = None, problem_type: str | None = None
-) -> bytes:
-    """Return the `LABELS` file beside an adapter, with these settings in place of its own."""
-    content = (folder / LABELS).read_bytes() if folder and (folder / LABELS).is_file() else b"{}"
-    if labels is None and problem_type is None:
-        return content
-    if labels is not None and (isinstance(labels, str) or not len(labels)):
-        raise InvalidParameter(f"labels is {labels!r:.80}, and must be a list of strings")
-    names = None if labels is None else dict(enumerate(map(str, labels)))
-    given = head_settings({"id2label": names, "problem_type": problem_type})
-    try:
-        return json.dumps(dict(json.loads(content)) | given).encode()
-    except (RecursionError, TypeError, ValueError) as error:
-        raise InvalidParameter(f"the {LABELS} beside the adapter is no JSON object") from error
-
-
-def head_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick those settings of a `LABELS` file that describe an adapter's head."""
-    return {name: settings[name] for name in ("id2label", "problem_type") if settings.get(name)}
-
-
 def check_base(options: Mapping[str, Any], repository: str) -> None:
     """Refuse an adapter that names another model of the Hub than its base's `repository`.
 
@@ -80,7 +56,7 @@ def check_base(options: Mapping[str, Any], repository: str) -> None:
     if not long.endswith(short):
         raise InvalidParameter(
             f"the adapter was trained on {named[:200]}, and its base here is {repository}: use "
-            "that model, or set allow_other_base if both have the same weights"
+            "that model, or if both have the same weights, allow_other_base (--allow-other-base)"
         )
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import IO
 
 from packwell.errors import InvalidParameter
+from packwell.formats.peft import beside
 from packwell.formats.peft import files as adapter_files
 from packwell.server.http.body import byte_count, check_size
 from packwell.server.http.request import HttpRequest
@@ -50,7 +51,7 @@ async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
     inflater.finish()
 
 
-async def receive_adapter(request: HttpRequest) -> tuple[bytes, ...]:
+async def receive_adapter(request: HttpRequest) -> dict[str, bytes]:
     """Return an adapter's files, which stay reserved until the answer."""
     headers = request.headers
     reservation = request.reservation
@@ -76,31 +77,31 @@ async def receive_adapter(request: HttpRequest) -> tuple[bytes, ...]:
         check(received)
         body.add(chunk)
 
-    def parse_form() -> tuple[bytes, ...]:
+    def parse_form() -> dict[str, bytes]:
         form = memoryview(body.finish())
         if is_compressed:
             form = inflate(form, coding, check, reservation.add)
         return _adapter_files(multipart.parts(form, boundary), reservation.add)
 
     files = await request.worker.translations.call(parse_form)
-    reservation.add(sum(map(len, files)) - reservation.size)  # The form itself goes now.
+    reservation.add(sum(map(len, files.values())) - reservation.size)  # The form itself goes now.
     return files
 
 
-def _adapter_files(parts: list[multipart.Part], reserve: Reserve) -> tuple[bytes, ...]:
-    """Return copies of the configuration, the weights and any labels among a form's parts.
+def _adapter_files(parts: list[multipart.Part], reserve: Reserve) -> dict[str, bytes]:
+    """Return copies of an adapter's files among the parts of a form, by their names.
 
     A part is known by its file name, or else by the name of its field. Other parts are ignored.
     """
-    files, known = {}, (*adapter_files.FILES, adapter_files.LABELS)
+    files, known = {}, (*adapter_files.FILES, *beside.NAMES)
     for part in parts:
-        file_name = part.filename.rpartition("/")[2]
+        file_name = part.filename if part.filename in known else part.filename.rpartition("/")[2]
         files[file_name if file_name in known else part.name] = part.content
     if missing := [name for name in adapter_files.FILES if name not in files]:
         raise InvalidParameter(
             f"the body is a multipart form without {missing[0]}, so it is no adapter; send an "
             "ONNX file itself as the body, as curl's --data-binary @FILE does"
         )
-    contents = [files[name] for name in known if name in files]
-    reserve(sum(map(len, contents)))
-    return tuple(map(bytes, contents))
+    contents = {name: files[name] for name in known if name in files}
+    reserve(sum(map(len, contents.values())))
+    return {name: bytes(content) for name, content in contents.items()}

@@ -142,7 +142,7 @@ class ModelRepository:
         return self._describe_new(registered)
 
     def put_adapter(
-        self, name: str, files: tuple[bytes, ...], **options: Any
+        self, name: str, files: tuple[bytes, bytes], **options: Any
     ) -> tuple[bool, Description]:
         """Do as `put_model` does, for an adapter with the options of `Store.put_adapter`."""
         return self._describe_new(self._store.put_adapter(name, files, **options))

@@ -8,12 +8,13 @@ from blake3 import blake3
 
 from packwell.formats.contents import ModelContents
 from packwell.formats.huggingface.archive import FolderArchive
-from packwell.formats.huggingface.folder import Folder, StoredFolder
+from packwell.formats.huggingface.folder import Folder, LayeredFolder, StoredFolder
 from packwell.formats.huggingface.importer import FolderImporter
 from packwell.formats.model_files import ModelFiles
 from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft.adapter import Adapter
-from packwell.formats.peft.files import LABELS, WEIGHTS
+from packwell.formats.peft.beside import LABELS
+from packwell.formats.peft.files import WEIGHTS
 from packwell.formats.table import FORMATS
 from packwell.graph.serialization import SerializedGraph
 from packwell.store.blobs import BlobStore, PendingBlobs
@@ -97,7 +98,7 @@ class OpenSource:
     def import_graph(self, limited: bool) -> SerializedGraph:
         """Import and simplify the model."""
         if isinstance(self.files, FolderArchive) and self.source.adapter:
-            return self.folder_importer(self.files.folder()).graph()
+            return self.folder_importer(LayeredFolder(self.folder, self.files.folder())).graph()
         return self.files.import_graph(limited)
 
     def has_bytes_of(self, other: ModelSource) -> bool:

@@ -10,7 +10,8 @@ from packwell.formats.contents import graph_files, read_folder, side_files
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.onnx.parts import external_files
 from packwell.formats.onnx.reader import inline_external_data
-from packwell.formats.peft.files import FILES, LABELS, read_adapter, read_labels
+from packwell.formats.peft import beside
+from packwell.formats.peft.files import FILES, read_adapter
 from packwell.store.adapters import AdapterRequest
 from packwell.store.loading.sources import OpenSource
 from packwell.store.records import DEFAULT_CACHE, Registration
@@ -54,7 +55,7 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
         return folder if is_checkpoint(path) else model
     for name in FILES:
         check_regular(path.parent / name)
-    names = [*FILES, LABELS, *folder_options.places(path.parent)]
+    names = [*FILES, *folder_options.places(path.parent), *beside.NAMES]
     file_stats = _file_stats(path.parent, names)
     options = folder_options.read_options(path.parent)
     request = AdapterRequest(
@@ -63,7 +64,7 @@ def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
         options.base,
         options.base_version,
         options.ignore_modules,
-        labels=read_labels(path.parent, options.labels, options.problem_type),
+        beside=beside.read_beside(path.parent, options.labels, options.problem_type),
         allow_other_base=options.allow_other_base,
     )
     return adapter

@@ -52,6 +52,8 @@ class PaddedTokens:
         is_alike = all(x.shape == mask.shape and x.dtype == INT64 for x in inputs.values())
         if not is_alike or mask.ndim != 2 or not mask.size:
             raise InvalidParameter(f"{names} must be int64, with one shape [texts, tokens]")
+        if any(x.min() < 0 for x in inputs.values()):
+            raise InvalidParameter(f"{names} may hold no negative number")
         if mask.shape[1] > self._max_tokens:
             raise TooLarge(
                 f"the inputs have {mask.shape[1]} tokens a row, and the model takes "

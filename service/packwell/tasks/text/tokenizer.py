@@ -13,7 +13,7 @@ from packwell.tasks.inputs import Text
 from packwell.tasks.text.classes import CLASSES
 from packwell.tasks.text.config import read_call_config
 from packwell.tasks.text.loading import class_name, load_tokenizer
-from packwell.tasks.text.sentence_config import read_sentence_config
+from packwell.tasks.text.sentence_config import SentenceConfig, read_sentence_config
 from packwell.tasks.text.truncation import Window, share_room
 
 
@@ -31,10 +31,14 @@ class Tokens:
 
 
 class TextTokenizer:
-    """Tokenizes for one model, which has positions for `max_tokens`. Threads may share it."""
+    """Tokenizes for one model, which has positions for `max_tokens`. Threads may share it.
 
-    def __init__(self, folder: Folder, max_tokens: int) -> None:
-        config, sentence = read_call_config(folder), read_sentence_config(folder)
+    With `is_plain`, the prompts and the other settings of sentence-transformers do not apply.
+    """
+
+    def __init__(self, folder: Folder, max_tokens: int, is_plain: bool = False) -> None:
+        config = read_call_config(folder)
+        sentence = SentenceConfig() if is_plain else read_sentence_config(folder)
         name = class_name(config, folder.settings("config.json"))
         self.shared = load_tokenizer(folder, name, sentence.do_lower_case)
         stated = sentence.max_seq_length or config.model_max_length or config.max_len

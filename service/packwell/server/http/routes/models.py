@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter
 from packwell.formats import parts as file_parts
+from packwell.formats.peft.files import CONFIG, WEIGHTS
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http import uploads
@@ -93,10 +94,12 @@ async def put_model(
     to = Destination(name, version, DEFAULT_CACHE if cache is None else cache, create_only)
     await worker.reads.call(worker.store.uploads.check_destination, to)
     if body_type.startswith("multipart/"):
+        files = await uploads.receive_adapter(request)
         created, description = await worker.changes.call(
             repository.put_adapter,
             name,
-            await uploads.receive_adapter(request),
+            (files.pop(CONFIG), files.pop(WEIGHTS)),
+            beside=files,
             base=base,
             base_version=base_version,
             ignore_modules=ignore_modules or (),

@@ -1,0 +1,67 @@
+"""The files that a trainer saves beside an adapter, which take the place of its base's."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from packwell.errors import InvalidParameter, UnsupportedParameter
+
+LABELS = "config.json"
+"""PEFT saves no labels. Of this file, only the `head_settings` are used."""
+
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
+_TOKENIZER = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_SENTENCES = (
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+NAMES = (LABELS, *_TOKENIZER, *_SENTENCES, "preprocessor_config.json")
+
+
+def read_beside(
+    folder: Path, labels: Sequence[str] | None = None, problem_type: str | None = None
+) -> dict[str, bytes]:
+    """Return those of the files that a folder has. The other arguments go into `LABELS`."""
+    files = {name: (folder / name).read_bytes() for name in NAMES if (folder / name).is_file()}
+    if labels is None and problem_type is None:
+        return files
+    names = None if labels is None else dict(enumerate(map(str, labels)))
+    if isinstance(labels, str) or (names is not None and not _are_distinct(list(names.values()))):
+        raise InvalidParameter(f"labels is {labels!r:.80}, and must be a list of distinct names")
+    given = head_settings({"id2label": names, "problem_type": problem_type})
+    try:
+        settings = dict(json.loads(files.get(LABELS, b"{}")))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise InvalidParameter(f"the {LABELS} beside the adapter is no JSON object") from error
+    return files | {LABELS: json.dumps(settings | given).encode()}
+
+
+def head_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick those settings of a `LABELS` file that describe an adapter's head."""
+    return {name: settings[name] for name in ("id2label", "problem_type") if settings.get(name)}
+
+
+def inherited(base_files: Iterable[str], beside: Mapping[str, bytes]) -> list[str]:
+    """Name the base's side files that an adapter keeps. It has its own of the other names."""
+    if b"Dense" in beside.get("modules.json", b""):
+        raise UnsupportedParameter(
+            "the modules.json beside the adapter has a Dense module, whose weights an adapter "
+            "cannot bring: merge the adapter into its base, and save the result"
+        )
+    replaced = beside.keys() - {LABELS}
+    if not replaced.isdisjoint(_VOCABULARIES):  # A tokenizer's files only go together.
+        replaced.update(_TOKENIZER)
+    return [name for name in base_files if name not in replaced]
+
+
+def _are_distinct(names: Sequence[str]) -> bool:
+    return 0 < len(names) == len(set(names) - {""})
