@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 import packwell as pw
@@ -15,7 +16,8 @@ from packwell.tasks.pipeline import Pipeline
 from tests.cache.weights import packed_files
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.store.samples import source_files
-from tests.tasks.folders import sentence_files, write
+from tests.support.encoder import Encoder
+from tests.tasks.folders import sentence_files, text_folder, write
 
 TEXTS = ["a b c", "", "query: ab " * 30]
 
@@ -96,6 +98,32 @@ def test_a_classifier_on_an_embedding_model_has_none_of_its_prompts(folders):
     assert (
         pw.Encoder(models / "encoder", adapter=models / "acme").classify(TEXTS) == answers["acme"]
     )
+
+
+def exported_folder(folder, encoder, labels):
+    model = onnx.load_from_string(encoder.content)
+    names = {"ids": "input_ids", "mask": "attention_mask"}
+    for port in model.graph.input:
+        port.name = names[port.name]
+    for node in model.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+    config = {
+        "architectures": ["BertForSequenceClassification"],
+        "id2label": dict(enumerate(labels)),
+    }
+    return text_folder(folder, {"model.onnx": model.SerializeToString()}, **config)
+
+
+def test_an_adapter_on_an_export_takes_texts_with_its_own_labels(tmp_path):
+    merged = Encoder().adapter(tmp_path / "adapter")
+    write(tmp_path / "adapter", {"config.json": {"id2label": dict(enumerate("xyz"))}})
+    expected = pw.Encoder(exported_folder(tmp_path / "merged", merged, "xyz")).classify(TEXTS)
+    with Store(tmp_path / "store") as store:
+        store.put_model("encoder", exported_folder(tmp_path / "base", Encoder(), "abc"))
+        store.put_adapter("acme", tmp_path / "adapter")
+        for actual, wanted in zip(pipeline(store, "acme").classify(TEXTS), expected, strict=True):
+            assert (actual.label, actual.labels) == (wanted.label, ("x", "y", "z"))
+            np.testing.assert_allclose(actual.probs, wanted.probs, rtol=0, atol=1e-4)
 
 
 def test_providing_a_model_never_replaces_one(tmp_path):
