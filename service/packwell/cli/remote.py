@@ -131,8 +131,8 @@ def _print_upload(model: dict[str, Any]) -> None:
 @click.command()
 @click.argument("name")
 @click.argument("file", type=FILE, required=False)
-@option("--text", "texts", multiple=True, envvar=None, help="A text. It may be repeated.")
-@option("--query", envvar=None, help="Rank the texts by how well they answer this.")
+@option("--text", "texts", multiple=True, help="A text. It may be repeated.")
+@option("--query", help="Rank the texts by how well they answer this.")
 @option(
     "--output",
     "-o",
