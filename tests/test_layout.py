@@ -19,7 +19,7 @@ ALLOWED = {layer: {*LAYERS[place:], *UTILITIES} for place, layer in enumerate(LA
 ALLOWED |= {utility: {"locks"} - {utility} for utility in UTILITIES}
 ALLOWED |= {
     "wire": {"wire", "errors", "locks"},
-    "client": {"formats", "wire", "errors"},
+    "client": {"client", "formats", "wire", "errors"},
     "__main__": {"cli"},
     "kernels": {"kernels"},
 }

@@ -1,85 +1,31 @@
-"""Defines `pw.Client`, which calls the HTTP API with NumPy arrays.
+"""The client's calls on operators, models and caches."""
 
-It imports neither the compiler nor the server, so that it loads quickly.
-"""
-
-import io
-import sys
-from base64 import b64decode, b64encode
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 from urllib.parse import quote
 
 import httpx
 import numpy as np
-from PIL import Image, ImageOps
-from pydantic import ConfigDict, TypeAdapter
 
-from packwell.errors import Error, InvalidParameter, MissingParts, TooLarge
+from packwell.client.connection import Json, json_of, without_none
+from packwell.client.tasks import TaskCalls
+from packwell.errors import InvalidParameter, MissingParts, TooLarge
 from packwell.formats.peft.beside import read_beside
 from packwell.formats.peft.files import FILES, module_names, read_adapter
 from packwell.formats.upload import Upload
-from packwell.wire import tensors
-from packwell.wire.documents import Document, dumps, loads
-from packwell.wire.results import Classification, Embeddings, Rank, Ranking, Tagging, is_single
-from packwell.wire.statuses import error_in
 from packwell.wire.tensors import Chunk
 
-DEFAULT_URL = "http://127.0.0.1:8080"
 _UPLOAD_CHUNK_BYTES = 1 << 20
-# Ray Serve sends a request with this header to a replica that has the model loaded.
-_RAY_ROUTING_HEADER = "serve_multiplexed_model_id"
-_LABELS, _TAGGING = TypeAdapter(Classification), TypeAdapter(Tagging)
-
-Json = dict[str, Any]
 
 
-class _InferenceAnswer(Document):
-    model_config = ConfigDict(extra="ignore")
-
-    outputs: list[tensors.Tensor]
-
-
-class Client:
+class Client(TaskCalls):
     """A connection to a packwell server, which threads may share.
 
     A refusal raises the same `pw.Error` as the library would. Descriptions are the server's JSON.
     """
-
-    def __init__(
-        self, url: str = DEFAULT_URL, token: str | None = None, *, timeout: float | None = 600
-    ) -> None:
-        self.url = url if "://" in url else f"http://{url}"
-        headers = {b"accept-encoding": b"identity"}
-        token = (token or "").strip()
-        if token:
-            if not token.isprintable():  # httpx would refuse it later, and quote it in its error.
-                raise InvalidParameter("the token holds a line break or another control character")
-            headers[b"authorization"] = f"Bearer {token}".encode()
-        try:
-            address = httpx.URL(self.url)
-        except httpx.InvalidURL as error:
-            raise InvalidParameter(f"the URL {url!r} is not valid: {error}") from None
-        self._http = httpx.Client(
-            base_url=address,
-            headers=headers,
-            timeout=timeout,
-            # A proxy named in the environment cannot reach this machine's loopback.
-            trust_env=address.host not in ("127.0.0.1", "::1", "localhost"),
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Close the client's connections."""
-        self._http.close()
 
     def ready(self) -> bool:
         """Return whether the server can be reached, and has finished starting."""
@@ -105,9 +51,9 @@ class Client:
         **parameters: object,
     ) -> Json:
         """Create or replace an operator of a `type` such as "deconvolution2d"."""
-        arrays = _without_none(weights=weights, bias=bias)
+        arrays = without_none(weights=weights, bias=bias)
         fields = {"type": type, "cache": cache, "parameters": parameters}
-        return _json(self._send_tensors("PUT", _path("operators", name), fields, arrays))
+        return json_of(self._send_tensors("PUT", _path("operators", name), fields, arrays))
 
     def setup(self, name: str, shape: Sequence[int], **options: object) -> Json:
         """Check an input shape and build its plan. Return the `outputs` and the kernel `path`."""
@@ -119,7 +65,7 @@ class Client:
         self, name: str, input: np.ndarray, index: np.ndarray | None = None, **options: object
     ) -> Any:
         """Run an operator. Return its output array, or a tuple where it has several."""
-        arrays = _without_none(input=input, index=index)
+        arrays = without_none(input=input, index=index)
         outputs = self._infer(name, f"{_path('operators', name)}/run", arrays, options)
         return outputs["output"] if len(outputs) == 1 else tuple(outputs.values())
 
@@ -162,11 +108,11 @@ class Client:
             response = self._send(
                 "PUT",
                 _path("models", name),
-                params=_without_none(cache=cache, version=version),
+                params=without_none(cache=cache, version=version),
                 headers=headers | _preconditions(create_only),
                 content=_stream(pieces, progress),
             )
-            return _json(response) | {"bytes_sent": bytes_sent}
+            return json_of(response) | {"bytes_sent": bytes_sent}
 
         files = Upload(model)
         if (missing := self._missing_parts(files)) is not None:
@@ -202,7 +148,7 @@ class Client:
         response = self._send(
             "PUT",
             _path("models", name),
-            params=_without_none(
+            params=without_none(
                 base=base,
                 base_version=base_version,
                 ignore_modules=ignored,
@@ -213,7 +159,7 @@ class Client:
             headers=_preconditions(create_only),
             files={file: (file, content) for file, content in files.items()},
         )
-        return _json(response) | {"bytes_sent": int(response.request.headers["content-length"])}
+        return json_of(response) | {"bytes_sent": int(response.request.headers["content-length"])}
 
     def infer(
         self,
@@ -238,8 +184,8 @@ class Client:
 
     def model(self, name: str, version: int | None = None) -> Json:
         """Return the description of a model's `version`, or of its highest."""
-        return _json(
-            self._send("GET", _path("models", name), params=_without_none(version=version))
+        return json_of(
+            self._send("GET", _path("models", name), params=without_none(version=version))
         )
 
     def models(self) -> list[Json]:
@@ -248,7 +194,7 @@ class Client:
 
     def delete_model(self, name: str, version: int | None = None) -> None:
         """Delete one version of a model, or all of them."""
-        self._send("DELETE", _path("models", name), params=_without_none(version=version))
+        self._send("DELETE", _path("models", name), params=without_none(version=version))
 
     def load(self, name: str, *, ignore_modules: Collection[str] | None = None) -> None:
         """Serve a name again. With `ignore_modules`, its adapters ignore those from now on."""
@@ -262,72 +208,6 @@ class Client:
     def unload(self, name: str) -> None:
         """Stop serving a model or an operator, and keep its registration."""
         self._send("POST", f"/v2/repository/models/{_quote(name)}/unload")
-
-    # Texts and pictures. Each call is that of `pw.Encoder`, for a model `NAME` or `NAME:VERSION`.
-
-    def embed(
-        self,
-        name: str,
-        texts: object,
-        *,
-        prompt_name: str | None = None,
-        truncate: bool = True,
-        dimensions: int | None = None,
-    ) -> Embeddings:
-        """Return a vector for each text or picture."""
-        data = self._call_task(
-            "/v1/embeddings",
-            name,
-            input=_task_inputs(texts),
-            encoding_format="base64",
-            prompt_name=prompt_name,
-            truncate=truncate,
-            dimensions=dimensions,
-        )["data"]
-        vectors = np.stack([np.frombuffer(b64decode(row["embedding"]), "<f4") for row in data])
-        return Embeddings(
-            vectors[0] if is_single(texts) else vectors,
-            tuple(row["tokens"] for row in data),
-            tuple(row["truncated"] for row in data),
-        )
-
-    def classify(
-        self, name: str, texts: object, *, truncate: bool = True, raw_scores: bool = False
-    ) -> Any:
-        """Return the labels or the entities of one input, or a list of them for a list."""
-        is_pair = isinstance(texts, tuple) and len(texts) == 2
-        inputs = _task_inputs([texts] if is_pair else texts)
-        data = self._call_task(
-            "/v1/classify", name, input=inputs, truncate=truncate, raw_scores=raw_scores
-        )["data"]
-        results = [
-            _TAGGING.validate_python(row) if "entities" in row else _LABELS.validate_python(row)
-            for row in data
-        ]
-        return results[0] if is_pair or is_single(texts) else results
-
-    def rerank(
-        self,
-        name: str,
-        query: str,
-        documents: Sequence[str],
-        *,
-        top_n: int | None = None,
-        raw_scores: bool = False,
-        truncate: bool = True,
-    ) -> Ranking:
-        """Rank documents for a query, best first."""
-        answer = self._call_task(
-            "/v2/rerank",
-            name,
-            query=query,
-            documents=documents,
-            top_n=top_n,
-            raw_scores=raw_scores,
-            truncate=truncate,
-        )
-        ranks = (Rank(r["index"], r["relevance_score"], r["truncated"]) for r in answer["results"])
-        return Ranking(tuple(ranks), answer["usage"]["total_tokens"])
 
     # Caches
 
@@ -348,7 +228,7 @@ class Client:
         path = f"{_path('caches', cache)}/entries"
         after = ""
         while after is not None:
-            page = _json(self._send("GET", path, params={"after": after}))
+            page = json_of(self._send("GET", path, params={"after": after}))
             yield from page["entries"]
             after = page["next"]
 
@@ -374,76 +254,6 @@ class Client:
         except (InvalidParameter, TooLarge):
             return None  # The list is past a limit, but the file may not be.
 
-    def _call_task(self, path: str, name: str, **fields: object) -> Json:
-        body = dumps(_without_none(model=name, **fields))
-        headers = {_RAY_ROUTING_HEADER: quote(name.partition(":")[0])}
-        return _json(self._send("POST", path, content=body, headers=headers))
-
-    def _infer(
-        self,
-        name: str,
-        path: str,
-        arrays: Mapping[str, np.ndarray],
-        options: Mapping[str, object],
-        outputs: Sequence[str] = (),
-    ) -> dict[str, np.ndarray]:
-        fields = {
-            "parameters": {**options, "binary_data_output": True},
-            "outputs": [{"name": output} for output in outputs],
-        }
-        response = self._send_tensors(
-            "POST", path, fields, arrays, {_RAY_ROUTING_HEADER: quote(name)}
-        )
-        body = response.content
-        json_length = int(response.headers.get(tensors.JSON_LENGTH_HEADER, len(body)))
-        answer = loads(body[:json_length], _InferenceAnswer)
-        # The copy makes the arrays aligned and writable.
-        binary = memoryview(bytearray(memoryview(body)[json_length:]))
-        return tensors.decode(answer.outputs, binary, sys.maxsize)
-
-    def _send_tensors(
-        self,
-        method: str,
-        path: str,
-        fields: Mapping[str, object],
-        arrays: Mapping[str, np.ndarray],
-        headers: Mapping[str, str] | None = None,
-    ) -> httpx.Response:
-        arrays = {name: np.asarray(array) for name, array in arrays.items()}
-        body = tensors.encode(fields, "inputs", arrays, binary=arrays)
-        return self._send(
-            method,
-            path,
-            headers={**body.headers, **(headers or {})},
-            content=b"".join(body.chunks),
-        )
-
-    def _call(self, method: str, path: str, body: object = None) -> Json:
-        return _json(self._send(method, path, content=None if body is None else dumps(body)))
-
-    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
-        """Return the response to a request, or raise the `pw.Error` that a failure stands for."""
-        try:
-            response = self._http.request(method, path, **request)
-        except httpx.TransportError as error:
-            raise Error(f"no answer from {self.url}: {error or type(error).__name__}") from error
-        if response.is_success:
-            return response
-        try:
-            refusal = error_in(response.json())
-        except (
-            AttributeError,
-            KeyError,
-            TypeError,
-            ValueError,
-        ):  # A proxy or another program has answered.
-            refusal = Error(f"{self.url} answered {response.status_code}: {response.text[:200]}")
-        raise refusal
-
-
-def _json(response: httpx.Response) -> Json:
-    return dict(response.json())
-
 
 def _quote(name: str) -> str:
     # Dots are escaped too, or ".." would be resolved before the server could refuse it.
@@ -454,29 +264,8 @@ def _path(collection: str, name: str) -> str:
     return f"/api/v1/{collection}/{_quote(name)}"
 
 
-def _without_none(**values: object) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
 def _preconditions(create_only: bool) -> dict[str, str]:
     return {"if-none-match": "*"} if create_only else {}
-
-
-def _task_inputs(inputs: Any) -> list[object]:
-    """Return texts and pictures as a request has them. A string is never taken for a path."""
-
-    def sent(item: object) -> object:
-        if isinstance(item, PathLike):
-            item = Path(item).read_bytes()
-        elif isinstance(item, Image.Image):
-            file = io.BytesIO()
-            ImageOps.exif_transpose(item).convert("RGB").save(file, "PNG", compress_level=1)
-            item = file.getvalue()
-        if isinstance(item, bytes):
-            return {"image": f"data:application/octet-stream;base64,{b64encode(item).decode()}"}
-        return item
-
-    return list(map(sent, [inputs] if is_single(inputs) else inputs))
 
 
 def _stream(pieces: Sequence[Chunk], progress: Callable[[int], object] | None) -> Iterator[bytes]:

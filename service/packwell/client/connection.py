@@ -1,0 +1,132 @@
+"""Sends a client's requests, and turns the server's refusals into errors."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+from pydantic import ConfigDict
+
+from packwell.errors import Error, InvalidParameter
+from packwell.wire import tensors
+from packwell.wire.documents import Document, dumps, loads
+from packwell.wire.statuses import error_in
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+# Ray Serve sends a request with this header to a replica that has the model loaded.
+RAY_ROUTING_HEADER = "serve_multiplexed_model_id"
+
+Json = dict[str, Any]
+
+
+class _InferenceAnswer(Document):
+    model_config = ConfigDict(extra="ignore")
+
+    outputs: list[tensors.Tensor]
+
+
+class Connection:
+    """Carries JSON and tensors to one server. It knows no route."""
+
+    def __init__(
+        self, url: str = DEFAULT_URL, token: str | None = None, *, timeout: float | None = 600
+    ) -> None:
+        self.url = url if "://" in url else f"http://{url}"
+        headers = {b"accept-encoding": b"identity"}
+        token = (token or "").strip()
+        if token:
+            if not token.isprintable():  # httpx would refuse it later, and quote it in its error.
+                raise InvalidParameter("the token holds a line break or another control character")
+            headers[b"authorization"] = f"Bearer {token}".encode()
+        try:
+            address = httpx.URL(self.url)
+        except httpx.InvalidURL as error:
+            raise InvalidParameter(f"the URL {url!r} is not valid: {error}") from None
+        self._http = httpx.Client(
+            base_url=address,
+            headers=headers,
+            timeout=timeout,
+            # A proxy named in the environment cannot reach this machine's loopback.
+            trust_env=address.host not in ("127.0.0.1", "::1", "localhost"),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the client's connections."""
+        self._http.close()
+
+    def _infer(
+        self,
+        name: str,
+        path: str,
+        arrays: Mapping[str, np.ndarray],
+        options: Mapping[str, object],
+        outputs: Sequence[str] = (),
+    ) -> dict[str, np.ndarray]:
+        fields = {
+            "parameters": {**options, "binary_data_output": True},
+            "outputs": [{"name": output} for output in outputs],
+        }
+        response = self._send_tensors(
+            "POST", path, fields, arrays, {RAY_ROUTING_HEADER: quote(name)}
+        )
+        body = response.content
+        json_length = int(response.headers.get(tensors.JSON_LENGTH_HEADER, len(body)))
+        answer = loads(body[:json_length], _InferenceAnswer)
+        # The copy makes the arrays aligned and writable.
+        binary = memoryview(bytearray(memoryview(body)[json_length:]))
+        return tensors.decode(answer.outputs, binary, sys.maxsize)
+
+    def _send_tensors(
+        self,
+        method: str,
+        path: str,
+        fields: Mapping[str, object],
+        arrays: Mapping[str, np.ndarray],
+        headers: Mapping[str, str] | None = None,
+    ) -> httpx.Response:
+        arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        body = tensors.encode(fields, "inputs", arrays, binary=arrays)
+        return self._send(
+            method,
+            path,
+            headers={**body.headers, **(headers or {})},
+            content=b"".join(body.chunks),
+        )
+
+    def _call(self, method: str, path: str, body: object = None) -> Json:
+        return json_of(self._send(method, path, content=None if body is None else dumps(body)))
+
+    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
+        """Return the response to a request, or raise the `pw.Error` that a failure stands for."""
+        try:
+            response = self._http.request(method, path, **request)
+        except httpx.TransportError as error:
+            raise Error(f"no answer from {self.url}: {error or type(error).__name__}") from error
+        if response.is_success:
+            return response
+        try:
+            refusal = error_in(response.json())
+        except (
+            AttributeError,
+            KeyError,
+            TypeError,
+            ValueError,
+        ):  # A proxy or another program has answered.
+            refusal = Error(f"{self.url} answered {response.status_code}: {response.text[:200]}")
+        raise refusal
+
+
+def json_of(response: httpx.Response) -> Json:
+    return dict(response.json())
+
+
+def without_none(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
