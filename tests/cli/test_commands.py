@@ -13,9 +13,14 @@ import pytest
 from click.testing import CliRunner
 
 from packwell.cli import main
+from packwell.formats.huggingface import sources
+from packwell.formats.huggingface.folder import LocalFolder
+from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.server.samples import IMAGE, scaler
+from tests.support.encoder import Encoder
 from tests.support.paths import DOCS
 from tests.support.server import Server
+from tests.tasks.folders import picture_folder, text_folder, write
 
 
 def packwell(*arguments, status=0, **environment):
@@ -117,6 +122,78 @@ def test_inspect():
     printed = packwell("inspect", "odd.onnx", status=1)
     assert re.search("unsupported .*Det", printed)
     assert "\x1b" not in printed
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    """The sources that were looked up on the Hub, which has only a small BERT."""
+    folder, asked = LocalFolder(bert_folder(Path("download")), "acme/net"), []
+    monkeypatch.setattr(sources, "_download", lambda source: asked.append(source) or folder)
+    return asked
+
+
+def test_inspect_folders(downloads):
+    bert_folder(Path("spam"), "SequenceClassification", ["ham", "spam"])
+    bert_folder(Path("other"), seed=1)
+    picture_folder(Path("colours"))
+    text_folder(Path("export"))
+    given = ["hf://acme/net", "spam", "other", "colours", "export", "export/model.onnx"]
+    files = packwell("inspect", *given, "--json")["files"]
+    base, spam, other, colours, export, plain = files
+    assert [file["path"] for file in files] == given
+    assert (base["family"], base["task"]["kind"]) == ("bert", "embedding")
+    assert "attention_mask" in [tensor["name"] for tensor in base["inputs"]]
+    assert spam["task"]["labels"] == ["ham", "spam"]
+    assert 0 < base["bytes"] == base["bytes_shared"] == spam["bytes_shared"] < spam["bytes"]
+    assert (base["first_difference"], other["bytes_shared"]) == (None, 0)
+    assert "pooler.dense" in spam["first_difference"]
+    assert colours["task"]["labels"] == ["red", "green", "blue"]
+    assert (export["task"]["max_tokens"], plain["task"]) == (16, None)
+    assert re.search(
+        "task +sequence classification; labels: ham, spam", packwell("inspect", "spam")
+    )
+
+
+def test_inspect_folders_with_faults():
+    write(bert_folder(Path("broken")), {"tokenizer.json": "{"})
+    assert re.search("unsupported +cannot load the tok", packwell("inspect", "broken", status=1))
+    text_folder(Path("export"), {"vocab.txt": None})
+    assert re.search("only tensors .*no tokenizer", packwell("inspect", "export"))
+    adapter_folder(Path("acme"))
+    assert re.search("holds an adapter.*'encoder'", packwell("inspect", "acme", status=1))
+    shard = "model-00001-of-00002-of-a-long-name.safetensors"
+    write(Path("broken"), {"model.safetensors.index.json": {"weight_map": {"x": shard}}})
+    Path("broken/model.safetensors").unlink()
+    assert shard in packwell("inspect", "broken", status=1)
+
+
+def test_a_trainers_output_points_to_its_checkpoints(remote):
+    for step in (500, 1000):
+        adapter_folder(Path(f"run/checkpoint-{step}"))
+    for arguments in (["inspect"], ["push", "acme"], ["push", "acme", "--base", "net"]):
+        printed = packwell(*arguments, "run", status=1, **remote)
+        assert re.search("checkpoint-1000, checkpoint-500.*such as run/checkpoint-1000", printed)
+    Path("run").rename("models/run")
+    assert "such as models/run/checkpoint-1000" in packwell("pack", "--models", "models")
+
+
+def test_push_looks_a_download_up_once_and_keeps_its_name(remote, downloads):
+    assert "Task: embedding" in packwell("push", "hub", "hf://acme/net", **remote)
+    assert downloads == ["hf://acme/net"]
+    adapter_folder(Path("acme"), base="acme/other")
+    assert "is acme/net" in packwell("push", "acme", "acme", "--base", "hub", status=1, **remote)
+
+
+@pytest.mark.parametrize("flag", [("--labels", "x,y,z"), ("--problem-type", "regression")])
+def test_options_for_a_head_are_never_ignored(remote, flag):
+    Path("plain.onnx").write_bytes(Encoder().content)
+    Encoder().adapter(Path("tenant"))
+    write(Path("tenant"), {"config.json": {"id2label": dict(enumerate("xyz"))}})
+    packwell("push", "encoder", "plain.onnx", **remote)
+    packwell("push", "tenant", "tenant", **remote)  # What a trainer saved is no order.
+    assert "only tensors" in packwell("push", "tenant", "tenant", *flag, status=1, **remote)
+    whole = bert_folder(Path("whole"), "SequenceClassification", "abc")
+    assert "is for an adapter" in packwell("push", "whole", whole, *flag, status=1, **remote)
 
 
 def test_pack_and_look_after_a_store():

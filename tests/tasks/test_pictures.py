@@ -56,7 +56,8 @@ def test_runs_hold_pictures_of_one_shape_up_to_a_size():
     ("item", "error", "message"),
     [
         (encoded(photo(101, 100))[:60], pw.TooLarge, "101 x 100 pixels"),
-        (encoded(photo(90, 90))[:200], pw.InvalidParameter, "cannot be decoded"),
+        (encoded(photo(90, 90))[:200], pw.InvalidParameter, "may be damaged"),
+        (encoded(GREEN)[:36], pw.InvalidParameter, "damaged"),
         (encoded(GREEN, "GIF"), pw.InvalidParameter, "not a PNG, JPEG or WebP"),
         (encoded(Image.new("I;16", (4, 4))), pw.UnsupportedParameter, "8-bit"),
         (Image.new("RGB", (1, 300)), pw.InvalidParameter, "crop it"),

@@ -10,27 +10,28 @@ import click
 from packwell.cli import cache, output
 from packwell.cli.options import (
     EXISTING_FOLDER,
-    FILE,
     FINALIZATION,
     json_option,
+    model_source,
     option,
     store_option,
 )
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, type=FILE)
+@click.argument("sources", nargs=-1, required=True, type=model_source)
 @json_option
-def inspect(files: tuple[Path, ...], as_json: bool) -> None:
+def inspect(sources: tuple[Path | str, ...], as_json: bool) -> None:
     """Show what models need, what is unsupported or slow, and what they would share.
 
-    The exit status is 1 if any of them cannot be served.
+    Each is an ONNX file, a Hugging Face folder or hf://ORG/NAME. The exit status is 1 if any
+    of them cannot be served.
     """
-    from packwell.models import inspection
     from packwell.server.protocol import tensors
+    from packwell.tasks.inspection import inspect_sources
 
     with output.progress_reporter("inspect") as progress:
-        summary = inspection.inspect(files, progress)
+        summary = inspect_sources(sources, progress)
     reports = [
         vars(file) | {"inputs": tensors(file.inputs), "outputs": tensors(file.outputs)}
         for file in summary.files
@@ -87,10 +88,15 @@ def pack(
 
 def _print_report(report: dict[str, Any], *, compared: bool) -> None:
     """Print what `inspect` found in one file. `compared` says that there are other files."""
-    lines = [("opset", report["opset"])]
+    lines = [(name, report[name]) for name in ("opset", "family") if report[name] is not None]
+    if report["task"]:
+        lines.append(("task", output.task_summary(report["task"])))
+    if report["only_tensors"]:
+        lines.append(("only tensors", report["only_tensors"]))
     for side in ("input", "output"):
         lines += [(side, f"{t['name']} {t['datatype']} {t['shape']}") for t in report[f"{side}s"]]
-    lines.append(("operators", ", ".join(f"{n} {op}" for op, n in report["operators"].items())))
+    if operators := report["operators"]:
+        lines.append(("operators", ", ".join(f"{n} {op}" for op, n in operators.items())))
     lines += [("unsupported", problem) for problem in report["unsupported"]]
     lines += [("rare path", label) for label in report["rare_path"]]
     weights = f"{output.size(report['bytes'])} in {report['layers']} layers"

@@ -26,3 +26,9 @@ json_option = option("--json", "as_json", is_flag=True, help="Machine-readable o
 store_option = option(
     "--store", "store_path", type=FOLDER, default=Settings.store, help="The store's folder."
 )
+
+
+def model_source(text: str) -> object:
+    """Convert an argument to the path of a file or a folder, unless it is an `hf://` source."""
+    is_remote = str(text).startswith("hf:")
+    return text if is_remote else click.Path(exists=True, path_type=Path).convert(text, None, None)

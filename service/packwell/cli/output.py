@@ -1,12 +1,14 @@
 """Prints the commands' results on stdout, and their progress on stderr."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from packwell.progress import Progress
+
+_SHOWN_LABELS = 12
 
 
 def print_json(value: object) -> None:
@@ -26,6 +28,15 @@ def size(nbytes: int) -> str:
 def printable(text: object) -> str:
     """Escape control characters. Names come from files, and must not drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def task_summary(task: Mapping[str, Any]) -> str:
+    """Describe a model's task and its labels in one line."""
+    line: str = task["kind"].replace("_", " ")
+    if labels := task["labels"]:
+        shown = ", ".join(labels[:_SHOWN_LABELS]) + (", ..." if labels[_SHOWN_LABELS:] else "")
+        line += f"; labels: {shown}; problem type: {task['problem_type'] or 'the default'}"
+    return line
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

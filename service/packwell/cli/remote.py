@@ -1,6 +1,7 @@
 """Defines `packwell push` and `packwell infer`, which call a running server."""
 
 import zipfile
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,9 @@ import click
 
 import packwell as pw
 from packwell.cli import output, results
-from packwell.cli.options import FILE, Command, json_option, option
+from packwell.cli.options import FILE, Command, json_option, model_source, option
+from packwell.formats.peft.files import FILES as ADAPTER_FILES
+from packwell.formats.trainer import check_not_trainer_output
 from packwell.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,7 +28,6 @@ _ADAPTER_OPTIONS = {
 _PROBLEM_TYPES = click.Choice(
     ["single_label_classification", "multi_label_classification", "regression"]
 )
-_SHOWN_LABELS = 12
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
@@ -42,18 +44,13 @@ def _server_options(command: Command) -> Command:
     return command
 
 
-def _source(text: str) -> object:
-    is_remote = str(text).startswith("hf:")
-    return text if is_remote else click.Path(exists=True, path_type=Path).convert(text, None, None)
-
-
 def _version_or_next(text: str) -> int | str:
     return text if text == "next" else click.IntRange(1).convert(int(text), None, None)
 
 
 @click.command()
 @click.argument("name")
-@click.argument("source", type=_source)
+@click.argument("source", type=model_source)
 @option("--cache", help="The weights cache; by default `default`, or an adapter's base's.")
 @option("--version", type=_version_or_next, metavar="N|next", help="By default, the highest.")
 @option("--create-only", is_flag=True, help="Fail rather than replace a version.")
@@ -78,8 +75,9 @@ def push(
     if labels := for_adapter.get("labels"):
         for_adapter["labels"] = [label.strip() for label in labels.split(",")]
     with pw.Client(url, token) as client:
-        if folder := _adapter_folder(source):
-            model = client.push_adapter(name, folder, **for_adapter, **options)
+        located = _located(source)
+        if any(Path(located, file).is_file() for file in ADAPTER_FILES):
+            model = client.push_adapter(name, located, **for_adapter, **options)
         elif for_adapter:
             flag = _ADAPTER_OPTIONS[next(iter(for_adapter))]
             what = "is a file" if Path(source).is_file() else "has no adapter_config.json"
@@ -87,7 +85,7 @@ def push(
         else:
             from packwell.formats.onnx.reader import inline_external_data
 
-            content = inline_external_data(source) if Path(source).is_file() else source
+            content = inline_external_data(located) if Path(located).is_file() else located
             total = len(content) if isinstance(content, bytes) else None
             with output.progress_bar(
                 name, total=total, unit="B", unit_scale=True, unit_divisor=1024
@@ -99,15 +97,14 @@ def push(
         _print_upload(model)
 
 
-def _adapter_folder(source: Path | str) -> Path | None:
-    """Return the source's folder, downloaded if need be, if that holds an adapter."""
-    from packwell.formats.peft.files import FILES
-
+def _located(source: Path | str) -> PathLike[str]:
+    """Return where a source is on disk, after any download."""
     if isinstance(source, str):
         from packwell.formats.huggingface.sources import open_folder
 
-        source = open_folder(source).path
-    return source if any((source / name).is_file() for name in FILES) else None
+        return open_folder(source)
+    check_not_trainer_output(source)
+    return source
 
 
 def _print_upload(model: dict[str, Any]) -> None:
@@ -119,11 +116,7 @@ def _print_upload(model: dict[str, Any]) -> None:
         f"{output.size(model['bytes_sent'])} sent"
     )
     if task := model.get("task"):
-        line = f"Task: {task['kind'].replace('_', ' ')}"
-        if labels := task["labels"]:
-            shown = ", ".join(labels[:_SHOWN_LABELS]) + (", ..." if labels[_SHOWN_LABELS:] else "")
-            line += f"; labels: {shown}; problem type: {task['problem_type'] or 'the default'}"
-        click.echo(output.printable(line))
+        click.echo(output.printable(f"Task: {output.task_summary(task)}"))
     for module in model.get("adapter", {}).get("absent_modules", ()):
         click.echo(f"The base has no module {output.printable(module)}")
 

@@ -1,13 +1,16 @@
-"""Reports what ONNX files need and how many weights they would share, for `packwell inspect`."""
+"""Reports what models need and how many weights they would share, for `packwell inspect`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from os import PathLike
-from typing import NamedTuple
+from os import PathLike, fspath
+from typing import Any, NamedTuple
 
-from packwell.graph.ir import TABLE_BYTES, Node
+from packwell.formats.huggingface.folder import LocalFolder
+from packwell.formats.huggingface.reader import CONFIG, read_family, saved_kind, simplified_graph
+from packwell.formats.huggingface.sources import onnx_file
+from packwell.graph.ir import TABLE_BYTES, Graph, Node
 from packwell.graph.load_meter import LoadMeter
 from packwell.graph.operations.layers import layer_identity
 from packwell.graph.plan import rare_nodes
@@ -18,13 +21,13 @@ from packwell.progress import Progress, reporting
 
 @dataclass(frozen=True)
 class FileReport:
-    """One file's report. Sizes are those of its tables, and of layers' weights before packing.
+    """One model's report. Sizes are those of its tables, and of layers' weights before packing.
 
     An unsupported model has no layers.
     """
 
     path: str
-    opset: int
+    opset: int | None  # None for a graph that packwell builds
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     operators: dict[str, int]
@@ -35,6 +38,9 @@ class FileReport:
     first_difference: str | None  # the first constant that the first file does not have
     rare_path: tuple[str, ...] = ()  # the nodes that NumPy would compute
     tables: int = 0
+    family: str | None = None  # the `model_type` of a graph that packwell builds
+    task: dict[str, Any] | None = None  # This and the next are for `tasks/inspection.py` to fill.
+    only_tensors: str | None = None  # why a folder takes no texts or pictures
 
 
 @dataclass(frozen=True)
@@ -53,18 +59,18 @@ class _Contents(NamedTuple):
     report: FileReport
     layers: dict[str, int]  # bytes, by all that a cache key depends on
     constants: dict[str, str]  # digests by name, in order of use
+    layer_names: dict[str, str]  # by the keys of `layers`, with tables first
 
 
 def inspect(paths: Sequence[str | PathLike[str]], progress: Progress | None = None) -> Inspection:
-    """Import each file, without packing anything, and compare their layers."""
-    files = [_read(path) for path in reporting(paths, progress, str)]
+    """Import each ONNX file or `LocalFolder`, with no packing, and compare their layers."""
+    files = [_read(path) for path in reporting(paths, progress, _name)]
     files_with = Counter(layer for file in files for layer in file.layers)
-    first = set(files[0].constants.values()) if files else set()
     reports = tuple(
         replace(
             file.report,
             bytes_shared=sum(size for layer, size in file.layers.items() if files_with[layer] > 1),
-            first_difference=next((n for n, d in file.constants.items() if d not in first), None),
+            first_difference=_first_difference(file, files[0]),
         )
         for file in files
     )
@@ -73,8 +79,31 @@ def inspect(paths: Sequence[str | PathLike[str]], progress: Progress | None = No
     return Inspection(reports, total, distinct, total - distinct)
 
 
+def _name(path: str | PathLike[str]) -> str:
+    return fspath(path)
+
+
+def _first_difference(file: _Contents, first: _Contents) -> str | None:
+    if file.constants and first.constants:
+        digests = set(first.constants.values())
+        return next((name for name, own in file.constants.items() if own not in digests), None)
+    # An export names and lays out its tensors in its own way, so only layers can be compared.
+    return next((name for key, name in file.layer_names.items() if key not in first.layers), None)
+
+
 def _read(path: str | PathLike[str]) -> _Contents:
-    """Import and simplify one file, and list its layers, tables and constants."""
+    if not isinstance(path, LocalFolder):
+        return _read_onnx(path)
+    if name := onnx_file(path):
+        path.map(name)  # This names a file that is empty or a Git LFS pointer.
+        return _read_onnx(path.path / name)
+    family = read_family(path)
+    graph = simplified_graph(path, family, saved_kind(path, family), None)
+    return _contents(path, graph, {}, family=path.settings(CONFIG)["model_type"])
+
+
+def _read_onnx(path: str | PathLike[str]) -> _Contents:
+    """Import and simplify an ONNX file."""
     from packwell.formats.onnx.importer import Importer
     from packwell.formats.onnx.model_file import ModelFile
     from packwell.graph.passes import simplify
@@ -86,29 +115,52 @@ def _read(path: str | PathLike[str]) -> _Contents:
     }
     if not importer.unsupported:
         simplify(importer.graph, file.meter)
-    layers = [
-        (layer_identity(node), _weight_bytes(node))
-        for node in importer.graph.all_nodes()
-        if node.op == "Layer"
-    ]
-    graphs = () if importer.unsupported else importer.graph.all_graphs()
-    kept = {value: data for graph in graphs for value, data in graph.constants().items()}
-    tables = [(bytes_of(x).digest, x.nbytes) for x in kept.values() if x.nbytes >= TABLE_BYTES]
-    report = FileReport(
-        str(path),
-        importer.opset,
-        inputs=tuple(port.spec for port in importer.graph.inputs),
-        outputs=tuple(port.spec for port in importer.graph.outputs),
-        operators=dict(Counter(str(node.op_type) for node in file.proto.graph.node).most_common()),
+    operators = Counter(str(node.op_type) for node in file.proto.graph.node)
+    return _contents(
+        path,
+        importer.graph,
+        constants,
+        opset=importer.opset,
+        operators=dict(operators.most_common()),
         unsupported=tuple(importer.unsupported),
+    )
+
+
+def _contents(
+    path: str | PathLike[str],
+    graph: Graph,
+    constants: dict[str, str],
+    *,
+    opset: int | None = None,
+    operators: Mapping[str, int] = {},
+    unsupported: tuple[str, ...] = (),
+    family: str | None = None,
+) -> _Contents:
+    """List the layers and the tables of a graph, which is simplified unless it is unsupported."""
+    nodes = [(layer_identity(node), node) for node in graph.all_nodes() if node.op == "Layer"]
+    layers = [(key, _weight_bytes(node)) for key, node in nodes]
+    graphs = () if unsupported else graph.all_graphs()
+    kept = {value: data for each in graphs for value, data in each.constants().items()}
+    large = [(bytes_of(x).digest, x) for x in kept.values() if x.nbytes >= TABLE_BYTES]
+    tables = [(key, x.nbytes) for key, x in large]
+    report = FileReport(
+        fspath(path),
+        opset,
+        inputs=tuple(port.spec for port in graph.inputs),
+        outputs=tuple(port.spec for port in graph.outputs),
+        operators=dict(operators),
+        unsupported=unsupported,
         layers=len(layers),
         bytes=sum(size for _, size in layers + tables),
         bytes_shared=0,
         first_difference=None,
-        rare_path=() if importer.unsupported else tuple(rare_nodes(importer.graph)),
+        rare_path=() if unsupported else tuple(rare_nodes(graph)),
         tables=len(tables),
+        family=family,
     )
-    return _Contents(report, dict(layers + tables), constants)
+    names = {key: f"the table of shape {list(x.shape)}" for key, x in large}
+    names |= {key: node.label for key, node in nodes}
+    return _Contents(report, dict(layers + tables), constants, names)
 
 
 def _weight_bytes(layer: Node) -> int:

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from packwell.errors import InvalidParameter, InvalidState, NotFound
-from packwell.formats.peft.beside import LABELS, inherited
+from packwell.formats.onnx.stored_file import OnnxFile
+from packwell.formats.peft.beside import LABELS, has_dense_module, inherited, split_given
 from packwell.formats.peft.files import (
     CONFIG,
     WEIGHTS,
@@ -44,7 +45,8 @@ class AdapterRequest:
         self._name, self._version = base or base_name(self._options), base_version
         if not self._name:
             raise InvalidParameter(f"{CONFIG} has no base_model_name_or_path: name the base")
-        self._beside, self._allows_other_base = beside, allow_other_base
+        self._beside, self._has_head_options = split_given(beside)
+        self._allows_other_base = allow_other_base
         self._ignored = module_names(ignore_modules)
         self._weights = Source.of(np.frombuffer(weights, np.uint8))
         registrar.upgrade(self.base())
@@ -65,9 +67,17 @@ class AdapterRequest:
             raise InvalidState(f"{base.label!r} has an adapter itself, and cannot be a base")
         if not self._allows_other_base:
             check_base(self._options, opened.source.repository)
+        if self._has_head_options and "task" not in base.parameters:
+            raise InvalidParameter(
+                f"labels and problem_type would have no effect, since the base {base.label!r} "
+                "takes only tensors: leave them out, or register the base as a folder with its "
+                "tokenizer or its image processor"
+            )
         adapter = AdapterDefinition(self._options, base.name, base.version, self._ignored)
         side_files = {WEIGHTS: opened.blobs.keep(self._weights)}
-        if has_folder(opened.source):
+        # Such an adapter on an ONNX file is still right on tensors.
+        lacks_dense = isinstance(opened.files, OnnxFile) and has_dense_module(self._beside)
+        if has_folder(opened.source) and not lacks_dense:
             of_base = opened.source.side_files
             side_files |= {name: of_base[name] for name in inherited(of_base, self._beside)}
             for name, content in self._beside.items():

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from packwell.cache import EntrySource
-from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.sentence_modules import read_modules
 from packwell.formats.huggingface.task import Task
+from packwell.formats.reader_files import READER_FILES
 from packwell.models import Model
 from packwell.models.checkpoint import Checkpoint
 from packwell.operators import Budget, ThreadPool
@@ -24,14 +25,6 @@ from packwell.tasks.text.tokenizer import TextTokenizer
 from packwell.wire.results import is_single
 
 Reader = TextTokenizer | ImageProcessor
-
-_READER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
-    "vocab.json",
-    "preprocessor_config.json",
-)
 
 
 class FolderModel(Model):
@@ -58,13 +51,13 @@ class FolderModel(Model):
         self._export: OnnxGraph | None = None
         self._prepared: tuple[Task, Reader] | str
         """Its task and its reader, or the reason why it has none."""
-        is_optional = may_lack_reader and not (task and any(map(folder.has, _READER_FILES)))
+        is_optional = may_lack_reader and not (task and any(map(folder.has, READER_FILES)))
         try:  # This comes first, so that a refusal leaves nothing in the cache.
             if task is None:
                 self._export = OnnxGraph(checkpoint.architecture, folder, beside)
                 task = self._export.task
-            self._prepared = _with_labels(task, labels), _reader(folder, task)
-        except (InvalidParameter, UnsupportedParameter) as error:
+            self._prepared = _with_labels(task, labels), open_reader(folder, task)
+        except (InvalidParameter, TooLarge, UnsupportedParameter) as error:
             if not is_optional:
                 raise
             self._prepared = str(error)
@@ -105,7 +98,8 @@ class FolderModel(Model):
         return output
 
 
-def _reader(folder: Folder, task: Task) -> Reader:
+def open_reader(folder: Folder, task: Task) -> Reader:
+    """Return the tokenizer or the image processor that makes a task's inputs."""
     if not task.text:
         return ImageProcessor(folder)
     if task.kind == "embedding":
@@ -113,6 +107,17 @@ def _reader(folder: Folder, task: Task) -> Reader:
     # A classifier's adapter on an embedding model was trained by transformers alone.
     is_plain = task.kind != "embedding" and bool(read_modules(folder))
     return TextTokenizer(folder, task.text.max_tokens, is_plain)
+
+
+def describe_task(task: Task, reader: Reader) -> dict[str, Any]:
+    """Return the `task` of a model's description."""
+    return {
+        "kind": task.kind,
+        "labels": list(task.labels),
+        "problem_type": task.problem_type,
+        "pooling": list(task.pooling),
+        "max_tokens": reader.max_tokens if isinstance(reader, TextTokenizer) else None,
+    }
 
 
 def _with_labels(task: Task, labels: Sequence[str] | None) -> Task:

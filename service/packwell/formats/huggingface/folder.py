@@ -29,7 +29,7 @@ class Folder(ABC):
     def map(self, name: str) -> np.ndarray:
         """Return a file's bytes. Those on disk are read only where they are used."""
         if not self.has(name):
-            raise InvalidParameter(f"the model's folder has no file {brief(name)}")
+            raise InvalidParameter(f"the model's folder has no file {name!r:.300}")
         content = self._read(name)
         if not len(content):
             raise InvalidParameter(f"{name} is empty: download or save it again")
@@ -90,6 +90,10 @@ class LocalFolder(Folder):
         """Its name on the Hub, if it was downloaded from there."""
         if not self.path.is_dir():
             raise NotFound(f"there is no model folder {path}")
+
+    def __fspath__(self) -> str:
+        """Let it stand for its source, so that a download is looked up only once."""
+        return str(self.path)
 
     def has(self, name: str) -> bool:
         return self._path(name).is_file()

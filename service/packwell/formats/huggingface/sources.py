@@ -23,18 +23,21 @@ from packwell.formats.peft import beside
 from packwell.formats.peft.files import CONFIG as ADAPTER_CONFIG
 from packwell.formats.peft.files import FILES as ADAPTER_FILES
 from packwell.formats.peft.files import HUB_NAME
+from packwell.formats.reader_files import PLAIN_VOCABULARY, READER_FILES
+from packwell.formats.trainer import check_not_trainer_output
 
 _HUB_SOURCE = re.compile(rf"hf://(?P<repository>{HUB_NAME})(@(?P<revision>\w[\w./-]*))?")
-_NESTED_ONNX = "onnx/model.onnx"
+NESTED_ONNX = "onnx/model.onnx"
 _SETTINGS = re.compile(
-    r"(config|modules|config_sentence_transformers|sentence_[\w-]+_config|preprocessor_config"
-    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
+    r"(config|modules|config_sentence_transformers|sentence_[\w-]+_config)\.json"
+    r"|chat_template\.jinja"
 )
-_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 
 
 def open_folder(source: str | PathLike[str]) -> LocalFolder:
     """Return the folder at a path, or download the one at `hf://ORG/NAME[@REVISION]`."""
+    if isinstance(source, LocalFolder):
+        return source
     if not isinstance(source, str | PathLike):
         raise InvalidParameter(f"the source is {reprlib.repr(source)}, and must be a path or hf://")
     if isinstance(source, str) and source.startswith("hf:"):
@@ -47,10 +50,8 @@ def open_folder(source: str | PathLike[str]) -> LocalFolder:
 
 def setting_files(names: Collection[str]) -> list[str]:
     """Pick the files at a folder's top that describe its model, its tokenizer or its processor."""
-    picked = list(filter(_SETTINGS.fullmatch, names))
-    if "tokenizer.json" not in names:
-        picked += [name for name in _VOCABULARIES if name in names]
-    return picked
+    unused = PLAIN_VOCABULARY if "tokenizer.json" in names else ()
+    return [n for n in names if _SETTINGS.fullmatch(n) or (n in READER_FILES and n not in unused)]
 
 
 def is_buildable(folder: LocalFolder) -> bool:
@@ -63,6 +64,7 @@ def _local_folder(path: Path) -> LocalFolder:
         raise InvalidParameter(f"{path} is a file: give the folder that holds the model")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path)) and not path.exists():
         raise NotFound(f"there is no model folder {path}. To download it, write hf://{path}")
+    check_not_trainer_output(path)
     return LocalFolder(path)
 
 
@@ -73,7 +75,7 @@ def onnx_file(folder: LocalFolder, names: Collection[str] | None = None) -> str 
     """
     if names is None:
         names = [path.name for path in folder.path.glob("*")]
-        names += filter(folder.has, [_NESTED_ONNX])
+        names += filter(folder.has, [NESTED_ONNX])
     if ADAPTER_CONFIG in names:
         raise UnsupportedParameter(
             "the folder holds an adapter, which needs its base too: push it as an adapter, or "
@@ -87,7 +89,7 @@ def onnx_file(folder: LocalFolder, names: Collection[str] | None = None) -> str 
     if at_top:
         return at_top[0]
     is_built = _is_known_family(folder) and (WEIGHTS in names or SHARD_INDEX in names)
-    return _NESTED_ONNX if _NESTED_ONNX in names and not is_built else None
+    return NESTED_ONNX if NESTED_ONNX in names and not is_built else None
 
 
 def _is_known_family(folder: LocalFolder) -> bool:

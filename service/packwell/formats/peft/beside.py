@@ -6,25 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.formats.reader_files import READER_FILES, TOKENIZER, VOCABULARY
 
 LABELS = "config.json"
 """PEFT saves no labels. Of this file, only the `head_settings` are used."""
 
-_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
-_TOKENIZER = (
-    *_VOCABULARIES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
 _SENTENCES = (
     "modules.json",
     "1_Pooling/config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
-NAMES = (LABELS, *_TOKENIZER, *_SENTENCES, "preprocessor_config.json")
+NAMES = (LABELS, *READER_FILES, *_SENTENCES)
+
+_GIVEN = "packwell_given"  # in `LABELS`, to tell a user's options from what a trainer saved
 
 
 def read_beside(
@@ -38,11 +33,20 @@ def read_beside(
     if isinstance(labels, str) or (names is not None and not _are_distinct(list(names.values()))):
         raise InvalidParameter(f"labels is {labels!r:.80}, and must be a list of distinct names")
     given = head_settings({"id2label": names, "problem_type": problem_type})
-    try:
-        settings = dict(json.loads(files.get(LABELS, b"{}")))
-    except (RecursionError, TypeError, ValueError) as error:
-        raise InvalidParameter(f"the {LABELS} beside the adapter is no JSON object") from error
-    return files | {LABELS: json.dumps(settings | given).encode()}
+    return files | {LABELS: json.dumps(_settings(files) | given | {_GIVEN: True}).encode()}
+
+
+def split_given(beside: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:
+    """Return the files as a store keeps them, and whether `read_beside` was given options."""
+    if _GIVEN.encode() not in beside.get(LABELS, b""):
+        return dict(beside), False
+    settings = _settings(beside)
+    was_given = bool(settings.pop(_GIVEN, False))
+    return {**beside, LABELS: json.dumps(settings).encode()}, was_given
+
+
+def has_dense_module(beside: Mapping[str, bytes]) -> bool:
+    return b"Dense" in beside.get("modules.json", b"")
 
 
 def head_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,15 +56,22 @@ def head_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def inherited(base_files: Iterable[str], beside: Mapping[str, bytes]) -> list[str]:
     """Name the base's side files that an adapter keeps. It has its own of the other names."""
-    if b"Dense" in beside.get("modules.json", b""):
+    if has_dense_module(beside):
         raise UnsupportedParameter(
             "the modules.json beside the adapter has a Dense module, whose weights an adapter "
             "cannot bring: merge the adapter into its base, and save the result"
         )
     replaced = beside.keys() - {LABELS}
-    if not replaced.isdisjoint(_VOCABULARIES):  # A tokenizer's files only go together.
-        replaced.update(_TOKENIZER)
+    if not replaced.isdisjoint(VOCABULARY):  # A tokenizer's files only go together.
+        replaced.update(TOKENIZER)
     return [name for name in base_files if name not in replaced]
+
+
+def _settings(beside: Mapping[str, bytes]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(beside.get(LABELS, b"{}")))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise InvalidParameter(f"the {LABELS} beside the adapter is no JSON object") from error
 
 
 def _are_distinct(names: Sequence[str]) -> bool:

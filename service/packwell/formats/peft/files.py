@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from packwell.errors import InvalidParameter, NotFound, TooLarge
+from packwell.formats.trainer import check_not_trainer_output
 
 CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
 HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
@@ -19,6 +20,7 @@ def read_adapter(folder: Path) -> tuple[bytes, bytes]:
     """Return the bytes of an adapter's configuration, and of its weights."""
     if not folder.is_dir():
         raise NotFound(f"there is no adapter folder {folder}")
+    check_not_trainer_output(folder)
     if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS).exists():
         raise InvalidParameter(
             f"{folder} holds adapter_model.bin, which is a pickle: "

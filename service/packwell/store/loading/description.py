@@ -9,8 +9,7 @@ from packwell.models import Model
 from packwell.operators import Operator
 from packwell.store.loading.definitions import Definition, ModelDefinition, OperatorDefinition
 from packwell.store.records import EntryUse, Registration
-from packwell.tasks.folder_model import FolderModel
-from packwell.tasks.text.tokenizer import TextTokenizer
+from packwell.tasks.folder_model import FolderModel, describe_task
 
 
 def entries_of(runner: Operator | Model) -> tuple[Entry, ...]:
@@ -58,14 +57,7 @@ def _parameters(model: Model, definition: ModelDefinition) -> dict[str, object]:
     if model.rare_path:
         parameters["rare_path"] = list(model.rare_path)
     if isinstance(model, FolderModel) and model.has_reader:
-        task, reader = model.task_and_reader()
-        parameters["task"] = {
-            "kind": task.kind,
-            "labels": list(task.labels),
-            "problem_type": task.problem_type,
-            "pooling": list(task.pooling),
-            "max_tokens": reader.max_tokens if isinstance(reader, TextTokenizer) else None,
-        }
+        parameters["task"] = describe_task(*model.task_and_reader())
     if adapter := definition.source.adapter:
         parameters["adapter"] = {
             "base": adapter.base,

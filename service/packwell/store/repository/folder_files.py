@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from packwell.errors import NotFound
-from packwell.formats.contents import graph_files, read_folder, side_files
+from packwell.formats.contents import ModelContents, graph_files, read_folder, side_files
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.onnx.parts import external_files
 from packwell.formats.onnx.reader import inline_external_data
+from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft import beside
 from packwell.formats.peft.files import FILES, read_adapter
 from packwell.store.adapters import AdapterRequest
@@ -17,10 +19,18 @@ from packwell.store.loading.sources import OpenSource
 from packwell.store.records import DEFAULT_CACHE, Registration
 from packwell.store.registrar import Registrar
 from packwell.store.registry.registry import Registry
-from packwell.store.repository import folder_options
+from packwell.store.repository import export_files, folder_options
 from packwell.store.repository.model_folders import check_regular, is_adapter, is_checkpoint
 
 _BASE = "/base"  # among an adapter's `file_stats`, where no file can have this name
+_BESIDE = "/beside"  # likewise among an ONNX file's, for those of its side files
+
+
+class VersionFile(NamedTuple):
+    """The file that stands for a version, and that version's folder, which may lie further up."""
+
+    path: Path
+    place: Path
 
 
 class Contents(NamedTuple):
@@ -31,12 +41,17 @@ class Contents(NamedTuple):
     cache: str
 
 
-def reader(registrar: Registrar, path: Path) -> Callable[[], Contents]:
+def reader(registrar: Registrar, file: VersionFile) -> Callable[[], Contents]:
     """Return a function that reads a model, or an adapter and its base, under the write lock."""
+    path, place = file
 
     def model() -> Contents:
+        side_stats = _file_stats(place, export_files.names(place))
         content, recorded = read(path)
-        return Contents(OpenSource.of_onnx(registrar.blobs, content), recorded, DEFAULT_CACHE)
+        if side_stats:
+            recorded = json.dumps(json.loads(recorded) | {_BESIDE: side_stats})
+        contents = ModelContents(OnnxFile.format, content, export_files.read(place), "")
+        return Contents(OpenSource.of_contents(registrar.blobs, contents), recorded, DEFAULT_CACHE)
 
     def folder() -> Contents:
         found = LocalFolder(path.parent)
@@ -80,9 +95,13 @@ def read(path: Path) -> tuple[bytes, str]:
     return content, json.dumps(file_stats)
 
 
-def looks_unchanged(registry: Registry, old: Registration | None, path: Path) -> bool:
+def looks_unchanged(registry: Registry, old: Registration | None, file: VersionFile) -> bool:
     """Return whether the files' sizes and times, and any base, are as they were recorded."""
+    path, place = file
     file_stats = json.loads(old.file_stats) if old and old.file_stats else {}
+    is_export = not is_adapter(path) and not is_checkpoint(path)
+    if is_export and file_stats.pop(_BESIDE, {}) != _file_stats(place, export_files.names(place)):
+        return False
     if base := file_stats.pop(_BASE, None):
         if not _is_same_base(registry, *base):
             return False
@@ -94,15 +113,25 @@ def looks_unchanged(registry: Registry, old: Registration | None, path: Path) ->
 def is_registered(registrar: Registrar, old: Registration, contents: Contents) -> bool:
     """Return whether a version was made from these contents.
 
-    Options that name no modules to ignore leave those that a `load` has named.
+    Options that name no modules to ignore leave those that a `load` has named. A version
+    that can no longer be replaced does without side files that it never had.
     """
     if not registrar.definitions.has_source(old, contents.opened):
-        return False
+        return only_lacks_side_files(registrar, old, contents) and _is_fixed(registrar, old)
     adapter = contents.opened.source.adapter
     if not adapter or not adapter.ignore_modules:
         return True
     stored = registrar.definitions.source(old).source.adapter
     return stored is not None and stored.ignore_modules == adapter.ignore_modules
+
+
+def only_lacks_side_files(registrar: Registrar, old: Registration, contents: Contents) -> bool:
+    """Return whether a version was made from the ONNX file of these contents, and nothing else."""
+    opened, source = contents.opened, contents.opened.source
+    if source.format != OnnxFile.format or source.adapter or not source.side_files:
+        return False
+    bare = replace(opened, source=replace(source, side_files={}))
+    return registrar.definitions.has_source(old, bare)
 
 
 def could_bring_back(registrar: Registrar, registration: Registration) -> bool:
@@ -113,6 +142,10 @@ def could_bring_back(registrar: Registrar, registration: Registration) -> bool:
     if not registration.file_stats:
         return False
     return registrar.caches.stats(registration.cache).state == "open"
+
+
+def _is_fixed(registrar: Registrar, old: Registration) -> bool:
+    return bool(registrar.directory.scratch) or registrar.caches.stats(old.cache).state == "hard"
 
 
 def _is_same_base(registry: Registry, name: str, digest: str, version: int | None = None) -> bool:

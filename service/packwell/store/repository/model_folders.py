@@ -11,8 +11,9 @@ from pathlib import Path
 from packwell.errors import Error, InvalidParameter
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.huggingface.reader import CONFIG as CHECKPOINT_CONFIG
-from packwell.formats.huggingface.sources import is_buildable
+from packwell.formats.huggingface.sources import NESTED_ONNX, is_buildable
 from packwell.formats.peft.files import CONFIG
+from packwell.formats.reader_files import READER_FILES
 from packwell.store.configuration.parsing import MOST_BYTES
 from packwell.store.configuration.triton_config import CONFIG_FILE, TritonConfig
 from packwell.wire.documents import brief
@@ -89,16 +90,25 @@ class ModelFolder:
         return False
 
     @property
+    def is_hugging_face(self) -> bool:
+        """Whether it is one such folder, with no versions and no ONNX file at its top."""
+        kinds = (self.path / CHECKPOINT_CONFIG, self.path / NESTED_ONNX)
+        return any(self.files() == {1: [path]} for path in kinds)
+
+    @property
     def has_adapters(self) -> bool:
         with suppress(OSError):
             return any(is_adapter(path) for paths in self.files().values() for path in paths)
         return False
 
 
-def find(folder: Path, only: str | None) -> list[ModelFolder] | None:
-    """Return the models, or those named `only`. None means that the folder has no model's file."""
+def find(folder: Path, only: str | None, has_onnx_name: bool = False) -> list[ModelFolder] | None:
+    """Return the models, or those named `only`. None means that the folder has no model's file.
+
+    `has_onnx_name` says that the store has a model from the folder whose name is "onnx".
+    """
     roots = [folder]
-    if not _has_files(folder):
+    if not _has_files(folder) or (has_onnx_name and _was_read_deeper(folder)):
         # One level deeper: KServe's runtime links its storage into the folder.
         roots = [path for path in _visible(folder) if _is_folder(path)]
         if not (roots := list(filter(_has_files, roots))):
@@ -131,6 +141,7 @@ def list_model_files(folder: Path) -> list[tuple[Path, int, int]]:
         models = [model for model in find(folder, None) or () if model.has_files]
         versions = (paths for model in models for paths in model.files().values())
         places = {path.parent for paths in versions for path in paths}
+        places.update(place for m in models for place in m.places.values() if place.is_dir())
         stats = {file: file.lstat() for place in sorted(places) for file in _visible(place)}
         return [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
     return []
@@ -157,6 +168,14 @@ def _has_files(folder: Path) -> bool:
     return False
 
 
+def _was_read_deeper(folder: Path) -> bool:
+    """Return whether a release that knew no Hugging Face folders found a model "onnx" in one."""
+    models = [model for model in scan(folder, None) if model.has_files]
+    return all(model.is_hugging_face for model in models) and any(
+        (model.path / NESTED_ONNX).exists() for model in models
+    )
+
+
 def _model_files(place: Path, named: str = "") -> list[Path]:
     """Return the files in a version's folder that may be its model. More than one is a fault."""
     if named:
@@ -166,18 +185,22 @@ def _model_files(place: Path, named: str = "") -> list[Path]:
         every = _visible(place)
         onnx = list(filter(_is_onnx, every))
         usual = [file for file in onnx if file.name == "model.onnx"]
-        files = usual or onnx or list(filter(is_adapter, every)) or _checkpoints(every)
+        files = usual or onnx or list(filter(is_adapter, every)) or _folder_model(place, every)
     # Triton keeps a model with external data as model.onnx/model.onnx.
     return [_within(file) if file.is_dir() else file for file in files]
 
 
-def _checkpoints(files: list[Path]) -> list[Path]:
-    """Return the config.json among a folder's files, if packwell can build that model."""
-    if any(file.name == "model.py" for file in files):  # That is Triton's Python backend.
+def _folder_model(place: Path, files: list[Path]) -> list[Path]:
+    """Return a folder's config.json if packwell can build that model, or else its nested export."""
+    names = {file.name for file in files}
+    if "model.py" in names:  # That is Triton's Python backend.
         return []
     with suppress(Error):
-        return [f for f in filter(is_checkpoint, files) if is_buildable(LocalFolder(f.parent))]
-    return []
+        if CHECKPOINT_CONFIG in names and is_buildable(LocalFolder(place)):
+            return [place / CHECKPOINT_CONFIG]
+    # With none of these files, it may be a repository that holds a model named "onnx".
+    is_one_model = not names.isdisjoint((CHECKPOINT_CONFIG, *READER_FILES))
+    return [place / NESTED_ONNX] if is_one_model and (place / NESTED_ONNX).exists() else []
 
 
 def _within(folder: Path) -> Path:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter, InvalidState, Unavailable
+from packwell.formats.trainer import checkpoints_hint
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.triton_config import GivenConfig, TritonConfig
 from packwell.store.records import (
@@ -21,7 +22,7 @@ from packwell.store.registrar import Registrar, StagedChange
 from packwell.store.registry import availability
 from packwell.store.registry.name_change import NameChange
 from packwell.store.repository import folder_files
-from packwell.store.repository.folder_files import Contents
+from packwell.store.repository.folder_files import Contents, VersionFile
 from packwell.store.repository.model_folders import ModelFolder
 from packwell.wire.documents import brief
 
@@ -49,7 +50,7 @@ class NameSync:
         self._is_load = is_load
         self._parsed: TritonConfig | None = None
         self._config: ModelConfig | None = None
-        self._files: dict[int, Path] = {}
+        self._files: dict[int, VersionFile] = {}
         self._results: dict[int, Scanned] = {}
         self._selected: set[int] = set()
 
@@ -93,12 +94,13 @@ class NameSync:
 
     def _note_files(self, named: str) -> None:
         """Choose each version's file, which has the name `named` if that is given."""
-        found: dict[int, list[Path]] = defaultdict(list)
+        found: dict[int, list[VersionFile]] = defaultdict(list)
         for folder in self._folders:
             for version, paths in folder.files(named).items():
-                found[version] += paths
+                found[version] += (VersionFile(path, folder.places[version]) for path in paths)
         self._files, self._results = {}, {}
-        for version, paths in found.items():
+        for version, files in found.items():
+            paths = [file.path for file in files]
             self._note(version, "unchanged", paths[0] if paths else None)
             if version == 0:
                 self._note(0, "unsupported", reason=_VERSION_0)
@@ -110,13 +112,16 @@ class NameSync:
                 reason = f"{shown} are each version {version} of {self._name!r}; keep one"
                 self._note(version, "failed", error=InvalidParameter(reason))
             else:
-                self._files[version] = paths[0]
+                self._files[version] = files[0]
 
     def _note_unsupported(self) -> None:
         """List a folder that is a model's, and holds no file that can be served."""
         for folder in self._folders:
             places = folder.places
             folder.files()  # A folder that cannot be read is not an empty one.
+            if places and (hint := checkpoints_hint(places[max(places)])):
+                self._note(max(places), "unsupported", folder.path, reason=hint)
+                continue
             reason = "its folder has no ONNX file"
             try:
                 config = folder.config()
@@ -168,13 +173,13 @@ class NameSync:
     def _readers_of_changed_files(self, change: NameChange) -> dict[int, Callable[[], Contents]]:
         """Return a function that reads each version whose files may have changed."""
         registrar, readers = self._registrar, {}
-        for version, path in sorted(self._files.items()):
+        for version, file in sorted(self._files.items()):
             old = change.versions.get(version)
             with self._failing_alone(version):
                 check_version(version)
-                if folder_files.looks_unchanged(registrar.registry, old, path):
+                if folder_files.looks_unchanged(registrar.registry, old, file):
                     continue
-                read = folder_files.reader(registrar, path)
+                read = folder_files.reader(registrar, file)
                 is_read_only = registrar.directory.scratch
                 if is_read_only and old and folder_files.is_registered(registrar, old, read()):
                     continue  # A read-only store cannot note the file's new times.
@@ -192,7 +197,9 @@ class NameSync:
         registrar.place(to, "model")
         if old and folder_files.is_registered(registrar, old, contents):
             change.versions[version] = replace(old, file_stats=file_stats)
-        elif old and not old.from_folder:
+        elif old and not (
+            old.from_folder or folder_files.only_lacks_side_files(registrar, old, contents)
+        ):
             raise InvalidState(
                 f"version {version} of {self._name!r} was uploaded and differs from this file; "
                 "delete it, or give the file another version"

@@ -31,7 +31,8 @@ def sync(
         if each.from_folder and Withheld.FILE_GONE not in each.withheld
     )
     by_name: dict[str, list[ModelFolder]] = defaultdict(list)
-    for model in _find(folder, only, next(iter(known), None)):
+    has_onnx_name = any(each.from_folder for each in registrar.registry.registrations("onnx"))
+    for model in _find(folder, only, next(iter(known), None), has_onnx_name):
         by_name[model.name].append(model)
 
     def order(name: str) -> tuple[bool, str]:
@@ -43,9 +44,11 @@ def sync(
     return results
 
 
-def _find(folder: Path, only: str | None, known_name: str | None) -> list[ModelFolder]:
+def _find(
+    folder: Path, only: str | None, known_name: str | None, has_onnx_name: bool
+) -> list[ModelFolder]:
     try:
-        if (models := model_folders.find(folder, only)) is not None:
+        if (models := model_folders.find(folder, only, has_onnx_name)) is not None:
             return models
         if known_name is None:
             return list(model_folders.scan(folder, only))  # Those of other runtimes, if any.

@@ -48,11 +48,15 @@ class Picture:
         except Error:
             raise
         except UnidentifiedImageError as error:
-            raise InvalidParameter(f"{self._place} is not a PNG, JPEG or WebP picture") from error
+            raise InvalidParameter(
+                f"{self._place} is not a PNG, JPEG or WebP picture, or it is damaged or cut short"
+            ) from error
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise TooLarge(f"{self._place} has too many pixels: scale it down") from error
         except Exception as error:  # Pillow's decoders raise errors of many types.
-            raise InvalidParameter(f"{self._place} cannot be decoded: {error}") from error
+            raise InvalidParameter(
+                f"{self._place} cannot be decoded, and may be damaged: {error}"
+            ) from error
 
     def _check(self, image: Image.Image) -> None:
         size = f"{self._place} is {image.width} x {image.height} pixels"
