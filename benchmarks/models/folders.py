@@ -73,7 +73,7 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
             milliseconds = [f"{1000 * seconds:.2f}" for seconds in times.values()]
             rows.append([name.split(".")[0], size, shared, *milliseconds, f"{ratios[-1]:.2f}"])
     print(f"\nFolders beside their exports, {threads_label(threads)}: {summary(ratios)}\n")
-    print_table(["Model", "Input", "Entries shared", "LocalFolder ms", "Export ms", "Ratio"], rows)
+    print_table(["Model", "Input", "Entries shared", "Folder ms", "Export ms", "Ratio"], rows)
 
 
 def main(arguments: Sequence[str]) -> None:
