@@ -3,6 +3,8 @@
 import json
 import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,14 @@ def blocks(page, language):
     found = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert found
     return "\n".join(found)
+
+
+def run_shell(script, server, folder, **variables):
+    """Runs a page's commands in `folder` against `server`, and returns what they printed."""
+    script = script.replace("localhost:8080", f"127.0.0.1:{server.port}")
+    environment = clean_environment(PACKWELL_URL=server.url, no_proxy="127.0.0.1", **variables)
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=environment, text=True)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
@@ -33,9 +43,7 @@ def test_every_operator_has_an_example():
 
 def test_the_curl_calls_of_the_readme(tmp_path):
     with Server(tmp_path) as server:
-        script = blocks("README.md", "sh").replace("localhost:8080", f"127.0.0.1:{server.port}")
-        environment = clean_environment(no_proxy="*")
-        printed = subprocess.check_output(["bash", "-ec", script], env=environment, text=True)
+        printed = run_shell(blocks("README.md", "sh"), server, tmp_path)
     (output,) = json.loads(printed[printed.index('{"outputs"') :])["outputs"]
     assert f"`{[int(value) for value in output['data']]}`" in (ROOT / "README.md").read_text()
 

@@ -1,20 +1,30 @@
 """The pages about models do what they say."""
 
+import json
 import re
-import subprocess
-import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+import packwell as pw
 from packwell.formats.onnx.translations import TRANSLATIONS
-from packwell.operators import find_target
 from tests.graph.models import Net, noise
+from tests.models.minilm_adapter import MINILM, minilm_adapter
 from tests.support import zoo
-from tests.support.server import Server, clean_environment
-from tests.test_docs import ROOT, blocks
+from tests.support.server import Server
+from tests.test_docs import ROOT, blocks, run_shell
+
+
+def answers(printed):
+    """The bodies that curl printed, among the lines of other commands."""
+    decoder, found, end = json.JSONDecoder(), [], 0
+    while (start := printed.find('{"', end)) >= 0:
+        body, end = decoder.raw_decode(printed, start)
+        found.append(body)
+    return found
 
 
 @pytest.mark.breadth
@@ -25,11 +35,8 @@ def test_the_text_detection_guide(tmp_path):
     ImageDraw.Draw(picture).text((40, 50), "Packed once, shared by all", "black", font_size=32)
     picture.save(tmp_path / "picture.png")
     with Server(tmp_path / "store") as server:
-        settings = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(zoo.CACHE), "no_proxy": "*"}
-        environment = clean_environment(PACKWELL_URL=server.url, **settings)
-        environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
         script = blocks("docs/text-detection.md", "sh")
-        subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True)
+        run_shell(script, server, tmp_path, PIP_NO_INDEX="1", PIP_FIND_LINKS=str(zoo.CACHE))
     red, green, _ = np.asarray(Image.open(tmp_path / "result.png"), int).transpose(2, 0, 1)
     tinted = red - green > 50
     assert tinted[60:80, 50:380].mean() > 0.95
@@ -41,14 +48,11 @@ def test_the_guide_to_fine_tunes(tmp_path):
     pytest.importorskip("peft", reason="PEFT is missing: install the export extra")
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     with Server(tmp_path / "store") as server:
-        environment = clean_environment(PACKWELL_URL=server.url)
-        environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
-        script = blocks("docs/fine-tunes.md", "sh")
-        printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment)
-    text = blocks("docs/fine-tunes.md", "text")
-    # The page gives a tenant's size for both widths of panel.
-    shown = (text if find_target().lanes == 16 else text.replace("0.30 MiB", "0.29 MiB")).split()
-    for actual, expected in zip(printed.decode().split()[-len(shown) :], shown, strict=True):
+        printed = run_shell(blocks("docs/fine-tunes.md", "sh"), server, tmp_path)
+    (answer,) = answers(printed)
+    assert answer["data"][0]["label"] == "billing"
+    after_curl, shown = printed.rpartition("}")[2], blocks("docs/fine-tunes.md", "text")
+    for actual, expected in zip(after_curl.split(), shown.split(), strict=True):
         if expected.endswith("%"):  # Training rounds differently on each CPU.
             assert abs(int(actual[:-1]) - int(expected[:-1])) < 25
         else:
@@ -56,8 +60,44 @@ def test_the_guide_to_fine_tunes(tmp_path):
 
 
 def test_the_readmes_tenants_are_the_guides():
-    commands = blocks("docs/fine-tunes.md", "sh").splitlines()
-    assert set(blocks("README.md", "bash").splitlines()) < set(commands)
+    tenants = [line for line in blocks("README.md", "bash").splitlines() if "billing" in line]
+    assert tenants
+    assert set(tenants) < set(blocks("docs/fine-tunes.md", "sh").splitlines())
+
+
+@pytest.mark.large
+def test_the_readmes_first_screen(tmp_path):
+    (flags,) = re.findall(r'^make serve ARGS="(.*)"$', blocks("README.md", "console"), re.MULTILINE)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").touch()  # The script already has this environment's commands.
+    for seed, tenant in enumerate(["billing", "shipping", "login"]):
+        minilm_adapter(tmp_path / "adapters" / tenant, seed)
+    with Server(tmp_path / "store", *flags.split()) as server:
+        embedded, classified = answers(run_shell(blocks("README.md", "bash"), server, tmp_path))
+    vector = pw.Encoder(f"hf://{MINILM}").embed("A first sentence.")
+    np.testing.assert_allclose(embedded["data"][0]["embedding"], vector, rtol=0, atol=1e-6)
+    billing = pw.Encoder(f"hf://{MINILM}", adapter=tmp_path / "adapters/billing")
+    (row,), expected = classified["data"], billing.classify("I was charged twice for one order")
+    assert row["labels"] == ["other", "billing"]
+    np.testing.assert_allclose(row["probs"], expected.probs, rtol=0, atol=1e-6)
+
+
+@pytest.mark.large
+def test_the_examples_of_the_routes_for_texts(tmp_path):
+    page = (ROOT / "docs/text-api.md").read_text()
+    commands, calls = map(textwrap.dedent, re.findall(r"(?:^    .*\n)+", page, re.MULTILINE))
+    serve, pushes = commands.split("\n", 1)
+    connect, *calls = calls.splitlines()
+    assert connect == "client = pw.Client()"
+    adapter = minilm_adapter(tmp_path / "checkpoint-500")
+    with Server(tmp_path / "store", *serve.removeprefix("packwell serve").split()) as server:
+        run_shell(pushes, server, tmp_path)
+        vectors, label, ranks = (eval(call, {"client": server.client}) for call in calls)
+    expected = pw.Encoder(f"hf://{MINILM}").embed(["A first sentence.", "Another."])
+    np.testing.assert_allclose(vectors, expected, rtol=0, atol=1e-6)
+    acme = pw.Encoder(f"hf://{MINILM}", adapter=adapter, labels=["ham", "spam"])
+    assert label == acme.classify("Win a prize!").label
+    assert [rank.index for rank in ranks] == [1, 0]
 
 
 def test_the_example_of_the_reference(tmp_path, monkeypatch):
