@@ -116,6 +116,18 @@ class Pipeline:
             sum(len(each.ids) for each in tokens),
         )
 
+    def outputs(
+        self, texts: Iterable[Input], *, prompt_name: str | None = None, truncate: bool = True
+    ) -> np.ndarray:
+        """Return the embeddings or the logits of some inputs. A tagger's are padded with zeros."""
+        if self.task == "embedding":
+            return self.embed(texts, prompt_name=prompt_name, truncate=truncate).vectors
+        rows, _ = self._infer(listed(texts, self._limits), prompt_name, truncate)
+        padded = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), np.float32)
+        for place, row in zip(padded, rows, strict=True):
+            place[: len(row)] = row
+        return padded
+
     def _require(self, call: str) -> None:
         calls = ["embed"] if self.task == "embedding" else ["classify"]
         if self.task == "sequence_classification" and len(self.labels) == 1:

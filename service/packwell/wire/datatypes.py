@@ -18,18 +18,18 @@ DTYPES: dict[str, np.dtype] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
 }
-# Only the classification extension gives this type. Its outputs are object arrays of str.
-TEXT = "BYTES"
-
-_DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): TEXT}
+# Texts, pictures' files and the top classes are arrays of objects.
+ALL_DTYPES = DTYPES | {"BYTES": np.dtype(object)}
+_DATATYPES = {dtype: name for name, dtype in ALL_DTYPES.items()}
 
 
 def dtype_of(datatype: str, place: str) -> np.dtype:
     """Return the dtype for an input's datatype. `place` names the tensor in a refusal."""
-    if datatype in DTYPES:
-        return DTYPES[datatype]
-    error = UnsupportedParameter if datatype in (TEXT, "BF16") else InvalidParameter
-    raise error(f"{place}: datatype is {datatype[:40]!r}; it must be one of {', '.join(DTYPES)}")
+    if datatype in ALL_DTYPES:
+        return ALL_DTYPES[datatype]
+    error = UnsupportedParameter if datatype == "BF16" else InvalidParameter
+    known = ", ".join(ALL_DTYPES)
+    raise error(f"{place}: datatype is {datatype[:40]!r}; it must be one of {known}")
 
 
 def datatype_of(dtype: np.dtype) -> str:

@@ -36,7 +36,7 @@ def from_json(
         if math.prod(shape):
             return _from_text(data, shape, dtype, place, reserve)
         data = parse(data.whole(), reserve)
-    values, types = _flatten(data if isinstance(data, list) else [data], shape, place)
+    values, types = flattened(data if isinstance(data, list) else [data], shape, place)
     return _to_array(values, types, dtype, place).reshape(shape)
 
 
@@ -114,7 +114,7 @@ def _leaves(values: list[Any], depth: int, place: str) -> list[Any]:
     return values
 
 
-def _flatten(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[Any], set[type]]:
+def flattened(values: list[Any], shape: Sequence[int], place: str) -> tuple[list[Any], set[type]]:
     """Return the elements of lists that are nested as `shape` allows, and their types."""
     nesting = [len(values)]
     while list in (types := set(map(type, values))):

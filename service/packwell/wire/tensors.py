@@ -1,7 +1,6 @@
 """Reads and writes an HTTP body of tensors: JSON, and then the bytes of those sent in binary."""
 
 import math
-import struct
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -10,13 +9,14 @@ import numpy as np
 from pydantic import ConfigDict, Field
 
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
-from packwell.wire import elements
-from packwell.wire.datatypes import DTYPES, TEXT, datatype_of, dtype_of
+from packwell.wire import elements, strings
+from packwell.wire.datatypes import ALL_DTYPES, datatype_of, dtype_of
 from packwell.wire.documents import Document, Reserve, brief, dumps, uncounted
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 MAX_RANK = 16
 MAX_TENSORS = 1024
+MAX_STRINGS = 1 << 16  # in a request's BYTES tensors. Each is read by itself, into an object.
 _LONG_TEXT = 1 << 20  # Longer JSON stays in pieces, since joining them would hold it twice.
 
 Chunk = bytes | memoryview
@@ -30,7 +30,7 @@ class Tensor(Document):
     name: str = Field(max_length=1024)
     # Not strict: some JSON writers give 2 as 2.0, and protobuf's gives it as "2".
     shape: list[Annotated[int, Field(ge=0, strict=False)]] = Field(max_length=MAX_RANK)
-    datatype: str = Field(json_schema_extra={"enum": [*DTYPES, TEXT]})
+    datatype: str = Field(json_schema_extra={"enum": list(ALL_DTYPES)})
     parameters: dict[str, Any] | None = Field(
         None, description="`binary_data_size` replaces `data` in the binary extension."
     )
@@ -90,6 +90,8 @@ def layouts(tensors: Sequence[Tensor], max_bytes: int) -> dict[str, Layout]:
         by_name[tensor.name] = layout.within(max_bytes, tensor.place)
     if (total := sum(layout.nbytes for layout in by_name.values())) > max_bytes:
         raise TooLarge(f"the tensors take {total} bytes, past the limit of {max_bytes} bytes")
+    if sum(math.prod(shape) for shape, dtype in by_name.values() if dtype.hasobject) > MAX_STRINGS:
+        raise TooLarge(f"the BYTES tensors have more than {MAX_STRINGS} elements")
     return by_name
 
 
@@ -112,7 +114,12 @@ def sent_layouts(tensors: Sequence[Tensor], max_bytes: int) -> list[Layout]:
             raise InvalidParameter(
                 f"{tensor.place} needs exactly one of data and parameters.binary_data_size"
             )
-        if size not in (None, layout.nbytes):
+        if layout.dtype.hasobject:
+            if size is not None and (type(size) is not int or size < 0):
+                raise InvalidParameter(
+                    f"{tensor.place}: binary_data_size is {brief(size)}; it must be a count"
+                )
+        elif size not in (None, layout.nbytes):
             raise InvalidParameter(
                 f"{tensor.place}: binary_data_size is {brief(size)}; shape {tensor.shape} of "
                 f"{tensor.datatype} takes {layout.nbytes} bytes"
@@ -127,22 +134,32 @@ def read(
     arrays = {}
     for tensor, layout in zip(tensors, sent, strict=True):
         if tensor.data is not None:
-            arrays[tensor.name] = elements.from_json(tensor.data, *layout, tensor.place, reserve)
+            arrays[tensor.name] = _from_json(tensor, layout, reserve)
             continue
-        if len(binary) < (nbytes := layout.nbytes):
+        if len(binary) < (nbytes := int((tensor.parameters or {})["binary_data_size"])):
             raise InvalidParameter(
                 f"{tensor.place} takes {nbytes} bytes, and {len(binary)} are left after the "
                 "JSON, whose length Inference-Header-Content-Length must give"
             )
-        arrays[tensor.name] = from_bytes(binary[:nbytes], layout, reserve)
+        arrays[tensor.name] = from_bytes(binary[:nbytes], layout, reserve, tensor.place)
         binary = binary[nbytes:]
     if len(binary):
         raise InvalidParameter(f"the body ends with {len(binary)} bytes that belong to no tensor")
     return arrays
 
 
-def from_bytes(data: memoryview, layout: Layout, reserve: Reserve) -> np.ndarray:
-    """Return a view of `data`, or a copy if it is not aligned or holds booleans."""
+def _from_json(tensor: Tensor, layout: Layout, reserve: Reserve) -> np.ndarray:
+    if layout.dtype.hasobject:
+        return strings.from_json(tensor.data, layout.shape, tensor.place, reserve)
+    return elements.from_json(tensor.data, *layout, tensor.place, reserve)
+
+
+def from_bytes(
+    data: memoryview, layout: Layout, reserve: Reserve, place: str = "the tensor"
+) -> np.ndarray:
+    """Return a view of `data`, or a copy if it is not aligned, or holds booleans or strings."""
+    if layout.dtype.hasobject:
+        return strings.from_bytes(data, layout.shape, place, reserve)
     array = np.frombuffer(data, layout.dtype).reshape(layout.shape)
     if array.flags.aligned and layout.dtype.kind != "b":
         return array
@@ -154,9 +171,8 @@ def from_bytes(data: memoryview, layout: Layout, reserve: Reserve) -> np.ndarray
 
 def to_bytes(array: np.ndarray) -> Chunk:
     """Return the elements as little-endian, row-major bytes, and copy them only if they are not."""
-    if array.dtype == object:
-        texts = [text.encode() for text in array.flat]
-        return b"".join(struct.pack("<I", len(text)) + text for text in texts)
+    if array.dtype.hasobject:
+        return strings.to_bytes(array)
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view("u1").data
 
 

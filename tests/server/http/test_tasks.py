@@ -97,6 +97,14 @@ def test_tei_reads_two_strings_as_a_pair(server, folders):
     assert [row[0]["label"] for row in top([["a", "b"], ["c"]])] == [pair.label, text.label]
 
 
+def test_tei_gives_cosines(server, folders):
+    vectors = pw.Encoder(folders / "encoder").embed(TEXTS).vectors
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    inputs = {"source_sentence": TEXTS[0], "sentences": TEXTS[1:]}
+    answer = server.http.post("/tei/encoder/similarity", json={"inputs": inputs})
+    np.testing.assert_allclose(answer.json(), vectors[1:] @ vectors[0], atol=1e-6)
+
+
 def test_a_tenant_is_pushed_with_its_labels(server, folders, tmp_path):
     command = [sys.executable, "-m", "packwell", "push", "acme", adapter_folder(tmp_path)]
     environment = clean_environment(PACKWELL_URL=server.url)

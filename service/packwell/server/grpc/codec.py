@@ -15,7 +15,7 @@ from packwell.server.inference.requests import (
 )
 from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
-from packwell.wire import tensors
+from packwell.wire import strings, tensors
 from packwell.wire.documents import Reserve, validated
 from packwell.wire.tensors import Chunk, Layout
 from packwell.wire.triton import grpc_service
@@ -69,7 +69,7 @@ class GrpcCodec:
         outputs = [
             OutputOptions.of(output.get("name", ""), parameters_of(output)) for output in requested
         ]
-        return InferenceRequest(arrays, outputs, parameters_of(message))
+        return InferenceRequest.of(arrays, outputs, parameters_of(message))
 
     def encode(self, response: InferenceResponse) -> list[Chunk]:
         """Return a ModelInferResponse in chunks, so that a tensor is sent from where it lies."""
@@ -90,17 +90,21 @@ class GrpcCodec:
         return chunks
 
     def _from_raw(self, data: memoryview, layout: Layout, name: str) -> np.ndarray:
-        if len(data) != layout.nbytes:
+        place = f"tensor {name[:128]!r}"
+        if len(data) != layout.nbytes and not layout.dtype.hasobject:
             raise InvalidParameter(
-                f"tensor {name[:128]!r} has {len(data)} raw bytes; shape {list(layout.shape)} of "
+                f"{place} has {len(data)} raw bytes; shape {list(layout.shape)} of "
                 f"{layout.dtype} takes {layout.nbytes}"
             )
-        return tensors.from_bytes(data, layout, self._reserve)
+        return tensors.from_bytes(data, layout, self._reserve, place)
 
     def _from_typed(self, tensor: Message, layout: Layout) -> np.ndarray:
         """Return the array in a tensor's `contents`, or raise if a value does not fit its type."""
         place = f"tensor {tensor.get('name', '')[:128]!r}"
         datatype = tensor["datatype"]
+        if layout.dtype.hasobject:
+            elements = tensor.get("contents", {}).get("bytes_contents", ())
+            return strings.from_elements(elements, layout.shape, place, self._reserve)
         if datatype not in _CONTENTS:
             raise InvalidParameter(f"{place}: {datatype} can only come in raw_input_contents")
         field, field_type = _CONTENTS[datatype]

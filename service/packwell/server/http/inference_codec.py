@@ -5,14 +5,23 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.operators import TensorSpec
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import InferRequest, RunRequest
 from packwell.server.http.response import HttpResponse
+from packwell.server.inference.bytes_inputs import has_bytes
 from packwell.server.inference.classification import CLASS_BYTES
 from packwell.server.inference.requests import InferenceRequest, InferenceResponse, OutputOptions
-from packwell.server.inference.signature import is_batched, quoted_names, served_specs, title
+from packwell.server.inference.signature import (
+    is_batched,
+    quoted_names,
+    served_specs,
+    task_output,
+    title,
+)
 from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
 from packwell.wire import npy, tensors
@@ -74,7 +83,7 @@ class HttpCodec:
             arrays = {spec.name: tensors.from_bytes(payload.binary, layout, self._reserve)}
 
         if not requested:
-            requested = [(name, {}) for name in _default_outputs(registration, query)]
+            requested = [(name, {}) for name in _default_outputs(registration, arrays, query)]
         if self._is_npy and len(requested) != 1:
             offered = served_specs(registration, "output")
             raise InvalidParameter(
@@ -89,7 +98,7 @@ class HttpCodec:
             requested
         )
         outputs = [OutputOptions.of(name, options) for name, options in requested]
-        return InferenceRequest(arrays, outputs, query | parameters)
+        return InferenceRequest.of(arrays, outputs, query | parameters)
 
     def encode(self, response: InferenceResponse) -> HttpResponse:
         """Return the answer ready to send, after reserving the most memory that it may take."""
@@ -151,11 +160,13 @@ def _parse_cached(
     return document, tensors.sent_layouts(document.inputs, max_bytes)
 
 
-def _default_outputs(registration: Registration, query: Mapping[str, str]) -> Iterable[str]:
+def _default_outputs(
+    registration: Registration, inputs: Mapping[str, np.ndarray], query: Mapping[str, str]
+) -> Iterable[str]:
     """Return the outputs for a body that names none: the one in the query, or else all."""
     if name := query.get("output"):
         return [name]
-    return registration.signature.outputs
+    return [task_output(registration)] if has_bytes(inputs) else registration.signature.outputs
 
 
 def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:

@@ -7,6 +7,7 @@ from pydantic import with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.cache import CacheStats
+from packwell.server.inference.signature import Task, task_of
 from packwell.server.protocol import TensorMetadata, tensors
 from packwell.store import Registration
 
@@ -71,14 +72,6 @@ class Adapter(TypedDict):
     absent_modules: list[str]
 
 
-class Task(TypedDict):
-    kind: str
-    labels: list[str]
-    problem_type: str | None
-    pooling: list[str]
-    max_tokens: int | None
-
-
 class Model(_CommonFields):
     version: int
     versions: list[int]
@@ -141,11 +134,6 @@ def model(registration: Registration, versions: Sequence[int]) -> Model:
     if "adapter" in registration.parameters:
         described["adapter"] = cast(Adapter, registration.parameters["adapter"])
     return described
-
-
-def task_of(registration: Registration) -> Task | None:
-    """Describe what a model does with texts or pictures, if it takes them."""
-    return cast(Task | None, registration.parameters.get("task"))
 
 
 def cache(name: str, stats: CacheStats) -> Cache:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from packwell.tasks.pipeline import Pipeline
 from packwell.wire.results import Classification, Embeddings, Ranking, Tagging
 
@@ -59,7 +61,19 @@ class Rerank:
         )
 
 
-TaskCall = Embed | Classify | Rerank
+@dataclass(frozen=True)
+class Outputs:
+    """Asks for the embeddings or the logits of the inputs, as one tensor."""
+
+    inputs: Sequence[Any]
+    truncate: bool
+    prompt_name: str | None = None
+
+    def run(self, pipeline: Pipeline) -> np.ndarray:
+        return pipeline.outputs(self.inputs, prompt_name=self.prompt_name, truncate=self.truncate)
+
+
+TaskCall = Embed | Classify | Rerank | Outputs
 
 
 def _without_paths(inputs: Sequence[Any], pipeline: Pipeline) -> list[Any]:

@@ -1,7 +1,7 @@
 """Runs a decoded request: it checks the inputs, computes the outputs, and picks the top classes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from packwell.lru_cache import LruCache
 from packwell.operators import Budget, Cancellation, Operator, Plan, TensorSpec, ThreadPool
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import error_context
+from packwell.server.inference.calls import Outputs
 from packwell.server.inference.classification import top_classes
 from packwell.server.inference.requests import (
     InferenceRequest,
@@ -23,7 +24,10 @@ from packwell.server.inference.signature import (
     is_batched,
     model_inputs,
     quoted_names,
+    required_task,
     served_outputs,
+    takes_only_tensors,
+    task_output,
     title,
 )
 from packwell.server.settings import Settings
@@ -65,12 +69,14 @@ class Executor:
         """Return the outputs that a request asks for, computed within `budget`."""
         registration = servable.registration
         runner = servable.runner
+        if isinstance(request.call, Outputs):
+            return self._run_on_bytes(servable, request.call, request.outputs, budget)
         if request.call:
             result = request.call.run(self._pipeline(servable, budget))
             return InferenceResponse(registration, {}, result)
         defaults = () if isinstance(runner, Operator) else runner.defaults
         _check_inputs(registration, request.inputs, registration.inputs, defaults)
-        wanted = _wanted_outputs(registration, request.outputs)
+        wanted = _wanted_outputs(registration, registration.signature.outputs, request.outputs)
         if isinstance(runner, Operator):
             arrays = [request.inputs[spec.name] for spec in registration.inputs]
             plan = self._plan(servable, arrays[0].shape, request.parameters, budget)
@@ -93,12 +99,22 @@ class Executor:
         shape = inputs[registration.inputs[0].name].shape
         return self._plan(servable, shape, parameters, self.limits)
 
+    def _run_on_bytes(
+        self, servable: Servable, call: Outputs, requested: Sequence[OutputOptions], budget: Budget
+    ) -> InferenceResponse:
+        registration = servable.registration
+        name = task_output(registration)
+        classes = _wanted_outputs(registration, [name], requested)[name]
+        output = call.run(self._pipeline(servable, budget))
+        if classes:
+            output = top_classes(
+                output, classes, required_task(registration)["labels"], Meter(budget)
+            )
+        return InferenceResponse(registration, {name: output})
+
     def _pipeline(self, servable: Servable, budget: Budget) -> Pipeline:
         if not isinstance(servable.runner, FolderModel):
-            raise InvalidParameter(
-                f"{title(servable.registration)} takes only tensors: for texts or pictures, push "
-                "a folder that also holds its tokenizer or its image processor"
-            )
+            raise takes_only_tensors(servable.registration)
         return Pipeline(servable.runner, self._task_limits, budget)
 
     def _plan(
@@ -158,10 +174,9 @@ def _with_scalars(
 
 
 def _wanted_outputs(
-    registration: Registration, requested: Sequence[OutputOptions]
+    registration: Registration, available: Collection[str], requested: Sequence[OutputOptions]
 ) -> dict[str, int]:
     """Return each output to compute, with the number of classes to give for it, or 0."""
-    available = registration.signature.outputs
     wanted: dict[str, int] = {}
     for name, classes in requested:
         if name not in available or name in wanted:

@@ -8,6 +8,7 @@ import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.operators import Cancellation
+from packwell.server.inference.bytes_inputs import call_for, has_bytes
 from packwell.server.inference.calls import TaskCall
 from packwell.server.queues.work_queue import Job, Urgency
 from packwell.store import Registration
@@ -52,6 +53,18 @@ class InferenceRequest:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     call: TaskCall | None = None
     """Texts or pictures, in place of the arrays."""
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Mapping[str, np.ndarray],
+        outputs: Sequence[OutputOptions],
+        parameters: Mapping[str, Any],
+    ) -> Self:
+        """Make the request for the protocol's tensors, of which those of BYTES become a call."""
+        if has_bytes(inputs):
+            return cls({}, outputs, parameters, call_for(inputs, parameters))
+        return cls(inputs, outputs, parameters)
 
 
 class InferenceResponse(NamedTuple):

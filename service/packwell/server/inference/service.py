@@ -72,7 +72,7 @@ class InferenceService:
             with suppress(Error):  # The run on a thread will meet the error again, and count it.
                 now = perf_counter_ns()
                 request = codec.decode(servable.registration)
-                if self._quick_runs.is_quick(servable, request):
+                if not request.call and self._quick_runs.is_quick(servable, request):
                     context = current_request.get() or RequestContext()
                     times = _Times(now, now, now)
                     budget = self._quick_runs.budget
@@ -170,7 +170,7 @@ class InferenceService:
         ended = perf_counter_ns()
 
         queued, started, loaded = times
-        if codec.is_light:
+        if codec.is_light and not request.call:  # Tokenizing is never done on the event loop.
             self._quick_runs.record(servable, request, ended - loaded, is_on_loop)
         context.phases = (
             ("queue", queued, started),

@@ -1,13 +1,23 @@
 """Holds requests and answers to a model's configuration: its batch, its dims and its reshapes."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
 from packwell.store import Registration, ServedTensor, Shape, Side, has_shape
 from packwell.wire.documents import brief
+
+
+class Task(TypedDict):
+    kind: str
+    labels: list[str]
+    problem_type: str | None
+    pooling: list[str]
+    max_tokens: int | None
 
 
 def served_specs(registration: Registration, side: Side) -> Sequence[TensorSpec]:
@@ -27,6 +37,30 @@ def quoted_names(specs: Sequence[TensorSpec]) -> str:
 def is_batched(registration: Registration) -> bool:
     """Return whether the first axis of a model's tensors is a batch."""
     return registration.signature.max_batch_size > 0
+
+
+def task_of(registration: Registration) -> Task | None:
+    """Describe what a model does with texts or pictures, if it takes them."""
+    return cast(Task | None, registration.parameters.get("task"))
+
+
+def required_task(registration: Registration) -> Task:
+    """Return what a model does with texts or pictures, or raise if it takes none."""
+    if not (task := task_of(registration)):
+        raise takes_only_tensors(registration)
+    return task
+
+
+def takes_only_tensors(registration: Registration) -> InvalidParameter:
+    return InvalidParameter(
+        f"{title(registration)} takes only tensors, of numbers: for texts or pictures, push a "
+        "folder that also holds its tokenizer or its image processor"
+    )
+
+
+def task_output(registration: Registration) -> str:
+    """Return the name of a model's one output for texts or pictures."""
+    return "embedding" if required_task(registration)["kind"] == "embedding" else "logits"
 
 
 def model_inputs(

@@ -12,10 +12,10 @@ from packwell.server.access import Role
 from packwell.server.http.listing import listing
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.http.response_schemas import task_of
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
 from packwell.server.inference.calls import Embed
+from packwell.server.inference.signature import task_of
 from packwell.wire.results import Embeddings
 from packwell.wire.statuses import status_of
 

@@ -9,10 +9,10 @@ from packwell.errors import Error, InvalidParameter, Overloaded
 from packwell.server.access import Role
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.http.response_schemas import Task, task_of
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import CurrentWorker, Routes
 from packwell.server.inference.calls import Classify, Embed, Rerank
+from packwell.server.inference.signature import Task, required_task
 from packwell.server.worker import Worker
 from packwell.store import Registration
 from packwell.tasks.scores import unit_vectors
@@ -59,6 +59,23 @@ class TeiPredictRequest(_TeiDocument):
     raw_scores: bool = False
 
 
+class _Sentences(Document):
+    source_sentence: str
+    sentences: list[str] = Field(min_length=1)
+
+
+class _SimilarityParameters(_TeiDocument):
+    prompt_name: str | None = None
+
+
+class TeiSimilarityRequest(Document):
+    model_config = codec.example(inputs={"source_sentence": "A fruit", "sentences": ["Pear"]})
+    holds_files = True
+
+    inputs: _Sentences
+    parameters: _SimilarityParameters = _SimilarityParameters()
+
+
 class _PipelineParameters(Document):
     top_k: PositiveInt | None = None
     function_to_apply: Literal["none"] | None = None
@@ -79,6 +96,10 @@ def _rerank_signature(name: str, body: TeiRerankRequest) -> None:
     """Declare the parameters of `tei_rerank` for the OpenAPI document."""
 
 
+def _similarity_signature(name: str, body: TeiSimilarityRequest) -> None:
+    """Declare the parameters of `tei_similarity` for the OpenAPI document."""
+
+
 def _predict_signature(name: str, body: TeiPredictRequest) -> None:
     """Declare the parameters of `tei_predict` for the OpenAPI document."""
 
@@ -96,6 +117,20 @@ async def tei_embed(request: HttpRequest) -> HttpResponse:
     call = Embed(
         codec.listed_inputs(body.inputs), body.truncates, body.prompt_name, body.dimensions
     )
+    return await codec.run(request, request.path_params["name"], call, answer)
+
+
+@routes.add("POST /tei/{name}/similarity", Role.RUN, raw=_similarity_signature)
+async def tei_similarity(request: HttpRequest) -> HttpResponse:
+    """Return the cosine of each sentence to the source sentence."""
+    body = await codec.parsed(request, TeiSimilarityRequest)
+
+    def answer(result: Embeddings) -> object:
+        vectors = unit_vectors(result.vectors)
+        return (vectors[1:] * vectors[0]).sum(1)
+
+    texts, options = [body.inputs.source_sentence, *body.inputs.sentences], body.parameters
+    call = Embed(texts, options.truncates, options.prompt_name)
     return await codec.run(request, request.path_params["name"], call, answer)
 
 
@@ -176,9 +211,7 @@ async def tei_health(worker: CurrentWorker, name: str) -> dict[str, bool]:
 async def _described(worker: Worker, model: str) -> tuple[Registration, Task]:
     describe = worker.repository.describe_served
     registration, _ = await worker.reads.call(describe, *codec.name_and_version(model))
-    if not (task := task_of(registration)):
-        raise InvalidParameter(f"{registration.kind} {registration.name!r} takes only tensors")
-    return registration, task
+    return registration, required_task(registration)
 
 
 def _model_type(task: Task) -> str:
