@@ -68,6 +68,14 @@ def test_little_of_a_long_text_is_read(tmp_path, monkeypatch):
     assert sum(lengths) < 500_000
 
 
+def test_a_tokenizer_that_was_saved_again_is_shared(tmp_path):
+    saved = copy_of(base := tokenizer_of(tmp_path / "base"))
+    saved.enable_padding()
+    saved.enable_truncation(8)
+    again = tokenizer_of(tmp_path / "again", {"tokenizer.json": saved.to_str(pretty=True)})
+    assert again.shared is base.shared
+
+
 def test_models_share_a_tokenizer_by_content_until_the_last_goes(tmp_path):
     vocabulary = {"vocab.txt": "\n".join([*WORDS, "shared"])}
     shorter = {"tokenizer_config.json": {"model_max_length": 8, "name_or_path": "other"}}

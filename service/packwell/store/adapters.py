@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from packwell.errors import InvalidParameter, InvalidState, NotFound
 from packwell.formats.onnx.stored_file import OnnxFile
-from packwell.formats.peft.beside import LABELS, has_dense_module, inherited, split_given
+from packwell.formats.peft.beside import LABELS, has_dense_module, inherited, names_head
 from packwell.formats.peft.files import (
     CONFIG,
     WEIGHTS,
@@ -45,8 +46,7 @@ class AdapterRequest:
         self._name, self._version = base or base_name(self._options), base_version
         if not self._name:
             raise InvalidParameter(f"{CONFIG} has no base_model_name_or_path: name the base")
-        self._beside, self._has_head_options = split_given(beside)
-        self._allows_other_base = allow_other_base
+        self._beside, self._allows_other_base = beside, allow_other_base
         self._ignored = module_names(ignore_modules)
         self._weights = Source.of(np.frombuffer(weights, np.uint8))
         registrar.upgrade(self.base())
@@ -67,12 +67,8 @@ class AdapterRequest:
             raise InvalidState(f"{base.label!r} has an adapter itself, and cannot be a base")
         if not self._allows_other_base:
             check_base(self._options, opened.source.repository)
-        if self._has_head_options and "task" not in base.parameters:
-            raise InvalidParameter(
-                f"labels and problem_type would have no effect, since the base {base.label!r} "
-                "takes only tensors: leave them out, or register the base as a folder with its "
-                "tokenizer or its image processor"
-            )
+        if names_head(self._beside):
+            _check_may_have_labels(base)
         adapter = AdapterDefinition(self._options, base.name, base.version, self._ignored)
         side_files = {WEIGHTS: opened.blobs.keep(self._weights)}
         # Such an adapter on an ONNX file is still right on tensors.
@@ -85,4 +81,20 @@ class AdapterRequest:
                 side_files[stored_name] = opened.blobs.keep_bytes(content)
         return replace(
             opened, source=replace(opened.source, side_files=side_files, adapter=adapter)
+        )
+
+
+def _check_may_have_labels(base: Registration) -> None:
+    """Refuse a base on which no adapter has labels. One of a known family takes any head."""
+    task: Any = base.parameters.get("task")
+    if not task:
+        raise InvalidParameter(
+            f"labels and problem_type would have no effect, since the base {base.label!r} takes "
+            "only tensors: leave them out, or register the base as a folder with its tokenizer or "
+            "its image processor"
+        )
+    if base.type == OnnxFile.format and not task["labels"]:
+        raise InvalidParameter(
+            f"labels and problem_type would have no effect, since the base {base.label!r} is an "
+            "export with no head: leave them out"
         )

@@ -116,6 +116,10 @@ def test_a_tenant_is_pushed_with_its_labels(server, folders, tmp_path):
         server.client.push_adapter("acme", tmp_path, labels=["x", "y"])
     with pytest.raises(pw.InvalidParameter, match="distinct names"):
         server.client.push_adapter("acme", tmp_path, labels=["x", "y", ""])
+    headless = adapter_folder(tmp_path / "headless", labels=0)
+    for base in ("encoder", "export"):
+        with pytest.raises(pw.InvalidParameter, match="would have no effect"):
+            server.client.push_adapter("acme", headless, base=base, labels=["x", "y"])
 
 
 def test_a_tenant_keeps_the_tokenizer_and_the_pooling_that_it_was_trained_with(

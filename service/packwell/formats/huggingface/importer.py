@@ -16,7 +16,7 @@ from packwell.formats.huggingface.reader import (
 )
 from packwell.formats.huggingface.task import Kind
 from packwell.formats.peft.adapter import Adapter, AdapterSource
-from packwell.formats.peft.beside import head_settings
+from packwell.formats.peft.beside import GIVEN, head_settings
 from packwell.graph.serialization import SerializedGraph
 
 _KINDS: dict[str, Kind] = {
@@ -64,6 +64,11 @@ class FolderImporter:
             self._kind = _KINDS.get(adapter.task, self._kind)
         elif count:
             self._kind = "image_classification"
+        if self._kind == "embedding" and beside.get(GIVEN):
+            raise InvalidParameter(
+                "labels and problem_type would have no effect, since the adapter has no head and "
+                "gives embeddings: leave them out, or train it with the task_type SEQ_CLS"
+            )
         settings = self._folder.settings(CONFIG)
         if count and (self._kind, count) != base_head:
             settings |= {"id2label": None, "num_labels": count, "problem_type": None}

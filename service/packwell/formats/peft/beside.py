@@ -19,7 +19,8 @@ _SENTENCES = (
 )
 NAMES = (LABELS, *READER_FILES, *_SENTENCES)
 
-_GIVEN = "packwell_given"  # in `LABELS`, to tell a user's options from what a trainer saved
+GIVEN = "packwell_given"
+"""This setting in `LABELS` tells a user's options from what a trainer saved."""
 
 
 def read_beside(
@@ -33,16 +34,12 @@ def read_beside(
     if isinstance(labels, str) or (names is not None and not _are_distinct(list(names.values()))):
         raise InvalidParameter(f"labels is {labels!r:.80}, and must be a list of distinct names")
     given = head_settings({"id2label": names, "problem_type": problem_type})
-    return files | {LABELS: json.dumps(_settings(files) | given | {_GIVEN: True}).encode()}
+    return files | {LABELS: json.dumps(_settings(files) | given | {GIVEN: True}).encode()}
 
 
-def split_given(beside: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:
-    """Return the files as a store keeps them, and whether `read_beside` was given options."""
-    if _GIVEN.encode() not in beside.get(LABELS, b""):
-        return dict(beside), False
-    settings = _settings(beside)
-    was_given = bool(settings.pop(_GIVEN, False))
-    return {**beside, LABELS: json.dumps(settings).encode()}, was_given
+def names_head(beside: Mapping[str, bytes]) -> bool:
+    """Return whether `read_beside` was given labels or a problem type."""
+    return GIVEN.encode() in beside.get(LABELS, b"")
 
 
 def has_dense_module(beside: Mapping[str, bytes]) -> bool:

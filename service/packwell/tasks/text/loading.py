@@ -27,9 +27,16 @@ class SharedTokenizer:
         self.cuts_left = (backend.truncation or {}).get("direction") == "left"
         backend.no_truncation()
         backend.no_padding()
+        backend.decoder = None  # Nothing is decoded, so tokenizers may differ in it.
         self.backend = backend
         self.single, self.pair = Template.of(backend, 1), Template.of(backend, 2)
         self.special_ids = {backend.token_to_id(t.content) for t in config.special_tokens()}
+
+    def content_key(self) -> object:
+        """Return a key that two tokenizers share only if they give the same tokens."""
+        digest = blake3(self.backend.to_str().encode()).digest()
+        splits_special = self.backend.encode_special_tokens
+        return digest, splits_special, self.cuts_left, frozenset(self.special_ids)
 
 
 _lock = fork_safe_lock()
@@ -69,8 +76,11 @@ def load_tokenizer(folder: Folder, name: str, lower_case: bool) -> SharedTokeniz
         backend = _read_vocabulary(folder, files)
         _configure(backend, row, config, lower_case)
         shared = SharedTokenizer(backend, config)
-    with _lock:  # Another thread may have loaded it meanwhile.
-        return _loaded.setdefault(key, shared)
+    # Files that were saved again have other bytes, though they mostly describe the same tokenizer.
+    content = shared.content_key()
+    with _lock:
+        shared = _loaded[key] = _loaded.setdefault(content, shared)
+    return shared
 
 
 @contextmanager
