@@ -76,6 +76,9 @@ def pack(
         if model.reason:
             warning = f"{model.name}:{model.version} is left out: {model.reason}"
             click.echo(output.printable(warning), err=True)
+        if model.only_tensors:
+            warning = f"{model.name}:{model.version} takes only tensors: {model.only_tensors}"
+            click.echo(output.printable(warning), err=True)
     if as_json:
         caches = cache.describe_caches(packed.caches)
         output.print_json({"models": actions, "targets": packed.targets, "caches": caches})

@@ -117,6 +117,8 @@ def _print_upload(model: dict[str, Any]) -> None:
     )
     if task := model.get("task"):
         click.echo(output.printable(f"Task: {output.task_summary(task)}"))
+    if reason := model.get("only_tensors"):
+        click.echo(output.printable(f"It takes only tensors: {reason}"))
     for module in model.get("adapter", {}).get("absent_modules", ()):
         click.echo(f"The base has no module {output.printable(module)}")
 

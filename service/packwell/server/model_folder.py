@@ -125,3 +125,5 @@ def _log_outcome(result: Scanned) -> None:
         event(logging.WARNING, "model unsupported", reason=result.reason, **fields)
     elif result.action != "unchanged":
         event(logging.INFO, f"model {result.action}", **fields)
+    if result.only_tensors:
+        event(logging.WARNING, "model takes only tensors", reason=result.only_tensors, **fields)

@@ -64,7 +64,7 @@ class Registration:
     type: str = ""
     """An operator's type, or the format of a model's files."""
     parameters: Mapping[str, object] = field(default_factory=dict)
-    """An operator's own. A model has `rare_path`, `task` and `adapter`, where they apply."""
+    """An operator's own. A model has `rare_path`, `task`, `only_tensors` and `adapter`."""
     cache: str = DEFAULT_CACHE
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
@@ -205,6 +205,8 @@ class Scanned:
     error: Error | None = None
     reason: str = ""
     """Why it is not served, where that is no `error`: it is no ONNX model, or is not wanted."""
+    only_tensors: str = ""
+    """Why a model that was added or replaced does not use the tokenizer or processor beside it."""
     config_error: str = ""
     """What is wrong with the name's configuration. Only its first version has these two."""
     ignored_fields: tuple[str, ...] = ()

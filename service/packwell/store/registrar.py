@@ -46,6 +46,7 @@ from packwell.store.registry.name_change import NameChange
 from packwell.store.registry.registry import Registry
 from packwell.store.residency.loaded_models import LoadedModels
 from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.tasks.folder_model import FolderModel
 
 _SWEPT_AT_ONCE = 1000
 
@@ -175,6 +176,8 @@ class Registrar:
                 if opened.source.adapter:
                     raise InvalidState(f"the base must be registered again: {error}") from error
                 raise MissingParts(f"send the whole file: {error}") from error
+            if old and not is_restore:
+                self._check_keeps_task(old, model, opened)
             change.latest_model = definition
             return model, definition
 
@@ -281,6 +284,14 @@ class Registrar:
                 path.unlink(missing_ok=True)
             self.blobs.remove(unused_of(unused))
             self.caches.sweep()
+
+    def _check_keeps_task(self, old: Registration, new: Model, opened: OpenSource) -> None:
+        """Refuse damaged side files in place of those with which the same graph takes texts."""
+        fault = new.reader_fault if isinstance(new, FolderModel) else ""
+        if fault and "task" in old.parameters:
+            with suppress(InvalidState):  # Its definition is lost.
+                if self.definitions.source(old).source.parts == opened.source.parts:
+                    raise InvalidParameter(f"{old.label!r} would take only tensors: {fault}")
 
     def _revise(
         self,

@@ -51,7 +51,10 @@ class FolderModel(Model):
         self._export: OnnxGraph | None = None
         self._prepared: tuple[Task, Reader] | str
         """Its task and its reader, or the reason why it has none."""
-        is_optional = may_lack_reader and not (task and any(map(folder.has, READER_FILES)))
+        self.reader_fault = ""
+        """Why it takes only tensors, although its folder has a tokenizer or a processor."""
+        has_reader_files = any(map(folder.has, READER_FILES))
+        is_optional = may_lack_reader and not (task and has_reader_files)
         try:  # This comes first, so that a refusal leaves nothing in the cache.
             if task is None:
                 self._export = OnnxGraph(checkpoint.architecture, folder, beside)
@@ -61,6 +64,8 @@ class FolderModel(Model):
             if not is_optional:
                 raise
             self._prepared = str(error)
+            if has_reader_files:
+                self.reader_fault = str(error)
         super().__init__(checkpoint, cache=cache, pool=pool)
         if self._padded:
             self.inputs, self.outputs = self._padded.inputs, self._padded.outputs

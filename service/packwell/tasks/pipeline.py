@@ -116,13 +116,9 @@ class Pipeline:
             sum(len(each.ids) for each in tokens),
         )
 
-    def outputs(
-        self, texts: Iterable[Input], *, prompt_name: str | None = None, truncate: bool = True
-    ) -> np.ndarray:
-        """Return the embeddings or the logits of some inputs. A tagger's are padded with zeros."""
-        if self.task == "embedding":
-            return self.embed(texts, prompt_name=prompt_name, truncate=truncate).vectors
-        rows, _ = self._infer(listed(texts, self._limits), prompt_name, truncate)
+    def logits(self, texts: Iterable[Input], *, truncate: bool = True) -> np.ndarray:
+        """Return a classifier's logits for some inputs. A tagger's are padded with zeros."""
+        rows, _ = self._infer(listed(texts, self._limits), None, truncate)
         padded = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), np.float32)
         for place, row in zip(padded, rows, strict=True):
             place[: len(row)] = row

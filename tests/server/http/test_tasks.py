@@ -101,8 +101,9 @@ def test_tei_gives_cosines(server, folders):
     vectors = pw.Encoder(folders / "encoder").embed(TEXTS).vectors
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     inputs = {"source_sentence": TEXTS[0], "sentences": TEXTS[1:]}
-    answer = server.http.post("/tei/encoder/similarity", json={"inputs": inputs})
-    np.testing.assert_allclose(answer.json(), vectors[1:] @ vectors[0], atol=1e-6)
+    for path in ("/tei/encoder/similarity", "/tei/encoder"):
+        answer = server.http.post(path, json={"inputs": inputs, "parameters": {}})
+        np.testing.assert_allclose(answer.json(), vectors[1:] @ vectors[0], atol=1e-6)
 
 
 def test_a_tenant_is_pushed_with_its_labels(server, folders, tmp_path):

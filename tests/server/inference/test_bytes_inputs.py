@@ -1,6 +1,7 @@
 """Triton's clients send texts and pictures as BYTES, and get what `pw.Encoder` gives."""
 
 import base64
+import json
 
 import numpy as np
 import pytest
@@ -77,6 +78,17 @@ def test_logits_of_pairs_and_their_classes(infer, folders):
     assert [row[0].decode().split(":")[2] for row in best] == [each.label for each in expected]
 
 
+def test_a_configuration_holds(infer, server, folders):
+    server.client.push_model("configured", folders / "classifier")
+    output = {"name": "logits", "data_type": "TYPE_FP32", "dims": [2], "label_filename": "labels"}
+    config = json.dumps({"max_batch_size": 2, "output": [output]})
+    with client_of(server) as client:
+        client.load_model("configured", config=config, files={"file:labels": b"A\nB"})
+    assert infer("configured", "logits", classes=1, text=["a"])[0][0][-2:] in (b":A", b":B")
+    with pytest.raises(tritonclient.http.InferenceServerException, match="max_batch_size is 2"):
+        infer("configured", "logits", text=TEXTS)
+
+
 def test_a_taggers_logits_are_padded(infer):
     logits = infer("tagger", "logits", text=["a b c", ""])
     assert logits.any(-1).tolist() == [[True] * 5, [True] * 2 + [False] * 3]
@@ -101,6 +113,7 @@ def test_pictures(infer, folders, tmp_path):
         ("encoder", {"image": ["a"]}, "takes a string"),
         ("encoder", {"text": TEXTS, "parameters": {"truncate": False}}, "limit of 40 tokens"),
         ("encoder", {"text": ["a"], "parameters": {"prompt_name": "x"}}, "no prompt 'x'"),
+        ("classifier", {"text": ["a"], "parameters": {"dimensions": 1}}, "cannot embed"),
         ("pictures", {"text": ["a"]}, "takes a picture"),
         ("tensors", {"text": ["a"]}, "takes only tensors"),
     ],

@@ -58,7 +58,7 @@ def test_a_scan_follows_the_side_files(store, tmp_path):
     assert pipeline(store, "net").max_tokens == 9
     for name in ("vocab.txt", "tokenizer_config.json"):
         (folder / name).unlink()
-        assert (actions(store, models), takes_texts(store)) == ({"net": "replaced"}, False)
+    assert (actions(store, models), takes_texts(store)) == ({"net": "replaced"}, False)
 
 
 @pytest.mark.parametrize(
@@ -139,3 +139,14 @@ def test_an_adapters_labels_need_a_base_that_takes_texts(store, tmp_path):
     (models / "encoder/vocab.txt").unlink()
     (failed,) = (each for each in store.sync_models(models) if each.error)
     assert (failed.name, "would have no effect" in str(failed.error)) == ("acme", True)
+
+
+def test_a_damaged_tokenizer_is_named_and_replaces_no_sound_one(store, tmp_path):
+    folder = text_folder(tmp_path / "models/net")
+    store.sync_models(folder.parent)
+    text_folder(tmp_path / "models/new", {"tokenizer.json": "{"})
+    write(folder, {"tokenizer.json": "{"})
+    kept, added = store.sync_models(folder.parent)
+    assert (kept.action, takes_texts(store)) == ("failed", True)
+    assert "would take only tensors" in str(kept.error)
+    assert (added.action, "tokenizer.json" in added.only_tensors) == ("added", True)

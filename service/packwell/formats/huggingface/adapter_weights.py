@@ -11,6 +11,7 @@ from packwell.graph.origins import LayerRecord, ModuleRecord, Origins
 
 # The last layer of each family's head, whose outputs are the labels.
 _LAST_LAYERS = ("classifier.out_proj", "classifier.1", "classifier", "score")
+_TOKEN_TABLES = ("embeddings.word_embeddings", "embeddings.tok_embeddings", "embed_tokens")
 _MOST_NAMES = 12  # in a message
 _INPUTS_AT_ONCE = 1024  # of a weight, while its norms are computed
 
@@ -38,8 +39,12 @@ class AdapterWeights:
     @property
     def label_count(self) -> int | None:
         """The number of outputs of the head that the adapter saved, if it saved one."""
-        weights = (self._saved.get(f"{name}.weight") for name in _LAST_LAYERS)
-        return next((len(each) for each in weights if each is not None and each.ndim == 2), None)
+        return self._saved_rows(_LAST_LAYERS)
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of tokens in the embeddings that the adapter saved, if it saved them."""
+        return self._saved_rows(_TOKEN_TABLES)
 
     def saved(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
         """Return the adapter's own copy of a parameter, or None if it keeps the base's."""
@@ -97,6 +102,10 @@ class AdapterWeights:
                     inputs_first=False,
                 )
                 yield path, record
+
+    def _saved_rows(self, modules: Iterable[str]) -> int | None:
+        weights = (self._saved.get(f"{name}.weight") for name in modules)
+        return next((len(each) for each in weights if each is not None and each.ndim == 2), None)
 
     def _canonical(self, path: str) -> str:
         for old, new in self._renames.items():

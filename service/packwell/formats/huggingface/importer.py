@@ -72,6 +72,8 @@ class FolderImporter:
         settings = self._folder.settings(CONFIG)
         if count and (self._kind, count) != base_head:
             settings |= {"id2label": None, "num_labels": count, "problem_type": None}
+        if adapter.vocab_size:  # Tokens may have been added.
+            settings["vocab_size"] = adapter.vocab_size
         settings |= head_settings(beside)
         self._family = self._family.read(settings, f"the adapter's {CONFIG}")
         if count and self._kind != "embedding" and len(self._family.labels) != count:

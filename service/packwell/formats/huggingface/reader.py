@@ -1,5 +1,7 @@
 """Builds the simplified graph of a Hugging Face folder, for the task that the folder shows."""
 
+from dataclasses import replace
+
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.adapter_weights import AdapterWeights
 from packwell.formats.huggingface.families.base import Family, ImageFamily, TextFamily
@@ -56,7 +58,9 @@ def saved_kind(folder: Folder, family: Family) -> Kind:
 
 def read_task(folder: Folder, family: Family, kind: Kind) -> Task:
     """Describe a family's graph for one kind of task. No tensor is read."""
-    text = family.limits if isinstance(family, TextFamily) else None
+    text = None
+    if isinstance(family, TextFamily):
+        text = replace(family.limits, vocab_size=family.vocab_size)
     if kind != "embedding":
         return Task(kind, text, family.labels, family.problem_type)
     if not text:

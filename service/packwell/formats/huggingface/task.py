@@ -1,10 +1,13 @@
 """What a folder's graph is for, and how texts become its inputs."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+
+from packwell.errors import InvalidParameter
 
 Kind = Literal[
     "embedding", "sequence_classification", "token_classification", "image_classification"
@@ -20,6 +23,16 @@ class TextLimits:
     has_token_types: bool
     padding_id: int | None = None
     """If given, positions start after this id and skip tokens that have it, as in RoBERTa."""
+    vocab_size: int = sys.maxsize
+    """The number of token ids that it has embeddings for."""
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        """Refuse a token that has no embedding."""
+        if (highest := ids.max()) >= self.vocab_size:
+            raise InvalidParameter(
+                f"the token id {highest} is past the model's {self.vocab_size} embeddings. If "
+                "tokens were added to its tokenizer, save it with the embeddings that were resized"
+            )
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,7 @@ class Task:
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         starts = offsets[:-1]
         tokens = np.concatenate(ids, dtype=np.int64)
+        self.text.check_ids(tokens)
         inputs = {
             "input_ids": tokens,
             "position_ids": np.arange(len(tokens)) - np.repeat(starts, lengths),

@@ -78,6 +78,7 @@ class Model(_CommonFields):
     cache: ModelEntries
     rare_path: list[str]
     task: NotRequired[Task]
+    only_tensors: NotRequired[str]
     adapter: NotRequired[Adapter]
 
 
@@ -131,6 +132,8 @@ def model(registration: Registration, versions: Sequence[int]) -> Model:
     }
     if task := task_of(registration):
         described["task"] = task
+    if reason := registration.parameters.get("only_tensors"):
+        described["only_tensors"] = str(reason)
     if "adapter" in registration.parameters:
         described["adapter"] = cast(Adapter, registration.parameters["adapter"])
     return described

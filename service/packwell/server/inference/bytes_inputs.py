@@ -10,6 +10,7 @@ from packwell.server.inference.calls import Outputs
 from packwell.wire.documents import brief
 
 _NAMES = ({"text"}, {"text", "text_pair"}, {"image"})
+_OPTIONS = ("truncate", "prompt_name", "dimensions")
 
 
 def has_bytes(inputs: Mapping[str, np.ndarray]) -> bool:
@@ -17,7 +18,7 @@ def has_bytes(inputs: Mapping[str, np.ndarray]) -> bool:
 
 
 def call_for(inputs: Mapping[str, np.ndarray], parameters: Mapping[str, Any]) -> Outputs:
-    """Return the call for these inputs, which takes the parameters `truncate` and `prompt_name`."""
+    """Return the call for these inputs, with the options among a request's `parameters`."""
     if inputs.keys() not in _NAMES or not all(x.dtype.hasobject for x in inputs.values()):
         raise InvalidParameter(
             f"the inputs are {brief(list(inputs))}, and those of type BYTES must be the only ones: "
@@ -32,7 +33,7 @@ def call_for(inputs: Mapping[str, np.ndarray], parameters: Mapping[str, Any]) ->
     else:
         texts = ([_text(name, each) for each in column] for name, column in columns.items())
         items = [dict(zip(columns, row, strict=True)) for row in zip(*texts, strict=True)]
-    return Outputs(items, parameters.get("truncate", True), parameters.get("prompt_name"))
+    return Outputs(items, **{name: parameters[name] for name in _OPTIONS if name in parameters})
 
 
 def _elements(name: str, array: np.ndarray) -> list[str | bytes]:

@@ -66,11 +66,14 @@ class Outputs:
     """Asks for the embeddings or the logits of the inputs, as one tensor."""
 
     inputs: Sequence[Any]
-    truncate: bool
+    truncate: bool = True
     prompt_name: str | None = None
+    dimensions: int | None = None
 
     def run(self, pipeline: Pipeline) -> np.ndarray:
-        return pipeline.outputs(self.inputs, prompt_name=self.prompt_name, truncate=self.truncate)
+        if pipeline.task == "embedding" or self.prompt_name or self.dimensions:
+            return Embed(**vars(self)).run(pipeline).vectors
+        return pipeline.logits(self.inputs, truncate=self.truncate)
 
 
 TaskCall = Embed | Classify | Rerank | Outputs

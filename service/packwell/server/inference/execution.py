@@ -21,6 +21,7 @@ from packwell.server.inference.requests import (
     operator_options,
 )
 from packwell.server.inference.signature import (
+    check_batch_size,
     is_batched,
     model_inputs,
     quoted_names,
@@ -105,11 +106,13 @@ class Executor:
         registration = servable.registration
         name = task_output(registration)
         classes = _wanted_outputs(registration, [name], requested)[name]
+        check_batch_size(registration, len(call.inputs))
         output = call.run(self._pipeline(servable, budget))
         if classes:
-            output = top_classes(
-                output, classes, required_task(registration)["labels"], Meter(budget)
+            labels = (
+                registration.signature.labels.get(name) or required_task(registration)["labels"]
             )
+            output = top_classes(output, classes, labels, Meter(budget))
         return InferenceResponse(registration, {name: output})
 
     def _pipeline(self, servable: Servable, budget: Budget) -> Pipeline:

@@ -52,10 +52,10 @@ def required_task(registration: Registration) -> Task:
 
 
 def takes_only_tensors(registration: Registration) -> InvalidParameter:
-    return InvalidParameter(
-        f"{title(registration)} takes only tensors, of numbers: for texts or pictures, push a "
-        "folder that also holds its tokenizer or its image processor"
+    reason = registration.parameters.get("only_tensors") or (
+        "for texts or pictures, push a folder that also holds its tokenizer or its image processor"
     )
+    return InvalidParameter(f"{title(registration)} takes only tensors, of numbers: {reason}")
 
 
 def task_output(registration: Registration) -> str:
@@ -82,6 +82,14 @@ def model_inputs(
     if registration.config.max_batch_size:
         _check_batch(registration, inputs)
     return arrays
+
+
+def check_batch_size(registration: Registration, size: int) -> None:
+    """Raise if a configuration has a `max_batch_size`, and this size is past it."""
+    if registration.config and 0 < (most := registration.config.max_batch_size) < size:
+        raise InvalidParameter(
+            f"{title(registration)}: the batch size is {size}, and max_batch_size is {most}"
+        )
 
 
 def served_outputs(
@@ -137,11 +145,7 @@ def _check_batch(registration: Registration, inputs: Mapping[str, np.ndarray]) -
         raise InvalidParameter(
             f"{title(registration)}: the inputs must have one batch size, and have {brief(sizes)}"
         )
-    if (size := max(sizes.values(), default=0)) > signature.max_batch_size:
-        raise InvalidParameter(
-            f"{title(registration)}: the batch size is {size}, "
-            f"and max_batch_size is {signature.max_batch_size}"
-        )
+    check_batch_size(registration, max(sizes.values(), default=0))
 
 
 def _is_as_configured(actual: Shape, configured: Shape) -> bool:

@@ -58,6 +58,8 @@ def _parameters(model: Model, definition: ModelDefinition) -> dict[str, object]:
         parameters["rare_path"] = list(model.rare_path)
     if isinstance(model, FolderModel) and model.has_reader:
         parameters["task"] = describe_task(*model.task_and_reader())
+    elif isinstance(model, FolderModel) and model.reader_fault:
+        parameters["only_tensors"] = model.reader_fault
     if adapter := definition.source.adapter:
         parameters["adapter"] = {
             "base": adapter.base,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from packwell.errors import NotFound
+from packwell.errors import InvalidParameter, NotFound
 from packwell.formats.contents import ModelContents, graph_files, read_folder, side_files
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.onnx.parts import external_files
@@ -14,6 +14,7 @@ from packwell.formats.onnx.reader import inline_external_data
 from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft import beside
 from packwell.formats.peft.files import FILES, read_adapter
+from packwell.formats.reader_files import TOKENIZER
 from packwell.store.adapters import AdapterRequest
 from packwell.store.loading.sources import OpenSource
 from packwell.store.records import DEFAULT_CACHE, Registration
@@ -55,6 +56,11 @@ def reader(registrar: Registrar, file: VersionFile) -> Callable[[], Contents]:
 
     def folder() -> Contents:
         found = LocalFolder(path.parent)
+        if given := folder_options.read_options(path.parent).model_fields_set:
+            raise InvalidParameter(
+                f"{folder_options.FILE} sets {min(given)}, which is only for an adapter. A whole "
+                "model's labels are in its config.json"
+            )
         # The folder's own times tell of a file that is added.
         recorded = _file_stats(found.path, [".", *graph_files(found), *side_files(found)])
         opened = OpenSource.of_contents(registrar.blobs, read_folder(found.path))
@@ -70,16 +76,21 @@ def reader(registrar: Registrar, file: VersionFile) -> Callable[[], Contents]:
         return folder if is_checkpoint(path) else model
     for name in FILES:
         check_regular(path.parent / name)
-    names = [*FILES, *folder_options.places(path.parent), *beside.NAMES]
+    above = [f"../{name}" for name in TOKENIZER] if path.parent.name.isdigit() else []
+    names = [*FILES, *folder_options.places(path.parent), *beside.NAMES, *above]
     file_stats = _file_stats(path.parent, names)
     options = folder_options.read_options(path.parent)
+    others = beside.read_beside(path.parent, options.labels, options.problem_type)
+    if above and others.keys().isdisjoint(TOKENIZER):  # Its model's folder may hold it for all.
+        common = beside.read_beside(path.parent.parent)
+        others |= {name: content for name, content in common.items() if name in TOKENIZER}
     request = AdapterRequest(
         registrar,
         *read_adapter(path.parent),
         options.base,
         options.base_version,
         options.ignore_modules,
-        beside=beside.read_beside(path.parent, options.labels, options.problem_type),
+        beside=others,
         allow_other_base=options.allow_other_base,
     )
     return adapter

@@ -7,6 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from packwell.errors import Error, InvalidParameter, InvalidState, Unavailable
+from packwell.formats.contents import graph_files
+from packwell.formats.huggingface.folder import LocalFolder
+from packwell.formats.huggingface.reader import CONFIG
 from packwell.formats.trainer import checkpoints_hint
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.triton_config import GivenConfig, TritonConfig
@@ -119,7 +122,7 @@ class NameSync:
         for folder in self._folders:
             places = folder.places
             folder.files()  # A folder that cannot be read is not an empty one.
-            if places and (hint := checkpoints_hint(places[max(places)])):
+            if places and (hint := _folder_hint(folder)):
                 self._note(max(places), "unsupported", folder.path, reason=hint)
                 continue
             reason = "its folder has no ONNX file"
@@ -207,6 +210,8 @@ class NameSync:
         else:
             registrar.stage_model(change, to, version, old, opened)
             self._note(version, "replaced" if old else "added")
+            fault = str(change.versions[version].parameters.get("only_tensors", ""))
+            self._results[version] = replace(self._results[version], only_tensors=fault)
         change.claim(version)
 
     def _finish(self, change: NameChange) -> None:
@@ -285,3 +290,15 @@ def _as_error(error: Exception) -> Error:
     if isinstance(error, OSError):
         return InvalidParameter(f"cannot read the model: {error}")
     return Error(f"cannot register the model: {error!r}")
+
+
+def _folder_hint(folder: ModelFolder) -> str:
+    """Say why a Hugging Face folder cannot be served, or return nothing if it is no such folder."""
+    place = folder.places[max(folder.places)]
+    if folder.has_config or not (place / CONFIG).is_file():
+        return checkpoints_hint(place)
+    try:
+        graph_files(LocalFolder(place))
+    except Error as error:
+        return str(error)
+    return ""

@@ -56,6 +56,7 @@ class Family(Config):
 class TextFamily(Family):
     """A family whose encoder gives [token, width]."""
 
+    vocab_size: Size
     hidden_size: Size
     is_decoder: Literal[False] = False
     add_cross_attention: Literal[False] = False

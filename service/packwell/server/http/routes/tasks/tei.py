@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from packwell import __version__
 from packwell.errors import Error, InvalidParameter, Overloaded
@@ -73,7 +73,7 @@ class TeiSimilarityRequest(Document):
     holds_files = True
 
     inputs: _Sentences
-    parameters: _SimilarityParameters = _SimilarityParameters()
+    parameters: _SimilarityParameters = _SimilarityParameters(truncate=None)
 
 
 class _PipelineParameters(Document):
@@ -86,6 +86,12 @@ class _PipelineRequest(_TeiDocument):
 
     inputs: Any
     parameters: _PipelineParameters = _PipelineParameters()
+
+
+class _AnyRequest(codec.TaskDocument):
+    model_config = ConfigDict(extra="ignore")
+
+    inputs: Any = None
 
 
 def _embed_signature(name: str, body: TeiEmbedRequest) -> None:
@@ -169,11 +175,15 @@ async def tei_predict(request: HttpRequest) -> HttpResponse:
 
 @routes.add("POST /tei/{name}", Role.RUN, raw=_embed_signature)
 async def tei_call(request: HttpRequest) -> HttpResponse:
-    """Embed, rerank or classify, whichever the model is for."""
+    """Embed, compare, rerank or classify, whichever the model is for."""
     model = request.path_params["name"]
     kind = _model_type((await _described(request.worker, model))[1])
-    if kind != "classifier":
-        return await (tei_embed if kind == "embedding" else tei_rerank)(request)
+    if kind == "reranker":
+        return await tei_rerank(request)
+    if kind == "embedding":
+        inputs = (await codec.parsed(request, _AnyRequest)).inputs
+        is_similarity = isinstance(inputs, dict) and "source_sentence" in inputs
+        return await (tei_similarity if is_similarity else tei_embed)(request)
     body = await codec.parsed(request, _PipelineRequest)
     top_k, is_raw = body.parameters.top_k, body.parameters.function_to_apply == "none"
     call = Classify(codec.listed_inputs(body.inputs), body.truncates, is_raw)
