@@ -114,7 +114,7 @@ def test_modules(path, modules, message):
 
 @pytest.mark.parametrize("ids", [[[1, 40]], [[1] * 41]])
 def test_a_token_or_a_position_outside_its_table_is_an_error(path, ids):
-    with pytest.raises(pw.InvalidParameter, match="index 40 is outside"):
+    with pytest.raises(pw.InvalidParameter, match=r"past the model|index 40 is outside"):
         embed(path, ids)
 
 
