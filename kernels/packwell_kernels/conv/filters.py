@@ -156,7 +156,9 @@ class Problem(NamedTuple):
     is_listed: bool = False
     """A last operand lists the rows to compute. Only for a fully connected layer of f32."""
     low_rank: LowRank | None = None
-    """What a LOW_RANK stage adds. Only for a fully connected layer."""
+    """Where a LOW_RANK stage finds its adapters. Only for a fully connected layer."""
+    is_batch_invariant: bool = False
+    """Whether a row must get the same bits however many rows there are."""
 
 
 class Method(Protocol):

@@ -73,7 +73,7 @@ class IndirectGemm:
         if panels.widened_bytes:
             kernels += [*panels.kernels(epilogue, stores, widened=True), self._widen]
         if epilogue.has_low_rank:
-            kernels += low_rank.kernels(self._target)
+            kernels += [*low_rank.kernels(self._target), *self.kernels(epilogue.without_low_rank)]
         if panels.on_amx:
             kernels.append(amx.gather_rows(self._target))
         return kernels
@@ -119,13 +119,18 @@ class IndirectGemm:
         epilogue = Epilogue.of(filter_.dtype, stages)
         segments, segment_ranges = self._columns.segments(self.panels, result)
         positions = blocks.block_height * blocks.block_width
-        is_one_row = both(self._pointwise, y.positions * x.positions == 1)
+        # The kernel for a single row adds in another order than the others.
+        may_be_one_row = self._pointwise and not problem.is_batch_invariant
+        is_one_row = both(may_be_one_row, y.positions * x.positions == 1)
         widens = both(self.panels.widened_bytes > 0, positions >= widening.FEWEST_ROWS)
-        kernels = self._addresses(epilogue, is_one_row, widens)
+        kernels = adapted = self._addresses(epilogue, is_one_row, widens)
+        if problem.low_rank:
+            kernels = self._addresses(epilogue.without_low_rank, is_one_row, widens)
         gathers = amx.gather_rows(self._target).address if self.panels.on_amx else 0
         panel_records = np.column_stack(
             [
                 np.array(kernels, object),
+                np.array(adapted, object),
                 self.panels.offsets[:-1],
                 np.diff(self.panels.offsets),
                 self.panels.first_columns[:-1],
@@ -144,7 +149,8 @@ class IndirectGemm:
         workspace = round_up(
             amx.workspace_bytes(positions, self._depth) if gathers else self.panels.widened_bytes
         )
-        factors, channels = problem.low_rank, self._columns.channel
+        adapters, tile = problem.low_rank, (positions, max(self.panels.widths))
+        sizes = filter_.group_in, self._columns.channel, result.pixel_stride, tile
         job = Job[Field](
             blocks=blocks,
             staging=staging.table,
@@ -177,12 +183,10 @@ class IndirectGemm:
             gather_rows=select(is_one_row, 0, gathers),
             widen_panel=select(widens, self._widen.address, 0) if self.panels.widened_bytes else 0,
             workspace_bytes=workspace,
-            low_rank=factors.job(self._target, channels, result.pixel_stride, positions)
-            if factors
-            else 0,
+            low_rank=adapters.job(self._target, *sizes) if adapters else 0,
         )
         scratch = job.patch_bytes + job.rows_bytes + workspace
-        scratch += factors.scratch_bytes(positions, max(self.panels.widths)) if factors else 0
+        scratch += adapters.scratch_bytes(tile) if adapters else 0
         return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
 
     def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:

@@ -14,6 +14,7 @@ from packwell_kernels.codegen.numba_support import (
 )
 from packwell_kernels.conv.blocks import Blocks, Task, task_at
 from packwell_kernels.conv.staging import live_taps, stage
+from packwell_kernels.gemm.adapter_table import PART_BYTES, list_parts
 from packwell_kernels.gemm.low_rank import LowRankJob
 from packwell_kernels.gemm.microkernel import (
     MOST_ROWS,
@@ -73,6 +74,7 @@ class Panel(NamedTuple):
     """A panel's record. Two `Box` records follow it in memory: see `Columns.boxes`."""
 
     kernel: int
+    adapted_kernel: int  # for a block in which adapters change some rows
     offset: int
     nbytes: int
     first_column: int
@@ -183,9 +185,11 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         if _area(block):
             _list_chosen(job, words + 8 * (blocks.width + 1), block, across, rows)
         listed = block, block
-    projections = update = rows + job.rows_bytes + job.workspace_bytes
+    update = parts = end_part = rows + job.rows_bytes + job.workspace_bytes
     if job.low_rank:
-        update += read_record(LowRankJob, job.low_rank).projection_bytes
+        adapters = read_record(LowRankJob, job.low_rank)
+        table, parts = load_word(operands, adapters.table_operand), update + adapters.update_bytes
+        end_part = list_parts(table, adapters.slot, blocks.width, block.left, block.right, parts)
     for number in range(task.first_panel, task.end_panel):
         record = job.panels + number * _PANEL_BYTES
         panel = read_record(Panel, record)
@@ -230,12 +234,12 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         write_record(product, arguments)
         if job.gather_rows and is_new:
             call(job.gather_rows, product)
-        if job.low_rank:
+        for part in range(parts, end_part, PART_BYTES):
             kernels = read_record(LowRankJob, job.low_rank)
             if number == task.first_panel:
-                call(kernels.project_down, product, job.low_rank, projections)
-            call(kernels.project_up, product, job.low_rank, projections, record + _COLUMNS_OFFSET)
+                call(kernels.project_down, product, job.low_rank, part)
+            call(kernels.project_up, product, job.low_rank, part, record + _COLUMNS_OFFSET)
         if job.widen_panel:
             call(job.widen_panel, product, panel.columns, job.tap_count)
             store_word(product, _PANEL_WORD, arguments.workspace)
-        call(panel.kernel, product)
+        call(panel.adapted_kernel if end_part > parts else panel.kernel, product)

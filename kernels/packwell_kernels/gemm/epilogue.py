@@ -15,7 +15,7 @@ RESIDUAL = "residual"
 """Adds a second input, which has the shape and the pixel stride of the output."""
 
 LOW_RANK = "low_rank"
-"""Adds the input's product with an adapter's two factors: see `low_rank`."""
+"""Applies each row's adapter to the sums: see `low_rank`."""
 
 INPUT_ZERO_POINT, INPUT_SCALE = "input_zero_point", "input_scale"
 """For an integer layer whose input's zero point and scale are only known during the run.
@@ -109,6 +109,11 @@ class Epilogue:
         return self._has(LOW_RANK)
 
     @property
+    def without_low_rank(self) -> "Epilogue":
+        """The epilogue for rows that no adapter changes."""
+        return Epilogue(self.dtype, tuple(each for each in self.stages if each[0] != LOW_RANK))
+
+    @property
     def result(self) -> DataType:
         if self._has(INPUT_ZERO_POINT):
             return FLOAT32 if self._has(INPUT_SCALE) else INT32
@@ -141,20 +146,20 @@ class Epilogue:
         x: Value,
         constants: Sequence[Value],
         residual: Callable[[], Value],
-        update: Pointer | None = None,
+        update: Sequence[Pointer] = (),
     ) -> Value:
         """Emit the stages on the sum `x`, and return it in the result's stored type.
 
         `residual` loads the second input, and is called only if a stage adds it. `update` points to
-        what a LOW_RANK stage adds.
+        what a LOW_RANK stage adds, and to what it scales by.
         """
         remaining = iter(constants)
         for name, count in self.stages:
             if name == RESIDUAL:
                 x += self.result.widen(residual())
             elif name == LOW_RANK:
-                assert update
-                x += update.load(x.type.lanes)
+                addend, scale = (place.load(x.type.lanes) for place in update)
+                x = x.multiply_add(scale, addend)
             else:
                 x = _STAGES[name](x, *(next(remaining) for _ in range(count)))
         return self.result.narrow(x)

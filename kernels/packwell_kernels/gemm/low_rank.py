@@ -1,13 +1,11 @@
-"""The low-rank product of a LoRA adapter, computed within its layer's tasks.
+"""What LoRA adapters add to a layer, computed within that layer's tasks.
 
-A task projects its rows down once. Before each panel it projects them up into scratch, from where
-the epilogue adds them. The factors' layout is the same on every target.
+A task projects each adapter's rows down once. Before each panel it projects them up into scratch,
+from where the epilogue takes them. No row's result depends on the other rows or their adapters.
 """
 
 from functools import partial
 from typing import Generic, NamedTuple
-
-import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import Kernel, generated
@@ -15,85 +13,66 @@ from packwell_kernels.codegen.partial_vectors import load_first
 from packwell_kernels.codegen.types import F32, I32, I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import Array
+from packwell_kernels.gemm.adapter_table import LINE, PART_BYTES, RANK_MULTIPLE, Part
 from packwell_kernels.gemm.microkernel import MOST_ROWS, ROW_BYTES, GemmArguments, Row
-from packwell_kernels.runtime.program import CACHE_LINE, Field, Memory, Word, round_up
+from packwell_kernels.runtime.program import Field, Word, round_up
 from packwell_kernels.targets import Target
 
-LAYOUT = "lowrank1"
-
-_RANKS = 4  # in a tile of the projection down
+_RANKS = RANK_MULTIPLE  # in a tile of the projection down
 _ROWS = 4  # in a tile of the projection up
-_LINE = CACHE_LINE // 4  # Each row of a factor is padded to so many numbers, the widest vector.
 
 
 class LowRankJob(NamedTuple, Generic[Word]):
     project_down: Word
     project_up: Word
-    down: Word  # [rank, inputs]
-    up: Word  # [rank, outputs]
-    rank: Word
+    table_operand: Word
+    slot: Word
+    most_rank: Word
     inputs: Word
-    outputs: Word
-    operand: Word  # the step's f32 input
+    outputs: Word  # padded
+    source_operand: Word
     source_stride: Word  # between rows, in elements
     result_stride: Word
     channels: Word  # the output channel of each of the panels' columns
-    projection_bytes: Word
-
-
-class Factors(NamedTuple):
-    """The sizes of y += (x @ down.T) @ up, and so the layout of its two factors."""
-
-    rank: int
-    inputs: int
-    outputs: int
-
-    @property
-    def padded(self) -> "Factors":
-        return Factors(*map(round_up, self, (_RANKS, _LINE, _LINE)))
-
-    @property
-    def nbytes(self) -> int:
-        rank, inputs, outputs = self.padded
-        return 4 * rank * (inputs + outputs)
-
-    def pack(self, down: Array, up: Array, packed: Array) -> None:
-        """Fill the start of the zeroed bytes `packed`."""
-        rank, inputs, _ = self.padded
-        parts = np.split(packed[: self.nbytes].view(np.float32), [rank * inputs])
-        for part, factor in zip(parts, (down, up), strict=True):
-            part.reshape(rank, -1)[: self.rank, : factor.shape[1]] = factor
+    parts_bytes: Word  # In scratch, the update is followed by the parts and the projections.
+    update_bytes: Word
 
 
 class LowRank(NamedTuple):
-    """Packed factors, and which of a step's operands they multiply."""
+    """Says where a layer's step finds its adapters, and the f32 input that they multiply."""
 
-    factors: Factors
-    packed: Memory
-    operand: int
+    table_operand: int
+    slot: int
+    most_rank: int
+    """No adapter in the table may have a higher rank, since this sizes the scratch."""
+    source_operand: int
     source_stride: int
 
     def job(
-        self, target: Target, channels: Array, result_stride: int, rows: int
+        self, target: Target, inputs: int, channels: Array, result_stride: int, tile: tuple[int, int]
     ) -> LowRankJob[Field]:
-        (rank, inputs, outputs), (down, up) = self.factors.padded, kernels(target)
+        """Make the job for blocks and panels whose rows and columns are at most `tile`."""
+        down, up = kernels(target)
         return LowRankJob[Field](
             project_down=down.address,
             project_up=up.address,
-            down=self.packed,
-            up=self.packed[4 * rank * inputs :],
-            rank=rank,
-            inputs=self.factors.inputs,
-            outputs=outputs,
-            operand=self.operand,
+            table_operand=self.table_operand,
+            slot=self.slot,
+            most_rank=self.most_rank,
+            inputs=inputs,
+            outputs=round_up(int(channels.max()) + 1, LINE),
+            source_operand=self.source_operand,
             source_stride=self.source_stride,
             result_stride=result_stride,
             channels=channels,
-            projection_bytes=_matrix_bytes(rows, rank),
+            parts_bytes=round_up(tile[0] * PART_BYTES),
+            update_bytes=_matrix_bytes(tile[0], 2 * tile[1]),
         )
 
-    def scratch_bytes(self, rows: int, panel_columns: int) -> int:
-        return _matrix_bytes(rows, self.factors.padded.rank) + _matrix_bytes(rows, panel_columns)
+    def scratch_bytes(self, tile: tuple[int, int]) -> int:
+        rows, columns = tile
+        update, projections = _matrix_bytes(rows, 2 * columns), _matrix_bytes(rows, self.most_rank)
+        return update + round_up(rows * PART_BYTES) + projections
 
 
 def _matrix_bytes(rows: int, columns: int) -> int:
@@ -104,23 +83,45 @@ def kernels(target: Target) -> list[Kernel]:
     return [project_down(target), project_up(target)]
 
 
+class _Arguments(NamedTuple):
+    """The three records that both kernels are called with.
+
+    A tile may run past its part's last row. So parts are taken in order, and the next one
+    overwrites what that tile wrote.
+    """
+
+    product: GemmArguments[Value]
+    job: LowRankJob[Value]
+    part: Part[Value]
+
+    @classmethod
+    def of(cls, code: FunctionBuilder) -> "_Arguments":
+        records = GemmArguments[Value], LowRankJob[Value], Part[Value]
+        return cls(*map(code.record, records, code.arguments))  # type: ignore[arg-type]
+
+    def projection(self, row: Value) -> Pointer:
+        """Point to what one of the block's rows is projected down to."""
+        first = self.product.update + self.job.update_bytes + self.job.parts_bytes
+        own = first.pointer(F32) + self.part.first_row * self.job.most_rank
+        return own + (row - self.part.first_row) * self.part.rank
+
+
 @partial(generated, arity=3)
 def project_down(code: FunctionBuilder) -> None:
-    """For a `GemmArguments` and a `LowRankJob`, write [row, rank] at the third argument."""
-    product = code.record(GemmArguments[Value], code.arguments[0])
-    job = code.record(LowRankJob[Value], code.arguments[1])
+    """Multiply a part's inputs by its first factor."""
+    product, job, part = arguments = _Arguments.of(code)
     lanes, height = code.target.lanes, code.target.registers // (2 * _RANKS)
-    source = product.operands.pointer(I64)[job.operand].pointer(F32)
-    pitch, whole = (job.inputs + (_LINE - 1)) & -_LINE, job.inputs & -lanes
+    source = product.operands.pointer(I64)[job.source_operand].pointer(F32)
+    pitch, whole = (job.inputs + (LINE - 1)) & -LINE, job.inputs & -lanes
 
     def row_at(index: Value) -> Pointer:
         row = code.record(Row[Value], product.rows + index * ROW_BYTES)
         return source + row.result // job.result_stride * job.source_stride
 
-    with code.loop(product.row_count, step=height) as top:
+    with code.loop(part.end_row, start=part.first_row, step=height) as top:
         rows = [row_at(top + n) for n in range(height)]
-        with code.loop(job.rank, step=_RANKS) as first:
-            factors = [job.down.pointer(F32) + (first + n) * pitch for n in range(_RANKS)]
+        with code.loop(part.rank, step=_RANKS) as first:
+            factors = [part.down.pointer(F32) + (first + n) * pitch for n in range(_RANKS)]
             sums = [[Variable(code.constant(F32 * lanes, 0)) for _ in factors] for _ in rows]
 
             def accumulate(inputs: list[Value], start: Value) -> None:
@@ -137,7 +138,7 @@ def project_down(code: FunctionBuilder) -> None:
             for at in range(0, height, together := lanes // _RANKS):
                 found = _lane_sums([total.value for row in sums[at:][:together] for total in row])
                 for n in range(together):
-                    place = code.arguments[2].pointer(F32) + ((top + at + n) * job.rank + first)
+                    place = arguments.projection(top + at + n) + first
                     place.store(found.shuffle(range(n * _RANKS, (n + 1) * _RANKS)))
 
 
@@ -154,21 +155,31 @@ def _lane_sums(vectors: list[Value]) -> Value:
 
 @partial(generated, arity=4)
 def project_up(code: FunctionBuilder) -> None:
-    """Write the product's `update`. The last argument points to a first column and a count."""
-    product = code.record(GemmArguments[Value], code.arguments[0])
-    job, lanes = code.record(LowRankJob[Value], code.arguments[1]), code.target.lanes
-    first_column, columns = (code.arguments[3].pointer(I64)[n] for n in range(2))
-    projections, channels = code.arguments[2].pointer(F32), job.channels.pointer(I64) + first_column
+    """Write a part's rows of the `update`. The last argument points to a first column and a count.
 
-    def write_tile(top: Value, vectors: int) -> None:
-        starts = range(0, vectors * lanes, lanes)
-        last = product.row_count - 1  # Rows after it may not have been projected down.
-        rows = [projections + (top + n).minimum(last) * job.rank for n in range(_ROWS)]
-        sums = [[Variable(code.constant(F32 * lanes, 0)) for _ in starts] for _ in rows]
-        factors = [job.up.pointer(F32) + channels[start] for start in starts]
+    A row of the update has what is added to each column's sum, and then what that is scaled by.
+    """
+    product, job, part = arguments = _Arguments.of(code)
+    lanes = code.target.lanes
+    first_column, columns = (code.arguments[3].pointer(I64)[n] for n in range(2))
+    channels = job.channels.pointer(I64) + first_column
+
+    def affine(row: int, neutral: float, starts: range) -> list[Variable]:
+        vectors = [Variable(code.constant(F32 * lanes, neutral)) for _ in starts]
+        with code.when(part.affine.differs(0)):
+            for vector, start in zip(vectors, starts, strict=True):
+                place = part.affine.pointer(F32) + (job.outputs * row + channels[start])
+                vector.value = place.load(lanes)
+        return vectors
+
+    def write_tile(top: Value, starts: range, scales: list[Variable], shifts: list[Variable]) -> None:
+        last = part.end_row - 1  # Rows after it may not have been projected down.
+        rows = [arguments.projection((top + n).minimum(last)) for n in range(_ROWS)]
+        sums = [[Variable(shift.value) for shift in shifts] for _ in rows]
+        factors = [part.up.pointer(F32) + channels[start] for start in starts]
         # Each tile fetches one more line of every rank, for the next panels.
-        ahead = factors[0] + (columns + top * (_LINE // _ROWS))
-        with code.loop(job.rank) as rank:
+        ahead = factors[0] + (columns + (top - part.first_row) * (LINE // _ROWS))
+        with code.loop(part.rank) as rank:
             (ahead + rank * job.outputs).prefetch()
             weights = [(factor + rank * job.outputs).load(lanes) for factor in factors]
             for row, totals in zip(rows, sums, strict=True):
@@ -176,12 +187,14 @@ def project_up(code: FunctionBuilder) -> None:
                 for total, vector in zip(totals, weights, strict=True):
                     total.value = x.multiply_add(vector, total.value)
         for n, totals in enumerate(sums):
-            for total, start in zip(totals, starts, strict=True):
-                product.update.pointer(F32)[(top + n) * columns + start] = total.value
+            update = product.update.pointer(F32) + (top + n) * (2 * columns)
+            for total, scale, start in zip(totals, scales, starts, strict=True):
+                update[start], update[columns + start] = total.value, scale.value
 
     for vectors in range(1, code.target.panel_vectors.stop):
-        with (
-            code.when(columns.equals(vectors * lanes)),
-            code.loop(product.row_count, step=_ROWS) as top,
-        ):
-            write_tile(top, vectors)
+        with code.when(columns.equals(vectors * lanes)):
+            starts = range(0, vectors * lanes, lanes)
+            # With these, a row that has no adapter keeps its bits, even those of a zero.
+            scales, shifts = affine(0, 1.0, starts), affine(1, -0.0, starts)
+            with code.loop(part.end_row, start=part.first_row, step=_ROWS) as top:
+                write_tile(top, starts, scales, shifts)

@@ -46,7 +46,7 @@ class GemmArguments(NamedTuple, Generic[Word]):
     image_pitch: Word
     workspace: Word  # where `amx` gathers the rows, or `widening` puts the panel
     operands: Word  # of the step, for the epilogue
-    update: Word  # f32 [row, panel column], for its LOW_RANK stage
+    update: Word  # f32 [row, 2, panel column], for its LOW_RANK stage
 
 
 class Row(NamedTuple, Generic[Word]):
@@ -257,8 +257,8 @@ class RegisterTile:
         first, lanes = job.constants.pointer(F32) + column, self.lanes
         constants = self.epilogue.load_constants(first, job.constants_pitch, lanes, job.operands)
         row = (self.first_row + index).minimum(job.row_count - 1)  # The last row is repeated.
-        update = job.update.pointer(F32) + (row * self.width + column)
-        return self.epilogue.apply(total, constants, residual, update)
+        update = job.update.pointer(F32) + (row * (2 * self.width) + column)
+        return self.epilogue.apply(total, constants, residual, (update, update + self.width))
 
     def _store_vectors(self) -> None:
         job, stored, (lanes, count) = self.job, self.epilogue.result.stored, self.variant.stores

@@ -58,6 +58,17 @@ class ModuleRecord(TypedDict, Generic[V], total=False):
     """Its group among the `namesakes`."""
 
 
+class LinearRecord(TypedDict):
+    """A layer of a graph that packwell has built, and the linear module that it computes."""
+
+    path: str
+    inputs: int
+    outputs: int
+    has_bias: bool
+    folded_scale: np.ndarray
+    """What its weights and its bias were multiplied by."""
+
+
 class Origins(TypedDict, Generic[V]):
     """All the records of one import."""
 
@@ -66,3 +77,5 @@ class Origins(TypedDict, Generic[V]):
     namesakes: list[list[str]]
     """Groups of paths with the same weights and last name, which may be calls of one module."""
     has_unnamed_layers: bool
+    linears: NotRequired[list[LinearRecord]]
+    """In a graph that packwell has built, the layer at each slot for adapters."""

@@ -4,6 +4,8 @@ import weakref
 from functools import cached_property
 
 from packwell.graph.ir import Graph
+from packwell.graph.lowering.layer import Layer
+from packwell.graph.plan.spans import Spans
 from packwell.graph.plan import GraphRunner, rare_nodes
 from packwell.graph.plan.precompilation import precompile
 from packwell.graph.serialization import digest_of
@@ -31,6 +33,7 @@ class Architecture:
         self.output_names = tuple(port.name for port in graph.outputs)
         self.runner = GraphRunner(graph, target)
         self._partial_runners: LruCache[GraphRunner] = LruCache(_KEPT_RUNNERS)
+        self._takes_adapters = False
 
     @classmethod
     def shared(cls, graph: Graph, target: Target, pool: ThreadPool) -> "Architecture":
@@ -48,6 +51,24 @@ class Architecture:
     def rare_path(self) -> tuple[str, ...]:
         """The nodes that NumPy computes, for want of a kernel."""
         return tuple(rare_nodes(self.graph))
+
+    @cached_property
+    def spans(self) -> Spans:
+        """Its stages, if it is one of packwell's own graphs."""
+        return Spans(self.graph, self.target)
+
+    @cached_property
+    def adaptable_layers(self) -> list[Layer]:
+        """The layers that have a slot for adapters."""
+        layers = (node.attributes["layer"] for node in self.graph.all_nodes() if node.op == "Layer")
+        return [layer for layer in layers if layer.adapter_slot is not None]
+
+    def precompile_for_adapters(self) -> None:
+        """Compile the further kernels that a run with adapters can need."""
+        if not self._takes_adapters:
+            for kernel in {k for layer in self.adaptable_layers for k in layer.kernels(is_adapted=True)}:
+                _ = kernel.address  # Asking for it compiles the kernel.
+            self._takes_adapters = True
 
     def precompile(self, pool: ThreadPool) -> None:
         """Compile every kernel that a run can need."""

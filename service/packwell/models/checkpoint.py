@@ -14,7 +14,9 @@ from packwell.cache.sessions import acquire_all
 from packwell.formats.peft.adapter import AdapterSource
 from packwell.graph.ir import TABLE_BYTES, Graph, Node, Weight
 from packwell.graph.learnt_constants import learnt_constants, planned_values
-from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer, layer_filter
+from packwell.graph.lowering.layer import Layer, layer_filter
+from packwell.graph.operations.layers import ADAPTER_SLOT
+from packwell.models.terms import TermSources
 from packwell.graph.plan import Weights
 from packwell.graph.serialization import Reimport, bytes_of
 from packwell.models.architecture import Architecture
@@ -28,7 +30,6 @@ Constant = np.ndarray | Source
 """A small constant's values, or the source of a table's bytes."""
 
 _TABLE_LAYOUT = "table"
-_NO_FACTORS = np.empty(0, np.uint8)
 
 _constants: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
@@ -61,8 +62,10 @@ class Checkpoint:
     architecture: Architecture
     constants: Mapping[int, Constant]
     layers: Mapping[int, LayerWeights]
-    low_rank: Request | None = None
-    """The look-up of an adapter's factors."""
+    own_layers: frozenset[int] = frozenset()
+    """The layers that have taken the place of those in the import that it shares."""
+    terms: TermSources | None = None
+    """What its adapter adds to the layers."""
     adapter: AdapterSource | None = None
     absent_modules: tuple[str, ...] = ()
     defaults: tuple[TensorSpec, ...] = ()
@@ -77,7 +80,7 @@ class Checkpoint:
         """Take the weights out of a deserialized graph. What is left becomes the architecture."""
         constants = _take_constants(graph)
         layers = {}
-        place = LOW_RANK_WEIGHTS + 1 + len(constants)
+        place = len(constants)
         for node in graph.all_nodes():
             if node.op == "Layer":
                 weights = layers[node.output.number] = _take_layer(node, target, place)
@@ -100,29 +103,30 @@ class Checkpoint:
             self,
             constants={**self.constants, **new_constants},
             layers={**self.layers, **new_layers},
+            own_layers=self.own_layers.union(new_layers),
         )
 
     def look_up(self, cache: EntrySource) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
-        """Return the entries of the layers, followed by that of any factors, and of the tables."""
+        """Return the entries of the layers, followed by that of any terms, and of the tables."""
         requests = [
             layer.kernels.request(layer.key, layer.sources, layer.label, self.read)
             for layer in self.layers.values()
         ]
-        if self.low_rank:
-            requests.append(self.low_rank)
+        if self.terms:
+            requests.append(self.terms.request())
         tables = [self._table(each) for each in self.constants.values() if isinstance(each, Source)]
         entries = tuple(acquire_all(cache, requests + tables))
         return entries[: len(requests)], entries[len(requests) :]
 
     def weights(self, entries: Sequence[Entry], tables: Sequence[Entry]) -> Weights:
         """Arrange what `look_up` returned, and the small constants, as a run takes them."""
-        arrays = [entries[-1].data if self.low_rank else _NO_FACTORS]
+        arrays = []
         remaining_tables = iter(tables)
         for constant in self.constants.values():
             arrays.append(next(remaining_tables).data if isinstance(constant, Source) else constant)
         for entry, layer in zip(entries, self.layers.values(), strict=False):
             arrays += entry.data, *layer.constants
-        return Weights(arrays)
+        return Weights.of(arrays)
 
     def _table(self, source: Source) -> Request:
         def copy(packed: np.ndarray) -> None:
@@ -141,8 +145,8 @@ def _take_constants(graph: Graph) -> dict[int, Constant]:
             value.read_table()
     constants: dict[int, Constant] = {}
     for value in learnt_constants(graph):
+        value.weight = Weight(len(constants), value.shape)
         constants[value.number] = value.table or _constant(np.asarray(value.data))
-        value.weight = Weight(LOW_RANK_WEIGHTS + len(constants), value.shape)
         value.data = value.table = None
     return constants
 
@@ -150,10 +154,10 @@ def _take_constants(graph: Graph) -> dict[int, Constant]:
 def _take_layer(node: Node, target: Target, place: int) -> LayerWeights:
     """Leave a node only what models share. A run finds the rest at `place` among its weights."""
     attributes = node.attributes
-    low_rank = attributes.pop("low_rank", None)
+    adapter_slot = attributes.pop(ADAPTER_SLOT, None)
     with error_context(node.label):
         checked = layer_filter(**attributes)
-    layer = Layer(checked, target, attributes["window"], place, low_rank)
+    layer = Layer(checked, target, attributes["window"], place, adapter_slot)
     node.attributes = {"layer": layer}
     constants = list(map(_shared, layer.constants(checked.stages)))
     weights = LayerWeights(node.label, attributes["kind"], layer.whole, constants, {})

@@ -1,5 +1,8 @@
 """Makes the checkpoint of a Hugging Face folder, alone or under an adapter."""
 
+from dataclasses import replace
+
+from packwell.models.terms import TermSources
 from packwell.formats.huggingface.folder import Folder, LocalFolder
 from packwell.formats.huggingface.importer import FolderImporter
 from packwell.formats.huggingface.task import Task
@@ -20,5 +23,7 @@ def folder_checkpoint(
     else:
         importer = FolderImporter(folder)
     graph = importer.graph()
-    shared = SharedImport(graph, find_target(), pool or default_pool())
-    return shared.checkpoint(adapter=importer.low_rank_terms(graph)), importer.task
+    checkpoint = SharedImport(graph, find_target(), pool or default_pool()).checkpoint()
+    if terms := importer.terms(graph):
+        checkpoint = replace(checkpoint, terms=TermSources.of(terms))
+    return checkpoint, importer.task

@@ -98,7 +98,7 @@ def _read(path: str | PathLike[str]) -> _Contents:
         path.map(name)  # This names a file that is empty or a Git LFS pointer.
         return _read_onnx(path.path / name)
     family = read_family(path)
-    graph = simplified_graph(path, family, saved_kind(path, family), None)
+    graph, _ = simplified_graph(path, family, saved_kind(path, family))
     return _contents(path, graph, {}, family=path.settings(CONFIG)["model_type"])
 
 

@@ -13,6 +13,9 @@ from packwell.errors import InvalidParameter, InvalidState
 from packwell.formats.onnx.reader import import_onnx
 from packwell.formats.peft.adapter import Adapter, AdapterSource
 from packwell.graph.ir import Port
+from packwell.graph.lowering.recorder import PlanOptions
+from packwell.models.terms import PackedTerms
+from packwell_kernels.runtime.program import address_of
 from packwell.graph.plan import ArenaPool, RegionPlan, RunState
 from packwell.graph.serialization import SerializedGraph
 from packwell.lru_cache import LruCache
@@ -66,11 +69,15 @@ class Model:
         outputs: Sequence[str] | None = None,
         *,
         budget: Budget | None = None,
+        is_batch_invariant: bool = False,
     ) -> dict[str, np.ndarray]:
-        """Compute the named outputs, or all. Tensors are in the model's own layout."""
-        state = self._new_run(budget or _NO_LIMIT)
+        """Compute the named outputs, or all. Tensors are in the model's own layout.
+
+        With `is_batch_invariant`, a layer gives a single row the bits that it would among others.
+        """
+        state = self._new_run(budget or _NO_LIMIT, is_batch_invariant)
         if self.defaults and (model := self._overridden_by(inputs, state)) is not self:
-            return model.run(inputs, outputs, budget=budget)
+            return model.run(inputs, outputs, budget=budget, is_batch_invariant=is_batch_invariant)
         arrays, names = self._checked(inputs), self._output_names(outputs)
         runner = self._architecture.runner_for(names, state)
         try:
@@ -102,6 +109,8 @@ class Model:
     def precompile(self) -> None:
         """Compile every kernel, as loading does unless this CPU lacks the target."""
         self._architecture.precompile(self._pool or default_pool())
+        if self._terms:
+            self._architecture.precompile_for_adapters()
 
     def _load(self, checkpoint: Checkpoint, cache: EntrySource | None) -> None:
         """Look the weights up. The checkpoint is not kept, since its sources may hold a file."""
@@ -113,6 +122,12 @@ class Model:
         with (WeightsCache() if cache is None else cache).transaction() as transaction:
             self.entries, self.tables = checkpoint.look_up(transaction)
             self._weights = checkpoint.weights(self.entries, self.tables)
+        self._terms = None
+        if checkpoint.terms:
+            slots = 1 + max(layer.adapter_slot or 0 for layer in self._architecture.adaptable_layers)
+            self._terms = PackedTerms(checkpoint.terms, self.entries[-1].data, slots)
+            if self._architecture.target.runs_here:
+                self._architecture.precompile_for_adapters()
 
     @cached_property
     def _overrides(self) -> LruCache["Model"]:
@@ -156,10 +171,15 @@ class Model:
             raise InvalidParameter(f"the model has no output {unknown[0]!r}: it has {names}")
         return tuple(dict.fromkeys(asked))
 
-    def _new_run(self, budget: Budget) -> RunState:
+    def _new_run(self, budget: Budget, is_batch_invariant: bool = False) -> RunState:
         if not (target := self._architecture.target).runs_here:
             raise InvalidState(f"the model is packed for {target.name}, which this CPU lacks")
-        return RunState(budget, self._pool or default_pool(), self._arenas, self._weights)
+        state = RunState(budget, self._pool or default_pool(), self._arenas, self._weights)
+        if terms := self._terms:
+            state.adapter_table = address_of(terms.table)
+        if terms or is_batch_invariant:
+            state.options = PlanOptions(terms.most_rank if terms else 0, is_batch_invariant)
+        return state
 
 
 def _read_adapter(

@@ -1,19 +1,28 @@
-"""Gives an adapter's tensors to a graph that is being written, by their modules' exact names."""
+"""Gives an adapter's tensors to one of packwell's own graphs, by their modules' exact names.
 
-from collections.abc import Iterable, Iterator, Mapping
+What it adds to the linear layers are terms, which a run takes as arguments. Only the tensors that
+it has for itself, such as its head's, are a part of the graph.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.peft.adapter import Adapter, Lora
-from packwell.graph.ir import FLOAT32, Graph, Value
-from packwell.graph.origins import LayerRecord, ModuleRecord, Origins
+from packwell.formats.peft.terms import TermSource, dora_scale, factors
+from packwell.graph.ir import FLOAT32
+from packwell.graph.origins import LinearRecord
+from packwell_kernels.gemm.adapter_table import TermShape
+
+ReadBase = Callable[[str, tuple[int, ...]], np.ndarray]
+"""Takes the name and the shape of one of the base's tensors, and gives it in f32."""
 
 # The last layer of each family's head, whose outputs are the labels.
 _LAST_LAYERS = ("classifier.out_proj", "classifier.1", "classifier", "score")
 _TOKEN_TABLES = ("embeddings.word_embeddings", "embeddings.tok_embeddings", "embed_tokens")
 _MOST_NAMES = 12  # in a message
-_INPUTS_AT_ONCE = 1024  # of a weight, while its norms are computed
 
 
 class AdapterWeights:
@@ -31,10 +40,11 @@ class AdapterWeights:
             for path, parts in adapter.saved.items()
             for part, tensor in parts.items()
         }
-        self._unused = {*self._loras, *self._saved}
-        if len(self._unused) < len(adapter.loras) + sum(map(len, adapter.saved.values())):
+        count = len(adapter.loras) + sum(map(len, adapter.saved.values()))
+        if len({*self._loras, *self._saved}) < count:
             raise InvalidParameter("the adapter holds one module under two names")
-        self._layers: dict[Value, str] = {}
+        self._embeddings = {path: lora for path, lora in self._loras.items() if lora.is_embedding}
+        self._used: set[str] = set()
 
     @property
     def label_count(self) -> int | None:
@@ -46,62 +56,81 @@ class AdapterWeights:
         """The number of tokens in the embeddings that the adapter saved, if it saved them."""
         return self._saved_rows(_TOKEN_TABLES)
 
-    def saved(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Return the adapter's own copy of a parameter, or None if it keeps the base's."""
+    @property
+    def structure(self) -> object:
+        """Equal for adapters whose graphs differ only in the values of their own tensors."""
+        embeddings = [
+            (path, lora.down.shape, lora.up.shape, lora.magnitude is None)
+            for path, lora in self._embeddings.items()
+        ]
+        return embeddings, [(name, tensor.shape) for name, tensor in self._saved.items()]
+
+    def saves(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Return whether the adapter has its own copy of a parameter, which must have this shape."""
         if (tensor := self._saved.get(self._canonical(name))) is not None:
             _check_shape(f"the adapter's {name}", tensor.shape, shape)
-            self._unused.discard(self._canonical(name))
-        return tensor
+            self._used.add(self._canonical(name))
+        return tensor is not None
 
-    def lora(self, path: str, inputs: int, outputs: int, is_embedding: bool) -> Lora | None:
-        """Return the factors for a linear module or an embedding, or None if it has none."""
-        lora = self._loras.get(self._canonical(path))
-        if lora is None or lora.is_embedding != is_embedding:
-            return None
-        shape = len(lora.up), lora.down.shape[1]
-        _check_shape(f"the adapter's update of {path}", shape, (outputs, inputs))
-        self._unused.discard(self._canonical(path))
+    def embedding_lora(self, path: str, rows: int, width: int) -> Lora | None:
+        """Return the factors for an embedding, or None if it has none."""
+        if lora := self._embeddings.get(self._canonical(path)):
+            _check_update(path, lora, rows, width)
+            self._used.add(self._canonical(path))
         return lora
 
-    def add_layer(self, path: str, weight: Value) -> None:
-        """Note that the product with this weight is to gain its module's low-rank term."""
-        self._layers[weight] = self._canonical(path)
+    def check_own_tensors_used(self) -> None:
+        """Refuse an adapter of whose saved tensors and embeddings the graph has left any out."""
+        _refuse_unused({*self._saved, *self._embeddings} - self._used)
 
-    def check_all_used(self) -> None:
-        """Refuse an adapter of which the graph has left anything out, but an unused pooler."""
-        if unused := sorted(name for name in self._unused if not name.startswith("pooler.")):
-            shown = ", ".join(map(repr, unused[:_MOST_NAMES]))
-            more = f" and {len(unused) - _MOST_NAMES} more" if len(unused) > _MOST_NAMES else ""
-            raise UnsupportedParameter(
-                f"the adapter cannot be applied whole: this base has no linear layer, embedding or "
-                f"parameter for {shown}{more}. Use the base that it was trained on, or merge the "
-                "adapter into that, and save the result"
-            )
+    def own_tensor(self, name: str, read_base: ReadBase) -> np.ndarray:
+        """Return a saved tensor, or an embedding's `lora_down`, `lora_up` or `dora_scale`."""
+        path, _, part = name.rpartition(".")
+        if (lora := self._embeddings.get(self._canonical(path))) is None or part == "weight":
+            return self._saved[self._canonical(name)]
+        if part == "lora_down":
+            return np.ascontiguousarray(lora.down.T)
+        if part == "lora_up":
+            return np.asarray(lora.scaling * lora.up, FLOAT32)
+        shape = lora.down.shape[1], len(lora.up)
+        return dora_scale(lora, self._current(f"{path}.weight", shape, read_base).T)
 
-    def origins(self, graph: Graph) -> Origins[Value]:
-        """Return where a simplified graph has the layers that were noted."""
-        modules: dict[str, ModuleRecord[Value]] = {}
-        for path, record in self._layer_records(graph):
-            modules.setdefault(path, {"layers": []})["layers"].append(record)
-        return Origins(tensors=[], modules=modules, namesakes=[], has_unnamed_layers=False)
+    def terms(self, linears: Sequence[LinearRecord], read_base: ReadBase) -> Iterator[TermSource]:
+        """Yield the term for each of a graph's slots that it changes. Nothing is read yet."""
+        paths = {self._canonical(record["path"]) for record in linears}
+        _refuse_unused(self._loras.keys() - self._embeddings.keys() - paths)
+        for slot, record in enumerate(linears):
+            path, inputs, outputs = self._canonical(record["path"]), record["inputs"], record["outputs"]
+            if lora := self._loras.get(path):
+                _check_update(record["path"], lora, inputs, outputs)
+            # The base's bias is packed with its weight, so a trained one is a shift.
+            shifts = f"{path}.bias" in self._saved and f"{path}.weight" not in self._saved
+            is_affine = shifts or (lora is not None and lora.magnitude is not None)
+            if lora or is_affine:
+                shape = TermShape(len(lora.down) if lora else 0, inputs, outputs, is_affine)
+                yield TermSource(slot, shape, partial(self._term, record, shape, read_base))
 
-    def factors(self, paths: Iterable[str]) -> Adapter:
-        """Return an adapter that holds only the factors of these modules."""
-        return Adapter({path: self._loras[path] for path in paths}, {}, {}, "", ())
+    def _term(self, record: LinearRecord, shape: TermShape, read_base: ReadBase) -> list[np.ndarray]:
+        """Compute a term's arrays. The layer's sums have the packed bias and the folded scale."""
+        path, folded, (_, inputs, outputs, is_affine) = record["path"], record["folded_scale"], shape
+        lora, scale = self._loras.get(self._canonical(path)), np.ones(outputs, FLOAT32)
+        if lora and lora.magnitude is not None:
+            scale = dora_scale(lora, self._current(f"{path}.weight", (outputs, inputs), read_base))
+        no_factors = [np.empty((0, inputs), FLOAT32), np.empty((0, outputs), FLOAT32)]
+        arrays = factors(lora, folded * scale) if lora else no_factors
+        if not is_affine:
+            return arrays
+        shift = np.zeros(outputs)
+        if record["has_bias"]:
+            wanted = packed = self._current(f"{path}.bias", (outputs,), read_base)
+            if self._canonical(f"{path}.weight") not in self._saved:
+                packed = read_base(f"{path}.bias", (outputs,))
+            shift = folded * (wanted - np.float64(scale) * packed)
+        return [*arrays, np.array([scale, shift], FLOAT32)]
 
-    def _layer_records(self, graph: Graph) -> Iterator[tuple[str, LayerRecord[Value]]]:
-        for node in graph.nodes:
-            if node.op == "Layer" and (path := self._layers.get(node.origin.given_weights)):
-                scale = node.origin.scale
-                record = LayerRecord(
-                    value=node.output,
-                    rank=None,
-                    folded_scale=np.ones(1) if scale is None else scale,
-                    after=None,
-                    has_bias=False,
-                    inputs_first=False,
-                )
-                yield path, record
+    def _current(self, name: str, shape: tuple[int, ...], read_base: ReadBase) -> np.ndarray:
+        saved = self._saved.get(self._canonical(name))
+        return read_base(name, shape) if saved is None else saved
 
     def _saved_rows(self, modules: Iterable[str]) -> int | None:
         weights = (self._saved.get(f"{name}.weight") for name in modules)
@@ -113,17 +142,21 @@ class AdapterWeights:
         return path.removeprefix(self._prefix)
 
 
-def dora_scale(lora: Lora, weight: np.ndarray) -> np.ndarray | None:
-    """Return what DoRA multiplies each output by, given the base's weight as [output, input]."""
-    if lora.magnitude is None:
-        return None
-    up, squares = np.float64(lora.scaling) * lora.up, np.zeros(len(weight))
-    for start in range(0, weight.shape[1], _INPUTS_AT_ONCE):
-        part = slice(start, start + _INPUTS_AT_ONCE)
-        changed = weight[:, part] + np.einsum("or,ri->oi", up, lora.down[:, part])
-        squares += np.square(changed).sum(1)
-    with np.errstate(all="ignore"):
-        return np.asarray(lora.magnitude / np.sqrt(squares), FLOAT32)
+def _refuse_unused(names: Iterable[str]) -> None:
+    """Refuse an adapter if the graph lacks any of these, unless they are an unused pooler's."""
+    if unused := sorted(name for name in names if not name.startswith("pooler.")):
+        shown = ", ".join(map(repr, unused[:_MOST_NAMES]))
+        more = f" and {len(unused) - _MOST_NAMES} more" if len(unused) > _MOST_NAMES else ""
+        raise UnsupportedParameter(
+            f"the adapter cannot be applied whole: this base has no linear layer, embedding or "
+            f"parameter for {shown}{more}. Use the base that it was trained on, or merge the "
+            "adapter into that, and save the result"
+        )
+
+
+def _check_update(path: str, lora: Lora, inputs: int, outputs: int) -> None:
+    shape = len(lora.up), lora.down.shape[1]
+    _check_shape(f"the adapter's update of {path}", shape, (outputs, inputs))
 
 
 def _check_shape(what: str, given: tuple[int, ...], wanted: tuple[int, ...]) -> None:

@@ -6,7 +6,7 @@ with the size of each file by its name. The files follow in that order, each at 
 
 import json
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
@@ -14,9 +14,9 @@ from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.formats.huggingface.folder import Folder, StoredFolder
 from packwell.formats.huggingface.importer import FolderImporter
-from packwell.formats.huggingface.tensors import tensor_extents
+from packwell.formats.huggingface.tensors import float_tensors, tensor_extents, widened
 from packwell.formats.model_files import ModelFiles
-from packwell.formats.parts import cut
+from packwell.formats.parts import cut, without_values
 from packwell.graph.serialization import SerializedGraph
 
 _ALIGNMENT = 64
@@ -41,6 +41,19 @@ class FolderArchive(ModelFiles):
                 raise TooLarge(f"the checkpoint holds more than {_MOST_TENSORS:,} tensors")
         return cut(content, extents)
 
+    @staticmethod
+    def tensor_names(content: memoryview) -> dict[int, str]:
+        return {offset: name for name, (offset, _) in _float_tensors(content).items()}
+
+    def tensor(self, name: str) -> np.ndarray:
+        """Return a tensor's bytes in f32, as the import reads it."""
+        return widened(super().tensor(name), self._dtypes[name]).view(np.uint8)
+
+    @cached_property
+    def _dtypes(self) -> dict[str, str]:
+        found = _float_tensors(without_values(self.frame))
+        return {name: dtype for name, (_, dtype) in found.items()}
+
     def import_graph(self, limited: bool, overridden: Collection[str] = ()) -> SerializedGraph:
         return FolderImporter(self.folder()).graph()
 
@@ -62,6 +75,17 @@ def archived(files: Mapping[str, np.ndarray]) -> bytes:
         pieces += bytes(padding), content.data
         end += padding + len(content)
     return b"".join(pieces)
+
+
+def _float_tensors(content: memoryview) -> dict[str, tuple[int, str]]:
+    """Return each float tensor's offset in an archive and its type, by its name."""
+    archive = np.frombuffer(content, np.uint8)
+    return {
+        name: (place.start + offset, dtype)
+        for file, place in _places(archive).items()
+        if file.endswith(".safetensors")
+        for name, (offset, dtype) in float_tensors(file, archive[place]).items()
+    }
 
 
 def _places(archive: np.ndarray) -> dict[str, slice]:

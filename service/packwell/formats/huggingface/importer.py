@@ -1,10 +1,18 @@
 """Imports a folder alone, or under an adapter, which may bring a task and labels of its own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from packwell.errors import InvalidParameter
-from packwell.formats.huggingface.adapter_weights import AdapterWeights
+from packwell.formats.huggingface.adapter_weights import AdapterWeights, ReadBase
+from packwell.formats.huggingface.records import ADAPTERS_OWN
+from packwell.formats.huggingface.sentence_modules import read_modules
+from packwell.formats.huggingface.tensors import Tensors
+from packwell.formats.peft.terms import TermSource
 from packwell.formats.huggingface.families.base import ImageFamily
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.reader import (
@@ -26,14 +34,21 @@ _KINDS: dict[str, Kind] = {
 
 
 class FolderImporter:
-    """Knows a folder's `task`, and builds its graph. Only `graph` reads the folder's tensors.
+    """Knows a folder's `task`, and builds its graph. Making it reads none of the folder's tensors.
 
     PEFT saves no labels, so `beside` has the settings of a config.json beside the adapter.
+    `read_base` reads single tensors for the adapter's sake, if the folder does not hold them.
     """
 
     def __init__(
-        self, folder: Folder, adapter: Adapter | None = None, beside: Mapping[str, Any] = {}
+        self,
+        folder: Folder,
+        adapter: Adapter | None = None,
+        beside: Mapping[str, Any] = {},
+        read_base: ReadBase | None = None,
     ) -> None:
+        tensors = cache(partial(Tensors, folder))
+        self._read_base = read_base or (lambda name, shape: tensors().read(name, shape))
         self._folder, self._family = folder, read_family(folder)
         self._kind = saved_kind(folder, self._family)
         self._adapter = None
@@ -43,19 +58,42 @@ class FolderImporter:
         self.task = read_task(folder, self._family, self._kind)
 
     def graph(self) -> SerializedGraph:
-        """Return the graph, which holds all of an adapter but its `low_rank_terms`."""
-        graph = simplified_graph(self._folder, self._family, self._kind, self._adapter)
-        origins = self._adapter.origins(graph) if self._adapter else None
-        return SerializedGraph.from_graph(graph, (), origins)
+        """Return the graph, which holds all of an adapter but its `terms`."""
+        graph, records = simplified_graph(self._folder, self._family, self._kind, self._adapter)
+        return SerializedGraph.from_graph(graph, (), records.finish(graph))
 
-    def low_rank_terms(
-        self, graph: SerializedGraph, digests: Mapping[str, str] = {}
-    ) -> AdapterSource | None:
-        """Return the adapter's factors for the linear layers of `graph`, if it has any."""
-        if not self._adapter or not (paths := graph.origins["modules"]):
-            return None
-        factors = self._adapter.factors(paths)
-        return AdapterSource(lambda: factors, digests)
+    @property
+    def template_key(self) -> str:
+        """Equal for two adapters on one base if they have the same `template`."""
+        assert self._adapter
+        task = replace(self.task, labels=("",) * len(self.task.labels), problem_type=None)
+        return repr((task, read_modules(self._folder), self._adapter.structure))
+
+    def template(self) -> SerializedGraph | None:
+        """Return a graph in which each of an adapter's own tensors can be replaced, if one can be.
+
+        It holds nothing of this adapter but its shapes.
+        """
+        graph, records = simplified_graph(
+            self._folder, self._family, self._kind, self._adapter, is_template=True
+        )
+        origins = records.finish(graph)
+        own = {name for name in records.constants if name.startswith(ADAPTERS_OWN)}
+        if own <= {record["name"] for record in origins["tensors"]}:
+            return SerializedGraph.from_graph(graph, (), origins)
+        return None
+
+    def own_tensor(self, name: str) -> np.ndarray:
+        """Return the bytes of a tensor of the adapter's, by its name in the import's records."""
+        assert self._adapter
+        tensor = self._adapter.own_tensor(name.removeprefix(ADAPTERS_OWN), self._read_base)
+        return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+
+    def terms(self, graph: SerializedGraph) -> list[TermSource]:
+        """Return what the adapter adds to the linear layers of `graph`."""
+        if not self._adapter:
+            return []
+        return list(self._adapter.terms(graph.origins.get("linears", []), self._read_base))
 
     def _take_head(self, adapter: AdapterWeights, beside: Mapping[str, Any]) -> None:
         """Give the model the task and the labels of the adapter."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from packwell.formats.huggingface.adapter_weights import AdapterWeights, dora_scale
+from packwell.formats.huggingface.adapter_weights import AdapterWeights
+from packwell.formats.huggingface.records import ADAPTERS_OWN, ImportRecords
 from packwell.formats.huggingface.tensors import Tensors
 from packwell.graph.ir import FLOAT32, INT64, Node, Port, Value
 from packwell.graph.operations.formulas import flattened
@@ -36,6 +38,12 @@ class Network:
     tensors: Tensors
     adapter: AdapterWeights | None = None
     path: str = ""
+    prefix: str = ""
+    """The family's, which labels leave out so that they are the same with a head and without."""
+    is_template: bool = False
+    """Whether ones stand in for the adapter's own tensors."""
+    is_adaptable: bool = True
+    records: ImportRecords = field(default_factory=ImportRecords)
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Port] = field(default_factory=list)
 
@@ -50,7 +58,10 @@ class Network:
 
     def parameter(self, name: str, *shape: int) -> Value:
         """Return a tensor as a constant: the adapter's if it saved one, or the checkpoint's."""
-        return Value.of(self._tensor(name, *shape))
+        path = self.within(name).path
+        if self.adapter and self.adapter.saves(path, shape):
+            return self._adapters_own(path, shape)
+        return self._from_checkpoint(path, shape)
 
     def node(
         self, op: str, x: Value, *others: Value | Sequence[int] | int, **attributes: Any
@@ -58,7 +69,8 @@ class Network:
         """Add an operation of the IR. Its result has the type of `x`, unless `dtype` names one."""
         inputs = [x, *(n if isinstance(n, Value) else Value.of(n, INT64) for n in others)]
         result = Value(np.dtype(attributes.get("dtype", x.dtype)))
-        label = f"{op} in {self.path or 'the model'}"
+        module = f"{self.path}.".removeprefix(f"{self.prefix}.").removesuffix(".")
+        label = f"{op} in {module or 'the model'}"
         self.nodes.append(Node(op, list(inputs), [result], attributes, label))
         return result
 
@@ -81,41 +93,35 @@ class Network:
         Unless an adapter replaces its weight, its cache entry stays that of the base.
         """
         module = self.within(name)
-        own_weight = module._saved("weight", outputs, inputs)
         weight = module.parameter("weight", outputs, inputs)
+        if self.is_adaptable:
+            self.records.add_linear(module.path, weight, bias)
         y = module.node("MatMul", x, weight, transpose_b=1)
-        wanted_bias = packed_bias = np.zeros(outputs, FLOAT32)
-        if bias:
-            wanted_bias = packed_bias = module._tensor("bias", outputs)
-            if own_weight is None:
-                packed_bias = self.tensors.read(f"{module.path}.bias", (outputs,))
-            y = module.add(y, Value.of(packed_bias))
-        if not self.adapter:
+        if not bias:
             return y
-        scale = None
-        if lora := self.adapter.lora(module.path, inputs, outputs, is_embedding=False):
-            self.adapter.add_layer(module.path, weight)
-            scale = dora_scale(lora, module._tensor("weight", outputs, inputs))
-        if scale is None and np.array_equal(wanted_bias, packed_bias):
-            return y
-        scale = np.ones(outputs, FLOAT32) if scale is None else scale
-        shift = wanted_bias - scale * packed_bias
-        # With the cast, the passes do not fold these into the weights that the base shares.
-        return module.compute(["affine", ["cast", y], Value.of(scale), Value.of(shift)])
+        adapter, path = self.adapter, f"{module.path}.bias"
+        saves_bias = adapter and adapter.saves(path, (outputs,))
+        # A bias that is trained without its weight is one of the adapter's terms.
+        if adapter and saves_bias and adapter.saves(f"{module.path}.weight", (outputs, inputs)):
+            return module.add(y, self._adapters_own(path, (outputs,)))
+        return module.add(y, self._from_checkpoint(path, (outputs,)))
 
     def embedding(self, name: str, ids: Value, rows: int, width: int) -> Value:
         """Apply an `nn.Embedding`. An id outside its table is an error of the run."""
         module = self.within(name)
-        table = module._tensor("weight", rows, width)
-        y = module.node("Gather", Value.of(table), ids)
-        lora = self.adapter and self.adapter.lora(module.path, rows, width, is_embedding=True)
+        y = module.node("Gather", module.parameter("weight", rows, width), ids)
+        lora = self.adapter and self.adapter.embedding_lora(module.path, rows, width)
         if not lora:
             return y
-        low = module.node("Gather", Value.of(np.ascontiguousarray(lora.down.T)), ids)
-        up = Value.of(lora.scaling * lora.up, FLOAT32)
+        down = self._adapters_own(f"{module.path}.lora_down", (rows, len(lora.down)))
+        up = self._adapters_own(f"{module.path}.lora_up", lora.up.shape)
+        low = module.node("Gather", down, ids)
         y = module.add(module.node("MatMul", low, up, transpose_b=1), y)
-        scale = dora_scale(lora, table.T)
-        return y if scale is None else module.compute(["mul", y, Value.of(scale)])
+        if lora.magnitude is None:
+            return y
+        # With the cast, the passes leave the scale unread, and do not fuse it into the layer.
+        scale = self._adapters_own(f"{module.path}.dora_scale", (width,))
+        return module.compute(["mul", ["cast", y], scale])
 
     def layer_norm(self, name: str, x: Value, width: int, eps: float, bias: bool = True) -> Value:
         """Apply an `nn.LayerNorm` to the last axis."""
@@ -129,9 +135,12 @@ class Network:
         module = self.within(name)
         return module.node("RMSNormalization", x, module.parameter("weight", width), epsilon=eps)
 
-    def _saved(self, name: str, *shape: int) -> np.ndarray | None:
-        return self.adapter.saved(self.within(name).path, shape) if self.adapter else None
+    def _from_checkpoint(self, name: str, shape: tuple[int, ...]) -> Value:
+        read = partial(self.tensors.read, name, shape)
+        return self.records.constant(self.tensors.prefix + name, read)
 
-    def _tensor(self, name: str, *shape: int) -> np.ndarray:
-        saved = self._saved(name, *shape)
-        return self.tensors.read(self.within(name).path, shape) if saved is None else saved
+    def _adapters_own(self, name: str, shape: tuple[int, ...]) -> Value:
+        assert self.adapter
+        read = partial(self.adapter.own_tensor, name, self.tensors.read)
+        ones = partial(np.ones, shape, FLOAT32)
+        return self.records.constant(ADAPTERS_OWN + name, ones if self.is_template else read)

@@ -8,6 +8,7 @@ from packwell.formats.huggingface.families.base import Family, ImageFamily, Text
 from packwell.formats.huggingface.families.table import FAMILIES
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.network import Network
+from packwell.formats.huggingface.records import ImportRecords
 from packwell.formats.huggingface.sentence_modules import (
     Pooling,
     apply_modules,
@@ -70,17 +71,21 @@ def read_task(folder: Folder, family: Family, kind: Kind) -> Task:
 
 
 def simplified_graph(
-    folder: Folder, family: TextFamily | ImageFamily, kind: Kind, adapter: AdapterWeights | None
-) -> Graph:
+    folder: Folder,
+    family: TextFamily | ImageFamily,
+    kind: Kind,
+    adapter: AdapterWeights | None = None,
+    is_template: bool = False,
+) -> tuple[Graph, ImportRecords]:
     """Write a family's graph for one kind of task, and run the passes on it."""
-    net = Network(Tensors(folder), adapter)
+    net = Network(Tensors(folder), adapter, prefix=family.prefix, is_template=is_template)
     if isinstance(family, TextFamily):
         output = _write_text_model(net, family, kind, folder)
     else:
         pixels = net.input("pixel_values", FLOAT32, (-1, *family.pixel_shape))
         output = (family.embedding if kind == "embedding" else family.logits)(net, pixels)
     if adapter:
-        adapter.check_all_used()
+        adapter.check_own_tensors_used()
     port = Port("embedding", output, (-1, -1))
     if kind != "embedding":
         port = Port("logits", output, (-1, len(family.labels)))
@@ -88,7 +93,7 @@ def simplified_graph(
     graph.prune()
     # A graph's size follows from tensors that the files really hold, so it needs no limits.
     simplify(graph, LoadMeter(limited=False))
-    return graph
+    return graph, net.records
 
 
 def _is_saved_as(family: Family, suffix: str) -> bool:

@@ -63,7 +63,9 @@ class Pooling(Config):
 
     def apply(self, net: Network, tokens: Tokens, x: Value) -> Value:
         """Pool the encoder's output."""
-        starts = tokens.starts if self.include_prompt else net.input("pooled_starts", INT64, (-1,))
+        starts = tokens.starts
+        if not self.include_prompt:
+            starts = net.compute(["add", starts, net.input("prompt_tokens", INT64, (-1,))], INT64)
         has_tokens = net.compute(["less", starts, tokens.ends], INT64)
         count = net.node("Unsqueeze", net.compute(["sub", tokens.ends, starts]), [1])
 
@@ -162,7 +164,7 @@ def apply_modules(net: Network, folder: Folder, modules: Sequence[Module], x: Va
     for kind, path in modules:
         file = f"{path}/config.json"
         if kind == "Dense":
-            own = replace(net, tensors=Tensors(folder, path), adapter=None)
+            own = replace(net, tensors=Tensors(folder, path), adapter=None, is_adaptable=False)
             x = Dense.read(folder.settings(file), file).apply(own, x)
         elif kind == "Normalize":
             _OnEmbedding.read(folder.settings(file), file)

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from packwell.errors import InvalidParameter
+from packwell.formats.huggingface.items import Item
 
 Kind = Literal[
     "embedding", "sequence_classification", "token_classification", "image_classification"
@@ -56,36 +57,21 @@ class Task:
     def output(self) -> str:
         return "embedding" if self.kind == "embedding" else "logits"
 
-    def text_inputs(
-        self,
-        ids: Sequence[Sequence[int]],
-        types: Sequence[Sequence[int]] | None = None,
-        prompt_tokens: int = 0,
-    ) -> dict[str, np.ndarray]:
-        """Return the graph's inputs for sequences of at least one token, which lie end to end.
+    def text_item(
+        self, ids: np.ndarray, types: np.ndarray | None = None, prompt_tokens: int = 0
+    ) -> Item:
+        """Return the graph's inputs for one sequence of int64 ids, with at least one token.
 
-        Each sequence starts with `prompt_tokens` that a prompt takes, its leading special token
-        included.
+        It starts with `prompt_tokens` that a prompt takes, its leading special token included.
         """
         assert self.text
-        lengths = np.array([len(sequence) for sequence in ids], np.int64)
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        starts = offsets[:-1]
-        tokens = np.concatenate(ids, dtype=np.int64)
-        self.text.check_ids(tokens)
-        inputs = {
-            "input_ids": tokens,
-            "position_ids": np.arange(len(tokens)) - np.repeat(starts, lengths),
-            "offsets": offsets,
-            "positions": np.arange(lengths.max()),
-        }
+        self.text.check_ids(ids)
+        inputs = {"input_ids": ids, "position_ids": np.arange(len(ids))}
         if (padding_id := self.text.padding_id) is not None:
-            counts = np.concatenate([[0], np.cumsum(tokens != padding_id)])
-            counted = counts[1:] - np.repeat(counts[starts], lengths)
-            inputs["position_rows"] = padding_id + np.where(tokens != padding_id, counted, 0)
+            counts = ids != padding_id
+            inputs["position_rows"] = padding_id + np.where(counts, np.cumsum(counts), 0)
         if self.text.has_token_types:
-            given = np.concatenate(types, dtype=np.int64) if types else np.zeros_like(tokens)
-            inputs["token_type_ids"] = given
+            inputs["token_type_ids"] = np.zeros_like(ids) if types is None else types
         if not self.pools_prompt:
-            inputs["pooled_starts"] = starts + np.minimum(prompt_tokens, lengths)
-        return inputs
+            inputs["prompt_tokens"] = np.array([min(prompt_tokens, len(ids))], np.int64)
+        return Item(inputs, len(ids), len(ids))

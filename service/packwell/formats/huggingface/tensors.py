@@ -35,6 +35,8 @@ class Tensors:
 
     def __init__(self, folder: Folder, subfolder: str = "") -> None:
         self._places: dict[str, tuple[str, _Entry, np.ndarray]] = {}
+        self.prefix = f"{subfolder}/" if subfolder else ""
+        """What comes before its tensors' names, among those of the whole folder."""
         self.nbytes = 0
         for file in weight_files(folder, subfolder):
             entries, data = _read_header(file, folder.map(file))
@@ -67,13 +69,29 @@ class Tensors:
             raise UnsupportedParameter(
                 f"the tensor {name!r} is {brief(entry.dtype)}: save the model in f32, f16 or bf16"
             )
-        dtype, (start, end) = np.dtype(_STORED_TYPES[entry.dtype]), entry.data_offsets
-        if end - start != prod(shape) * dtype.itemsize:
+        start, end = entry.data_offsets
+        if end - start != prod(shape) * np.dtype(_STORED_TYPES[entry.dtype]).itemsize:
             raise _damaged(file, f"the bytes of {name!r} do not fit its shape")
-        values = data[start:end].view(dtype).reshape(shape)
-        if entry.dtype == "BF16":  # It is the upper half of an f32.
-            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return np.asarray(values, np.float32)
+        return widened(data[start:end], entry.dtype).reshape(shape)
+
+
+def widened(content: np.ndarray, dtype: str) -> np.ndarray:
+    """Return the f32 values of bytes that have one of safetensors' types of floats."""
+    values = content.view(_STORED_TYPES[dtype])
+    if dtype == "BF16":  # It is the upper half of an f32.
+        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return np.asarray(values, np.float32)
+
+
+def float_tensors(file: str, content: np.ndarray) -> dict[str, tuple[int, str]]:
+    """Return the offset and the type of each float tensor in a file, by its name in the folder."""
+    entries, data = _read_header(file, content)
+    header, prefix = len(content) - len(data), file[: file.rfind("/") + 1]
+    return {
+        prefix + _current_name(name): (header + entry.data_offsets[0], entry.dtype)
+        for name, entry in entries.items()
+        if entry.dtype in _STORED_TYPES and prod(entry.shape)
+    }
 
 
 def tensor_extents(file: str, content: np.ndarray) -> list[tuple[int, int]]:

@@ -16,7 +16,7 @@ _LAST = 1 << 62  # as the end of a slice
 
 
 class Tokens:
-    """The inputs of a text graph, which `Task.text_inputs` makes."""
+    """The inputs of a text graph, which `items.joined` makes of its texts."""
 
     def __init__(self, net: Network, limits: TextLimits) -> None:
         self._net = net

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.lowering.image_layout import DATATYPE_OF
-from packwell.graph.operations.layers import LayerLowRank
 from packwell.graph.operations.windows import Windows
 from packwell.operators import Quantization, Source
 from packwell.operators.filters.filter_kernels import FilterKernels
@@ -15,15 +14,14 @@ from packwell.operators.filters.packed_filter import CheckedFilter, checked_filt
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.filters import Filter
 from packwell_kernels.gemm.epilogue import (
+    INPUT_SCALE,
+    LOW_RANK,
     RESIDUAL,
     Stage,
     constants_by_channel,
 )
 from packwell_kernels.runtime.program import Parameter
 from packwell_kernels.targets import Target
-
-LOW_RANK_WEIGHTS = 0
-"""The position in a model's `Weights` of its adapter's factors, one array for all layers."""
 
 
 class Layer:
@@ -39,37 +37,54 @@ class Layer:
         target: Target,
         window: Mapping[str, Any],
         number: int = 0,
-        low_rank: LayerLowRank | None = None,
+        adapter_slot: int | None = None,
     ) -> None:
         self.windows = Windows(**window) if window else None
         self.number = number
-        self.low_rank = low_rank
+        self.adapter_slot = adapter_slot
         self.whole = _kernels(checked.filter, target, _stage_arities(checked.stages))
         self.stages = self.whole.stages
         names = [stage.name for stage in checked.stages]
         self.residual_stage = names.index(RESIDUAL) if RESIDUAL in names else None
-        self.signature = checked.filter, _stage_arities(self.stages), dict(window), number, low_rank
+        # An adapter joins the sums as soon as they are floats.
+        self._low_rank_stage = names.index(INPUT_SCALE) + 1 if INPUT_SCALE in names else 0
+        self._geometry = checked.filter, _stage_arities(self.stages), dict(window)
 
     @property
-    def before_residual(self) -> FilterKernels:
-        """The kernels whose epilogue stops at the residual, for a sum that broadcasts."""
-        leading = _stage_arities(self.stages[: self.residual_stage])
-        return _kernels(self.whole.filter, self.whole.target, leading)
+    def signature(self) -> object:
+        """Equal for two layers only if they are planned alike."""
+        return self._geometry, self.number, self.adapter_slot
 
     @property
-    def kernels(self) -> list[Kernel]:
-        """Every kernel that an input of any shape can need."""
-        return [*self.whole.kernels, *self.before_residual.kernels]
+    def arrays(self) -> int:
+        """How many of a model's `Weights` are the layer's."""
+        return 2 if self.residual_stage is None else 4
+
+    def filter_kernels(self, *, before_residual: bool, is_adapted: bool) -> FilterKernels:
+        """Return the kernels. For a sum that broadcasts, their epilogue stops `before_residual`."""
+        stages = self.stages[: self.residual_stage if before_residual else None]
+        if is_adapted:
+            stages.insert(self._low_rank_stage, Stage(LOW_RANK))
+        return _kernels(self.whole.filter, self.whole.target, _stage_arities(stages))
+
+    def kernels(self, is_adapted: bool = False) -> list[Kernel]:
+        """Return every kernel that an input of any shape can need."""
+        return [
+            kernel
+            for stops in (False, True)
+            for kernel in self.filter_kernels(before_residual=stops, is_adapted=is_adapted).kernels
+        ]
 
     def constants(self, stages: Sequence[Stage]) -> list[np.ndarray]:
         """Return the arrays of one model's epilogue constants.
 
-        The first is for `whole`. With a residual, the second is for `before_residual`, and the
+        The first is for `whole`. With a residual, the second is for the stages before it, and the
         third holds the constants of the remaining stages as [constant, channel].
         """
         arrays = [self.whole.constants(stages)]
         if (cut := self.residual_stage) is not None:
-            arrays.append(self.before_residual.constants(stages[:cut]))
+            leading = self.filter_kernels(before_residual=True, is_adapted=False)
+            arrays.append(leading.constants(stages[:cut]))
             arrays.append(constants_by_channel(stages[cut:], self.whole.filter.channels))
         return arrays
 

@@ -42,6 +42,19 @@ from packwell_kernels.runtime.thread_pool import ThreadPool
 from packwell_kernels.targets import Target
 
 
+ADAPTER_TABLE = View.dense([1], INT64)
+"""Stands for the table of a run's adapters, which each run brings like an input."""
+
+
+class PlanOptions(NamedTuple):
+    """What a plan depends on, besides its graph and its inputs."""
+
+    most_rank: int = 0
+    """The highest rank that the run's adapters may have, or 0 for a run without adapters."""
+    is_batch_invariant: bool = False
+    """Whether a row must get the same bits whichever others share its run."""
+
+
 class _Upsampling(NamedTuple):
     """Notes that `result` is `source` with each element repeated along each axis."""
 
@@ -53,8 +66,11 @@ class _Upsampling(NamedTuple):
 class Recorder(Builder):
     """Turns each primitive into actions, and charges for their work. It computes nothing."""
 
-    def __init__(self, meter: Meter, target: Target, pool: ThreadPool) -> None:
+    def __init__(
+        self, meter: Meter, target: Target, pool: ThreadPool, options: PlanOptions = PlanOptions()
+    ) -> None:
         super().__init__(meter)
+        self.options = options
         self.target = target
         self.pool = pool
         self.threads = pool.threads

@@ -8,15 +8,10 @@ from packwell.graph.ir import Node
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, INPUT_ZERO_POINT
 from packwell_kernels.gemm.low_rank import Factors
 
+ADAPTER_SLOT = "adapter_slot"
+"""A layer that adapters may change has this attribute: its place among each adapter's terms."""
 LINEAR_STAGES = (INPUT_ZERO_POINT, INPUT_SCALE, "affine")
 """The epilogue stages that only scale and shift a layer's sums."""
-
-
-class LayerLowRank(NamedTuple):
-    """Describes the low-rank product that a LoRA adapter adds to one layer."""
-
-    factors: Factors
-    offset: int  # among the adapter's packed factors
 
 
 def layer_identity(node: Node) -> str:

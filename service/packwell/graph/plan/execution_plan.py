@@ -8,6 +8,7 @@ import numpy as np
 
 from packwell.graph.lowering import overheads
 from packwell.graph.lowering.actions import LoopAction, NativeAction, PythonAction
+from packwell.graph.lowering.recorder import ADAPTER_TABLE
 from packwell.graph.lowering.views import Buffer, View
 from packwell.graph.plan.planner import LoweredRegion
 from packwell.graph.plan.run_state import RunState
@@ -28,7 +29,8 @@ from packwell_kernels.runtime.program import (
 from packwell_kernels.runtime.reshape import BoundStep, Frame, Reshaper, Template
 from packwell_kernels.runtime.symbols import Trace, is_static
 
-# A run's buffers are the arena, the inputs and the outputs. Calls find the tables after them.
+# A run's buffers are the arena, the inputs and the outputs. After them, kernels find its adapters,
+# and calls find the plan's tables.
 _TABLES = -1
 _COST_RESULTS = 4  # A frame's results start with the parts of its `Cost` that depend on the shape.
 
@@ -118,7 +120,7 @@ class _Binder:
     """
 
     def __init__(self, trace: Trace, lowered: LoweredRegion) -> None:
-        ports = (*lowered.inputs, *lowered.outputs)
+        ports = (*lowered.inputs, *lowered.outputs, ADAPTER_TABLE)
         self._slots = {view.buffer: slot for slot, view in enumerate(ports, ARENA + 1)}
         self._blocks: dict[Buffer, Block] = {}
         for time, action in enumerate(lowered.actions):
@@ -213,7 +215,7 @@ class RegionPlan:
         arena = state.arenas.acquire(self.arena_bytes)
         try:
             ports = (*inputs, *outputs)
-            addresses = [arena.address, *map(address_of, ports)]
+            addresses = [arena.address, *map(address_of, ports), state.adapter_table]
             for segment in self.segments:
                 if isinstance(segment, Program):
                     state.pool.run(segment, addresses, state.budget.stop_flag)
@@ -238,7 +240,7 @@ def _call(
     call: _Call,
     layouts: Sequence[_Layout],
     buffers: Sequence[np.ndarray | None],
-    weights: Sequence[np.ndarray],
+    weights: np.ndarray,
 ) -> None:
     """View a call's operands as arrays, and call its function on them."""
     arrays = []

@@ -69,7 +69,7 @@ def precompile(nodes: Iterable[Node], target: Target, pool: ThreadPool) -> None:
         if node.op == "Attention":
             kernels.add(selection_kernel(target))
         if node.op == "Layer":
-            kernels.update(node.attributes["layer"].kernels)
+            kernels.update(node.attributes["layer"].kernels())
         if node.op not in _NO_EXAMPLE.split() and (key := _kernel_key(node)) not in seen:
             seen.add(key)
             with Trace([1]) as trace:

@@ -9,7 +9,7 @@ import numpy as np
 from packwell.errors import TooLarge
 from packwell.graph.ir import Graph, Port
 from packwell.graph.lowering import overheads
-from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.recorder import PlanOptions, Recorder
 from packwell.graph.lowering.views import MAX_SHAPE_ELEMENTS, View
 from packwell.graph.operations.properties import values_needed_to_plan
 from packwell.graph.plan.execution_plan import Cost, RegionPlan, RegionVariant
@@ -46,7 +46,7 @@ class Region:
 
     def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
         """Return the plan for these inputs, and charge the run for it."""
-        key: list[Hashable] = [state.pool, state.weights.serial]
+        key: list[Hashable] = [state.pool, state.options, state.weights.key]
         for port, array, by_value in zip(self.graph.inputs, arrays, self._by_value, strict=True):
             if by_value and array.size > MAX_SHAPE_ELEMENTS:
                 rule = f"shapes depend on its values, so the limit is {MAX_SHAPE_ELEMENTS}"
@@ -67,11 +67,11 @@ class Region:
         if not any(self._by_value) and all(s is not None and -1 not in s for s in shapes):
             views = [View.dense(p.shape or (), p.value.dtype) for p in self.graph.inputs]
             with suppress(TooLarge):  # That is for a run's own budget to say.
-                self._lower(views, _LOAD_CHECK_BUDGET, pool)
+                self._lower(views, _LOAD_CHECK_BUDGET, pool, PlanOptions())
 
     def _reshape(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
         """Make the plan for new inputs from a variant, and plan one first if none fits."""
-        key: list[Hashable] = [state.pool]
+        key: list[Hashable] = [state.pool, state.options]
         numbers: list[Any] = []
         inputs = list(zip(self.graph.inputs, arrays, self._by_value, strict=True))
         for _, array, by_value in inputs:
@@ -90,7 +90,8 @@ class Region:
             views = [
                 _input_view(port, array, by_value, symbols) for port, array, by_value in inputs
             ]
-            variant = RegionVariant(trace, self._lower(views, state.budget, state.pool))
+            lowered = self._lower(views, state.budget, state.pool, state.options)
+            variant = RegionVariant(trace, lowered)
             state.charge_replanning(self, self._size_of_plan(trace, variant))
             return variant
 
@@ -119,10 +120,13 @@ class Region:
         if cost.kept_bytes > _FEW_KEPT_BYTES:
             state.charge_kept(self, cost.kept_bytes)
 
-    def _lower(self, inputs: Sequence[View], budget: Budget, pool: ThreadPool) -> LoweredRegion:
-        return lower_graph(
-            self.graph, inputs, self.folded, lambda: Recorder(Meter(budget), self._target, pool)
-        )
+    def _lower(
+        self, inputs: Sequence[View], budget: Budget, pool: ThreadPool, options: PlanOptions
+    ) -> LoweredRegion:
+        def new_recorder() -> Recorder:
+            return Recorder(Meter(budget), self._target, pool, options)
+
+        return lower_graph(self.graph, inputs, self.folded, new_recorder)
 
 
 def _input_view(port: Port, array: np.ndarray, by_value: bool, symbols: Iterator[Any]) -> View:

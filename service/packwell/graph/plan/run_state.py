@@ -1,13 +1,13 @@
 """Holds what the regions, branches and loops of one run share: weights, threads and limits."""
 
 from collections.abc import Hashable, Sequence
-from itertools import count
 
 import numpy as np
 
 from packwell.errors import TooLarge
 from packwell.graph.ir import Weight
 from packwell.graph.lowering import overheads
+from packwell.graph.lowering.recorder import PlanOptions
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.operators import Budget, ThreadPool
 from packwell.operators.budget import Meter
@@ -18,16 +18,24 @@ Arrays = Sequence[np.ndarray]
 ARRAY_OVERHEAD_BYTES = 256  # what NumPy takes for an array beside its elements
 _FREE_PLANS = 8  # of each region in one run, for sizes of 0 and 1, broadcasts and branches
 
-_serials = count()
 
 
 class Weights:
     """Holds the arrays in which one model differs from the others of its architecture."""
 
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
-        self.arrays = arrays
-        self.serial = next(_serials)  # It keys plans without keeping the arrays alive.
-        self.addresses = np.array(list(map(address_of, arrays)), np.int64)
+    def __init__(self, arrays: np.ndarray, addresses: np.ndarray) -> None:
+        self.arrays, self.addresses = arrays, addresses
+        self.key = addresses.tobytes()
+        """A plan holds only the addresses, so it serves all weights that have this key."""
+
+    @classmethod
+    def of(cls, arrays: Sequence[np.ndarray]) -> "Weights":
+        addresses = np.array(list(map(address_of, arrays)), np.int64)
+        return cls(np.fromiter(arrays, object, len(arrays)), addresses)
+
+    def select(self, numbers: np.ndarray) -> "Weights":
+        """Return the weights at these positions, for a part of the graph."""
+        return Weights(self.arrays.take(numbers), self.addresses.take(numbers))
 
     def tensor(self, weight: Weight, dtype: np.dtype) -> np.ndarray:
         """Return a weight as an array of its own shape and type."""
@@ -47,6 +55,9 @@ class RunState(Meter):
         self.pool = pool
         self.arenas = arenas
         self.weights = weights
+        self.options = PlanOptions()
+        self.adapter_table = 0
+        """The address of the table that the kernels read, if `options` allow for adapters."""
         self.planned = False
         """Whether the run has had to plan a variant in Python."""
         self.overhead = 0

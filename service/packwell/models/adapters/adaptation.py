@@ -12,7 +12,7 @@ from packwell.cache.records import Request
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.peft.adapter import Adapter, AdapterSource, Lora
 from packwell.graph.ir import FLOAT32, Graph, Node, Value
-from packwell.graph.operations.layers import LINEAR_STAGES, LayerLowRank
+from packwell.graph.operations.layers import ADAPTER_SLOT, LINEAR_STAGES
 from packwell.graph.origins import LayerRecord, ModuleRecord
 from packwell.graph.serialization import SerializedGraph
 from packwell.models.adapters.head import change_labels, is_head, task_problem
@@ -20,17 +20,22 @@ from packwell.models.adapters.modules import find_modules, refuse_modules
 from packwell.models.checkpoint import Checkpoint
 from packwell.operators import Source, ThreadPool
 from packwell.operators.parameters import error_context
-from packwell_kernels.gemm import low_rank
+from packwell.formats.peft.terms import TermSource, factors
+from packwell.models.terms import TermSources
+from packwell_kernels.gemm.adapter_table import TermShape
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, LOW_RANK
 from packwell_kernels.targets import Target
 
 
 class _LoraPlace(NamedTuple):
-    """Says where a module's factors go among the adapter's packed bytes."""
+    """Says which module's factors one layer gains."""
 
     module: str
-    place: LayerLowRank
+    shape: TermShape
     scale: np.ndarray  # what the layer's weights were multiplied by
+
+    def factors(self, adapter: AdapterSource) -> list[np.ndarray]:
+        return factors(adapter.read().loras[self.module], self.scale)
 
 
 class _LayerPlace(NamedTuple):
@@ -95,45 +100,31 @@ class Adaptation:
 
     def apply(self, base: Checkpoint, adapter: AdapterSource) -> Checkpoint:
         """Give an adapter's tensors to `base`, or to a checkpoint derived from it."""
-        adapter = adapter._replace(digests=adapter.digests or self._digests(adapter))
+        terms = [
+            TermSource(slot, place.shape, partial(place.factors, adapter))
+            for slot, place in enumerate(self._loras)
+        ]
+        sources = TermSources.of(terms, adapter.digests.get("factors"))
+        digests = adapter.digests or self._digests(adapter) | {"factors": sources.key}
+        adapter = adapter._replace(digests=digests)
         constants = {
             number: adapter.read().saved[name][part].astype(dtype)
             for name, part, number, dtype in self._constants
         }
         return replace(
             base.replaced(constants, {each.value: each.sources(adapter) for each in self._layers}),
-            low_rank=self._request(adapter) if self._loras else None,
+            terms=sources if terms else None,
             adapter=adapter,
             absent_modules=self._absent,
         )
 
     def _digests(self, adapter: AdapterSource) -> dict[str, str]:
-        """Hash an adapter's shape, its factors, and each layer's tensor that it replaces."""
-        factors = blake3(b"lora")
-        for place, down, up in self._factors(adapter.read()):
-            for part in (np.array(place.factors), down, up):
-                factors.update(part.reshape(-1).view(np.uint8).data)
-        return {"shape": adapter.read().shape, "factors": factors.hexdigest()} | {
+        """Hash an adapter's shape, and each layer's tensor that it replaces."""
+        return {"shape": adapter.read().shape} | {
             f"{role} {each.value}": Source.of(each.tensor(adapter, role)).digest
             for each in self._layers
             for role in each.shapes
         }
-
-    def _request(self, adapter: AdapterSource) -> Request:
-        """Make one look-up for all of the factors, since each entry takes a file and a mapping."""
-
-        def pack(packed: np.ndarray) -> None:
-            for (factors, offset), down, up in self._factors(adapter.read()):
-                factors.pack(down, up, packed[offset:])
-
-        key, label = adapter.digests["factors"], "the adapter's factors"
-        return Request(key, low_rank.LAYOUT, _end_of(self._loras), pack, label)
-
-    def _factors(self, adapter: Adapter) -> Iterator[tuple[LayerLowRank, np.ndarray, np.ndarray]]:
-        """Yield each layer's place and its two factors, with all scales in the second."""
-        for name, place, scale in self._loras:
-            down, up, scaling, *_ = adapter.loras[name]
-            yield place, down, np.multiply(up.T, (scaling * scale).astype(FLOAT32), order="C")
 
 
 class _Editor:
@@ -165,16 +156,12 @@ class _Editor:
             x = self._float_input(node)
             outputs, inputs = node.attributes["weights"].shape
             _check_shape("its update", (len(lora.up), lora.down.shape[1]), (outputs, inputs))
-            # It joins the sums as soon as they are floats.
-            if x is node.inputs[0]:
-                node.attributes["stages"].insert(0, [LOW_RANK])
-            else:
-                node.attributes["stages"].insert(2, [LOW_RANK])
+            if x is not node.inputs[0]:
                 node.inputs.append(x)
-            factors = low_rank.Factors(len(lora.down), inputs, outputs)
-            node.attributes["low_rank"] = place = LayerLowRank(factors, _end_of(self.loras))
+            node.attributes[ADAPTER_SLOT] = len(self.loras)
+            shape = TermShape(len(lora.down), inputs, outputs)
             replaced = (each.scale for each in self.layers if each.value == record["value"])
-            self.loras.append(_LoraPlace(name, place, next(replaced, record["folded_scale"])))
+            self.loras.append(_LoraPlace(name, shape, next(replaced, record["folded_scale"])))
 
     def replace_module(
         self, name: str, module: ModuleRecord[int], parts: Mapping[str, np.ndarray]
@@ -243,11 +230,6 @@ class _Editor:
         if node.attributes["kind"] != "fully_connected" or x.dtype != FLOAT32:
             raise UnsupportedParameter("it must be a linear layer in f32, or dynamically quantized")
         return x
-
-
-def _end_of(loras: Sequence[_LoraPlace]) -> int:
-    """Return the number of packed bytes that these layers' factors take."""
-    return loras[-1].place.offset + loras[-1].place.factors.nbytes if loras else 0
 
 
 def _blank(shape: tuple[int, ...]) -> Source:

@@ -70,6 +70,7 @@ class FilterKernels:
         threads: int,
         is_listed: bool = False,
         low_rank: LowRank | None = None,
+        is_batch_invariant: bool = False,
     ) -> list[Step]:
         """Plan the steps. Their operands are the source, the result and any residual.
 
@@ -78,10 +79,9 @@ class FilterKernels:
         """
         assert source.channels == self.filter.groups * self.filter.group_in
         assert (result.batch, result.channels) == (source.batch, self.filter.channels)
-        return self._method.steps(
-            packed,
-            Problem(self.stages, constants, source, result, padding, threads, is_listed, low_rank),
-        )
+        problem = Problem(self.stages, constants, source, result, padding, threads, is_listed)
+        problem = problem._replace(low_rank=low_rank, is_batch_invariant=is_batch_invariant)
+        return self._method.steps(packed, problem)
 
     def _pack(
         self, sources: Mapping[str, Source], read: Callable[[Source], Array], packed: Array

@@ -10,6 +10,8 @@ import numpy as np
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, InvalidState, UnsupportedParameter
 from packwell.formats.huggingface.archive import FolderArchive
+from packwell.formats.huggingface.records import ADAPTERS_OWN
+from packwell.models.terms import TermSources
 from packwell.formats.peft.adapter import AdapterSource
 from packwell.graph.serialization import IMPORTER, SerializedGraph
 from packwell.lru_cache import LruCache
@@ -23,7 +25,7 @@ from packwell.store.loading.upgrades.model_definitions import outlasts_refusal
 from packwell.tasks.folder_model import FolderModel
 
 _LONGEST_COPIED_GRAPH = 8192  # A longer one is stored once, for all that share its import.
-_KEPT_IMPORTS = 8  # with their plans, even while none of their models is loaded
+_KEPT_IMPORTS = 32  # with their plans, even while none of their models is loaded
 
 
 class _OutdatedGraph(InvalidState):
@@ -48,6 +50,8 @@ class ModelLoader:
     store_table: Callable[[Source], None] | None = None
     """Adds a blob, during a change. Without it, a table that has none is held in private memory."""
     imports: LruCache[SharedImport] = field(default_factory=lambda: LruCache(_KEPT_IMPORTS))
+    templates: LruCache[bytes] = field(default_factory=lambda: LruCache(_KEPT_IMPORTS))
+    """The serialized graph for each kind of adapter on a folder, or nothing if it has none."""
 
     def imported(
         self, opened: OpenSource, entries: EntrySource, limited: bool
@@ -66,31 +70,17 @@ class ModelLoader:
     def derived(
         self, opened: OpenSource, others: Iterable[ModelDefinition], entries: EntrySource
     ) -> tuple[Model, ModelDefinition] | None:
-        """Share the import of the nearest of `others`, or return None if none of them will do."""
-        if has_adapted_graph(opened.source) or not (other := _nearest(opened.source, others)):
-            return None
+        """Share the import of the nearest of `others`, or return None if none of them will do.
+
+        An adapter on a folder shares the template of its kind instead.
+        """
         with suppress(DamagedSource, _OutdatedGraph):
-            graph = self._graph_text(other)
-            shared = self._stored_import(graph)
-            if (changed := opened.files.changed_tensors(other.source.parts)) is None:
+            if has_adapted_graph(opened.source):
+                return self._from_template(opened, entries)
+            if not (other := _nearest(opened.source, others)):
                 return None
-            weights = _recorded_weights(opened, shared, other.tensors)
-            for name in changed:
-                if not (weight := shared.weight_from(name, partial(opened.files.tensor, name))):
-                    return None
-                weights[name] = weight
-            definition = ModelDefinition(
-                opened.source,
-                IMPORTER,
-                other.graph,
-                constants=tuple(shared.graph.constants - shared.graph.tables),
-                tensors={name: weight.digest for name, weight in weights.items()},
-            )
-            if other.graph_blob or len(other.graph) >= _LONGEST_COPIED_GRAPH:
-                definition = replace(definition, graph="", graph_blob=graph.digest)
-                if not self.blobs.has(graph.digest):
-                    opened.blobs.keep(Source.of(graph.load()))
-            return self._load(opened, definition, shared, weights, entries)
+            if (changed := opened.files.changed_tensors(other.source.parts)) is not None:
+                return self._sharing(opened, self._graph_text(other), other.tensors, changed, entries)
         return None
 
     def restored(
@@ -118,6 +108,51 @@ class ModelLoader:
             return model, definition
         return self.imported(opened, entries, limited=False)
 
+    def _from_template(
+        self, opened: OpenSource, entries: EntrySource
+    ) -> tuple[Model, ModelDefinition] | None:
+        def import_template() -> bytes:
+            if not (template := opened.import_template()):
+                return b""
+            return template.to_json().encode()
+
+        key = opened.source.parts, opened.folder_importer.template_key
+        if not (text := self.templates.get(self.blobs, key, import_template)):
+            return None
+        graph = _text_source(text)
+        records = self._stored_import(graph).graph.origins["tensors"]
+        own = [record["name"] for record in records if record["name"].startswith(ADAPTERS_OWN)]
+        return self._sharing(opened, graph, {}, own, entries)
+
+    def _sharing(
+        self,
+        opened: OpenSource,
+        graph: Source,
+        recorded: Mapping[str, str],
+        changed: Iterable[str],
+        entries: EntrySource,
+    ) -> tuple[Model, ModelDefinition] | None:
+        """Load a model on another's graph, with the `recorded` weights and its `changed` tensors."""
+        shared = self._stored_import(graph)
+        weights = _recorded_weights(opened, shared, recorded)
+        for name in changed:
+            if not (weight := shared.weight_from(name, partial(opened.tensor, name))):
+                return None
+            weights[name] = weight
+        definition = ModelDefinition(
+            opened.source,
+            IMPORTER,
+            constants=tuple(shared.graph.constants - shared.graph.tables),
+            tensors={name: weight.digest for name, weight in weights.items()},
+        )
+        if graph.shape and graph.shape[0] < _LONGEST_COPIED_GRAPH:
+            definition = replace(definition, graph=graph.load().tobytes().decode())
+        else:
+            definition = replace(definition, graph_blob=graph.digest)
+            if not self.blobs.has(graph.digest):
+                opened.blobs.keep(Source.of(graph.load()))
+        return self._load(opened, definition, shared, weights, entries)
+
     def _new_import(self, graph: SerializedGraph) -> SharedImport:
         return SharedImport(graph, find_target(self.target), self.pool or default_pool())
 
@@ -125,7 +160,7 @@ class ModelLoader:
         """Return the bytes of a model's serialized graph, wherever they are kept."""
         if definition.graph_blob:
             return self.blobs.source(definition.graph_blob, (), np.dtype(np.uint8))
-        return Source.of(np.frombuffer(definition.graph.encode(), np.uint8))
+        return _text_source(definition.graph.encode())
 
     def _stored_import(self, graph: Source) -> SharedImport:
         def parse() -> SharedImport:
@@ -143,17 +178,20 @@ class ModelLoader:
         entries: EntrySource,
     ) -> tuple[Model, ModelDefinition]:
         """Make the model, and add its own tables and its adapter's digests to its definition."""
-        source, blobs, adapter, task = opened.source, opened.blobs, None, None
+        source, blobs, known = opened.source, opened.blobs, definition.adapter_digests
         if source.format == FolderArchive.format:
-            importer = opened.folder_importer(opened.folder)
-            adapter = importer.low_rank_terms(shared.graph, definition.adapter_digests)
-            task = importer.task
-        elif source.adapter:
+            importer = opened.folder_importer
+            task, terms = importer.task, importer.terms(shared.graph)
+            sources = TermSources.of(terms, known.get("factors")) if terms else None
+            checkpoint = replace(shared.checkpoint(weights), terms=sources)
+            digests: Mapping[str, str] = {"factors": sources.key} if sources else {}
+        else:
             read = cache(partial(read_adapter, source, blobs))
-            adapter = AdapterSource(read, definition.adapter_digests)
+            checkpoint = shared.checkpoint(weights, source.adapter and AdapterSource(read, known))
+            task, digests = None, checkpoint.adapter.digests if checkpoint.adapter else {}
         reader = _TensorReader(opened, shared, self.store_table)
         checkpoint = replace(
-            shared.checkpoint(weights, adapter),
+            checkpoint,
             read=reader.read,
             map_table=reader.map_table,
             reimport=partial(_reimport, source, blobs),
@@ -171,7 +209,6 @@ class ModelLoader:
         else:
             model = Model(checkpoint, cache=entries, pool=self.pool)
         constants = {*definition.constants, *(table.key for table in model.tables)}
-        digests = checkpoint.adapter.digests if checkpoint.adapter else {}
         return model, replace(
             definition, constants=tuple(sorted(constants)), adapter_digests=digests
         )
@@ -183,7 +220,7 @@ class _TensorReader:
     def __init__(
         self, opened: OpenSource, shared: SharedImport, store_table: Callable[[Source], None] | None
     ) -> None:
-        self._opened, self._files, self._blobs = opened, opened.files, opened.blobs
+        self._opened, self._blobs = opened, opened.blobs
         self._shared, self._store_table = shared, store_table
         self._imported: SerializedGraph | None = None
 
@@ -191,7 +228,7 @@ class _TensorReader:
         with suppress(DamagedSource):
             return self._blobs.sources.get(source.digest, source).load()
         for name in self._shared.tensors_behind(source.digest):
-            weight = self._shared.weight_from(name, partial(self._files.tensor, name))
+            weight = self._shared.weight_from(name, partial(self._opened.tensor, name))
             if weight and weight.digest == source.digest:
                 return weight.load()
         self._imported = self._imported or self._opened.import_graph(limited=False)
@@ -212,6 +249,10 @@ class _TensorReader:
         return table
 
 
+def _text_source(text: bytes) -> Source:
+    return Source.of(np.frombuffer(text, np.uint8))
+
+
 def _nearest(source: ModelSource, others: Iterable[ModelDefinition]) -> ModelDefinition | None:
     """Of the models with the same frame, return the one that has most parts in common."""
     alike = (
@@ -229,7 +270,7 @@ def _recorded_weights(
 ) -> dict[str, Source]:
     """Return the weights of a definition's `tensors`, which read the files only when loaded."""
     weights = {
-        name: shared.weight_from(name, partial(opened.files.tensor, name), digest)
+        name: shared.weight_from(name, partial(opened.tensor, name), digest)
         for name, digest in digests.items()
     }
     return {name: weight for name, weight in weights.items() if weight}

@@ -1,15 +1,17 @@
 """A model's source with its files open, as a request brought it or as the store has it."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from blake3 import blake3
 
 from packwell.formats.contents import ModelContents
 from packwell.formats.huggingface.archive import FolderArchive
 from packwell.formats.huggingface.folder import Folder, LayeredFolder, StoredFolder
 from packwell.formats.huggingface.importer import FolderImporter
+from packwell.formats.huggingface.records import ADAPTERS_OWN
 from packwell.formats.model_files import ModelFiles
 from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft.adapter import Adapter
@@ -30,7 +32,7 @@ def has_folder(source: ModelSource) -> bool:
 
 
 def has_adapted_graph(source: ModelSource) -> bool:
-    """Return whether its graph holds an adapter's tensors, and so serves no other model."""
+    """Return whether its graph depends on its adapter, which may bring a head of its own."""
     return source.adapter is not None and source.format == FolderArchive.format
 
 
@@ -90,16 +92,38 @@ class OpenSource:
         """The settings that came with its adapter, or None if it has no adapter."""
         return self.folder.settings(ADAPTER_LABELS) if self.source.adapter else None
 
-    def folder_importer(self, folder: Folder) -> FolderImporter:
-        """Return the importer of its side files or of its archive's, under any adapter."""
-        adapter = read_adapter(self.source, self.blobs) if self.source.adapter else None
-        return FolderImporter(folder, adapter, self.beside_adapter or {})
+    @cached_property
+    def folder_importer(self) -> FolderImporter:
+        """The importer of a folder's side files, under any adapter. It builds no graph."""
+        return self._importer(self.folder)
+
+    def tensor(self, name: str) -> np.ndarray:
+        """Return the bytes of a tensor that the import's records name."""
+        is_adapters = has_adapted_graph(self.source) and name.startswith(ADAPTERS_OWN)
+        return self.folder_importer.own_tensor(name) if is_adapters else self.files.tensor(name)
 
     def import_graph(self, limited: bool) -> SerializedGraph:
         """Import and simplify the model."""
-        if isinstance(self.files, FolderArchive) and self.source.adapter:
-            return self.folder_importer(LayeredFolder(self.folder, self.files.folder())).graph()
+        if has_adapted_graph(self.source):
+            return self._whole_importer().graph()
         return self.files.import_graph(limited)
+
+    def import_template(self) -> SerializedGraph | None:
+        """Import a folder for all adapters that are like this one, if that can be done."""
+        return self._whole_importer().template()
+
+    def _whole_importer(self) -> FolderImporter:
+        assert isinstance(self.files, FolderArchive)
+        return self._importer(LayeredFolder(self.folder, self.files.folder()))
+
+    def _importer(self, folder: Folder) -> FolderImporter:
+        files = self.files  # A cycle through `self` would keep the adapter in memory.
+
+        def read_base(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            return files.tensor(name).view(np.float32).reshape(shape)
+
+        adapter = read_adapter(self.source, self.blobs) if self.source.adapter else None
+        return FolderImporter(folder, adapter, self.beside_adapter or {}, read_base)
 
     def has_bytes_of(self, other: ModelSource) -> bool:
         """Return whether both have the same files, and any adapter the same options."""

@@ -15,9 +15,9 @@ from packwell.graph.lowering.image_layout import (
     pixel_stride,
     to_channels_last,
 )
-from packwell.graph.lowering.layer import LOW_RANK_WEIGHTS, Layer
+from packwell.graph.lowering.layer import Layer
 from packwell.graph.lowering.ops.images.unfolding import batch_as_depth, depth_as_batch, unfolded
-from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.recorder import ADAPTER_TABLE, Recorder
 from packwell.graph.lowering.views import (
     Shape,
     View,
@@ -38,7 +38,7 @@ def apply_layer(
 ) -> View:
     """Lower Layer. `parameters` are its input's zero point and scale, if the run computes them.
 
-    If such a layer has a low-rank product too, the input from before its quantization follows them.
+    If adapters may change such a layer, the input from before its quantization follows them.
     """
     filter_ = layer.whole.filter
     channel_axis = x.rank - 1
@@ -100,7 +100,10 @@ class _FilterRecorder:
         self._b = b
         self._layer = layer
         self._parameters = list(parameters)
-        self._filter = layer.before_residual if before_residual else layer.whole
+        self._slot = layer.adapter_slot if b.options.most_rank else None
+        self._filter = layer.filter_kernels(
+            before_residual=before_residual, is_adapted=self._slot is not None
+        )
         self._packed = layer.parameter(0)
         self._constants = layer.parameter(2 if before_residual else 1)
 
@@ -184,23 +187,31 @@ class _FilterRecorder:
         tensors = [x, y, *residuals, *self._parameters]
         padding = leading_padding(outputs)
 
-        low_rank = None
-        if self._layer.low_rank:
-            factors, offset = self._layer.low_rank
-            b.meter.charge(0, (x.size + y.size) * factors.rank)
-            operand = len(tensors) - 1 if self._parameters else 0  # the input in floats
-            packed = Parameter(LOW_RANK_WEIGHTS, offset)
-            low_rank = LowRank(factors, packed, operand, image_of(tensors[operand]).pixel_stride)
+        if self._slot is not None:
+            b.meter.charge(0, (x.size + y.size) * b.options.most_rank)
+        floats = len(tensors) - 1 if self._parameters else 0  # the input that adapters multiply
 
         def action(*row_list: View) -> NativeAction:
+            operands, low_rank = [*tensors, *row_list], None
+            if self._slot is not None:
+                source = floats, image_of(tensors[floats]).pixel_stride
+                low_rank = LowRank(len(operands), self._slot, b.options.most_rank, *source)
+                operands.append(ADAPTER_TABLE)
+
             def steps() -> list[Step]:
-                geometry = image_of(x), image_of(y), padding
-                is_listed = bool(row_list)
                 return kernels.steps(
-                    self._packed, self._constants, *geometry, b.threads, is_listed, low_rank
+                    self._packed,
+                    self._constants,
+                    image_of(x),
+                    image_of(y),
+                    padding,
+                    b.threads,
+                    bool(row_list),
+                    low_rank,
+                    b.options.is_batch_invariant,
                 )
 
-            return NativeAction(label, [*tensors, *row_list], steps)
+            return NativeAction(label, operands, steps)
 
         access = Access([y])
         if by_row:
