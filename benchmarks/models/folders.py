@@ -13,6 +13,7 @@ from benchmarks.timing import print_table, race, summary, threads_label
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.huggingface.task import Task
 from packwell.models.folders import folder_checkpoint
+from tests.formats.huggingface.folders import text_inputs
 from tests.support import published, zoo
 
 _FOLDERS = {
@@ -47,7 +48,7 @@ def _cases(task: Task, export: pw.Model) -> Iterator[tuple[str, Feeds, Feeds]]:
         mask = np.int64(np.arange(max(lengths)) < np.array(lengths)[:, None])
         ids = np.random.default_rng(0).integers(1000, 20000, mask.shape) * mask
         padded = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
-        ragged = task.text_inputs([row[:length] for row, length in zip(ids, lengths, strict=True)])
+        ragged = text_inputs(task, [row[:length] for row, length in zip(ids, lengths, strict=True)])
         yield size, ragged, {spec.name: padded[spec.name] for spec in export.inputs}
 
 

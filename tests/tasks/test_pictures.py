@@ -6,7 +6,6 @@ from PIL import Image
 
 import packwell as pw
 from packwell.tasks.pictures.decoding import Picture
-from packwell.tasks.runs import picture_runs
 from tests.tasks.folders import encoded, feature_graph, photo, picture_folder, write
 
 GREEN = Image.new("RGB", (20, 10), (0, 255, 0))
@@ -45,11 +44,6 @@ def test_a_picture_is_turned_upright():
     exif[0x0112] = 6
     content = encoded(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
     np.testing.assert_array_equal(Picture(content, "it", 96).decode(), upright)
-
-
-def test_runs_hold_pictures_of_one_shape_up_to_a_size():
-    pictures = [np.zeros((3, 16, 16))] * 3 + [np.zeros((3, 32, 32))] * 2
-    assert [len(run) for run in picture_runs(pictures, 2)] == [2, 1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -98,10 +98,14 @@ def adapter_table(groups: Sequence[Group], tokens: int, sequences: int) -> Array
 
 
 @native_helper
+def _group(table: int, number: int) -> Group:
+    return read_record(Group, table + 8 + number * _GROUP_BYTES)
+
+
+@native_helper
 def _first_row(table: int, number: int, rows: int) -> int:
     """Find a group among a layer's rows: one for each token, or equally many for each sequence."""
-    group = read_record(Group, table + 8 + number * _GROUP_BYTES)
-    end = read_record(Group, table + 8 + load_word(table, 0) * _GROUP_BYTES)
+    group, end = _group(table, number), _group(table, load_word(table, 0))
     if rows == end.first_token:
         return group.first_token
     return group.first_sequence * rows // end.first_sequence
@@ -119,10 +123,11 @@ def list_parts(table: int, slot: int, rows: int, first: int, end: int, parts: in
         bottom = min(_first_row(table, number + 1, rows), end) - first
         if top >= bottom:
             continue
-        term = Term(0, 0, 0, 0)
-        if terms := read_record(Group, table + 8 + number * _GROUP_BYTES).terms:
-            term = read_record(Term, terms + slot * _TERM_BYTES)
-        has_terms |= term.up != 0
-        write_record(place, Part(top, bottom, term.rank, term.down, term.up, term.affine))
+        write_record(place, Part(top, bottom, 0, 0, 0, 0))
+        group = _group(table, number)
+        if group.terms:
+            term = read_record(Term, group.terms + slot * _TERM_BYTES)
+            write_record(place, Part(top, bottom, term.rank, term.down, term.up, term.affine))
+            has_terms |= term.up != 0
         place += PART_BYTES
     return place if has_terms else parts

@@ -49,7 +49,12 @@ class LowRank(NamedTuple):
     source_stride: int
 
     def job(
-        self, target: Target, inputs: int, channels: Array, result_stride: int, tile: tuple[int, int]
+        self,
+        target: Target,
+        inputs: int,
+        channels: Array,
+        result_stride: int,
+        tile: tuple[int, int],
     ) -> LowRankJob[Field]:
         """Make the job for blocks and panels whose rows and columns are at most `tile`."""
         down, up = kernels(target)
@@ -97,7 +102,7 @@ class _Arguments(NamedTuple):
     @classmethod
     def of(cls, code: FunctionBuilder) -> "_Arguments":
         records = GemmArguments[Value], LowRankJob[Value], Part[Value]
-        return cls(*map(code.record, records, code.arguments))  # type: ignore[arg-type]
+        return cls(*map(code.record, records, code.arguments))
 
     def projection(self, row: Value) -> Pointer:
         """Point to what one of the block's rows is projected down to."""
@@ -172,7 +177,9 @@ def project_up(code: FunctionBuilder) -> None:
                 vector.value = place.load(lanes)
         return vectors
 
-    def write_tile(top: Value, starts: range, scales: list[Variable], shifts: list[Variable]) -> None:
+    def write_tile(
+        top: Value, starts: range, scales: list[Variable], shifts: list[Variable]
+    ) -> None:
         last = part.end_row - 1  # Rows after it may not have been projected down.
         rows = [arguments.projection((top + n).minimum(last)) for n in range(_ROWS)]
         sums = [[Variable(shift.value) for shift in shifts] for _ in rows]

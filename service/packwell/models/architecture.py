@@ -5,9 +5,10 @@ from functools import cached_property
 
 from packwell.graph.ir import Graph
 from packwell.graph.lowering.layer import Layer
-from packwell.graph.plan.spans import Spans
 from packwell.graph.plan import GraphRunner, rare_nodes
 from packwell.graph.plan.precompilation import precompile
+from packwell.graph.plan.spans import Spans
+from packwell.graph.row_mixing import mixes_rows
 from packwell.graph.serialization import digest_of
 from packwell.lru_cache import LruCache
 from packwell.operators import ThreadPool
@@ -53,6 +54,11 @@ class Architecture:
         return tuple(rare_nodes(self.graph))
 
     @cached_property
+    def mixes_rows(self) -> bool:
+        """Whether one row of a batch may change another's result."""
+        return mixes_rows(self.graph)
+
+    @cached_property
     def spans(self) -> Spans:
         """Its stages, if it is one of packwell's own graphs."""
         return Spans(self.graph, self.target)
@@ -66,7 +72,9 @@ class Architecture:
     def precompile_for_adapters(self) -> None:
         """Compile the further kernels that a run with adapters can need."""
         if not self._takes_adapters:
-            for kernel in {k for layer in self.adaptable_layers for k in layer.kernels(is_adapted=True)}:
+            for kernel in {
+                k for layer in self.adaptable_layers for k in layer.kernels(is_adapted=True)
+            }:
                 _ = kernel.address  # Asking for it compiles the kernel.
             self._takes_adapters = True
 

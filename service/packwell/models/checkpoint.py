@@ -16,10 +16,10 @@ from packwell.graph.ir import TABLE_BYTES, Graph, Node, Weight
 from packwell.graph.learnt_constants import learnt_constants, planned_values
 from packwell.graph.lowering.layer import Layer, layer_filter
 from packwell.graph.operations.layers import ADAPTER_SLOT
-from packwell.models.terms import TermSources
 from packwell.graph.plan import Weights
 from packwell.graph.serialization import Reimport, bytes_of
 from packwell.models.architecture import Architecture
+from packwell.models.terms import TermSources
 from packwell.operators import Source, TensorSpec, ThreadPool
 from packwell.operators.filters.filter_kernels import FilterKernels, cache_key
 from packwell.operators.parameters import error_context

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from packwell.models.terms import TermSources
 from packwell.formats.huggingface.folder import Folder, LocalFolder
 from packwell.formats.huggingface.importer import FolderImporter
 from packwell.formats.huggingface.task import Task
@@ -10,6 +9,7 @@ from packwell.formats.peft.adapter import Adapter
 from packwell.formats.peft.beside import LABELS
 from packwell.models.checkpoint import Checkpoint
 from packwell.models.shared_import import SharedImport
+from packwell.models.terms import TermSources
 from packwell.operators import ThreadPool, default_pool, find_target
 
 

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from os.path import commonprefix
 
 import numpy as np
 
@@ -68,7 +67,7 @@ def _by_stage(members: Sequence[Member], stage: int) -> list[list[Member]]:
 
 
 def _sequences(group: Sequence[Member], stage: int) -> list[_Alike]:
-    """Join the members that bring the same rows and terms to a stage. Each adapter's stay together."""
+    """Join the members with the same rows and terms at a stage, and sort them by adapter."""
     alike: dict[object, _Alike] = defaultdict(list)
     for member in group:
         alike[member.item, id(member.rows), member.stages.term_keys[stage]].append(member)
@@ -85,8 +84,14 @@ def _common_end(group: Sequence[Member], sequences: Sequence[_Alike], start: int
     models = {member.stages for member in group}
     shared = [[stages.keys[start:] for stages in models]]
     shared += ([m.stages.term_keys[start:] for m in alike] for alike in sequences if len(alike) > 1)
-    end = start + min(len(commonprefix(keys)) for keys in shared)
+    end = start + min(map(_common_length, shared))
     return min([end, *(stages.head for stages in models if stages.head > start)])
+
+
+def _common_length(sequences: Sequence[tuple[bytes, ...]]) -> int:
+    """Count the leading keys that all share. The first and the last in order differ soonest."""
+    first, last = min(sequences), max(sequences)
+    return next((n for n, key in enumerate(first) if key != last[n]), len(first))
 
 
 def _run_span(

@@ -14,16 +14,16 @@ from packwell.formats.onnx.reader import import_onnx
 from packwell.formats.peft.adapter import Adapter, AdapterSource
 from packwell.graph.ir import Port
 from packwell.graph.lowering.recorder import PlanOptions
-from packwell.models.terms import PackedTerms
-from packwell_kernels.runtime.program import address_of
 from packwell.graph.plan import ArenaPool, RegionPlan, RunState
 from packwell.graph.serialization import SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models.checkpoint import Checkpoint
 from packwell.models.shared_import import SharedImport
+from packwell.models.terms import PackedTerms
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
 from packwell.operators.budget import Meter
 from packwell.operators.process import planned_runs
+from packwell_kernels.runtime.program import address_of
 
 _KEPT_OVERRIDES = 4  # for requests that name inputs with defaults
 _NO_LIMIT = Budget()
@@ -106,6 +106,11 @@ class Model:
         """The nodes that NumPy computes, for want of a kernel."""
         return self._architecture.rare_path
 
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether one row of a batch may change another's result, as dynamic quantization does."""
+        return self._architecture.mixes_rows
+
     def precompile(self) -> None:
         """Compile every kernel, as loading does unless this CPU lacks the target."""
         self._architecture.precompile(self._pool or default_pool())
@@ -124,7 +129,9 @@ class Model:
             self._weights = checkpoint.weights(self.entries, self.tables)
         self._terms = None
         if checkpoint.terms:
-            slots = 1 + max(layer.adapter_slot or 0 for layer in self._architecture.adaptable_layers)
+            slots = 1 + max(
+                layer.adapter_slot or 0 for layer in self._architecture.adaptable_layers
+            )
             self._terms = PackedTerms(checkpoint.terms, self.entries[-1].data, slots)
             if self._architecture.target.runs_here:
                 self._architecture.precompile_for_adapters()

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from packwell.errors import Error, Overloaded
 from packwell.server.logs import event
@@ -25,6 +26,14 @@ class ClientLeft(Exception):
     """The client has gone, so nobody is waiting for the answer."""
 
 
+class RunSize(NamedTuple):
+    """What one run computed. A batch of tensors has no `tokens`."""
+
+    tokens: int
+    tenants: int
+    requests: int
+
+
 class RequestContext:
     """Holds a request's ids and times. A transport subclasses it to report a disconnect.
 
@@ -37,6 +46,8 @@ class RequestContext:
     """The name and the version of the model or the operator that the request ran."""
     phases: Sequence[tuple[str, int, int]] = ()
     """The name, start and end of each phase of that run, by the clock of `arrived_ns`."""
+    run: RunSize | None = None
+    """The last run that the request was in, if others could share it."""
     answers_in_text = False
     """Whether the outputs go back as JSON, which takes time for each element."""
 

@@ -95,6 +95,8 @@ def model_config(registration: Registration) -> dict[str, Any]:
         "input": list(map(_tensor_config, signature.inputs.values())),
         "output": list(map(_tensor_config, signature.outputs.values())),
     }
+    if config.max_queue_delay is not None:
+        described["dynamic_batching"] = {"max_queue_delay_microseconds": config.max_queue_delay}
     if config.default_model_filename:
         described["default_model_filename"] = config.default_model_filename
     return described
@@ -116,7 +118,7 @@ def statistics(registration: Registration, series: Series) -> dict[str, Any]:
         "version": str(registration.version),
         "last_inference": series.last_ms,
         "inference_count": series.batch_rows,
-        "execution_count": series.count,
+        "execution_count": series.executions,
         "inference_stats": {
             "success": {"count": series.count, "ns": series.ns},
             "fail": {"count": series.failures, "ns": series.failure_ns},

@@ -67,6 +67,10 @@ class Settings:
     max_characters: int = _setting(1 << 24, "The characters of a text.", min=1)
     max_input_tokens: int = _setting(300_000, "The tokens that a request's texts keep.", min=1)
     max_pixels: int = _setting(1 << 26, "The pixels of a picture.", min=1)
+    max_models: int = _setting(256, "The models that one request may name.", min=1)
+    max_batch_tokens: int = _setting(
+        512, "The tokens that one run takes of the texts that wait, and at least one text.", min=1
+    )
     max_queue: int = _setting(64, "Requests that may wait for a thread.", min=0)
     max_queue_bytes: int = _setting(2 * GIB, "What a worker holds for its clients.", min=1)
     max_plans: int = _setting(256, "Operator plans kept for reuse.", min=0)

@@ -109,7 +109,10 @@ class Store:
     def running(
         self, name: str, version: int | None = None, waits: LoadWaits = UNWATCHED
     ) -> AbstractContextManager[Servable]:
-        """Yield what `get` returns, which no budget evicts meanwhile. Do not nest these blocks."""
+        """Yield what `get` returns, which no budget evicts meanwhile.
+
+        Within such a block, another must not wait for room: its `waits.lacks_room` must raise.
+        """
         return self._loaded.running(name, version, waits)
 
     def registrations(

@@ -1,6 +1,7 @@
 """Joins a model to the tokenizer or the image processor of its folder."""
 
 import reprlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,11 +12,14 @@ import numpy as np
 from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.items import Item
 from packwell.formats.huggingface.sentence_modules import read_modules
 from packwell.formats.huggingface.task import Task
 from packwell.formats.reader_files import READER_FILES
 from packwell.models import Model
 from packwell.models.checkpoint import Checkpoint
+from packwell.models.merging import Member, run_merged
+from packwell.models.stages import Stages
 from packwell.operators import Budget, ThreadPool
 from packwell.tasks.onnx_graph import OnnxGraph
 from packwell.tasks.pictures.processor import ImageProcessor
@@ -47,6 +51,7 @@ class FolderModel(Model):
         cache: EntrySource | None = None,
         pool: ThreadPool | None = None,
     ) -> None:
+        self._own_task = task
         self._padded = PaddedTokens(task) if task and task.text else None
         self._export: OnnxGraph | None = None
         self._prepared: tuple[Task, Reader] | str
@@ -69,6 +74,11 @@ class FolderModel(Model):
         super().__init__(checkpoint, cache=cache, pool=pool)
         if self._padded:
             self.inputs, self.outputs = self._padded.inputs, self._padded.outputs
+        self.stages: Stages | None = None
+        """What it shares with other models, unless it is an export."""
+        if self._own_task:
+            spans = self._architecture.spans
+            self.stages = Stages(spans, self._weights, self._terms, checkpoint.own_layers)
 
     @property
     def has_reader(self) -> bool:
@@ -90,17 +100,48 @@ class FolderModel(Model):
         outputs: Sequence[str] | None = None,
         *,
         budget: Budget | None = None,
+        is_batch_invariant: bool = False,
     ) -> dict[str, np.ndarray]:
-        run_graph = partial(super().run, outputs=outputs, budget=budget)
-        return self._padded.run(inputs, run_graph) if self._padded else run_graph(inputs)
+        if not (items := self.items_of(inputs, outputs)):
+            return super().run(
+                inputs, outputs, budget=budget, is_batch_invariant=is_batch_invariant
+            )
+        rows = run_items([(self, item) for item in items], budget or Budget(), sys.maxsize)
+        return self.outputs_of(inputs, rows)
 
-    def run_task(self, inputs: Mapping[str, np.ndarray], budget: Budget | None) -> np.ndarray:
-        """Compute the one output that `Task` describes, from the inputs that it describes."""
-        run_graph = partial(super().run, budget=budget)
-        if self._export:
-            return self._export.run(inputs, run_graph)
-        (output,) = run_graph(inputs).values()
-        return output
+    def items_of(
+        self, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None
+    ) -> list[Item]:
+        """Check the tensors of a `run`, and return their texts or pictures. An export has none."""
+        if not self.stages:
+            return []
+        self._output_names(outputs)
+        if self._padded:
+            return self._padded.items(inputs)
+        (pixels,) = self._checked(inputs)
+        return list(map(Item.of_picture, pixels))
+
+    def outputs_of(
+        self, inputs: Mapping[str, np.ndarray], rows: Sequence[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """Return the outputs of a `run`, given the rows for each of its items."""
+        task = self._own_task
+        assert task
+        length = inputs["input_ids"].shape[1] if task.is_tagger else 0
+        return {task.output: task.output_tensor(rows, length)}
+
+
+def run_items(
+    pairs: Sequence[tuple[FolderModel, Item]], budget: Budget, max_tokens: int
+) -> list[np.ndarray]:
+    """Return each item's rows of its model's output. An export takes only its own items."""
+    first = pairs[0][0]
+    if first._export:
+        items = [item for _, item in pairs]
+        return first._export.run(items, partial(Model.run, first, budget=budget))
+    members = [Member(model.stages, item) for model, item in pairs if model.stages]
+    run_merged(members, first._new_run(budget), max_tokens)
+    return [member.rows for member in members if member.rows is not None]
 
 
 def open_reader(folder: Folder, task: Task) -> Reader:

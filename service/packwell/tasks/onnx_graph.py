@@ -8,6 +8,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
+from packwell.formats.huggingface.items import PIXELS, Item, joined
 from packwell.formats.huggingface.sentence_modules import Pooling, read_modules, read_pooling
 from packwell.formats.huggingface.task import Kind, Task, TextLimits
 from packwell.formats.peft.beside import head_settings
@@ -96,15 +97,16 @@ class OnnxGraph:
                 _head(config, is_text), text, _labels(config, width), config.problem_type
             )
 
-    def run(self, inputs: Mapping[str, np.ndarray], run_model: RunModel) -> np.ndarray:
-        """Compute the one output, from `pixel_values` or from what `Task.text_inputs` gives."""
-        result = (self._run_texts if self.task.text else self._run_pictures)(inputs, run_model)
+    def run(self, items: Sequence[Item], run_model: RunModel) -> list[np.ndarray]:
+        """Return each item's rows of the one output."""
+        result = (self._run_texts if self.task.text else self._run_pictures)(items, run_model)
         if result.ndim != 2 or len(self.task.labels) not in (0, result.shape[1]):
             raise InvalidParameter(
                 f"the ONNX graph's {self._output} of shape {list(result.shape)} does not fit the "
                 "architectures and the labels of config.json"
             )
-        return result.astype(np.float32, copy=False)
+        counts = [item.length if self.task.is_tagger else 1 for item in items]
+        return np.split(result.astype(np.float32, copy=False), np.cumsum(counts)[:-1])
 
     def _read_modules(self, folder: Folder, config: _Config) -> None:
         if any(name.endswith("ForCausalLM") for name in config.architectures):
@@ -134,26 +136,27 @@ class OnnxGraph:
         typed = {name: inputs[name].astype(spec.dtype) for name, spec in self._ports.items()}
         return run_model(typed, [self._output])[self._output]
 
-    def _run_pictures(self, inputs: Mapping[str, np.ndarray], run_model: RunModel) -> np.ndarray:
-        output = self._evaluate(inputs, run_model)
+    def _run_pictures(self, items: Sequence[Item], run_model: RunModel) -> np.ndarray:
+        output = self._evaluate({PIXELS: joined(items, PIXELS)}, run_model)
         if self._output == "logits" or output.ndim < 3:
             return output
         # A transformer has a class token, and a convolutional network has a map for each channel.
         return output[:, 0] if output.ndim == 3 else np.asarray(output.mean((2, 3), np.float32))
 
-    def _run_texts(self, inputs: Mapping[str, np.ndarray], run_model: RunModel) -> np.ndarray:
-        lengths = np.diff(inputs["offsets"])
+    def _run_texts(self, items: Sequence[Item], run_model: RunModel) -> np.ndarray:
+        lengths = np.array([item.length for item in items])
         mask = np.arange(self._length or lengths.max()) < lengths[:, None]
         padded = {"attention_mask": mask}
-        inputs = {**inputs, "position_ids": inputs.get("position_rows", inputs["position_ids"])}
+        has_position_rows = "position_rows" in items[0].inputs
         for name in self._ports.keys() - padded.keys():
             padded[name] = np.full(mask.shape, self._padding_id if name == "input_ids" else 0)
-            padded[name][mask] = inputs[name]
+            own_name = "position_rows" if name == "position_ids" and has_position_rows else name
+            padded[name][mask] = joined(items, own_name)
         output = self._evaluate(padded, run_model)
         if output.ndim != 3 or output.shape[:2] != mask.shape:
             return output
         if self._output == "logits":
-            return output[mask] if self.task.kind == "token_classification" else output
+            return output[mask] if self.task.is_tagger else output
         pooled = [
             np.concatenate([_POOLINGS[mode](tokens[:length]) for mode in self._pooling.modes])
             for tokens, length in zip(output.astype(np.float32, copy=False), lengths, strict=True)

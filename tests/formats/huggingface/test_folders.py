@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import packwell as pw
 from packwell_kernels.codegen import compiler
-from tests.formats.huggingface.folders import load
+from tests.formats.huggingface.folders import load, text_inputs
 from tests.formats.huggingface.small_bert import CONFIG, tensors
 
 TRANSFORMER = {"type": "sentence_transformers.models.Transformer", "path": ""}
@@ -24,7 +24,7 @@ def path(tmp_path):
 
 def embed(path, ids=((1, 2, 3), (4, 5))):
     model, task = load(path)
-    return model.run(task.text_inputs(ids))["embedding"]
+    return model.run(text_inputs(task, ids))["embedding"]
 
 
 @pytest.mark.parametrize(
@@ -122,5 +122,5 @@ def test_a_run_compiles_nothing(path):
     model, task = load(path)
     kernels = compiler.loaded.kernels
     for lengths in ([3], [7, 2], [30] * 9):
-        model.run(task.text_inputs([[1] * length for length in lengths]))
+        model.run(text_inputs(task, [[1] * length for length in lengths]))
     assert compiler.loaded.kernels == kernels

@@ -66,7 +66,7 @@ class AdapterWeights:
         return embeddings, [(name, tensor.shape) for name, tensor in self._saved.items()]
 
     def saves(self, name: str, shape: tuple[int, ...]) -> bool:
-        """Return whether the adapter has its own copy of a parameter, which must have this shape."""
+        """Return whether the adapter has saved a parameter, which must then have this shape."""
         if (tensor := self._saved.get(self._canonical(name))) is not None:
             _check_shape(f"the adapter's {name}", tensor.shape, shape)
             self._used.add(self._canonical(name))
@@ -100,7 +100,11 @@ class AdapterWeights:
         paths = {self._canonical(record["path"]) for record in linears}
         _refuse_unused(self._loras.keys() - self._embeddings.keys() - paths)
         for slot, record in enumerate(linears):
-            path, inputs, outputs = self._canonical(record["path"]), record["inputs"], record["outputs"]
+            path, inputs, outputs = (
+                self._canonical(record["path"]),
+                record["inputs"],
+                record["outputs"],
+            )
             if lora := self._loras.get(path):
                 _check_update(record["path"], lora, inputs, outputs)
             # The base's bias is packed with its weight, so a trained one is a shift.
@@ -110,9 +114,15 @@ class AdapterWeights:
                 shape = TermShape(len(lora.down) if lora else 0, inputs, outputs, is_affine)
                 yield TermSource(slot, shape, partial(self._term, record, shape, read_base))
 
-    def _term(self, record: LinearRecord, shape: TermShape, read_base: ReadBase) -> list[np.ndarray]:
+    def _term(
+        self, record: LinearRecord, shape: TermShape, read_base: ReadBase
+    ) -> list[np.ndarray]:
         """Compute a term's arrays. The layer's sums have the packed bias and the folded scale."""
-        path, folded, (_, inputs, outputs, is_affine) = record["path"], record["folded_scale"], shape
+        path, folded, (_, inputs, outputs, is_affine) = (
+            record["path"],
+            record["folded_scale"],
+            shape,
+        )
         lora, scale = self._loras.get(self._canonical(path)), np.ones(outputs, FLOAT32)
         if lora and lora.magnitude is not None:
             scale = dora_scale(lora, self._current(f"{path}.weight", (outputs, inputs), read_base))

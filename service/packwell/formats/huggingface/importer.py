@@ -9,10 +9,6 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.formats.huggingface.adapter_weights import AdapterWeights, ReadBase
-from packwell.formats.huggingface.records import ADAPTERS_OWN
-from packwell.formats.huggingface.sentence_modules import read_modules
-from packwell.formats.huggingface.tensors import Tensors
-from packwell.formats.peft.terms import TermSource
 from packwell.formats.huggingface.families.base import ImageFamily
 from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.reader import (
@@ -22,9 +18,13 @@ from packwell.formats.huggingface.reader import (
     saved_kind,
     simplified_graph,
 )
+from packwell.formats.huggingface.records import ADAPTERS_OWN
+from packwell.formats.huggingface.sentence_modules import read_modules
 from packwell.formats.huggingface.task import Kind
-from packwell.formats.peft.adapter import Adapter, AdapterSource
+from packwell.formats.huggingface.tensors import Tensors
+from packwell.formats.peft.adapter import Adapter
 from packwell.formats.peft.beside import GIVEN, head_settings
+from packwell.formats.peft.terms import TermSource
 from packwell.graph.serialization import SerializedGraph
 
 _KINDS: dict[str, Kind] = {

@@ -30,12 +30,14 @@ class ImportRecords:
         self._modules[weight] = path, has_bias
 
     def finish(self, graph: Graph) -> Origins[Value]:
-        """Give each linear module's layer in the simplified graph a slot, and return the records."""
+        """Give each linear module's layer in the simplified graph a slot. Return the records."""
         linears: list[LinearRecord] = []
         for node in graph.nodes:
             if node.op != "Layer" or (weight := node.origin.given_weights) not in self._modules:
                 continue
-            assert not any(shift.any() for _, _, shift in node.origin.affines)  # DoRA would scale it.
+            assert not any(
+                shift.any() for _, _, shift in node.origin.affines
+            )  # DoRA would scale it.
             node.attributes[ADAPTER_SLOT] = len(linears)
             (path, has_bias), (outputs, inputs) = self._modules[weight], weight.shape
             scale = np.ones(1) if node.origin.scale is None else node.origin.scale

@@ -57,6 +57,19 @@ class Task:
     def output(self) -> str:
         return "embedding" if self.kind == "embedding" else "logits"
 
+    @property
+    def is_tagger(self) -> bool:
+        return self.kind == "token_classification"
+
+    def output_tensor(self, rows: Sequence[np.ndarray], length: int = 0) -> np.ndarray:
+        """Join each item's rows of the output. A tagger's get zeros, up to at least `length`."""
+        if not self.is_tagger:
+            return np.concatenate(rows)
+        padded = np.zeros((len(rows), max(length, *map(len, rows)), len(self.labels)), np.float32)
+        for place, own in zip(padded, rows, strict=True):
+            place[: len(own)] = own
+        return padded
+
     def text_item(
         self, ids: np.ndarray, types: np.ndarray | None = None, prompt_tokens: int = 0
     ) -> Item:

@@ -90,7 +90,7 @@ def float_tensors(file: str, content: np.ndarray) -> dict[str, tuple[int, str]]:
     return {
         prefix + _current_name(name): (header + entry.data_offsets[0], entry.dtype)
         for name, entry in entries.items()
-        if entry.dtype in _STORED_TYPES and prod(entry.shape)
+        if entry.dtype in _STORED_TYPES and 0 not in entry.shape
     }
 
 

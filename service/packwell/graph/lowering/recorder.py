@@ -41,7 +41,6 @@ from packwell_kernels.runtime.symbols import (
 from packwell_kernels.runtime.thread_pool import ThreadPool
 from packwell_kernels.targets import Target
 
-
 ADAPTER_TABLE = View.dense([1], INT64)
 """Stands for the table of a run's adapters, which each run brings like an input."""
 
@@ -53,6 +52,9 @@ class PlanOptions(NamedTuple):
     """The highest rank that the run's adapters may have, or 0 for a run without adapters."""
     is_batch_invariant: bool = False
     """Whether a row must get the same bits whichever others share its run."""
+
+
+PLAIN = PlanOptions()
 
 
 class _Upsampling(NamedTuple):
@@ -67,7 +69,7 @@ class Recorder(Builder):
     """Turns each primitive into actions, and charges for their work. It computes nothing."""
 
     def __init__(
-        self, meter: Meter, target: Target, pool: ThreadPool, options: PlanOptions = PlanOptions()
+        self, meter: Meter, target: Target, pool: ThreadPool, options: PlanOptions = PLAIN
     ) -> None:
         super().__init__(meter)
         self.options = options

@@ -1,12 +1,9 @@
 """Describes the Layer operation, a convolution or a matrix product with constant weights."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from packwell.graph.ir import Node
 from packwell_kernels.gemm.epilogue import INPUT_SCALE, INPUT_ZERO_POINT
-from packwell_kernels.gemm.low_rank import Factors
 
 ADAPTER_SLOT = "adapter_slot"
 """A layer that adapters may change has this attribute: its place among each adapter's terms."""

@@ -9,7 +9,7 @@ import numpy as np
 from packwell.errors import TooLarge
 from packwell.graph.ir import Graph, Port
 from packwell.graph.lowering import overheads
-from packwell.graph.lowering.recorder import PlanOptions, Recorder
+from packwell.graph.lowering.recorder import PLAIN, PlanOptions, Recorder
 from packwell.graph.lowering.views import MAX_SHAPE_ELEMENTS, View
 from packwell.graph.operations.properties import values_needed_to_plan
 from packwell.graph.plan.execution_plan import Cost, RegionPlan, RegionVariant
@@ -67,7 +67,7 @@ class Region:
         if not any(self._by_value) and all(s is not None and -1 not in s for s in shapes):
             views = [View.dense(p.shape or (), p.value.dtype) for p in self.graph.inputs]
             with suppress(TooLarge):  # That is for a run's own budget to say.
-                self._lower(views, _LOAD_CHECK_BUDGET, pool, PlanOptions())
+                self._lower(views, _LOAD_CHECK_BUDGET, pool, PLAIN)
 
     def _reshape(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
         """Make the plan for new inputs from a variant, and plan one first if none fits."""

@@ -7,7 +7,7 @@ import numpy as np
 from packwell.errors import TooLarge
 from packwell.graph.ir import Weight
 from packwell.graph.lowering import overheads
-from packwell.graph.lowering.recorder import PlanOptions
+from packwell.graph.lowering.recorder import PLAIN
 from packwell.graph.plan.arenas import ArenaPool
 from packwell.operators import Budget, ThreadPool
 from packwell.operators.budget import Meter
@@ -17,7 +17,6 @@ Arrays = Sequence[np.ndarray]
 
 ARRAY_OVERHEAD_BYTES = 256  # what NumPy takes for an array beside its elements
 _FREE_PLANS = 8  # of each region in one run, for sizes of 0 and 1, broadcasts and branches
-
 
 
 class Weights:
@@ -55,7 +54,7 @@ class RunState(Meter):
         self.pool = pool
         self.arenas = arenas
         self.weights = weights
-        self.options = PlanOptions()
+        self.options = PLAIN
         self.adapter_table = 0
         """The address of the table that the kernels read, if `options` allow for adapters."""
         self.planned = False

@@ -80,7 +80,9 @@ class Spans:
         if (span := self._spans.get((start, end))) is None:
             last = self._cuts[end]
             assert last
-            span = self._spans[start, end] = Span(self._graph, self._cuts[start], last, self._target)
+            span = self._spans[start, end] = Span(
+                self._graph, self._cuts[start], last, self._target
+            )
         return span
 
 

@@ -1,16 +1,15 @@
 """Fits adapters of one shape to a base: the graph changes once, and each gives its tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from blake3 import blake3
 
-from packwell.cache.records import Request
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.peft.adapter import Adapter, AdapterSource, Lora
+from packwell.formats.peft.terms import TermSource, factors
 from packwell.graph.ir import FLOAT32, Graph, Node, Value
 from packwell.graph.operations.layers import ADAPTER_SLOT, LINEAR_STAGES
 from packwell.graph.origins import LayerRecord, ModuleRecord
@@ -18,12 +17,11 @@ from packwell.graph.serialization import SerializedGraph
 from packwell.models.adapters.head import change_labels, is_head, task_problem
 from packwell.models.adapters.modules import find_modules, refuse_modules
 from packwell.models.checkpoint import Checkpoint
+from packwell.models.terms import TermSources
 from packwell.operators import Source, ThreadPool
 from packwell.operators.parameters import error_context
-from packwell.formats.peft.terms import TermSource, factors
-from packwell.models.terms import TermSources
 from packwell_kernels.gemm.adapter_table import TermShape
-from packwell_kernels.gemm.epilogue import INPUT_SCALE, LOW_RANK
+from packwell_kernels.gemm.epilogue import INPUT_SCALE
 from packwell_kernels.targets import Target
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from packwell.errors import InvalidParameter
-from packwell.server.inference.calls import Outputs
+from packwell.tasks.calls import Outputs
 from packwell.wire.documents import brief
 
 _NAMES = ({"text"}, {"text", "text_pair"}, {"image"})

@@ -1,7 +1,8 @@
 """Runs a decoded request: it checks the inputs, computes the outputs, and picks the top classes."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from packwell.errors import InvalidParameter
 from packwell.lru_cache import LruCache
+from packwell.models import Model
 from packwell.operators import Budget, Cancellation, Operator, Plan, TensorSpec, ThreadPool
 from packwell.operators.budget import Meter
 from packwell.operators.parameters import error_context
-from packwell.server.inference.calls import Outputs
 from packwell.server.inference.classification import top_classes
+from packwell.server.inference.computation import Computation
+from packwell.server.inference.dynamic_batching import Batch, takes_dynamic_batches
 from packwell.server.inference.requests import (
     InferenceRequest,
     InferenceResponse,
@@ -33,9 +36,11 @@ from packwell.server.inference.signature import (
 )
 from packwell.server.settings import Settings
 from packwell.store import Registration, Servable
+from packwell.tasks.calls import Call, Outputs
 from packwell.tasks.folder_model import FolderModel
+from packwell.tasks.inference import Inference
 from packwell.tasks.limits import Limits
-from packwell.tasks.pipeline import Pipeline
+from packwell.tasks.workload import Feed, Workload
 from packwell.wire.datatypes import datatype_of
 from packwell.wire.documents import brief, dumps
 from packwell.wire.tensors import Layout
@@ -53,7 +58,8 @@ class Executor:
             settings.max_inputs,
             settings.max_characters,
             settings.max_pixels,
-            max_input_tokens=settings.max_input_tokens,
+            settings.max_batch_tokens,
+            settings.max_input_tokens,
         )
         self._plans: LruCache[Plan] = LruCache(settings.max_plans)
 
@@ -67,29 +73,50 @@ class Executor:
     def run(
         self, servable: Servable, request: InferenceRequest, budget: Budget
     ) -> InferenceResponse:
-        """Return the outputs that a request asks for, computed within `budget`."""
-        registration = servable.registration
-        runner = servable.runner
-        if isinstance(request.call, Outputs):
-            return self._run_on_bytes(servable, request.call, request.outputs, budget)
-        if request.call:
-            result = request.call.run(self._pipeline(servable, budget))
-            return InferenceResponse(registration, {}, result)
-        defaults = () if isinstance(runner, Operator) else runner.defaults
-        _check_inputs(registration, request.inputs, registration.inputs, defaults)
+        """Return the outputs for a request's tensors, computed at once and within `budget`."""
+        registration, runner = servable.registration, servable.runner
+        if not isinstance(runner, Operator):
+            inputs, wanted = _checked_for_model(registration, runner, request)
+            is_invariant = merge_key(servable) is not None  # Others like it do share runs.
+            outputs = runner.run(
+                inputs, list(wanted), budget=budget, is_batch_invariant=is_invariant
+            )
+            return _response(registration, served_outputs(registration, outputs), wanted, budget)
+        _check_inputs(registration, request.inputs, registration.inputs)
         wanted = _wanted_outputs(registration, registration.signature.outputs, request.outputs)
-        if isinstance(runner, Operator):
-            arrays = [request.inputs[spec.name] for spec in registration.inputs]
-            plan = self._plan(servable, arrays[0].shape, request.parameters, budget)
-            given = plan.run(*arrays, budget=budget)
-            results = given if isinstance(given, tuple) else (given,)
-            pairs = zip(registration.outputs, results, strict=True)
-            outputs = {spec.name: array for spec, array in pairs}
-        else:
-            inputs = model_inputs(registration, request.inputs)
-            inputs = _with_scalars((*registration.inputs, *defaults), inputs)
-            outputs = served_outputs(registration, runner.run(inputs, list(wanted), budget=budget))
-        return InferenceResponse(registration, _classified(registration, outputs, wanted, budget))
+        arrays = [request.inputs[spec.name] for spec in registration.inputs]
+        plan = self._plan(servable, arrays[0].shape, request.parameters, budget)
+        given = plan.run(*arrays, budget=budget)
+        results = given if isinstance(given, tuple) else (given,)
+        pairs = zip(registration.outputs, results, strict=True)
+        return _response(registration, {spec.name: x for spec, x in pairs}, wanted, budget)
+
+    def start(
+        self, servables: Sequence[Servable], request: InferenceRequest, budget: Budget
+    ) -> Computation | None:
+        """Check a request and prepare it for shared runs, or return None if it needs `run`."""
+        if request.call:
+            return self._start_call(servables, request.call, request.outputs, budget)
+        (servable,) = servables
+        registration, model = servable.registration, servable.runner
+        if isinstance(model, Operator) or merge_key(servable) is None:
+            return None
+        inputs, wanted = _checked_for_model(registration, model, request)
+
+        def response(outputs: Mapping[str, np.ndarray]) -> InferenceResponse:
+            return _response(registration, served_outputs(registration, outputs), wanted, budget)
+
+        if isinstance(model, FolderModel) and model.stages:
+            if not (items := model.items_of(inputs)):
+                return None
+            feed = Feed([model], enumerate(items), len(items))
+            workload = Workload([feed], self._task_limits.max_run_tokens)
+            return Computation(
+                workload, lambda: response(model.outputs_of(inputs, feed.outputs(0)))
+            )
+        if not (batch := Batch.of(servable, inputs, list(wanted))):
+            return None
+        return Computation(batch, lambda: response(batch.outputs), counts_tokens=False)
 
     def set_up(
         self, servable: Servable, inputs: Mapping[str, Layout], parameters: Mapping[str, Any]
@@ -100,25 +127,37 @@ class Executor:
         shape = inputs[registration.inputs[0].name].shape
         return self._plan(servable, shape, parameters, self.limits)
 
-    def _run_on_bytes(
-        self, servable: Servable, call: Outputs, requested: Sequence[OutputOptions], budget: Budget
-    ) -> InferenceResponse:
-        registration = servable.registration
-        name = task_output(registration)
-        classes = _wanted_outputs(registration, [name], requested)[name]
-        check_batch_size(registration, len(call.inputs))
-        output = call.run(self._pipeline(servable, budget))
-        if classes:
-            labels = (
-                registration.signature.labels.get(name) or required_task(registration)["labels"]
-            )
-            output = top_classes(output, classes, labels, Meter(budget))
-        return InferenceResponse(registration, {name: output})
+    def _start_call(
+        self,
+        servables: Sequence[Servable],
+        call: Call,
+        requested: Sequence[OutputOptions],
+        budget: Budget,
+    ) -> Computation:
+        """Prepare a call on texts or pictures. In a call for several models, an error names one."""
+        inference, registration = Inference(call, self._task_limits), servables[0].registration
+        titles = [title(each.registration) for each in servables] if servables[1:] else [""]
+        classes = 0
+        if isinstance(call, Outputs):
+            name = task_output(registration)
+            classes = _wanted_outputs(registration, [name], requested)[name]
+            check_batch_size(registration, len(call.inputs))
+        for servable, own_title in zip(servables, titles, strict=True):
+            if not isinstance(servable.runner, FolderModel):
+                raise takes_only_tensors(servable.registration)
+            with error_context(own_title) if own_title else nullcontext():
+                inference.add(servable.runner)
 
-    def _pipeline(self, servable: Servable, budget: Budget) -> Pipeline:
-        if not isinstance(servable.runner, FolderModel):
-            raise takes_only_tensors(servable.registration)
-        return Pipeline(servable.runner, self._task_limits, budget)
+        def respond() -> InferenceResponse:
+            results = []
+            for number, own_title in enumerate(titles):
+                with error_context(own_title) if own_title else nullcontext():
+                    results.append(inference.result(number))
+            if not isinstance(call, Outputs):
+                return InferenceResponse(registration, {}, results)
+            return _tensor_response(registration, results[0], classes, budget)
+
+        return Computation(inference.workload(), respond)
 
     def _plan(
         self,
@@ -139,6 +178,34 @@ class Executor:
         key = shape, dumps(options) if options else b""
         set_up = partial(operator.setup, shape, pool=self.pool, budget=budget, **options)
         return self._plans.get(servable, key, set_up)
+
+
+def merge_key(servable: Servable) -> Hashable:
+    """Return what is equal for models whose requests may share a run, or None if none may."""
+    if isinstance(servable.runner, FolderModel) and servable.runner.stages:
+        return servable.runner.stages.trunk_key
+    return servable.registration.serial if takes_dynamic_batches(servable) else None
+
+
+def _checked_for_model(
+    registration: Registration, model: Model, request: InferenceRequest
+) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """Return a request's inputs as its model takes them, and the outputs that it wants."""
+    _check_inputs(registration, request.inputs, registration.inputs, model.defaults)
+    wanted = _wanted_outputs(registration, registration.signature.outputs, request.outputs)
+    inputs = model_inputs(registration, request.inputs)
+    return _with_scalars((*registration.inputs, *model.defaults), inputs), wanted
+
+
+def _tensor_response(
+    registration: Registration, output: np.ndarray, classes: int, budget: Budget
+) -> InferenceResponse:
+    """Answer BYTES inputs with the model's one output, or with so many of its top classes."""
+    name = task_output(registration)
+    if classes:
+        labels = registration.signature.labels.get(name) or required_task(registration)["labels"]
+        output = top_classes(output, classes, labels, Meter(budget))
+    return InferenceResponse(registration, {name: output})
 
 
 def _check_inputs(
@@ -191,16 +258,16 @@ def _wanted_outputs(
     return wanted or dict.fromkeys(available, 0)
 
 
-def _classified(
+def _response(
     registration: Registration,
     computed: Mapping[str, np.ndarray],
     wanted: Mapping[str, int],
     budget: Budget,
-) -> dict[str, np.ndarray]:
-    """Return the wanted outputs, with the top classes in place of those that ask for them."""
+) -> InferenceResponse:
+    """Answer with the wanted outputs, or with the top classes of those that ask for them."""
     outputs = {name: computed[name] for name in wanted}
     if not any(wanted.values()):
-        return outputs
+        return InferenceResponse(registration, outputs)
     meter = Meter(budget)
     for name, classes in wanted.items():
         if classes:
@@ -211,7 +278,7 @@ def _classified(
             scores = array.reshape(*batch, math.prod(array.shape[len(batch) :]))
             with error_context(f"{title(registration)}: the classes of {name!r}"):
                 outputs[name] = top_classes(scores, classes, labels, meter)
-    return outputs
+    return InferenceResponse(registration, outputs)
 
 
 def _has_batch_axis(registration: Registration, output: str) -> bool:

@@ -1,4 +1,4 @@
-"""Defines an inference's records: its request and response as arrays, and its queued job."""
+"""Defines an inference's request and response as arrays, and what translates them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +7,11 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
-from packwell.operators import Cancellation
 from packwell.server.inference.bytes_inputs import call_for, has_bytes
-from packwell.server.inference.calls import TaskCall
-from packwell.server.queues.work_queue import Job, Urgency
+from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
+from packwell.tasks.calls import Call
 from packwell.wire.documents import brief
-from packwell.wire.tensors import Layout
 
 Encoded_co = TypeVar("Encoded_co", covariant=True)
 
@@ -51,7 +49,7 @@ class InferenceRequest:
     inputs: Mapping[str, np.ndarray]
     outputs: Sequence[OutputOptions] = ()
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    call: TaskCall | None = None
+    call: Call | None = None
     """Texts or pictures, in place of the arrays."""
 
     @classmethod
@@ -72,8 +70,8 @@ class InferenceResponse(NamedTuple):
 
     registration: Registration
     outputs: dict[str, np.ndarray]
-    result: Any = None
-    """What the request's `call` returned."""
+    results: Sequence[Any] = ()
+    """What the request's `call` returned, for each of its models."""
 
 
 class Codec(Protocol[Encoded_co]):
@@ -95,42 +93,6 @@ class Codec(Protocol[Encoded_co]):
 
     def encode(self, response: InferenceResponse) -> Encoded_co:
         """Return the response in the form that the transport sends."""
-
-
-class InferenceJob(Job):
-    """A request to run a model or an operator, as it waits in the inference queue.
-
-    Without a `version`, the highest one in service answers. With `only_operator`, a model's name
-    is not found. `Job` adds the size, the urgency, the times and the future for the answer.
-    """
-
-    cancellation: Cancellation
-
-    def __init__(
-        self, model: str, version: int | None, only_operator: bool, codec: Codec[object]
-    ) -> None:
-        super().__init__(model, codec.nbytes)
-        self.model = model
-        self.version = version
-        self.only_operator = only_operator
-        self.codec = codec
-        self.cancellation = Cancellation()
-
-    async def read_urgency(self) -> Urgency:
-        return await self.codec.urgency()
-
-
-class SetupJob(Job):
-    """A request to plan an operator for a shape, as it waits in the inference queue."""
-
-    def __init__(
-        self, operator: str, inputs: Mapping[str, Layout], parameters: Mapping[str, Any]
-    ) -> None:
-        # All setups are one tenant, since their times say nothing of an operator's runs.
-        super().__init__("")
-        self.operator = operator
-        self.inputs = inputs
-        self.parameters = parameters
 
 
 def operator_options(parameters: Mapping[str, Any]) -> dict[str, Any]:

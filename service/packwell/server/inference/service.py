@@ -1,40 +1,47 @@
 """Takes an inference from a transport through the queue to its model, and records its times."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from time import perf_counter_ns
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from packwell.errors import Cancelled, Error, NotFound
-from packwell.operators import Budget, Plan
+from packwell.operators import Plan
 from packwell.server.context import RequestContext, current_request
-from packwell.server.inference.execution import Executor
+from packwell.server.inference.execution import Executor, merge_key
+from packwell.server.inference.jobs import InferenceJob, ModelName, SetupJob
+from packwell.server.inference.merging import MergedRun, Step, Steps, queue_delay_ns
 from packwell.server.inference.quick_runs import QuickRuns
-from packwell.server.inference.requests import Codec, InferenceJob, InferenceRequest, SetupJob
+from packwell.server.inference.requests import Codec, InferenceRequest, InferenceResponse
 from packwell.server.inference.signature import is_batched
 from packwell.server.model_folder import ModelFolder
 from packwell.server.monitoring.recorder import MetricsRecorder, Phases
-from packwell.server.queues.work_queue import WorkQueue
+from packwell.server.queues.fair_queue import UNKNOWN
+from packwell.server.queues.work_queue import UNFINISHED, Job, WorkQueue
 from packwell.store import LoadWaits, Registration, Servable, Store, check_name
 from packwell.wire.tensors import Layout
 
 Encoded = TypeVar("Encoded")
 
 
-class _Times(NamedTuple):
-    """When a request was queued, when a thread took it, and when its model was in memory."""
+class _NotNow(Exception):
+    """A model is not in memory, and the thread that would wait for it has others' work to do."""
 
-    queued: int
-    started: int
-    loaded: int
+
+def _give_up() -> None:
+    raise _NotNow
+
+
+_ONLY_IF_LOADED = LoadWaits(lacks_room=_give_up, must_load=_give_up)
 
 
 class InferenceService:
     """Runs one worker's inference requests. Call its coroutines from one event loop.
 
     A request whose like is known to be quick runs at once on the event loop. Any other waits in
-    `queue` as an `InferenceJob`, and a thread then loads its model, decodes, runs and encodes it.
+    `queue` as an `InferenceJob`, and a thread then loads its models, decodes, runs and encodes it:
+    alone, or in one `MergedRun` or several.
     """
 
     def __init__(
@@ -52,9 +59,10 @@ class InferenceService:
         self._executor = executor
         self._metrics = metrics
         self._quick_runs = QuickRuns(executor.limits)
+        self._steps = Steps(self._prepare_follower, self._conclude, self._counting_failure)
         report = partial(metrics.record_queue_length, worker_index)
         report(0, 0)  # A worker that died may have left its counts behind.
-        self.queue: WorkQueue[InferenceJob | SetupJob] = WorkQueue(
+        self.queue: WorkQueue[Job] = WorkQueue(
             "inference", self._perform, executor.pool.threads, max_queue, report
         )
 
@@ -73,11 +81,17 @@ class InferenceService:
                 now = perf_counter_ns()
                 request = codec.decode(servable.registration)
                 if not request.call and self._quick_runs.is_quick(servable, request):
-                    context = current_request.get() or RequestContext()
-                    times = _Times(now, now, now)
-                    budget = self._quick_runs.budget
-                    return self._run(servable, codec, request, context, times, budget)
-        answer: Encoded = await self.queue.submit(InferenceJob(name, version, only_operator, codec))
+                    return self._run_on_loop(servable, codec, request, now)
+        answer: Encoded = await self.queue.submit(
+            self._job([(name, version)], only_operator, codec)
+        )
+        return answer
+
+    async def infer_all(self, models: Sequence[ModelName], codec: Codec[Encoded]) -> Encoded:
+        """Run each of these models on the texts or pictures that `codec` holds."""
+        for name, _ in models:
+            check_name(name)
+        answer: Encoded = await self.queue.submit(self._job(models, False, codec))
         return answer
 
     async def set_up(
@@ -101,86 +115,173 @@ class InferenceService:
             return None
         return servable
 
-    def _perform(self, job: InferenceJob | SetupJob) -> object:
-        """Do a job on one of the queue's threads, and return its answer."""
-        if isinstance(job, InferenceJob):
-            return self._load_and_run(job)
-        waits = LoadWaits(ended=self._metrics.record_load_wait)
-        with self._loaded(job.operator, None, waits, only_operator=True) as servable:
-            return self._executor.set_up(servable, job.inputs, job.parameters)
+    def _job(
+        self, models: Sequence[ModelName], only_operator: bool, codec: Codec[object]
+    ) -> InferenceJob:
+        """Make a job, with what is known without blocking of the runs that it could share."""
+        job = InferenceJob(models, only_operator, codec)
+        if len(models) == 1 and not only_operator and self._folder.scanned.is_set():
+            servable = self._store.peek(*models[0])
+            job.merge_key = merge_key(servable) if servable else UNKNOWN
+            if servable and job.merge_key is not None:
+                job.waits_for_followers = queue_delay_ns(servable) > 0
+        return job
 
-    def _load_and_run(self, job: InferenceJob) -> object:
-        """Load a job's model if need be, and run the job. Count a failure against that model."""
-        started = perf_counter_ns()
-        waits = LoadWaits(partial(self._wait_for_memory, job), self._metrics.record_load_wait)
-        with self._loaded(job.model, job.version, waits, job.only_operator) as servable:
-            self.queue.unblock(job)
-            times = _Times(job.queued_ns, started, perf_counter_ns())
-            try:
-                request = job.codec.decode(servable.registration)
-                budget = self._executor.cancellable_budget(job.cancellation)
-                return self._run(servable, job.codec, request, job.context, times, budget)
-            except Cancelled:
-                raise  # A client that has left is no failure of the model.
-            except Exception:
-                elapsed = perf_counter_ns() - job.context.arrived_ns
-                self._metrics.record_failure((servable.name, servable.version), elapsed)
-                raise
+    def _run_on_loop(
+        self, servable: Servable, codec: Codec[Encoded], request: InferenceRequest, arrived: int
+    ) -> Encoded:
+        context, decoded = current_request.get() or RequestContext(), perf_counter_ns()
+        context.model = servable.name, servable.version
+        response = self._executor.run(servable, request, self._quick_runs.budget)
+        computed = perf_counter_ns()
+        if context.answers_in_text:
+            self._quick_runs.check_text(response)
+        answer = codec.encode(response)
+        ended = perf_counter_ns()
+        self._quick_runs.record(servable, request, ended - arrived, was_on_loop=True)
+        context.phases = (
+            ("queue", arrived, arrived),
+            ("load", arrived, arrived),
+            ("compute", decoded, computed),
+        )
+        phases = Phases(0, decoded - arrived, computed - decoded, ended - computed)
+        rows = _batch_size(servable.registration, request)
+        self._metrics.record_success(context.model, rows, phases, ended - context.arrived_ns)
+        return answer
+
+    # On the queue's threads
+
+    def _perform(self, job: Job) -> object:
+        """Give a job a turn, and return its answer or `UNFINISHED`."""
+        waits = LoadWaits(ended=self._metrics.record_load_wait)
+        if isinstance(job, SetupJob):
+            with ExitStack() as holds:
+                servable = self._held(holds, (job.operator, None), waits, only_operator=True)
+                return self._executor.set_up(servable, job.inputs, job.parameters)
+        assert isinstance(job, InferenceJob)
+        if not job.computation:
+            self._load(job, waits._replace(lacks_room=partial(self._wait_for_memory, job)))
+            if (answer := self._counting_failure(self._begin, job)) is not UNFINISHED:
+                return answer
+        if job.computation:
+            MergedRun(job, self.queue, self._executor, self._metrics, self._steps).perform()
+        return job.result
+
+    def _load(self, job: InferenceJob, waits: LoadWaits) -> None:
+        """Hold the next of a job's models, and as many more as the memory budget has room for."""
+        job.taken_ns, job.merge_key = job.taken_ns or perf_counter_ns(), None
+        first, *others = job.models[len(job.results) :]
+        servables = [self._held(job.holds, first, waits, job.only_operator)]
+        self.queue.unblock(job)
+        if others:
+            without_waiting = waits._replace(lacks_room=_give_up)  # Its own may hold the room.
+            with suppress(_NotNow):
+                for model in others:
+                    servables.append(self._held(job.holds, model, without_waiting))
+        job.servables, job.loaded_ns = servables, perf_counter_ns()
+        job.context.model = servables[0].name, servables[0].version
 
     def _wait_for_memory(self, job: InferenceJob) -> None:
         """Let other jobs start while the memory budget has no room for this job's model."""
         job.cancellation.check()
         self.queue.block(job)
 
-    @contextmanager
-    def _loaded(
-        self, name: str, version: int | None, waits: LoadWaits, only_operator: bool
-    ) -> Iterator[Servable]:
+    def _held(
+        self, holds: ExitStack, model: ModelName, waits: LoadWaits, only_operator: bool = False
+    ) -> Servable:
         """Keep a model or an operator loaded. At start, a model waits for the model folder."""
         if not (only_operator or self._folder.scanned.is_set()):
             self._folder.scanned.wait()
-        with ExitStack() as stack:
-            try:
-                servable = stack.enter_context(self._store.running(name, version, waits))
-            except NotFound as error:
-                raise self._folder.explain(error, name, version) from None
-            if only_operator and servable.registration.kind != "operator":
-                raise NotFound(f"{name!r} is a model: call it at /v2/models/{name}/infer")
-            yield servable
+        name, version = model
+        try:
+            servable = holds.enter_context(self._store.running(name, version, waits))
+        except NotFound as error:
+            raise self._folder.explain(error, name, version) from None
+        if only_operator and servable.registration.kind != "operator":
+            raise NotFound(f"{name!r} is a model: call it at /v2/models/{name}/infer")
+        return servable
 
-    def _run(
-        self,
-        servable: Servable,
-        codec: Codec[Encoded],
-        request: InferenceRequest,
-        context: RequestContext,
-        times: _Times,
-        budget: Budget,
-    ) -> Encoded:
-        """Compute and encode the answer to a decoded request, and record how long each took."""
-        decoded = perf_counter_ns()
-        registration = servable.registration
-        context.model = registration.name, registration.version
-        response = self._executor.run(servable, request, budget)
-        computed = perf_counter_ns()
-        is_on_loop = budget is self._quick_runs.budget
-        if is_on_loop and context.answers_in_text:
-            self._quick_runs.check_text(response)
-        answer = codec.encode(response)
+    def _prepare_follower(self, leader: InferenceJob, job: InferenceJob) -> None:
+        """Give a job its computation, if its model is in memory and has the leader's trunk."""
+        if job.computation:
+            return
+        with suppress(_NotNow):
+            self._load(job, _ONLY_IF_LOADED)
+            job.merge_key = merge_key(job.servables[0])
+        if job.merge_key == leader.merge_key:
+            self._decode(job)
+        if not job.computation or job.computation.workload.is_done:
+            job.merge_key = None if job.request else job.merge_key
+            job.taken_ns, job.computation, job.is_resumed = 0, None, False
+            job.close()
+
+    def _decode(self, job: InferenceJob) -> None:
+        job.request = job.codec.decode(job.servables[0].registration)
+        budget = self._executor.cancellable_budget(job.cancellation)
+        job.computation = self._executor.start(job.servables, job.request, budget)
+        job.decoded_ns = job.decoded_ns or perf_counter_ns()
+        if job.computation and not job.computation.workload.is_done:
+            job.merge_key, job.is_resumed = job.computation.workload.merge_key, True
+
+    def _begin(self, job: InferenceJob) -> object:
+        """Decode a job's request. If it needs no shared run, compute it and return its answer."""
+        self._decode(job)
+        if job.computation:
+            return self._conclude(job)
+        assert job.request
+        if job.waits_for_followers:
+            self.queue.end_gathering(job)
+        budget, started = self._executor.cancellable_budget(job.cancellation), perf_counter_ns()
+        response = self._executor.run(job.servables[0], job.request, budget)
+        job.compute_ns, job.executions = perf_counter_ns() - started, 1
+        return self._answer(job, response)
+
+    def _conclude(self, job: InferenceJob) -> object:
+        """Return a job's answer if its computation is done, or else ready it for its next turn."""
+        assert job.computation
+        if job.computation.workload.is_done:
+            return self._answer(job, job.computation.respond())
+        job.merge_key = job.computation.workload.merge_key
+        return UNFINISHED
+
+    def _answer(self, job: InferenceJob, response: InferenceResponse) -> object:
+        """Encode the answer and record the times, unless some of the job's models are left."""
+        servables, request, context = job.servables, job.request, job.context
+        assert request
+        computed, answer = perf_counter_ns(), UNFINISHED
+        job.results += response.results
+        if not request.call or len(job.results) == len(job.models) or response.outputs:
+            answer = job.codec.encode(response._replace(results=job.results))
         ended = perf_counter_ns()
-
-        queued, started, loaded = times
-        if codec.is_light and not request.call:  # Tokenizing is never done on the event loop.
-            self._quick_runs.record(servable, request, ended - loaded, is_on_loop)
+        if job.codec.is_light and not request.call and not queue_delay_ns(servables[0]):
+            self._quick_runs.record(servables[0], request, ended - job.loaded_ns, was_on_loop=False)
         context.phases = (
-            ("queue", queued, started),
-            ("load", started, loaded),
-            ("compute", decoded, computed),
+            ("queue", job.queued_ns, job.taken_ns),
+            ("load", job.taken_ns, job.loaded_ns),
+            ("compute", job.decoded_ns, computed),
         )
-        phases = Phases(started - queued, decoded - started, computed - decoded, ended - computed)
-        batch_size = _batch_size(registration, request)
-        self._metrics.record_success(context.model, batch_size, phases, ended - context.arrived_ns)
+        spent = job.decoded_ns - job.taken_ns, job.compute_ns, ended - computed
+        phases = Phases(job.taken_ns - job.queued_ns, *(ns // len(servables) for ns in spent))
+        rows, total_ns = _batch_size(response.registration, request), ended - context.arrived_ns
+        for servable in servables:
+            model = servable.name, servable.version
+            self._metrics.record_success(model, rows, phases, total_ns, job.executions)
+        if answer is UNFINISHED:
+            job.merge_key, job.compute_ns, job.executions = None, 0, 0
+            job.close()
         return answer
+
+    def _counting_failure(self, step: Step, job: InferenceJob) -> object:
+        """Take a step of a job, and count a failure against the models that it holds."""
+        try:
+            return step(job)
+        except Cancelled:
+            raise  # A client that has left is no failure of the model.
+        except Exception:
+            elapsed = perf_counter_ns() - job.context.arrived_ns
+            for servable in job.servables:
+                self._metrics.record_failure((servable.name, servable.version), elapsed)
+            raise
 
 
 def _batch_size(registration: Registration, request: InferenceRequest) -> int:

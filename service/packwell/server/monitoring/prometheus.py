@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any
 from packwell import __version__
 from packwell.errors import InvalidState, NotFound
 from packwell.operators import target_name
-from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
+from packwell.server.monitoring.recorder import (
+    BUCKET_COUNTS,
+    BUCKET_SECONDS,
+    MetricsRecorder,
+    Report,
+    Series,
+)
 from packwell.server.settings import Settings
 from packwell.store import Store
 
@@ -16,7 +22,6 @@ if TYPE_CHECKING:
     from prometheus_client import Metric
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_BOUNDS = (*map(str, BUCKET_SECONDS), "+Inf")
 
 # The type and the help of each metric, by its name after `packwell_`.
 FAMILIES = {
@@ -38,6 +43,9 @@ FAMILIES = {
     "inference_queue_seconds": ("counter", "Time in which its runs waited for a thread."),
     "queue_seconds": ("histogram", "How long a run waited for a thread."),
     "compute_seconds": ("histogram", "How long a run computed, with its setup."),
+    "run_tokens": ("histogram", "The tokens in a run of texts or pictures."),
+    "run_tenants": ("histogram", "The models in a run that requests could share."),
+    "run_requests": ("histogram", "The requests in such a run."),
     "queue_depth": ("gauge", "Inference requests waiting for a thread."),
     "queue_capacity": ("gauge", "Inference requests that may wait."),
     "queue_bytes": ("gauge", "Bytes held for clients: bodies, what is parsed, and answers."),
@@ -82,10 +90,13 @@ def _add_sample(family: "Metric", labels: dict[str, str], value: float | Series)
         name = f"{family.name}_total" if family.type == "counter" else family.name
         family.add_sample(name, labels, value)
         return
-    for bound, count in zip(_BOUNDS, accumulate(value.buckets), strict=True):
+    bounds, unit = (BUCKET_SECONDS, 1e9) if family.name.endswith("_seconds") else (BUCKET_COUNTS, 1)
+    for bound, count in zip(
+        [*map(str, map(float, bounds)), "+Inf"], accumulate(value.buckets), strict=True
+    ):
         family.add_sample(f"{family.name}_bucket", labels | {"le": bound}, count)
     family.add_sample(f"{family.name}_count", labels, value.count)
-    family.add_sample(f"{family.name}_sum", labels, value.ns / 1e9)
+    family.add_sample(f"{family.name}_sum", labels, value.ns / unit)
 
 
 def _cache_samples(store: Store) -> Iterator[Sample]:
@@ -121,6 +132,8 @@ def _request_samples(report: Report) -> Iterator[Sample]:
         yield "inference_queue_seconds", labels, series.phases.queue / 1e9
     for name in ("queue", "compute", "model_load_wait"):
         yield f"{name}_seconds", {}, report.totals[name]
+    for name in ("run_tokens", "run_tenants", "run_requests"):
+        yield name, {}, report.totals[name]
     for name in ("pack", "compile"):
         yield f"{name}_seconds", {}, report.totals[name].ns / 1e9
     yield "planned_runs", {}, report.count("planned")

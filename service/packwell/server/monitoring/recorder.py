@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from packwell.server.context import RunSize
 from packwell.shared_table import SharedLock, SharedTable, shared_words
 
 # From a small operator's run to a long wait, in steps of about two.
@@ -16,11 +17,12 @@ BUCKET_SECONDS = (
     *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
 )
 _BUCKET_NS = [round(seconds * 1e9) for seconds in BUCKET_SECONDS]
+BUCKET_COUNTS = tuple(1 << power for power in range(len(BUCKET_SECONDS)))
 
 # Every row starts with a histogram: a count for each bucket, one for the rest, and the sum in ns.
 _SUM = len(BUCKET_SECONDS) + 1
 # The row of a model or an operator goes on with these.
-_FAILURES, _FAILURE_NS, _BATCH_ROWS, _LAST_MS, _PHASES = range(_SUM + 1, _SUM + 6)
+_FAILURES, _FAILURE_NS, _BATCH_ROWS, _EXECUTIONS, _LAST_MS, _PHASES = range(_SUM + 1, _SUM + 7)
 _COLUMNS = _PHASES + 4
 _KEY_BYTES = 152  # room for the longest name and version
 _OTHER_ROWS = 1 << 12  # for routes and totals
@@ -53,6 +55,7 @@ class Series:
         self.failures = cells[_FAILURES]
         self.failure_ns = cells[_FAILURE_NS]
         self.batch_rows = cells[_BATCH_ROWS]
+        self.executions = cells[_EXECUTIONS]
         self.last_ms = cells[_LAST_MS]
         self.phases = Phases(*cells[_PHASES : _PHASES + len(Phases._fields)])
 
@@ -104,7 +107,16 @@ class MetricsRecorder:
         with self._lock:
             _observe(self._row("total model_load_wait"), ns)
 
-    def record_success(self, model: ModelVersion, batch_rows: int, phases: Phases, ns: int) -> None:
+    def record_run(self, size: RunSize) -> None:
+        """Count a run that requests could share."""
+        with self._lock:
+            for name, count in zip(RunSize._fields, size, strict=True):
+                if count:
+                    _observe(self._row(f"total run_{name}"), count, BUCKET_COUNTS)
+
+    def record_success(
+        self, model: ModelVersion, batch_rows: int, phases: Phases, ns: int, executions: int = 1
+    ) -> None:
         """Count an inference that took `ns` from its arrival until its answer was encoded."""
         with self._lock:
             _observe(self._row("total queue"), phases.queue)
@@ -112,6 +124,7 @@ class MetricsRecorder:
             for row in self._rows_of(model):
                 _observe(row, ns)
                 row[_BATCH_ROWS] += batch_rows
+                row[_EXECUTIONS] += executions
                 row[_LAST_MS] = time.time_ns() // 1_000_000
                 for column, spent in enumerate(phases, _PHASES):
                     row[column] += spent
@@ -211,7 +224,7 @@ def _by_model(rows: Iterable[tuple[str, list[int]]]) -> dict[ModelVersion, Serie
     return series
 
 
-def _observe(row: memoryview, ns: int) -> None:
-    """Add one time to the histogram at the start of a row."""
-    row[bisect_left(_BUCKET_NS, ns)] += 1
-    row[_SUM] += ns
+def _observe(row: memoryview, value: int, bounds: Sequence[int] = _BUCKET_NS) -> None:
+    """Add one time, or one count, to the histogram at the start of a row."""
+    row[bisect_left(bounds, value)] += 1
+    row[_SUM] += value

@@ -62,6 +62,8 @@ class Tracer:
         if request.model:
             span.set_attribute("packwell.model", request.model[0])
             span.set_attribute("packwell.version", request.model[1])
+        for size, count in (request.run._asdict() if request.run else {}).items():
+            span.set_attribute(f"packwell.run.{size}", count)
         if status >= 500:
             span.set_status(api.StatusCode.ERROR, request.error_code)
         parent = api.set_span_in_context(span)

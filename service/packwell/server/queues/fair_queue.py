@@ -3,10 +3,15 @@
 For inference, each model is a tenant. A tenant is charged for the time that its jobs take, and the
 one that has been charged least goes next. Nothing is preempted. To overtake a long job, a short one
 starts on a spare thread, and the operating system shares the cores between the two.
+
+A job that starts may take others as its followers. They then hold one place, and each is charged
+for its share of the time. A job that one run does not finish waits for another turn.
 """
 
+import math
 from bisect import insort
 from collections import OrderedDict
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -20,7 +25,12 @@ _MUCH_SHORTER = 8
 _MOST_BLOCKED = 256  # Each blocked job keeps a thread.
 _LONGEST_ANTICIPATION_NS = 5_000_000
 
-_ORDER = attrgetter("priority", "queued_ns")  # of one tenant's jobs
+_LONGEST_LEAD_NS = 50_000_000  # of a follower's tenant, over one that waits for another kind of run
+_ORDER = attrgetter("priority", "turn_ns")  # of one tenant's jobs
+_CHARGE = attrgetter("charged_ns")
+
+UNKNOWN = object()
+"""The merge key of a job of which only a thread can tell what runs it could share."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,15 +48,25 @@ class QueueEntry:
     """What the queue knows of a job. Its size predicts its time, from its tenant's recent jobs."""
 
     account: _Account
+    merge_key: Hashable = None
+    """Equal for jobs that may share a run. A job with None follows no other."""
+    waits_for_followers = False
+    """If so, others with its key do not start while it gathers them."""
+    size_in_run = 1
+    """Its part of its run's work, in any unit that the run's jobs have in common."""
+    is_resumed = False
+    """Whether a thread has prepared it, so that it holds memory while it waits."""
 
     def __init__(self, tenant: str, nbytes: int, queued_ns: int) -> None:
         self.tenant = tenant
         self.nbytes = max(1, nbytes)
-        self.queued_ns = queued_ns
+        self.queued_ns = self.turn_ns = queued_ns
         self.priority = LOWEST_PRIORITY
         self.is_waiting = False
         self.started_ns = 0
         self.charged_ns = 0.0  # the estimate that its tenant was charged at its start
+        self.spent_ns = 0.0
+        self.followers: list[Any] = []
 
     @property
     def expected_ns(self) -> float:
@@ -67,8 +87,9 @@ class FairQueue(Generic[Entry]):
         self._virtual_time = 0.0
         self._anticipated = _Account(), 0  # the last to fall idle, and until when it may be back
         self.running: list[Entry] = []
-        self.blocked: set[Entry] = set()
-        """The jobs that have started and wait for memory. They leave their places to others."""
+        self.blocked: dict[Entry, bool] = {}
+        """The jobs that have started and only wait, each with whether it holds up its tenant."""
+        self._gathering: dict[Hashable, Entry] = {}  # the jobs that wait for followers
         self.waiting = 0
 
     def has_waiting(self, tenant: str) -> bool:
@@ -109,62 +130,122 @@ class FairQueue(Generic[Entry]):
             self.add(job)
 
     def pop_overflow(self) -> Entry | None:
-        """If too many jobs wait, remove and return the last job of the tenant that has most."""
+        """If too many jobs wait, remove and return the last new job of the tenant that has most."""
         if self.waiting <= self._capacity:
             return None
-        longest = max(
-            self._backlog.values(),
-            key=lambda account: (len(account.waiting), _ORDER(account.waiting[-1])),
+        waiting = (job for account in self._backlog.values() for job in account.waiting)
+        job: Entry | None = max(
+            (job for job in waiting if not job.is_resumed),
+            key=lambda job: (len(job.account.waiting), _ORDER(job)),
+            default=None,
         )
-        job: Entry = longest.waiting[-1]
-        self.remove(job)
+        if job:
+            self.remove(job)
         return job
 
     def start_next(self, now: int) -> Entry | None:
         """Count the next job as running and return it, or return None if none may start yet."""
-        for account in sorted(self._backlog.values(), key=attrgetter("charged_ns")):
-            job: Entry = account.waiting[0]
-            if account.blocked or self._must_leave_a_thread(account, now):
+        refused_keys: set[Hashable] = set(self._gathering)
+        for account in sorted(self._backlog.values(), key=_CHARGE):
+            job: Entry | None = account.waiting[0]
+            if (
+                account.blocked
+            ):  # What holds memory must go on, since the blocked job may need that.
+                job = next((job for job in account.waiting if job.is_resumed), None)
+            if not job or job.merge_key in refused_keys or self._must_leave_a_thread(account, now):
                 continue
             if len(self.running) < self._threads or self._may_overtake(job, now):
-                self.remove(job)
+                self._start(job, now)
                 self.running.append(job)
-                self._virtual_time = max(self._virtual_time, account.charged_ns)
-                job.started_ns = now
-                job.charged_ns = job.expected_ns
-                account.charged_ns += job.charged_ns
-                account.running += 1
+                self._virtual_time = max(self._virtual_time, account.charged_ns - job.charged_ns)
+                if job.waits_for_followers:
+                    self.begin_gathering(job)
                 return job
+            if job.merge_key not in (None, UNKNOWN):  # The first of a kind would take the others.
+                refused_keys.add(job.merge_key)
         return None
 
-    def block(self, job: Entry) -> None:
-        """Let another tenant's job start in place of this one, unless too many are blocked."""
+    def start_follower(
+        self, leader: Entry, wanted: Callable[[Entry], bool], now: int
+    ) -> Entry | None:
+        """Add the next `wanted` job that may share a running one's run to that one's followers.
+
+        No tenant gets far ahead in this way of one whose jobs cannot follow.
+        """
+        most_charged = math.inf
+        for account in sorted(self._backlog.values(), key=_CHARGE):
+            if account.charged_ns > most_charged:
+                break
+            job: Entry
+            for job in account.waiting:
+                if job.merge_key in (leader.merge_key, UNKNOWN) and wanted(job):
+                    self._start(job, now)
+                    leader.followers.append(job)
+                    return job
+            if not account.blocked and account.waiting[0].merge_key != leader.merge_key:
+                most_charged = min(most_charged, account.charged_ns + _LONGEST_LEAD_NS)
+        return None
+
+    def remove_follower(self, leader: Entry, job: Entry) -> None:
+        """Undo `start_follower`, but leave it to the caller to `add` the job again."""
+        leader.followers.remove(job)
+        job.account.running -= 1
+        job.account.charged_ns -= job.charged_ns
+
+    def begin_gathering(self, job: Entry) -> bool:
+        """Keep the jobs with this one's key waiting for it, unless another does so already."""
+        return self._gathering.setdefault(job.merge_key, job) is job
+
+    def end_gathering(self, job: Entry) -> None:
+        for key in [key for key, gatherer in self._gathering.items() if gatherer is job]:
+            del self._gathering[key]
+
+    def block(self, job: Entry, holds_up_tenant: bool = True) -> None:
+        """Let another job start in place of this one, unless too many are blocked."""
         if job not in self.blocked and len(self.blocked) < _MOST_BLOCKED:
             self.running.remove(job)
-            self.blocked.add(job)
-            job.account.blocked += 1
+            self.blocked[job] = holds_up_tenant
+            job.account.blocked += holds_up_tenant
 
     def unblock(self, job: Entry, now: int) -> None:
         """Count a job as running again. Its tenant is not charged for the time that it waited."""
         if job in self.blocked:
-            self.blocked.remove(job)
+            job.account.blocked -= self.blocked.pop(job)
             self.running.append(job)
-            job.account.blocked -= 1
             job.started_ns = now
 
-    def finish(self, job: Entry, now: int) -> None:
-        """Free a job's place, and charge its tenant the true time in place of the estimate."""
+    def finish(self, job: Entry, now: int, unfinished: Container[Entry] = ()) -> None:
+        """Free a job's place, and charge it and its followers their shares of the true time.
+
+        Those that are `unfinished` wait again, behind their tenants' other jobs.
+        """
         self.unblock(job, now)
-        account = job.account
-        elapsed = now - job.started_ns
+        self.end_gathering(job)
         self.running.remove(job)
-        account.running -= 1
-        account.charged_ns += elapsed - job.charged_ns
-        # The estimate falls at once and rises slowly, since loads and first plans are exceptions.
-        rate = elapsed / job.nbytes
-        account.ns_per_byte = min(rate, ((account.ns_per_byte or rate) * 3 + rate) / 4)
-        if not (account.running or account.waiting):
-            self._anticipated = account, now + min(elapsed // 4, _LONGEST_ANTICIPATION_NS)
+        members, job.followers = [job, *job.followers], []
+        elapsed = now - job.started_ns
+        unit_ns = elapsed / sum(member.size_in_run for member in members)
+        for member in members:
+            account, share = member.account, unit_ns * member.size_in_run
+            account.running -= 1
+            account.charged_ns += share - member.charged_ns
+            member.spent_ns += share
+            if member in unfinished:
+                member.turn_ns = now
+                self.add(member)
+                continue
+            # The estimate falls at once and rises slowly: loads and first plans are exceptions.
+            rate = member.spent_ns / member.nbytes
+            account.ns_per_byte = min(rate, ((account.ns_per_byte or rate) * 3 + rate) / 4)
+            if not (account.running or account.waiting):
+                self._anticipated = account, now + min(int(share) // 4, _LONGEST_ANTICIPATION_NS)
+
+    def _start(self, job: Entry, now: int) -> None:
+        self.remove(job)
+        job.started_ns = now
+        job.charged_ns = job.expected_ns
+        job.account.charged_ns += job.charged_ns
+        job.account.running += 1
 
     def _account(self, tenant: str) -> _Account:
         """Return a tenant's account, and keep it as the most recently used."""
@@ -192,14 +273,22 @@ class FairQueue(Generic[Entry]):
         if len(self.running) >= most_running:
             return False
         # Otherwise a tenant with one client would wait a turn after each job, and get only a third.
-        if not job.account.running and any(other.account.running > 1 for other in self.running):
+        if not job.account.running and any(
+            other.account.running > 1 and not _may_merge(job, other) for other in self.running
+        ):
             return True
         return sum(not _overtakes(job, other, now) for other in self.running) < self._threads
+
+
+def _may_merge(job: QueueEntry, other: QueueEntry) -> bool:
+    return job.merge_key not in (None, UNKNOWN) and job.merge_key == other.merge_key
 
 
 def _overtakes(job: QueueEntry, running: QueueEntry, now: int) -> bool:
     """Return whether a job is much shorter than a long one, and its tenant has had no more time."""
     length = max(running.charged_ns, now - running.started_ns)
+    if _may_merge(job, running):  # It would only take the jobs that the next run is to have.
+        length /= 1 + len(running.followers)
     if length < _LONG_NS:
         return False
     if job.account is running.account:

@@ -6,7 +6,7 @@ the next one itself, so a busy event loop leaves no core idle.
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from time import perf_counter_ns
@@ -20,6 +20,9 @@ from packwell.server.queues.fair_queue import LOWEST_PRIORITY, FairQueue, QueueE
 _REVIEW_SECONDS = 0.005  # A run may turn out to be long, and others may then overtake it.
 _UNWATCHED_SECONDS = 0.05  # A shorter run is not worth a task that watches for its client leaving.
 _LONGEST_TIMEOUT = 1 << 40  # microseconds, about 13 days
+
+UNFINISHED = object()
+"""A job's result until it has one. A job that leaves its run with this waits for another turn."""
 
 
 class Urgency(NamedTuple):
@@ -44,6 +47,8 @@ class Job(QueueEntry):
     """Stays the default unless the job has to wait, since reading it may take a parse."""
     cancellation: Cancellation | None = None
     """If the job has one, the queue cancels it when the client leaves during the run."""
+    result: object = UNFINISHED
+    failure: Exception | None = None
 
     def __init__(self, tenant: str, nbytes: int = 0) -> None:
         super().__init__(tenant, nbytes, perf_counter_ns())
@@ -54,6 +59,27 @@ class Job(QueueEntry):
     async def read_urgency(self) -> Urgency:
         """Return the priority and the timeout that the job's request asks for."""
         return Urgency()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.result is not UNFINISHED or self.failure is not None
+
+    def attempt(self, step: Callable[[Self], object]) -> None:
+        """Take a step of the job on a queue's thread, and keep its result or its failure."""
+        try:
+            self.result = step(self)
+        except Cancelled:
+            self.failure = ClientLeft()
+        except Exception as error:
+            self.failure = self.context.public_error(error)
+
+    def cancel(self) -> None:
+        """End the run that the job is in, as far as that is only for its sake."""
+        if self.cancellation:
+            self.cancellation.cancel()
+
+    def close(self) -> None:
+        """Give up what the job holds between its turns. It has ended, or has been dropped."""
 
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -78,6 +104,7 @@ class WorkQueue(Generic[AnyJob]):
         self._capacity = capacity
         self._report = report
         self._lock = threading.Lock()
+        self._arrival = threading.Condition(self._lock)
         self._queue: FairQueue[AnyJob] = FairQueue(threads, capacity)
         self._started: SimpleQueue[AnyJob | None] = SimpleQueue()
         self._thread_count = 0
@@ -100,6 +127,11 @@ class WorkQueue(Generic[AnyJob]):
         with self._lock:
             self._queue.add(job)
             self._dispatch()
+            if refused := self._queue.pop_overflow():
+                _settle(refused.answer, None, self._full_error())
+                self._report_lengths()
+            self._announce_arrival()
+            del refused
         # A job that starts at once is spared the cost of a task, and of reading its urgency.
         if job.is_waiting:
             job.watcher = asyncio.create_task(self._watch_waiting(job))
@@ -131,6 +163,47 @@ class WorkQueue(Generic[AnyJob]):
                 self._queue.unblock(job, perf_counter_ns())
                 self._dispatch()
 
+    def begin_gathering(self, leader: AnyJob) -> bool:
+        """Keep the jobs that could follow a running one from starting, unless another does so."""
+        with self._lock:
+            return self._queue.begin_gathering(leader)
+
+    def take_follower(
+        self, leader: AnyJob, wanted: Callable[[AnyJob], bool], until_ns: int
+    ) -> AnyJob | None:
+        """Start a `wanted` job as a running one's follower, and wait for one until that time."""
+        queue = self._queue
+        with self._lock:
+            while not (job := queue.start_follower(leader, wanted, now := perf_counter_ns())):
+                if now >= until_ns:
+                    break
+                queue.block(leader, holds_up_tenant=False)
+                self._dispatch()
+                self._arrival.wait((until_ns - now) / 1e9)
+            return job
+
+    def release_follower(self, leader: AnyJob, job: AnyJob) -> None:
+        """Take a follower out of its run, before that. Unless it has ended, it waits again."""
+        with self._lock:
+            self._queue.remove_follower(leader, job)
+            if not job.spent_ns and (left := _seconds_left(job)) is not None and left <= 0:
+                job.failure = job.failure or _timed_out(job)  # Its timer found it away.
+            if goes_on := _goes_on(job):
+                self._queue.add(job)
+                self._dispatch()
+                self._announce_arrival()
+        if not goes_on:
+            _hand_over([job])
+
+    def end_gathering(self, leader: AnyJob) -> None:
+        """Note that a job has all its followers, and begins to run."""
+        with self._lock:
+            self._queue.unblock(leader, perf_counter_ns())
+            self._queue.end_gathering(leader)
+            if leader.waits_for_followers:
+                self._dispatch()
+            self._report_lengths()
+
     def close(self) -> None:
         """End the threads once they have finished the jobs that were started."""
         for _ in range(self._thread_count):
@@ -142,7 +215,7 @@ class WorkQueue(Generic[AnyJob]):
         )
 
     def _dispatch(self) -> None:
-        """Start every job that may start, and refuse one that has no room. Hold the lock."""
+        """Start every job that may start. Hold the lock."""
         queue = self._queue
         while job := queue.start_next(perf_counter_ns()):
             self._started.put(job)
@@ -150,9 +223,16 @@ class WorkQueue(Generic[AnyJob]):
             # A daemon, so that a long run cannot hold the process past its drain timeout.
             threading.Thread(target=self._serve, name=f"packwell-{self._name}", daemon=True).start()
             self._thread_count += 1
-        if refused := queue.pop_overflow():  # This happens only on the event loop, after an add.
-            _settle(refused.answer, None, self._full_error())
-        self._report(len(queue.running), queue.waiting)
+        self._report_lengths()
+
+    def _announce_arrival(self) -> None:
+        """Wake the jobs that wait for followers. Hold the lock."""
+        if self._queue.blocked:
+            self._arrival.notify_all()
+
+    def _report_lengths(self) -> None:
+        running = sum(1 + len(job.followers) for job in self._queue.running)
+        self._report(running, self._queue.waiting)
 
     # On the event loop
 
@@ -162,12 +242,14 @@ class WorkQueue(Generic[AnyJob]):
             if was_waiting := self._queue.remove(job):
                 self._dispatch()
                 _settle(job.answer, None, error)
+            elif isinstance(error, ClientLeft):  # Under the lock, so that it cannot wait again.
+                job.cancel()
+        if was_waiting:
+            job.close()
         return was_waiting
 
     def _abandon(self, job: AnyJob) -> None:
-        was_waiting = self._drop(job, ClientLeft())
-        if not was_waiting and job.cancellation:
-            job.cancellation.cancel()
+        self._drop(job, ClientLeft())
 
     def _start_watching_client(self, job: AnyJob) -> None:
         job.watcher = asyncio.create_task(self._watch_client(job))
@@ -189,8 +271,7 @@ class WorkQueue(Generic[AnyJob]):
             async with asyncio.timeout(_seconds_left(job)):
                 await self._watch_client(job)
         except TimeoutError:
-            message = f"the timeout of {job.urgency.timeout} microseconds passed in the queue"
-            if not self._drop(job, TimedOut(message)):
+            if job.spent_ns or not self._drop(job, _timed_out(job)):  # It is only for the start.
                 await self._watch_client(job)
 
     def _schedule_review(self) -> None:
@@ -212,20 +293,39 @@ class WorkQueue(Generic[AnyJob]):
             del job  # Otherwise an idle thread would keep the last answer in memory.
 
     def _run(self, job: AnyJob) -> None:
-        """Perform a job, start the next, and then hand the outcome to the event loop."""
-        result = None
-        failure: Exception | None = None
-        try:
-            result = self._perform(job)
-        except Cancelled:
-            failure = ClientLeft()
-        except Exception as error:
-            failure = job.context.public_error(error)
+        """Perform a job, start the next, and then hand the outcomes to the event loop."""
+        job.attempt(self._perform)
+        members: list[AnyJob] = [job, *job.followers]
+        for member in members:
+            if member.has_ended:  # First, so that the next job finds its memory free.
+                member.close()
         with self._lock:
-            self._queue.finish(job, perf_counter_ns())
+            unfinished = list(filter(_goes_on, members))
+            self._queue.finish(job, perf_counter_ns(), unfinished)
             self._dispatch()
-        if not job.answer.cancelled():
-            job.answer.get_loop().call_soon_threadsafe(_settle, job.answer, result, failure)
+            if unfinished:
+                self._announce_arrival()
+        _hand_over([member for member in members if member not in unfinished])
+
+
+def _goes_on(job: Job) -> bool:
+    """Return whether a job needs another turn. One whose client has left ends here."""
+    if not job.has_ended and job.cancellation and job.cancellation.is_cancelled:
+        job.failure = ClientLeft()
+    return not job.has_ended
+
+
+def _hand_over(jobs: Sequence[Job]) -> None:
+    """Give jobs that have ended their answers, with one call of the event loop."""
+    for job in jobs:
+        job.close()
+    if outcomes := [(j.answer, j.result, j.failure) for j in jobs if not j.answer.cancelled()]:
+        outcomes[0][0].get_loop().call_soon_threadsafe(_settle_all, outcomes)
+
+
+def _settle_all(outcomes: Sequence[tuple[asyncio.Future[Any], object, Exception | None]]) -> None:
+    for outcome in outcomes:
+        _settle(*outcome)
 
 
 def _count(value: object) -> int:
@@ -242,6 +342,10 @@ def _seconds_left(job: Job) -> float | None:
         return None
     waited = (perf_counter_ns() - job.queued_ns) / 1e9
     return min(job.urgency.timeout, _LONGEST_TIMEOUT) / 1e6 - waited
+
+
+def _timed_out(job: Job) -> TimedOut:
+    return TimedOut(f"the timeout of {job.urgency.timeout} microseconds passed in the queue")
 
 
 def _settle(answer: asyncio.Future[Any], result: object, error: Exception | None) -> None:

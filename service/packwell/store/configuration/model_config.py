@@ -86,6 +86,8 @@ class ModelConfig:
     """The bytes that the warm-ups read of each file, in hexadecimal."""
     from_folder: bool = False
     """Whether it came from a `config.pbtxt` in the model folder, and is removed with that file."""
+    max_queue_delay: int | None = None
+    """With `dynamic_batching`, the microseconds for which a run waits for its batch to fill."""
     is_lost: bool = False
     """Whether it stands for a configuration that was damaged beyond repair. No version fits it."""
 

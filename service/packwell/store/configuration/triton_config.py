@@ -27,18 +27,20 @@ _MAX_WARM_UP_RUNS = 100
 # A larger warm-up input is not read from its file, since no plan depends on its values.
 _MAX_KEPT_ELEMENTS = 4096
 _MAX_ITEMSIZE = 8
+_DELAY = "max_queue_delay_microseconds"
+_MAX_QUEUE_DELAY = 10**7  # Ten seconds, so that a server which stops has time to answer.
 
 # The values of `platform` and `backend`, and then of `runtime`, that stand for an ONNX file.
 _RUNTIMES = ("", "onnxruntime_onnx", "onnxruntime", "onnx_onnxv1", "openvino", "packwell")
 _LIBRARIES = ("", "libtriton_onnxruntime.so", "libtriton_openvino.so")
 _APPLIED = {
     *("name", "platform", "backend", "runtime", "default_model_filename", "version_policy"),
-    *("max_batch_size", "input", "output", "model_warmup"),
+    *("max_batch_size", "input", "output", "model_warmup", "dynamic_batching"),
     *("data_type", "dims", "format", "reshape", "label_filename", "optional"),
 }
 # These tune Triton's speed or its reports. Any other field could change an answer, and is refused.
 _IGNORED = {
-    *("instance_group", "dynamic_batching", "optimization", "parameters", "response_cache"),
+    *("instance_group", "optimization", "parameters", "response_cache"),
     *("cc_model_filenames", "metric_tags", "model_metrics", "is_non_linear_format_io"),
 }
 # When these are empty they ask for nothing. An empty `sequence_batching` does turn sequences on.
@@ -89,7 +91,12 @@ class TritonConfig:
     @property
     def ignored(self) -> list[str]:
         """The fields that are set, and have no effect."""
-        return list(dict.fromkeys(name for name, _ in self._set_fields() if name in _IGNORED))
+        ignored = dict.fromkeys(name for name, _ in self._set_fields() if name in _IGNORED)
+        message = self._message
+        if message.HasField("dynamic_batching") and not message.max_batch_size:
+            return [*ignored, "dynamic_batching"]
+        batching = (field.name for field, _ in message.dynamic_batching.ListFields())
+        return [*ignored, *(f"dynamic_batching.{name}" for name in batching if name != _DELAY)]
 
     def check_name(self, name: str) -> None:
         """Raise if the configuration names another model."""
@@ -118,6 +125,7 @@ class TritonConfig:
             label_files=_label_files(outputs, read),
             warm_up_files=_warm_up_files(warm_ups, read),
             from_folder=self._from_folder,
+            max_queue_delay=_max_queue_delay(message),
         )
 
     def _set_fields(self) -> Iterable[tuple[str, Any]]:
@@ -157,6 +165,13 @@ class GivenConfig(NamedTuple):
             return self.files[path][:nbytes] if path in self.files else read_other(path, nbytes)
 
         return self.parsed.checked(read)
+
+
+def _max_queue_delay(message: Any) -> int | None:
+    """Return the delay of `dynamic_batching`, or None if the model takes no batches of requests."""
+    if not (message.HasField("dynamic_batching") and message.max_batch_size):
+        return None
+    return min(int(getattr(message.dynamic_batching, _DELAY)), _MAX_QUEUE_DELAY)
 
 
 def _policy(message: Any) -> VersionPolicy:

@@ -1,9 +1,10 @@
 """Loads a store's models: by an import, by sharing another model's, or as they are stored."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,12 @@ from packwell.cache import EntrySource
 from packwell.errors import InvalidParameter, InvalidState, UnsupportedParameter
 from packwell.formats.huggingface.archive import FolderArchive
 from packwell.formats.huggingface.records import ADAPTERS_OWN
-from packwell.models.terms import TermSources
 from packwell.formats.peft.adapter import AdapterSource
 from packwell.graph.serialization import IMPORTER, SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models import Model
 from packwell.models.shared_import import SharedImport
+from packwell.models.terms import TermSources
 from packwell.operators import Source, ThreadPool, default_pool, find_target
 from packwell.store.blobs import BlobStore, DamagedSource, PendingBlobs
 from packwell.store.loading.definitions import ModelDefinition, ModelSource
@@ -30,6 +31,20 @@ _KEPT_IMPORTS = 32  # with their plans, even while none of their models is loade
 
 class _OutdatedGraph(InvalidState):
     """This release simplifies a model differently from the one that stored its graph."""
+
+
+class _Template(NamedTuple):
+    """The graph for one kind of adapter on a folder, if it has one, and the constants it reads."""
+
+    graph: Source | None = None
+    constants: Sequence[Source] = ()
+
+    @classmethod
+    def of(cls, opened: OpenSource) -> "_Template":
+        if not (graph := opened.import_template()):
+            return cls()
+        constants = [graph.tensors[digest] for digest in graph.constants - graph.tables]
+        return cls(_text_source(graph.to_json().encode()), constants)
 
 
 def is_current(definition: ModelDefinition) -> bool:
@@ -50,8 +65,7 @@ class ModelLoader:
     store_table: Callable[[Source], None] | None = None
     """Adds a blob, during a change. Without it, a table that has none is held in private memory."""
     imports: LruCache[SharedImport] = field(default_factory=lambda: LruCache(_KEPT_IMPORTS))
-    templates: LruCache[bytes] = field(default_factory=lambda: LruCache(_KEPT_IMPORTS))
-    """The serialized graph for each kind of adapter on a folder, or nothing if it has none."""
+    templates: LruCache[_Template] = field(default_factory=lambda: LruCache(_KEPT_IMPORTS))
 
     def imported(
         self, opened: OpenSource, entries: EntrySource, limited: bool
@@ -80,7 +94,9 @@ class ModelLoader:
             if not (other := _nearest(opened.source, others)):
                 return None
             if (changed := opened.files.changed_tensors(other.source.parts)) is not None:
-                return self._sharing(opened, self._graph_text(other), other.tensors, changed, entries)
+                return self._sharing(
+                    opened, self._graph_text(other), other.tensors, changed, entries
+                )
         return None
 
     def restored(
@@ -111,15 +127,13 @@ class ModelLoader:
     def _from_template(
         self, opened: OpenSource, entries: EntrySource
     ) -> tuple[Model, ModelDefinition] | None:
-        def import_template() -> bytes:
-            if not (template := opened.import_template()):
-                return b""
-            return template.to_json().encode()
-
         key = opened.source.parts, opened.folder_importer.template_key
-        if not (text := self.templates.get(self.blobs, key, import_template)):
+        graph, constants = self.templates.get(self.blobs, key, partial(_Template.of, opened))
+        if not graph:
             return None
-        graph = _text_source(text)
+        if self.store_table:
+            for constant in constants:
+                self.store_table(constant)
         records = self._stored_import(graph).graph.origins["tensors"]
         own = [record["name"] for record in records if record["name"].startswith(ADAPTERS_OWN)]
         return self._sharing(opened, graph, {}, own, entries)
@@ -132,7 +146,7 @@ class ModelLoader:
         changed: Iterable[str],
         entries: EntrySource,
     ) -> tuple[Model, ModelDefinition] | None:
-        """Load a model on another's graph, with the `recorded` weights and its `changed` tensors."""
+        """Load a model on another's graph, with `recorded` weights and `changed` tensors."""
         shared = self._stored_import(graph)
         weights = _recorded_weights(opened, shared, recorded)
         for name in changed:
@@ -187,7 +201,8 @@ class ModelLoader:
             digests: Mapping[str, str] = {"factors": sources.key} if sources else {}
         else:
             read = cache(partial(read_adapter, source, blobs))
-            checkpoint = shared.checkpoint(weights, source.adapter and AdapterSource(read, known))
+            adapter = AdapterSource(read, known) if source.adapter else None
+            checkpoint = shared.checkpoint(weights, adapter)
             task, digests = None, checkpoint.adapter.digests if checkpoint.adapter else {}
         reader = _TensorReader(opened, shared, self.store_table)
         checkpoint = replace(

@@ -30,6 +30,8 @@ class LoadWaits(NamedTuple):
     """Is called again and again while runs hold the budget's room. It may raise to give up."""
     ended: Callable[[int], None] = lambda _: None
     """Gets the nanoseconds that the wait and the load took."""
+    must_load: Callable[[], None] = lambda: None
+    """Is called before either. It may raise to give up."""
 
 
 UNWATCHED = LoadWaits()
@@ -214,6 +216,8 @@ class LoadedModels:
             known = self.peek(name, version)
             generation, names = self._view if known else self.synchronize()
             registration = known.registration if known else self._choose(name, version)
+            if registration.serial not in self._servables:
+                waits.must_load()
             if self._budget:
                 stack.enter_context(self._budget.running(registration, waits.lacks_room))
                 self.drop_evicted()

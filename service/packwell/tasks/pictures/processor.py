@@ -87,6 +87,8 @@ class ImageProcessor:
             if isinstance(crop := _as_size(config.crop_size, "crop_size", square=True), int):
                 raise InvalidParameter(f"{FILE}: crop_size needs a height and a width")
             self._crops.append(crop)
+        self.key = repr((config, self._size, self._crops))
+        """Equal for two processors that give every picture the same values."""
 
     def pixel_values(self, image: Image.Image) -> np.ndarray:
         """Return an RGB picture as f32 [3, height, width]."""

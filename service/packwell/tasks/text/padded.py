@@ -1,11 +1,11 @@
 """Gives a graph on ragged tokens the padded tensors that its ONNX export takes."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from packwell.errors import InvalidParameter, TooLarge
+from packwell.formats.huggingface.items import Item
 from packwell.formats.huggingface.task import Task
 from packwell.graph.ir import FLOAT32, INT64
 from packwell.operators import TensorSpec
@@ -14,35 +14,26 @@ Arrays = Mapping[str, np.ndarray]
 
 
 class PaddedTokens:
-    """Takes the padding out before a run, and gives a tagger's padding logits of zero after it."""
+    """Describes the padded tensors, and takes their padding out."""
 
     def __init__(self, task: Task) -> None:
         assert task.text
         self._task, self._max_tokens = task, task.text.max_tokens
-        self._is_tagger = task.kind == "token_classification"
         names = ["input_ids", "attention_mask"]
         if task.text.has_token_types:
             names.append("token_type_ids")
         self.inputs = tuple(TensorSpec(name, INT64, (-1, -1)) for name in names)
-        rows = (-1, -1) if self._is_tagger else (-1,)
+        rows = (-1, -1) if task.is_tagger else (-1,)
         self.outputs = (TensorSpec(task.output, FLOAT32, (*rows, len(task.labels) or -1)),)
 
-    def run(
-        self, inputs: Arrays, run_graph: Callable[[Arrays], dict[str, np.ndarray]]
-    ) -> dict[str, np.ndarray]:
-        """Run the graph on the tokens that the mask keeps."""
-        mask = self._checked_mask(inputs)
-        ends = np.cumsum(mask.sum(1))[:-1]
-
-        def rows(name: str) -> Any:
-            return np.split(inputs[name][mask], ends) if name in inputs else None
-
-        outputs = run_graph(self._task.text_inputs(rows("input_ids"), rows("token_type_ids")))
-        if not self._is_tagger:
-            return outputs
-        logits = np.zeros((*mask.shape, len(self._task.labels)), FLOAT32)
-        logits[mask] = outputs["logits"]
-        return {"logits": logits}
+    def items(self, inputs: Arrays) -> list[Item]:
+        """Return each row's tokens that the mask keeps."""
+        lengths = self._checked_mask(inputs).sum(1).tolist()
+        ids, types = inputs["input_ids"], inputs.get("token_type_ids")
+        return [
+            self._task.text_item(ids[row, :length], None if types is None else types[row, :length])
+            for row, length in enumerate(lengths)
+        ]
 
     def _checked_mask(self, inputs: Arrays) -> np.ndarray:
         names = [spec.name for spec in self.inputs]

@@ -1,7 +1,7 @@
 """Turns a model's texts into token ids, with its prompts and within its length."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -53,6 +53,11 @@ class TextTokenizer:
                 f"the model takes {self.max_tokens} tokens, which leaves no room for a text: "
                 "raise its max_seq_length or model_max_length"
             )
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two tokenizers that give every text the same tokens."""
+        return self.shared, self.max_tokens, self._cuts_left, self._gives_types
 
     def prompt(self, name: str | None) -> str:
         """Return the prompt of that name, or for None the default one, which may be empty."""

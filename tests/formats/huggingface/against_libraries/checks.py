@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.formats.huggingface.folders import load
+from tests.formats.huggingface.folders import load, text_inputs
 
 VOCABULARY = 120
 TEXT_CLASSES = {
@@ -45,8 +45,8 @@ def check_text_model(reference, path, kind, lengths=(9, 1, 70, 30)):
             feeds["token_type_ids"] = torch.tensor(own_types)[None]
         output = reference(**feeds)
         expected = output.last_hidden_state.mean(1) if kind == "embedding" else output.logits
-        (actual,) = model.run(task.text_inputs([own_ids], [own_types])).values()
+        (actual,) = model.run(text_inputs(task, [own_ids], [own_types])).values()
         assert_close(actual, expected.reshape(actual.shape))
         references.append(expected.reshape(actual.shape))
-    (together,) = model.run(task.text_inputs(ids, types)).values()
+    (together,) = model.run(text_inputs(task, ids, types)).values()
     assert_close(together, np.concatenate(references))

@@ -20,7 +20,7 @@ from tests.formats.huggingface.against_libraries.checks import (
     assert_close,
     random_model,
 )
-from tests.formats.huggingface.folders import load
+from tests.formats.huggingface.folders import load, text_inputs
 
 pytestmark = pytest.mark.libraries
 
@@ -95,7 +95,7 @@ def random_options(rng, model):
 @torch.no_grad()
 def check(adapted, model, task):
     outputs = [adapted(input_ids=torch.tensor([ids])) for ids in IDS]
-    (actual,) = model.run(task.text_inputs(IDS)).values()
+    (actual,) = model.run(text_inputs(task, IDS)).values()
     if task.kind == "embedding":
         expected = [output.last_hidden_state.mean(1) for output in outputs]
     else:
@@ -195,5 +195,5 @@ def test_a_trainers_checkpoint_folder_is_read_as_it_is(tenant, tmp_path):
     model, task = tenant()
     for name in ("optimizer.pt", "training_args.bin", "rng_state.pth", "trainer_state.json"):
         (tmp_path / "adapter" / name).write_bytes(b"never opened")
-    feeds = task.text_inputs(IDS)
+    feeds = text_inputs(task, IDS)
     np.testing.assert_array_equal(tenant()[0].run(feeds)["logits"], model.run(feeds)["logits"])

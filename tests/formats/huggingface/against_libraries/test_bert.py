@@ -17,7 +17,7 @@ from tests.formats.huggingface.against_libraries.checks import (
     check_text_model,
     random_model,
 )
-from tests.formats.huggingface.folders import load
+from tests.formats.huggingface.folders import load, text_inputs
 
 pytestmark = pytest.mark.libraries
 
@@ -54,7 +54,7 @@ def hidden_states(reference):
 
 def embeddings(path, prompt_tokens=0):
     model, task = load(path)
-    return model.run(task.text_inputs(IDS, None, prompt_tokens))["embedding"]
+    return model.run(text_inputs(task, IDS, None, prompt_tokens))["embedding"]
 
 
 def means(reference):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.formats.huggingface.against_libraries.checks import TEXT_CLASSES, assert_close
-from tests.formats.huggingface.folders import load
+from tests.formats.huggingface.folders import load, text_inputs
 from tests.support import zoo
 
 pytestmark = pytest.mark.large
@@ -43,5 +43,5 @@ def test_published_model(repository, more_files):
         expected = torch.cat([output.logits for output in outputs])
     if "modules.json" in more_files:
         expected = torch.nn.functional.normalize(expected)
-    (actual,) = model.run(task.text_inputs(ids)).values()
+    (actual,) = model.run(text_inputs(task, ids)).values()
     assert_close(actual, expected)

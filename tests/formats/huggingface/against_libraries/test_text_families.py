@@ -15,7 +15,7 @@ from tests.formats.huggingface.against_libraries.checks import (
     check_text_model,
     random_model,
 )
-from tests.formats.huggingface.folders import load
+from tests.formats.huggingface.folders import load, text_inputs
 
 pytestmark = pytest.mark.libraries
 
@@ -201,7 +201,7 @@ def test_padding_tokens_within_a_text(model_type, tmp_path):
     ids = [[5, 6, 7, 1, 1], [1, 1, 1], [8, 1, 9, 10], [1, 11, 1]]
     model, task = load(tmp_path)
     expected = torch.cat([reference(torch.tensor([each])).logits for each in ids])
-    assert_close(model.run(task.text_inputs(ids))["logits"], expected)
+    assert_close(model.run(text_inputs(task, ids))["logits"], expected)
 
 
 @pytest.mark.parametrize(("buckets", "farthest"), [(256, 512), (256, 513), (256, 24528), (32, 129)])

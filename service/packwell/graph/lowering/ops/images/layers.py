@@ -29,7 +29,7 @@ from packwell.graph.lowering.views import (
 from packwell.operators.windows import OutputAxis, leading_padding
 from packwell_kernels.gemm.low_rank import LowRank
 from packwell_kernels.geometry import Window
-from packwell_kernels.runtime.program import Parameter, Step
+from packwell_kernels.runtime.program import Step
 from packwell_kernels.runtime.symbols import is_static, maximum
 
 

@@ -1,5 +1,6 @@
 """Serves the labels of texts and pictures, and the entities of texts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import Field
@@ -9,7 +10,7 @@ from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import Routes
-from packwell.server.inference.calls import Classify
+from packwell.tasks.calls import Classify
 from packwell.wire.results import Classification, Tagging
 
 routes = Routes("Classification")
@@ -18,7 +19,7 @@ routes = Routes("Classification")
 class ClassifyRequest(codec.TaskDocument):
     model_config = codec.example(model="classifier", input="A first sentence.")
 
-    model: str = Field(description="`NAME` or `NAME:VERSION`.")
+    model: str | list[str] = Field(description="`NAME` or `NAME:VERSION`, or a list of them.")
     input: Any = Field(description='A string, `{"text", "text_pair"}`, `{"image"}`, or a list.')
     raw_scores: bool = Field(False, description="Give the logits as `probs`.")
 
@@ -29,13 +30,21 @@ def _signature(body: ClassifyRequest) -> None:
 
 @routes.add("POST /v1/classify", Role.RUN, raw=_signature)
 async def classify(request: HttpRequest) -> HttpResponse:
-    """Return each input's likeliest label and all probabilities, or a tagger's entities."""
-    body = await codec.parsed(request, ClassifyRequest)
+    """Return each input's likeliest label and all probabilities, or a tagger's entities.
 
-    def answer(results: list[Classification | Tagging]) -> object:
-        data = [{"model": body.model, "index": n, **vars(each)} for n, each in enumerate(results)]
-        tokens = sum(each.tokens for each in results)
+    Several models answer in turn, and the layers that they have in common are computed once.
+    """
+    body = await codec.parsed(request, ClassifyRequest)
+    models = [body.model] if isinstance(body.model, str) else body.model
+
+    def answer(results: Sequence[list[Classification | Tagging]]) -> object:
+        data = [
+            {"model": model, "index": index, **vars(each)}
+            for model, own in zip(models, results, strict=True)
+            for index, each in enumerate(own)
+        ]
+        tokens = sum(each.tokens for own in results for each in own)
         return {"data": data, "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)}
 
-    call = Classify(codec.listed_inputs(body.input), body.truncates, body.raw_scores)
-    return await codec.run(request, body.model, call, answer)
+    call = Classify(codec.listed_inputs(body.input), body.truncates, raw_scores=body.raw_scores)
+    return await codec.run_all(request, models, call, answer)

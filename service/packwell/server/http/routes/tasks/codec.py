@@ -1,18 +1,18 @@
 """Does what all routes for texts share: it parses a body, runs its call, and sends the answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, TooLarge
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.inference.calls import TaskCall
 from packwell.server.inference.requests import InferenceRequest, InferenceResponse
 from packwell.server.protocol import parse_version
 from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
+from packwell.tasks.calls import Call
 from packwell.wire.documents import AnyDocument, Document
 from packwell.wire.results import Embeddings
 
@@ -63,21 +63,42 @@ async def parsed(request: HttpRequest, schema: type[AnyDocument]) -> AnyDocument
 
 
 async def run(
-    request: HttpRequest, model: str, call: TaskCall, answer: Callable[[Any], object]
+    request: HttpRequest, model: str, call: Call, answer: Callable[[Any], object]
 ) -> HttpResponse:
     """Have a model do a call, and respond with the JSON that `answer` makes of the result."""
-    name, version = name_and_version(model)
-    return await request.worker.inference.infer(name, _TaskCodec(request, call, answer), version)
+    return await run_all(request, [model], call, lambda results: answer(results[0]))
+
+
+async def run_all(
+    request: HttpRequest,
+    models: Sequence[str],
+    call: Call,
+    answer: Callable[[Sequence[Any]], object],
+) -> HttpResponse:
+    """Have each of several models do one call. `answer` gets their results in turn."""
+    settings = request.worker.settings
+    if not models:
+        raise InvalidParameter("the list of models is empty")
+    if len(models) > settings.max_models:
+        raise TooLarge(
+            f"the request names {len(models)} models, past the limit of {settings.max_models}: "
+            "split it, or raise max_models"
+        )
+    if len(models) > 1 and len(models) * len(call.inputs) > settings.max_inputs:
+        raise TooLarge(
+            f"{len(models)} models times {len(call.inputs)} inputs is past the limit of "
+            f"{settings.max_inputs}: split the request, or raise max_inputs"
+        )
+    names = list(map(name_and_version, models))
+    return await request.worker.inference.infer_all(names, _TaskCodec(request, call, answer))
 
 
 class _TaskCodec:
-    is_light = False  # Tokenizing is never done on the event loop.
-
     def __init__(
-        self, request: HttpRequest, call: TaskCall, answer: Callable[[Any], object]
+        self, request: HttpRequest, call: Call, answer: Callable[[Sequence[Any]], object]
     ) -> None:
         self._request, self._call, self._answer = request, call, answer
-        self.nbytes = request.body.nbytes
+        self.nbytes, self.is_light = request.body.nbytes, request.body.is_light
 
     async def urgency(self) -> Urgency:
         return Urgency()
@@ -86,10 +107,10 @@ class _TaskCodec:
         return InferenceRequest({}, call=self._call)
 
     def encode(self, response: InferenceResponse) -> HttpResponse:
-        request, result = self._request, response.result
-        reserved = result.vectors.size * _FLOAT_BYTES if isinstance(result, Embeddings) else 0
-        request.reservation.add(reserved)
-        encoded = HttpResponse.of(self._answer(result))
+        request, results = self._request, response.results
+        floats = sum(each.vectors.size for each in results if isinstance(each, Embeddings))
+        request.reservation.add(reserved := floats * _FLOAT_BYTES)
+        encoded = HttpResponse.of(self._answer(results))
         encoded.prepare(request.headers.get("accept-encoding", ""), keep_views=request.sends_views)
         request.reservation.add(encoded.size - reserved)
         return encoded

@@ -10,7 +10,7 @@ from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import Routes
-from packwell.server.inference.calls import Rerank
+from packwell.tasks.calls import Rerank
 from packwell.wire.results import Ranking
 
 
@@ -57,5 +57,7 @@ async def rerank(request: HttpRequest) -> HttpResponse:
         usage = {"total_tokens": ranking.tokens}
         return {"id": request.id, "model": body.model, "results": results, "usage": usage}
 
-    call = Rerank(texts, body.truncates, body.query, body.raw_scores, body.top_n)
+    call = Rerank(
+        texts, body.truncates, query=body.query, raw_scores=body.raw_scores, top_n=body.top_n
+    )
     return await codec.run(request, body.model, call, answer)

@@ -14,8 +14,8 @@ from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
-from packwell.server.inference.calls import Embed
 from packwell.server.inference.signature import task_of
+from packwell.tasks.calls import Embed
 from packwell.wire.results import Embeddings
 from packwell.wire.statuses import status_of
 

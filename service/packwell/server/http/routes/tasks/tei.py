@@ -11,10 +11,10 @@ from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import CurrentWorker, Routes
-from packwell.server.inference.calls import Classify, Embed, Rerank
 from packwell.server.inference.signature import Task, required_task
 from packwell.server.worker import Worker
 from packwell.store import Registration
+from packwell.tasks.calls import Classify, Embed, Rerank
 from packwell.tasks.scores import unit_vectors
 from packwell.wire.documents import Document
 from packwell.wire.results import Classification, Embeddings, Ranking, Tagging
@@ -151,7 +151,7 @@ async def tei_rerank(request: HttpRequest) -> HttpResponse:
             [row | {"text": body.texts[row["index"]]} for row in rows] if body.return_text else rows
         )
 
-    call = Rerank(body.texts, body.truncates, body.query, body.raw_scores)
+    call = Rerank(body.texts, body.truncates, query=body.query, raw_scores=body.raw_scores)
     return await codec.run(request, request.path_params["name"], call, answer)
 
 
@@ -169,7 +169,7 @@ async def tei_predict(request: HttpRequest) -> HttpResponse:
     def answer(results: list[Classification | Tagging]) -> object:
         return list(map(_scores, results)) if is_batch else _scores(results[0])
 
-    call = Classify(inputs, body.truncates, body.raw_scores)
+    call = Classify(inputs, body.truncates, raw_scores=body.raw_scores)
     return await codec.run(request, request.path_params["name"], call, answer)
 
 
@@ -186,7 +186,7 @@ async def tei_call(request: HttpRequest) -> HttpResponse:
         return await (tei_similarity if is_similarity else tei_embed)(request)
     body = await codec.parsed(request, _PipelineRequest)
     top_k, is_raw = body.parameters.top_k, body.parameters.function_to_apply == "none"
-    call = Classify(codec.listed_inputs(body.inputs), body.truncates, is_raw)
+    call = Classify(codec.listed_inputs(body.inputs), body.truncates, raw_scores=is_raw)
     return await codec.run(request, model, call, lambda rows: [_scores(r)[:top_k] for r in rows])
 
 

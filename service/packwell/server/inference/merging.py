@@ -1,0 +1,157 @@
+"""Fills a run with the requests that wait for the same weights, and computes it.
+
+The thread that starts a job leads a run. It prepares each follower itself, so a request that
+finds a thread free waits for nothing, and none is handed from thread to thread.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter_ns
+from typing import NamedTuple
+
+from packwell.server.context import RunSize
+from packwell.server.inference.computation import Share, Workload
+from packwell.server.inference.execution import Executor
+from packwell.server.inference.jobs import InferenceJob, RunCancellation
+from packwell.server.monitoring.recorder import MetricsRecorder
+from packwell.server.queues.work_queue import UNFINISHED, Job, WorkQueue
+from packwell.store import Servable
+
+# The leader waits while a follower is prepared, so that must be cheap, or no dearer than its own.
+_CHEAP_BYTES = 1 << 16
+_MOST_TIMES_LARGER = 8
+
+Step = Callable[[InferenceJob], object]
+"""Does a part of a job, and returns its answer or `UNFINISHED`."""
+
+
+class Steps(NamedTuple):
+    """What is done for a job before a run and after it, and with a failure in between."""
+
+    prepare_follower: Callable[[InferenceJob, InferenceJob], None]
+    """Takes a leader and a job. It gives the job a computation, if that could share the run."""
+    conclude: Step
+    counting_failure: Callable[[Step, InferenceJob], object]
+
+
+def queue_delay_ns(servable: Servable) -> int:
+    """Return for how long a model's request waits for its run to fill."""
+    config = servable.registration.config
+    return 1000 * (config.max_queue_delay or 0) if config else 0
+
+
+class MergedRun:
+    """One run: the shares of its leader and of that job's followers."""
+
+    def __init__(
+        self,
+        leader: InferenceJob,
+        queue: WorkQueue[Job],
+        executor: Executor,
+        metrics: MetricsRecorder,
+        steps: Steps,
+    ) -> None:
+        assert leader.computation
+        self._leader, self._queue, self._executor = leader, queue, executor
+        self._metrics, self._steps = metrics, steps
+        self._workload, self._counts_tokens = (
+            leader.computation.workload,
+            leader.computation.counts_tokens,
+        )
+        self._room = self._workload.capacity
+        self._shares: dict[InferenceJob, Share] = {}
+        self._passed_over: set[Job] = set()
+
+    def perform(self) -> None:
+        """Gather, compute and conclude. Each job then has its outcome, or needs another turn."""
+        leader = self._leader
+        leader.merge_key = self._workload.merge_key
+        delay = 0 if leader.compute_ns else queue_delay_ns(leader.servables[0])
+        leader.waits_for_followers = delay > 0
+        if delay and not self._queue.begin_gathering(leader):
+            return  # It will follow the job that is gathering already.
+        self._attempt(self._join, leader)
+        if leader in self._shares:
+            self._gather(leader.queued_ns + delay if delay else 0)
+            self._queue.end_gathering(leader)
+            leader.waits_for_followers = False
+            self._compute()
+        for job in self._shares:
+            if not job.has_ended:
+                self._attempt(self._steps.conclude, job)
+
+    def _attempt(self, step: Step, job: InferenceJob) -> None:
+        job.attempt(partial(self._steps.counting_failure, step))
+
+    def _join(self, job: InferenceJob) -> object:
+        """Take as much of a job into the run as fits."""
+        job.cancellation.check()
+        if (workload := _workload_of(job)) and workload.merge_key == self._leader.merge_key:
+            first = self._shares.get(self._leader)
+            if share := workload.take(self._room, first):
+                self._shares[job], job.size_in_run = share, share.size
+                self._room -= share.size
+        return UNFINISHED
+
+    def _gather(self, until_ns: int) -> None:
+        """Take followers in the queue's order, until the run is full or none is left."""
+        leader, queue = self._leader, self._queue
+
+        def prepare(job: InferenceJob) -> object:
+            self._steps.prepare_follower(leader, job)
+            return self._join(job)
+
+        while self._room > 0 and (job := queue.take_follower(leader, self._is_wanted, until_ns)):
+            assert isinstance(job, InferenceJob)
+            self._attempt(prepare, job)
+            if job not in self._shares:
+                self._passed_over.add(job)
+                queue.release_follower(leader, job)
+                if job.is_resumed and self._room < self._workload.capacity // 4:
+                    return  # It is full enough.
+
+    def _is_wanted(self, job: Job) -> bool:
+        is_cheap = job.nbytes <= max(_CHEAP_BYTES, _MOST_TIMES_LARGER * self._leader.nbytes)
+        return (is_cheap or job.is_resumed) and job not in self._passed_over
+
+    def _compute(self) -> None:
+        """Run all shares as one. If that fails, run each alone, to find whose fault it is."""
+        jobs, started = list(self._shares), perf_counter_ns()
+        if not (len(jobs) > 1 and self._ran_together(jobs)):
+            for job in jobs:
+                self._attempt(self._run_alone, job)
+        self._record(jobs, perf_counter_ns() - started)
+
+    def _ran_together(self, jobs: list[InferenceJob]) -> bool:
+        cancellation = RunCancellation([job.cancellation for job in jobs])
+        for job in jobs:
+            job.run_cancellation = cancellation
+        cancellation.review()
+        budget = self._executor.cancellable_budget(cancellation)
+        try:
+            self._workload.run(list(self._shares.values()), budget)
+        except Exception:  # Whatever it is, the run of the job that it is due to will raise it.
+            return False
+        return True
+
+    def _run_alone(self, job: InferenceJob) -> object:
+        budget = self._executor.cancellable_budget(job.cancellation)
+        self._workload.run([self._shares[job]], budget)
+        return UNFINISHED
+
+    def _record(self, jobs: list[InferenceJob], elapsed_ns: int) -> None:
+        """Count the run, and give each job its share of the time."""
+        size = self._workload.capacity - self._room
+        tenants = {each.registration.serial for job in jobs for each in job.servables}
+        run = RunSize(size if self._counts_tokens else 0, len(tenants), len(jobs))
+        self._metrics.record_run(run)
+        for job in jobs:
+            job.compute_ns += elapsed_ns * job.size_in_run // size
+            job.context.run = run
+            if (serial := job.servables[0].registration.serial) in tenants:
+                tenants.remove(serial)
+                job.executions += 1
+
+
+def _workload_of(job: InferenceJob) -> Workload | None:
+    return job.computation.workload if job.computation else None
