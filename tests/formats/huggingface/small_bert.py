@@ -1,4 +1,4 @@
-"""Writes the folders of a one-layer BERT and of its adapters, without PyTorch."""
+"""Writes the folders of a small BERT and of its adapters, without PyTorch."""
 
 import numpy as np
 from safetensors.numpy import save
@@ -27,44 +27,67 @@ def _linear(module, outputs=WIDTH):
     return {f"{module}.weight": (outputs, WIDTH), f"{module}.bias": (outputs,)}
 
 
-def tensors(seed=0):
-    layer = ["attention.self.query", "attention.self.key", "attention.self.value"]
-    layer += ["attention.output.dense", "intermediate.dense", "output.dense"]
+def linears(layer):
+    names = ["attention.self.query", "attention.self.key", "attention.self.value"]
+    names += ["attention.output.dense", "intermediate.dense", "output.dense"]
+    return [f"encoder.layer.{layer}.{name}" for name in names]
+
+
+def tensors(seed=0, layers=1):
     shapes = {
         f"embeddings.{n}_embeddings.weight": (40, WIDTH) for n in ("word", "position", "token_type")
     }
-    for module in ("embeddings", "encoder.layer.0.attention.output", "encoder.layer.0.output"):
-        shapes |= {f"{module}.LayerNorm.{part}": (WIDTH,) for part in ("weight", "bias")}
-    for name in layer:
-        shapes |= _linear(f"encoder.layer.0.{name}")
+    shapes |= {f"embeddings.LayerNorm.{part}": (WIDTH,) for part in ("weight", "bias")}
+    for layer in range(layers):
+        for module in (f"encoder.layer.{layer}.{name}" for name in ("attention.output", "output")):
+            shapes |= {f"{module}.LayerNorm.{part}": (WIDTH,) for part in ("weight", "bias")}
+        for name in linears(layer):
+            shapes |= _linear(name)
     return _random(shapes, seed)
 
 
-def bert_folder(folder, head="", labels=(), seed=0):
-    """An embedding model, or with a `head` such as "SequenceClassification" a classifier."""
-    config, shapes = CONFIG, _linear("pooler.dense")
+def bert_folder(folder, head="", labels=(), seed=0, layers=1, own=()):
+    """An embedding model, or with a `head` such as "SequenceClassification" a classifier.
+
+    Tensors whose names start with one of `own` are drawn anew for each folder's name.
+    """
+    config, shapes = CONFIG | {"num_hidden_layers": layers}, _linear("pooler.dense")
     if head:
-        config = CONFIG | {"architectures": [f"BertFor{head}"], "id2label": dict(enumerate(labels))}
+        config |= {"architectures": [f"BertFor{head}"], "id2label": dict(enumerate(labels))}
         shapes |= _linear("classifier", len(labels))
+    weights = tensors(seed, layers) | _random(shapes, 1)
+    changed = {name: x.shape for name, x in weights.items() if name.startswith(tuple(own))}
     files = {
         "config.json": config,
         "vocab.txt": "\n".join(WORDS) + "\n",
-        "model.safetensors": save(tensors(seed) | _random(shapes, 1)),
+        "model.safetensors": save(weights | _random(changed, list(folder.name.encode()))),
     }
     return write(folder, files)
 
 
-def adapter_folder(folder, labels=3, seed=0, base="encoder"):
-    """An adapter with DoRA for `bert_folder`: a classifier's, or with no labels an embedder's."""
-    query = "bert.encoder.layer.0.attention.self.query"
-    shapes = (_linear("classifier", labels) if labels else {}) | {
-        f"{query}.lora_A.weight": (4, WIDTH),
-        f"{query}.lora_B.weight": (WIDTH, 4),
-        f"{query}.lora_magnitude_vector": (WIDTH,),
-    }
+def lora_folder(folder, modules, rank=4, labels=3, seed=0, saved=(), **options):
+    """An adapter on these linear modules, which also trains the vectors that are `saved`."""
+    shapes = (_linear("classifier", labels) if labels else {}) | dict.fromkeys(saved, (WIDTH,))
+    for module in modules:
+        if module.endswith("embeddings"):
+            shapes[f"{module}.lora_embedding_A"] = rank, 40
+            shapes[f"{module}.lora_embedding_B"] = WIDTH, rank
+        else:
+            shapes[f"{module}.lora_A.weight"] = rank, WIDTH
+            shapes[f"{module}.lora_B.weight"] = WIDTH, rank
+        if options.get("use_dora"):
+            shapes[f"{module}.lora_magnitude_vector"] = (WIDTH,)
     weights = {f"base_model.model.{name}": x for name, x in _random(shapes, seed).items()}
-    config = {"peft_type": "LORA", "r": 4, "use_dora": True}
-    config |= {"base_model_name_or_path": base, "task_type": "SEQ_CLS" if labels else None}
+    config = {"peft_type": "LORA", "r": rank, "base_model_name_or_path": "encoder"}
+    config |= {"task_type": "SEQ_CLS" if labels else None} | options
     return write(
         folder, {"adapter_config.json": config, "adapter_model.safetensors": save(weights)}
+    )
+
+
+def adapter_folder(folder, labels=3, seed=0, base="encoder"):
+    """An adapter with DoRA for `bert_folder`: a classifier's, or with no labels an embedder's."""
+    query = f"bert.{linears(0)[0]}"
+    return lora_folder(
+        folder, [query], 4, labels, seed, use_dora=True, base_model_name_or_path=base
     )

@@ -109,3 +109,57 @@ def test_spare_threads_are_bounded():
     for now in range(0, 10_000 * MS, 100 * MS):
         queue.start_next(now)
     assert 2 < len(queue.running) <= 6
+
+
+def mergeable(*tenants, threads=1):
+    """A queue of these jobs. Those of tenants whose names are in capitals may share a run."""
+    queue, jobs = FairQueue(threads, 100), [QueueEntry(m, 1, n) for n, m in enumerate(tenants)]
+    for job in jobs:
+        job.merge_key = "trunk" if job.tenant.isupper() else None
+        queue.add(job)
+    return queue, jobs
+
+
+def followers_of(queue, leader):
+    return list(iter(lambda: queue.start_follower(leader, lambda _: True, 0), None))
+
+
+def test_each_member_of_a_run_is_charged_for_its_share():
+    queue, (leader, follower, other) = mergeable("A", "B", "c")
+    assert (queue.start_next(0), followers_of(queue, leader)) == (leader, [follower])
+    leader.size_in_run, follower.size_in_run = 10, 30
+    queue.finish(leader, 80 * MS)
+    charges = [job.account.charged_ns for job in (leader, follower, other)]
+    assert (charges, queue.running, queue.waiting) == ([20 * MS, 60 * MS, 0], [], 1)
+
+
+def test_a_tenant_cannot_follow_its_way_far_ahead_of_one_that_waits():
+    queue, (heavy, *_) = mergeable("A")
+    queue.start_next(0)
+    queue.finish(heavy, 900 * MS, unfinished=[heavy])
+    light, other = QueueEntry("B", 1, 0), QueueEntry("c", 1, 1)
+    light.merge_key = "trunk"
+    for job in (light, other):
+        queue.add(job)
+    assert (queue.start_next(0), followers_of(queue, light)) == (light, [])
+    queue.remove(other)
+    assert followers_of(queue, light) == [heavy]
+
+
+def test_an_unfinished_job_waits_behind_its_tenants_others():
+    queue, (long, short) = mergeable("A", "A")
+    assert queue.start_next(10) is long
+    queue.finish(long, 20, unfinished=[long])
+    assert queue.start_next(20) is short
+
+
+def test_only_a_job_of_another_kind_overtakes_a_run_of_short_ones():
+    queue, (leader, *_) = mergeable(*"ABCDEFGHIJKLMNOP")
+    queue.start_next(0)
+    followers_of(queue, leader)
+    late, other = QueueEntry("Q", 1, 0), QueueEntry("r", 1, 1)
+    late.merge_key = "trunk"
+    queue.add(late)
+    assert queue.start_next(100 * MS) is None
+    queue.add(other)
+    assert queue.start_next(100 * MS) is other

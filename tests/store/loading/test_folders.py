@@ -14,7 +14,8 @@ from packwell.store import Store, pack, provide, verify
 from packwell.tasks.limits import Limits
 from packwell.tasks.pipeline import Pipeline
 from tests.cache.weights import packed_files
-from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
+from tests.formats.huggingface.small_bert import adapter_folder, bert_folder, lora_folder
+from tests.models import tenants
 from tests.store.samples import source_files
 from tests.support.encoder import Encoder
 from tests.tasks.folders import sentence_files, text_folder, write
@@ -170,3 +171,30 @@ def test_a_damaged_archive_is_refused(offsets, cut, message):
     archive = archived({"model.safetensors": np.frombuffer(file, np.uint8)})
     with pytest.raises(pw.InvalidParameter, match=message):
         FolderArchive.split(archive[: len(archive) - cut])
+
+
+def test_adapters_and_fine_tunes_of_one_kind_share_an_import(store, tmp_path, monkeypatch):
+    root = tenants.write_tenants(tmp_path / "models")
+    store.sync_models(root)
+    more = {
+        name: lora_folder(tmp_path / name, seed=99, **options)
+        for name, options in tenants.ADAPTERS.items()
+    }
+    expected = {name: pw.Encoder(root / "encoder", adapter=more[name]) for name in more}
+    whole = bert_folder(
+        tmp_path / "whole",
+        "SequenceClassification",
+        "ab",
+        layers=tenants.LAYERS,
+        own=["enc", "cla"],
+    )
+    of_whole = pw.Encoder(whole).classify(TEXTS)
+    monkeypatch.delattr("packwell.formats.huggingface.importer.simplified_graph")
+    for name, encoder in expected.items():
+        store.put_adapter("more", more[name])
+        call = "embed" if name in tenants.EMBEDDERS else "classify"
+        np.testing.assert_equal(
+            *(list(getattr(way, call)(TEXTS)) for way in (pipeline(store, "more"), encoder))
+        )
+    store.put_model("whole", whole)
+    assert pipeline(store, "whole").classify(TEXTS) == of_whole
