@@ -20,6 +20,7 @@ MODULES = {
     "sharing": "service.sharing",
     "startup": "service.startup",
     "serving": "service.serving",
+    "merging": "merging",
     "costly": "service.costly",
     "json": "service.json_libraries",
 }

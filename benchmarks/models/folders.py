@@ -11,9 +11,8 @@ import packwell as pw
 from benchmarks.models.options import chosen_models
 from benchmarks.timing import print_table, race, summary, threads_label
 from packwell.formats.huggingface.folder import LocalFolder
-from packwell.formats.huggingface.task import Task
 from packwell.models.folders import folder_checkpoint
-from tests.formats.huggingface.folders import text_inputs
+from packwell.tasks.folder_model import FolderModel
 from tests.support import published, zoo
 
 _FOLDERS = {
@@ -35,21 +34,21 @@ Feeds = dict[str, np.ndarray]
 def _folder(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(_FOLDERS[name], allow_patterns=["*.json", "model.safetensors"]))
+    files = ["*.json", "vocab.txt", "model.safetensors"]
+    return Path(snapshot_download(_FOLDERS[name], allow_patterns=files))
 
 
-def _cases(task: Task, export: pw.Model) -> Iterator[tuple[str, Feeds, Feeds]]:
-    """Yield the same inputs as a folder's graph takes them, and as its export does."""
-    if not task.text:
-        pixels = {"pixel_values": zoo.noise((1, 3, 224, 224))}
-        yield "1 x 3 x 224 x 224", pixels, pixels
+def _cases(export: pw.Model) -> Iterator[tuple[str, Feeds]]:
+    """Yield an export's inputs, which its folder takes too."""
+    names = [spec.name for spec in export.inputs]
+    if "pixel_values" in names:
+        yield "1 x 3 x 224 x 224", {"pixel_values": zoo.noise((1, 3, 224, 224))}
         return
     for size, lengths in _BATCHES.items():
         mask = np.int64(np.arange(max(lengths)) < np.array(lengths)[:, None])
         ids = np.random.default_rng(0).integers(1000, 20000, mask.shape) * mask
         padded = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
-        ragged = text_inputs(task, [row[:length] for row, length in zip(ids, lengths, strict=True)])
-        yield size, ragged, {spec.name: padded[spec.name] for spec in export.inputs}
+        yield size, {name: padded[name] for name in names}
 
 
 def compare(names: Sequence[str], threads: int, rounds: int) -> None:
@@ -57,14 +56,15 @@ def compare(names: Sequence[str], threads: int, rounds: int) -> None:
     for name in names:
         cache = pw.WeightsCache()
         export = pw.Model(published.exported(name), cache=cache, pool=pool)
-        checkpoint, task = folder_checkpoint(LocalFolder(_folder(name)))
-        model = pw.Model(checkpoint, cache=cache, pool=pool)
+        folder = LocalFolder(_folder(name))
+        checkpoint, task = folder_checkpoint(folder, pool=pool)
+        model = FolderModel(checkpoint, folder, task, cache=cache, pool=pool)
         entries = model.entries + model.tables
         shared = f"{sum(entry.hit for entry in entries)} of {len(entries)}"
-        for size, ragged, padded in _cases(task, export):
+        for size, feeds in _cases(export):
             runs: dict[str, Callable[[], Feeds]] = {
-                "folder": partial(model.run, ragged),
-                "export": partial(export.run, padded),
+                "folder": partial(model.run, feeds),
+                "export": partial(export.run, feeds),
             }
             ours, theirs = (next(iter(run().values())) for run in runs.values())
             # A picture's export returns every token, of which the folder's embedding is the first.

@@ -1,20 +1,25 @@
 """Sends requests cheaply, since the clients share the machine with the server that they time."""
 
+import os
 import re
+import selectors
 import socket
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, cycle
+from contextlib import ExitStack, closing
+from itertools import cycle
 from typing import NamedTuple
 
 import grpc
 import numpy as np
+import orjson
 from tritonclient.grpc import service_pb2
 
 from packwell.wire import tensors
 
 _GRPC_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+_PATIENCE = 300
 
 
 class Request(NamedTuple):
@@ -28,6 +33,10 @@ class Request(NamedTuple):
         lines = [f"POST {path} HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         return cls(port, "\r\n".join([*lines, "", ""]).encode() + body)
+
+    @classmethod
+    def of_document(cls, port: int, path: str, **fields: object) -> "Request":
+        return cls.of(port, path, orjson.dumps(fields), {"Content-Type": "application/json"})
 
     @classmethod
     def of_tensors(cls, port: int, name: str, arrays: Mapping[str, np.ndarray]) -> "Request":
@@ -51,7 +60,18 @@ class Connection:
         self._buffer = memoryview(bytearray(1 << 16))
 
     def __call__(self) -> memoryview:
-        self._socket.sendall(next(self._requests).data)
+        self.send()
+        return self.receive()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self) -> Request:
+        request = next(self._requests)
+        self._socket.sendall(request.data)
+        return request
+
+    def receive(self) -> memoryview:
         received = b""
         while b"\r\n\r\n" not in received:
             piece = self._socket.recv(4096)
@@ -89,13 +109,31 @@ class GrpcConnection:
 
     def __init__(self, *requests: Request) -> None:
         self._requests = cycle(requests)
-        channel = grpc.insecure_channel(f"127.0.0.1:{requests[0].port}", _GRPC_OPTIONS)
-        self._infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
-        self.close = channel.close
+        self._channel = grpc.insecure_channel(f"127.0.0.1:{requests[0].port}", _GRPC_OPTIONS)
+        self._infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        # It is readable once an answer has come, as a socket would be.
+        self._answered = os.fdopen(os.eventfd(0), "rb", buffering=0)
 
     def __call__(self) -> bytes:
-        answer = self._infer(next(self._requests).data, timeout=300, wait_for_ready=True)
-        return service_pb2.ModelInferResponse.FromString(answer).raw_output_contents[0]
+        self.send()
+        return self.receive()
+
+    def fileno(self) -> int:
+        return self._answered.fileno()
+
+    def send(self) -> Request:
+        request = next(self._requests)
+        self._call = self._infer.future(request.data, timeout=_PATIENCE, wait_for_ready=True)
+        self._call.add_done_callback(lambda _: os.eventfd_write(self.fileno(), 1))
+        return request
+
+    def receive(self) -> bytes:
+        os.eventfd_read(self.fileno())
+        return service_pb2.ModelInferResponse.FromString(self._call.result()).raw_output_contents[0]
+
+    def close(self) -> None:
+        self._channel.close()
+        self._answered.close()
 
 
 def connect(*requests: Request) -> Connection | GrpcConnection:
@@ -103,23 +141,41 @@ def connect(*requests: Request) -> Connection | GrpcConnection:
 
 
 def load(
-    requests: Sequence[Request], clients: int, seconds: float, period: float = 0
+    requests: Sequence[Request],
+    clients: int,
+    seconds: float,
+    period: float = 0,
+    answers: dict[Request, bytes] | None = None,
 ) -> tuple[float, list[float]]:
-    """Return the requests a second and each one's time. A client sends at most one a `period`."""
+    """Return the requests a second and each one's time. One thread plays all the clients.
 
-    def client(connection: Connection | GrpcConnection) -> list[float]:
-        times = []
-        while (sent := time.perf_counter()) < started + seconds:
-            connection()
-            times.append(time.perf_counter() - sent)
-            if times[-1] < period:
-                time.sleep(period - times[-1])
-        connection.close()
-        return times
-
-    starts = (n * len(requests) // clients for n in range(clients))
-    connections = [connect(*requests[n:], *requests[:n]) for n in starts]
-    with ThreadPoolExecutor(clients) as threads:
+    A client sends at most one request a `period`. `answers` gets the last answer to each request.
+    """
+    with ExitStack() as stack:
+        selector = stack.enter_context(selectors.DefaultSelector())
+        starts = (n * len(requests) // clients for n in range(clients))
+        connections = [
+            stack.enter_context(closing(connect(*requests[n:], *requests[:n]))) for n in starts
+        ]
+        for connection in connections:
+            selector.register(connection, selectors.EVENT_READ)
         started = time.perf_counter()
-        times = list(chain.from_iterable(threads.map(client, connections)))
-    return len(times) / (time.perf_counter() - started), times
+        resting = deque((started, connection) for connection in connections)
+        waiting, times = {}, []
+        while resting or waiting:
+            while resting and resting[0][0] <= (now := time.perf_counter()):
+                connection = resting.popleft()[1]
+                waiting[connection] = now, connection.send()
+            ready = selector.select(resting[0][0] - now if resting else _PATIENCE)
+            assert ready or resting, f"no answer came in {_PATIENCE} s"
+            for key, _ in ready:
+                answer, now = key.fileobj.receive(), time.perf_counter()
+                sent, request = waiting.pop(key.fileobj)
+                times.append(now - sent)
+                if answers is not None:
+                    answers[request] = bytes(answer)
+                if (due := max(now, sent + period)) < started + seconds:
+                    resting.append((due, key.fileobj))
+                else:
+                    selector.unregister(key.fileobj)
+        return len(times) / max(time.perf_counter() - started, seconds), times

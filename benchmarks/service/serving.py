@@ -39,13 +39,13 @@ def packwell(*flags: object) -> Iterator[Server]:
 
 
 @contextmanager
-def peer(*arguments: object) -> Iterator[int]:
-    """Run `fastapi_peer` with these arguments, and yield its port."""
+def peer(*arguments: object, module: str = "fastapi_peer") -> Iterator[int]:
+    """Run a server of `benchmarks.peers` with these arguments, and yield its port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [
             sys.executable,
             "-m",
-            "benchmarks.peers.fastapi_peer",
+            f"benchmarks.peers.{module}",
             listener.fileno(),
             *arguments,
         ]
@@ -161,12 +161,12 @@ def _compare(servers: Mapping[str, Sequence[Request]]) -> None:
         for name, rate in rates.items():
             ratio = next(iter(rates.values())) / rate
             rows.append(
-                [name, str(clients), f"{rate:.1f}", *_latencies(times[name]), f"{ratio:.2f}"]
+                [name, str(clients), f"{rate:.1f}", *latencies(times[name]), f"{ratio:.2f}"]
             )
     print_table(["Server", "Clients", "Requests/s", "p50 ms", "p99 ms", "Ours over it"], rows)
 
 
-def _latencies(times: Sequence[float]) -> list[str]:
+def latencies(times: Sequence[float]) -> list[str]:
     return [f"{seconds * 1e3:.1f}" for seconds in np.percentile(times, [50, 99])]
 
 
@@ -190,8 +190,8 @@ def fairness() -> None:
             busy += load(requests["small"], 1, 5, period=0.05)[1]
             beside.append(large.result()[0])
         rows = [
-            ["Each alone", *_latencies(quiet), f"{np.mean(alone):.1f}"],
-            ["Together", *_latencies(busy), f"{np.mean(beside):.1f}"],
+            ["Each alone", *latencies(quiet), f"{np.mean(alone):.1f}"],
+            ["Together", *latencies(busy), f"{np.mean(beside):.1f}"],
         ]
         print_table(["", "Small p50 ms", "p99 ms (goal: 20)", "ResNet-50 requests/s"], rows)
         print(f"ResNet-50 keeps {sum(beside) / sum(alone):.0%} of its rate (goal: 90%)")

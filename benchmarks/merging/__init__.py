@@ -1,0 +1,1 @@
+"""Times merged runs through HTTP, on the 12-layer MiniLM."""
