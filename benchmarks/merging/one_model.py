@@ -28,6 +28,7 @@ TEXTS = {
 _RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 _BATCH_LIMITS = {"short": (8, 16, 32), "128": (1, 4), "512": (1, 2)}
 _CHECKED_ANSWERS = {"short": 64, "128": 8, "512": 2}
+_GOALS = {("short", 1): " (goal: 1.0)", ("short", 32): " (goal: 1.8)"}
 _BEFORE = "packwell, before"
 
 
@@ -122,8 +123,8 @@ def _compare(
     contest.print_rates(f"One model, {who}, texts of {size}", contenders)
     if peers:
         ratio = max(ours["packwell"].rates) / max(max(each.rates) for each in peers.values())
-        goal = " (goal: 1.0)" if clients == 1 else " (goal: 1.8)"
-        print(f"\nOurs over the fastest peer: {ratio:.2f}{goal if kind == 'short' else ''}")
+        goal = _GOALS.get((kind, clients), "")
+        print(f"\nOurs over the fastest peer: {ratio:.2f}{goal}")
 
 
 def main(options: Namespace) -> None:
