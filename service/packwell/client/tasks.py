@@ -1,7 +1,9 @@
 """The client's calls on texts and pictures."""
 
 import io
+import reprlib
 from base64 import b64decode, b64encode
+from collections import defaultdict
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,6 +15,7 @@ from PIL import Image, ImageOps
 from pydantic import TypeAdapter
 
 from packwell.client.connection import RAY_ROUTING_HEADER, Connection, Json, json_of, without_none
+from packwell.errors import InvalidParameter
 from packwell.wire.documents import dumps
 from packwell.wire.results import Classification, Embeddings, Rank, Ranking, Tagging, is_single
 
@@ -49,19 +52,30 @@ class TaskCalls(Connection):
         )
 
     def classify(
-        self, name: str, texts: object, *, truncate: bool = True, raw_scores: bool = False
+        self,
+        name: str | Sequence[str],
+        texts: object,
+        *,
+        truncate: bool = True,
+        raw_scores: bool = False,
     ) -> Any:
-        """Return the labels or the entities of one input, or a list of them for a list."""
+        """Return the labels or the entities of one input, or a list of them for a list.
+
+        A list of names takes one request, and gives a dict from each name to its own answer.
+        """
         is_pair = isinstance(texts, tuple) and len(texts) == 2
         inputs = _task_inputs([texts] if is_pair else texts)
+        models = name if isinstance(name, str) else _listed_names(name)
         data = self._call_task(
-            "/v1/classify", name, input=inputs, truncate=truncate, raw_scores=raw_scores
+            "/v1/classify", models, input=inputs, truncate=truncate, raw_scores=raw_scores
         )["data"]
-        results = [
-            _TAGGING.validate_python(row) if "entities" in row else _LABELS.validate_python(row)
-            for row in data
-        ]
-        return results[0] if is_pair or is_single(texts) else results
+        results = defaultdict(list)
+        for row in data:
+            schema = _TAGGING if "entities" in row else _LABELS
+            results[row["model"]].append(schema.validate_python(row))
+        is_one = is_pair or is_single(texts)
+        answers = {model: own[0] if is_one else own for model, own in results.items()}
+        return answers[name] if isinstance(name, str) else answers
 
     def rerank(
         self,
@@ -86,10 +100,21 @@ class TaskCalls(Connection):
         ranks = (Rank(r["index"], r["relevance_score"], r["truncated"]) for r in answer["results"])
         return Ranking(tuple(ranks), answer["usage"]["total_tokens"])
 
-    def _call_task(self, path: str, name: str, **fields: object) -> Json:
-        body = dumps(without_none(model=name, **fields))
-        headers = {RAY_ROUTING_HEADER: quote(name.partition(":")[0])}
+    def _call_task(self, path: str, model: str | list[str], **fields: object) -> Json:
+        body = dumps(without_none(model=model, **fields))
+        first = model if isinstance(model, str) else model[0]
+        headers = {RAY_ROUTING_HEADER: quote(first.partition(":")[0])}
         return json_of(self._send("POST", path, content=body, headers=headers))
+
+
+def _listed_names(given: Sequence[str]) -> list[str]:
+    """Return each of several models' names once, in their order."""
+    names = [] if is_single(given) else list(given)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InvalidParameter(
+            f"name is {reprlib.repr(given)}, and must be a string or a list of one or more"
+        )
+    return list(dict.fromkeys(names))
 
 
 def _task_inputs(inputs: Any) -> list[object]:
