@@ -13,6 +13,7 @@ import yaml
 import packwell as pw
 from packwell.server.monitoring.prometheus import FAMILIES
 from packwell.store import pack
+from tests.formats.huggingface.small_bert import bert_folder
 from tests.ops.support import free_port, program, run, running
 from tests.server.samples import IMAGE, scaler
 from tests.support.paths import ROOT
@@ -26,6 +27,7 @@ QUERIES = {
     for panel in PANELS
     for target in panel.get("targets", ())
 }
+MERGED = [name for name, expression in QUERIES.items() if "packwell_run_" in expression]
 TOKENS = {"PACKWELL_TOKEN": "reader", "PACKWELL_ADMIN_TOKEN": "admin"}
 
 
@@ -86,7 +88,7 @@ def test_each_alert_fires_for_its_fault_and_then_clears():
 
 
 class Watched:
-    """Three servers and the Prometheus that scrapes them."""
+    """Four servers and the Prometheus that scrapes them."""
 
     def __init__(self, servers, prometheus):
         self.servers, self._prometheus = servers, prometheus
@@ -163,17 +165,41 @@ def watched(tmp_path_factory):
         for name, store in (("live", "live"), ("baked", "baked"), ("foreign", "baked")):
             env = TOKENS | ({"PACKWELL_TARGET": "generic"} if name == "foreign" else {})
             servers[name] = stack.enter_context(Server(folder / store, *flags[name], env=env))
+        servers["texts"] = stack.enter_context(Server(folder / "texts", env=TOKENS))
         servers["live"].client.create_cache("default", max_bytes=1 << 20)
         yield Watched(servers, start_prometheus(stack, folder, servers))
 
 
+def empty_queries(shown):
+    return [name for name, values in shown.items() if not values]
+
+
 @pytest.mark.cluster
-def test_every_query_has_data_for_a_writable_store(watched):
+def test_the_size_of_merged_runs_is_shown(watched, tmp_path):
+    client, tenants = watched.servers["texts"].client, ["billing", "login"]
+    bert_folder(tmp_path, "SequenceClassification", ["ham", "spam"])
+    client.push_model("first", scaler(2))
+    for name in tenants:
+        client.push_model(name, tmp_path)
+
+    def after_a_run():
+        client.classify(tenants, "a b c")
+        shown = watched.dashboard("texts")
+        return all(shown[name] for name in MERGED) and shown
+
+    shown, tokens = wait_until(after_a_run, "two scrapes"), client.classify("login", "a b c").tokens
+    means = {title: shown[title, "mean"][0] for title, _ in MERGED}
+    expected = {"Tokens in a run": tokens, "Tenants in a run": 2, "Requests in a run": 1}
+    assert means == pytest.approx(expected)
+
+
+@pytest.mark.cluster
+def test_every_other_query_has_data_for_a_writable_store(watched):
     client = watched.servers["live"].client
     client.unload("other")
     for name in ("other", "first", "twin", "triplet"):
         client.load(name)
-    wait_until(lambda: all(watched.dashboard("live").values()), "data for every query")
+    wait_until(lambda: empty_queries(watched.dashboard("live")) == MERGED, "data for the others")
     shown, cache = watched.dashboard("live"), client.cache("default")
     assert shown["Hit ratio", "Hit ratio"] == [0.5]
     assert shown["Stored", "Stored"] == [cache["bytes"]]
@@ -192,7 +218,7 @@ def test_every_query_has_data_for_a_writable_store(watched):
 @pytest.mark.cluster
 def test_a_baked_store_shows_its_restores_and_savings(watched):
     shown = watched.settled("baked")
-    empty = [name for name, values in shown.items() if not values]
+    empty = [name for name in empty_queries(shown) if name not in MERGED]
     assert [legend for _, legend in empty] == ["{{cache}} limit", "budget", "loaded"]
     assert shown["Restores and rebuilds", "restored"] == [4]
     assert shown["Restored without packing", "Restored without packing"] == [1]
