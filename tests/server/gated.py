@@ -23,6 +23,7 @@ if __name__ == "__main__":
     from packwell.cli import main
     from packwell.server.inference import quick_runs
     from packwell.server.inference.execution import Executor
+    from packwell.server.queues.fair_queue import FairQueue
 
     compute = Executor.run
 
@@ -32,4 +33,6 @@ if __name__ == "__main__":
 
     Executor.run = compute_when_open
     quick_runs.QUICK_NS = 0  # A run that may wait at the gate is not quick.
+    if "GATE_HOLDS_ALL" in os.environ:  # Short jobs wait too, so that they pile up.
+        FairQueue._may_overtake = lambda *_: False
     main()

@@ -63,7 +63,7 @@ class Checkpoint:
     constants: Mapping[int, Constant]
     layers: Mapping[int, LayerWeights]
     own_layers: frozenset[int] = frozenset()
-    """The layers that have taken the place of those in the import that it shares."""
+    """The layers that its adapter brings, or in which it differs from the import that it shares."""
     terms: TermSources | None = None
     """What its adapter adds to the layers."""
     adapter: AdapterSource | None = None

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from packwell.formats.huggingface.folder import Folder, LocalFolder
 from packwell.formats.huggingface.importer import FolderImporter
+from packwell.formats.huggingface.records import ADAPTERS_OWN
 from packwell.formats.huggingface.task import Task
 from packwell.formats.peft.adapter import Adapter
 from packwell.formats.peft.beside import LABELS
@@ -24,6 +25,7 @@ def folder_checkpoint(
         importer = FolderImporter(folder)
     graph = importer.graph()
     checkpoint = SharedImport(graph, find_target(), pool or default_pool()).checkpoint()
-    if terms := importer.terms(graph):
-        checkpoint = replace(checkpoint, terms=TermSources.of(terms))
-    return checkpoint, importer.task
+    terms, records = importer.terms(graph), graph.origins["tensors"]
+    own = frozenset(each["value"] for each in records if each["name"].startswith(ADAPTERS_OWN))
+    sources = TermSources.of(terms) if terms else None
+    return replace(checkpoint, own_layers=own, terms=sources), importer.task

@@ -1,6 +1,6 @@
 """Tells by their content which stages of one model are also another's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from blake3 import blake3
 
@@ -40,3 +40,13 @@ class Stages:
     def trunk_key(self) -> bytes:
         """Equal for models that can share a run: those with the same first block."""
         return self.keys[min(1, len(self.keys) - 1)]
+
+
+def passes_through_trunk(models: Sequence[Stages]) -> float:
+    """Return what one item costs for all these models, in units of its cost for one."""
+    if len(models) < 2:
+        return 1
+    ends = range(2, models[0].spans.first_in_head + 1)
+    trunks = {(each.keys[: ends.stop], each.term_keys[: ends.stop]) for each in models}
+    passes = [len({(keys[:end], terms[:end]) for keys, terms in trunks}) for end in ends]
+    return sum(passes) / len(passes) if passes else len(trunks)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell.formats.huggingface.items import Item
+from packwell.models.stages import passes_through_trunk
 from packwell.operators import Budget
 from packwell.tasks.folder_model import FolderModel, run_items
 
@@ -24,6 +25,8 @@ class Feed:
     ) -> None:
         self.models, self.left = models, count
         self.merge_key: Hashable = models[0].stages.trunk_key if models[0].stages else object()
+        self.passes = passes_through_trunk([each.stages for each in models if each.stages])
+        """How many times an item counts in a run, for the upper blocks in which models differ."""
         self._items = iter(items)
         self._next: tuple[int, Item] | None = None
         self._rows: list[dict[int, np.ndarray]] = [{} for _ in models]
@@ -80,7 +83,7 @@ class Workload:
             model = feed.models[0]
             while feed.left and feed.merge_key == key and feed.peek().shape == leading.shape:
                 # An export pads its texts to the first, which is the longest.
-                tokens = (feed.peek() if model.stages else leading).tokens
+                tokens = round(feed.passes * (feed.peek() if model.stages else leading).tokens)
                 if (first or items) and (size + tokens > room or not model.takes_batches):
                     break
                 items.append((feed, *feed.pop()))

@@ -19,6 +19,8 @@ GRAPHS = {
     "dense": "h = MatMul(x, w)  y = Relu(h)  z = Softmax(h)",
     "quantized": "q, scale, zero = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, zero)",
     "centred": "mean = ReduceMean<axes = [0]>(x)  y = Sub(x, mean)",
+    "hidden": "t = Transpose<perm = [1, 0, 2]>(x)  s = Softmax<axis = 1>(t)  "
+    "y = Transpose<perm = [1, 0, 2]>(s)",
 }
 
 
@@ -39,19 +41,21 @@ def server(tmp_path_factory):
         "patient": ("dense", f"dynamic_batching {{ max_queue_delay_microseconds: {LONG_DELAY} }}"),
         "brief": ("dense", "dynamic_batching { max_queue_delay_microseconds: 200000 }"),
         "quantized": ("quantized", "dynamic_batching {}"),
+        "hidden": ("hidden", "dynamic_batching {}"),
         "centred": ("centred", "dynamic_batching {}"),
     }
     for name, (kind, batching) in configs.items():
         (model := folder / "models" / name / "1").mkdir(parents=True)
         (model / "model.onnx").write_bytes(model_file(kind))
         (model.parent / "config.pbtxt").write_text(f"max_batch_size: 4 {batching}")
-    with gated_server(folder, "--models", folder / "models", "--threads", 1) as running:
+    flags = "--models", folder / "models", "--threads", 1
+    with gated_server(folder, *flags, GATE_HOLDS_ALL="") as running:
         samples.create_upsampler(running.client, "up")
         yield running
 
 
 def infer(server, name, x, *outputs):
-    answer = server.client.infer(name, {"x": x}, outputs=list(outputs) or None)
+    answer = server.client.infer(name, {"x": x}, outputs=outputs)
     return {name: array.tobytes() for name, array in answer.items()}
 
 
@@ -75,6 +79,16 @@ def test_other_models_run_each_request_alone(server, name):
     with counting_runs(server) as counts, piling_up(server) as submit:
         answers = [submit(infer, server, name, x) for x in requests]
     assert ([answer.result() for answer in answers], counts["runs"]) == (expected, 0)
+
+
+def test_a_graph_that_mixes_rows_unseen_is_found_out_before_any_answer(server):
+    requests = [noise(2, 3, 64, seed=n) for n in range(2)]
+    expected = [infer(server, "hidden", x) for x in requests]
+    for _ in range(2):
+        with counting_runs(server) as counts, piling_up(server) as submit:
+            answers = [submit(infer, server, "hidden", x) for x in requests]
+        assert [answer.result() for answer in answers] == expected
+    assert (len(server.events("no dynamic batching")), counts["runs"]) == (1, 0)
 
 
 def test_a_delay_ends_when_the_batch_is_full_and_holds_up_no_other_model(server):
@@ -106,5 +120,5 @@ def test_a_timeout_holds_for_a_request_that_a_run_has_passed_over(server):
     with ThreadPoolExecutor(1) as clients:
         first = clients.submit(post, 1)
         time.sleep(0.2)
-        samples.assert_refused(post(2, timeout=100_000), 504, "timeout")
+        samples.assert_refused(post(2, timeout=100_000), 503, "timeout")
         assert (post(1).status_code, first.result().status_code) == (200, 200)

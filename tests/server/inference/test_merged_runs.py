@@ -43,7 +43,8 @@ def ask(way, name, texts):
 @pytest.fixture(scope="module")
 def server(root, tmp_path_factory):
     flags = ["--models", root, "--threads", 1, "--max-batch-tokens", CAPACITY, "--max-models", 20]
-    with gated_server(tmp_path_factory.mktemp("merged"), *flags, "--max-inputs", 64) as running:
+    flags += "--max-inputs", 64
+    with gated_server(tmp_path_factory.mktemp("merged"), *flags, GATE_HOLDS_ALL="") as running:
         samples.create_upsampler(running.client, "up")
         yield running
 
@@ -137,6 +138,29 @@ def test_tensors_merge_with_texts_and_a_bad_neighbour_fails_alone(server, alone,
     assert (counts["runs"], counts["requests"]) == (1, 5)
 
 
+def test_tensors_are_held_to_the_limits_on_texts(server):
+    ids = np.ones((65, 1), np.int64)
+    with pytest.raises(pw.TooLarge, match="65 rows"):
+        server.client.infer(
+            "top", dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), ids)
+        )
+
+
+def test_one_tenants_delay_holds_up_no_other(server, root, alone):
+    server.client.push_adapter("patient", root / "queries")
+    config = {"max_batch_size": 8, "dynamic_batching": {"max_queue_delay_microseconds": 10**7}}
+    body = {"parameters": {"config": json.dumps(config)}}
+    server.http.post("/v2/repository/models/patient/load", json=body).raise_for_status()
+    with ThreadPoolExecutor(1) as clients:
+        patient = clients.submit(ask, server.client, "patient", "a")
+        with pytest.raises(TimeoutError):
+            patient.result(0.2)
+        assert ask(server.client, "top", "a") == alone("top", "a")
+        assert not patient.done()
+        ask(server.client, "patient", ["a " * 37] * 3)  # This fills its run.
+    assert patient.result() == alone("queries", "a")
+
+
 def test_a_neighbour_that_leaves_changes_nothing(server, alone):
     body = json.dumps({"model": "queries", "input": ["a b c " * 12] * 64}).encode()
     with piling_up(server) as submit:
@@ -175,7 +199,7 @@ def test_one_request_for_many_models(server):
     check_list(server, [*tenants.CLASSIFIERS, "head:1", "head"], ["a b", "", "c " * 50])
     with counting_runs(server) as counts:
         classify_all(server, ["head", "pooler", "two_layers", "top"], "a b")
-    assert counts == {"runs": 1, "requests": 1, "tenants": 4, "tokens": 4}
+    assert counts == {"runs": 1, "requests": 1, "tenants": 4, "tokens": 8}  # 1, 1, 3 and 3 passes
 
 
 @pytest.mark.parametrize(
@@ -199,7 +223,7 @@ def budget_for(server, name, times):
 
 
 def test_lists_that_do_not_fit_the_memory_budget_at_once(server, root, tmp_path):
-    flags = "--models", root, "--memory-budget", budget_for(server, "wide", 1.2)
+    flags = "--models", root, "--memory-budget", budget_for(server, "everywhere", 1.1)
     with Server(tmp_path, *flags) as small, ThreadPoolExecutor(4) as clients:
         orders = [tenants.CLASSIFIERS, tenants.CLASSIFIERS[::-1]] * 2
         list(clients.map(lambda names: check_list(small, names, ["a b", "c"]), orders))
@@ -222,7 +246,7 @@ def test_tenants_are_replaced_deleted_and_evicted_under_load(
         for text in texts
     }
     flags = ["--models", root, "--workers", workers, "--threads", 2, "--max-batch-tokens", 60]
-    flags += "--memory-budget", budget_for(server, "two_layers", 2)
+    flags += "--memory-budget", budget_for(server, "everywhere", 1.1)
     stop = threading.Event()
 
     def change():

@@ -182,7 +182,11 @@ def test_a_classifier_has_its_labels_and_batch_size(server, client):
     assert config["output"][0]["label_filename"] == "labels.txt"
     assert top_labels(client, "classifier") == [["blue: <b>", "grün"]] * 2
     (event,) = logged(server, "fields have no effect", "classifier")
-    assert set(event["fields"]) == {"instance_group", "dynamic_batching", "parameters"}
+    assert set(event["fields"]) == {
+        "instance_group",
+        "dynamic_batching.preferred_batch_size",
+        "parameters",
+    }
     assert not logged(server, "bad configuration", "classifier")
 
 

@@ -163,3 +163,11 @@ def test_only_a_job_of_another_kind_overtakes_a_run_of_short_ones():
     assert queue.start_next(100 * MS) is None
     queue.add(other)
     assert queue.start_next(100 * MS) is other
+
+
+def test_a_job_that_waits_for_memory_holds_back_none_that_may_have_it():
+    queue, (gatherer, holder) = mergeable("A", "B")
+    gatherer.waits_for_followers = holder.waits_for_followers = holder.is_resumed = True
+    assert queue.start_next(0) is gatherer
+    queue.block(gatherer)
+    assert queue.start_next(0) is holder

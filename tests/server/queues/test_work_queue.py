@@ -16,8 +16,8 @@ from tests.support.server import PATIENCE, Server, wait_until
 RUN = "/api/v1/operators/up/run"
 
 
-def gated_server(folder, *flags):
-    environment = {"GATE": str(folder / "gate")}
+def gated_server(folder, *flags, **variables):
+    environment = {"GATE": str(folder / "gate"), **variables}
     return Server(folder / "store", *flags, env=environment, command=gated.COMMAND)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, TooLarge
 from packwell.lru_cache import LruCache
 from packwell.models import Model
 from packwell.operators import Budget, Cancellation, Operator, Plan, TensorSpec, ThreadPool
@@ -107,6 +107,7 @@ class Executor:
             return _response(registration, served_outputs(registration, outputs), wanted, budget)
 
         if isinstance(model, FolderModel) and model.stages:
+            self._check_items(registration, inputs)
             if not (items := model.items_of(inputs)):
                 return None
             feed = Feed([model], enumerate(items), len(items))
@@ -126,6 +127,17 @@ class Executor:
         _check_inputs(registration, inputs, registration.inputs[:1])
         shape = inputs[registration.inputs[0].name].shape
         return self._plan(servable, shape, parameters, self.limits)
+
+    def _check_items(self, registration: Registration, inputs: Mapping[str, np.ndarray]) -> None:
+        """Hold a folder's tensors to the limits on texts, since they may take many runs."""
+        limits = self._task_limits
+        rows = max(len(array) if array.ndim else 0 for array in inputs.values())
+        tokens = np.count_nonzero(inputs.get("attention_mask", 0))
+        if rows > limits.max_inputs or tokens > limits.max_input_tokens:
+            raise TooLarge(
+                f"{title(registration)}: the inputs have {rows} rows and {tokens} tokens, and "
+                f"max_inputs is {limits.max_inputs} and max_input_tokens {limits.max_input_tokens}"
+            )
 
     def _start_call(
         self,

@@ -69,6 +69,7 @@ class InferenceJob(Job):
 
     def close(self) -> None:
         self.servables, self.computation, self.request = [], None, None
+        self.is_resumed = False
         self.holds.close()
 
 

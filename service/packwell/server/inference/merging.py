@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from packwell.server.context import RunSize
 from packwell.server.inference.computation import Share, Workload
-from packwell.server.inference.execution import Executor
+from packwell.server.inference.execution import Executor, merge_key
 from packwell.server.inference.jobs import InferenceJob, RunCancellation
 from packwell.server.monitoring.recorder import MetricsRecorder
 from packwell.server.queues.work_queue import UNFINISHED, Job, WorkQueue
@@ -61,20 +61,20 @@ class MergedRun:
         self._room = self._workload.capacity
         self._shares: dict[InferenceJob, Share] = {}
         self._passed_over: set[Job] = set()
+        self._until_ns = 0  # No member waits longer for the run to fill than its model asks.
 
     def perform(self) -> None:
         """Gather, compute and conclude. Each job then has its outcome, or needs another turn."""
         leader = self._leader
         leader.merge_key = self._workload.merge_key
-        delay = 0 if leader.compute_ns else queue_delay_ns(leader.servables[0])
-        leader.waits_for_followers = delay > 0
-        if delay and not self._queue.begin_gathering(leader):
+        self._until_ns = _last_moment(leader)
+        leader.waits_for_followers = self._until_ns > perf_counter_ns()
+        if leader.waits_for_followers and not self._queue.begin_gathering(leader):
             return  # It will follow the job that is gathering already.
         self._attempt(self._join, leader)
         if leader in self._shares:
-            self._gather(leader.queued_ns + delay if delay else 0)
+            self._gather()
             self._queue.end_gathering(leader)
-            leader.waits_for_followers = False
             self._compute()
         for job in self._shares:
             if not job.has_ended:
@@ -91,9 +91,10 @@ class MergedRun:
             if share := workload.take(self._room, first):
                 self._shares[job], job.size_in_run = share, share.size
                 self._room -= share.size
+                self._until_ns = min(self._until_ns, _last_moment(job))
         return UNFINISHED
 
-    def _gather(self, until_ns: int) -> None:
+    def _gather(self) -> None:
         """Take followers in the queue's order, until the run is full or none is left."""
         leader, queue = self._leader, self._queue
 
@@ -101,7 +102,9 @@ class MergedRun:
             self._steps.prepare_follower(leader, job)
             return self._join(job)
 
-        while self._room > 0 and (job := queue.take_follower(leader, self._is_wanted, until_ns)):
+        while self._room > 0:
+            if not (job := queue.take_follower(leader, self._is_wanted, self._until_ns)):
+                return
             assert isinstance(job, InferenceJob)
             self._attempt(prepare, job)
             if job not in self._shares:
@@ -147,10 +150,18 @@ class MergedRun:
         self._metrics.record_run(run)
         for job in jobs:
             job.compute_ns += elapsed_ns * job.size_in_run // size
-            job.context.run = run
+            job.context.run, job.has_run, job.waits_for_followers = run, True, False
             if (serial := job.servables[0].registration.serial) in tenants:
                 tenants.remove(serial)
                 job.executions += 1
+
+
+def _last_moment(job: InferenceJob) -> int:
+    """Return the time until which a job waits for others to join its run."""
+    servable = job.servables[0]
+    if job.has_run or job.merge_key != merge_key(servable):  # No other has the key of its texts.
+        return 0
+    return job.queued_ns + queue_delay_ns(servable)
 
 
 def _workload_of(job: InferenceJob) -> Workload | None:

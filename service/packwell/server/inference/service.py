@@ -18,7 +18,7 @@ from packwell.server.inference.signature import is_batched
 from packwell.server.model_folder import ModelFolder
 from packwell.server.monitoring.recorder import MetricsRecorder, Phases
 from packwell.server.queues.fair_queue import UNKNOWN
-from packwell.server.queues.work_queue import UNFINISHED, Job, WorkQueue
+from packwell.server.queues.work_queue import UNFINISHED, Job, Urgency, WorkQueue
 from packwell.store import LoadWaits, Registration, Servable, Store, check_name
 from packwell.wire.tensors import Layout
 
@@ -212,7 +212,7 @@ class InferenceService:
             self._decode(job)
         if not job.computation or job.computation.workload.is_done:
             job.merge_key = None if job.request else job.merge_key
-            job.taken_ns, job.computation, job.is_resumed = 0, None, False
+            job.taken_ns = job.decoded_ns = 0
             job.close()
 
     def _decode(self, job: InferenceJob) -> None:
@@ -222,6 +222,9 @@ class InferenceService:
         job.decoded_ns = job.decoded_ns or perf_counter_ns()
         if job.computation and not job.computation.workload.is_done:
             job.merge_key, job.is_resumed = job.computation.workload.merge_key, True
+            if job.request.parameters:  # It may wait later, though it has not had to so far.
+                job.urgency = Urgency.of(job.request.parameters)
+                job.priority = job.urgency.rank
 
     def _begin(self, job: InferenceJob) -> object:
         """Decode a job's request. If it needs no shared run, compute it and return its answer."""

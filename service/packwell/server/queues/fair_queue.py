@@ -51,11 +51,13 @@ class QueueEntry:
     merge_key: Hashable = None
     """Equal for jobs that may share a run. A job with None follows no other."""
     waits_for_followers = False
-    """If so, others with its key do not start while it gathers them."""
+    """If so, others that do and have its key do not start while it gathers them."""
     size_in_run = 1
     """Its part of its run's work, in any unit that the run's jobs have in common."""
     is_resumed = False
     """Whether a thread has prepared it, so that it holds memory while it waits."""
+    has_run = False
+    """Whether a part of it has been computed. Only its client can end its wait then."""
 
     def __init__(self, tenant: str, nbytes: int, queued_ns: int) -> None:
         self.tenant = tenant
@@ -124,9 +126,9 @@ class FairQueue(Generic[Entry]):
         return True
 
     def set_priority(self, job: Entry, priority: int) -> None:
-        """Reorder a waiting job among those of its tenant. The lowest number goes first."""
-        if self.remove(job):
-            job.priority = priority
+        """Reorder a job among those of its tenant. The lowest number goes first."""
+        was_waiting, job.priority = self.remove(job), priority
+        if was_waiting:
             self.add(job)
 
     def pop_overflow(self) -> Entry | None:
@@ -135,7 +137,7 @@ class FairQueue(Generic[Entry]):
             return None
         waiting = (job for account in self._backlog.values() for job in account.waiting)
         job: Entry | None = max(
-            (job for job in waiting if not job.is_resumed),
+            (job for job in waiting if not job.has_run),
             key=lambda job: (len(job.account.waiting), _ORDER(job)),
             default=None,
         )
@@ -145,7 +147,7 @@ class FairQueue(Generic[Entry]):
 
     def start_next(self, now: int) -> Entry | None:
         """Count the next job as running and return it, or return None if none may start yet."""
-        refused_keys: set[Hashable] = set(self._gathering)
+        refused_keys: set[Hashable] = set()
         for account in sorted(self._backlog.values(), key=_CHARGE):
             job: Entry | None = account.waiting[0]
             if (
@@ -154,7 +156,11 @@ class FairQueue(Generic[Entry]):
                 job = next((job for job in account.waiting if job.is_resumed), None)
             if not job or job.merge_key in refused_keys or self._must_leave_a_thread(account, now):
                 continue
-            if len(self.running) < self._threads or self._may_overtake(job, now):
+            if job.waits_for_followers and job.merge_key in self._gathering:
+                continue
+            # Past that many, jobs keep their places while they wait for memory that it may hold.
+            must_go_on = job.is_resumed and len(self.blocked) >= _MOST_BLOCKED
+            if len(self.running) < self._threads or must_go_on or self._may_overtake(job, now):
                 self._start(job, now)
                 self.running.append(job)
                 self._virtual_time = max(self._virtual_time, account.charged_ns - job.charged_ns)
@@ -202,6 +208,8 @@ class FairQueue(Generic[Entry]):
 
     def block(self, job: Entry, holds_up_tenant: bool = True) -> None:
         """Let another job start in place of this one, unless too many are blocked."""
+        if holds_up_tenant:
+            self.end_gathering(job)
         if job not in self.blocked and len(self.blocked) < _MOST_BLOCKED:
             self.running.remove(job)
             self.blocked[job] = holds_up_tenant

@@ -36,6 +36,11 @@ class Urgency(NamedTuple):
         """Read both from a request's parameters. A value that is not a count has no effect."""
         return cls(_count(parameters.get("priority")), _count(parameters.get("timeout")))
 
+    @property
+    def rank(self) -> int:
+        """The priority as the queue orders it. A request that gives none comes last."""
+        return min(self.priority or LOWEST_PRIORITY, LOWEST_PRIORITY)
+
 
 class Job(QueueEntry):
     """The fields that every queued job has. A subclass adds those that say what to do.
@@ -129,6 +134,7 @@ class WorkQueue(Generic[AnyJob]):
             self._dispatch()
             if refused := self._queue.pop_overflow():
                 _settle(refused.answer, None, self._full_error())
+                refused.close()
                 self._report_lengths()
             self._announce_arrival()
             del refused
@@ -186,7 +192,7 @@ class WorkQueue(Generic[AnyJob]):
         """Take a follower out of its run, before that. Unless it has ended, it waits again."""
         with self._lock:
             self._queue.remove_follower(leader, job)
-            if not job.spent_ns and (left := _seconds_left(job)) is not None and left <= 0:
+            if not job.has_run and (left := _seconds_left(job)) is not None and left <= 0:
                 job.failure = job.failure or _timed_out(job)  # Its timer found it away.
             if goes_on := _goes_on(job):
                 self._queue.add(job)
@@ -266,12 +272,12 @@ class WorkQueue(Generic[AnyJob]):
             job.urgency = await job.read_urgency()
         if job.urgency.priority:
             with self._lock:
-                self._queue.set_priority(job, min(job.urgency.priority, LOWEST_PRIORITY))
+                self._queue.set_priority(job, job.urgency.rank)
         try:
             async with asyncio.timeout(_seconds_left(job)):
                 await self._watch_client(job)
         except TimeoutError:
-            if job.spent_ns or not self._drop(job, _timed_out(job)):  # It is only for the start.
+            if job.has_run or not self._drop(job, _timed_out(job)):  # It is only for the start.
                 await self._watch_client(job)
 
     def _schedule_review(self) -> None:
