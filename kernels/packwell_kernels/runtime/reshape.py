@@ -41,6 +41,7 @@ from packwell_kernels.runtime.symbols import (
 BoundStep = tuple[Step, Sequence[Location]]
 
 _BYTE = np.dtype(np.uint8)
+_NONE = np.empty(0, np.int64)
 # The bases that a word may be relative to. The blocks follow, and parameters count from the end.
 _OWN_WORDS, _OWN_TABLES = 0, 1
 
@@ -162,21 +163,27 @@ class Frame:
         count = len(reshaper.blocks)
         self._bases, self.arena_bytes = np.zeros(2 + 2 * count, np.int64), 0
         self.block_offsets = self._bases[2:]
+        self._words: Array | None = None
+        self._tables: Array | None = None
         if count:
             offsets, blocks = address_of(self.block_offsets), address_of(reshaper.blocks)
             lay_out = compiled(interpreter.lay_out)
             self.arena_bytes = lay_out(address, blocks, count, offsets, offsets + 8 * count)
 
-    def programs(self, parameters: Array | None = None) -> tuple[list[Program], Array | None]:
+    def programs(self, parameters: Array = _NONE) -> tuple[list[Program], Array | None]:
         """Fill the tables and the template. Return the programs, and the tables' memory.
 
-        `parameters` are their addresses. The programs do not keep that memory alive.
+        `parameters` are their addresses. The programs do not keep that memory alive. Once a frame
+        has given programs, any number of threads may ask it for those of other parameters.
         """
-        reshaper, words = self._reshaper, self._reshaper.words.copy()
-        tables = self._tabulate() if reshaper.tables else None
-        self._bases[_OWN_WORDS] = address_of(words)
-        words[reshaper.symbolic] = self._registers.take(reshaper.sources)
-        bases = self._bases if parameters is None else np.append(self._bases, parameters[::-1])
+        reshaper = self._reshaper
+        if self._words is None:
+            self._tables = self._tabulate() if reshaper.tables else None
+            self._words = reshaper.words.copy()
+            self._words[reshaper.symbolic] = self._registers.take(reshaper.sources)
+        words, tables = self._words.copy(), self._tables
+        bases = np.concatenate([self._bases, parameters[::-1]])
+        bases[_OWN_WORDS] = address_of(words)
         words[reshaper.relative] += bases.take(reshaper.bases)
         return [
             Program(words[start:end].reshape(-1, ROW_WORDS), self.scratch_bytes, (reshaper, tables))

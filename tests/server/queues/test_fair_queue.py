@@ -1,5 +1,6 @@
 """The order of the queue, on a simulated clock and cores that running jobs share evenly."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -60,6 +61,22 @@ def test_a_short_run_passes_long_ones():
     _, latencies = simulate({"long": (32, 500), "short": (1, 0.5)}, seconds=5)
     assert sorted(latencies["short"])[len(latencies["short"]) * 99 // 100] <= 2
     assert len(latencies["long"]) >= 10
+
+
+@pytest.mark.parametrize("tenants", [100, 1000])
+def test_a_tenant_that_comes_back_is_not_passed_by_all_that_are_new(tenants):
+    rng, clients, waits, alone = random.Random(0), 32, [], set()
+    queue, _ = filled(*map(str, range(clients)), capacity=clients)
+    for turn in range(3000):
+        now = turn * 5 * MS
+        job = queue.start_next(now)
+        waits += [now - job.queued_ns] * (job in alone)
+        queue.finish(job, now + 5 * MS)
+        job = QueueEntry(str(rng.randrange(tenants)), 1, now + 5 * MS)
+        if not queue.has_waiting(job.tenant):
+            alone.add(job)
+        queue.add(job)
+    assert max(waits) < 3 * clients * 5 * MS
 
 
 def filled(*tenants, threads=1, capacity=10):
@@ -136,11 +153,11 @@ def test_each_member_of_a_run_is_charged_for_its_share():
 def test_a_tenant_cannot_follow_its_way_far_ahead_of_one_that_waits():
     queue, (heavy, *_) = mergeable("A")
     queue.start_next(0)
-    queue.finish(heavy, 900 * MS, unfinished=[heavy])
     light, other = QueueEntry("B", 1, 0), QueueEntry("c", 1, 1)
     light.merge_key = "trunk"
     for job in (light, other):
         queue.add(job)
+    queue.finish(heavy, 900 * MS, unfinished=[heavy])
     assert (queue.start_next(0), followers_of(queue, light)) == (light, [])
     queue.remove(other)
     assert followers_of(queue, light) == [heavy]

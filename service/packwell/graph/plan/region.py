@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from packwell.graph.plan.run_state import RunState
 from packwell.operators import Budget, ThreadPool
 from packwell.operators.budget import Meter
 from packwell.operators.variants import VariantCache
+from packwell_kernels.runtime.reshape import Frame
 from packwell_kernels.runtime.symbols import Trace
 from packwell_kernels.targets import Target
 
@@ -25,6 +26,16 @@ _LOAD_CHECK_BUDGET = Budget(1 << 28, 1 << 36)
 _NEVER_SYMBOLS = ("float16", "uint64")  # A register cannot hold them as they are.
 _EMPTY_PLAN_SIZE = 100  # in the units of `Budget.replanning`
 _FEW_KEPT_BYTES = 4096  # about what a plan's own objects take
+
+
+class _LastRun(NamedTuple):
+    """What a region keeps of a run, for the next one with these inputs, or these weights too."""
+
+    key: Sequence[Hashable]
+    variant: RegionVariant
+    frame: Frame
+    weights_key: bytes
+    plan: RegionPlan
 
 
 class Region:
@@ -38,7 +49,7 @@ class Region:
         # A plan depends on the values of these inputs, and only on the shapes of the others.
         self._by_value = [port.value in self.folded for port in graph.inputs]
         self._variants: VariantCache[RegionVariant] = VariantCache()
-        self._last: tuple[Hashable, RegionPlan] | None = None
+        self._last: _LastRun | None = None
 
     def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
         """Plan for these inputs unless the last run's plan fits them, and run."""
@@ -46,19 +57,22 @@ class Region:
 
     def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
         """Return the plan for these inputs, and charge the run for it."""
-        key: list[Hashable] = [state.pool, state.options, state.weights.key]
+        key: list[Hashable] = [state.pool, state.options]
         for port, array, by_value in zip(self.graph.inputs, arrays, self._by_value, strict=True):
             if by_value and array.size > MAX_SHAPE_ELEMENTS:
                 rule = f"shapes depend on its values, so the limit is {MAX_SHAPE_ELEMENTS}"
                 raise TooLarge(f"{port.name} has {array.size} elements: {rule}")
             key += array.shape, by_value and array.tobytes()
         last = self._last
-        if last and last[0] == tuple(key):
-            plan = last[1]
-            self._charge(plan.cost, state)
-            return plan
-        plan = self._reshape(arrays, state)
-        self._last = tuple(key), plan
+        if last and last.key == key:
+            variant, frame, cost = last.variant, last.frame, last.plan.cost
+            self._charge(cost, state)
+            if last.weights_key == state.weights.key:
+                return last.plan
+        else:
+            variant, frame, cost = self._reshape(arrays, state)
+        plan = RegionPlan(variant, frame, cost, state)
+        self._last = _LastRun(key, variant, frame, state.weights.key, plan)
         return plan
 
     def check_fixed_shapes(self, pool: ThreadPool) -> None:
@@ -69,8 +83,10 @@ class Region:
             with suppress(TooLarge):  # That is for a run's own budget to say.
                 self._lower(views, _LOAD_CHECK_BUDGET, pool, PLAIN)
 
-    def _reshape(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
-        """Make the plan for new inputs from a variant, and plan one first if none fits."""
+    def _reshape(
+        self, arrays: Sequence[np.ndarray], state: RunState
+    ) -> tuple[RegionVariant, Frame, Cost]:
+        """Size a variant for new inputs, and plan one first if none fits."""
         key: list[Hashable] = [state.pool, state.options]
         numbers: list[Any] = []
         inputs = list(zip(self.graph.inputs, arrays, self._by_value, strict=True))
@@ -100,7 +116,7 @@ class Region:
         self._charge(cost, state)
         words = variant.reshaper.size + frame.table_bytes
         state.overhead += overheads.RESHAPE + overheads.RESHAPED_WORD * words
-        return RegionPlan(variant, frame, cost, state)
+        return variant, frame, cost
 
     def _size_of_plan(self, trace: Trace, variant: RegionVariant) -> int:
         """Count what planning handled, in units that each take 10 to 20 microseconds."""

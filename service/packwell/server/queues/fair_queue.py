@@ -11,8 +11,9 @@ for its share of the time. A job that one run does not finish waits for another 
 import math
 from bisect import insort
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -150,9 +151,7 @@ class FairQueue(Generic[Entry]):
         refused_keys: set[Hashable] = set()
         for account in sorted(self._backlog.values(), key=_CHARGE):
             job: Entry | None = account.waiting[0]
-            if (
-                account.blocked
-            ):  # What holds memory must go on, since the blocked job may need that.
+            if account.blocked:  # What holds memory must go on: the blocked job may need that.
                 job = next((job for job in account.waiting if job.is_resumed), None)
             if not job or job.merge_key in refused_keys or self._must_leave_a_thread(account, now):
                 continue
@@ -232,6 +231,9 @@ class FairQueue(Generic[Entry]):
         self.running.remove(job)
         members, job.followers = [job, *job.followers], []
         elapsed = now - job.started_ns
+        # As in weighted fair queuing, this follows what each busy tenant would get of equal shares.
+        # Otherwise tenants that are new would pass one that comes back, for as long as any are left.
+        self._virtual_time += elapsed / self._busy_tenants(members)
         unit_ns = elapsed / sum(member.size_in_run for member in members)
         for member in members:
             account, share = member.account, unit_ns * member.size_in_run
@@ -254,6 +256,12 @@ class FairQueue(Generic[Entry]):
         job.charged_ns = job.expected_ns
         job.account.charged_ns += job.charged_ns
         job.account.running += 1
+
+    def _busy_tenants(self, ending: Iterable[Entry]) -> int:
+        """Count the tenants with a job that waits, runs or is one of these."""
+        followers = (each for job in self.running for each in job.followers)
+        tenants = {job.tenant for job in chain(ending, self.running, followers)}
+        return len(self._backlog) + sum(tenant not in self._backlog for tenant in tenants)
 
     def _account(self, tenant: str) -> _Account:
         """Return a tenant's account, and keep it as the most recently used."""
