@@ -6,6 +6,7 @@ from tests.formats.huggingface.small_bert import bert_folder, linears, lora_fold
 LAYERS = 4
 EVERY = [name for layer in range(LAYERS) for name in linears(layer)]
 QUERIES = EVERY[::6]
+NORMS = ["embeddings.LayerNorm", *(f"encoder.layer.{n}.output.LayerNorm" for n in range(LAYERS))]
 ADAPTERS = {
     "queries": {"modules": QUERIES, "rank": 8, "labels": 2},
     "alike": {"modules": QUERIES, "rank": 1, "labels": 2},
@@ -13,7 +14,8 @@ ADAPTERS = {
     "wide": {"modules": QUERIES, "rank": 70, "labels": 1},
     "dora": {"modules": EVERY[1::2], "use_dora": True},
     "biases": {"modules": QUERIES, "saved": [f"{n}.bias" for n in EVERY[:9]], "bias": "lora_only"},
-    "norms": {"modules": QUERIES, "saved": ["encoder.layer.2.output.LayerNorm.bias"]},
+    "norms": {"modules": QUERIES, "saved": [f"{name}.bias" for name in NORMS], "bias": "all"},
+    "own_norm": {"modules": QUERIES, "saved": [f"{NORMS[3]}.{n}" for n in ("weight", "bias")]},
     "top": {"modules": EVERY[-12:]},
     "head": {"modules": []},
     "words": {"modules": ["embeddings.word_embeddings", *QUERIES], "use_dora": True},

@@ -83,7 +83,7 @@ def test_all_but_a_stranger_have_the_bases_trunk(models):
 
 
 def test_adapters_of_any_rank_and_placement_share_one_pass(models, spans_run):
-    names = ["queries", "everywhere", "wide", "dora", "biases", "top", "head"]
+    names = ["queries", "everywhere", "wide", "dora", "biases", "norms", "top", "head"]
     run([(models[name], item_for(models[name], 5)) for name in names])
     assert spans_run == [(6 * tenants.LAYERS + 1, 5 * len(names)), *[(1, 1)] * len(names)]
 

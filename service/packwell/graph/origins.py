@@ -59,7 +59,10 @@ class ModuleRecord(TypedDict, Generic[V], total=False):
 
 
 class LinearRecord(TypedDict):
-    """A layer of a graph that packwell has built, and the linear module that it computes."""
+    """A layer of a graph that packwell has built, and the linear module that it computes.
+
+    One without inputs stands for the bias of a normalization.
+    """
 
     path: str
     inputs: int

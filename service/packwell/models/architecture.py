@@ -4,7 +4,7 @@ import weakref
 from functools import cached_property
 
 from packwell.graph.ir import Graph
-from packwell.graph.lowering.layer import Layer
+from packwell.graph.lowering.layer import adapter_slot
 from packwell.graph.plan import GraphRunner, rare_nodes
 from packwell.graph.plan.precompilation import precompile
 from packwell.graph.plan.spans import Spans
@@ -13,6 +13,7 @@ from packwell.graph.serialization import digest_of
 from packwell.lru_cache import LruCache
 from packwell.operators import ThreadPool
 from packwell.operators.budget import Meter
+from packwell_kernels.gemm.adapter_shift import adapter_shift_step
 from packwell_kernels.runtime import direct_call
 from packwell_kernels.targets import Target
 
@@ -64,18 +65,19 @@ class Architecture:
         return Spans(self.graph, self.target)
 
     @cached_property
-    def adaptable_layers(self) -> list[Layer]:
-        """The layers that have a slot for adapters."""
-        layers = (node.attributes["layer"] for node in self.graph.all_nodes() if node.op == "Layer")
-        return [layer for layer in layers if layer.adapter_slot is not None]
+    def adapter_slots(self) -> int:
+        """The number of places at which an adapter may have a term."""
+        return 1 + max(adapter_slot(node) or 0 for node in self.graph.all_nodes())
 
     def precompile_for_adapters(self) -> None:
         """Compile the further kernels that a run with adapters can need."""
         if not self._takes_adapters:
-            for kernel in {
-                k for layer in self.adaptable_layers for k in layer.kernels(is_adapted=True)
-            }:
+            nodes = [node for node in self.graph.all_nodes() if adapter_slot(node) is not None]
+            layers = [node.attributes["layer"] for node in nodes if node.op == "Layer"]
+            for kernel in {k for layer in layers for k in layer.kernels(is_adapted=True)}:
                 _ = kernel.address  # Asking for it compiles the kernel.
+            if len(layers) < len(nodes):
+                adapter_shift_step(self.target, slot=0, rows=1, width=1)  # So does planning one.
             self._takes_adapters = True
 
     def precompile(self, pool: ThreadPool) -> None:

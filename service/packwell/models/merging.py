@@ -20,6 +20,8 @@ from packwell.operators.process import planned_runs
 from packwell_kernels.gemm.adapter_table import Group, adapter_table
 from packwell_kernels.runtime.program import address_of
 
+_WITHOUT_TERMS = PlanOptions(is_batch_invariant=True)
+
 
 @dataclass(eq=False, slots=True)
 class Member:
@@ -107,8 +109,7 @@ def _run_span(
         arrays = [
             _hidden(members) if name == HIDDEN else joined(items, name) for name in span.input_names
         ]
-        table, most_rank = _adapters(members, start, end)
-        state.options = PlanOptions(most_rank, is_batch_invariant=True)
+        table, state.options = _adapters(members, start, end)
         state.adapter_table = 0 if table is None else address_of(table)
         (output,) = span.runner.run(arrays, state)
         row, is_by_item = 0, len(output) == len(items)
@@ -135,14 +136,20 @@ def _hidden(members: Sequence[Member]) -> np.ndarray:
     return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
 
-def _adapters(members: Sequence[Member], start: int, end: int) -> tuple[np.ndarray | None, int]:
-    """Return the table of the members' adapters and the rank to plan for, if a span has terms."""
-    groups = []
-    tokens = sequences = most_rank = 0
+def _adapters(
+    members: Sequence[Member], start: int, end: int
+) -> tuple[np.ndarray | None, PlanOptions]:
+    """Return the table of the members' adapters if a span has terms, and the options for it."""
+    groups, used = [], []
+    tokens = sequences = 0
     for stages, own in groupby(members, lambda member: member.stages):
         terms = stages.terms if any(stages.term_keys[start:end]) else None
         groups.append(Group(tokens, sequences, terms.address if terms else 0))
-        most_rank = max(most_rank, terms.most_rank if terms else 0)
+        used += [terms] if terms else []
         for member in own:
             tokens, sequences = tokens + member.item.length, sequences + 1
-    return adapter_table(groups, tokens, sequences) if most_rank else None, most_rank
+    if not used:
+        return None, _WITHOUT_TERMS
+    most_rank, shifts_norms = max(t.most_rank for t in used), any(t.shifts_norms for t in used)
+    options = _WITHOUT_TERMS._replace(most_rank=most_rank, shifts_norms=shifts_norms)
+    return adapter_table(groups, tokens, sequences), options

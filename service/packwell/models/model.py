@@ -129,9 +129,7 @@ class Model:
             self._weights = checkpoint.weights(self.entries, self.tables)
         self._terms = None
         if checkpoint.terms:
-            slots = 1 + max(
-                layer.adapter_slot or 0 for layer in self._architecture.adaptable_layers
-            )
+            slots = self._architecture.adapter_slots
             self._terms = PackedTerms(checkpoint.terms, self.entries[-1].data, slots)
             if self._architecture.target.runs_here:
                 self._architecture.precompile_for_adapters()
@@ -184,8 +182,9 @@ class Model:
         state = RunState(budget, self._pool or default_pool(), self._arenas, self._weights)
         if terms := self._terms:
             state.adapter_table = address_of(terms.table)
-        if terms or is_batch_invariant:
-            state.options = PlanOptions(terms.most_rank if terms else 0, is_batch_invariant)
+            state.options = PlanOptions(terms.most_rank, is_batch_invariant, terms.shifts_norms)
+        elif is_batch_invariant:
+            state.options = PlanOptions(is_batch_invariant=True)
         return state
 
 

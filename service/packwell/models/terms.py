@@ -58,6 +58,7 @@ class PackedTerms:
         rank = max(term.shape.rank for term in sources.terms)
         self.most_rank = max(_LEAST_MOST_RANK, 1 << (rank - 1).bit_length())
         """The power of two up to which its plans take ranks."""
+        self.shifts_norms = any(not term.shape.inputs for term in sources.terms)
         self.table = adapter_table([Group(0, 0, self.address)], tokens=1, sequences=1)
         """The table of a run in which every row has this adapter."""
 

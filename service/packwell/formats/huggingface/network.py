@@ -97,14 +97,7 @@ class Network:
         if self.is_adaptable:
             self.records.add_linear(module.path, weight, bias)
         y = module.node("MatMul", x, weight, transpose_b=1)
-        if not bias:
-            return y
-        adapter, path = self.adapter, f"{module.path}.bias"
-        saves_bias = adapter and adapter.saves(path, (outputs,))
-        # A bias that is trained without its weight is one of the adapter's terms.
-        if adapter and saves_bias and adapter.saves(f"{module.path}.weight", (outputs, inputs)):
-            return module.add(y, self._adapters_own(path, (outputs,)))
-        return module.add(y, self._from_checkpoint(path, (outputs,)))
+        return module.add(y, module._bias(weight.shape)) if bias else y
 
     def embedding(self, name: str, ids: Value, rows: int, width: int) -> Value:
         """Apply an `nn.Embedding`. An id outside its table is an error of the run."""
@@ -126,14 +119,24 @@ class Network:
     def layer_norm(self, name: str, x: Value, width: int, eps: float, bias: bool = True) -> Value:
         """Apply an `nn.LayerNorm` to the last axis."""
         module = self.within(name)
-        parts = ["weight", "bias"] if bias else ["weight"]
-        parameters = [module.parameter(part, width) for part in parts]
-        return module.node("LayerNormalization", x, *parameters, epsilon=eps)
+        weight = module.parameter("weight", width)
+        if not bias:
+            return module.node("LayerNormalization", x, weight, epsilon=eps)
+        y = module.node("LayerNormalization", x, weight, module._bias((width,)), epsilon=eps)
+        return module.node("AdapterShift", y, path=module.path, width=width)
 
     def rms_norm(self, name: str, x: Value, width: int, eps: float) -> Value:
         """Apply an `nn.RMSNorm` to the last axis."""
         module = self.within(name)
         return module.node("RMSNormalization", x, module.parameter("weight", width), epsilon=eps)
+
+    def _bias(self, weight_shape: tuple[int, ...]) -> Value:
+        """Return this module's bias. One that an adapter trained without the weight is a term."""
+        adapter, path, shape = self.adapter, f"{self.path}.bias", weight_shape[:1]
+        saves_bias = adapter and adapter.saves(path, shape)
+        if adapter and saves_bias and adapter.saves(f"{self.path}.weight", weight_shape):
+            return self._adapters_own(path, shape)
+        return self._from_checkpoint(path, shape)
 
     def _from_checkpoint(self, name: str, shape: tuple[int, ...]) -> Value:
         read = partial(self.tensors.read, name, shape)

@@ -118,4 +118,4 @@ def _is_by_token(node: Node) -> bool:
         return node.operands[1].is_constant and np.asarray(node.constant(1))[0] == 0
     if node.op == "MatMul":
         return node.operands[1].is_constant
-    return node.op in ("LayerNormalization", "Map", "RMSNormalization")
+    return node.op in ("AdapterShift", "LayerNormalization", "Map", "RMSNormalization")

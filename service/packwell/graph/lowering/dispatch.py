@@ -32,6 +32,7 @@ from packwell.operators.parameters import error_context
 
 LOWERINGS: dict[str, Callable[..., View | Sequence[View]]] = {
     "Accumulate": cumulative.accumulate,
+    "AdapterShift": ragged.adapter_shift,
     "ArgExtreme": arithmetic.arg_extreme,
     "Attention": attention.attention,
     "AveragePool": pooling.average_pool,

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from packwell.graph.ir import Node
 from packwell.graph.lowering.image_layout import DATATYPE_OF
+from packwell.graph.operations.layers import ADAPTER_SLOT
 from packwell.graph.operations.windows import Windows
 from packwell.operators import Quantization, Source
 from packwell.operators.filters.filter_kernels import FilterKernels
@@ -147,3 +149,10 @@ def _quantization(
         **rest,
     )
     return {"quantization": quantization, "bounds": (output_min, output_max)}
+
+
+def adapter_slot(node: Node) -> int | None:
+    """Return where in an adapter's terms a loaded graph's node finds its own, if it takes any."""
+    if node.op == "Layer":
+        return cast(Layer, node.attributes["layer"]).adapter_slot
+    return node.attributes.get(ADAPTER_SLOT)

@@ -52,6 +52,8 @@ class PlanOptions(NamedTuple):
     """The highest rank that the run's adapters may have, or 0 for a run without adapters."""
     is_batch_invariant: bool = False
     """Whether a row must get the same bits whichever others share its run."""
+    shifts_norms: bool = False
+    """Whether an adapter of the run may have trained the bias of a normalization."""
 
 
 PLAIN = PlanOptions()

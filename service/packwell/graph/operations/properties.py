@@ -57,6 +57,7 @@ _numpy_only = partial(Operation, kernel_types=_NONE, is_foldable=False)
 
 OPERATIONS = {
     "Accumulate": _numpy_only(),
+    "AdapterShift": Operation(is_foldable=False),
     "ArgExtreme": Operation(kernel_types=(*_SMALL, "int16", "uint16")),
     "Attention": Operation(planned=_attention_shapes, is_foldable=False),
     "AveragePool": Operation(kernel_types=_FLOATS, is_foldable=False),

@@ -1,7 +1,7 @@
 """Cuts a graph into stages, and plans any run of consecutive stages as a graph of its own.
 
-A cut is a value through which everything passes that depends on the graph's first input. Whatever
-depends only on the other inputs, such as an attention's bias, is computed again in each span.
+A cut is a value through which everything passes that has been computed of the graph's first input.
+Any span may read the inputs, and computes again what it needs of the others, such as a bias.
 """
 
 import copy
@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from packwell.graph.ir import Graph, Node, Port, Value
+from packwell.graph.lowering.layer import adapter_slot
 from packwell.graph.plan.runner import GraphRunner
 from packwell.graph.serialization import digest_of
 from packwell_kernels.targets import Target
@@ -40,6 +41,7 @@ class Span:
         inputs += (port for port in graph.inputs if port.value in read)
         self.input_names = [port.name for port in inputs]
         self.layers = [node for node in nodes if node.op == "Layer"]
+        self.adaptable = [node for node in nodes if adapter_slot(node) is not None]
         nodes, numbers = _renumbered(nodes)
         self.weights = np.array(numbers, np.intp)
         self._graph, self._target = Graph(inputs, [Port("output", end, None)], nodes), target
@@ -67,10 +69,10 @@ class Spans:
         self.stages = [self.span(stage, stage + 1) for stage in range(len(starts) + 1)]
         self.first_in_head = 1 + sum(node.op in _ATTENTIONS for node in starts.values())
         """The first stage after the last attention's."""
-        self.slots = [_slots(stage.layers) for stage in self.stages]
+        self.slots = [_slots(stage.adaptable) for stage in self.stages]
         """The slots for adapters in each stage."""
         self.shared_slots = [
-            _slots([node for node in stage.layers if node.inputs[0] not in varying])
+            _slots([node for node in stage.adaptable if node.inputs[0] not in varying])
             for stage in self.stages
         ]
         """Those of layers whose rows belong to no one sequence, as DeBERTa's positions do."""
@@ -102,11 +104,11 @@ def _reads_only_shape(node: Node, first_input: Value) -> bool:
 
 def _stage_starts(graph: Graph, varying: set[Value]) -> Iterator[tuple[Value, Node]]:
     """Yield each cut that starts a stage, with the node for whose sake it does."""
-    first = graph.inputs[0].value
     nodes = [node for node in graph.nodes if node.output in varying]
     last_reader = {value: node for node in nodes for value in node.operands}
     attentions = sum(node.op in _ATTENTIONS for node in nodes)
-    live, cut = {first}, None
+    live: set[Value] = set()
+    cut = None
     for node in nodes:
         if cut and node.op in (_ATTENTIONS if attentions else _IN_A_HEAD):
             yield cut, node
@@ -118,9 +120,8 @@ def _stage_starts(graph: Graph, varying: set[Value]) -> Iterator[tuple[Value, No
             cut = node.output
 
 
-def _slots(layers: list[Node]) -> np.ndarray:
-    slots = (node.attributes["layer"].adapter_slot for node in layers)
-    return np.array([slot for slot in slots if slot is not None], np.intp)
+def _slots(nodes: list[Node]) -> np.ndarray:
+    return np.array(list(map(adapter_slot, nodes)), np.intp)
 
 
 def _renumbered(nodes: list[Node]) -> tuple[list[Node], list[int]]:

@@ -232,7 +232,7 @@ class FairQueue(Generic[Entry]):
         members, job.followers = [job, *job.followers], []
         elapsed = now - job.started_ns
         # As in weighted fair queuing, this follows what each busy tenant would get of equal shares.
-        # Otherwise tenants that are new would pass one that comes back, for as long as any are left.
+        # Otherwise every tenant that is new would pass one that comes back.
         self._virtual_time += elapsed / self._busy_tenants(members)
         unit_ns = elapsed / sum(member.size_in_run for member in members)
         for member in members:

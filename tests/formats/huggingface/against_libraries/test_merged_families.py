@@ -47,10 +47,12 @@ def test_texts(model_type, tmp_path):
         model = adapters.save_base(tmp_path / f"base{number}", model_type, kind, 1 + number)
         options = adapters.random_options(rng, model)
         if number:  # Most have nothing of their own in the trunk, and so go through it together.
-            options |= {"modules_to_save": [], "bias": "lora_only"}
+            options |= {"modules_to_save": [], "bias": "all" if number % 2 else "lora_only"}
         adapters.save_adapter(tmp_path / str(number), model, kind, **options)
         folders.append(tmp_path / str(number))
     models = load_all(tmp_path / "base3", folders)
+    blocks = model.config.num_hidden_layers
+    assert {each.stages.spans.first_in_head for each in models} == {1 + blocks}
     if model_type != "deberta-v2":  # Its adapters also change the rows for its positions.
         assert len({model.stages.trunk_key for model in models[2:]}) == 1
     ids = np.random.default_rng(0).integers(2, 100, 60)
@@ -67,7 +69,10 @@ def test_pictures(model_type, tmp_path):
         modules = ["all-linear"] * 2
     base.save_pretrained(tmp_path / "base")
     for rank, targets in enumerate(modules, 3):
-        adapters.save_adapter(tmp_path / str(rank), base, "", target_modules=targets, r=rank)
+        bias = "all" if rank % 2 else "none"
+        adapters.save_adapter(
+            tmp_path / str(rank), base, "", target_modules=targets, r=rank, bias=bias
+        )
     models = load_all(tmp_path / "base", [tmp_path / str(3 + n) for n in range(len(modules))])
     assert len({model.stages.trunk_key for model in models}) == 1
     side = 70 if model_type == "resnet" else 24

@@ -1,12 +1,15 @@
 """Lowers the operations on ragged tokens: sequences that lie end to end along the first axis."""
 
+from math import prod
+
 from packwell.errors import InvalidParameter
 from packwell.graph.ir import FLOAT32
 from packwell.graph.lowering.actions import Access
-from packwell.graph.lowering.recorder import Recorder
+from packwell.graph.lowering.recorder import ADAPTER_TABLE, Recorder
 from packwell.graph.lowering.views import View
 from packwell_kernels.attention.ragged import UNLIMITED, Sequences, ragged_attention_step
 from packwell_kernels.attention.scores import Modifier
+from packwell_kernels.gemm.adapter_shift import adapter_shift_step
 from packwell_kernels.rows.segments import segments_step
 
 
@@ -89,6 +92,21 @@ def reduce_segments(b: Recorder, x: View, starts: View, ends: View, *, function:
     b.add_steps(
         [*map(b.arranged, (x, starts, ends)), result],
         lambda: [segments_step(b.target, function, rows, width, segments, b.threads)],
+        Access([result]),
+    )
+    return result
+
+
+def adapter_shift(b: Recorder, x: View, *, adapter_slot: int) -> View:
+    """Lower AdapterShift: add to each row what its adapter has at a slot, which may be nothing."""
+    if not b.options.shifts_norms:
+        return x
+    _check([x], x.rank, "float32")
+    result, rows, width = b.new(x.shape, FLOAT32), prod(x.shape[:-1]), x.shape[-1]
+    b.meter.charge(0, x.size)
+    b.add_steps(
+        [b.arranged(x), result, ADAPTER_TABLE],
+        lambda: [adapter_shift_step(b.target, adapter_slot, rows, width)],
         Access([result]),
     )
     return result
