@@ -76,7 +76,7 @@ def test_outputs_do_not_change(name, pools, monkeypatch):
     file, steps = net.file(*head(net, *made)), FilterKernels.steps
     model = pw.Model(file, pool=pools[len(name) % 2])
     monkeypatch.setattr(
-        FilterKernels, "steps", lambda *given: listed.append(given[-2]) or steps(*given)
+        FilterKernels, "steps", lambda *given: listed.append(given[-3]) or steps(*given)
     )
     model.plan(next(requests()))
     assert (len(listed), sum(listed)) == (6 * LAYERS, count)

@@ -120,5 +120,5 @@ def test_a_timeout_holds_for_a_request_that_a_run_has_passed_over(server):
     with ThreadPoolExecutor(1) as clients:
         first = clients.submit(post, 1)
         time.sleep(0.2)
-        samples.assert_refused(post(2, timeout=100_000), 503, "timeout")
+        samples.assert_refused(post(2, timeout=100_000), 503, "timeout", code="timed_out")
         assert (post(1).status_code, first.result().status_code) == (200, 200)

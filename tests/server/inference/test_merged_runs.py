@@ -239,7 +239,8 @@ def test_tenants_are_replaced_deleted_and_evicted_under_load(
     server, root, alone, tmp_path, calls, workers
 ):
     kinds = {"x": ["queries", "dora", "words"], "y": ["everywhere", "alike", "head"]}
-    steady, texts = [*tenants.EMBEDDERS, "top", "tagger", "two_layers"], ["a", "b c a " * 9, "c b"]
+    steady = [*tenants.EMBEDDERS, "everywhere", "norms", "stranger", "tagger", "two_layers"]
+    texts = ["a", "b c a " * 9, "c b"]
     expected = {
         (name, text): alone(name, text)
         for name in (*tenants.CLASSIFIERS, *steady)
