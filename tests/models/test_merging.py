@@ -58,7 +58,10 @@ def test_an_answer_has_the_same_bits_alone_and_merged(root, threads, target):
     items = [item_for(models[0], n, seed=n) for n in (1, 1, 2, 3, 7, 12, 13, 33, 40)]
     alone = {(model, item): run([(model, item)])[0] for model in models for item in items}
     pairs = list(alone)
-    for size in (2, 2, 3, 5, 9, 30, len(pairs)):
+    pool = pw.ThreadPool(threads)
+    for model in models:  # Plans that were made for single items would also serve many.
+        model._pool = pool
+    for size in (30, 1, 2, 2, 3, 5, 9, len(pairs)):
         chosen = [pairs[n] for n in rng.permutation(len(pairs))[:size]]
         assert run(chosen, rng.choice([50, 4096])) == [alone[pair] for pair in chosen]
 
@@ -111,3 +114,11 @@ def test_a_change_of_tenant_plans_compiles_and_reshapes_nothing_of_the_trunk(mod
         run([(models[name], item)])
     assert max(reshaped, default=1) == 1  # That is a head's one layer.
     assert compiler.loaded.kernels == kernels
+
+
+def test_an_adapter_for_features_takes_the_head_off_a_classifier(root, tmp_path):
+    adapter = lora_folder(tmp_path, tenants.QUERIES, labels=0, task_type="FEATURE_EXTRACTION")
+    on_classifier, on_encoder = (
+        pw.Encoder(root / n, adapter=adapter) for n in ("pooler", "encoder")
+    )
+    np.testing.assert_array_equal(on_classifier.embed("a b"), on_encoder.embed("a b"))

@@ -86,6 +86,15 @@ def test_a_tensor_that_is_split_and_concatenated_again_is_not_copied():
     net.check(swapped)
 
 
+def test_a_repeated_token_does_not_choose_the_layout_of_a_concatenation():
+    net = Net()
+    token = net.Expand(noise(1, 1, 32), net.Shape(net.input(noise(3, 1, 32))))
+    y = net.LayerNormalization(net.Concat(token, net.input(noise(3, 5, 32)), axis=1), noise(32))
+    labels = pw.Model(net.file(y)).plan(net.feeds).labels
+    assert sum("LayerNormalization" in label for label in labels) == 1
+    net.check(y)
+
+
 def test_a_sum_reads_an_enlarged_operand_from_its_source():
     net = Net()
     small, large = (net.Conv(net.input(noise(2, 3, n, n)), noise(20, 3, 1, 1)) for n in (4, 12))

@@ -37,6 +37,12 @@ class Stages:
         """The first stage of a head of its own, or 0. Its trunk's plan then serves other models."""
 
     @property
+    def trunk(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        """The keys and the term keys of the stages before its head."""
+        end = self.spans.first_in_head
+        return self.keys[:end], self.term_keys[:end]
+
+    @property
     def trunk_key(self) -> bytes:
         """Equal for models that can share a run: those with the same first block."""
         return self.keys[min(1, len(self.keys) - 1)]
@@ -47,6 +53,6 @@ def passes_through_trunk(models: Sequence[Stages]) -> float:
     if len(models) < 2:
         return 1
     ends = range(2, models[0].spans.first_in_head + 1)
-    trunks = {(each.keys[: ends.stop], each.term_keys[: ends.stop]) for each in models}
+    trunks = {each.trunk for each in models}
     passes = [len({(keys[:end], terms[:end]) for keys, terms in trunks}) for end in ends]
     return sum(passes) / len(passes) if passes else len(trunks)

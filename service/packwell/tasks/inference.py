@@ -10,7 +10,7 @@ from packwell.errors import InvalidParameter, InvalidState, TooLarge
 from packwell.formats.huggingface.items import Item
 from packwell.formats.huggingface.task import Task
 from packwell.tasks.calls import Call
-from packwell.tasks.folder_model import FolderModel, Reader
+from packwell.tasks.folder_model import FolderModel
 from packwell.tasks.inputs import as_text
 from packwell.tasks.limits import Limits
 from packwell.tasks.pictures.decoding import Picture
@@ -39,7 +39,8 @@ class Inference:
         self._call, self._limits, self._may_name_files = call, limits, may_name_files
         self._inputs: Sequence[object] | None = None
         self._texts: dict[Hashable, _Texts] = {}
-        self._tokens_left = limits.max_input_tokens
+        self._pictures: list[Picture] = []
+        self._tokens, self._counted = 0, set[Hashable]()
         self._models: list[tuple[FolderModel, Hashable]] = []
         self._places: dict[int, tuple[Feed, int]] = {}
 
@@ -50,8 +51,15 @@ class Inference:
         if self._inputs is None:
             self._inputs = self._call.listed_inputs(self._limits)
         if isinstance(reader, TextTokenizer):
-            self._models.append((model, self._tokenize(task, reader, self._inputs)))
+            reading = self._tokenize(task, reader, self._inputs)
+            # Heads on one trunk cost little more than one, unless they answer for each token.
+            trunk = model.stages.trunk if model.stages and not task.is_tagger else object()
+            if (reading, trunk) not in self._counted:
+                self._counted.add((reading, trunk))
+                self._count_tokens(self._texts[reading].items)
+            self._models.append((model, reading))
         elif self._call.prompt_name is None:
+            self._pictures = self._pictures or self._checked_pictures(self._inputs)
             self._models.append((model, reader.key))
         else:
             raise InvalidParameter("this model takes pictures, and has no prompts")
@@ -83,19 +91,21 @@ class Inference:
         return self._call.result(*model.task_and_reader(), rows, tokens)
 
     def _tokenize(self, task: Task, tokenizer: TextTokenizer, inputs: Sequence[object]) -> Hashable:
-        """Return the key of the inputs' `_Texts` for a model, and count their tokens."""
+        """Return the key of the inputs' `_Texts` for a model."""
         prompt = "" if task.is_tagger else tokenizer.prompt(self._call.prompt_name)
         key = tokenizer.key, prompt, task.is_tagger, task.text, task.pools_prompt
-        if not (texts := self._texts.get(key)):
-            texts = self._texts[key] = self._read_texts(task, tokenizer, inputs, prompt)
-        self._tokens_left -= sum(item.length for item in texts.items)
-        if self._tokens_left < 0:
-            limit = self._limits.max_input_tokens
+        if key not in self._texts:
+            self._texts[key] = self._read_texts(task, tokenizer, inputs, prompt)
+        return key
+
+    def _count_tokens(self, items: Sequence[Item]) -> None:
+        self._tokens += sum(item.length for item in items)
+        if self._tokens > (limit := self._limits.max_input_tokens):
+            counted = f" for {len(self._counted)} trunks" if len(self._counted) > 1 else ""
             raise TooLarge(
-                f"the inputs have {limit - self._tokens_left} tokens, past the limit of {limit}: "
+                f"the inputs have {self._tokens} tokens{counted}, past the limit of {limit}: "
                 "split the call, or raise max_input_tokens"
             )
-        return key
 
     def _read_texts(
         self, task: Task, tokenizer: TextTokenizer, inputs: Sequence[object], prompt: str
@@ -109,19 +119,20 @@ class Inference:
 
     def _items(self, model: FolderModel, reading: Hashable) -> Iterator[tuple[int, Item]]:
         if not (texts := self._texts.get(reading)):
-            return self._pictures(model.task_and_reader()[1])
+            processor = model.task_and_reader()[1]
+            assert isinstance(processor, ImageProcessor)
+            pixels = (processor.pixel_values(picture.decode()) for picture in self._pictures)
+            return enumerate(map(Item.of_picture, pixels))
         items = list(enumerate(texts.items))
         if not model.stages:  # Texts of like length run together, to save an export's padding.
             items.sort(key=lambda pair: -pair[1].length)
         return iter(items)
 
-    def _pictures(self, processor: Reader) -> Iterator[tuple[int, Item]]:
-        """Check every picture's header now, and decode each when it is needed."""
-        assert isinstance(processor, ImageProcessor)
+    def _checked_pictures(self, inputs: Sequence[object]) -> list[Picture]:
+        """Check every picture's header. Each is decoded only when its run comes up."""
         pictures = []
-        for number, given in enumerate(self._inputs or ()):
+        for number, given in enumerate(inputs):
             is_url = isinstance(given, str) and not self._may_name_files
             source = {"image": given} if is_url else given
             pictures.append(Picture(source, f"input {number}", self._limits.max_pixels))
-        pixels = (processor.pixel_values(picture.decode()) for picture in pictures)
-        return enumerate(map(Item.of_picture, pixels))
+        return pictures

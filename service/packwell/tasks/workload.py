@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packwell.errors import TooLarge
 from packwell.formats.huggingface.items import Item
 from packwell.models.stages import passes_through_trunk
 from packwell.operators import Budget
@@ -57,6 +58,10 @@ class Share(NamedTuple):
     items: list[tuple[Feed, int, Item]]
     size: int
 
+    @property
+    def rows(self) -> int:
+        return len(self.items)
+
 
 class Workload:
     """A call's feeds, for runs of up to `capacity` tokens. A run takes at least one item."""
@@ -95,14 +100,23 @@ class Workload:
 
     def run(self, shares: Sequence[Share], budget: Budget) -> None:
         """Compute these shares together, whichever workloads they are of."""
-        items = [each for share in shares for each in share.items]
-        pairs = [(model, item) for feed, _, item in items for model in feed.models]
-        outputs = iter(run_items(pairs, budget, self.capacity))
-        for feed, number, _ in items:
-            for model in range(len(feed.models)):
-                feed.keep(model, number, next(outputs))
+        self._run_items([each for share in shares for each in share.items], budget)
 
     def run_alone(self, budget: Budget) -> None:
         """Compute all that is left."""
         while not self.is_done and (share := self.take(self.capacity, None)):
             self.run([share], budget)
+
+    def _run_items(self, items: Sequence[tuple[Feed, int, Item]], budget: Budget) -> None:
+        pairs = [(model, item) for feed, _, item in items for model in feed.models]
+        try:
+            outputs = iter(run_items(pairs, budget, self.capacity))
+        except TooLarge:  # No caller chose the size of this run, so only one item can be at fault.
+            if not (half := len(items) // 2):
+                raise
+            self._run_items(items[:half], budget)
+            self._run_items(items[half:], budget)
+            return
+        for feed, number, _ in items:
+            for model in range(len(feed.models)):
+                feed.keep(model, number, next(outputs))

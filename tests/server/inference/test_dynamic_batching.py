@@ -3,12 +3,14 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import onnx.parser
 import pytest
 from onnx import numpy_helper
 
 import packwell as pw
+from tests.formats.huggingface.small_bert import bert_folder
 from tests.graph.models import noise
 from tests.server import samples
 from tests.server.inference.test_merged_runs import counting_runs, piling_up
@@ -48,7 +50,9 @@ def server(tmp_path_factory):
         (model := folder / "models" / name / "1").mkdir(parents=True)
         (model / "model.onnx").write_bytes(model_file(kind))
         (model.parent / "config.pbtxt").write_text(f"max_batch_size: 4 {batching}")
-    flags = "--models", folder / "models", "--threads", 1
+    texts = bert_folder(folder / "models" / "texts", "SequenceClassification", ["a", "b"])
+    (texts / "config.pbtxt").write_text(f"max_batch_size: 4 {configs['patient'][1]}")
+    flags = "--models", folder / "models", "--threads", 1, "--max-batch-tokens", 60
     with gated_server(folder, *flags, GATE_HOLDS_ALL="") as running:
         samples.create_upsampler(running.client, "up")
         yield running
@@ -122,3 +126,26 @@ def test_a_timeout_holds_for_a_request_that_a_run_has_passed_over(server):
         time.sleep(0.2)
         samples.assert_refused(post(2, timeout=100_000), 503, "timeout", code="timed_out")
         assert (post(1).status_code, first.result().status_code) == (200, 200)
+
+
+@contextmanager
+def ending_before_the_delay():
+    started = time.monotonic()
+    yield
+    assert time.monotonic() - started < LONG_DELAY / 1e6
+
+
+def test_a_run_starts_before_a_members_timeout(server):
+    body = {"inputs": [samples.tensor("x", noise(1, 1, 64))], "parameters": {"timeout": 500_000}}
+    with ending_before_the_delay():
+        server.http.post("/v2/models/patient/infer", content=json.dumps(body)).raise_for_status()
+
+
+def test_texts_wait_only_until_their_run_is_full(server):
+    with counting_runs(server) as counts, ending_before_the_delay(), ThreadPoolExecutor(4) as pool:
+        list(pool.map(server.client.classify, ["texts"] * 4, "abca"))
+    assert (counts["runs"], counts["requests"]) == (1, 4)
+    with ending_before_the_delay():
+        server.client.classify("texts", ["a"] * 4)
+        server.client.classify("texts", ["a " * 35] * 2)
+        server.client.classify(["texts", "texts:1"], "a")

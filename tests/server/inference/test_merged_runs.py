@@ -211,11 +211,31 @@ def test_one_request_for_many_models(server):
         (["head", "absent"], 1, 404, "'absent'"),
         (["head", "encoder"], 1, 400, "model 'encoder': this model is for embedding"),
         (["head", "up"], 1, 400, "'up' takes only tensors"),
-        (["head", 3], 1, 400, "model"),
+        (["head", 3], 1, 400, "model[1] is 3"),
     ],
 )
 def test_a_list_is_refused_whole(server, names, inputs, status, words):
     samples.assert_refused(classify_all(server, names, ["a"] * inputs), status, words)
+
+
+def test_a_failure_counts_only_against_the_model_at_fault(server):
+    def failures():
+        stats = (server.http.get(f"/v2/models/{name}/stats").json() for name in ("head", "encoder"))
+        return np.array([s["model_stats"][0]["inference_stats"]["fail"]["count"] for s in stats])
+
+    before = failures()
+    assert classify_all(server, ["head", "encoder"], "a").status_code == 400
+    assert (failures() - before).tolist() == [0, 1]
+
+
+def test_limits_count_what_a_request_costs_and_not_how_it_is_run(root, alone, tmp_path):
+    flags = "--models", root, "--max-input-tokens", 500, "--max-run-bytes", 60_000, "--threads", 1
+    with Server(tmp_path, *flags) as small:
+        texts = ["a b c " * 4] * 30
+        assert small.client.classify("head", texts) == alone("head", texts)
+        assert small.metric("packwell_run_requests_count") == 1
+        check_list(small, ["head", "pooler"], texts)
+        samples.assert_refused(classify_all(small, ["head", "top"], texts), 413, "for 2 trunks")
 
 
 def budget_for(server, name, times):

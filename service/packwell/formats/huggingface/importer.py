@@ -98,7 +98,9 @@ class FolderImporter:
     def _take_head(self, adapter: AdapterWeights, beside: Mapping[str, Any]) -> None:
         """Give the model the task and the labels of the adapter."""
         base_head, count = (self._kind, len(self._family.labels)), adapter.label_count
-        if not isinstance(self._family, ImageFamily):
+        if adapter.task == "FEATURE_EXTRACTION" and not count:
+            self._kind = "embedding"
+        elif not isinstance(self._family, ImageFamily):
             self._kind = _KINDS.get(adapter.task, self._kind)
         elif count:
             self._kind = "image_classification"

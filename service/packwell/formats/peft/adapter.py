@@ -27,7 +27,11 @@ _KNOWN_OPTIONS = """alpha_pattern auto_mapping base_model_name_or_path corda_con
     runtime_config target_modules task_type use_rslora"""
 # The initializations that leave the base's weights as they are.
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
-_TASKS_OF_CLASSES = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
+_TASKS_OF_CLASSES = {
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "Model": "FEATURE_EXTRACTION",
+}
 _KEY = re.compile(
     r"base_model\.model\.(.{1,300}?)(?:\.base_layer)?\."
     r"(lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector|weight|bias)"
@@ -62,7 +66,7 @@ class Adapter:
     saved_within: Mapping[str, str]
     """For each part of a larger module in `modules_to_save`, the path of that module."""
     task: str
-    """PEFT's SEQ_CLS or TOKEN_CLS, or empty for any other."""
+    """PEFT's SEQ_CLS, TOKEN_CLS or FEATURE_EXTRACTION, or empty for any other."""
     ignored: Sequence[str]
     """Parts of the paths of modules that the base need not have whole."""
 

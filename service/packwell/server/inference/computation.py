@@ -14,6 +14,10 @@ class Share(Protocol):
     def size(self) -> int:
         """Its tokens, or the rows of its batch."""
 
+    @property
+    def rows(self) -> int:
+        """Its texts or pictures, or the rows of its batch."""
+
 
 class Workload(Protocol):
     """What is left to compute of one request: its texts or pictures, or its batch of tensors."""

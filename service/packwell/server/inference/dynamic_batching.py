@@ -35,7 +35,8 @@ class Batch:
         self._servable, self._model = servable, servable.runner
         self._inputs, self._names = inputs, names
         self._form = {name: array.shape[1:] for name, array in inputs.items()}
-        self.size, self.capacity = size, servable.registration.signature.max_batch_size
+        self.size = self.rows = size
+        self.capacity = servable.registration.signature.max_batch_size
         self.merge_key: Hashable = servable.registration.serial
         self.is_done = False
         self.outputs: dict[str, np.ndarray] = {}

@@ -58,7 +58,7 @@ class MergedRun:
             leader.computation.workload,
             leader.computation.counts_tokens,
         )
-        self._room = self._workload.capacity
+        self._room, self._rows = self._workload.capacity, 0
         self._shares: dict[InferenceJob, Share] = {}
         self._passed_over: set[Job] = set()
         self._until_ns = 0  # No member waits longer for the run to fill than its model asks.
@@ -91,7 +91,10 @@ class MergedRun:
             if share := workload.take(self._room, first):
                 self._shares[job], job.size_in_run = share, share.size
                 self._room -= share.size
+                self._rows += share.rows
                 self._until_ns = min(self._until_ns, _last_moment(job))
+                if not workload.is_done or self._rows >= _batch_size(self._leader):
+                    self._until_ns = 0  # It is full.
         return UNFINISHED
 
     def _gather(self) -> None:
@@ -159,9 +162,16 @@ class MergedRun:
 def _last_moment(job: InferenceJob) -> int:
     """Return the time until which a job waits for others to join its run."""
     servable = job.servables[0]
-    if job.has_run or job.merge_key != merge_key(servable):  # No other has the key of its texts.
+    if job.has_run or job.models[1:] or not (delay_ns := queue_delay_ns(servable)):
         return 0
-    return job.queued_ns + queue_delay_ns(servable)
+    if job.merge_key != merge_key(servable):  # No other has the key of an export's texts.
+        return 0
+    return job.queued_ns + min(delay_ns, 1000 * job.urgency.timeout or delay_ns)
+
+
+def _batch_size(job: InferenceJob) -> int:
+    """Return the number of rows that a job's model waits for."""
+    return job.servables[0].registration.signature.max_batch_size
 
 
 def _workload_of(job: InferenceJob) -> Workload | None:

@@ -14,7 +14,7 @@ from packwell.server.inference.jobs import InferenceJob, ModelName, SetupJob
 from packwell.server.inference.merging import MergedRun, Step, Steps, queue_delay_ns
 from packwell.server.inference.quick_runs import QuickRuns
 from packwell.server.inference.requests import Codec, InferenceRequest, InferenceResponse
-from packwell.server.inference.signature import is_batched
+from packwell.server.inference.signature import is_batched, title
 from packwell.server.model_folder import ModelFolder
 from packwell.server.monitoring.recorder import MetricsRecorder, Phases
 from packwell.server.queues.fair_queue import UNKNOWN
@@ -275,14 +275,15 @@ class InferenceService:
         return answer
 
     def _counting_failure(self, step: Step, job: InferenceJob) -> object:
-        """Take a step of a job, and count a failure against the models that it holds."""
+        """Take a step of a job, and count a failure against the model that it names, or all."""
         try:
             return step(job)
         except Cancelled:
             raise  # A client that has left is no failure of the model.
-        except Exception:
+        except Exception as error:
             elapsed = perf_counter_ns() - job.context.arrived_ns
-            for servable in job.servables:
+            named = [s for s in job.servables if str(error).startswith(title(s.registration))]
+            for servable in named[:1] or job.servables:
                 self._metrics.record_failure((servable.name, servable.version), elapsed)
             raise
 

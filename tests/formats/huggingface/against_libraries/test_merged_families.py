@@ -33,8 +33,11 @@ def load_all(base, adapter_folders):
 def check_merged(models, items):
     pairs = [(model, item) for model in models for item in items]
     alone = {pair: run_items([pair], Budget(), 1)[0].tobytes() for pair in pairs}
+    pool = pw.ThreadPool(2)
+    for model in models:  # Plans that were made for single items would also serve many.
+        model._pool = pool
     rng = random.Random(0)
-    for size in (2, 3, 5, len(pairs)):
+    for size in (len(pairs), 1, 2, 3, 5):
         chosen = rng.sample(pairs, size)
         merged = run_items(chosen, Budget(), 4096)
         assert [rows.tobytes() for rows in merged] == [alone[pair] for pair in chosen]

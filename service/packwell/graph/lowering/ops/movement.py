@@ -12,7 +12,7 @@ from packwell.graph.lowering.image_layout import pixel_stride
 from packwell.graph.lowering.ops.shapes import scalar
 from packwell.graph.lowering.views import Shape, View, channels_last, checked_axes, with_size
 from packwell.graph.operations.resampling import PAD_MODES
-from packwell_kernels.runtime.symbols import is_one, is_static, maximum, minimum
+from packwell_kernels.runtime.symbols import hint, is_one, is_static, maximum, minimum
 
 
 def concat(b: Builder, *parts: View, axis: int) -> View:
@@ -33,11 +33,17 @@ def concat(b: Builder, *parts: View, axis: int) -> View:
 def _concat_order(parts: Sequence[View], axis: int) -> Shape | None:
     """Choose the result's order of axes: that of the parts, and channels-last for images."""
     rank = parts[0].rank
-    other_orders = [part.order for part in parts if not part.is_dense()]
+    other_orders = [part.order for part in parts if not (part.is_dense() or _repeats(part))]
     has_images = rank in (3, 4) and any(pixel_stride(x) for x in parts if x.buffer.is_computed)
     if has_images and axis == 1:
         return channels_last(rank)
     return other_orders[0] if other_orders else None
+
+
+def _repeats(x: View) -> bool:
+    """Return whether a tensor is a broadcast, whose strides say nothing of a good layout."""
+    axes = zip(x.shape, x.strides, strict=True)
+    return any(not hint(stride) and not is_one(size) for size, stride in axes)
 
 
 def slices_for_parts(whole: View, parts: Sequence[View], axis: int) -> list[View]:

@@ -1,9 +1,9 @@
 """Serves the labels of texts and pictures, and the entities of texts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from packwell.server.access import Role
 from packwell.server.http.request import HttpRequest
@@ -15,11 +15,17 @@ from packwell.wire.results import Classification, Tagging
 
 routes = Routes("Classification")
 
+_ONE_OR_MORE = BeforeValidator(
+    lambda given: [given] if isinstance(given, str) else given, str | list[str]
+)
+
 
 class ClassifyRequest(codec.TaskDocument):
     model_config = codec.example(model="classifier", input="A first sentence.")
 
-    model: str | list[str] = Field(description="`NAME` or `NAME:VERSION`, or a list of them.")
+    model: Annotated[list[str], _ONE_OR_MORE] = Field(
+        description="`NAME` or `NAME:VERSION`, or a list of them."
+    )
     input: Any = Field(description='A string, `{"text", "text_pair"}`, `{"image"}`, or a list.')
     raw_scores: bool = Field(False, description="Give the logits as `probs`.")
 
@@ -35,16 +41,15 @@ async def classify(request: HttpRequest) -> HttpResponse:
     Several models answer in turn, and the layers that they have in common are computed once.
     """
     body = await codec.parsed(request, ClassifyRequest)
-    models = [body.model] if isinstance(body.model, str) else body.model
 
     def answer(results: Sequence[list[Classification | Tagging]]) -> object:
         data = [
             {"model": model, "index": index, **vars(each)}
-            for model, own in zip(models, results, strict=True)
+            for model, own in zip(body.model, results, strict=True)
             for index, each in enumerate(own)
         ]
         tokens = sum(each.tokens for own in results for each in own)
         return {"data": data, "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)}
 
     call = Classify(codec.listed_inputs(body.input), body.truncates, raw_scores=body.raw_scores)
-    return await codec.run_all(request, models, call, answer)
+    return await codec.run_all(request, body.model, call, answer)
