@@ -20,6 +20,7 @@ from packwell.store import Servable
 # The leader waits while a follower is prepared, so that must be cheap, or no dearer than its own.
 _CHEAP_BYTES = 1 << 16
 _MOST_TIMES_LARGER = 8
+_EFFICIENT_TOKENS = 112  # A larger run costs no less for each token.
 
 Step = Callable[[InferenceJob], object]
 """Does a part of a job, and returns its answer or `UNFINISHED`."""
@@ -105,7 +106,7 @@ class MergedRun:
             self._steps.prepare_follower(leader, job)
             return self._join(job)
 
-        while self._room > 0:
+        while self._room > 0 and not self._has_its_part():
             if not (job := queue.take_follower(leader, self._is_wanted, self._until_ns)):
                 return
             assert isinstance(job, InferenceJob)
@@ -115,6 +116,13 @@ class MergedRun:
                 queue.release_follower(leader, job)
                 if job.is_resumed and self._room < self._workload.capacity // 4:
                     return  # It is full enough.
+
+    def _has_its_part(self) -> bool:
+        """Return whether the other threads need the jobs that are left, to fill their next runs."""
+        tokens = self._workload.capacity - self._room if self._counts_tokens else 0
+        if tokens < _EFFICIENT_TOKENS or self._until_ns > perf_counter_ns():
+            return False
+        return self._queue.waiting <= len(self._shares) * (self._executor.pool.threads - 1)
 
     def _is_wanted(self, job: Job) -> bool:
         is_cheap = job.nbytes <= max(_CHEAP_BYTES, _MOST_TIMES_LARGER * self._leader.nbytes)

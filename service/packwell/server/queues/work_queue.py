@@ -116,6 +116,10 @@ class WorkQueue(Generic[AnyJob]):
         self._review_timer: asyncio.TimerHandle | None = None
         self.has_waiting = self._queue.has_waiting
 
+    @property
+    def waiting(self) -> int:
+        return self._queue.waiting
+
     def check_room(self, tenant: str = "") -> None:
         """Raise `Overloaded` if a new job of this tenant would be refused."""
         with self._lock:
