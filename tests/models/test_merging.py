@@ -116,6 +116,13 @@ def test_a_change_of_tenant_plans_compiles_and_reshapes_nothing_of_the_trunk(mod
     assert compiler.loaded.kernels == kernels
 
 
+def test_short_texts_of_a_few_lengths_need_no_reshape(models, monkeypatch):
+    pairs = [(models["encoder"], item_for(models["encoder"], n)) for n in range(5, 15)]
+    expected = [run([pair]) for pair in pairs]
+    monkeypatch.delattr(Region, "_reshape")
+    assert [run([pair]) for pair in pairs] == expected
+
+
 def test_an_adapter_for_features_takes_the_head_off_a_classifier(root, tmp_path):
     adapter = lora_folder(tmp_path, tenants.QUERIES, labels=0, task_type="FEATURE_EXTRACTION")
     on_classifier, on_encoder = (

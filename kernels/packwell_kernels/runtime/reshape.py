@@ -163,7 +163,6 @@ class Frame:
         count = len(reshaper.blocks)
         self._bases, self.arena_bytes = np.zeros(2 + 2 * count, np.int64), 0
         self.block_offsets = self._bases[2:]
-        self._words: Array | None = None
         self._tables: Array | None = None
         if count:
             offsets, blocks = address_of(self.block_offsets), address_of(reshaper.blocks)
@@ -176,12 +175,11 @@ class Frame:
         `parameters` are their addresses. The programs do not keep that memory alive. Once a frame
         has given programs, any number of threads may ask it for those of other parameters.
         """
-        reshaper = self._reshaper
-        if self._words is None:
-            self._tables = self._tabulate() if reshaper.tables else None
-            self._words = reshaper.words.copy()
-            self._words[reshaper.symbolic] = self._registers.take(reshaper.sources)
-        words, tables = self._words.copy(), self._tables
+        reshaper, words = self._reshaper, self._reshaper.words.copy()
+        if reshaper.tables and self._tables is None:
+            self._tables = self._tabulate()
+        tables = self._tables
+        words[reshaper.symbolic] = self._registers.take(reshaper.sources)
         bases = np.concatenate([self._bases, parameters[::-1]])
         bases[_OWN_WORDS] = address_of(words)
         words[reshaper.relative] += bases.take(reshaper.bases)

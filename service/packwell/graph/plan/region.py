@@ -26,12 +26,13 @@ _LOAD_CHECK_BUDGET = Budget(1 << 28, 1 << 36)
 _NEVER_SYMBOLS = ("float16", "uint64")  # A register cannot hold them as they are.
 _EMPTY_PLAN_SIZE = 100  # in the units of `Budget.replanning`
 _FEW_KEPT_BYTES = 4096  # about what a plan's own objects take
+_FEW_ELEMENTS = 160  # in the inputs of a text of about 40 tokens
+_KEPT_SHAPES = 15  # beside the last. A plan of twelve blocks takes over half a megabyte.
 
 
-class _LastRun(NamedTuple):
+class _Sized(NamedTuple):
     """What a region keeps of a run, for the next one with these inputs, or these weights too."""
 
-    key: Sequence[Hashable]
     variant: RegionVariant
     frame: Frame
     weights_key: bytes
@@ -49,10 +50,10 @@ class Region:
         # A plan depends on the values of these inputs, and only on the shapes of the others.
         self._by_value = [port.value in self.folded for port in graph.inputs]
         self._variants: VariantCache[RegionVariant] = VariantCache()
-        self._last: _LastRun | None = None
+        self._recent: dict[Hashable, _Sized] = {}
 
     def run(self, arrays: Sequence[np.ndarray], state: RunState) -> list[np.ndarray]:
-        """Plan for these inputs unless the last run's plan fits them, and run."""
+        """Plan for these inputs unless a recent run's plan fits them, and run."""
         return self.plan(arrays, state).run(arrays, state)
 
     def plan(self, arrays: Sequence[np.ndarray], state: RunState) -> RegionPlan:
@@ -63,8 +64,7 @@ class Region:
                 rule = f"shapes depend on its values, so the limit is {MAX_SHAPE_ELEMENTS}"
                 raise TooLarge(f"{port.name} has {array.size} elements: {rule}")
             key += array.shape, by_value and array.tobytes()
-        last = self._last
-        if last and last.key == key:
+        if last := self._recent.get(shapes := tuple(key)):
             variant, frame, cost = last.variant, last.frame, last.plan.cost
             self._charge(cost, state)
             if last.weights_key == state.weights.key:
@@ -72,7 +72,10 @@ class Region:
         else:
             variant, frame, cost = self._reshape(arrays, state)
         plan = RegionPlan(variant, frame, cost, state)
-        self._last = _LastRun(key, variant, frame, state.weights.key, plan)
+        # A reshape is a large part of a short text's run, and such texts have few lengths.
+        is_short = state.options.is_batch_invariant and sum(x.size for x in arrays) <= _FEW_ELEMENTS
+        kept = list(self._recent.items())[-_KEPT_SHAPES:] if is_short else ()
+        self._recent = {**dict(kept), shapes: _Sized(variant, frame, state.weights.key, plan)}
         return plan
 
     def check_fixed_shapes(self, pool: ThreadPool) -> None:
