@@ -92,11 +92,11 @@ def test_the_examples_of_the_routes_for_texts(tmp_path):
     adapter = minilm_adapter(tmp_path / "checkpoint-500")
     with Server(tmp_path / "store", *serve.removeprefix("packwell serve").split()) as server:
         run_shell(pushes, server, tmp_path)
-        vectors, label, ranks = (eval(call, {"client": server.client}) for call in calls)
+        vectors, label, in_list, ranks = (eval(call, {"client": server.client}) for call in calls)
     expected = pw.Encoder(f"hf://{MINILM}").embed(["A first sentence.", "Another."])
     np.testing.assert_allclose(vectors, expected, rtol=0, atol=1e-6)
     acme = pw.Encoder(f"hf://{MINILM}", adapter=adapter, labels=["ham", "spam"])
-    assert label == acme.classify("Win a prize!").label
+    assert label == in_list == acme.classify("Win a prize!").label
     assert [rank.index for rank in ranks] == [1, 0]
 
 
