@@ -12,14 +12,13 @@ import packwell as pw
 from packwell.cli import main
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.server.samples import scaler
+from tests.server.task_folders import write_task_folders
 from tests.support.server import Server, clean_environment
 from tests.tasks.folders import (
     WORDS,
     encoded,
     photo,
-    picture_folder,
     sentence_files,
-    text_folder,
     write,
 )
 
@@ -28,13 +27,8 @@ TEXTS = ["a b c", "", "query: ab é 字 🙂 " * 30]
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("folders")
-    bert_folder(root / "encoder")
+    root = write_task_folders(tmp_path_factory.mktemp("folders"))
     bert_folder(root / "reranker", "SequenceClassification", ["score"])
-    bert_folder(root / "classifier", "SequenceClassification", ["ham", "spam"])
-    bert_folder(root / "tagger", "TokenClassification", ["O", "B-X", "I-X"])
-    text_folder(root / "export")
-    picture_folder(root / "pictures")
     return root
 
 

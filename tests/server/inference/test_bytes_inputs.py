@@ -10,24 +10,18 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2
 
 import packwell as pw
-from tests.formats.huggingface.small_bert import bert_folder
 from tests.server.grpc.support import client_of, first_output, refused, stub_of
 from tests.server.samples import scaler
+from tests.server.task_folders import write_task_folders
 from tests.support.server import Server
-from tests.tasks.folders import encoded, photo, picture_folder, text_folder
+from tests.tasks.folders import encoded, photo
 
 TEXTS = ["a b c", "", "a ] b: é 字 🙂 \0", '"data": [' + "ab ] } " * 900]
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("folders")
-    bert_folder(root / "encoder")
-    bert_folder(root / "classifier", "SequenceClassification", ["ham", "spam"])
-    bert_folder(root / "tagger", "TokenClassification", ["O", "B-X", "I-X"])
-    text_folder(root / "export")
-    picture_folder(root / "pictures")
-    return root
+    return write_task_folders(tmp_path_factory.mktemp("folders"))
 
 
 @pytest.fixture(scope="module")

@@ -17,8 +17,9 @@ import pytest
 import packwell as pw
 from packwell.store import Store, pack, verify
 from packwell.store.loading.upgrades.registry_formats import MIGRATIONS
-from tests.cache.weights import fingerprint, packed_files
+from tests.cache.weights import fingerprint
 from tests.graph import costly
+from tests.store.loading.released import MODES, copy_for, open_in
 from tests.support.encoder import FEEDS, Encoder, assert_logits
 from tests.support.paths import STORE_FIXTURES
 
@@ -58,16 +59,12 @@ def test_a_fine_tune_and_an_adapter(fixture, path, tmp_path):
             assert_logits(store.get(name).runner.run(FEEDS), model.logits)
 
 
-@pytest.mark.parametrize("mode", ["writable", "read-only", "generic", "without entries"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.name)
 def test_an_earlier_store_opens_and_answers(fixture, mode, path):
-    shutil.copytree(fixture / "store", path)
-    if mode == "without entries":
-        for file in packed_files(path):
-            file.unlink()
+    copy_for(mode, fixture, path)
     before = fingerprint(path)
-    target = "generic" if mode == "generic" else None
-    with Store(path, read_only=mode == "read-only", target=target) as store:
+    with open_in(mode, path) as store:
         assert store.restore_all() == []
         expected = np.load(fixture / "outputs.npz")
         for name, actual in answers(store, np.load(fixture / "inputs.npz")).items():

@@ -4,7 +4,6 @@ Never make the fixture again. `python -m tests.store.loading.test_stored_folders
 another, whose answers are those of `pw.Encoder` on the folders.
 """
 
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -13,9 +12,10 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.store import Store, pack, verify
-from tests.cache.weights import fingerprint, packed_files
+from packwell.store import pack, verify
+from tests.cache.weights import fingerprint
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
+from tests.store.loading.released import MODES, copy_for, open_in
 from tests.store.loading.test_folders import pipeline
 from tests.support.paths import STORE_FIXTURES
 from tests.tasks.folders import sentence_files, write
@@ -30,15 +30,11 @@ def answers(base, tenant):
     return {"vectors": base.embed(TEXTS).vectors, "probs": np.array(probs)}
 
 
-@pytest.mark.parametrize("mode", ["writable", "read-only", "generic", "without entries"])
+@pytest.mark.parametrize("mode", MODES)
 def test_it_opens_and_answers(mode, path):
-    shutil.copytree(FIXTURE / "store", path)
-    if mode == "without entries":
-        for file in packed_files(path):
-            file.unlink()
+    copy_for(mode, FIXTURE, path)
     before = fingerprint(path)
-    target = "generic" if mode == "generic" else None
-    with Store(path, read_only=mode == "read-only", target=target) as store:
+    with open_in(mode, path) as store:
         assert store.restore_all() == []
         base, tenant = pipeline(store, "encoder"), pipeline(store, "acme")
         assert tenant.labels == LABELS
