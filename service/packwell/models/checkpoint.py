@@ -19,6 +19,7 @@ from packwell.graph.operations.layers import ADAPTER_SLOT
 from packwell.graph.plan import Weights
 from packwell.graph.serialization import Reimport, bytes_of
 from packwell.models.architecture import Architecture
+from packwell.models.precision import Precision
 from packwell.models.terms import TermSources
 from packwell.operators import Source, TensorSpec, ThreadPool
 from packwell.operators.filters.filter_kernels import FilterKernels, cache_key
@@ -62,6 +63,7 @@ class Checkpoint:
     architecture: Architecture
     constants: Mapping[int, Constant]
     layers: Mapping[int, LayerWeights]
+    precision: Precision | None = None
     own_layers: frozenset[int] = frozenset()
     """The layers that its adapter brings, or in which it differs from the import that it shares."""
     terms: TermSources | None = None
@@ -76,7 +78,9 @@ class Checkpoint:
     """Maps a table from where it is kept for good, so that the cache need not copy it."""
 
     @classmethod
-    def of(cls, graph: Graph, target: Target, pool: ThreadPool) -> "Checkpoint":
+    def of(
+        cls, graph: Graph, target: Target, pool: ThreadPool, precision: Precision | None
+    ) -> "Checkpoint":
         """Take the weights out of a deserialized graph. What is left becomes the architecture."""
         constants = _take_constants(graph)
         layers = {}
@@ -85,7 +89,7 @@ class Checkpoint:
             if node.op == "Layer":
                 weights = layers[node.output.number] = _take_layer(node, target, place)
                 place += 1 + len(weights.constants)
-        return cls(Architecture.shared(graph, target, pool), constants, layers)
+        return cls(Architecture.shared(graph, target, pool), constants, layers, precision)
 
     def replaced(
         self, constants: Mapping[int, Constant], layers: Mapping[int, Mapping[str, Source]]

@@ -9,13 +9,17 @@ from packwell.formats.huggingface.task import Task
 from packwell.formats.peft.adapter import Adapter
 from packwell.formats.peft.beside import LABELS
 from packwell.models.checkpoint import Checkpoint
+from packwell.models.precision import Precision
 from packwell.models.shared_import import SharedImport
 from packwell.models.terms import TermSources
 from packwell.operators import ThreadPool, default_pool, find_target
 
 
 def folder_checkpoint(
-    folder: Folder, adapter: LocalFolder | None = None, pool: ThreadPool | None = None
+    folder: Folder,
+    adapter: LocalFolder | None = None,
+    pool: ThreadPool | None = None,
+    precision: Precision | None = None,
 ) -> tuple[Checkpoint, Task]:
     """Return a folder's checkpoint and its task. An adapter's keeps its base's cache keys."""
     if adapter:
@@ -24,7 +28,7 @@ def folder_checkpoint(
     else:
         importer = FolderImporter(folder)
     graph = importer.graph()
-    checkpoint = SharedImport(graph, find_target(), pool or default_pool()).checkpoint()
+    checkpoint = SharedImport(graph, find_target(), pool or default_pool(), precision).checkpoint()
     terms, records = importer.terms(graph), graph.origins["tensors"]
     own = frozenset(each["value"] for each in records if each["name"].startswith(ADAPTERS_OWN))
     sources = TermSources.of(terms) if terms else None

@@ -18,6 +18,7 @@ from packwell.graph.plan import ArenaPool, RegionPlan, RunState
 from packwell.graph.serialization import SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models.checkpoint import Checkpoint
+from packwell.models.precision import Precision, checked_precision
 from packwell.models.shared_import import SharedImport
 from packwell.models.terms import PackedTerms
 from packwell.operators import Budget, ThreadPool, default_pool, find_target
@@ -35,7 +36,8 @@ class Model:
     It makes one look-up in `cache` for each layer with weights and for each table, and is loaded
     whole or not at all. `adapter` is the folder of a LoRA adapter, all of whose modules the graph
     must have but for the `ignore_modules`. For a `target` that this CPU lacks, it only packs.
-    Without `fuse`, no nodes are fused. Without `limited`, the limits on loading are lifted.
+    `precision` narrows the weights of its matrix products and its tables. Without `fuse`, no nodes
+    are fused. Without `limited`, the limits on loading are lifted.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Model:
         target: str | None = None,
         adapter: str | PathLike[str] | None = None,
         ignore_modules: Collection[str] = (),
+        precision: Precision | None = None,
         fuse: bool = True,
         limited: bool = True,
     ) -> None:
@@ -55,10 +58,12 @@ class Model:
             self._load(source, cache)
             return
         row, lora = find_target(target), _read_adapter(adapter, ignore_modules)
+        precision = checked_precision(precision)
         if not isinstance(source, SerializedGraph):
             source = import_onnx(source, fuse=fuse, limited=limited)
         self._load(
-            SharedImport(source, row, pool or default_pool()).checkpoint(adapter=lora), cache
+            SharedImport(source, row, pool or default_pool(), precision).checkpoint(adapter=lora),
+            cache,
         )
         del source  # It holds the file's bytes.
         trim_heap()
@@ -122,6 +127,7 @@ class Model:
         self._architecture = checkpoint.architecture
         self.inputs, self.outputs = self._architecture.inputs, self._architecture.outputs
         self.defaults, self.absent_modules = checkpoint.defaults, checkpoint.absent_modules
+        self.precision = checkpoint.precision
         if self.defaults:
             self._reimport, self._adapter = checkpoint.reimport, checkpoint.adapter
         with (WeightsCache() if cache is None else cache).transaction() as transaction:
@@ -152,7 +158,8 @@ class Model:
             target, pool = self._architecture.target, self._pool or default_pool()
             # The adapter's digests were computed for another graph.
             adapter = self._adapter and self._adapter._replace(digests={})
-            checkpoint = SharedImport(self._reimport(names), target, pool).checkpoint({}, adapter)
+            shared = SharedImport(self._reimport(names), target, pool, self.precision)
+            checkpoint = shared.checkpoint({}, adapter)
             return Model(checkpoint, cache=borrowing(self.entries + self.tables), pool=self._pool)
 
         return self._overrides.get(self, names, build) if names else self

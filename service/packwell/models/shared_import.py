@@ -18,6 +18,7 @@ from packwell.graph.serialization import SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models.adapters.adaptation import Adaptation
 from packwell.models.checkpoint import Checkpoint, Constant
+from packwell.models.precision import Precision
 from packwell.operators import Source, ThreadPool
 from packwell_kernels.targets import Target
 
@@ -27,8 +28,15 @@ _KEPT_ADAPTATIONS = 16  # shapes of adapters
 class SharedImport:
     """One import, from which all models follow that differ only in tensors that it never read."""
 
-    def __init__(self, graph: SerializedGraph, target: Target, pool: ThreadPool) -> None:
+    def __init__(
+        self,
+        graph: SerializedGraph,
+        target: Target,
+        pool: ThreadPool,
+        precision: Precision | None = None,
+    ) -> None:
         self.graph, self._target, self._pool = graph, target, pool
+        self._precision = precision
         self._defaults = graph.defaults
         self._adaptations: LruCache[Adaptation] = LruCache(_KEPT_ADAPTATIONS)
 
@@ -45,7 +53,9 @@ class SharedImport:
             adaptation = self._adaptations.get(
                 self,
                 adapter.digests.get("shape") or adapter.read().shape,
-                lambda: Adaptation(self.graph, adapter.read(), self._target, self._pool),
+                lambda: Adaptation(
+                    self.graph, adapter.read(), self._target, self._pool, self._precision
+                ),
             )
             checkpoint = adaptation.apply(self._replaced(adaptation.base, weights), adapter)
         else:
@@ -86,7 +96,7 @@ class SharedImport:
 
     @cached_property
     def _plain(self) -> Checkpoint:
-        return Checkpoint.of(self.graph.graph(), self._target, self._pool)
+        return Checkpoint.of(self.graph.graph(), self._target, self._pool, self._precision)
 
     @cached_property
     def _records(self) -> dict[str, TensorRecord[int]]:

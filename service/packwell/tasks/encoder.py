@@ -13,6 +13,7 @@ from packwell.formats.onnx.reader import import_onnx
 from packwell.formats.peft.beside import LABELS, inherited, read_beside
 from packwell.formats.peft.files import CONFIG, check_base
 from packwell.models.folders import folder_checkpoint
+from packwell.models.precision import Precision, checked_precision
 from packwell.models.shared_import import SharedImport
 from packwell.operators import ThreadPool, default_pool, find_target
 from packwell.tasks.folder_model import FolderModel
@@ -25,7 +26,7 @@ class Encoder(Pipeline):
 
     `source` is a folder, or `hf://ORG/NAME[@REVISION]`. So is `adapter`, which PEFT saved for that
     model; with `allow_other_base` it may name another. `labels` replaces the names of the labels.
-    The other keywords are the limits of a call.
+    `precision` narrows the weights. The other keywords are the limits of a call.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Encoder(Pipeline):
         adapter: str | PathLike[str] | None = None,
         allow_other_base: bool = False,
         labels: Sequence[str] | None = None,
+        precision: Precision | None = None,
         cache: EntrySource | None = None,
         pool: ThreadPool | None = None,
         max_inputs: int = Limits.max_inputs,
@@ -43,6 +45,7 @@ class Encoder(Pipeline):
         max_run_tokens: int = Limits.max_run_tokens,
     ) -> None:
         limits = Limits(max_inputs, max_characters, max_pixels, max_run_tokens)
+        precision = checked_precision(precision)
         folder = open_folder(source)
         adapter_folder = None if adapter is None else open_folder(adapter)
         if adapter_folder and not allow_other_base:
@@ -56,11 +59,11 @@ class Encoder(Pipeline):
                 )
             folder.map(name)  # This names a file that is empty or a Git LFS pointer.
             graph = import_onnx(folder.path / name)
-            checkpoint = SharedImport(graph, find_target(), pool or default_pool()).checkpoint()
-            task = None
+            shared = SharedImport(graph, find_target(), pool or default_pool(), precision)
+            checkpoint, task = shared.checkpoint(), None
         else:
             checkpoint, task = folder_checkpoint(
-                LayeredFolder(settings, folder), adapter_folder, pool
+                LayeredFolder(settings, folder), adapter_folder, pool, precision
             )
         model = FolderModel(checkpoint, settings, task, labels=labels, cache=cache, pool=pool)
         super().__init__(model, limits)

@@ -17,6 +17,7 @@ from packwell.graph.serialization import SerializedGraph
 from packwell.models.adapters.head import change_labels, is_head, task_problem
 from packwell.models.adapters.modules import find_modules, refuse_modules
 from packwell.models.checkpoint import Checkpoint
+from packwell.models.precision import Precision
 from packwell.models.terms import TermSources
 from packwell.operators import Source, ThreadPool
 from packwell.operators.parameters import error_context
@@ -80,7 +81,12 @@ class Adaptation:
     """
 
     def __init__(
-        self, serialized: SerializedGraph, adapter: Adapter, target: Target, pool: ThreadPool
+        self,
+        serialized: SerializedGraph,
+        adapter: Adapter,
+        target: Target,
+        pool: ThreadPool,
+        precision: Precision | None,
     ) -> None:
         modules, self._absent = find_modules(adapter, serialized.origins, serialized.inputs)
         graph = serialized.graph()
@@ -94,7 +100,7 @@ class Adaptation:
                     editor.add_lora(name, module, adapter.loras[name])
         graph.prune()
         self._loras, self._layers, self._constants = editor.loras, editor.layers, editor.constants
-        self.base = Checkpoint.of(graph, target, pool)
+        self.base = Checkpoint.of(graph, target, pool, precision)
 
     def apply(self, base: Checkpoint, adapter: AdapterSource) -> Checkpoint:
         """Give an adapter's tensors to `base`, or to a checkpoint derived from it."""
