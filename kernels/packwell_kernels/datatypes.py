@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -59,6 +60,18 @@ class DataType:
         return _single_to_half(computed)
 
 
+class _Bfloat16(DataType):
+    """The upper half of an f32."""
+
+    def widen(self, stored: Value) -> Value:
+        return (stored.to(U32) << 16).view(F32)
+
+    def narrow(self, computed: Value) -> Value:
+        bits = computed.view(U32)
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return computed.is_nan().select(0x7FC0, nearest_even).to(U16)
+
+
 DATATYPES = {
     row.name: row
     for row in (
@@ -71,6 +84,8 @@ DATATYPES = {
 FLOAT32 = DATATYPES["f32"]
 INT32 = DataType("i32", np.dtype(np.int32), I32, I32)
 """Only ever a result: the sums of an integer layer, as they are."""
+BFLOAT16 = _Bfloat16("bf16", np.dtype(ml_dtypes.bfloat16), U16, F32)
+"""Only for weights and casts: no layer reads or writes it."""
 
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of f32 and f16
 

@@ -40,6 +40,7 @@ class Target:
     registers: int
     panel_vectors: range  # the widths of a GEMM tile that keep the multipliers busy
     dot: DotProduct
+    byte_pairs: str | None = None  # without a `dot` of bytes: sums two products into 16 bits
     converts_f16: bool = True
     masked_stores: bool = False  # AVX2 has them, but they take 18 cycles on AMD cores
     slow_f16_loads: bool = False  # converting takes a multiplier's turn, as on Intel's AVX-512
@@ -54,6 +55,14 @@ class Target:
     @property
     def has_amx(self) -> bool:
         return "amx-int8" in self.features
+
+    @property
+    def has_bf16(self) -> bool:
+        return "avx512bf16" in self.features
+
+    @property
+    def has_amx_bf16(self) -> bool:
+        return "amx-bf16" in self.features
 
     @property
     def runs_here(self) -> bool:
@@ -77,6 +86,7 @@ _AVX512BW = Target(
     registers=32,
     panel_vectors=range(3, 5),
     dot=DotProduct(2, True, "llvm.x86.avx512.pmaddw.d.512"),
+    byte_pairs="llvm.x86.avx512.pmaddubs.w.512",
     masked_stores=True,
     slow_f16_loads=True,
     deepest_wide_panel=4095,
@@ -86,14 +96,16 @@ _AVX512 = replace(
     name="avx512",
     features=(*_AVX512BW.features, "avx512vnni"),
     dot=DotProduct(4, False, "llvm.x86.avx512.vpdpbusd.512", accumulates=True),
+    byte_pairs=None,
     prefetch_interval=1,
+)
+_AMX = replace(
+    _AVX512, name="amx", features=(*_AVX512.features, "amx-tile", "amx-int8"), extends="avx512"
 )
 
 # Fastest first: detection takes the first row that this CPU can run.
-_ROWS = (
-    replace(
-        _AVX512, name="amx", features=(*_AVX512.features, "amx-tile", "amx-int8"), extends="avx512"
-    ),
+DETECTED_TARGETS = (
+    _AMX,
     _AVX512,
     _AVX512BW,
     Target(
@@ -104,8 +116,9 @@ _ROWS = (
         lanes=8,
         registers=16,
         panel_vectors=range(2, 4),
-        # The 8-bit instruction, vpmaddubsw, saturates. The 16-bit one is exact.
+        # The 8-bit instruction saturates on integers of their full range. The 16-bit one is exact.
         dot=DotProduct(2, True, "llvm.x86.avx2.pmadd.wd"),
+        byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
     ),
     Target(
         name="neon",
@@ -129,7 +142,14 @@ _ROWS = (
         converts_f16=False,
     ),
 )
-TARGETS = {target.name: target for target in _ROWS}
+# Their own kernels have only run in an emulation, so they are used only if they are named.
+_UNPROVEN_TARGETS = (
+    replace(_AMX, name="amxbf16", features=(*_AMX.features, "avx512bf16", "amx-bf16")),
+    replace(
+        _AVX512, name="avx512bf16", features=(*_AVX512.features, "avx512bf16"), extends="avx512"
+    ),
+)
+TARGETS = {target.name: target for target in (*DETECTED_TARGETS, *_UNPROVEN_TARGETS)}
 
 
 def target_named(name: str) -> Target:

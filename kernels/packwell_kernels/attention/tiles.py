@@ -18,11 +18,9 @@ from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.math_functions import decay
 from packwell_kernels.codegen.types import F32, I32, I64
 from packwell_kernels.codegen.values import Pointer, Value, transposed
-from packwell_kernels.datatypes import FLOAT32
 from packwell_kernels.elementwise.formulas import stored_type, widen
 from packwell_kernels.elementwise.loop_nest import Axis, LoopNest, Strided, iterations
-from packwell_kernels.gemm.microkernel import MOST_ROWS, tile_rows
-from packwell_kernels.gemm.operands import Operands
+from packwell_kernels.gemm.microkernel import MOST_ROWS, rows_that_fit
 from packwell_kernels.rows.selection import Chosen
 from packwell_kernels.runtime.program import Field, Step, Word, divide_up, round_up
 from packwell_kernels.targets import Target
@@ -307,7 +305,7 @@ class Block:
     def attend(self, width: int) -> None:
         """Go through the keys, a tile at a time, for a block of `width` vectors."""
         code, columns = self.code, range(0, width * self.lanes, self.lanes)
-        height = tile_rows(code.target, Operands(FLOAT32), _VECTORS)
+        height = rows_that_fit(code.target, _VECTORS)
         # The lowest finite peak, so that a key of -inf weighs nothing even before any other is met.
         peaks = [
             Variable(code.constant(F32 * self.lanes, float(np.finfo(np.float32).min)))

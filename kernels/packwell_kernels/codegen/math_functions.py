@@ -20,6 +20,10 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
     return x.maximum(low).minimum(high)
 
 
+def square_root(x: Value) -> Value:
+    return x.emitter.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x)
+
+
 def exp(x: Value) -> Value:
     power, fraction = _split_exponential(clamp(x, -104, 89))
     # In two halves, so that the ends of the range reach zero and infinity.

@@ -266,6 +266,12 @@ class Value:
         low, high = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
         return combine(low, high).reduced(combine)
 
+    def opaque(self) -> Value:
+        """Return this x86 vector such that LLVM cannot see how it was computed."""
+        signature = ir.FunctionType(self.type.llvm, [self.type.llvm])
+        raw = self.emitter.builder.asm(signature, "", "=v,0", [self.raw], side_effect=False)
+        return replace(self, raw=raw)
+
     def pointer(self, element: Type) -> Pointer:
         """Reinterpret this integer as an address."""
         return Pointer(
@@ -343,3 +349,17 @@ def transposed(square: Sequence[Value]) -> Sequence[Value]:
     for _ in range(half.bit_length()):
         square = [square[n].shuffle(order, square[n + half]) for n in range(half) for order in zips]
     return square
+
+
+def reduced_each(square: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce as many vectors as each has lanes, each to one lane of the result.
+
+    It uses plain shuffles, since horizontal additions are slow on AMD cores.
+    """
+    lanes = len(square)
+    while half := len(square) // 2:
+        low = [n + lanes - half if n & half else n for n in range(lanes)]
+        high = [n + half for n in low]
+        pairs = zip(square[:half], square[half:], strict=True)
+        square = [combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+    return square[0]

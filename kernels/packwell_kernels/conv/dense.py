@@ -83,7 +83,7 @@ class Dense(Method):
             self.name = "gemm" if pointwise else "igemm"
             narrow = "n" if any(each.is_narrow for each in products) else ""
             spread = "s" if filter_.operands(target).column_lanes > 1 else ""
-            self.layout = f"gemm1{narrow}{spread}-{target.base.name}"
+            self.layout = f"gemm1{narrow}{spread}{products[0].panels.layout}-{target.base.name}"
         *self._offsets, self.nbytes = 0, *accumulate(each.nbytes for each in self._products)
         # Phases that take turns read and write a band while it is in the cache, with their weights.
         # A first pass that writes the gaps must come before them.

@@ -17,6 +17,7 @@ from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.codegen.numba_support import NativeTask
 from packwell_kernels.datatypes import Array, DataType
 from packwell_kernels.gemm.epilogue import Stage
+from packwell_kernels.gemm.formats.table import WeightFormat
 from packwell_kernels.gemm.low_rank import LowRank
 from packwell_kernels.gemm.operands import Operands, middle
 from packwell_kernels.geometry import Image, Pair, PositionRange, Window
@@ -63,6 +64,7 @@ class Filter:
     windows: tuple[Window, Window]
     input_zero_point: int = 0
     weights_zero_points: tuple[int, ...] = (0,)  # one, or one for each output channel
+    weight_format: WeightFormat | None = None  # only for a fully connected layer of floats
 
     @property
     def channels(self) -> int:
@@ -84,7 +86,7 @@ class Filter:
         down, across = self.windows
         columns = self.group_out * (down.stride * across.stride if self.transposed else 1)
         fitting = (n for n in (4, 2) if n * columns <= target.lanes and not self.group_in % n)
-        return next(fitting, 1) if self.group_in >= 16 else 1
+        return next(fitting, 1) if self.group_in >= 16 and not self.weight_format else 1
 
     def subconvolutions(self, *, merged: bool) -> list[Subconvolution]:
         """List the plain convolutions that make the output, in the order in which they must run.

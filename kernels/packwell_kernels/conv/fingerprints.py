@@ -15,7 +15,10 @@ from packwell_kernels.codegen.types import F32
 from packwell_kernels.conv.filters import Filter
 from packwell_kernels.conv.methods import choose_method
 from packwell_kernels.datatypes import Array, DataType
+from packwell_kernels.gemm.formats.low_bit import LowBit
+from packwell_kernels.gemm.formats.table import WeightFormat
 from packwell_kernels.geometry import Window
+from packwell_kernels.runtime.program import divide_up
 from packwell_kernels.targets import Target
 
 # The first release named its files without fingerprints. Its packers had these, so a packer that
@@ -35,15 +38,18 @@ _UNMARKED = frozenset(
 
 
 @cache
-def layout_name(layout: str, dtype: DataType, target: Target) -> str:
+def layout_name(
+    layout: str, dtype: DataType, target: Target, format_: WeightFormat | None = None
+) -> str:
     """The name in a cache of a method's `layout`. The first call takes a few milliseconds."""
-    mark = fingerprint(layout, dtype, target)
+    mark = fingerprint(layout, dtype, target, format_)
     return layout if mark in _UNMARKED else f"{layout}-{mark}"
 
 
-def fingerprint(layout: str, dtype: DataType, target: Target) -> str:
+def fingerprint(layout: str, dtype: DataType, target: Target, format_: WeightFormat | None) -> str:
     digest = blake3(f"{layout} {dtype.name}".encode())
-    methods = ((probe, choose_method(probe, target)) for probe in _probes(dtype, target))
+    probes = [_format_probe(dtype, format_)] if format_ else _probes(dtype, target)
+    methods = ((probe, choose_method(probe, target)) for probe in probes)
     alike = [(probe, method) for probe, method in methods if method.layout == layout]
     assert alike, f"no probe has the layout {layout}"
     for probe, method in alike:
@@ -81,8 +87,15 @@ def _probes(dtype: DataType, target: Target) -> Iterator[Filter]:
         yield Filter(dtype, transposed, groups, inputs, outputs, (window, window), *zero_points)
 
 
+def _format_probe(dtype: DataType, format_: WeightFormat) -> Filter:
+    return Filter(dtype, False, 1, 70, 83, (Window(1), Window(1)), weight_format=format_)
+
+
 def _weights(probe: Filter) -> Array:
     """One weight for each pair of channels. No transform then sums, so every CPU rounds alike."""
+    if isinstance(low_bit := probe.weight_format, LowBit):
+        words = divide_up(probe.group_in, low_bit.block) * low_bit.block_words
+        return np.arange(probe.channels * words, dtype=np.uint32).reshape(-1, 1, 1, words)
     height, width = (window.size for window in probe.windows)
     pairs = np.arange(probe.channels * probe.group_in).reshape(-1, 1, probe.group_in)
     is_set = (pairs + pairs // 7) % (height * width) == np.arange(height * width)[:, None]

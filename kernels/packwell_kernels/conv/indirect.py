@@ -13,7 +13,7 @@ from packwell_kernels.conv.filters import Filter, Problem, Subconvolution
 from packwell_kernels.conv.indirect_task import Job, multiply_block, rows_bytes
 from packwell_kernels.conv.staging import Staging, joins_taps, most_positions, patch_length
 from packwell_kernels.datatypes import Array
-from packwell_kernels.gemm import amx, low_rank, widening
+from packwell_kernels.gemm import low_rank
 from packwell_kernels.gemm.epilogue import Epilogue, Stage, constants_by_channel
 from packwell_kernels.gemm.operands import middle
 from packwell_kernels.gemm.panels import Panels
@@ -45,42 +45,40 @@ class IndirectGemm:
         self._filter, self._target, self.subconvolution = filter_, target, subconvolution
         self._operands = filter_.operands(target)
         self._windows = down, across = subconvolution[0].window, subconvolution[1].window
-        self._pointwise = down == across == Window(1) and not filter_.transposed
+        pointwise = down == across == Window(1) and not filter_.transposed
         self._runs_across = 1 if joins_taps(across) else across.size
         runs = down.size * self._runs_across
         self._run = filter_.group_in * (across.size if joins_taps(across) else 1)
         self._depth = runs * divide_up(self._run, self._operands.depth)
         self._columns = Columns(filter_, subconvolution, target.lanes, self._depth)
+        columns, format_ = len(self._columns), filter_.weight_format
         is_deep = filter_.dtype.stored == F32 and self._depth > target.deepest_wide_panel
-        self.is_narrow = is_deep and len(self._columns) > 2 * target.lanes
-        self.panels = Panels(
-            target,
-            self._operands,
-            filter_.groups,
-            len(self._columns),
-            runs,
-            self._run,
-            self.is_narrow,
-        )
+        self.is_narrow = is_deep and columns > 2 * target.lanes and not format_
+        if format_:
+            self.panels = format_.panels(target, filter_.dtype, columns, self._run)
+        else:
+            self.panels = Panels(
+                target, self._operands, filter_.groups, columns, runs, self._run, self.is_narrow
+            )
+        self._may_be_one_row = pointwise and self.panels.has_single_row_kernel
         self.nbytes = self.panels.nbytes
 
     def kernels(self, epilogue: Epilogue) -> list[Kernel]:
         panels, stores = self.panels, self._columns.stores
         kernels = [
             *panels.kernels(epilogue, stores),
-            *panels.kernels(epilogue, stores, self._pointwise),
+            *panels.kernels(epilogue, stores, self._may_be_one_row),
         ]
-        if panels.widened_bytes:
-            kernels += [*panels.kernels(epilogue, stores, widened=True), self._widen]
+        if panels.widen:
+            kernels += [*panels.kernels(epilogue, stores, widened=True), panels.widen]
         if epilogue.has_low_rank:
-            kernels += [*low_rank.kernels(self._target), *self.kernels(epilogue.without_low_rank)]
-        if panels.on_amx:
-            kernels.append(amx.gather_rows(self._target))
+            kernels += [
+                *low_rank.kernels(self._target, self._filter.dtype),
+                *self.kernels(epilogue.without_low_rank),
+            ]
+        if panels.prepare_rows:
+            kernels.append(panels.prepare_rows)
         return kernels
-
-    @property
-    def _widen(self) -> Kernel:
-        return widening.widen_panel(self._target, self._filter.dtype)
 
     def _addresses(self, epilogue: Epilogue, is_one_row: int, widens: int) -> list[int]:
         """Each panel's micro-kernel. Only a choice that some shape makes is compiled."""
@@ -95,7 +93,8 @@ class IndirectGemm:
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         filter_, phases = self._filter, self.subconvolution[0].width * self.subconvolution[1].width
-        shape = filter_.groups, phases * filter_.group_out, self.panels.runs, self._run
+        run = weights.shape[-1] if filter_.weight_format else self._run  # It may count words.
+        shape = filter_.groups, phases * filter_.group_out, self.panels.runs, run
         matrix = filter_.weights_of(self.subconvolution, weights).reshape(shape)
         bias, zero_points = (
             np.tile(by_channel.reshape(filter_.groups, -1), phases)
@@ -120,13 +119,13 @@ class IndirectGemm:
         segments, segment_ranges = self._columns.segments(self.panels, result)
         positions = blocks.block_height * blocks.block_width
         # The kernel for a single row adds in another order than the others.
-        may_be_one_row = self._pointwise and not problem.is_batch_invariant
+        may_be_one_row = self._may_be_one_row and not problem.is_batch_invariant
         is_one_row = both(may_be_one_row, y.positions * x.positions == 1)
-        widens = both(self.panels.widened_bytes > 0, positions >= widening.FEWEST_ROWS)
+        widens = self.panels.widens(positions)
         kernels = adapted = self._addresses(epilogue, is_one_row, widens)
         if problem.low_rank:
             kernels = self._addresses(epilogue.without_low_rank, is_one_row, widens)
-        gathers = amx.gather_rows(self._target).address if self.panels.on_amx else 0
+        prepare_rows, widen = self.panels.prepare_rows, self.panels.widen
         panel_records = np.column_stack(
             [
                 np.array(kernels, object),
@@ -146,9 +145,7 @@ class IndirectGemm:
         )
         # With few weights, it is the larger of the input and the output that waits for memory.
         prefetched = elements * epilogue.result.size if self.nbytes <= _RESIDENT_BYTES else 0
-        workspace = round_up(
-            amx.workspace_bytes(positions, self._depth) if gathers else self.panels.widened_bytes
-        )
+        workspace = round_up(self.panels.workspace_bytes(positions))
         adapters, tile = problem.low_rank, (positions, max(self.panels.widths))
         sizes = filter_.group_in, self._columns.channel, result.pixel_stride, tile
         job = Job[Field](
@@ -180,10 +177,10 @@ class IndirectGemm:
             is_listed=problem.is_listed,
             patch_bytes=round_up(staging.nbytes),
             rows_bytes=round_up(rows_bytes(positions)),
-            gather_rows=select(is_one_row, 0, gathers),
-            widen_panel=select(widens, self._widen.address, 0) if self.panels.widened_bytes else 0,
+            prepare_rows=select(is_one_row, 0, prepare_rows.address) if prepare_rows else 0,
+            widen_panel=select(widens, widen.address, 0) if widen else 0,
             workspace_bytes=workspace,
-            low_rank=adapters.job(self._target, *sizes) if adapters else 0,
+            low_rank=adapters.job(self._target, filter_.dtype, *sizes) if adapters else 0,
         )
         scratch = job.patch_bytes + job.rows_bytes + workspace
         scratch += adapters.scratch_bytes(tile) if adapters else 0
@@ -191,7 +188,7 @@ class IndirectGemm:
 
     def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:
         images, groups = source.batch, self._filter.groups
-        pixels = _PATCH_BYTES // (self._filter.group_in * self._operands.staged.size)
+        pixels = _PATCH_BYTES // self.panels.row_bytes(self._filter.group_in)
         down, across = self._windows
         most = (
             min(_MOST_POSITIONS, _GATHERED_BYTES // (4 * self._depth))
@@ -216,7 +213,7 @@ class IndirectGemm:
             len(self.panels),
             tallest=lambda width: select(is_flat, 1, longest(down, across, width)),
             widest=longest(across, down, 1),
-            work=vectors * (self._depth // (4 if self.panels.on_amx else 1) + 4),
+            work=vectors * (self._depth // self.panels.speedup + 4),
             fewest_positions=_FEWEST_POSITIONS,
             threads=threads,
         )

@@ -53,7 +53,7 @@ class Job(NamedTuple, Generic[Word]):
     is_listed: int  # the operand after the residual is a list of rows, which the blocks divide
     patch_bytes: int
     rows_bytes: int
-    gather_rows: int  # the kernel that prepares the rows, if they need one
+    prepare_rows: int  # the kernel that prepares the rows, if they need one
     widen_panel: int  # and the panels
     prefetched_bytes: int  # of the next block, or 0 to prefetch the next panel instead
     prefetches_source: int  # and not its results
@@ -167,7 +167,7 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
     )
     taps = job.taps if source == scratch else job.taps + 8 * job.tap_count
     first_row, end_row = live_taps(job.staging, task.top, task.height)
-    if job.gather_rows:
+    if job.prepare_rows:
         first_row, end_row = 0, job.tap_count // job.runs_across
     result = (task.image * job.image_pitch + task.group * job.result_group) * job.result_size
     corner = job.origin_down + task.top * job.step_down + task.left * job.step_across
@@ -232,8 +232,8 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             update=update,
         )
         write_record(product, arguments)
-        if job.gather_rows and is_new:
-            call(job.gather_rows, product)
+        if job.prepare_rows and (is_new or number == task.first_panel):
+            call(job.prepare_rows, product)
         for part in range(parts, end_part, PART_BYTES):
             kernels = read_record(LowRankJob, job.low_rank)
             if number == task.first_panel:

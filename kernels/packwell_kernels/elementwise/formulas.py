@@ -7,10 +7,17 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder
-from packwell_kernels.codegen.math_functions import FUNCTIONS, clamp, exp, polynomial, tanh
+from packwell_kernels.codegen.math_functions import (
+    FUNCTIONS,
+    clamp,
+    exp,
+    polynomial,
+    square_root,
+    tanh,
+)
 from packwell_kernels.codegen.types import F32, F64, I32, I64, U8, Type
 from packwell_kernels.codegen.values import Pointer, Value
-from packwell_kernels.datatypes import DATATYPES
+from packwell_kernels.datatypes import BFLOAT16, DATATYPES
 from packwell_kernels.elementwise.trigonometry import sine
 
 Formula: TypeAlias = Sequence[Sequence[Any]]
@@ -21,7 +28,7 @@ An argument is a position in the list of the operands followed by the terms.
 
 T = TypeVar("T")
 
-_HALF = DATATYPES["f16"]
+_NARROW_FLOATS = {row.numpy: row for row in (DATATYPES["f16"], BFLOAT16)}
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -51,7 +58,8 @@ def in_order(dtypes: Sequence[object], tensors: Iterable[T], numbers: Iterable[T
 
 def computed_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
     """The type that a formula is computed in: f32 if any tensor holds floats, or else int64."""
-    return np.dtype(np.float32 if any(dtype.kind == "f" for dtype in dtypes) else np.int64)
+    has_floats = any(dtype.kind == "f" or dtype in _NARROW_FLOATS for dtype in dtypes)
+    return np.dtype(np.float32 if has_floats else np.int64)
 
 
 def as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -60,8 +68,8 @@ def as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def stored_type(dtype: np.dtype[Any]) -> Type:
-    if dtype == _HALF.numpy:
-        return _HALF.stored
+    if dtype in _NARROW_FLOATS:
+        return _NARROW_FLOATS[dtype].stored
     return U8 if dtype.kind == "b" else Type(dtype.kind, 8 * dtype.itemsize)
 
 
@@ -70,16 +78,16 @@ def operand_pointers(code: FunctionBuilder, dtypes: Sequence[np.dtype[Any]]) -> 
 
 
 def widen(stored: Value, dtype: np.dtype[Any], computed: Type) -> Value:
-    if dtype == _HALF.numpy:
-        return _HALF.widen(stored)
+    if dtype in _NARROW_FLOATS:
+        return _NARROW_FLOATS[dtype].widen(stored)
     if computed == F32 and dtype.itemsize < 4:
         stored = stored.to(I32)  # the width that has a vector conversion everywhere
     return stored.to(computed)
 
 
 def narrow(computed: Value, dtype: np.dtype[Any]) -> Value:
-    if dtype == _HALF.numpy:
-        return _HALF.narrow(computed)
+    if dtype in _NARROW_FLOATS:
+        return _NARROW_FLOATS[dtype].narrow(computed)
     if dtype.kind == "b":
         return computed.differs(0).to(U8)
     if computed.type.kind == "f" and dtype.itemsize < 4:
@@ -147,10 +155,6 @@ def _exp_f64(x: Value) -> Value:
     return taylor * ((rounded.view(I64) + 1023) << 52).view(F64)
 
 
-def _square_root(x: Value) -> Value:
-    return x.emitter.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x)
-
-
 def _log_one_plus(x: Value) -> Value:
     series = x * x.multiply_add(-0.5, 1)  # where adding 1 would round most of x away
     return (abs(x) < 2.0**-8).select(series, _log(x + 1))
@@ -174,8 +178,8 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "min": lambda x, y: _or_nan(x.minimum(y), y),
     "max": lambda x, y: _or_nan(x.maximum(y), y),
     "pow": _power,
-    "sqrt": _square_root,
-    "pow_half": lambda x: x.equals(-math.inf).select(math.inf, _square_root(x) + 0),
+    "sqrt": square_root,
+    "pow_half": lambda x: x.equals(-math.inf).select(math.inf, square_root(x) + 0),
     "log": _log,
     "log1p": _log_one_plus,
     "softplus": lambda x: x.maximum(0) + _log_one_plus(exp(-abs(x))),

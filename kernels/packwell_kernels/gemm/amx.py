@@ -25,41 +25,41 @@ from packwell_kernels.runtime.program import CACHE_LINE, round_up
 
 DEPTHS = range(8, 8192)  # in steps. Fewer leave the unit idle, and more crowd the cache.
 
-_SIDE = 16  # a tile's rows, and its 32-bit columns
-_ROWS = 2 * _SIDE  # Two tiles of inputs and two of weights feed four of sums, of the eight.
-_INPUTS, _WEIGHTS = 4, 6
-_STORED_ROWS = 4
+SIDE = 16  # a tile's rows, and its 32-bit columns
+_ROWS = 2 * SIDE  # Two tiles of inputs and two of weights feed four of sums, of the eight.
+INPUTS, WEIGHTS = 4, 6
+STORED_ROWS = 4
 
 
 def workspace_bytes(rows: int, steps: int) -> int:
-    pitch: int = _pitch(steps)
+    pitch: int = row_pitch(steps)
     return round_up(rows, _ROWS) * pitch + CACHE_LINE
 
 
-def _pitch(steps: Any) -> Any:
+def row_pitch(steps: Any) -> Any:
     """An odd number of cache lines, so that a tile's rows fall in different sets."""
-    return ((steps + (_SIDE - 1)) // _SIDE | 1) * CACHE_LINE
+    return ((steps + (SIDE - 1)) // SIDE | 1) * CACHE_LINE
 
 
 @partial(generated, arity=1)
 def gather_rows(code: FunctionBuilder) -> None:
     job = code.record(GemmArguments[Value], code.arguments[0])
     steps = job.end_tap * job.steps
-    whole, rest, pitch = steps & -_SIDE, job.steps & (_SIDE - 1), _pitch(steps)
-    with code.loop((job.row_count + (_STORED_ROWS - 1)) & -_STORED_ROWS) as number:
+    whole, rest, pitch = steps & -SIDE, job.steps & (SIDE - 1), row_pitch(steps)
+    with code.loop((job.row_count + (STORED_ROWS - 1)) & -STORED_ROWS) as number:
         source = job.source + code.record(Row[Value], job.rows + number * ROW_BYTES).source
         line = (job.workspace + number * pitch).pointer(I32)
         with code.loop(job.end_tap) as tap:
             run, place = (source + job.taps.pointer(I64)[tap]).pointer(I32), line + tap * job.steps
-            with code.loop(job.steps - rest, step=_SIDE) as step:
-                place[step] = (run + step).load(_SIDE)
+            with code.loop(job.steps - rest, step=SIDE) as step:
+                place[step] = (run + step).load(SIDE)
             with code.when(rest > 0):
                 place[job.steps - rest] = load_first(
-                    code, run + (job.steps - rest), rest.to(I32), _SIDE
+                    code, run + (job.steps - rest), rest.to(I32), SIDE
                 )
         with code.when((whole > 0) & (whole < steps)):
-            last = (line + (steps - _SIDE)).load(_SIDE)
-            is_new = code.constant(I32 * _SIDE, range(_SIDE)) >= (whole + _SIDE - steps).to(I32)
+            last = (line + (steps - SIDE)).load(SIDE)
+            is_new = code.constant(I32 * SIDE, range(SIDE)) >= (whole + SIDE - steps).to(I32)
             line[whole] = is_new.select(last, 0)
 
 
@@ -67,74 +67,87 @@ def gather_rows(code: FunctionBuilder) -> None:
 def multiply_tiles(
     code: FunctionBuilder, operands: Operands, variant: KernelVariant, epilogue: Epilogue
 ) -> None:
-    job, width = code.record(GemmArguments[Value], code.arguments[0]), variant.vectors * _SIDE
-    steps = job.end_tap * job.steps
-    pitch, sums = _pitch(steps), code.stack(I32, _ROWS * width, CACHE_LINE)
+    job = code.record(GemmArguments[Value], code.arguments[0])
+    emit_products(code, operands, variant, epilogue, "tdpbusd", job.end_tap * job.steps)
+
+
+def emit_products(
+    code: FunctionBuilder,
+    operands: Operands,
+    variant: KernelVariant,
+    epilogue: Epilogue,
+    instruction: str,
+    steps: Value,
+) -> None:
+    """Multiply the rows in the workspace, each of `steps` words, by the panel."""
+    job, width = code.record(GemmArguments[Value], code.arguments[0]), variant.vectors * SIDE
+    pitch, sums = row_pitch(steps), code.stack(operands.dtype.computed, _ROWS * width, CACHE_LINE)
     weights = job.panel.pointer(I32) + width * operands.header_rows
-    _configure(code, chunk := steps.minimum(_SIDE))
-    products = (job.row_count + (_ROWS - 1)) // _ROWS * ((steps + (_SIDE - 1)) // _SIDE)
+    configure(code, chunk := steps.minimum(SIDE))
+    products = (job.row_count + (_ROWS - 1)) // _ROWS * ((steps + (SIDE - 1)) // SIDE)
     lines = job.prefetch_bytes // (products * ((variant.vectors + 1) // 2) * CACHE_LINE) + 1
     ahead = Variable(job.prefetch)
 
     def multiply(inputs: Value, heights: range, vectors: range) -> None:
         pairs = [(y, x) for y in heights for x in range(len(vectors))]
         for y, x in pairs:
-            _tile(code, "tilezero", 2 * y + x)
-        with code.loop(steps, step=_SIDE) as step:
+            tile(code, "tilezero", 2 * y + x)
+        with code.loop(steps, step=SIDE) as step:
             first = weights + step.minimum(steps - chunk) * width
             for y, x in pairs:
                 if not x:
-                    rows = (inputs + (y * _SIDE * pitch + 4 * step)).pointer(I8)
-                    _tile(code, "tileloadd64", _INPUTS + y, rows, pitch)
+                    rows = (inputs + (y * SIDE * pitch + 4 * step)).pointer(I8)
+                    tile(code, "tileloadd64", INPUTS + y, rows, pitch)
                 if not y:
-                    panel = first + vectors[x] * _SIDE
+                    panel = first + vectors[x] * SIDE
                     # The hint keeps the weights, which pass by, from evicting the inputs from L1.
-                    _tile(code, "tileloaddt164", _WEIGHTS + x, panel, code.index(4 * width))
-                _tile(code, "tdpbusd", 2 * y + x, _INPUTS + y, _WEIGHTS + x)
-            with code.loop(lines.minimum(_SIDE)):
+                    tile(code, "tileloaddt164", WEIGHTS + x, panel, code.index(4 * width))
+                tile(code, instruction, 2 * y + x, INPUTS + y, WEIGHTS + x)
+            with code.loop(lines.minimum(SIDE)):
                 ahead.value.pointer(I8).prefetch()
                 ahead.value += CACHE_LINE
         for y, x in pairs:
-            corner = sums + (y * _SIDE * width + vectors[x] * _SIDE)
-            _tile(code, "tilestored64", 2 * y + x, corner, code.index(4 * width))
+            corner = sums + (y * SIDE * width + vectors[x] * SIDE)
+            tile(code, "tilestored64", 2 * y + x, corner, code.index(4 * width))
 
     with code.loop(job.row_count, step=_ROWS) as top:
         inputs, count = job.workspace + top * pitch, (job.row_count - top).minimum(_ROWS)
-        with code.either(count > _SIDE) as branches:
+        with code.either(count > SIDE) as branches:
             for branch, height in zip(branches, (2, 1), strict=True):
                 with branch:
                     for left in range(0, variant.vectors, 2):
                         multiply(inputs, range(height), range(variant.vectors)[left : left + 2])
-        with code.loop(count, step=_STORED_ROWS) as first:
-            tile = RegisterTile(code, operands, variant, epilogue, top + first, _STORED_ROWS)
-            for row, totals in enumerate(tile.sums):
+        with code.loop(count, step=STORED_ROWS) as first:
+            stored = RegisterTile(code, operands, variant, epilogue, top + first, STORED_ROWS)
+            for row, totals in enumerate(stored.sums):
                 for vector, total in enumerate(totals[: variant.vectors]):
-                    total.value += (sums + ((first + row) * width + vector * _SIDE)).load(_SIDE)
+                    total.value += (sums + ((first + row) * width + vector * SIDE)).load(SIDE)
                 if operands.sums_inputs:
                     line = (inputs + (first + row) * pitch).pointer(I32)
                     totals[-1].value = _input_sum(code, operands, line, steps)
-            tile.store()
+            stored.store()
     code.effect("llvm.x86.tilerelease")
 
 
 def _input_sum(code: FunctionBuilder, operands: Operands, line: Pointer, steps: Value) -> Value:
-    total, ones = Variable(code.constant(I32 * _SIDE, 0)), code.constant(I8 * (4 * _SIDE), 1)
-    with code.loop(steps, step=_SIDE) as step:
-        total.value = operands.accumulate(total.value, (line + step).load(_SIDE), ones)
+    total, ones = Variable(code.constant(I32 * SIDE, 0)), code.constant(I8 * (4 * SIDE), 1)
+    with code.loop(steps, step=SIDE) as step:
+        total.value = operands.accumulate(total.value, (line + step).load(SIDE), ones)
     return total.value.reduced(Value.__add__)
 
 
-def _configure(code: FunctionBuilder, steps: Value) -> None:
+def configure(code: FunctionBuilder, steps: Value) -> None:
     """Shape the tiles for products of so many steps: the palette, and then bytes and rows."""
     record = code.stack(I8, CACHE_LINE)
     record.store(code.constant(I8 * CACHE_LINE, [1] + [0] * (CACHE_LINE - 1)))
-    for tile in range(8):
-        columns = steps if _INPUTS <= tile < _WEIGHTS else code.index(_SIDE)
-        (record + 16).view(I16)[tile] = (4 * columns).to(I16)
-        record[48 + tile] = (steps if tile >= _WEIGHTS else code.index(_SIDE)).to(I8)
+    for number in range(8):
+        columns = steps if INPUTS <= number < WEIGHTS else code.index(SIDE)
+        (record + 16).view(I16)[number] = (4 * columns).to(I16)
+        record[48 + number] = (steps if number >= WEIGHTS else code.index(SIDE)).to(I8)
     code.effect("llvm.x86.ldtilecfg", record)
 
 
-def _tile(code: FunctionBuilder, instruction: str, *given: int | Value | Pointer) -> None:
+def tile(code: FunctionBuilder, instruction: str, *given: int | Value | Pointer) -> None:
+    """Emit one instruction. Plain numbers name tile registers."""
     arguments = (code.constant(I8, each) if isinstance(each, int) else each for each in given)
     code.effect(f"llvm.x86.{instruction}", *arguments)

@@ -11,8 +11,8 @@ from packwell_kernels.codegen.builder import FunctionBuilder, Variable
 from packwell_kernels.codegen.compiler import Kernel, generated
 from packwell_kernels.codegen.partial_vectors import load_first
 from packwell_kernels.codegen.types import F32, I32, I64
-from packwell_kernels.codegen.values import Pointer, Value
-from packwell_kernels.datatypes import Array
+from packwell_kernels.codegen.values import Pointer, Value, reduced_each
+from packwell_kernels.datatypes import FLOAT32, Array, DataType
 from packwell_kernels.gemm.adapter_table import LINE, PART_BYTES, RANK_MULTIPLE, Part
 from packwell_kernels.gemm.microkernel import MOST_ROWS, ROW_BYTES, GemmArguments, Row
 from packwell_kernels.runtime.program import Field, Word, round_up
@@ -39,7 +39,7 @@ class LowRankJob(NamedTuple, Generic[Word]):
 
 
 class LowRank(NamedTuple):
-    """Says where a layer's step finds its adapters, and the f32 input that they multiply."""
+    """Says where a layer's step finds its adapters, and the floats that they multiply."""
 
     table_operand: int
     slot: int
@@ -51,13 +51,14 @@ class LowRank(NamedTuple):
     def job(
         self,
         target: Target,
+        dtype: DataType,
         inputs: int,
         channels: Array,
         result_stride: int,
         tile: tuple[int, int],
     ) -> LowRankJob[Field]:
         """Make the job for blocks and panels whose rows and columns are at most `tile`."""
-        down, up = kernels(target)
+        down, up = kernels(target, dtype)
         return LowRankJob[Field](
             project_down=down.address,
             project_up=up.address,
@@ -84,8 +85,9 @@ def _matrix_bytes(rows: int, columns: int) -> int:
     return round_up(4 * (rows + MOST_ROWS) * columns)
 
 
-def kernels(target: Target) -> list[Kernel]:
-    return [project_down(target), project_up(target)]
+def kernels(target: Target, dtype: DataType) -> list[Kernel]:
+    """Return those for a layer of this type. An integer layer's adapters take floats."""
+    return [project_down(target, FLOAT32 if dtype.quantized else dtype), project_up(target)]
 
 
 class _Arguments(NamedTuple):
@@ -112,11 +114,11 @@ class _Arguments(NamedTuple):
 
 
 @partial(generated, arity=3)
-def project_down(code: FunctionBuilder) -> None:
+def project_down(code: FunctionBuilder, dtype: DataType) -> None:
     """Multiply a part's inputs by its first factor."""
     product, job, part = arguments = _Arguments.of(code)
     lanes, height = code.target.lanes, code.target.registers // (2 * _RANKS)
-    source = product.operands.pointer(I64)[job.source_operand].pointer(F32)
+    source = product.operands.pointer(I64)[job.source_operand].pointer(dtype.stored)
     pitch, whole = (job.inputs + (LINE - 1)) & -LINE, job.inputs & -lanes
 
     def row_at(index: Value) -> Pointer:
@@ -136,26 +138,17 @@ def project_down(code: FunctionBuilder) -> None:
                         totals[n].value = x.multiply_add(weights, totals[n].value)
 
             with code.loop(whole, step=lanes) as start:
-                accumulate([(row + start).load(lanes) for row in rows], start)
+                accumulate([dtype.load(row + start, lanes) for row in rows], start)
             with code.when(whole < job.inputs):
                 rest = (job.inputs - whole).to(I32)
-                accumulate([load_first(code, row + whole, rest, lanes) for row in rows], whole)
+                last = (load_first(code, row + whole, rest, lanes) for row in rows)
+                accumulate(list(map(dtype.widen, last)), whole)
             for at in range(0, height, together := lanes // _RANKS):
-                found = _lane_sums([total.value for row in sums[at:][:together] for total in row])
+                square = [total.value for row in sums[at:][:together] for total in row]
+                found = reduced_each(square, Value.__add__)
                 for n in range(together):
                     place = arguments.projection(top + at + n) + first
                     place.store(found.shuffle(range(n * _RANKS, (n + 1) * _RANKS)))
-
-
-def _lane_sums(vectors: list[Value]) -> Value:
-    """The sums of as many vectors as each has lanes. Horizontal additions are slow on AMD cores."""
-    lanes = len(vectors)
-    while half := len(vectors) // 2:
-        low = [n + lanes - half if n & half else n for n in range(lanes)]
-        high = [n + half for n in low]
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
-    return vectors[0]
 
 
 @partial(generated, arity=4)

@@ -4,7 +4,7 @@ A row is an offset into the input, and a tap is an offset from the row, so the k
 stride, a dilation or a border. Its sums stay in registers until the epilogue has run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Generic, NamedTuple
 
@@ -44,7 +44,7 @@ class GemmArguments(NamedTuple, Generic[Word]):
     residual: Word
     row_pitch: Word  # of the result, as are the offsets in rows and segments
     image_pitch: Word
-    workspace: Word  # where `amx` gathers the rows, or `widening` puts the panel
+    workspace: Word  # for rows that a kernel has prepared, or a panel that one has widened
     operands: Word  # of the step, for the epilogue
     update: Word  # f32 [row, 2, panel column], for its LOW_RANK stage
 
@@ -86,11 +86,33 @@ class KernelVariant(NamedTuple):
 ROW_BYTES, SEGMENT_BYTES = 8 * len(Row._fields), 8 * len(Segment._fields)
 
 
-def tile_rows(target: Target, operands: Operands, vectors: int) -> int:
+def rows_that_fit(target: Target, vectors: int, spare_registers: int = 0) -> int:
     """The most rows whose sums fit in registers beside the weights and one input."""
-    products = 1 if operands.dot and not operands.dot.accumulates else 0
-    columns = vectors + 1 if operands.sums_inputs else vectors
-    return min(MOST_ROWS, (target.registers - columns - 1 - products) // columns)
+    return min(MOST_ROWS, (target.registers - vectors - 1 - spare_registers) // vectors)
+
+
+def register_tiles(code: FunctionBuilder, tallest: int) -> Iterator[tuple[Value, int]]:
+    """Emit loops over a product's rows, and yield each one's first row and height within it."""
+    row_count = code.record(GemmArguments[Value], code.arguments[0]).row_count
+    heights = sorted({tallest, tallest * 2 // 3, 1}, reverse=True)  # the short ones finish the rows
+    row = Variable(code.index(0))
+    for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
+        with code.repeat(partial(lambda least: row_count - row.value > least, shorter)):
+            yield row.value, height
+            row.value += height
+
+
+class Prefetcher:
+    """Spreads the memory that is needed next over `fetches` in each tile of `height` rows."""
+
+    def __init__(self, job: GemmArguments[Value], height: int, fetches: Value) -> None:
+        fetches *= (job.row_count + (height - 1)) // height
+        self._next = Variable(job.prefetch)
+        self._pace = (job.prefetch_bytes + fetches - 1) // fetches.maximum(1)
+
+    def fetch(self) -> None:
+        self._next.value.pointer(I8).prefetch()
+        self._next.value += self._pace
 
 
 @partial(generated, arity=1)
@@ -102,22 +124,17 @@ def multiply_panel(
         tile.multiply_single_row()
         tile.store()
         return
-    tallest = tile_rows(code.target, operands, variant.vectors)
-    heights = sorted({tallest, tallest * 2 // 3, 1}, reverse=True)  # the short ones finish the rows
+    products = 1 if operands.dot and not operands.dot.accumulates else 0
+    tallest = rows_that_fit(code.target, variant.vectors + operands.sums_inputs, products)
     # Given several steps at once, LLVM regroups integer additions until the sums spill.
     unroll = 1 if operands.dot else ROUND
     job = code.record(GemmArguments[Value], code.arguments[0])
-    row, ahead = Variable(code.index(0)), Variable(job.prefetch)
-    passes = (job.row_count + tallest - 1) // tallest
-    rounds = passes * (job.end_tap - job.first_tap) * (job.steps // unroll)
-    prefetches = rounds * divide_up(unroll, code.target.prefetch_interval)
-    pace = (job.prefetch_bytes + prefetches - 1) // prefetches.maximum(1)
-    for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
-        with code.repeat(partial(lambda least: job.row_count - row.value > least, shorter)):
-            tile = RegisterTile(code, operands, variant, epilogue, row.value, height)
-            tile.multiply(unroll, ahead, pace)
-            tile.store()
-            row.value += height
+    rounds = (job.end_tap - job.first_tap) * (job.steps // unroll)
+    ahead = Prefetcher(job, tallest, rounds * divide_up(unroll, code.target.prefetch_interval))
+    for top, height in register_tiles(code, tallest):
+        tile = RegisterTile(code, operands, variant, epilogue, top, height)
+        tile.multiply(unroll, ahead)
+        tile.store()
 
 
 class RegisterTile:
@@ -162,11 +179,10 @@ class RegisterTile:
     def _zero_points(self, column: int) -> Value:
         return (self.header + self.width + column).load(self.lanes)
 
-    def multiply(self, unroll: int, ahead: Variable, pace: Value) -> None:
+    def multiply(self, unroll: int, ahead: Prefetcher) -> None:
         def sums_for(step: int) -> list[list[Variable]]:
             if step % self.code.target.prefetch_interval == 0:
-                ahead.value.pointer(I8).prefetch()
-                ahead.value += pace
+                ahead.fetch()
             return self.sums
 
         self._loop_over_steps(unroll, sums_for)
@@ -186,7 +202,7 @@ class RegisterTile:
         code, job, dtype = self.code, self.job, self.operands.dtype
         rows = [(job.source + self._row(job, i).source).pointer(I8) for i in range(self.height)]
         first_weights = self.header + self.width * self.operands.header_rows
-        step_bytes = self.width * self.operands.depth * dtype.size
+        step_bytes = self.width * self.operands.depth * self.operands.weights.size
         consumed, size = Variable(code.index(0)), 4 * self.operands.column_lanes
 
         def advance(start: Value, stop: Value, steps: int) -> None:
@@ -194,7 +210,7 @@ class RegisterTile:
                 weights = first_weights.view(I8) + consumed.value
                 for step in range(steps):
                     inputs = [(row + offset + size * step).view(dtype.computed) for row in rows]
-                    panel = (weights + step * step_bytes).view(dtype.stored)
+                    panel = (weights + step * step_bytes).view(self.operands.weights.stored)
                     self._step(inputs, panel, sums_for(step))
                 consumed.value += steps * step_bytes
 

@@ -16,6 +16,11 @@ class Operands:
     dot: DotProduct | None = None
     offset_weights: bool = False  # their zero points are not the middle of the type
     column_lanes: int = 1  # Few float columns take several lanes each, for as many inputs a step.
+    narrow_weights: DataType | None = None
+
+    @property
+    def weights(self) -> DataType:
+        return self.narrow_weights or self.dtype
 
     @property
     def depth(self) -> int:
@@ -49,7 +54,7 @@ class Operands:
 
     def load_weights(self, pointer: Pointer, lanes: int) -> Value:
         if not self.dot:
-            return self.dtype.load(pointer, lanes)
+            return self.weights.load(pointer, lanes)
         return pointer.view(I8).load(lanes * self.depth).to(Type("i", self.dot.bits))
 
     def load_inputs(self, pointer: Pointer, lanes: int) -> Value:
@@ -70,15 +75,19 @@ class Operands:
         """Emit one multiply-add step."""
         if not self.dot:
             return inputs.multiply_add(weights, total)
-        inputs = inputs.view(self.staged)
-        if self.dot.intrinsic is None:
-            products = inputs.to(I32) * weights.to(I32)
-            parts = (range(first, products.type.lanes, self.depth) for first in range(self.depth))
-            first, *others = map(products.shuffle, parts)
-            return total + sum(others, first)
-        if self.dot.accumulates:
-            return total.emitter.intrinsic(self.dot.intrinsic, total.type, total, inputs, weights)
-        return total + total.emitter.intrinsic(self.dot.intrinsic, total.type, inputs, weights)
+        return add_dot_product(self.dot, total, inputs.view(self.staged), weights)
+
+
+def add_dot_product(dot: DotProduct, total: Value, first: Value, second: Value) -> Value:
+    """Multiply small integers, and add each `dot.depth` neighbours to one lane of `total`."""
+    if dot.intrinsic is None:
+        products = first.to(I32) * second.to(I32)
+        parts = (range(start, products.type.lanes, dot.depth) for start in range(dot.depth))
+        part, *others = map(products.shuffle, parts)
+        return total + sum(others, part)
+    if dot.accumulates:
+        return total.emitter.intrinsic(dot.intrinsic, total.type, total, first, second)
+    return total + total.emitter.intrinsic(dot.intrinsic, total.type, first, second)
 
 
 def middle(dtype: DataType) -> int:

@@ -20,8 +20,10 @@ from packwell_kernels.targets import Target
 class Panels:
     """The packed layout of `groups` matrices, each `columns` wide and `runs * run` deep.
 
-    `columns` is a whole number of vectors.
+    `columns` is a whole number of vectors. The subclasses in `formats` have other layouts.
     """
+
+    has_single_row_kernel = True
 
     def __init__(
         self,
@@ -40,11 +42,15 @@ class Panels:
         )
         self.widths = [vectors * target.lanes for vectors in self.vectors]
         self.first_columns = [0, *accumulate(self.widths)]
-        depth_bytes = runs * self.steps * operands.depth * operands.dtype.size
-        column_bytes = 4 * operands.header_rows + depth_bytes
+        column_bytes = self.column_bytes
         self.offsets = [0, *accumulate(round_up(width * column_bytes) for width in self.widths)]
         self.group_bytes = self.offsets[-1]
         self.nbytes = groups * self.group_bytes
+
+    @property
+    def layout(self) -> str:
+        """What tells this layout from that of weights which have their inputs' type."""
+        return weights.name if (weights := self.operands.narrow_weights) else ""
 
     def __len__(self) -> int:
         return len(self.widths)
@@ -57,29 +63,65 @@ class Panels:
         )
 
     @property
-    def widened_bytes(self) -> int:
-        """Those of the widest panel as f32, or 0 if it is never widened."""
-        size = 4 * self.widths[-1] * (1 + self.runs * self.steps)
-        is_half = self.operands.dtype.stored == U16 and self.target.slow_f16_loads
-        return (
-            size if is_half and self.operands.depth == 1 and size <= widening.LARGEST_BYTES else 0
-        )
+    def speedup(self) -> int:
+        """Roughly how many of its steps take the time of one in f32."""
+        return 4 if self.on_amx else 1
+
+    @property
+    def column_bytes(self) -> int:
+        weights = self.runs * self.steps * self.operands.depth
+        return 4 * self.operands.header_rows + weights * self.operands.weights.size
+
+    @property
+    def prepare_rows(self) -> Kernel | None:
+        """The kernel that writes a block's rows to the workspace, if they are read from there."""
+        return amx.gather_rows(self.target) if self.on_amx else None
+
+    @property
+    def widen(self) -> Kernel | None:
+        """The kernel that writes a panel to the workspace in f32, if any block needs that."""
+        weights = self.operands.weights
+        is_slow = weights.stored == U16 and self.target.slow_f16_loads
+        if is_slow and self.operands.depth == 1 and self._widened_bytes <= widening.LARGEST_BYTES:
+            return widening.widen_panel(self.target, weights)
+        return None
+
+    def widens(self, rows: int) -> int:
+        """Return whether a block of so many rows widens its panels."""
+        return 0 if self.widen is None else rows >= widening.FEWEST_ROWS
+
+    def row_bytes(self, inputs: int) -> int:
+        """Return the size of so many inputs, as the micro-kernel reads them."""
+        return inputs * self.operands.staged.size
+
+    def workspace_bytes(self, rows: int) -> int:
+        if self.on_amx:
+            return amx.workspace_bytes(rows, self.runs * self.steps)
+        return self._widened_bytes if self.widen else 0
+
+    @property
+    def _widened_bytes(self) -> int:
+        return 4 * self.widths[-1] * (1 + self.runs * self.steps)
 
     def kernels(
         self, epilogue: Epilogue, stores: Stores, single_row: bool = False, widened: bool = False
     ) -> list[Kernel]:
         """The micro-kernel of each panel."""
-        operands = Operands(FLOAT32) if widened else self.operands
-        multiply = amx.multiply_tiles if self.on_amx and not single_row else multiply_panel
         unrolled = single_row or not self.operands.dot
         variant = KernelVariant(
             0, stores, self.runs == 1, unrolled and self.steps % ROUND == 0, single_row
         )
         kernels = {
-            vectors: multiply(self.target, operands, variant._replace(vectors=vectors), epilogue)
+            vectors: self._kernel(variant._replace(vectors=vectors), epilogue, widened)
             for vectors in set(self.vectors)
         }
         return [kernels[vectors] for vectors in self.vectors]
+
+    def _kernel(self, variant: KernelVariant, epilogue: Epilogue, widened: bool) -> Kernel:
+        multiply = amx.multiply_tiles if self.on_amx and not variant.single_row else multiply_panel
+        return multiply(
+            self.target, Operands(FLOAT32) if widened else self.operands, variant, epilogue
+        )
 
     def pack(
         self, matrix: Array, order: Array, bias: Array, zero_points: Array, packed: Array
@@ -88,7 +130,8 @@ class Panels:
 
         `bias` and `zero_points` are by [group, column] too. Integer weights must be signed.
         """
-        matrix = np.ascontiguousarray(matrix)
+        narrow = self.operands.narrow_weights
+        matrix = np.ascontiguousarray(matrix, narrow.numpy if narrow else None)
         order = np.ascontiguousarray(order, np.int64)
         filler = np.ascontiguousarray(zero_points, np.int64)  # it must count as zero
         groups, count, runs, run = matrix.shape

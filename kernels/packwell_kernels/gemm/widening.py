@@ -1,4 +1,4 @@
-"""Converts a panel of f16 weights to f32 once, so that many rows need not each convert it."""
+"""Converts a panel of 16-bit weights to f32 once, so that many rows need not each convert it."""
 
 from functools import partial
 

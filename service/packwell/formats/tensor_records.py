@@ -27,15 +27,17 @@ def tensor_records(graph: Graph, names: Mapping[Value, str]) -> Iterator[TensorR
             if value in unread and value.conversions == 1 and value not in in_graph:
                 record = _record(names[value], value, node.output)
                 record["role"], record["conversion"] = role, list(conversion)
-                record["converted"] = node.attributes[role]
+                record["converted"] = converted = node.attributes[role]
+                record["is_widened"] = value.is_widened and converted.dtype == value.dtype
                 yield record
 
 
 def _record(name: str, tensor: Value, place: Value) -> TensorRecord[Value]:
     return {
         "name": name,
-        "dtype": tensor.dtype.name,
+        "dtype": tensor.stored_dtype.name,
         "shape": tensor.shape,
+        "is_widened": tensor.is_widened,
         "must_be_moderate": tensor.must_be_moderate,
         "role": "constant",
         "value": place,

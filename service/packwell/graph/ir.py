@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from packwell.graph.magnitudes import is_moderate
 from packwell.operators import Source, TensorSpec
+from packwell_kernels.gemm.formats.table import EXACT_FORMATS
 
 FLOAT32 = np.dtype(np.float32)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -68,15 +68,32 @@ class Value:
         value.data = array
         return value
 
+    @classmethod
+    def widened(cls, stored: np.ndarray) -> "Value":
+        """Make a constant of f32 that keeps its narrower floats, for the layers and tables."""
+        value = cls.of(stored)
+        value.dtype = FLOAT32
+        return value
+
     @property
     def data(self) -> np.ndarray | None:
         """A constant's values, or None. From here on they count as read."""
         self.was_read = True
+        if self._data is not None and self.is_widened:
+            return self._data.astype(FLOAT32)
         return self._data
 
     @data.setter
     def data(self, array: np.ndarray | None) -> None:
         self._data = array
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return self.dtype if self._data is None else self._data.dtype
+
+    @property
+    def is_widened(self) -> bool:
+        return self.dtype == FLOAT32 and self.stored_dtype in EXACT_FORMATS
 
     def read_table(self) -> None:
         """Read the `table`, which makes this a plain constant."""
@@ -96,12 +113,21 @@ class Value:
         self.was_read = True
         return False
 
-    def converted(self, conversion: Callable[[np.ndarray], np.ndarray]) -> Source:
-        """Convert a constant into a layer's weights or bias, without counting it as read."""
+    def converted(
+        self, conversion: Callable[[np.ndarray], np.ndarray], as_stored: bool = False
+    ) -> Source:
+        """Convert a constant into a layer's weights or bias, without counting it as read.
+
+        With `as_stored`, narrow floats are not widened first.
+        """
         assert self._data is not None
         self.conversions += 1
+        array, dtype = self._data, self.stored_dtype if as_stored else self.dtype
+
         # It is made again only if it must be packed, so that no second copy of a model is held.
-        load = partial(conversion, self._data)
+        def load() -> np.ndarray:
+            return conversion(array.astype(dtype, copy=False))
+
         return replace(Source.of(load()), load=load)
 
     @property

@@ -17,6 +17,8 @@ class TensorRecord(TypedDict, Generic[V]):
     name: str
     dtype: str
     shape: tuple[int, ...]
+    is_widened: NotRequired[bool]
+    """Whether it became f32 on its way there."""
     must_be_moderate: bool
     role: Literal["weights", "bias", "constant"]
     value: V

@@ -15,7 +15,7 @@ from packwell.graph.origins import Origins
 from packwell.operators import Source, TensorSpec
 
 FORMAT = 2
-IMPORTER = 6
+IMPORTER = 7
 """Raise it when an importer, a pass or an adapter's effect changes: stores then import again."""
 
 _INLINE_BYTES = 1 << 14  # Smaller constants stand in the JSON itself.

@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from packwell.graph.operations.layers import ADAPTER_SLOT
 from packwell.graph.plan import Weights
 from packwell.graph.serialization import Reimport, bytes_of
 from packwell.models.architecture import Architecture
-from packwell.models.precision import Precision
+from packwell.models.precision import NarrowTable, Precision, layer_format, narrow_tables
 from packwell.models.terms import TermSources
 from packwell.operators import Source, TensorSpec, ThreadPool
 from packwell.operators.filters.filter_kernels import FilterKernels, cache_key
@@ -64,6 +65,8 @@ class Checkpoint:
     constants: Mapping[int, Constant]
     layers: Mapping[int, LayerWeights]
     precision: Precision | None = None
+    narrow_tables: Mapping[int, NarrowTable] = field(default_factory=dict)
+    """The tables among the constants that are packed in its precision."""
     own_layers: frozenset[int] = frozenset()
     """The layers that its adapter brings, or in which it differs from the import that it shares."""
     terms: TermSources | None = None
@@ -82,14 +85,14 @@ class Checkpoint:
         cls, graph: Graph, target: Target, pool: ThreadPool, precision: Precision | None
     ) -> "Checkpoint":
         """Take the weights out of a deserialized graph. What is left becomes the architecture."""
-        constants = _take_constants(graph)
+        constants, tables = _take_constants(graph, precision)
         layers = {}
-        place = len(constants)
+        place = len(constants) + sum(table.scales is not None for table in tables.values())
         for node in graph.all_nodes():
             if node.op == "Layer":
-                weights = layers[node.output.number] = _take_layer(node, target, place)
+                weights = layers[node.output.number] = _take_layer(node, target, place, precision)
                 place += 1 + len(weights.constants)
-        return cls(Architecture.shared(graph, target, pool), constants, layers, precision)
+        return cls(Architecture.shared(graph, target, pool), constants, layers, precision, tables)
 
     def replaced(
         self, constants: Mapping[int, Constant], layers: Mapping[int, Mapping[str, Source]]
@@ -111,23 +114,34 @@ class Checkpoint:
         )
 
     def look_up(self, cache: EntrySource) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
-        """Return the entries of the layers, followed by that of any terms, and of the tables."""
+        """Return the packed entries, and those of the tables that are kept as they are.
+
+        The first are those of the layers, then of the narrow tables, and then that of any terms.
+        """
         requests = [
             layer.kernels.request(layer.key, layer.sources, layer.label, self.read)
             for layer in self.layers.values()
         ]
+        tables = []
+        for number, constant in self.constants.items():
+            if isinstance(constant, Source) and number in self.narrow_tables:
+                requests.append(self.narrow_tables[number].request(constant, self.read))
+            elif isinstance(constant, Source):
+                tables.append(self._table(constant))
         if self.terms:
             requests.append(self.terms.request())
-        tables = [self._table(each) for each in self.constants.values() if isinstance(each, Source)]
         entries = tuple(acquire_all(cache, requests + tables))
         return entries[: len(requests)], entries[len(requests) :]
 
     def weights(self, entries: Sequence[Entry], tables: Sequence[Entry]) -> Weights:
         """Arrange what `look_up` returned, and the small constants, as a run takes them."""
         arrays = []
-        remaining_tables = iter(tables)
-        for constant in self.constants.values():
-            arrays.append(next(remaining_tables).data if isinstance(constant, Source) else constant)
+        plain, narrow = iter(tables), iter(entries[len(self.layers) :])
+        for number, constant in self.constants.items():
+            if number in self.narrow_tables:
+                arrays += self.narrow_tables[number].arrays(next(narrow).data)
+            else:
+                arrays.append(next(plain).data if isinstance(constant, Source) else constant)
         for entry, layer in zip(entries, self.layers.values(), strict=False):
             arrays += entry.data, *layer.constants
         return Weights.of(arrays)
@@ -142,25 +156,35 @@ class Checkpoint:
         return Request(source.digest, _TABLE_LAYOUT, nbytes, copy, label, True, durable)
 
 
-def _take_constants(graph: Graph) -> dict[int, Constant]:
+def _take_constants(
+    graph: Graph, precision: Precision | None
+) -> tuple[dict[int, Constant], dict[int, NarrowTable]]:
     """Put a `Weight` in place of each learnt constant, unless a plan depends on its values."""
     for value in planned_values(graph):
         if value.table:
             value.read_table()
+    learnt = learnt_constants(graph)
+    tables, places = narrow_tables(graph, precision), count()
     constants: dict[int, Constant] = {}
-    for value in learnt_constants(graph):
-        value.weight = Weight(len(constants), value.shape)
+    for value in learnt:
+        value.weight = Weight(next(places), value.shape)
         constants[value.number] = value.table or _constant(np.asarray(value.data))
         value.data = value.table = None
-    return constants
+        if scales := value in tables and tables[value].scales:
+            scales.weight = Weight(next(places), scales.shape)
+    return constants, {value.number: table for value, table in tables.items()}
 
 
-def _take_layer(node: Node, target: Target, place: int) -> LayerWeights:
+def _take_layer(
+    node: Node, target: Target, place: int, precision: Precision | None
+) -> LayerWeights:
     """Leave a node only what models share. A run finds the rest at `place` among its weights."""
     attributes = node.attributes
     adapter_slot = attributes.pop(ADAPTER_SLOT, None)
     with error_context(node.label):
-        checked = layer_filter(**attributes)
+        checked = layer_filter(
+            node.operands[0].dtype, layer_format(attributes, precision), **attributes
+        )
     layer = Layer(checked, target, attributes["window"], place, adapter_slot)
     node.attributes = {"layer": layer}
     constants = list(map(_shared, layer.constants(checked.stages)))

@@ -1,11 +1,30 @@
-"""Gives a model's layers and tables the narrower weights that a `precision` asks for."""
+"""Says which weights a `precision` narrows, and prepares a graph for its narrow tables."""
 
-from typing import Literal, TypeAlias, cast, get_args
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
+import numpy as np
+from blake3 import blake3
+
+from packwell.cache.records import Request
+from packwell.graph.ir import FLOAT32, Graph, Node, Value, Weight, pointwise
+from packwell.graph.passes.narrow_tables import retype_tables, row_tables
+from packwell.graph.passes.row_fusion import unfuse_lookups
+from packwell.operators import Source
 from packwell.operators.parameters import invalid_value
+from packwell_kernels.datatypes import BFLOAT16
+from packwell_kernels.gemm.formats.table import EXACT_FORMATS, PRECISION_FORMATS, WeightFormat
+from packwell_kernels.runtime.program import round_up
 
 Precision: TypeAlias = Literal["int8", "bf16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+
+_FEWEST_WEIGHTS = 1 << 14  # A smaller layer, such as a classifier, would save nothing.
+_NARROWEST_ROW = 16
+_TABLE_LAYOUT = "rows1"
+_PACKED_AT_ONCE = 1 << 17  # elements
 
 
 def checked_precision(value: object) -> Precision | None:
@@ -13,3 +32,82 @@ def checked_precision(value: object) -> Precision | None:
     if value is not None and not (isinstance(value, str) and value in PRECISIONS):
         raise invalid_value("precision", value, "'int8' or 'bf16', or left out")
     return cast(Precision | None, value)
+
+
+def layer_format(layer: Mapping[str, Any], precision: Precision | None) -> WeightFormat | None:
+    """Return the format that a precision gives the layer with these attributes, if any."""
+    weights: Source = layer["weights"]
+    is_product = layer["kind"] == "fully_connected" and _holds_floats(weights.dtype)
+    if precision and is_product and math.prod(weights.shape) >= _FEWEST_WEIGHTS:
+        return PRECISION_FORMATS[precision]
+    return None
+
+
+class NarrowTable(NamedTuple):
+    """A table that is packed from floats of `dtype`. In int8 each row has a scale, in f32."""
+
+    precision: Precision
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    scales: Value | None
+
+    def request(self, source: Source, read: Callable[[Source], np.ndarray]) -> Request:
+        """Return the request for its cache entry, given the bytes of its floats."""
+
+        def pack(packed: np.ndarray) -> None:
+            floats, step = read(source).view(self.dtype), max(1, _PACKED_AT_ONCE // self.shape[1])
+            for first in range(0, self.shape[0], step):
+                rows = floats.reshape(self.shape)[first : first + step].astype(FLOAT32)
+                for array, part in zip(self.arrays(packed), self._narrowed(rows), strict=True):
+                    array.view(part.dtype).reshape(self.shape[0], -1)[first : first + step] = part
+
+        fields = ["table", self.precision, source.digest, self.dtype.name, self.shape]
+        key = blake3(json.dumps(fields, separators=(",", ":")).encode()).hexdigest()
+        size = math.prod(self.shape)
+        nbytes = round_up(size) + 4 * self.shape[0] if self.scales else 2 * size
+        return Request(key, _TABLE_LAYOUT, nbytes, pack, f"a table of {self.shape[0]} rows")
+
+    def arrays(self, packed: np.ndarray) -> list[np.ndarray]:
+        """Return the bytes of the rows, and then of any scales."""
+        size = math.prod(self.shape)
+        return [packed[:size], packed[round_up(size) :]] if self.scales else [packed]
+
+    def _narrowed(self, rows: np.ndarray) -> list[np.ndarray]:
+        if not self.scales:
+            return [rows.astype(BFLOAT16.numpy)]
+        scales = abs(rows).max(1, keepdims=True) / np.float32(127)
+        with np.errstate(all="ignore"):  # A row that is not finite gets a scale that is not.
+            integers = np.nan_to_num(np.rint(rows / scales)).clip(-127, 127)
+        return [integers.astype(np.int8), scales]
+
+
+def narrow_tables(graph: Graph, precision: Precision | None) -> dict[Value, NarrowTable]:
+    """Make a deserialized graph look up its large tables in this precision, and describe them."""
+    if not precision:
+        return {}
+    unfuse_lookups(graph)
+    tables = {
+        table: NarrowTable(precision, table.dtype, table.shape, _scales_for(table, precision))
+        for table in row_tables(graph)
+        if table.table and _holds_floats(table.dtype) and table.shape[1] >= _NARROWEST_ROW
+        if precision == "int8" or table.dtype == FLOAT32
+    }
+
+    def scaled(gather: Node, result: Value) -> list[Node]:
+        table, indices = gather.operands
+        scales = Node("Gather", [tables[table].scales, indices], [Value(FLOAT32)], {}, gather.label)
+        return [scales, pointwise("mul", [gather.output, scales.output], result, gather.label)]
+
+    if precision == "int8":
+        retype_tables(graph, dict.fromkeys(tables, np.dtype(np.int8)), scaled)
+    else:
+        retype_tables(graph, dict.fromkeys(tables, BFLOAT16.numpy))
+    return tables
+
+
+def _scales_for(table: Value, precision: Precision) -> Value | None:
+    return Value(FLOAT32, 2, weight=Weight(0, (table.shape[0], 1))) if precision == "int8" else None
+
+
+def _holds_floats(dtype: np.dtype) -> bool:
+    return dtype == FLOAT32 or dtype in EXACT_FORMATS

@@ -11,7 +11,7 @@ import numpy as np
 
 from packwell.formats.peft.adapter import AdapterSource
 from packwell.graph.conversions import CONVERSIONS
-from packwell.graph.ir import TABLE_BYTES
+from packwell.graph.ir import FLOAT32, TABLE_BYTES
 from packwell.graph.magnitudes import is_moderate
 from packwell.graph.origins import TensorRecord
 from packwell.graph.serialization import SerializedGraph
@@ -73,14 +73,19 @@ class SharedImport:
         if not (record := self._records.get(name)):
             return None
 
+        dtype = FLOAT32 if record.get("is_widened") else np.dtype(record["dtype"])
+
         def values() -> np.ndarray:
-            return read().view(record["dtype"]).reshape(record["shape"])
+            stored = read().view(record["dtype"]).reshape(record["shape"])
+            return stored.astype(dtype, copy=False)
 
         if not digest and record["must_be_moderate"] and not is_moderate(values()):
             return None
         if record["role"] == "constant":
-            nbytes = math.prod(record["shape"]) * np.dtype(record["dtype"]).itemsize
-            weight = Source((nbytes,), np.dtype(np.uint8), digest, read)
+            nbytes = math.prod(record["shape"]) * dtype.itemsize
+            weight = Source(
+                (nbytes,), np.dtype(np.uint8), digest, lambda: values().ravel().view(np.uint8)
+            )
         else:
             conversion = CONVERSIONS[record["role"]](*record["conversion"])
             weight = replace(record["converted"], load=lambda: conversion.convert(values()))

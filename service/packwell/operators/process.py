@@ -10,7 +10,14 @@ from packwell.locks import fork_safe_lock
 from packwell.operators.parameters import whole_number
 from packwell_kernels.codegen import code_cache, compiler, numba_support
 from packwell_kernels.runtime import thread_pool
-from packwell_kernels.targets import TARGETS, Target, TargetError, current_target, target_named
+from packwell_kernels.targets import (
+    DETECTED_TARGETS,
+    TARGETS,
+    Target,
+    TargetError,
+    current_target,
+    target_named,
+)
 
 _MAX_THREADS = 1024
 
@@ -62,4 +69,5 @@ def work_seconds() -> dict[str, float]:
 
 def with_extensions(names: Sequence[str]) -> list[str]:
     """Return these targets, and those that a CPU which runs one of them may prefer to it."""
-    return [name for name, row in TARGETS.items() if name in names or row.extends in names]
+    preferred = [row.name for row in DETECTED_TARGETS if row.extends in names]
+    return [name for name in TARGETS if name in (*names, *preferred)]

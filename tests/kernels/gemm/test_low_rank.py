@@ -39,6 +39,7 @@ class Layer:
     def __init__(self, inputs, outputs):
         self.weights = noise(outputs, inputs)
         checked = layer_filter(
+            self.weights.dtype,
             kind="fully_connected",
             weights=Source.of(self.weights),
             bias=None,

@@ -14,7 +14,7 @@ from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.formats.huggingface.folder import Folder, StoredFolder
 from packwell.formats.huggingface.importer import FolderImporter
-from packwell.formats.huggingface.tensors import float_tensors, tensor_extents, widened
+from packwell.formats.huggingface.tensors import float_tensors, floats_of, tensor_extents
 from packwell.formats.model_files import ModelFiles
 from packwell.formats.parts import cut, without_values
 from packwell.graph.serialization import SerializedGraph
@@ -46,8 +46,12 @@ class FolderArchive(ModelFiles):
         return {offset: name for name, (offset, _) in _float_tensors(content).items()}
 
     def tensor(self, name: str) -> np.ndarray:
-        """Return a tensor's bytes in f32, as the import reads it."""
-        return widened(super().tensor(name), self._dtypes[name]).view(np.uint8)
+        """Return a tensor's bytes as the import reads them."""
+        return self.floats(name).view(np.uint8)
+
+    def floats(self, name: str) -> np.ndarray:
+        """Return a tensor's values, as a vector."""
+        return floats_of(super().tensor(name), self._dtypes[name])
 
     @cached_property
     def _dtypes(self) -> dict[str, str]:

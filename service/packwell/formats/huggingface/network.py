@@ -139,7 +139,7 @@ class Network:
         return self._from_checkpoint(path, shape)
 
     def _from_checkpoint(self, name: str, shape: tuple[int, ...]) -> Value:
-        read = partial(self.tensors.read, name, shape)
+        read = partial(self.tensors.stored, name, shape)
         return self.records.constant(self.tensors.prefix + name, read)
 
     def _adapters_own(self, name: str, shape: tuple[int, ...]) -> Value:

@@ -23,7 +23,7 @@ class ImportRecords:
     def constant(self, name: str, read: Callable[[], np.ndarray]) -> Value:
         """Return the one constant of a named tensor, however many nodes read that."""
         if name not in self.constants:
-            self.constants[name] = Value.of(read())
+            self.constants[name] = Value.widened(read())
         return self.constants[name]
 
     def add_linear(self, path: str, weight: Value, has_bias: bool) -> None:

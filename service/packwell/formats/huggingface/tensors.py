@@ -1,9 +1,10 @@
-"""Finds a checkpoint's tensors by name in its safetensors files, and gives them in f32."""
+"""Finds a checkpoint's tensors by name in its safetensors files."""
 
 import json
 from math import prod
 from typing import Annotated
 
+import ml_dtypes
 import numpy as np
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -15,7 +16,12 @@ WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _MOST_HEADER_BYTES = 1 << 21  # The largest encoders have under a tenth of that.
-_STORED_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_STORED_TYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+}
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 _Count = Annotated[int, Field(ge=0, strict=True)]
@@ -53,7 +59,11 @@ class Tensors:
         return any(name.startswith(f"{path}.") for name in self._places)
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Return a tensor, which must have this shape. One in f32 is a view of its file."""
+        """Return a tensor in f32. It must have this shape."""
+        return np.asarray(self.stored(name, shape), np.float32)
+
+    def stored(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Return a tensor as `floats_of` gives it. It must have this shape."""
         if name not in self._places:
             raise InvalidParameter(
                 f"the checkpoint has no tensor {name!r}, which its config.json calls for. "
@@ -72,15 +82,13 @@ class Tensors:
         start, end = entry.data_offsets
         if end - start != prod(shape) * np.dtype(_STORED_TYPES[entry.dtype]).itemsize:
             raise _damaged(file, f"the bytes of {name!r} do not fit its shape")
-        return widened(data[start:end], entry.dtype).reshape(shape)
+        return floats_of(data[start:end], entry.dtype).reshape(shape)
 
 
-def widened(content: np.ndarray, dtype: str) -> np.ndarray:
-    """Return the f32 values of bytes that have one of safetensors' types of floats."""
+def floats_of(content: np.ndarray, dtype: str) -> np.ndarray:
+    """View bytes as one of safetensors' types of floats. Those of f64 are rounded to f32."""
     values = content.view(_STORED_TYPES[dtype])
-    if dtype == "BF16":  # It is the upper half of an f32.
-        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-    return np.asarray(values, np.float32)
+    return values.astype(np.float32) if dtype == "F64" else values
 
 
 def float_tensors(file: str, content: np.ndarray) -> dict[str, tuple[int, str]]:

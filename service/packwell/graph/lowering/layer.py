@@ -22,6 +22,8 @@ from packwell_kernels.gemm.epilogue import (
     Stage,
     constants_by_channel,
 )
+from packwell_kernels.gemm.formats.table import EXACT_FORMATS, WeightFormat
+from packwell_kernels.geometry import Window
 from packwell_kernels.runtime.program import Parameter
 from packwell_kernels.targets import Target
 
@@ -106,6 +108,8 @@ def _kernels(filter_: Filter, target: Target, stages: Sequence[tuple[str, int]])
 
 
 def layer_filter(
+    dtype: np.dtype,
+    weight_format: WeightFormat | None = None,
     *,
     kind: str,
     weights: Source,
@@ -116,17 +120,32 @@ def layer_filter(
     quantization: Mapping[str, Any] | None = None,
     weights_zero_points: Sequence[int] = (0,),
 ) -> CheckedFilter:
-    """Return the checked filter that the attributes of a Layer node describe."""
+    """Return the checked filter that the attributes of a Layer node describe.
+
+    `dtype` is that of its input. A `weight_format` takes the place of the one of its weights' type.
+    """
+    epilogue = [Stage(name, tuple(constants)) for name, *constants in stages]
+    if not weight_format and weights.dtype != dtype:
+        weight_format = EXACT_FORMATS[weights.dtype]
+    if weight_format:
+        outputs, inputs = weights.shape
+        windows = Window(1), Window(1)
+        filter_ = Filter(
+            DATATYPE_OF[dtype], False, 1, inputs, outputs, windows, weight_format=weight_format
+        )
+        return CheckedFilter(
+            filter_, epilogue, {"weights": weights} | ({"bias": bias} if bias else {})
+        )
     rows, columns = Windows(**(window or {"kernel_shape": [1]})).pair
     return checked_filter(
         kind,
         weights,
         bias,
-        DATATYPE_OF[weights.dtype],
+        DATATYPE_OF[dtype],
         (rows.stride, columns.stride),
         (rows.dilation, columns.dilation),
         groups,
-        stages=[Stage(name, tuple(constants)) for name, *constants in stages],
+        stages=epilogue,
         weights_zero_points=tuple(weights_zero_points),
         **(_quantization(**quantization) if quantization else {}),
     )

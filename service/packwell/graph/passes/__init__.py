@@ -13,6 +13,7 @@ from packwell.graph.passes.constant_folding import (
 from packwell.graph.passes.elementwise_fusion import fuse_elementwise
 from packwell.graph.passes.layer_fusion import fuse_layers
 from packwell.graph.passes.masked_tokens import delay_layers, guard_masked_sums
+from packwell.graph.passes.narrow_tables import keep_tables_narrow
 from packwell.graph.passes.quantization import decompose_quantization, skip_requantization
 from packwell.graph.passes.rank_inference import infer_ranks
 from packwell.graph.passes.row_fusion import fuse_lookups, make_row_maps
@@ -25,6 +26,7 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True, is_body: bool = 
     """
     dequantizers = fold_constants(graph, meter, is_body)
     infer_ranks(graph)
+    keep_tables_narrow(graph)
     for node in graph.nodes:
         inline_captured_constants(node)
         for body in node.bodies.values():

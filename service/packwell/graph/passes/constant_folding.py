@@ -25,6 +25,8 @@ def fold_constants(graph: Graph, meter: LoadMeter, is_body: bool) -> dict[Value,
     def fold(node: Node) -> None:
         for value, array in zip(node.outputs, evaluator.evaluate(node), strict=True):
             value.data, value.rank = array, array.ndim
+        if node.op == "Transpose" and (x := node.operands[0]).is_widened:
+            node.output.data = np.asarray(node.output.data, x.stored_dtype)
 
     dequantizers, remaining = {}, []
     for node in graph.nodes:

@@ -108,6 +108,11 @@ class FusedLayer:
         return _KINDS[self.original.op.removesuffix("Integer")]
 
     @property
+    def _stays_narrow(self) -> bool:
+        """Whether the layer keeps its weights in the narrower floats of their file."""
+        return self.given_weights.is_widened and not self.window
+
+    @property
     def channels(self) -> int:
         return self.shape[0] * self.shape[1]
 
@@ -203,6 +208,8 @@ class FusedLayer:
 
     def _can_scale(self, scale: np.ndarray) -> bool:
         """Return whether the weights stay well within their type's range when they are scaled."""
+        if self._stays_narrow:
+            return False
         weights = self.read_weights()
         peaks = np.maximum(weights.max((2, 3, 4)), -weights.min((2, 3, 4)))
         peaks = peaks.reshape(-1).astype(np.float64)
@@ -222,7 +229,7 @@ class FusedLayer:
     def _float_weights(self) -> Source:
         """Return the layer's weights, with any folded scale multiplied in."""
         if self.scale is None:
-            return self.given_weights.converted(self.conversion.convert)
+            return self.given_weights.converted(self.conversion.convert, self._stays_narrow)
         weights = self.read_weights()
         factors = self._for_each_channel(self.scale).astype(FLOAT32)
 

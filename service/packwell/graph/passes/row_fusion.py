@@ -131,6 +131,21 @@ def fuse_lookups(graph: Graph) -> None:
     graph.prune()
 
 
+def unfuse_lookups(graph: Graph) -> None:
+    """Undo `fuse_lookups`."""
+    nodes = []
+    for node in graph.nodes:
+        tables = node.attributes.pop("tables", ()) if node.op == "RowMap" else ()
+        count = len(node.inputs) - len(tables)
+        for (position, label), indices in zip(tables, node.inputs[count:], strict=True):
+            table = node.operands[position]
+            nodes.append(Node("Gather", [table, indices], [table.blank()], {}, label))
+            node.inputs[position] = nodes[-1].output
+        del node.inputs[count:]
+        nodes.append(node)
+    graph.nodes = nodes
+
+
 def _looks_up_rows(node: Node) -> bool:
     """Return whether a node gathers rows of a constant matrix."""
     if node.op != "Gather" or node.attributes.get("axis", 0):

@@ -46,6 +46,7 @@ class _LayerPlace(NamedTuple):
     scale: np.ndarray
     shift: np.ndarray
     is_transposed: bool
+    dtype: np.dtype  # of its input and its weights
 
     def tensor(self, adapter: AdapterSource, role: str) -> np.ndarray:
         """Return the layer's "weights" or its "bias" under an adapter."""
@@ -54,13 +55,23 @@ class _LayerPlace(NamedTuple):
             bias = parts.get("bias", np.zeros(self.shapes[role]))
             return np.asarray(bias * self.scale + self.shift, FLOAT32)
         weights = parts["weight"].T if self.is_transposed else parts["weight"]
-        return np.asarray(weights * self.scale.astype(FLOAT32).reshape(-1, 1), order="C")
+        return np.asarray(
+            weights * self.scale.astype(FLOAT32).reshape(-1, 1), self.dtype, order="C"
+        )
 
     def sources(self, adapter: AdapterSource) -> dict[str, Source]:
         """Return both of those unread, with the digests that the adapter has recorded."""
         load, digests = partial(self.tensor, adapter), adapter.digests
         return {
-            role: Source(shape, FLOAT32, digests[f"{role} {self.value}"], partial(load, role))
+            role: replace(blank, digest=digests[f"{role} {self.value}"], load=partial(load, role))
+            for role, blank in self.blanks().items()
+        }
+
+    def blanks(self) -> dict[str, Source]:
+        """Return zeros in place of both."""
+        dtypes = {"weights": self.dtype, "bias": FLOAT32}
+        return {
+            role: Source(shape, dtypes[role], "", partial(np.zeros, shape, dtypes[role]))
             for role, shape in self.shapes.items()
         }
 
@@ -177,7 +188,7 @@ class _Editor:
             return
         for part, tensor in parts.items():
             numbers = module.get("parameters", {}).get(part, ())
-            if not numbers or any(self._values[n].dtype.kind != "f" for n in numbers):
+            if not numbers or any(self._values[n].dtype.kind in "biu" for n in numbers):
                 raise UnsupportedParameter(
                     f"its {part} cannot be replaced: only those of linear layers can, and of "
                     "normalizations and embeddings of over 16 floats that the export has kept as "
@@ -191,7 +202,7 @@ class _Editor:
     def _replace_layer(
         self, name: str, record: LayerRecord[int], parts: Mapping[str, np.ndarray]
     ) -> None:
-        """Make it a layer in f32, whose weights and bias take in the scales and shifts after it."""
+        """Make it a float layer, whose weights and bias take in the scales and shifts after it."""
         node = self._node(record)
         x, stages = self._float_input(node), node.attributes["stages"]
         if not record["after"]:
@@ -219,25 +230,24 @@ class _Editor:
         node.inputs = [x, *filter(None, [node.input(1)])]
         node.attributes.pop("weights_zero_points", None)
         shapes = {"weights": (outputs, inputs), "bias": (outputs,)}
-        node.attributes |= {role: _blank(own) for role, own in shapes.items()}
-        self.layers.append(_LayerPlace(name, record["value"], shapes, scale, shift, is_transposed))
+        place = _LayerPlace(name, record["value"], shapes, scale, shift, is_transposed, x.dtype)
+        node.attributes |= place.blanks()
+        self.layers.append(place)
 
     def _node(self, record: LayerRecord[int]) -> Node:
         return self._makers[self._values[record["value"]]]
 
     def _float_input(self, node: Node) -> Value:
-        """Return a linear layer's input in f32: for an integer layer, before it was quantized."""
+        """Return a linear layer's float input: for an integer layer, before it was quantized."""
         x, stages = node.operands[0], [name for name, *_ in node.attributes.get("stages", ())]
         maker = self._makers.get(x)
         if INPUT_SCALE in stages and maker and maker.op == "DynamicQuantize":
             x = maker.operands[0]
-        if node.attributes["kind"] != "fully_connected" or x.dtype != FLOAT32:
-            raise UnsupportedParameter("it must be a linear layer in f32, or dynamically quantized")
+        if node.attributes["kind"] != "fully_connected" or x.dtype.kind != "f":
+            raise UnsupportedParameter(
+                "it must be a linear layer of floats, or dynamically quantized"
+            )
         return x
-
-
-def _blank(shape: tuple[int, ...]) -> Source:
-    return Source(shape, FLOAT32, "", lambda: np.zeros(shape, FLOAT32))
 
 
 def _check_shape(what: str, given: Sequence[int], wanted: Sequence[int]) -> None:

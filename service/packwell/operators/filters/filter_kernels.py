@@ -33,7 +33,7 @@ class FilterKernels:
         self.filter, self.target = filter_, target
         self._method = method = choose_method(filter_, target)
         self.method = method.name
-        self._layout = layout_name(method.layout, filter_.dtype, target)
+        self._layout = layout_name(method.layout, filter_.dtype, target, filter_.weight_format)
         self.stages = [Stage(name, (0.0,) * len(constants)) for name, constants in stages]
         self.kernels = method.kernels(self.stages)
         self.result = Epilogue.of(filter_.dtype, stages).result.numpy
@@ -88,7 +88,7 @@ class FilterKernels:
     ) -> None:
         filter_ = self.filter
         down, across = filter_.windows
-        weights = read(sources["weights"]).reshape(-1, down.size, across.size, filter_.group_in)
+        weights = read(sources["weights"]).reshape(filter_.channels, down.size, across.size, -1)
         if "bias" in sources:
             bias = read(sources["bias"])
         else:
@@ -111,4 +111,6 @@ def cache_key(kind: str, filter_: Filter, sources: Mapping[str, Source]) -> str:
         filter_.input_zero_point,
         filter_.weights_zero_points,
     ]
+    if filter_.weight_format:
+        fields += filter_.weight_format.name, filter_.group_in
     return blake3(json.dumps(fields, separators=(",", ":")).encode()).hexdigest()

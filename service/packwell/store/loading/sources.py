@@ -120,7 +120,8 @@ class OpenSource:
         files = self.files  # A cycle through `self` would keep the adapter in memory.
 
         def read_base(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            return files.tensor(name).view(np.float32).reshape(shape)
+            assert isinstance(files, FolderArchive)
+            return np.asarray(files.floats(name), np.float32).reshape(shape)
 
         adapter = read_adapter(self.source, self.blobs) if self.source.adapter else None
         return FolderImporter(folder, adapter, self.beside_adapter or {}, read_base)
