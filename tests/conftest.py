@@ -68,6 +68,7 @@ def pytest_collection_modifyitems(config, items):
         given = getattr(getattr(item, "callspec", None), "params", {})
         name = given.get("target") if "target" in item.fixturenames else None
         is_8_bits = given.get("dtype") in ("qs8", "qu8") or "integer" in item.path.name
+        is_8_bits = is_8_bits or item.path.name == "test_weight_formats.py"
         return isinstance(name, str) and name in repeats and not is_8_bits
 
     config.hook.pytest_deselected(items=[item for item in items if is_repeat(item)])

@@ -10,7 +10,7 @@ from packwell_kernels.datatypes import DATATYPES
 from packwell_kernels.geometry import Window
 from packwell_kernels.spatial import pooling, resize, unpooling
 from packwell_kernels.spatial.sliding_window import SlidingWindow
-from packwell_kernels.targets import HOST_ARCHITECTURE, TARGETS
+from packwell_kernels.targets import DETECTED_TARGETS, HOST_ARCHITECTURE, TARGETS
 
 VECTORS = {"avx512": "zmm", "avx512bw": "zmm", "avx2": "ymm", "neon": r"(\.4s|\.8h|\.16b|\bq\d)"}
 VECTORS["amx"] = "zmm"
@@ -25,7 +25,10 @@ INTEGER_PRODUCTS = {
     "neon": "sdot",
 }
 
-pytestmark = [pytest.mark.parametrize("name", TARGETS), pytest.mark.parametrize("dtype", DATATYPES)]
+pytestmark = [
+    pytest.mark.parametrize("name", [row.name for row in DETECTED_TARGETS]),
+    pytest.mark.parametrize("dtype", DATATYPES),
+]
 
 
 def assembly(kernel):

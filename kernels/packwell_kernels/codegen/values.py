@@ -269,7 +269,9 @@ class Value:
     def opaque(self) -> Value:
         """Return this x86 vector such that LLVM cannot see how it was computed."""
         signature = ir.FunctionType(self.type.llvm, [self.type.llvm])
-        raw = self.emitter.builder.asm(signature, "", "=v,0,~{memory}", [self.raw], side_effect=True)
+        raw = self.emitter.builder.asm(
+            signature, "", "=v,0,~{memory}", [self.raw], side_effect=True
+        )
         return replace(self, raw=raw)
 
     def pointer(self, element: Type) -> Pointer:

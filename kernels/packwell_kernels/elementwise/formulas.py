@@ -187,6 +187,7 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cos": lambda x: sine(x, 0.5),
     "expm1": lambda x: (abs(x) < 1).select(tanh(x / 2) * (exp(x) + 1), exp(x) - 1),
     "round": _round,
+    "round_to_bf16": lambda x: BFLOAT16.widen(BFLOAT16.narrow(x)),
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "equal": lambda x, y: _truth(x.equals(y), x),

@@ -1,8 +1,9 @@
 """Maps the datatypes of the Open Inference Protocol to NumPy's dtypes, and back."""
 
+import ml_dtypes
 import numpy as np
 
-from packwell.errors import InvalidParameter, UnsupportedParameter
+from packwell.errors import InvalidParameter
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype("?"),
@@ -18,8 +19,9 @@ DTYPES: dict[str, np.dtype] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
 }
-# Texts, pictures' files and the top classes are arrays of objects.
-ALL_DTYPES = DTYPES | {"BYTES": np.dtype(object)}
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# NumPy lacks the first. Texts, pictures' files and the top classes are arrays of objects.
+ALL_DTYPES = DTYPES | {"BF16": BFLOAT16, "BYTES": np.dtype(object)}
 _DATATYPES = {dtype: name for name, dtype in ALL_DTYPES.items()}
 
 
@@ -27,9 +29,8 @@ def dtype_of(datatype: str, place: str) -> np.dtype:
     """Return the dtype for an input's datatype. `place` names the tensor in a refusal."""
     if datatype in ALL_DTYPES:
         return ALL_DTYPES[datatype]
-    error = UnsupportedParameter if datatype == "BF16" else InvalidParameter
     known = ", ".join(ALL_DTYPES)
-    raise error(f"{place}: datatype is {datatype[:40]!r}; it must be one of {known}")
+    raise InvalidParameter(f"{place}: datatype is {datatype[:40]!r}; it must be one of {known}")
 
 
 def datatype_of(dtype: np.dtype) -> str:
@@ -40,3 +41,7 @@ def datatype_of(dtype: np.dtype) -> str:
             f"an array of {dtype} cannot be sent; it must hold booleans, integers or floats"
         )
     return name
+
+
+def holds_floats(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16

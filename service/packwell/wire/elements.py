@@ -11,12 +11,13 @@ from itertools import accumulate, chain
 from operator import mul
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import orjson
 import simdjson
 
 from packwell.errors import InvalidParameter
-from packwell.wire.datatypes import datatype_of
+from packwell.wire.datatypes import BFLOAT16, datatype_of, holds_floats
 from packwell.wire.documents import Reserve, brief, dumps, parse
 from packwell.wire.json_arrays import ArrayText
 
@@ -53,7 +54,7 @@ def to_json(array: np.ndarray) -> Iterator[bytes | memoryview]:
 
 def _format_block(block: np.ndarray) -> bytes:
     """Return a block as a JSON list. orjson would write a NaN or an infinity as null."""
-    kind = block.dtype.kind
+    kind = "f" if holds_floats(block.dtype) else block.dtype.kind
     if kind == "O" or (kind == "f" and not np.isfinite(block).all()):
         return dumps(block.tolist())
     # Floats go as doubles, so that a reader gets the exact value whatever type it parses into.
@@ -92,13 +93,16 @@ def _from_text(
 
 def _parse_numbers(parser: simdjson.Parser, block: bytes, dtype: np.dtype) -> np.ndarray | None:
     """Return a block's elements, or None unless all are plain numbers that fit `dtype`."""
-    type_code, wide_type = ("d", np.float64) if dtype.kind == "f" else ("i", np.int64)
+    type_code, wide_type = ("d", np.float64) if holds_floats(dtype) else ("i", np.int64)
     try:
         parsed: Any = parser.parse(block)
         wide = np.frombuffer(parsed.as_buffer(of_type=type_code), wide_type)
         if dtype.kind == "f":
             with np.errstate(over="raise"):
                 return wide.astype(dtype, copy=False)
+        if dtype == BFLOAT16:  # Its conversion does not report an overflow.
+            with np.errstate(over="ignore"):
+                return values if np.isfinite(values := wide.astype(dtype)).all() else None
     except (FloatingPointError, RuntimeError, TypeError, ValueError):
         return None
     values = wide.astype(dtype, copy=False)
@@ -131,7 +135,7 @@ def _ragged(place: str) -> InvalidParameter:
 
 
 def _to_array(values: list[Any], types: set[type], dtype: np.dtype, place: str) -> np.ndarray:
-    if dtype.kind == "f":
+    if holds_floats(dtype):
         return _to_floats(values, types, dtype, place)
     return _to_integers(values, types, dtype, place)
 
@@ -167,9 +171,8 @@ def _to_floats(values: list[Any], types: set[type], dtype: np.dtype, place: str)
     numbers = (value for value in values if type(value) is not str)
     largest = max((number for number in numbers if number == number), key=abs)  # NaN aside
     shown = "a number past 1e308" if abs(largest) == math.inf else brief(largest)
-    raise InvalidParameter(
-        f"{place}: data holds {shown}; {datatype_of(dtype)} ends at {np.finfo(dtype).max:g}"
-    )
+    end = float(ml_dtypes.finfo(dtype).max)
+    raise InvalidParameter(f"{place}: data holds {shown}; {datatype_of(dtype)} ends at {end:g}")
 
 
 def _to_integers(values: list[Any], types: set[type], dtype: np.dtype, place: str) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from packwell.errors import InvalidParameter
-from packwell.wire.datatypes import DTYPES
+from packwell.wire.datatypes import BFLOAT16, DTYPES
 from packwell.wire.documents import Reserve, brief, uncounted
 from packwell.wire.tensors import MAX_RANK, Chunk, Layout, from_bytes, to_bytes
 
@@ -48,6 +48,8 @@ def decode(body: memoryview, max_bytes: int, reserve: Reserve = uncounted) -> np
 
 def encode(array: np.ndarray) -> list[Chunk]:
     """Return a .npy file as its header and its data, which is copied only if it must be."""
+    if array.dtype == BFLOAT16:  # The format has no such type.
+        array = array.astype(np.float32)
     header = io.BytesIO()
     descr = array.dtype.newbyteorder("<").str
     npy_format.write_array_header_1_0(

@@ -18,7 +18,7 @@ _PARTS = 12
 # Each reason, the cases that it excludes, and what their refusal must say.
 REFUSED = {
     "types that NumPy lacks, and strings": (
-        "(?i)bfloat16|bf16|float(4|6(?!4)|8)|e[45]m[23]|e8m0|int[24]|string|strnorm|regex",
+        "(?i)float(4|6(?!4)|8)|e[45]m[23]|e8m0|int[24]|string|strnorm|regex",
         "element type",
     ),
     "training": ("training|adagrad|adam|momentum", "training"),

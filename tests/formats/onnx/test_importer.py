@@ -29,16 +29,14 @@ def test_a_refusal_names_each_operator_once_with_a_count_an_example_and_advice()
     y = net.Relu(net.MaxPool(y, kernel_shape=[2] * 4), leak=0.5)
     inner = net.body([], lambda: [net.Unheard(x)])
     branched = net.If(net.input(True), then_branch=inner, else_branch=net.body([], lambda: [x]))
-    narrow = [net.Cast(x, to=kind) for kind in (TensorProto.BFLOAT16, TensorProto.INT4)]
+    narrow = [net.Cast(x, to=kind) for kind in (TensorProto.FLOAT8E5M2, TensorProto.INT4)]
     with pytest.raises(pw.UnsupportedParameter) as refusal:
-        pw.Model(net.file(y, branched, *narrow, net.MatMulNBits(x, domain="com.microsoft")))
+        pw.Model(net.file(y, branched, *narrow, net.MatMulBnb4(x, domain="com.microsoft")))
     _, unheard, pool, relu, cast, vendor = str(refusal.value).split("\n- ")
     assert unheard.startswith("Unheard node 'n0' and 40 more like it (41 in all): the operator")
     assert "4-D" in pool and "attribute leak" in relu and "Export the model without it" in relu
-    assert "2 in all" in cast and "BFLOAT16" in cast and "INT4" in cast and "Convert" in cast
-    assert (
-        vendor.startswith("com.microsoft.MatMulNBits") and "before ONNX Runtime's tools" in vendor
-    )
+    assert "2 in all" in cast and "FLOAT8E5M2" in cast and "INT4" in cast and "Convert" in cast
+    assert vendor.startswith("com.microsoft.MatMulBnb4") and "before ONNX Runtime's tools" in vendor
 
 
 def test_upsample_of_opset_7():

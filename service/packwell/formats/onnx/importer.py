@@ -18,8 +18,9 @@ from packwell.formats.onnx.schemas import FIRST_OPSET, element_type, operator_sc
 from packwell.formats.onnx.translations import TRANSLATIONS
 from packwell.formats.onnx.translator import Translator
 from packwell.formats.onnx.vendor_schemas import DOMAIN, vendor_schema
-from packwell.graph.ir import Graph, Node, Port, Value
+from packwell.graph.ir import FLOAT32, Graph, Node, Port, Value, pointwise
 from packwell.operators.parameters import error_context
+from packwell_kernels.datatypes import BFLOAT16
 
 _LATEST_OPSET = onnx.defs.onnx_opset_version()
 _FIRST_WITH_DEFAULTS = 4  # Before this IR version, every initializer had to be listed as an input.
@@ -56,7 +57,7 @@ class Importer:
             self._values[name := sparse.values.name] = None
             self._refusals.add("initializer", f"initializer {name!r}", "it must not be sparse")
         self.defaults = [
-            Port(info.name, Value(value.dtype), _declared_shape(info))
+            Port(info.name, Value(value.stored_dtype), _declared_shape(info))
             for info in model.graph.input
             if model.ir_version >= _FIRST_WITH_DEFAULTS and (value := self._values.get(info.name))
         ]
@@ -69,6 +70,11 @@ class Importer:
         for port in outputs:
             if port.value.element:
                 self._refusals.add("output", f"output {port.name!r}", "only tensors are supported")
+            elif _is_bfloat16(listed[port.name]) and port.value.dtype == FLOAT32:
+                computed, port.value = port.value, Value(BFLOAT16.numpy)
+                self._nodes.append(
+                    pointwise("cast", [computed], port.value, f"output {port.name!r}")
+                )
         self.graph = Graph(
             inputs, [port for port in outputs if not port.value.element], self._nodes
         )
@@ -106,9 +112,11 @@ class Importer:
     def _add_initializer(self, name: str, tensor: onnx.TensorProto) -> None:
         self._define(name)
         with self._collecting("initializer", f"initializer {tensor.name!r}"):
-            element_type(tensor.data_type)
+            dtype = element_type(tensor.data_type)
             array = self._file.array(tensor, self._file.raw_data.get(name))
-            self._values[name] = value = Value.of(array)
+            self._values[name] = value = (
+                Value.of(array) if array.dtype == dtype else Value.widened(array)
+            )
             if (stored_name := self._file.name_of(array)) is not None:
                 self.tensor_names[value] = stored_name
 
@@ -120,6 +128,10 @@ class Importer:
             shape = _declared_shape(info)
             dtype = element_type(info.type.tensor_type.elem_type)
             value = self._values[info.name] = Value(dtype, None if shape is None else len(shape))
+            if _is_bfloat16(info):
+                given = Value(BFLOAT16.numpy, value.rank)
+                self._nodes.append(pointwise("cast", [given], value, f"input {info.name!r}"))
+                return Port(info.name, given, shape)
             return Port(info.name, value, shape)
         return None
 
@@ -223,6 +235,10 @@ def _known_name(node: FlatNode) -> str:
     if is_early or node.op == "SimplifiedLayerNormalization":
         return f"{DOMAIN}{node.op}"
     return str(node.op)  # protobuf gives bytes for a name that is not UTF-8.
+
+
+def _is_bfloat16(info: onnx.ValueInfoProto) -> bool:
+    return info.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...] | None:

@@ -3,7 +3,9 @@
 from collections import defaultdict
 
 _RE_EXPORT = "Export the model without it, or compute that part outside the model"
-_TYPE_ADVICE = "Convert those tensors to float32, float16 or an integer type of 8 bits or more"
+_TYPE_ADVICE = (
+    "Convert those tensors to float32, float16, bfloat16 or an integer type of 8 bits or more"
+)
 
 _MOST_REASONS = 3  # in one line
 

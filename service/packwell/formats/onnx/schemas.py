@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.onnx.model_file import ModelFile
-from packwell.graph.ir import Value
+from packwell.graph.ir import FLOAT32, Value
 from packwell.graph.operations.resampling import (
     COORDINATES,
     PAD_MODES,
@@ -19,6 +19,7 @@ from packwell.graph.operations.resampling import (
     ROUNDINGS,
 )
 from packwell.graph.operations.windows import AUTO_PADS, Windows
+from packwell_kernels.datatypes import BFLOAT16
 
 FIRST_OPSET = 7
 LAST_REVIEWED = 29
@@ -54,6 +55,7 @@ _SUPPORTED_VALUES: dict[str, Collection[object]] = {
     "BitShift.direction": ("LEFT", "RIGHT"),
     "DepthToSpace.mode": ("DCR", "CRD"),
     "GridSample.mode": ("nearest", "linear", "cubic", "bilinear", "bicubic"),
+    "com.microsoft.MatMulNBits.bits": (2, 4, 8),
     "Pad.mode": PAD_MODES,
     "Resize.coordinate_transformation_mode": COORDINATES,
     "Resize.mode": ("nearest", "linear", "cubic"),
@@ -70,6 +72,7 @@ _SUPPORTED_VALUES: dict[str, Collection[object]] = {
 _WITHOUT_EFFECT = {
     *("do_rotary", "past_present_share_buffer", "precision", "spatial"),  # one meaning only
     *("stash_type", "softmax_precision"),  # Sums are never in less than f32, or than their terms.
+    "accuracy_level",  # It allows less precise products than those in f32.
     *("momentum", "ratio", "training_mode", "Dropout.seed"),  # training
     *("round_mode", "saturate"),  # 8-bit floats
 }
@@ -78,7 +81,9 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def element_type(number: int) -> np.dtype:
-    """Return the NumPy type for one of ONNX's element types, or raise if it is not supported."""
+    """Return the type that a graph computes in for one of ONNX's, or raise if it has none."""
+    if number == TensorProto.BFLOAT16:
+        return FLOAT32
     if number not in ELEMENT_TYPES:
         is_known = number in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(number) if is_known else number
@@ -139,8 +144,10 @@ class AttributeReader:
             raise UnsupportedParameter(f"the attribute {name} is not supported")
         value = helper.get_attribute_value(attribute)
         if isinstance(value, TensorProto):
-            element_type(value.data_type)
-            return file.array(value)
+            dtype = element_type(value.data_type)
+            return file.array(value).astype(dtype, copy=False)
+        if self.op == "Cast" and name == "to" and value == TensorProto.BFLOAT16:
+            return BFLOAT16.numpy
         if name in _TYPE_ATTRIBUTES:
             is_unset = value == TensorProto.UNDEFINED and name != "to"
             return None if is_unset else element_type(value)

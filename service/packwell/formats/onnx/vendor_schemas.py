@@ -43,6 +43,7 @@ _ATTRIBUTES = {
     "transB",
     "FusedMatMul": "alpha transA transB transBatchA transBatchB",
     "LayerNormalization": _NORMALIZATION,
+    "MatMulNBits": "K! N! accuracy_level bits block_size!",
     "MultiHeadAttention": _ATTENTION,
     "QAttention": f"{_ATTENTION} do_rotary past_present_share_buffer",
     "QEmbedLayerNormalization": "epsilon",

@@ -13,6 +13,7 @@ from packwell.graph.operations.windows import Windows
 from packwell.operators import Quantization, Source
 from packwell.operators.filters.filter_kernels import FilterKernels
 from packwell.operators.filters.packed_filter import CheckedFilter, checked_filter
+from packwell.operators.parameters import axis_length
 from packwell_kernels.codegen.compiler import Kernel
 from packwell_kernels.conv.filters import Filter
 from packwell_kernels.gemm.epilogue import (
@@ -22,6 +23,7 @@ from packwell_kernels.gemm.epilogue import (
     Stage,
     constants_by_channel,
 )
+from packwell_kernels.gemm.formats.low_bit import LowBit
 from packwell_kernels.gemm.formats.table import EXACT_FORMATS, WeightFormat
 from packwell_kernels.geometry import Window
 from packwell_kernels.runtime.program import Parameter
@@ -119,17 +121,22 @@ def layer_filter(
     stages: Sequence[Sequence[Any]] = (),
     quantization: Mapping[str, Any] | None = None,
     weights_zero_points: Sequence[int] = (0,),
+    low_bit: Sequence[Any] = (),
 ) -> CheckedFilter:
     """Return the checked filter that the attributes of a Layer node describe.
 
-    `dtype` is that of its input. A `weight_format` takes the place of the one of its weights' type.
+    `dtype` is that of its input. Without a `weight_format`, the weights stay as they are given.
+    `low_bit` has the number of inputs, and then the fields of that format.
     """
     epilogue = [Stage(name, tuple(constants)) for name, *constants in stages]
-    if not weight_format and weights.dtype != dtype:
+    outputs, inputs = weights.shape[0], weights.shape[-1]
+    if low_bit:
+        inputs, weight_format = low_bit[0], LowBit(*low_bit[1:])
+    elif not weight_format and weights.dtype != dtype:
         weight_format = EXACT_FORMATS[weights.dtype]
     if weight_format:
-        outputs, inputs = weights.shape
         windows = Window(1), Window(1)
+        axis_length("the number of inputs or outputs", max(inputs, outputs))
         filter_ = Filter(
             DATATYPE_OF[dtype], False, 1, inputs, outputs, windows, weight_format=weight_format
         )

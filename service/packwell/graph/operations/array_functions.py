@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from packwell.graph.ir import FLOAT32, INT64
+from packwell_kernels.datatypes import BFLOAT16
 from packwell_kernels.elementwise import Formula
 
 
@@ -75,6 +76,7 @@ EXACT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow_half": lambda x: np.where(x == -np.inf, np.inf, np.sqrt(x) + 0),
     "sqrt": np.sqrt,
     "round": np.rint,
+    "round_to_bf16": lambda x: x.astype(BFLOAT16.numpy).astype(FLOAT32),
     "floor": np.floor,
     "ceil": np.ceil,
     "equal": np.equal,

@@ -105,7 +105,7 @@ class FusedLayer:
 
     @property
     def kind(self) -> str:
-        return _KINDS[self.original.op.removesuffix("Integer")]
+        return _KINDS[self.original.op.removesuffix("Integer").removesuffix("LowBit")]
 
     @property
     def _stays_narrow(self) -> bool:

@@ -14,12 +14,14 @@ from packwell.graph.magnitudes import is_moderate, largest
 from packwell.graph.operations.layers import layer_identity
 from packwell.graph.passes.fused_layer import FusedLayer
 from packwell.graph.passes.integer_layer import IntegerLayer
+from packwell.graph.passes.low_bit_layer import LowBitLayer
 from packwell.graph.passes.quantization import QuantizationParameters
 from packwell.operators.parameters import error_context
 from packwell_kernels.codegen.math_functions import FUNCTIONS
 from packwell_kernels.gemm.epilogue import RESIDUAL, Stage
 
 _MAX_STAGES = 6
+_LAYERS = (FusedLayer, IntegerLayer, LowBitLayer)
 
 
 def fuse_layers(
@@ -33,7 +35,7 @@ def fuse_layers(
     # Backwards, so that of two layers that meet in a sum, the one that runs last takes it.
     for node in reversed(graph.nodes):
         with error_context(node.label):
-            if fused := FusedLayer.of(node, dequantizers) or IntegerLayer.of(node, dequantizers):
+            if fused := next(filter(None, (kind.of(node, dequantizers) for kind in _LAYERS)), None):
                 fuser.replace(node, fused, fuse)
     graph.nodes = [new for node in graph.nodes for new in fuser.replacements.get(node, [node])]
     graph.prune()

@@ -6,9 +6,9 @@ Knowing more here would fuse more into released models' layers, and so change th
 from packwell.graph.ir import Graph, Node
 
 _KEEP_RANK = """AdapterShift AveragePool BatchNormalization Concat Dequantize DynamicQuantize
-    GlobalPool GridSample GroupNormalization InstanceNormalization LayerNormalization MaxPool
-    MaxUnpool MoveAxis Pad Quantize RMSNormalization RaggedAttention ReduceSegments Resize Slice
-    Softmax Split Tile Transpose"""
+    GlobalPool GridSample GroupNormalization InstanceNormalization LayerNormalization MatMulLowBit
+    MaxPool MaxUnpool MoveAxis Pad Quantize RMSNormalization RaggedAttention ReduceSegments Resize
+    Slice Softmax Split Tile Transpose"""
 _FIXED_RANKS = {"DepthToSpace": 4, "Flatten": 2, "SpaceToDepth": 4}
 
 

@@ -39,7 +39,8 @@ _MOVES = """Concat Expand Flatten Gather Reshape Slice Split Squeeze Tile Transp
 
 def has_symbolic_form(node: Node) -> bool:
     """Return whether `fold_symbols` can usually compute a node, with no guard on its values."""
-    if {value.dtype.name for value in (*node.operands, *node.outputs)} & {"float16", "uint64"}:
+    dtypes = {value.dtype.name for value in (*node.operands, *node.outputs)}
+    if dtypes & {"bfloat16", "float16", "uint64"}:
         return False
     if node.op == "Map":
         return all(name in _FUNCTIONS for name, *_ in node.attributes["formula"])

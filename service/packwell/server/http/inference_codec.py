@@ -25,6 +25,7 @@ from packwell.server.inference.signature import (
 from packwell.server.queues.work_queue import Urgency
 from packwell.store import Registration
 from packwell.wire import npy, tensors
+from packwell.wire.datatypes import holds_floats
 from packwell.wire.documents import brief, loads
 from packwell.wire.json_arrays import search
 
@@ -136,7 +137,7 @@ class HttpCodec:
             if array.dtype.kind == "O":
                 text_bytes += array.size * CLASS_BYTES
             elif not self._is_npy and name not in self._binary_outputs:
-                width = _FLOAT_TEXT_BYTES if array.dtype.kind == "f" else 2 + 3 * array.itemsize
+                width = _FLOAT_TEXT_BYTES if holds_floats(array.dtype) else 2 + 3 * array.itemsize
                 text_bytes += array.size * width
         return text_bytes
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from packwell.operators.budget import Meter
+from packwell.wire.datatypes import holds_floats
 
 CLASS_BYTES = 256
 """The memory that one class may take: as a Python string, and again while it is encoded."""
@@ -42,7 +43,9 @@ def top_classes(scores: np.ndarray, count: int, labels: Sequence[str], meter: Me
 
 def _ranked(scores: np.ndarray, count: int) -> np.ndarray:
     """Return the indices of each row's highest scores, the lowest index first among equals."""
-    return np.argsort(-scores if scores.dtype.kind == "f" else ~scores, kind="stable")[..., :count]
+    return np.argsort(-scores if holds_floats(scores.dtype) else ~scores, kind="stable")[
+        ..., :count
+    ]
 
 
 def _label_bytes(order: np.ndarray, labels: Sequence[str]) -> int:
@@ -56,7 +59,7 @@ def _label_bytes(order: np.ndarray, labels: Sequence[str]) -> int:
 
 def _as_text(scores: np.ndarray, indices: np.ndarray, labels: Sequence[str]) -> list[str]:
     """Format each class as "value:index", with ":label" after it if the class has one."""
-    number_format = "f" if scores.dtype.kind == "f" else "d"
+    number_format = "f" if holds_floats(scores.dtype) else "d"
     texts = []
     for score, index in zip(scores.tolist(), indices.tolist(), strict=True):
         text = f"{score:{number_format}}:{index}"

@@ -12,6 +12,7 @@ from packwell.server.inference.execution import Executor
 from packwell.server.inference.requests import InferenceRequest
 from packwell.server.logs import event
 from packwell.store import Registration, Store, WarmUp, WarmUpInput
+from packwell.wire.datatypes import holds_floats
 
 _MOST_SECONDS = 30  # for one version. No run starts after that, since a warm-up only tunes speed.
 
@@ -78,6 +79,6 @@ def _filled(
     if tensor.file and registration.config:
         content = bytes.fromhex(registration.config.warm_up_files[tensor.file])
         return np.resize(np.frombuffer(content, dtype, math.prod(tensor.dims)), shape)
-    if tensor.random and dtype.kind == "f":  # A random index would be out of range.
+    if tensor.random and holds_floats(dtype):  # A random index would be out of range.
         return np.random.default_rng(0).random(shape, np.float32).astype(dtype, copy=False)
     return np.zeros(shape, dtype)

@@ -10,7 +10,8 @@ from packwell.errors import InvalidParameter
 from packwell.formats.onnx.translations.activations import elu
 from packwell.formats.onnx.translations.precision import widened_sum, working_dtype
 from packwell.formats.onnx.translator import Outputs, Translations, Translator
-from packwell.graph.ir import BOOL, Value
+from packwell.graph.ir import BOOL, FLOAT32, Value
+from packwell_kernels.datatypes import BFLOAT16
 
 
 def _function(name: str, dtype: np.dtype | None = None) -> Callable[..., Outputs]:
@@ -81,6 +82,8 @@ def _less_or_equal(t: Translator, x: Value, y: Value) -> Outputs:
 
 
 def _cast(t: Translator, x: Value, to: np.dtype) -> Outputs:
+    if to == BFLOAT16.numpy:  # Its values are computed in f32.
+        return t.compute(["round_to_bf16", t.Cast(x, to=FLOAT32)])
     return x if to == x.dtype else t.compute(["cast", x], to)
 
 

@@ -20,6 +20,7 @@ const TYPES = {
   INT32: ["int32", "i4", Int32Array],
   INT64: ["int64", "i8", BigInt64Array],
   FP16: ["float16", "f2"],
+  BF16: ["bfloat16", "V2"],
   FP32: ["float32", "f4", Float32Array],
   FP64: ["float64", "f8", Float64Array],
 };

@@ -1,11 +1,11 @@
-"""Translates the 8-bit operators that ONNX Runtime's quantizer and optimizer write."""
+"""Translates the operators that ONNX Runtime's quantizers and optimizer write."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from packwell.errors import InvalidParameter
+from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.onnx.translations.layers import with_bias
 from packwell.formats.onnx.translations.microsoft.floats import embedding_layer, packed_attention
 from packwell.formats.onnx.translations.precision import widened
@@ -218,6 +218,38 @@ def _embedding(
     )[:2]
 
 
+def _low_bit_matmul(
+    t: Translator,
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    group_indices: Value | None = None,
+    bias: Value | None = None,
+    **sizes: int,
+) -> Outputs:
+    """Translate MatMulNBits."""
+    inputs, outputs, block = sizes["K"], sizes["N"], sizes["block_size"]
+    if min(inputs, outputs) < 1 or block < 16 or block.bit_count() != 1:
+        raise InvalidParameter("K and N must be positive, and block_size a power of two from 16")
+    if group_indices:
+        raise UnsupportedParameter("g_idx is not supported: quantize without act_order")
+    if a.dtype.name not in ("float16", "float32") or b.dtype.name != "uint8":
+        raise InvalidParameter(
+            f"A must be floats and B uint8, and they are {a.dtype} and {b.dtype}"
+        )
+    if scales.dtype != a.dtype or (zero_points and zero_points.dtype not in (a.dtype, b.dtype)):
+        raise InvalidParameter("scales must have the type of A, and zero_points that of A or B")
+    attributes = {
+        "depth": inputs,
+        "columns": outputs,
+        "block": block,
+        "bits": sizes.get("bits", 4),
+    }
+    y = t.node("MatMulLowBit", a, b, scales, zero_points, transpose_b=1, **attributes)
+    return t.Add(y, bias) if bias else y
+
+
 def _standard(op: str, t: Translator, *inputs: Value | None, **attributes: Any) -> Outputs:
     return t.apply(op, 1, *inputs, **attributes)[0]
 
@@ -234,6 +266,7 @@ TRANSLATIONS: Translations = {
     "com.microsoft.DynamicQuantizeLSTM": _dynamic_lstm,
     "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
     "com.microsoft.MatMulIntegerToFloat": _matmul_to_float,
+    "com.microsoft.MatMulNBits": _low_bit_matmul,
     "com.microsoft.QAttention": _attention,
     "com.microsoft.QEmbedLayerNormalization": _embedding,
     "com.microsoft.QGemm": _gemm,
