@@ -92,11 +92,12 @@ class Client(TaskCalls):
         version: int | Literal["next"] | None = None,
         progress: Callable[[int], object] | None = None,
         create_only: bool = False,
+        precision: str | None = None,
     ) -> Json:
         """Upload an ONNX file, a Hugging Face folder or `hf://ORG/NAME`, and describe it.
 
         Only the parts that the server lacks are sent. `progress` gets the size of each chunk that
-        is sent, and the description's `bytes_sent` is their sum.
+        is sent, and the description's `bytes_sent` is their sum. `precision` is "int8" or "bf16".
         """
         bytes_sent = 0
 
@@ -108,7 +109,7 @@ class Client(TaskCalls):
             response = self._send(
                 "PUT",
                 _path("models", name),
-                params=without_none(cache=cache, version=version),
+                params=without_none(cache=cache, version=version, precision=precision),
                 headers=headers | _preconditions(create_only),
                 content=_stream(pieces, progress),
             )
@@ -132,6 +133,7 @@ class Client(TaskCalls):
         labels: Sequence[str] | None = None,
         problem_type: str | None = None,
         allow_other_base: bool = False,
+        precision: str | None = None,
         version: int | Literal["next"] | None = None,
         cache: str | None = None,
         create_only: bool = False,
@@ -140,7 +142,8 @@ class Client(TaskCalls):
 
         The server must have the base model, and that must have every module that the adapter
         changes, except the `ignore_modules`. PEFT saves no `labels` and no `problem_type`, so they
-        come from here, or from a config.json beside the adapter.
+        come from here, or from a config.json beside the adapter. It has its base's `precision`,
+        and is refused if another is given.
         """
         ignored = ",".join(module_names(ignore_modules)) or None
         files = dict(zip(FILES, read_adapter(Path(folder)), strict=True))
@@ -153,6 +156,7 @@ class Client(TaskCalls):
                 base_version=base_version,
                 ignore_modules=ignored,
                 allow_other_base=allow_other_base or None,
+                precision=precision,
                 cache=cache,
                 version=version,
             ),

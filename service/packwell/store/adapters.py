@@ -1,12 +1,13 @@
-"""Joins an adapter that is to be registered to its base."""
+"""Joins an adapter to its base, when it is registered and when that gets another precision."""
 
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from packwell.errors import InvalidParameter, InvalidState, NotFound
+from packwell.errors import Error, InvalidParameter, InvalidState, NotFound
 from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft.beside import LABELS, has_dense_module, inherited, names_head
 from packwell.formats.peft.files import (
@@ -17,6 +18,7 @@ from packwell.formats.peft.files import (
     module_names,
     read_config,
 )
+from packwell.models.precision import Precision, checked_precision
 from packwell.operators import Source
 from packwell.store.loading.definitions import AdapterDefinition
 from packwell.store.loading.sources import ADAPTER_LABELS, OpenSource, has_folder
@@ -27,6 +29,7 @@ from packwell.store.registrar import Registrar
 class AdapterRequest:
     """An adapter's files, and the name of its base. `beside` has the other files of its folder.
 
+    A `precision` must be the base's, which the adapter has in any case.
     Make it before taking the write lock, since it may have to upgrade the base.
     """
 
@@ -41,7 +44,9 @@ class AdapterRequest:
         *,
         beside: Mapping[str, bytes] = {},
         allow_other_base: bool = False,
+        precision: Precision | None = None,
     ) -> None:
+        self._precision = checked_precision(precision)
         self._registrar, self._options = registrar, read_config(config)
         self._name, self._version = base or base_name(self._options), base_version
         if not self._name:
@@ -65,6 +70,12 @@ class AdapterRequest:
         opened = self._registrar.definitions.source(base)
         if opened.source.adapter:
             raise InvalidState(f"{base.label!r} has an adapter itself, and cannot be a base")
+        if self._precision not in (None, base.precision):
+            raise InvalidParameter(
+                f"precision is {self._precision!r}, and the base {base.label!r} has "
+                f"{repr(base.precision) if base.precision else 'none'}. An adapter follows its "
+                "base: leave its precision out, or register the base with that one"
+            )
         if not self._allows_other_base:
             check_base(self._options, opened.source.repository)
         if names_head(self._beside):
@@ -82,6 +93,30 @@ class AdapterRequest:
         return replace(
             opened, source=replace(opened.source, side_files=side_files, adapter=adapter)
         )
+
+
+def follow_base(registrar: Registrar, base: Registration) -> None:
+    """Give a replaced base's precision to its adapters, if it has the weights that they have.
+
+    It needs the write lock. Each adapter is a change of its own, and one that fails stays as it is.
+    """
+    if "adapter" in base.parameters:
+        return
+    registry = registrar.registry
+    parts = registrar.definitions.source(base).source.parts
+    for name, version in registry.usage.adapters_on(base.name, base.version, parts[0]):
+        adapter = registry.find(name, version)
+        if not adapter or adapter.precision == base.precision:
+            continue
+        try:
+            opened = registrar.definitions.source(adapter)
+            if opened.source.parts == parts:
+                with registrar.changing(name, [version]) as change:
+                    registrar.restage(change, adapter, opened.with_precision(base.precision))
+        except Error as error:
+            logging.getLogger("packwell").warning(
+                "%s cannot take the precision of its base %s: %s", adapter.label, base.label, error
+            )
 
 
 def _check_may_have_labels(base: Registration) -> None:

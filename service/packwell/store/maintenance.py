@@ -19,6 +19,7 @@ from packwell.errors import (
 )
 from packwell.formats.contents import read_folder
 from packwell.models import Model
+from packwell.models.precision import Precision, checked_precision
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
@@ -34,7 +35,7 @@ from packwell.store.records import (
     check_name,
 )
 from packwell.store.registry.database import FILE
-from packwell.store.repository import folder_files
+from packwell.store.repository import folder_files, folder_options
 from packwell.store.store import Store
 
 
@@ -211,19 +212,25 @@ def pack(
 
 
 def provide(
-    path: str | os.PathLike[str], sources: Mapping[str, str], *, read_only: bool = False
+    path: str | os.PathLike[str],
+    sources: Mapping[str, str],
+    *,
+    read_only: bool = False,
+    precision: Precision | None = None,
 ) -> None:
     """Add each source as its name's next version, unless the highest version has it.
 
     So nothing is ever replaced. A name that is stored also does without a download that fails.
+    Without a `precision`, a folder has that of its options.
     """
+    precision = checked_precision(precision)
     with Store(path, read_only=read_only) as store:
         registrar = store.registrar
         for name, source in sources.items():
             check_name(name)
             stored = store.registrations("model", name) if store.catalogue.versions(name) else []
             try:
-                opened = _open_source(store, source)
+                opened = _open_source(store, source, precision)
             except Unavailable:
                 if stored:
                     continue
@@ -234,10 +241,13 @@ def provide(
                     registrar.put_model(Destination(name, "next", cache), opened)
 
 
-def _open_source(store: Store, source: str) -> OpenSource:
-    if Path(source).is_file():
-        return OpenSource.of_onnx(store.registrar.blobs, folder_files.read(Path(source))[0])
-    return OpenSource.of_contents(store.registrar.blobs, read_folder(source))
+def _open_source(store: Store, source: str, precision: Precision | None) -> OpenSource:
+    blobs, path = store.registrar.blobs, Path(source)
+    if path.is_file():
+        return OpenSource.of_onnx(blobs, folder_files.read(path)[0]).with_precision(precision)
+    opened = OpenSource.of_contents(blobs, read_folder(source))
+    in_folder = folder_options.whole_model_precision(path) if path.is_dir() else None
+    return opened.with_precision(precision or in_folder)
 
 
 def _delete_versions_without_files(store: Store) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, cast
 
 from packwell.errors import (
     Error,
@@ -14,6 +14,7 @@ from packwell.errors import (
     NotFound,
 )
 from packwell.models import Model
+from packwell.models.precision import Precision
 from packwell.operators import Operator, TensorSpec
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.signature import ModelTensors, Signature, fit, unconfigured
@@ -64,7 +65,7 @@ class Registration:
     type: str = ""
     """An operator's type, or the format of a model's files."""
     parameters: Mapping[str, object] = field(default_factory=dict)
-    """An operator's own. A model has `rare_path`, `task`, `only_tensors` and `adapter`."""
+    """An operator's own, or the fields of a model's description that not every model has."""
     cache: str = DEFAULT_CACHE
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
@@ -94,6 +95,10 @@ class Registration:
     @property
     def label(self) -> str:
         return self.name if self.kind == "operator" else f"{self.name}:{self.version}"
+
+    @property
+    def precision(self) -> Precision | None:
+        return cast(Precision | None, self.parameters.get("precision"))
 
     @property
     def ready(self) -> bool:

@@ -193,12 +193,16 @@ class Registrar:
             opened = self.definitions.source(old)
             if old.version > 0 and (adapter := opened.source.adapter):
                 source = replace(opened.source, adapter=replace(adapter, ignore_modules=modules))
-                to = Destination(old.name, old.version, old.cache, file_stats=old.file_stats)
-                self.stage_model(change, to, old.version, old, replace(opened, source=source))
+                self.restage(change, old, replace(opened, source=source))
                 new = change.versions[old.version]
-                change.versions[old.version] = replace(
-                    new, withheld=old.withheld, digest=old.digest
-                )
+                change.versions[old.version] = replace(new, digest=old.digest)
+
+    def restage(self, change: StagedChange, old: Registration, opened: OpenSource) -> None:
+        """Give a version another source. It keeps its cache, its origin and its availability."""
+        to = Destination(old.name, old.version, old.cache, file_stats=old.file_stats)
+        self.stage_model(change, to, old.version, old, opened)
+        new = change.versions[old.version]
+        change.versions[old.version] = replace(new, withheld=old.withheld, loaded=old.loaded)
 
     def place(self, to: Destination, kind: str) -> tuple[int, Registration | None]:
         """Return the version that a put would make, and the registration that it would replace."""

@@ -17,6 +17,7 @@ from packwell.formats.contents import read_folder
 from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft.beside import read_beside
 from packwell.formats.peft.files import module_names, read_adapter
+from packwell.models.precision import Precision, checked_precision
 from packwell.operators import ThreadPool, sources_of
 from packwell.progress import Progress, reporting
 from packwell.store import adapters
@@ -177,17 +178,21 @@ class Store:
         cache: str = DEFAULT_CACHE,
         version: NewVersion = None,
         create_only: bool = False,
+        precision: Precision | None = None,
     ) -> Registered:
         """Register an ONNX file, or the `Path` of a Hugging Face folder.
 
-        Without `version` it replaces the highest, or becomes 1.
+        Without `version` it replaces the highest, or becomes 1. If it replaces the same weights,
+        their adapters take its `precision`.
         """
         to = Destination(name, version, cache, create_only)
-        return self._put_model(to, partial(_opened, content))
+        return self._put_model(to, partial(_opened, content), precision)
 
-    def put_parts(self, to: Destination, upload: IO[bytes], max_bytes: int) -> Registered:
+    def put_parts(
+        self, to: Destination, upload: IO[bytes], max_bytes: int, precision: Precision | None = None
+    ) -> Registered:
         """Register a model from an upload of the parts that the store lacks."""
-        return self._put_model(to, lambda blobs: read_upload(blobs, upload, max_bytes))
+        return self._put_model(to, lambda blobs: read_upload(blobs, upload, max_bytes), precision)
 
     def put_adapter(
         self,
@@ -199,6 +204,7 @@ class Store:
         ignore_modules: Collection[str] = (),
         beside: Mapping[str, bytes] = {},
         allow_other_base: bool = False,
+        precision: Precision | None = None,
         cache: str | None = None,
         version: NewVersion = None,
         create_only: bool = False,
@@ -207,7 +213,8 @@ class Store:
 
         With the latter, `beside` has its folder's other files, such as a tokenizer.
         By default the base is the one that the adapter names, and the cache is the base's. The
-        base must have all of the adapter's modules, but for the `ignore_modules`.
+        base must have all of the adapter's modules, but for the `ignore_modules`, and any
+        `precision` that is given.
         """
         check_name(name)
         check_version(version)
@@ -223,20 +230,26 @@ class Store:
             ignore_modules,
             beside=beside,
             allow_other_base=allow_other_base,
+            precision=precision,
         )
         with self._directory.write_lock():
             stored_base = request.base()
             to = Destination(name, version, cache or stored_base.cache, create_only)
             return self.registrar.put_model(to, request.on(stored_base))
 
-    def _put_model(self, to: Destination, read: Callable[[BlobStore], OpenSource]) -> Registered:
+    def _put_model(
+        self, to: Destination, read: Callable[[BlobStore], OpenSource], precision: Precision | None
+    ) -> Registered:
         check_name(to.name)
         check_version(to.version)
+        precision = checked_precision(precision)
         with self._directory.write_lock():  # Read under it: one upload at a time is in memory.
-            opened = read(self.registrar.blobs)
+            opened = read(self.registrar.blobs).with_precision(precision)
             size = sum(part.shape[0] for part in opened.blobs.sources.values())
             registered = self.registrar.put_model(to, opened)
             del opened
+            if not registered.created:
+                adapters.follow_base(self.registrar, registered.registration)
         if size > _TRIMMED_AFTER_BYTES:
             trim_heap()
         return registered
@@ -295,11 +308,19 @@ class Store:
                 self.get(name, registration.version)
 
     def load_files(
-        self, name: str, files: Mapping[int, bytes], config: ModelConfig | None = None
+        self,
+        name: str,
+        files: Mapping[int, bytes],
+        config: ModelConfig | None = None,
+        precision: Precision | None = None,
     ) -> None:
         """Serve these ONNX files, by version, in place of a name's own, until the next `load`."""
         check_name(name)
-        open_file = partial(OpenSource.of_onnx, self.registrar.blobs)
+        precision = checked_precision(precision)
+
+        def open_file(content: bytes) -> OpenSource:
+            return OpenSource.of_onnx(self.registrar.blobs, content).with_precision(precision)
+
         sources = {version: partial(open_file, content) for version, content in files.items()}
         with self._directory.write_lock():
             self.registrar.override(name, sources, config)

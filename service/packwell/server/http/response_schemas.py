@@ -7,6 +7,7 @@ from pydantic import with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.cache import CacheStats
+from packwell.models.precision import Precision
 from packwell.server.inference.signature import Task, task_of
 from packwell.server.protocol import TensorMetadata, tensors
 from packwell.store import Registration
@@ -77,6 +78,8 @@ class Model(_CommonFields):
     versions: list[int]
     cache: ModelEntries
     rare_path: list[str]
+    precision: Precision | None
+    narrowed: NotRequired[int]
     task: NotRequired[Task]
     only_tensors: NotRequired[str]
     adapter: NotRequired[Adapter]
@@ -122,6 +125,7 @@ def model(registration: Registration, versions: Sequence[int]) -> Model:
         "version": registration.version,
         "versions": list(versions),
         "rare_path": cast(list[str], registration.parameters.get("rare_path", [])),
+        "precision": registration.precision,
         "cache": {
             "name": registration.cache,
             "hits": registration.hits,
@@ -130,6 +134,8 @@ def model(registration: Registration, versions: Sequence[int]) -> Model:
             "bytes_shared": registration.bytes_shared,
         },
     }
+    if registration.precision:
+        described["narrowed"] = cast(int, registration.parameters["narrowed"])
     if task := task_of(registration):
         described["task"] = task
     if reason := registration.parameters.get("only_tensors"):

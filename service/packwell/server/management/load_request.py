@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from packwell.errors import InvalidParameter, TooLarge
 from packwell.formats.peft.files import module_names
+from packwell.models.precision import checked_precision
 from packwell.store import CONFIG_FILE, GivenConfig, ModelConfig, TritonConfig
 from packwell.wire.documents import brief
 
@@ -14,7 +15,7 @@ _MODEL_FILE = re.compile(r"([1-9][0-9]{0,8})/([\w.-]+)", re.ASCII)
 
 
 class LoadRequest:
-    """Sorts the parameters into a `config`, the `models` by version, and `ignore_modules`.
+    """Sorts the parameters into a `config`, the `models` by version, and their options.
 
     The names of the files never reach the disk.
     """
@@ -28,7 +29,7 @@ class LoadRequest:
         for key, content in parameters.items():
             if key.startswith("file:") and isinstance(content, bytes):
                 files[key.removeprefix("file:")] = content
-            elif key not in ("config", "ignore_modules"):
+            elif key not in ("config", "ignore_modules", "precision"):
                 raise _unknown(key)
         self.config: GivenConfig | None = None
         if "config" in parameters:
@@ -36,6 +37,12 @@ class LoadRequest:
         elif CONFIG_FILE in files:
             self.config = GivenConfig(TritonConfig.from_text(files[CONFIG_FILE]), files)
         self.models = self._models_among(files)
+        self.precision = checked_precision(parameters.get("precision"))
+        if self.precision and not self.models:
+            raise InvalidParameter(
+                "precision is for the model files of a load, and this one has none: push a stored "
+                "model again with that precision, or set it in a folder's packwell.json"
+            )
         self.ignore_modules: tuple[str, ...] | None = None
         if (modules := parameters.get("ignore_modules")) is not None:
             if self.models or not isinstance(modules, str | list):
@@ -81,5 +88,6 @@ class LoadRequest:
 def _unknown(key: str) -> InvalidParameter:
     return InvalidParameter(
         f"the parameter {brief(key)} is unknown or repeats a version; a load takes ignore_modules, "
-        "config, the files that this names, and one file:VERSION/model.onnx for each version"
+        "config, the files that this names, one file:VERSION/model.onnx for each version, and "
+        "their precision"
     )

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 from packwell.errors import InvalidState, NotFound, UnsupportedParameter
+from packwell.models.precision import Precision
 from packwell.server.inference.warm_up import WarmUpRunner
 from packwell.server.management.load_request import LoadRequest
 from packwell.server.model_folder import ModelFolder, has_servable_file, log_ignored_fields
@@ -125,20 +126,27 @@ class ModelRepository:
 
     # Changing
 
-    def put_model(self, to: Destination, file: IO[bytes]) -> tuple[bool, Description]:
+    def put_model(
+        self, to: Destination, file: IO[bytes], precision: Precision | None
+    ) -> tuple[bool, Description]:
         """Register an ONNX file and close it. Return whether the version is new, and the model."""
         with file:  # Freeing gigabytes of disk would stall the event loop, so it is closed here.
             registered = self._store.put_model(
-                to.name, file, cache=to.cache, version=to.version, create_only=to.create_only
+                to.name,
+                file,
+                cache=to.cache,
+                version=to.version,
+                create_only=to.create_only,
+                precision=precision,
             )
         return self._describe_new(registered)
 
     def put_parts(
-        self, to: Destination, upload: IO[bytes], max_bytes: int
+        self, to: Destination, upload: IO[bytes], max_bytes: int, precision: Precision | None
     ) -> tuple[bool, Description]:
         """Do as `put_model` does, for an upload of only the parts that the store lacks."""
         with upload:
-            registered = self._store.put_parts(to, upload, max_bytes)
+            registered = self._store.put_parts(to, upload, max_bytes, precision)
         return self._describe_new(registered)
 
     def put_adapter(
@@ -191,7 +199,7 @@ class ModelRepository:
         """Serve the request's files if it has any, and otherwise the name's stored versions."""
         config = request.checked_config(self._store.catalogue.config(name))
         if request.models:  # The configuration came with them, so it is theirs whatever its name.
-            self._store.load_files(name, request.models, config)
+            self._store.load_files(name, request.models, config, request.precision)
         else:
             if request.config:
                 request.config.parsed.check_name(name)

@@ -62,6 +62,7 @@ class Member(TypedDict):
 
 class Row(Member):
     type: str
+    precision: str | None
     cache: str
     state: str
     reason: str | None
@@ -192,6 +193,7 @@ def _row(store: Store, registration: Registration, series: Series) -> Row:
     return {
         **_member(registration, store.catalogue.share(registration)),
         "type": registration.type,
+        "precision": registration.precision,
         "cache": registration.cache,
         "state": registration.state,
         "reason": _reason(registration),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from packwell.models.precision import Precision
 from packwell.operators import Source
 
 
@@ -60,6 +61,8 @@ class ModelSource:
     adapter: AdapterDefinition | None = None
     repository: str = ""
     """The name on the Hub of the model or of its base, if it came from there."""
+    precision: Precision | None = None
+    """What its weights are narrowed to when they are packed. An adapter has its base's."""
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ def _parameters(model: Model, definition: ModelDefinition) -> dict[str, object]:
     parameters: dict[str, object] = {}
     if model.rare_path:
         parameters["rare_path"] = list(model.rare_path)
+    if model.precision:
+        parameters |= {"precision": model.precision, "narrowed": model.narrowed}
     if isinstance(model, FolderModel) and model.has_reader:
         parameters["task"] = describe_task(*model.task_and_reader())
     elif isinstance(model, FolderModel) and model.reader_fault:

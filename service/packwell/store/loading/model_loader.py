@@ -16,6 +16,7 @@ from packwell.formats.peft.adapter import AdapterSource
 from packwell.graph.serialization import IMPORTER, SerializedGraph
 from packwell.lru_cache import LruCache
 from packwell.models import Model
+from packwell.models.precision import Precision
 from packwell.models.shared_import import SharedImport
 from packwell.models.terms import TermSources
 from packwell.operators import Source, ThreadPool, default_pool, find_target
@@ -79,7 +80,8 @@ class ModelLoader:
         definition = ModelDefinition(
             opened.source, IMPORTER, graph.to_json(), constants=tuple(constants)
         )
-        return self._load(opened, definition, self._new_import(graph), {}, entries)
+        shared = self._new_import(graph, opened.source.precision)
+        return self._load(opened, definition, shared, {}, entries)
 
     def derived(
         self, opened: OpenSource, others: Iterable[ModelDefinition], entries: EntrySource
@@ -118,7 +120,7 @@ class ModelLoader:
                 if not outlasts_refusal(definition):
                     raise
         with suppress(DamagedSource, _OutdatedGraph):
-            shared = self._stored_import(self._graph_text(definition))
+            shared = self._stored_import(self._graph_text(definition), opened.source.precision)
             weights = _recorded_weights(opened, shared, definition.tensors)
             model, _ = self._load(opened, definition, shared, weights, entries)
             return model, definition
@@ -134,7 +136,7 @@ class ModelLoader:
         if self.store_table:
             for constant in constants:
                 self.store_table(constant)
-        records = self._stored_import(graph).graph.origins["tensors"]
+        records = self._stored_import(graph, opened.source.precision).graph.origins["tensors"]
         own = [record["name"] for record in records if record["name"].startswith(ADAPTERS_OWN)]
         return self._sharing(opened, graph, {}, own, entries)
 
@@ -147,7 +149,7 @@ class ModelLoader:
         entries: EntrySource,
     ) -> tuple[Model, ModelDefinition] | None:
         """Load a model on another's graph, with `recorded` weights and `changed` tensors."""
-        shared = self._stored_import(graph)
+        shared = self._stored_import(graph, opened.source.precision)
         weights = _recorded_weights(opened, shared, recorded)
         for name in changed:
             if not (weight := shared.weight_from(name, partial(opened.tensor, name))):
@@ -167,8 +169,8 @@ class ModelLoader:
                 opened.blobs.keep(Source.of(graph.load()))
         return self._load(opened, definition, shared, weights, entries)
 
-    def _new_import(self, graph: SerializedGraph) -> SharedImport:
-        return SharedImport(graph, find_target(self.target), self.pool or default_pool())
+    def _new_import(self, graph: SerializedGraph, precision: Precision | None) -> SharedImport:
+        return SharedImport(graph, find_target(self.target), self.pool or default_pool(), precision)
 
     def _graph_text(self, definition: ModelDefinition) -> Source:
         """Return the bytes of a model's serialized graph, wherever they are kept."""
@@ -176,12 +178,13 @@ class ModelLoader:
             return self.blobs.source(definition.graph_blob, (), np.dtype(np.uint8))
         return _text_source(definition.graph.encode())
 
-    def _stored_import(self, graph: Source) -> SharedImport:
+    def _stored_import(self, graph: Source, precision: Precision | None) -> SharedImport:
         def parse() -> SharedImport:
             text = graph.load().tobytes().decode()
-            return self._new_import(SerializedGraph.from_json(text, self.blobs.source))
+            return self._new_import(SerializedGraph.from_json(text, self.blobs.source), precision)
 
-        return self.imports.get(self.blobs, (graph.digest, find_target(self.target)), parse)
+        key = graph.digest, find_target(self.target), precision
+        return self.imports.get(self.blobs, key, parse)
 
     def _load(
         self,

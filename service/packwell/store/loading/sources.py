@@ -19,6 +19,7 @@ from packwell.formats.peft.beside import LABELS
 from packwell.formats.peft.files import WEIGHTS
 from packwell.formats.table import FORMATS
 from packwell.graph.serialization import SerializedGraph
+from packwell.models.precision import Precision
 from packwell.store.blobs import BlobStore, PendingBlobs
 from packwell.store.loading.definitions import ModelSource
 
@@ -79,6 +80,8 @@ class OpenSource:
             digests += source.side_files[WEIGHTS], str(source.adapter.options)
         if has_folder(source):
             digests.append(str(sorted(source.side_files.items())))
+        if source.precision:
+            digests.append(source.precision)
         return blake3(" ".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
 
     @property
@@ -126,11 +129,15 @@ class OpenSource:
         adapter = read_adapter(self.source, self.blobs) if self.source.adapter else None
         return FolderImporter(folder, adapter, self.beside_adapter or {}, read_base)
 
-    def has_bytes_of(self, other: ModelSource) -> bool:
-        """Return whether both have the same files, and any adapter the same options."""
+    def with_precision(self, precision: Precision | None) -> "OpenSource":
+        return replace(self, source=replace(self.source, precision=precision))
+
+    def is_same_model(self, other: ModelSource) -> bool:
+        """Return whether both have the same files and precision, and any adapter's options."""
 
         def contents(source: ModelSource) -> tuple[object, ...]:
-            return source.parts, source.side_files, source.adapter and source.adapter.options
+            options = source.adapter and source.adapter.options
+            return source.parts, source.side_files, source.precision, options
 
         return contents(self.source) == contents(other)
 

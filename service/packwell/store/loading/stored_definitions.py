@@ -63,9 +63,9 @@ class StoredDefinitions:
         return True
 
     def has_source(self, model: Registration, given: OpenSource) -> bool:
-        """Return whether a model was registered from the same bytes."""
+        """Return whether a model was registered from the same bytes, at the same precision."""
         try:
-            return given.has_bytes_of(self.source(model).source)
+            return given.is_same_model(self.source(model).source)
         except (InvalidState, RegistrationRemoved):  # Only the digest of its file is left.
             return model.digest == given.in_memory(limited=False).digest
 

@@ -105,6 +105,18 @@ class Usage:
         )
         return [serial for (serial,) in self._select(query, json.dumps(list(digests))) if serial]
 
+    def adapters_on(self, base: str, version: int, blob: str) -> list[tuple[str, int]]:
+        """Return the names and versions of the adapters on a base that use one of its blobs."""
+        field = "json_extract(iif(json_valid(summary), summary, NULL), '$.parameters.adapter.{}')"
+        return self._select(
+            "SELECT name, version FROM tensors JOIN registrations USING (serial) WHERE digest = ? "
+            f"AND version > 0 AND {field.format('base')} = ? "
+            f"AND {field.format('base_version')} = ?",
+            blob,
+            base,
+            version,
+        )
+
     def unused_blobs(self, digests: Collection[str]) -> list[str]:
         """Return those of `digests` that no registration uses, by each of two indexes."""
         used = "EXISTS (SELECT 1 FROM tensors INDEXED BY {} WHERE digest IN (value, ?2))".format

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from packwell.errors import InvalidParameter, NotFound
+from packwell.errors import NotFound
 from packwell.formats.contents import ModelContents, graph_files, read_folder, side_files
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.onnx.parts import external_files
@@ -24,7 +24,7 @@ from packwell.store.repository import export_files, folder_options
 from packwell.store.repository.model_folders import check_regular, is_adapter, is_checkpoint
 
 _BASE = "/base"  # among an adapter's `file_stats`, where no file can have this name
-_BESIDE = "/beside"  # likewise among an ONNX file's, for those of its side files
+_BESIDE = "/beside"  # likewise among an ONNX file's, for those of its side files and options
 
 
 class VersionFile(NamedTuple):
@@ -47,24 +47,24 @@ def reader(registrar: Registrar, file: VersionFile) -> Callable[[], Contents]:
     path, place = file
 
     def model() -> Contents:
-        side_stats = _file_stats(place, export_files.names(place))
+        side_stats = _side_stats(place)
+        # A model's folder may have options for those of its versions that are adapters.
+        precision = folder_options.read_options(place).precision if place.is_dir() else None
         content, recorded = read(path)
         if side_stats:
             recorded = json.dumps(json.loads(recorded) | {_BESIDE: side_stats})
         contents = ModelContents(OnnxFile.format, content, export_files.read(place), "")
-        return Contents(OpenSource.of_contents(registrar.blobs, contents), recorded, DEFAULT_CACHE)
+        opened = OpenSource.of_contents(registrar.blobs, contents)
+        return Contents(opened.with_precision(precision), recorded, DEFAULT_CACHE)
 
     def folder() -> Contents:
         found = LocalFolder(path.parent)
-        if given := folder_options.read_options(path.parent).model_fields_set:
-            raise InvalidParameter(
-                f"{folder_options.FILE} sets {min(given)}, which is only for an adapter. A whole "
-                "model's labels are in its config.json"
-            )
+        recorded = _file_stats(found.path, folder_options.places(found.path))
+        precision = folder_options.whole_model_precision(found.path)
         # The folder's own times tell of a file that is added.
-        recorded = _file_stats(found.path, [".", *graph_files(found), *side_files(found)])
+        recorded |= _file_stats(found.path, [".", *graph_files(found), *side_files(found)])
         opened = OpenSource.of_contents(registrar.blobs, read_folder(found.path))
-        return Contents(opened, json.dumps(recorded), DEFAULT_CACHE)
+        return Contents(opened.with_precision(precision), json.dumps(recorded), DEFAULT_CACHE)
 
     def adapter() -> Contents:
         base = request.base()
@@ -92,6 +92,7 @@ def reader(registrar: Registrar, file: VersionFile) -> Callable[[], Contents]:
         options.ignore_modules,
         beside=others,
         allow_other_base=options.allow_other_base,
+        precision=options.precision,
     )
     return adapter
 
@@ -111,12 +112,11 @@ def looks_unchanged(registry: Registry, old: Registration | None, file: VersionF
     path, place = file
     file_stats = json.loads(old.file_stats) if old and old.file_stats else {}
     is_export = not is_adapter(path) and not is_checkpoint(path)
-    if is_export and file_stats.pop(_BESIDE, {}) != _file_stats(place, export_files.names(place)):
+    if is_export and file_stats.pop(_BESIDE, {}) != _side_stats(place):
         return False
-    if base := file_stats.pop(_BASE, None):
-        if not _is_same_base(registry, *base):
-            return False
-        # A file of options that the record does not mention was absent.
+    if (base := file_stats.pop(_BASE, None)) and not _is_same_base(registry, *base):
+        return False
+    if not is_export:  # A file of options that the record does not mention was absent.
         file_stats = dict.fromkeys(folder_options.places(path.parent)) | file_stats
     return path.name in file_stats and file_stats == _file_stats(path.parent, file_stats)
 
@@ -165,6 +165,12 @@ def _is_same_base(registry: Registry, name: str, digest: str, version: int | Non
     except NotFound:
         return False
     return base.digest == digest
+
+
+def _side_stats(place: Path) -> dict[str, list[int] | None]:
+    """Return the sizes and times of the side files and the options that an ONNX file has."""
+    options = [name for name in folder_options.places(place) if (place / name).exists()]
+    return _file_stats(place, export_files.names(place) + options)
 
 
 def _file_stats(folder: Path, names: Iterable[str]) -> dict[str, list[int] | None]:

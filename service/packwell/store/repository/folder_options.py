@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AliasChoices, Field
 
 from packwell.errors import InvalidParameter, TooLarge
+from packwell.models.precision import Precision
 from packwell.store.records import MAX_VERSION
 from packwell.store.repository.model_folders import check_regular
 from packwell.wire.documents import Document, loads
@@ -16,8 +17,9 @@ _MOST_BYTES = 1 << 20
 
 
 class FolderOptions(Document):
-    """An adapter's base, its modules that the base need not have, and what its head means."""
+    """A model's precision, and an adapter's base, modules to ignore, and what its head means."""
 
+    precision: Precision | None = None
     base: str | None = None
     base_version: Annotated[int, Field(ge=1, le=MAX_VERSION)] | None = None
     ignore_modules: list[str] | str = Field(
@@ -40,6 +42,17 @@ def read_options(folder: Path) -> FolderOptions:
         if path.is_symlink() or path.exists():
             given |= _read(path).model_dump(exclude_unset=True)
     return FolderOptions.model_validate(given)
+
+
+def whole_model_precision(folder: Path) -> Precision | None:
+    """Read the options of a model that is no adapter, and return the only one that it may have."""
+    options = read_options(folder)
+    if given := options.model_fields_set - {"precision"}:
+        raise InvalidParameter(
+            f"{FILE} sets {min(given)}, which is only for an adapter. A whole model may have a "
+            "precision, and its labels are in its config.json"
+        )
+    return options.precision
 
 
 def _read(path: Path) -> FolderOptions:

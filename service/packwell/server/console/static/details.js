@@ -42,6 +42,7 @@ export async function describe(label) {
 
 function facts(described, label, family) {
   const { type = "ONNX model", versions, cache, adapter, rare_path, parameters = {} } = described;
+  const { precision, narrowed } = described;
   const others = family && family.members.map(labelOf).filter((other) => other !== label);
   const more = family && family.size - 1 - others.length;
   const brief = (value) => ([value].flat().length > 8 ? plural(value.length, "value") : value);
@@ -49,6 +50,7 @@ function facts(described, label, family) {
     Type: type,
     Versions: versions && some(versions.toReversed(), 12),
     "Adapter on": adapter && `${adapter.base}:${adapter.base_version}`,
+    Precision: precision && `${precision}, in ${count(narrowed)} layers and tables`,
     Cache: cache && `${cache.name}, ${bytes(cache.bytes)}`,
     Key: cache?.key,
     Family:

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from packwell.errors import InvalidParameter
 from packwell.formats import parts as file_parts
 from packwell.formats.peft.files import CONFIG, WEIGHTS
+from packwell.models.precision import Precision
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http import uploads
@@ -62,6 +63,10 @@ async def put_model(
     version: Annotated[
         NewVersion | None, Query(description="A number or `next`. By default, the highest, or 1.")
     ] = None,
+    precision: Annotated[
+        Precision | None,
+        Query(description="Narrows the weights. An adapter has its base's, and can have no other."),
+    ] = None,
     base: Annotated[
         str | None,
         Query(
@@ -104,6 +109,7 @@ async def put_model(
             base_version=base_version,
             ignore_modules=ignore_modules or (),
             allow_other_base=allow_other_base,
+            precision=precision,
             cache=cache,
             version=version,
             create_only=create_only,
@@ -117,10 +123,12 @@ async def put_model(
             if body_type == file_parts.MEDIA_TYPE:
                 limit = worker.settings.max_model_bytes
                 created, description = await worker.changes.call(
-                    repository.put_parts, to, file, limit
+                    repository.put_parts, to, file, limit, precision
                 )
             else:
-                created, description = await worker.changes.call(repository.put_model, to, file)
+                created, description = await worker.changes.call(
+                    repository.put_model, to, file, precision
+                )
     response.status_code = 201 if created else 200
     return schemas.model(*description)
 

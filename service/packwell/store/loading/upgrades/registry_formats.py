@@ -86,6 +86,13 @@ def _allow_any_file_format(connection: Connection) -> None:
     """
 
 
+def _allow_precisions(connection: Connection) -> None:
+    """Format 6 has a `precision` in a model's source.
+
+    No table changes. An earlier release would ignore that field, answer otherwise, and drop it.
+    """
+
+
 # Never edit a step that has been released: append one that converts the format before it.
 MIGRATIONS = (
     """
@@ -123,6 +130,7 @@ MIGRATIONS = (
     _add_sums,
     _add_names,
     _allow_any_file_format,
+    _allow_precisions,
 )
 
 REGISTRY_FORMATS = Formats(MIGRATIONS, format_3_configs.move_to_names)
