@@ -7,21 +7,27 @@ from typing import Any
 
 import click
 
-from packwell.cli import cache, output
+from packwell.cli import cache, narrowing, output
 from packwell.cli.options import (
     EXISTING_FOLDER,
+    FILE,
     FINALIZATION,
     json_option,
     model_source,
     option,
+    precision_option,
     store_option,
 )
 
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True, type=model_source)
+@precision_option("Show what this precision would narrow.")
+@option("--texts", type=FILE, help="Also compare the answers on this file's lines.")
+@option("--adapter", type=model_source, metavar="SOURCE", help="Try it under this adapter.")
+@option("--allow-other-base", is_flag=True, help="Take an adapter that names another Hub model.")
 @json_option
-def inspect(sources: tuple[Path | str, ...], as_json: bool) -> None:
+def inspect(sources: tuple[Path | str, ...], as_json: bool, **options: Any) -> None:
     """Show what models need, what is unsupported or slow, and what they would share.
 
     Each is an ONNX file, a Hugging Face folder or hf://ORG/NAME. The exit status is 1 if any
@@ -31,7 +37,7 @@ def inspect(sources: tuple[Path | str, ...], as_json: bool) -> None:
     from packwell.tasks.inspection import inspect_sources
 
     with output.progress_reporter("inspect") as progress:
-        summary = inspect_sources(sources, progress)
+        summary = inspect_sources(sources, progress, **options)
     reports = [
         vars(file) | {"inputs": tensors(file.inputs), "outputs": tensors(file.outputs)}
         for file in summary.files
@@ -110,6 +116,8 @@ def _print_report(report: dict[str, Any], *, compared: bool) -> None:
         lines.append(("shared", output.size(report["bytes_shared"])))
     if report["first_difference"]:
         lines.append(("differs at", report["first_difference"]))
+    if report["narrowing"]:
+        lines += narrowing.report_lines(report["narrowing"])
     click.echo(output.printable(report["path"]))
     for label, text in lines:
         click.echo(f"  {label:<12} {output.printable(text)}")

@@ -28,6 +28,11 @@ store_option = option(
 )
 
 
+def precision_option(help: str) -> Callable[[Command], Command]:
+    """Declare --precision. The library checks its value, since importing that would slow --help."""
+    return option("--precision", metavar="int8|bf16", help=help)
+
+
 def model_source(text: str) -> object:
     """Convert an argument to the path of a file or a folder, unless it is an `hf://` source."""
     is_remote = str(text).startswith("hf:")

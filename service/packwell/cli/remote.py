@@ -1,5 +1,6 @@
 """Defines `packwell push` and `packwell infer`, which call a running server."""
 
+import os
 import zipfile
 from os import PathLike
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import packwell as pw
-from packwell.cli import output, results
-from packwell.cli.options import FILE, Command, json_option, model_source, option
+from packwell.cli import narrowing, output, results
+from packwell.cli.options import FILE, Command, json_option, model_source, option, precision_option
 from packwell.formats.peft.files import FILES as ADAPTER_FILES
 from packwell.formats.trainer import check_not_trainer_output
 from packwell.server.settings import Settings
@@ -54,6 +55,7 @@ def _version_or_next(text: str) -> int | str:
 @option("--cache", help="The weights cache; by default `default`, or an adapter's base's.")
 @option("--version", type=_version_or_next, metavar="N|next", help="By default, the highest.")
 @option("--create-only", is_flag=True, help="Fail rather than replace a version.")
+@precision_option("Narrow the weights. An adapter has its base's.")
 @option("--base", help="An adapter's base; by default, the model that it names.")
 @option("--base-version", type=click.IntRange(1), help="By default, the one that is served.")
 @option(
@@ -70,14 +72,18 @@ def _version_or_next(text: str) -> int | str:
 def push(
     name: str, source: Path | str, url: str, token: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Upload an ONNX file, a Hugging Face folder, a LoRA adapter's folder, or hf://ORG/NAME."""
+    """Upload an ONNX file, a Hugging Face folder, a LoRA adapter's folder, or hf://ORG/NAME.
+
+    A folder's packwell.json gives the options that no flag does.
+    """
     for_adapter = {key: value for key in _ADAPTER_OPTIONS if (value := options.pop(key))}
     if labels := for_adapter.get("labels"):
         for_adapter["labels"] = [label.strip() for label in labels.split(",")]
     with pw.Client(url, token) as client:
         located = _located(source)
         if any(Path(located, file).is_file() for file in ADAPTER_FILES):
-            model = client.push_adapter(name, located, **for_adapter, **options)
+            options = _with_folder_options(source, options | for_adapter, is_adapter=True)
+            model = client.push_adapter(name, located, **options)
         elif for_adapter:
             flag = _ADAPTER_OPTIONS[next(iter(for_adapter))]
             what = "is a file" if Path(source).is_file() else "has no adapter_config.json"
@@ -85,6 +91,7 @@ def push(
         else:
             from packwell.formats.onnx.reader import inline_external_data
 
+            options = _with_folder_options(source, options, is_adapter=False)
             content = inline_external_data(located) if Path(located).is_file() else located
             total = len(content) if isinstance(content, bytes) else None
             with output.progress_bar(
@@ -107,6 +114,26 @@ def _located(source: Path | str) -> PathLike[str]:
     return source
 
 
+def _with_folder_options(
+    source: Path | str, flags: dict[str, Any], *, is_adapter: bool
+) -> dict[str, Any]:
+    """Return the flags that were given, and the other options of a folder's packwell.json."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if isinstance(source, str) or not source.is_dir():
+        return given
+    folder = Path(os.path.abspath(source))  # noqa: PTH100 - A link keeps its own name and parent.
+    if not any(os.path.lexists(place / "packwell.json") for place in (folder, folder.parent)):
+        return given  # This spares an adapter's push the import of the compiler.
+    from packwell.store.repository.folder_options import read_options, whole_model_precision
+
+    if not is_adapter:
+        return {"precision": whole_model_precision(folder)} | given
+    stored = read_options(folder).model_dump(exclude_unset=True)
+    if stored.get("base") and given.get("base") not in (None, stored["base"]):
+        stored.pop("base_version", None)  # It is a version of another model.
+    return stored | given
+
+
 def _print_upload(model: dict[str, Any]) -> None:
     cache = model["cache"]
     click.echo(
@@ -115,6 +142,8 @@ def _print_upload(model: dict[str, Any]) -> None:
         f"{output.size(cache['bytes_shared'])} of {output.size(cache['bytes'])} shared; "
         f"{output.size(model['bytes_sent'])} sent"
     )
+    if precision := model.get("precision"):
+        click.echo(f"Precision: {precision}; {narrowing.count_summary(model['narrowed'])}")
     if task := model.get("task"):
         click.echo(output.printable(f"Task: {output.task_summary(task)}"))
     if reason := model.get("only_tensors"):

@@ -11,7 +11,14 @@ from typing import Any
 
 import click
 
-from packwell.cli.options import EXISTING_FOLDER, FOLDER, Command, json_option, option
+from packwell.cli.options import (
+    EXISTING_FOLDER,
+    FOLDER,
+    Command,
+    json_option,
+    option,
+    precision_option,
+)
 from packwell.errors import InvalidParameter
 from packwell.server import logs
 from packwell.server.settings import SECRETS, Settings, flag_for, variable_for
@@ -53,10 +60,10 @@ def _by_name(arguments: tuple[str, ...]) -> dict[str, str]:
     return sources
 
 
-def _store_models(settings: Settings, sources: dict[str, str]) -> None:
+def _store_models(settings: Settings, sources: dict[str, str], precision: Any) -> None:
     from packwell.store import provide
 
-    provide(settings.store, sources, read_only=settings.read_only)
+    provide(settings.store, sources, read_only=settings.read_only, precision=precision)
 
 
 @click.command()
@@ -67,10 +74,16 @@ def _store_models(settings: Settings, sources: dict[str, str]) -> None:
     metavar="[NAME=]SOURCE",
     help="An ONNX file, a Hugging Face folder or hf://ORG/NAME to store. It may be repeated.",
 )
+@precision_option("Narrow the weights of each --model.")
 @_settings_options
 @json_option
-def serve(sources: tuple[str, ...], as_json: bool, **values: Any) -> None:
+def serve(sources: tuple[str, ...], precision: str | None, as_json: bool, **values: Any) -> None:
     """Run the service."""
+    if precision is not None and not sources:
+        raise InvalidParameter(
+            "--precision is for --model. Other models get theirs from `packwell push --precision`, "
+            "or in --models from a packwell.json"
+        )
     for name in SECRETS:
         # click takes an empty variable for an unset one: a missing secret would open the server.
         if values[name] is None:
@@ -80,7 +93,7 @@ def serve(sources: tuple[str, ...], as_json: bool, **values: Any) -> None:
     if sources:
         # Another process does this, since workers cannot be forked from one that has threads.
         with ProcessPoolExecutor(1, get_context("fork")) as process:
-            process.submit(_store_models, settings, _by_name(sources)).result()
+            process.submit(_store_models, settings, _by_name(sources), precision).result()
     # This serves until the server handles SIGTERM. A container's first process would ignore it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # numpy's BLAS does none of the work here, but would start a spinning thread for each core.

@@ -39,8 +39,9 @@ class FileReport:
     rare_path: tuple[str, ...] = ()  # the nodes that NumPy would compute
     tables: int = 0
     family: str | None = None  # the `model_type` of a graph that packwell builds
-    task: dict[str, Any] | None = None  # This and the next are for `tasks/inspection.py` to fill.
+    task: dict[str, Any] | None = None  # From here on, `tasks/inspection.py` fills them.
     only_tensors: str | None = None  # why a folder takes no texts or pictures
+    narrowing: dict[str, Any] | None = None  # what a precision would do to it
 
 
 @dataclass(frozen=True)

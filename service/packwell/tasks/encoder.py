@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from os import PathLike
+from typing import Any
 
 from packwell.cache import EntrySource
 from packwell.errors import UnsupportedParameter
@@ -10,6 +11,7 @@ from packwell.formats.contents import side_files
 from packwell.formats.huggingface.folder import Folder, LayeredFolder, LocalFolder, StoredFolder
 from packwell.formats.huggingface.sources import onnx_file, open_folder
 from packwell.formats.onnx.reader import import_onnx
+from packwell.formats.peft.adapter import Adapter, AdapterSource
 from packwell.formats.peft.beside import LABELS, inherited, read_beside
 from packwell.formats.peft.files import CONFIG, check_base
 from packwell.models.folders import folder_checkpoint
@@ -50,23 +52,43 @@ class Encoder(Pipeline):
         adapter_folder = None if adapter is None else open_folder(adapter)
         if adapter_folder and not allow_other_base:
             check_base(adapter_folder.settings(CONFIG), folder.repository)
-        settings = _under_adapter(folder, adapter_folder) if adapter_folder else folder
-        if name := onnx_file(folder):
-            if adapter_folder:
-                raise UnsupportedParameter(
-                    f"the folder is served as its {name}, and an encoder's adapter needs the "
-                    "base's config.json and safetensors, with no ONNX file beside them"
-                )
-            folder.map(name)  # This names a file that is empty or a Git LFS pointer.
-            graph = import_onnx(folder.path / name)
-            shared = SharedImport(graph, find_target(), pool or default_pool(), precision)
-            checkpoint, task = shared.checkpoint(), None
-        else:
-            checkpoint, task = folder_checkpoint(
-                LayeredFolder(settings, folder), adapter_folder, pool, precision
+        graph_file = onnx_file(folder)
+        if graph_file and adapter_folder:
+            raise UnsupportedParameter(
+                f"the folder is served as its {graph_file}, and an encoder's adapter needs the "
+                "base's config.json and safetensors, with no ONNX file beside them"
             )
-        model = FolderModel(checkpoint, settings, task, labels=labels, cache=cache, pool=pool)
+        model = load_folder(
+            folder, graph_file, adapter_folder, precision, labels=labels, cache=cache, pool=pool
+        )
         super().__init__(model, limits)
+
+
+def load_folder(
+    folder: LocalFolder,
+    graph_file: str | None,
+    adapter: LocalFolder | None,
+    precision: Precision | None,
+    *,
+    pool: ThreadPool | None = None,
+    **options: Any,
+) -> FolderModel:
+    """Load a folder's ONNX file, or else build its graph. The `options` are `FolderModel`'s."""
+    settings = _under_adapter(folder, adapter) if adapter else folder
+    if not graph_file:
+        checkpoint, task = folder_checkpoint(
+            LayeredFolder(settings, folder), adapter, pool, precision
+        )
+        return FolderModel(checkpoint, settings, task, pool=pool, **options)
+    folder.map(graph_file)  # This names a file that is empty or a Git LFS pointer.
+    graph = import_onnx(folder.path / graph_file)
+    shared = SharedImport(graph, find_target(), pool or default_pool(), precision)
+    lora, beside = None, None
+    if adapter:
+        saved = Adapter.read(adapter.path)
+        lora, beside = AdapterSource(lambda: saved, {}), adapter.settings(LABELS)
+    checkpoint = shared.checkpoint(adapter=lora)
+    return FolderModel(checkpoint, settings, None, beside=beside, pool=pool, **options)
 
 
 def _under_adapter(base: LocalFolder, adapter: LocalFolder) -> Folder:
