@@ -85,7 +85,9 @@ def test_inspect_without_texts_gives_the_bytes():
         assert (wide[field], kept.model.precision) == (cache.stats().bytes, precision)
     assert (wide["narrowed"], wide["answers"], convolution["narrowed"]) == (NARROWED, None, 0)
     printed = packwell(*arguments)
-    assert re.search(f"int8 +.* packed, 0.3. of .*; {NARROWED} layers and tables", printed)
+    ratio = wide["bytes_with"] / wide["bytes_without"]
+    assert ratio < 0.3
+    assert re.search(f"int8 +.* packed, {ratio:.2f} of .*; {NARROWED} layers and tables", printed)
     assert re.search("int8 +nothing is narrowed", printed)
 
 

@@ -25,6 +25,7 @@ from packwell.models.terms import TermSources
 from packwell.operators import Source, TensorSpec, ThreadPool
 from packwell.operators.filters.filter_kernels import FilterKernels, cache_key
 from packwell.operators.parameters import error_context
+from packwell_kernels.gemm.formats.table import PRECISION_FORMATS
 from packwell_kernels.runtime.program import aligned_empty
 from packwell_kernels.targets import Target
 
@@ -93,6 +94,14 @@ class Checkpoint:
                 weights = layers[node.output.number] = _take_layer(node, target, place, precision)
                 place += 1 + len(weights.constants)
         return cls(Architecture.shared(graph, target, pool), constants, layers, precision, tables)
+
+    @property
+    def narrowed(self) -> int:
+        """The number of layers and tables that its precision changes."""
+        if not self.precision:
+            return 0
+        formats = [layer.kernels.filter.weight_format for layer in self.layers.values()]
+        return formats.count(PRECISION_FORMATS[self.precision]) + len(self.narrow_tables)
 
     def replaced(
         self, constants: Mapping[int, Constant], layers: Mapping[int, Mapping[str, Source]]

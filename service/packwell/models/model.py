@@ -127,7 +127,7 @@ class Model:
         self._architecture = checkpoint.architecture
         self.inputs, self.outputs = self._architecture.inputs, self._architecture.outputs
         self.defaults, self.absent_modules = checkpoint.defaults, checkpoint.absent_modules
-        self.precision = checkpoint.precision
+        self.precision, self.narrowed = checkpoint.precision, checkpoint.narrowed
         if self.defaults:
             self._reimport, self._adapter = checkpoint.reimport, checkpoint.adapter
         with (WeightsCache() if cache is None else cache).transaction() as transaction:

@@ -60,6 +60,19 @@ def test_a_fine_tune_and_an_adapter(fixture, path, tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("fixture", FIXTURES[5:], ids=lambda fixture: fixture.name)
+def test_a_model_keeps_its_precision_and_its_keys(fixture, mode, path):
+    copy_for(mode, fixture, path)
+    with open_in(mode, path) as store:
+        stored = store.registration("narrow")
+        model = store.get("narrow").runner
+        assert (stored.precision, model.precision, model.narrowed) == ("int8", "int8", 1)
+        assert [entry.key for entry in model.entries] == [use.key for use in stored.entries]
+        expected = pw.Model(Encoder().content, precision="int8").run(FEEDS)["logits"]
+        assert_logits(model.run(FEEDS), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.name)
 def test_an_earlier_store_opens_and_answers(fixture, mode, path):
     copy_for(mode, fixture, path)
@@ -114,6 +127,7 @@ def write_fixture(folder):
         store.caches.put("encoders")
         for name, head in {"encoder": 0, "tuned": 1}.items():
             store.put_model(name, Encoder(head=head).content, cache="encoders")
+        store.put_model("narrow", Encoder().content, cache="encoders", precision="int8")
         Encoder().adapter(Path(models, "adapter"))
         store.put_adapter("tenant", Path(models, "adapter"))
         held = Path(models, "repository/held")
