@@ -21,6 +21,7 @@ MODULES = {
     "startup": "service.startup",
     "serving": "service.serving",
     "merging": "merging",
+    "precision": "precision",
     "costly": "service.costly",
     "json": "service.json_libraries",
 }

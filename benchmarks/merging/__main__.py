@@ -24,6 +24,7 @@ def main(arguments: Sequence[str] = ()) -> None:
     add("--clients", nargs="+", type=int, default=[1, 32], help="in one-model, as is --texts")
     add("--before", type=Path, metavar="PATH", help="another checkout, to add to one-model")
     add("--work", type=Path, metavar="DIR", help="keeps the models and the stores between runs")
+    parser.set_defaults(precision=None)
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"part {min(unknown)!r} is unknown: it must be one of {', '.join(PARTS)}")

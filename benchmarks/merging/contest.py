@@ -18,15 +18,18 @@ from tests.support.server import Server
 
 UNMERGED = "packwell, --max-batch-tokens 1"
 OWN_TOLERANCE, PEER_TOLERANCE = 1e-6, 1e-4
+INT8_PEER_TOLERANCE = 0.05
 _HISTOGRAMS = [f"packwell_run_{x}" for x in ("tokens_count", "tokens_sum", "tenants_sum")]
 
 
 @contextmanager
-def packwell(work: Path, store: str, *flags: object, **options: object) -> Iterator[Server]:
+def packwell(
+    work: Path, store: str, *flags: object, precision: str | None = None, **options: object
+) -> Iterator[Server]:
     """Run a server that has the base model. It logs each request, which the peers do not."""
     with Server(work / "stores" / store, *flags, **options) as server:
         if BASE not in model_names(server):
-            server.client.push_model(BASE, base_folder(work))
+            server.client.push_model(BASE, base_folder(work), precision=precision)
         yield server
 
 

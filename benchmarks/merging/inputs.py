@@ -11,6 +11,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.peers.ctranslate2_peer import converted
 from tests.models.minilm_adapter import MINILM_L12, WIDTH, minilm_adapter
 
 BASE = "minilm"
@@ -42,7 +43,7 @@ def _published() -> Path:
     return Path(snapshot_download(MINILM_L12, allow_patterns=files))
 
 
-def _kept(path: Path, write: Callable[[Path], object]) -> Path:
+def kept(path: Path, write: Callable[[Path], object]) -> Path:
     """Return a folder, which is written unless an earlier run has finished it."""
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
@@ -60,12 +61,16 @@ def base_folder(work: Path) -> Path:
         settings = folder / "sentence_bert_config.json"
         settings.write_text(json.dumps(json.loads(settings.read_text()) | {"max_seq_length": 512}))
 
-    return _kept(work / BASE, write)
+    return kept(work / BASE, write)
+
+
+def ctranslate2_folder(work: Path) -> Path:
+    return kept(work / "ctranslate2", partial(converted, base_folder(work)))
 
 
 def adapter_folder(work: Path, name: str, seed: int, **options: object) -> Path:
     write = partial(minilm_adapter, seed=seed, base=MINILM_L12, **options)
-    return _kept(work / "adapters" / name, write)
+    return kept(work / "adapters" / name, write)
 
 
 def fine_tune_folder(work: Path, name: str, seed: int, labels: int) -> Path:
@@ -90,4 +95,4 @@ def fine_tune_folder(work: Path, name: str, seed: int, labels: int) -> Path:
             weights[f"bert.{key}"] = array
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
-    return _kept(work / "fine-tunes" / name, write)
+    return kept(work / "fine-tunes" / name, write)

@@ -12,7 +12,7 @@ import numpy as np
 import packwell as pw
 from benchmarks.merging import contest
 from benchmarks.merging.contest import UNMERGED, Contender
-from benchmarks.merging.inputs import BASE, base_folder, long_texts, short_texts
+from benchmarks.merging.inputs import BASE, base_folder, ctranslate2_folder, long_texts, short_texts
 from benchmarks.peers.infinity import infinity
 from benchmarks.service.load_generator import Request, load
 from benchmarks.service.serving import peer
@@ -25,10 +25,10 @@ TEXTS = {
     "128": partial(long_texts, 64, 128),
     "512": partial(long_texts, 64, 512),
 }
-_RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+_RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "ctranslate2": "CTranslate2"}
 _BATCH_LIMITS = {"short": (8, 16, 32), "128": (1, 4), "512": (1, 2)}
 _CHECKED_ANSWERS = {"short": 64, "128": 8, "512": 2}
-_GOALS = {("short", 1): " (goal: 1.0)", ("short", 32): " (goal: 1.8)"}
+_GOALS = {None: {1: 1.0, 32: 1.8}, "int8": {1: 1.0, 32: 1.7}}  # on short texts, by the clients
 _BEFORE = "packwell, before"
 
 
@@ -38,9 +38,10 @@ def _requests(port: int, texts: Sequence[str], prefix: str = "") -> list[Request
 
 
 def _packwells(stack: ExitStack, options: Namespace) -> dict[str, Server]:
-    servers = {"packwell": contest.packwell(options.work, "one-model")}
+    store = f"one-model-{options.precision or 'f32'}"
+    servers = {"packwell": contest.packwell(options.work, store, precision=options.precision)}
     if "unmerged" in options.contenders:
-        servers[UNMERGED] = contest.packwell(options.work, "one-model", "--max-batch-tokens", 1)
+        servers[UNMERGED] = contest.packwell(options.work, store, "--max-batch-tokens", 1)
     if options.before:
         checkout = options.before.resolve()
         environment = {"PYTHONPATH": f"{checkout}/service:{checkout}/kernels"}
@@ -55,7 +56,13 @@ def _peers(stack: ExitStack, options: Namespace) -> dict[str, int]:
     folder, ports = base_folder(options.work), {}
     for key, runtime in _RUNTIMES.items():
         if key in options.contenders:
-            files = published.exported("minilm.dynamo.sdpa"), folder / "tokenizer.json"
+            is_onnx = key != "ctranslate2"
+            model = (
+                published.exported("minilm.dynamo.sdpa")
+                if is_onnx
+                else ctranslate2_folder(options.work)
+            )
+            files = model, folder / "tokenizer.json"
             server = peer(runtime, *files, cpu_quota(), module="batching_peer")
             ports[runtime] = stack.enter_context(server)
     if "infinity" in options.contenders:
@@ -111,7 +118,8 @@ def _compare(
     expected = cache(encoder.embed)
     for name, contender in contenders.items():
         is_exact = name in ours and name != _BEFORE
-        tolerance = contest.OWN_TOLERANCE if is_exact else contest.PEER_TOLERANCE
+        tolerance = contest.INT8_PEER_TOLERANCE if options.precision else contest.PEER_TOLERANCE
+        tolerance = contest.OWN_TOLERANCE if is_exact else tolerance
         answered = list(contender.answered())
         for place, result in answered[:: -(-len(answered) // _CHECKED_ANSWERS[kind])]:
             np.testing.assert_allclose(
@@ -123,12 +131,12 @@ def _compare(
     contest.print_rates(f"One model, {who}, texts of {size}", contenders)
     if peers:
         ratio = max(ours["packwell"].rates) / max(max(each.rates) for each in peers.values())
-        goal = _GOALS.get((kind, clients), "")
-        print(f"\nOurs over the fastest peer: {ratio:.2f}{goal}")
+        goal = _GOALS[options.precision].get(clients) if kind == "short" else None
+        print(f"\nOurs over the fastest peer: {ratio:.2f}", f"(goal: {goal})" if goal else "")
 
 
 def main(options: Namespace) -> None:
-    encoder = pw.Encoder(base_folder(options.work))
+    encoder = pw.Encoder(base_folder(options.work), precision=options.precision)
     with ExitStack() as stack:
         servers, ports = _packwells(stack, options), _peers(stack, options)
         for kind in options.texts:

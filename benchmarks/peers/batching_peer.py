@@ -18,6 +18,8 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from tokenizers import Tokenizer
 
+from benchmarks.peers.ctranslate2_peer import ctranslate2_runs
+
 Run = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 app = FastAPI()
@@ -41,7 +43,11 @@ def openvino_runs(path: str, runs: int, threads: int) -> list[Run]:
     return [lambda feeds, own=own: own.infer(feeds, share_inputs=True)[0] for own in requests]
 
 
-RUNTIMES = {"ONNX Runtime": onnxruntime_runs, "OpenVINO": openvino_runs}
+RUNTIMES = {
+    "ONNX Runtime": onnxruntime_runs,
+    "OpenVINO": openvino_runs,
+    "CTranslate2": ctranslate2_runs,
+}
 
 
 class Batcher:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -208,7 +209,26 @@ def convert(plain: Path, step: str, path: Path) -> None:
     elif step == "quantized":
         from onnxruntime.quantization import QuantType, quantize_dynamic
 
-        quantize_dynamic(plain, path, weight_type=QuantType.QInt8)
+        quantize_dynamic(
+            plain, path, weight_type=QuantType.QInt8, extra_options={"DefaultTensorType": 1}
+        )
+    elif step == "calibrated":
+        from onnxruntime.quantization import QuantType, quantize_static
+
+        samples = (dict(np.load(plain.with_suffix(f".{label}.npz"))) for label in "ab")
+        quantize_static(
+            plain,
+            path,
+            SimpleNamespace(get_next=lambda: next(samples, None)),
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,
+            activation_type=QuantType.QUInt8,
+            extra_options={
+                "MatMulConstBOnly": True,
+                "OpTypesToExcludeOutputQuantization": ["MatMul"],
+            },
+        )
     else:
         raise ValueError(f"unknown step {step!r}")
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from blake3 import blake3
@@ -31,7 +31,7 @@ def checked_precision(value: object) -> Precision | None:
     """Return a precision as a user gave it. None leaves the weights as their file has them."""
     if value is not None and not (isinstance(value, str) and value in PRECISIONS):
         raise invalid_value("precision", value, "'int8' or 'bf16', or left out")
-    return cast(Precision | None, value)
+    return value
 
 
 def layer_format(layer: Mapping[str, Any], precision: Precision | None) -> WeightFormat | None:

@@ -11,7 +11,6 @@ from itertools import accumulate, chain
 from operator import mul
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import orjson
 import simdjson
@@ -171,7 +170,7 @@ def _to_floats(values: list[Any], types: set[type], dtype: np.dtype, place: str)
     numbers = (value for value in values if type(value) is not str)
     largest = max((number for number in numbers if number == number), key=abs)  # NaN aside
     shown = "a number past 1e308" if abs(largest) == math.inf else brief(largest)
-    end = float(ml_dtypes.finfo(dtype).max)
+    end = float(np.nextafter(np.array(np.inf, dtype), np.zeros((), dtype)))
     raise InvalidParameter(f"{place}: data holds {shown}; {datatype_of(dtype)} ends at {end:g}")
 
 

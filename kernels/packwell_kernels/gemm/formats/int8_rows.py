@@ -25,7 +25,8 @@ def row_words(inputs: Any) -> Any:
 
 
 def quantized_row(job: GemmArguments[Value], row: Value) -> Pointer:
-    return (job.workspace + TOTALS_BYTES).pointer(I32) + row * row_words(job.steps)
+    offset: Value = row * row_words(job.steps)
+    return (job.workspace + TOTALS_BYTES).pointer(I32) + offset
 
 
 @partial(generated, arity=1)

@@ -87,7 +87,7 @@ class Tensors:
 
 def floats_of(content: np.ndarray, dtype: str) -> np.ndarray:
     """View bytes as one of safetensors' types of floats. Those of f64 are rounded to f32."""
-    values = content.view(_STORED_TYPES[dtype])
+    values: np.ndarray = content.view(_STORED_TYPES[dtype])
     return values.astype(np.float32) if dtype == "F64" else values
 
 

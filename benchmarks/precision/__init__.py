@@ -1,0 +1,1 @@
+"""Benchmarks of narrow weights: their answers, their memory and their speed."""
