@@ -2,6 +2,8 @@
 
 An adapter turns a layer's sums `y` into `y * scale + shift + (x @ down.T) @ up`. Its arrays have
 the same layout on every target. The table holds their addresses, so no plan depends on them.
+
+Narrow factors are in bf16. A 32-bit word then holds those of two neighbouring ranks.
 """
 
 from collections.abc import Sequence
@@ -15,8 +17,8 @@ from packwell_kernels.codegen.numba_support import (
     read_record,
     write_record,
 )
-from packwell_kernels.datatypes import Array
-from packwell_kernels.runtime.program import CACHE_LINE, Word, round_up
+from packwell_kernels.datatypes import BFLOAT16, Array
+from packwell_kernels.runtime.program import CACHE_LINE, Word, divide_up, round_up
 
 LAYOUT = "lowrank1"
 RANK_MULTIPLE = 4
@@ -31,6 +33,7 @@ class Term(NamedTuple):
     down: int  # [rank, inputs]
     up: int  # [rank, outputs]
     affine: int  # the scales and then the shifts, or 0
+    is_narrow: int
 
 
 class TermShape(NamedTuple):
@@ -40,6 +43,7 @@ class TermShape(NamedTuple):
     inputs: int
     outputs: int
     is_affine: bool = False
+    is_narrow: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -48,6 +52,8 @@ class TermShape(NamedTuple):
     def pack(self, arrays: Sequence[Array], packed: Array) -> None:
         """Fill the start of the zeroed bytes `packed` with `down`, `up` and any `affine`."""
         start = 0
+        if self.is_narrow:
+            arrays = [*map(_in_pairs, arrays[:2]), *arrays[2:]]
         for array, (rows, columns) in zip(arrays, self._padded, strict=True):
             place = packed[start : start + 4 * rows * columns].view(np.float32)
             place.reshape(rows, columns)[: len(array), : array.shape[1]] = array
@@ -55,15 +61,25 @@ class TermShape(NamedTuple):
 
     def term(self, address: int) -> Term:
         """Return the term whose arrays were packed at `address`."""
-        (rank, inputs), (_, outputs), *_ = self._padded
-        up = address + 4 * rank * inputs
-        return Term(rank, address, up, up + 4 * rank * outputs if self.is_affine else 0)
+        (rows, inputs), (_, outputs), *_ = self._padded
+        up = address + 4 * rows * inputs
+        affine = up + 4 * rows * outputs if self.is_affine else 0
+        return Term(round_up(self.rank, RANK_MULTIPLE), address, up, affine, self.is_narrow)
 
     @property
     def _padded(self) -> list[tuple[int, int]]:
-        rank, outputs = round_up(self.rank, RANK_MULTIPLE), round_up(self.outputs, LINE)
-        shapes = [(rank, round_up(self.inputs, LINE)), (rank, outputs)]
+        rows = round_up(self.rank, RANK_MULTIPLE) // (2 if self.is_narrow else 1)
+        outputs = round_up(self.outputs, LINE)
+        shapes = [(rows, round_up(self.inputs, LINE)), (rows, outputs)]
         return [*shapes, (2, outputs)] if self.is_affine else shapes
+
+
+def _in_pairs(factors: Array) -> Array:
+    """Return narrow factors as words, which are only viewed as f32."""
+    ranks, columns = factors.shape
+    pairs = np.zeros((divide_up(ranks, 2), columns, 2), BFLOAT16.numpy)
+    pairs[:, :, 0], pairs[: ranks // 2, :, 1] = factors[::2], factors[1::2]
+    return pairs.view(np.float32)[:, :, 0]
 
 
 class Group(NamedTuple):
@@ -83,6 +99,7 @@ class Part(NamedTuple, Generic[Word]):
     down: Word
     up: Word
     affine: Word
+    is_narrow: Word
 
 
 _TERM_BYTES, _GROUP_BYTES = 8 * len(Term._fields), 8 * len(Group._fields)
@@ -123,11 +140,11 @@ def list_parts(table: int, slot: int, rows: int, first: int, end: int, parts: in
         bottom = min(_first_row(table, number + 1, rows), end) - first
         if top >= bottom:
             continue
-        write_record(place, Part(top, bottom, 0, 0, 0, 0))
+        write_record(place, Part(top, bottom, 0, 0, 0, 0, 0))
         group = _group(table, number)
         if group.terms:
-            term = read_record(Term, group.terms + slot * _TERM_BYTES)
-            write_record(place, Part(top, bottom, term.rank, term.down, term.up, term.affine))
-            has_terms |= term.up != 0
+            rank, down, up, affine, is_narrow = read_record(Term, group.terms + slot * _TERM_BYTES)
+            write_record(place, Part(top, bottom, rank, down, up, affine, is_narrow))
+            has_terms |= up != 0
         place += PART_BYTES
     return place if has_terms else parts

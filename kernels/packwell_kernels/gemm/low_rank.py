@@ -4,6 +4,7 @@ A task projects each adapter's rows down once. Before each panel it projects the
 from where the epilogue takes them. No row's result depends on the other rows or their adapters.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Generic, NamedTuple
 
@@ -112,6 +113,30 @@ class _Arguments(NamedTuple):
         own = first.pointer(F32) + self.part.first_row * self.job.most_rank
         return own + (row - self.part.first_row) * self.part.rank
 
+    def for_each_width(self, code: FunctionBuilder) -> Iterator["_Factors"]:
+        """Emit a branch for narrow factors, and one for those in f32."""
+        with code.either(self.part.is_narrow.differs(0)) as branches:
+            for branch, ranks_in_word in zip(branches, (2, 1), strict=True):
+                with branch:
+                    yield _Factors(ranks_in_word, code.target.lanes)
+
+
+class _Factors(NamedTuple):
+    ranks_in_word: int
+    lanes: int
+
+    def row(self, array: Value, rank: Value, pitch: Value) -> Pointer:
+        return array.pointer(F32) + (rank >> self.ranks_in_word - 1) * pitch
+
+    def load(self, row: Pointer, pitch: Value, ranks: int) -> Iterator[Value]:
+        """Yield a vector of each of so many ranks, from that of `row` on."""
+        for n in range(ranks // self.ranks_in_word):
+            words = (row + n * pitch).load(self.lanes)
+            if self.ranks_in_word == 2:
+                yield (words.view(I32) << 16).view(F32)
+                words = (words.view(I32) & -(1 << 16)).view(F32)
+            yield words
+
 
 @partial(generated, arity=3)
 def project_down(code: FunctionBuilder, dtype: DataType) -> None:
@@ -125,30 +150,33 @@ def project_down(code: FunctionBuilder, dtype: DataType) -> None:
         row = code.record(Row[Value], product.rows + index * ROW_BYTES)
         return source + row.result // job.result_stride * job.source_stride
 
-    with code.loop(part.end_row, start=part.first_row, step=height) as top:
-        rows = [row_at(top + n) for n in range(height)]
-        with code.loop(part.rank, step=_RANKS) as first:
-            factors = [part.down.pointer(F32) + (first + n) * pitch for n in range(_RANKS)]
-            sums = [[Variable(code.constant(F32 * lanes, 0)) for _ in factors] for _ in rows]
+    def write_tile(factors: _Factors, top: Value, rows: list[Pointer], first: Value) -> None:
+        down = factors.row(part.down, first, pitch)
+        sums = [[Variable(code.constant(F32 * lanes, 0)) for _ in range(_RANKS)] for _ in rows]
 
-            def accumulate(inputs: list[Value], start: Value) -> None:
-                for n, factor in enumerate(factors):
-                    weights = (factor + start).load(lanes)
-                    for x, totals in zip(inputs, sums, strict=True):
-                        totals[n].value = x.multiply_add(weights, totals[n].value)
+        def accumulate(inputs: list[Value], start: Value) -> None:
+            for n, weights in enumerate(factors.load(down + start, pitch, _RANKS)):
+                for x, totals in zip(inputs, sums, strict=True):
+                    totals[n].value = x.multiply_add(weights, totals[n].value)
 
-            with code.loop(whole, step=lanes) as start:
-                accumulate([dtype.load(row + start, lanes) for row in rows], start)
-            with code.when(whole < job.inputs):
-                rest = (job.inputs - whole).to(I32)
-                last = (load_first(code, row + whole, rest, lanes) for row in rows)
-                accumulate(list(map(dtype.widen, last)), whole)
-            for at in range(0, height, together := lanes // _RANKS):
-                square = [total.value for row in sums[at:][:together] for total in row]
-                found = reduced_each(square, Value.__add__)
-                for n in range(together):
-                    place = arguments.projection(top + at + n) + first
-                    place.store(found.shuffle(range(n * _RANKS, (n + 1) * _RANKS)))
+        with code.loop(whole, step=lanes) as start:
+            accumulate([dtype.load(row + start, lanes) for row in rows], start)
+        with code.when(whole < job.inputs):
+            rest = (job.inputs - whole).to(I32)
+            last = (load_first(code, row + whole, rest, lanes) for row in rows)
+            accumulate(list(map(dtype.widen, last)), whole)
+        for at in range(0, height, together := lanes // _RANKS):
+            square = [total.value for row in sums[at:][:together] for total in row]
+            found = reduced_each(square, Value.__add__)
+            for n in range(together):
+                place = arguments.projection(top + at + n) + first
+                place.store(found.shuffle(range(n * _RANKS, (n + 1) * _RANKS)))
+
+    for factors in arguments.for_each_width(code):
+        with code.loop(part.end_row, start=part.first_row, step=height) as top:
+            rows = [row_at(top + n) for n in range(height)]
+            with code.loop(part.rank, step=_RANKS) as first:
+                write_tile(factors, top, rows, first)
 
 
 @partial(generated, arity=4)
@@ -171,21 +199,23 @@ def project_up(code: FunctionBuilder) -> None:
         return vectors
 
     def write_tile(
-        top: Value, starts: range, scales: list[Variable], shifts: list[Variable]
+        factors: _Factors, top: Value, starts: range, scales: list[Variable], shifts: list[Variable]
     ) -> None:
         last = part.end_row - 1  # Rows after it may not have been projected down.
         rows = [arguments.projection((top + n).minimum(last)) for n in range(_ROWS)]
         sums = [[Variable(shift.value) for shift in shifts] for _ in rows]
-        factors = [part.up.pointer(F32) + channels[start] for start in starts]
+        own = [channels[start] for start in starts]
         # Each tile fetches one more line of every rank, for the next panels.
-        ahead = factors[0] + (columns + (top - part.first_row) * (LINE // _ROWS))
-        with code.loop(part.rank) as rank:
-            (ahead + rank * job.outputs).prefetch()
-            weights = [(factor + rank * job.outputs).load(lanes) for factor in factors]
-            for row, totals in zip(rows, sums, strict=True):
-                x = row[rank].splat(lanes)
-                for total, vector in zip(totals, weights, strict=True):
-                    total.value = x.multiply_add(vector, total.value)
+        ahead = own[0] + (columns + (top - part.first_row) * (LINE // _ROWS))
+        with code.loop(part.rank, step=factors.ranks_in_word) as first:
+            up = factors.row(part.up, first, job.outputs)
+            (up + ahead).prefetch()
+            loads = [factors.load(up + each, job.outputs, factors.ranks_in_word) for each in own]
+            for n, weights in enumerate(zip(*loads, strict=True)):
+                for row, totals in zip(rows, sums, strict=True):
+                    x = row[first + n].splat(lanes)
+                    for total, vector in zip(totals, weights, strict=True):
+                        total.value = x.multiply_add(vector, total.value)
         for n, totals in enumerate(sums):
             update = product.update.pointer(F32) + (top + n) * (2 * columns)
             for total, scale, start in zip(totals, scales, starts, strict=True):
@@ -196,5 +226,6 @@ def project_up(code: FunctionBuilder) -> None:
             starts = range(0, vectors * lanes, lanes)
             # With these, a row that has no adapter keeps its bits, even those of a zero.
             scales, shifts = affine(0, 1.0, starts), affine(1, -0.0, starts)
-            with code.loop(part.end_row, start=part.first_row, step=_ROWS) as top:
-                write_tile(top, starts, scales, shifts)
+            for factors in arguments.for_each_width(code):
+                with code.loop(part.end_row, start=part.first_row, step=_ROWS) as top:
+                    write_tile(factors, top, starts, scales, shifts)

@@ -103,6 +103,11 @@ class Checkpoint:
         formats = [layer.kernels.filter.weight_format for layer in self.layers.values()]
         return formats.count(PRECISION_FORMATS[self.precision]) + len(self.narrow_tables)
 
+    @property
+    def packed_terms(self) -> TermSources | None:
+        """Its `terms` as they are packed. Under a precision, their factors are narrow too."""
+        return self.terms.narrowed() if self.terms and self.precision else self.terms
+
     def replaced(
         self, constants: Mapping[int, Constant], layers: Mapping[int, Mapping[str, Source]]
     ) -> "Checkpoint":
@@ -137,8 +142,8 @@ class Checkpoint:
                 requests.append(self.narrow_tables[number].request(constant, self.read))
             elif isinstance(constant, Source):
                 tables.append(self._table(constant))
-        if self.terms:
-            requests.append(self.terms.request())
+        if terms := self.packed_terms:
+            requests.append(terms.request())
         entries = tuple(acquire_all(cache, requests + tables))
         return entries[: len(requests)], entries[len(requests) :]
 

@@ -134,9 +134,9 @@ class Model:
             self.entries, self.tables = checkpoint.look_up(transaction)
             self._weights = checkpoint.weights(self.entries, self.tables)
         self._terms = None
-        if checkpoint.terms:
+        if terms := checkpoint.packed_terms:
             slots = self._architecture.adapter_slots
-            self._terms = PackedTerms(checkpoint.terms, self.entries[-1].data, slots)
+            self._terms = PackedTerms(terms, self.entries[-1].data, slots)
             if self._architecture.target.runs_here:
                 self._architecture.precompile_for_adapters()
 

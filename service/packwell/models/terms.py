@@ -25,11 +25,16 @@ class TermSources(NamedTuple):
         """Read the terms to hash them, unless an earlier load has found their `key`."""
         if not key:
             digest = blake3(b"lora")
-            for _, (rank, inputs, outputs, _), read in terms:
-                for array in (np.array([rank, inputs, outputs]), *read()):
+            for _, shape, read in terms:
+                for array in (np.array([shape.rank, shape.inputs, shape.outputs]), *read()):
                     digest.update(array.reshape(-1).view(np.uint8).data)
             key = digest.hexdigest()
         return cls(terms, key)
+
+    def narrowed(self) -> "TermSources":
+        """Return them with their factors in bf16, under a key of their own."""
+        terms = [term._replace(shape=term.shape._replace(is_narrow=True)) for term in self.terms]
+        return TermSources(terms, blake3(f"{self.key} bf16".encode()).hexdigest())
 
     def request(self) -> Request:
         def pack(packed: np.ndarray) -> None:

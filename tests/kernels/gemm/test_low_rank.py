@@ -4,11 +4,12 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from packwell.graph.lowering.layer import layer_filter
 from packwell.operators import Source, find_target
 from packwell.operators.filters.filter_kernels import FilterKernels
-from packwell_kernels.gemm.adapter_table import Group, TermShape, adapter_table
+from packwell_kernels.gemm.adapter_table import Group, Term, TermShape, adapter_table
 from packwell_kernels.gemm.epilogue import LOW_RANK, RESIDUAL
 from packwell_kernels.gemm.low_rank import LowRank
 from packwell_kernels.geometry import Image
@@ -21,14 +22,16 @@ SLOT, MOST_RANK = 2, 40
 
 
 class Adapter:
-    def __init__(self, inputs, outputs, rank, is_affine=False, seed=0):
+    def __init__(self, inputs, outputs, rank, is_affine=False, is_narrow=False, seed=0):
         self.down, self.up = noise(rank, inputs, seed=seed), noise(rank, outputs, seed=seed + 1)
         self.affine = noise(2, outputs, seed=seed + 2) if is_affine else (1, 0)
-        shape = TermShape(rank, inputs, outputs, is_affine)
+        shape = TermShape(rank, inputs, outputs, is_affine, is_narrow)
         self.packed = guarded(np.zeros(shape.nbytes, np.uint8))
         shape.pack([self.down, self.up, self.affine][: 2 + is_affine], self.packed)
-        self.terms = guarded(np.zeros((SLOT + 1, 4), np.int64))
+        self.terms = guarded(np.zeros((SLOT + 1, len(Term._fields)), np.int64))
         self.terms[SLOT] = shape.term(address_of(self.packed))
+        if is_narrow:
+            self.down, self.up = (np.float32(x.astype(bfloat16)) for x in (self.down, self.up))
 
     def apply(self, x, sums):
         scale, shift = self.affine
@@ -83,9 +86,12 @@ class Layer:
         (1100, 48, 99, 8),
     ],
 )
-@pytest.mark.parametrize("is_affine", [False, True])
-def test_one_adapter_against_numpy(rows, inputs, outputs, rank, is_affine, target):
-    layer, adapter = Layer(inputs, outputs), Adapter(inputs, outputs, rank, is_affine, seed=1)
+@pytest.mark.parametrize(("is_affine", "is_narrow"), [(False, False), (True, False), (True, True)])
+def test_one_adapter_against_numpy(rows, inputs, outputs, rank, is_affine, is_narrow, target):
+    layer, adapter = (
+        Layer(inputs, outputs),
+        Adapter(inputs, outputs, rank, is_affine, is_narrow, seed=1),
+    )
     x, residual = noise(rows, inputs, seed=4), noise(rows, outputs, seed=5)
     expected = layer.expected(x, residual, adapter)
     for threads in (1, 2):
@@ -97,7 +103,7 @@ def test_one_adapter_against_numpy(rows, inputs, outputs, rank, is_affine, targe
 @pytest.mark.parametrize(("inputs", "outputs"), [(33, 70), (16, 3)])
 def test_a_sequence_has_the_same_bits_among_any_others(inputs, outputs, rows_of, target):
     layer, rng = Layer(inputs, outputs), np.random.default_rng(0)
-    kinds = [(1, False), (MOST_RANK, True), (0, True), (8, False), (5, True)]
+    kinds = [(1, False), (MOST_RANK, True), (0, True), (7, False, True), (8, False), (5, True)]
     choices = [None, *(Adapter(inputs, outputs, *kind, seed=n) for n, kind in enumerate(kinds))]
     choices[-1].packed.view(np.float32)[:] = np.nan
     adapters = [choices[n] for n in rng.integers(len(choices), size=60)]

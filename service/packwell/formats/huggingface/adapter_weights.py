@@ -118,7 +118,7 @@ class AdapterWeights:
         self, record: LinearRecord, shape: TermShape, read_base: ReadBase
     ) -> list[np.ndarray]:
         """Compute a term's arrays. The layer's sums have the packed bias and the folded scale."""
-        path, folded, (_, inputs, outputs, is_affine) = (
+        path, folded, (_, inputs, outputs, is_affine, _) = (
             record["path"],
             record["folded_scale"],
             shape,
