@@ -117,6 +117,13 @@ def test_int8_sums_neither_saturate_nor_overflow(target):
     check_int8(extremes(), extremes())
 
 
+@pytest.mark.parametrize("inputs", [64, 70])
+def test_a_rows_outlier_is_exact_and_coarsens_nothing(inputs, target):
+    small, identity = noise(inputs, inputs), np.eye(inputs, dtype=np.float32)
+    x = small + 1000 * identity
+    np.testing.assert_allclose(Layer(identity, INT8)(x), x, 0, 0.04)
+
+
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e-12, 1e18])
 def test_int8_takes_inputs_of_any_size(scale, target):
     check_int8(noise(9, 40, seed=1) * np.float32(scale), noise(20, 40))

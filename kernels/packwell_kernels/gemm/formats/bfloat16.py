@@ -18,6 +18,7 @@ from packwell_kernels.gemm.epilogue import Epilogue
 from packwell_kernels.gemm.formats.input_blocks import BLOCK, block_count, in_blocks, input_blocks
 from packwell_kernels.gemm.formats.word_panels import WordPanels
 from packwell_kernels.gemm.microkernel import (
+    MOST_ROWS,
     ROUND,
     GemmArguments,
     KernelVariant,
@@ -67,7 +68,7 @@ def _rounded_row(job: GemmArguments[Value], row: Value) -> Pointer:
 @partial(generated, arity=1)
 def _round_rows(code: FunctionBuilder) -> None:
     job = code.record(GemmArguments[Value], code.arguments[0])
-    with input_blocks(code, job) as (top, block, rows):
+    with code.loop(job.row_count, step=MOST_ROWS) as top, input_blocks(code, top) as (block, rows):
         for n, row in enumerate(rows):
             _rounded_row(job, top + n).view(U16)[block * BLOCK] = BFLOAT16.narrow(row.load(BLOCK))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,29 +29,32 @@ def in_blocks(weights: Array, dtype: np.dtype[Any]) -> Array:
     return padded.reshape(columns, -1, BLOCK)
 
 
-class InputBlocks(NamedTuple):
-    """Block number `block` of each of MOST_ROWS rows. Past the last row, that one is repeated."""
-
-    first_row: Value
-    block: Value
-    inputs: list[Pointer]
+def copy_block(code: FunctionBuilder, row: Value, block: Value, copy: Pointer) -> None:
+    """Copy a block of one of a product's rows. A row's last block is filled up with zeros."""
+    job = code.record(GemmArguments[Value], code.arguments[0])
+    first, count = _row(code, job, row).pointer(F32) + block * BLOCK, job.steps - block * BLOCK
+    with code.either(count >= BLOCK) as (whole, ragged):
+        with whole:
+            copy.store(first.load(BLOCK))
+        with ragged:
+            copy.store(load_first(code, first, count.to(I32), BLOCK))
 
 
 @contextmanager
-def input_blocks(code: FunctionBuilder, job: GemmArguments[Value]) -> Iterator[InputBlocks]:
-    """Loop over the f32 inputs of a product. A row's last block is filled up with zeros."""
-    padded = code.stack(F32, MOST_ROWS * BLOCK)
-    with code.loop(job.row_count, step=MOST_ROWS) as top:
+def input_blocks(code: FunctionBuilder, top: Value) -> Iterator[tuple[Value, list[Pointer]]]:
+    """Loop over the blocks of MOST_ROWS rows of f32. Past the last row, that one is repeated."""
+    job = code.record(GemmArguments[Value], code.arguments[0])
+    copies = code.stack(F32, MOST_ROWS * BLOCK)
+    rows = [Variable(_row(code, job, top + n)) for n in range(MOST_ROWS)]
+    with code.loop(block_count(job.steps)) as block:
+        start = block * BLOCK
+        with code.rarely(job.steps - start < BLOCK):
+            with code.loop(MOST_ROWS) as n:
+                copy_block(code, top + n, block, copies + n * BLOCK)
+            for number, row in enumerate(rows):
+                row.value = (copies + number * BLOCK).address - 4 * start
+        yield block, [row.value.pointer(F32) + start for row in rows]
 
-        def row_address(n: Value | int) -> Value:
-            return job.source + code.record(Row[Value], job.rows + (top + n) * ROW_BYTES).source
 
-        rows = [Variable(row_address(n)) for n in range(MOST_ROWS)]
-        with code.loop(job.steps, step=BLOCK) as start:
-            with code.rarely(job.steps - start < BLOCK):
-                with code.loop(MOST_ROWS) as n:
-                    last, count = row_address(n).pointer(F32) + start, (job.steps - start).to(I32)
-                    padded[n * BLOCK] = load_first(code, last, count, BLOCK)
-                for number, row in enumerate(rows):
-                    row.value = (padded + number * BLOCK).address - 4 * start
-            yield InputBlocks(top, start // BLOCK, [row.value.pointer(F32) + start for row in rows])
+def _row(code: FunctionBuilder, job: GemmArguments[Value], number: Value) -> Value:
+    return job.source + code.record(Row[Value], job.rows + number * ROW_BYTES).source

@@ -10,7 +10,7 @@ import numpy as np
 
 from packwell_kernels.codegen.builder import FunctionBuilder
 from packwell_kernels.codegen.compiler import Kernel, generated
-from packwell_kernels.codegen.types import F32, I32
+from packwell_kernels.codegen.types import F32, I32, I64
 from packwell_kernels.codegen.values import Pointer, Value
 from packwell_kernels.datatypes import Array
 from packwell_kernels.gemm import amx
@@ -20,6 +20,9 @@ from packwell_kernels.gemm.formats.input_blocks import BLOCK, block_count
 from packwell_kernels.gemm.formats.int8_numbers import STEPS, quantized_weights
 from packwell_kernels.gemm.formats.int8_rows import (
     BLOCK_WORDS,
+    OUTLIER,
+    OUTLIER_SHIFT,
+    OUTLIER_WORD,
     SCALE,
     START,
     TOTALS_BYTES,
@@ -86,7 +89,8 @@ def _multiply_blocks(
         job = code.record(GemmArguments[Value], code.arguments[0])
         rows = [quantized_row(job, (top + n).minimum(job.row_count - 1)) for n in range(height)]
         totals = job.workspace.pointer(F32)
-        totals.store(code.constant(F32 * (height * width), 0))
+        for n, row in enumerate(rows):
+            _start_totals(totals + n * width, job.panel.pointer(I32), width, row)
         with code.loop(block_count(job.steps)) as block:
             inputs = [row + block * BLOCK_WORDS for row in rows]
             first = job.panel.pointer(I32) + (_HEADER_WORDS + block * STEPS) * width
@@ -115,9 +119,10 @@ def _multiply_tiles(
     ahead = Prefetcher(job, side, block_count(job.steps) * side)
     amx.configure(code, code.index(STEPS))
     with code.loop(job.row_count, step=side) as top:
-        with code.loop(side * width, step=side) as start:
-            totals[start] = code.constant(F32 * side, 0)
-        count = (job.row_count - top).minimum(side)
+        count = ((job.row_count - top).minimum(side) + (amx.STORED_ROWS - 1)) & -amx.STORED_ROWS
+        with code.loop(count) as row:
+            words = quantized_row(job, top + row)
+            _start_totals(totals + row * width, job.panel.pointer(I32), width, words)
         with code.loop(block_count(job.steps)) as block:
             inputs = quantized_row(job, top) + block * BLOCK_WORDS
             first = job.panel.pointer(I32) + (_HEADER_WORDS + block * STEPS) * width
@@ -128,7 +133,7 @@ def _multiply_tiles(
                 amx.tile(code, "tileloadd64", weights, first + n * side, stride)
                 amx.tile(code, "tdpbsud", n, amx.INPUTS, weights)
                 amx.tile(code, "tilestored64", n, sums + n * side, stride)
-            with code.loop((count + (amx.STORED_ROWS - 1)) & -amx.STORED_ROWS) as row:
+            with code.loop(count) as row:
                 ahead.fetch()
                 words, own = inputs + row * row_words(job.steps), sums + row * width
                 vectors = [(own + n).load(side) + words[START] for n in range(0, width, side)]
@@ -137,6 +142,16 @@ def _multiply_tiles(
             tile = RegisterTile(code, operands, variant, epilogue, top + row, amx.STORED_ROWS)
             _store(tile, totals + row * width)
     code.effect("llvm.x86.tilerelease")
+
+
+def _start_totals(totals: Pointer, panel: Pointer, width: int, row: Pointer) -> None:
+    """Start a row's totals with its outlier times that input's weights."""
+    target = totals.emitter.target
+    words = panel + (_HEADER_WORDS + row[OUTLIER_WORD]).to(I64) * width
+    for column in range(0, width, target.lanes):
+        stored = (words + column).load(target.lanes) >> row[OUTLIER_SHIFT]
+        weights = (stored ^ ByteProducts(target).weight_offset) << 24 >> 24
+        totals[column] = weights.to(F32) * row.view(F32)[OUTLIER]
 
 
 def _add_block(totals: Pointer, sums: list[Value], words: Pointer) -> None:

@@ -1,7 +1,8 @@
 """The numbers of int8 products, which are the same on every CPU.
 
 Weights have a scale for each column, and inputs one for each block of 32 in each row. So a row's
-result never depends on another row, and an outlier coarsens only its own block.
+result never depends on another row. Encoders have a few inputs that are far larger than the rest,
+and would coarsen their blocks. So one outlier of each row is left out, and multiplied in f32.
 
 Without VNNI, x86 is fastest when it adds products up in 16 bits. Both scales are therefore chosen
 such that half a block's products sum to less than 2^15. By the Cauchy-Schwarz inequality, they do
