@@ -1,17 +1,22 @@
 """Folders and ONNX files whose weights are narrow, as they were saved or by a `precision`."""
 
+import shutil
+
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save, save_file
 
 import packwell as pw
+from packwell.formats.huggingface.archive import FolderArchive
 from packwell.models import precision as precision_module
+from packwell.store import Store
 from packwell_kernels.codegen import compiler
 from tests.formats.huggingface import small_bert
 from tests.graph.models import Net, noise
 from tests.models import tenants
 from tests.models.test_merging import item_for, run
+from tests.store.loading.test_folders import pipeline
 from tests.support import encoder
 from tests.tasks.folders import WORDS, write
 
@@ -67,6 +72,24 @@ def test_a_narrow_checkpoint_takes_half_the_bytes_for_the_same_answer(narrow, op
     )
     assert distance(own.embed(TEXTS), wide.embed(TEXTS)) < 1e-6
     assert adapter or nbytes(own.model) < 0.51 * nbytes(wide.model)
+
+
+@pytest.mark.parametrize("narrow", NARROW)
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_fine_tunes_of_a_narrow_checkpoint_share_its_import(
+    narrow, precision, tmp_path, monkeypatch
+):
+    own = ["embeddings.word_embeddings.weight", "embeddings.LayerNorm.bias"]
+    own += [f"{small_bert.linears(1)[0]}.{part}" for part in ("weight", "bias")]
+    tuned = bert(tmp_path / "tuned", narrow, own=own)
+    expected = pw.Encoder(tuned, precision=precision).embed(TEXTS)
+    with Store(tmp_path / "store") as store:
+        store.put_model("base", bert(tmp_path / "base", narrow), precision=precision)
+        monkeypatch.delattr(FolderArchive, "import_graph")
+        assert store.put_model("tuned", tuned, precision=precision).registration.misses == 2
+    shutil.rmtree(tmp_path / "store/caches")
+    with Store(tmp_path / "store") as store:
+        np.testing.assert_array_equal(pipeline(store, "tuned").embed(TEXTS), expected)
 
 
 @pytest.mark.parametrize("saved_as", [np.float32, *NARROW])

@@ -17,7 +17,7 @@ _PARTS = 12
 
 # Each reason, the cases that it excludes, and what their refusal must say.
 REFUSED = {
-    "types that NumPy lacks, and strings": (
+    "the narrowest types, and strings": (
         "(?i)float(4|6(?!4)|8)|e[45]m[23]|e8m0|int[24]|string|strnorm|regex",
         "element type",
     ),
@@ -82,7 +82,12 @@ def _run(case, constants=None):
 def _assert_close(case, results, expected):
     for got, want in zip(results, expected, strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), case.name
-        if want.dtype.kind == "f":
+        if want.dtype.name == "bfloat16":  # ONNX's own runner allows it two steps, in any case.
+            got, want = got.astype(np.float32), want.astype(np.float32)
+            np.testing.assert_allclose(
+                got, want, max(case.rtol, 2**-6), case.atol, err_msg=case.name
+            )
+        elif want.dtype.kind == "f":
             np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name)
         else:
             np.testing.assert_array_equal(got, want, case.name)

@@ -9,6 +9,7 @@ from onnx import TensorProto, numpy_helper
 import packwell as pw
 from tests.graph.models import Net, assert_agree, integers, noise, reference
 from tests.support.encoder import FEEDS, Encoder, assert_logits
+from tests.support.server import Server
 
 BFLOAT16 = ml_dtypes.bfloat16
 SIZES = {"K": 70, "N": 24, "block_size": 32, "bits": 4}
@@ -124,6 +125,28 @@ def test_a_file_in_bfloat16_keeps_its_weights_narrow_and_computes_in_f32():
     (actual,), (expected,) = models[0].run(FEEDS).values(), reference(wide, FEEDS).values()
     assert actual.dtype == models[0].outputs[0].dtype == BFLOAT16
     np.testing.assert_allclose(np.float32(actual), expected, 2.0**-8, 1e-4)
+
+
+def test_bfloat16_over_http(tmp_path):
+    net, x = Net(), np.array([[1.5, -3e38, np.inf]], BFLOAT16)
+    model = net.proto(net.Neg(net.input(x, "x")))
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.BFLOAT16
+    tensor = {"name": "x", "shape": [1, 3], "datatype": "BF16"}
+    with Server(tmp_path) as server:
+        server.client.push_model("net", model.SerializeToString())
+        (actual,) = server.client.infer("net", {"x": x}).values()
+        assert (actual.dtype, actual.tolist()) == (x.dtype, (-x).tolist())
+
+        def post(data, **fields):
+            body = {"inputs": [tensor | {"data": data}], **fields}
+            return server.http.post("/v2/models/net/infer", json=body).json()
+
+        for last, negated in [(1, -1), ("Infinity", "-Infinity")]:
+            (output,) = post([1.5, 0.1, last])["outputs"]
+            assert (output["datatype"], output["data"]) == ("BF16", [-1.5, -0.10009765625, negated])
+        best = [{"name": model.graph.output[0].name, "parameters": {"classification": 1}}]
+        assert post([3, 1, 2], outputs=best)["outputs"][0]["data"] == ["-1.000000:1"]
+        assert "BF16 ends at 3.38953e+38" in post([1, 2, 3.4e38])["error"]
 
 
 def test_a_cast_to_bfloat16_rounds_to_the_nearest_even(target):
