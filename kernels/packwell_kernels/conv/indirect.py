@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
+from packwell_kernels.codegen.numba_support import NativeTask
 from packwell_kernels.codegen.types import F32
 from packwell_kernels.conv.blocks import Blocks, partition
 from packwell_kernels.conv.columns import Columns
@@ -39,7 +40,7 @@ _RESIDENT_BYTES = 128 * 1024  # weights that stay in L2 from block to block
 class IndirectGemm:
     """A weight matrix with a column for each phase and channel, and a row for each tap's inputs."""
 
-    task = multiply_block
+    tasks: tuple[NativeTask, ...] = (multiply_block,)
 
     def __init__(self, filter_: Filter, target: Target, subconvolution: Subconvolution) -> None:
         self._filter, self._target, self.subconvolution = filter_, target, subconvolution
@@ -110,9 +111,15 @@ class IndirectGemm:
         self.panels.pack(matrix, self._columns.order, bias, zero_points, packed)
 
     def step(self, packed: Memory, problem: Problem, y: PositionRange, x: PositionRange) -> Step:
-        stages, constants, source, result, _, threads, *_ = problem
+        blocks = self._partition(problem.source, (y.positions, x.positions), problem.threads)
+        return self._step_in(blocks, packed, problem, y, x)
+
+    def _step_in(
+        self, blocks: Blocks, packed: Memory, problem: Problem, y: PositionRange, x: PositionRange
+    ) -> Step:
+        """Plan a step that has a task for each of these blocks."""
+        stages, constants, source, result, *_ = problem
         filter_ = self._filter
-        blocks = self._partition(source, (y.positions, x.positions), threads)
         origins = y.input_origin, x.input_origin
         staging = Staging(self._target, filter_, source, self._windows, origins, blocks.block)
         epilogue = Epilogue.of(filter_.dtype, stages)
@@ -184,7 +191,7 @@ class IndirectGemm:
         )
         scratch = job.patch_bytes + job.rows_bytes + workspace
         scratch += adapters.scratch_bytes(tile) if adapters else 0
-        return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
+        return Step(multiply_block.address, job, blocks.tasks, scratch, blocks.shared)
 
     def _partition(self, source: Image, size: Pair, threads: int) -> Blocks:
         images, groups = source.batch, self._filter.groups

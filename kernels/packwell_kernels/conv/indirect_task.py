@@ -96,6 +96,13 @@ def rows_bytes(positions: int) -> int:
 
 
 @native_helper
+def panel_at(job: Job[int], number: int) -> tuple[Panel, Box, Box]:
+    record = job.panels + number * _PANEL_BYTES
+    boxes = record + _BOXES_OFFSET
+    return read_record(Panel, record), read_record(Box, boxes), read_record(Box, boxes + _BOX_BYTES)
+
+
+@native_helper
 def _clip(box: Box, bounds: Box) -> Box:
     top, left = min(max(box.top, bounds.top), bounds.bottom), max(box.left, bounds.left)
     left = min(left, bounds.right)
@@ -191,11 +198,10 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
         table, parts = load_word(operands, adapters.table_operand), update + adapters.update_bytes
         end_part = list_parts(table, adapters.slot, blocks.width, block.left, block.right, parts)
     for number in range(task.first_panel, task.end_panel):
-        record = job.panels + number * _PANEL_BYTES
-        panel = read_record(Panel, record)
+        panel, some, whole = panel_at(job, number)
         # Padding crops each phase differently, and a panel skips what it crops from all of its.
-        some = _clip(read_record(Box, record + _BOXES_OFFSET), block)
-        whole = _clip(read_record(Box, record + _BOXES_OFFSET + _BOX_BYTES), some)
+        some = _clip(some, block)
+        whole = _clip(whole, some)
         if not _area(some):
             continue
         is_new = (some, whole) != listed
@@ -238,7 +244,8 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             kernels = read_record(LowRankJob, job.low_rank)
             if number == task.first_panel:
                 call(kernels.project_down, product, job.low_rank, part)
-            call(kernels.project_up, product, job.low_rank, part, record + _COLUMNS_OFFSET)
+            columns = job.panels + number * _PANEL_BYTES + _COLUMNS_OFFSET
+            call(kernels.project_up, product, job.low_rank, part, columns)
         if job.widen_panel:
             call(job.widen_panel, product, panel.columns, job.tap_count)
             store_word(product, _PANEL_WORD, arguments.workspace)
