@@ -1,4 +1,4 @@
-"""The method for all but depthwise filters: an indirect or Winograd GEMM per subconvolution."""
+"""The method for all but depthwise filters: a GEMM of some kind for each subconvolution."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from packwell_kernels.codegen.compiler import Kernel
-from packwell_kernels.conv.filters import Filter, Method, Problem
+from packwell_kernels.conv.filters import Filter, Method, Problem, Subconvolution
 from packwell_kernels.conv.indirect import IndirectGemm
+from packwell_kernels.conv.karatsuba.method import KaratsubaGemm, repays
 from packwell_kernels.conv.staging import staging_kernel
 from packwell_kernels.conv.winograd.method import WinogradGemm
 from packwell_kernels.conv.winograd.schemes import Scheme
@@ -63,6 +64,11 @@ def _winograd_for(filter_: Filter) -> _Choice | None:
     return None
 
 
+def _gemm_for(filter_: Filter, target: Target, subconvolution: Subconvolution) -> IndirectGemm:
+    kind = KaratsubaGemm if repays(filter_, target, subconvolution) else IndirectGemm
+    return kind(filter_, target, subconvolution)
+
+
 class Dense(Method):
     def __init__(self, filter_: Filter, target: Target) -> None:
         self._filter, self._target = filter_, target
@@ -77,7 +83,7 @@ class Dense(Method):
         else:
             subconvolutions = filter_.subconvolutions(merged=True)
             self._products = products = [
-                IndirectGemm(filter_, target, each) for each in subconvolutions
+                _gemm_for(filter_, target, each) for each in subconvolutions
             ]
             pointwise = all(window.size == window.stride == 1 for window in filter_.windows)
             self.name = "gemm" if pointwise else "igemm"
@@ -91,8 +97,8 @@ class Dense(Method):
         self._interleaves = (
             len(subconvolutions) > 1 and not has_gaps and self.nbytes <= _INTERLEAVED_BYTES
         )
-        task = self._products[0].task
-        self.tasks = (task, run_shares) if self._interleaves else (task,)
+        tasks = dict.fromkeys(task for product in self._products for task in product.tasks)
+        self.tasks = (*tasks, run_shares) if self._interleaves else (*tasks,)
 
     def pack(self, weights: Array, bias: Array, packed: Array) -> None:
         for product, offset in zip(self._products, self._offsets, strict=True):

@@ -18,6 +18,11 @@ WINOGRAD = {
     "phases of 3 taps": (True, 1, 10, 5, 6, 2, (2, 2, 2, 2)),
     "separate phases": (True, 1, 70, 67, 4, 2, (1, 0, 2, 3)),
 }
+KARATSUBA = {
+    "shared on one axis and on both": (True, 1, 17, 64, 3, 2, (1, 0, 0, 1)),
+    "shared by many phases": (True, 1, 16, 5, 8, 4, (2, 3, 1, 2)),
+    "shared across a stride": (False, 1, 20, 50, 3, 2, (1, 1, 1, 1)),
+}
 OTHERS = {
     "stem": (False, 1, 3, 10, 5, 2, (2, 2, 2, 2)),
     "few outputs": (False, 1, 24, 1, 3, 1, (1, 1, 1, 1)),
@@ -72,13 +77,14 @@ class Layer:
 
 
 @pytest.mark.parametrize("dtype", OUTLIERS)
-@pytest.mark.parametrize("name", [*WINOGRAD, *OTHERS])
+@pytest.mark.parametrize("name", [*WINOGRAD, *KARATSUBA, *OTHERS])
 def test_an_outlier_stays_in_its_windows(target, name, dtype, pools):
-    layer, rng = Layer((WINOGRAD | OTHERS)[name], dtype), np.random.default_rng(0)
-    x = noise(len(OUTLIERS[dtype]), 13, 18, layer.channels)
+    layer, rng = Layer((WINOGRAD | KARATSUBA | OTHERS)[name], dtype), np.random.default_rng(0)
+    height = 40 if name in KARATSUBA else 13  # A smaller image would not take that method.
+    x = noise(len(OUTLIERS[dtype]), height, 18, layer.channels)
     for image, outlier in zip(x, OUTLIERS[dtype], strict=True):
-        image[rng.integers(13), rng.integers(9), rng.integers(layer.channels)] = outlier
-        image[rng.integers(13), 9 + rng.integers(9)] = outlier
+        image[rng.integers(height), rng.integers(9), rng.integers(layer.channels)] = outlier
+        image[rng.integers(height), 9 + rng.integers(9)] = outlier
     layer.check(x, pools)
 
 

@@ -36,7 +36,7 @@ _PART_CHANNELS = 64
 class WinogradGemm:
     """A matrix for each point of a transformed tile, with a column for each phase and channel."""
 
-    task = convolve_block
+    tasks = (convolve_block,)
 
     def __init__(
         self, filter_: Filter, target: Target, subconvolution: Subconvolution, scheme: Scheme
@@ -152,7 +152,7 @@ class WinogradGemm:
         )
         scratch = job.patch_bytes + job.inputs_bytes + self._points * sums_bytes
         scratch += lists_bytes(blocks.block_height * blocks.block_width, scheme.outputs)
-        return Step(self.task.address, job, blocks.tasks, scratch, blocks.shared)
+        return Step(convolve_block.address, job, blocks.tasks, scratch, blocks.shared)
 
     def _parts(self, y: PositionRange, x: PositionRange, result: Image) -> Iterator[ChannelRange]:
         channels, panel_starts = self._filter.channels, self._panels.first_columns

@@ -1,0 +1,1 @@
+"""Karatsuba's method, for filters whose neighbouring windows overlap."""
