@@ -209,7 +209,9 @@ def multiply_block(job_address: int, operands: int, index: int, scratch: int) ->
             _list_rows(job, task, some, whole, down, across, rows)
             listed = some, whole
         weights = job.packed + task.group * job.packed_group_bytes + panel.offset
-        ahead, ahead_bytes = weights + panel.nbytes, panel.nbytes
+        tap_row_bytes = panel.nbytes * job.runs_across // max(1, job.tap_count)
+        ahead = weights + panel.nbytes + first_row * tap_row_bytes
+        ahead_bytes = (end_row - first_row) * tap_row_bytes
         if job.prefetched_bytes:
             ahead_bytes = job.prefetched_bytes // blocks.panels
             ahead = own + job.prefetched_bytes + number * ahead_bytes
