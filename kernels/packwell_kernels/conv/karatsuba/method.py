@@ -26,11 +26,11 @@ from packwell_kernels.runtime.program import Field, Memory, Step, divide_up, odd
 from packwell_kernels.runtime.symbols import select
 from packwell_kernels.targets import Target, l2_bytes
 
-_LARGEST_WINDOW = 4  # The kernels unroll a tile's terms, of which this has 36.
+_LARGEST_WINDOW, _MOST_TERMS = 4, 36  # The factors of a larger tile do not fit in registers.
 _INPUTS = range(16, 1025)  # Fewer do not repay keeping a sum, and more need too much scratch.
 _FACTOR_COST = 1.25  # An input's factor takes as long as so many vector multiply-adds.
 _FACTORS_BYTES = l2_bytes() * 5 // 16  # of a block, to stay in L2 beside a panel
-_FEWEST_TILES = 96  # of a block, since each block adds up all taps again
+_FEWEST_TILES = 128  # of a block, since each block adds up all taps again
 _ADDING_TAPS = 6  # takes as long as so many tiles
 
 
@@ -39,12 +39,11 @@ def repays(filter_: Filter, target: Target, subconvolution: Subconvolution) -> b
     y, x = subconvolution
     if filter_.dtype.quantized or filter_.groups > 1 or filter_.group_in not in _INPUTS:
         return False
-    if not all(
-        0 < each.size <= _LARGEST_WINDOW and each.dilation == 1 for each in (y.window, x.window)
-    ):
+    tile = Tile((y.window, x.window))
+    if not all(0 < each.size <= _LARGEST_WINDOW and each.dilation == 1 for each in tile.windows):
         return False
-    tile, vectors = Tile((y.window, x.window)), y.width * x.width * filter_.channels / target.lanes
-    return (tile.plain_terms - len(tile.terms)) * vectors >= _FACTOR_COST * len(tile.terms)
+    terms, vectors = len(tile.terms), y.width * x.width * filter_.channels / target.lanes
+    return terms <= _MOST_TERMS and (tile.plain_terms - terms) * vectors >= _FACTOR_COST * terms
 
 
 class KaratsubaGemm(IndirectGemm):
@@ -82,7 +81,7 @@ class KaratsubaGemm(IndirectGemm):
         plain_blocks = Blocks(*map(choose, by_tile, self._partition(source, size, problem.threads)))
         plain = self._step_in(plain_blocks, packed, problem, y, x)
         *offsets, scratch = accumulate(map(round_up, [plain.scratch_bytes, *self._scratch(blocks)]))
-        cut = factors.Source[Field](
+        layout = factors.Source[Field](
             *source.size,
             filter_.group_in,
             source.pixel_stride * filter_.dtype.size,
@@ -95,7 +94,7 @@ class KaratsubaGemm(IndirectGemm):
         steps = y.output_step * result.row_pitch, x.output_step * result.pixel_stride
         job = Job[Field](
             blocks,
-            cut,
+            layout,
             sums.sum_records(tile, filter_.group_in, *steps),
             plain.kernel,
             self._subtract_pixels.address,
@@ -138,4 +137,5 @@ class KaratsubaGemm(IndirectGemm):
             fewest_positions=_FEWEST_TILES,
             threads=threads,
         )
-        return blocks._replace(block_width=round_up(blocks.block_width, self._row_multiple))
+        even = divide_up(tiles, divide_up(tiles, blocks.block_width))
+        return blocks._replace(block_width=round_up(even, self._row_multiple))
