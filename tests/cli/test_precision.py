@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
+from onnx import TensorProto
 
 import packwell as pw
 from tests.cli.test_commands import packwell
 from tests.formats.huggingface.wide_bert import NARROWED, wide_adapter, wide_folder
+from tests.graph.models import Net
 from tests.server.samples import scaler
 from tests.store.loading.test_folders import exported_folder
 from tests.support.encoder import Encoder
@@ -47,6 +50,7 @@ def test_push_takes_a_folders_options_unless_flags_replace_them(server):
     write(Path("encoder"), {"packwell.json": {"precision": "bf16"}})
     assert f"Precision: bf16; {NARROWED} layers and tables" in push("encoder", "encoder")
     assert push("encoder", "encoder", "--precision", "int8", "--json")["precision"] == "int8"
+    assert push("plain", "encoder", "--precision", "none", "--json")["precision"] is None
     for wrong in ("INT8", ""):
         assert "'int8' or 'bf16'" in push("encoder", "encoder", "--precision", wrong, status=1)
     write(Path("encoder"), {"packwell.json": {"labels": ["a"]}})
@@ -63,6 +67,27 @@ def test_push_takes_a_folders_options_unless_flags_replace_them(server):
     assert "'second:7' has none" in push("acme", "acme/1", "--precision", "int8", status=1)
     tenant = push("acme", "acme/1", "--base", "encoder", "--labels", "p,q,r", "--json")
     assert (tenant["precision"], tenant["task"]["labels"]) == ("int8", ["p", "q", "r"])
+
+
+def test_push_says_which_adapters_follow(server):
+    def push(*arguments, **options):
+        return packwell("push", *arguments, "--url", server.url, **options)
+
+    push("base", "encoder")
+    push("tenant", wide_adapter(Path("acme")), "--base", "base")
+    assert "Adapters that took this precision: 1" in push("base", "encoder", "--precision", "int8")
+    refusal = push("base", wide_folder(Path("other"), seed=1), status=1)
+    assert "1 of its adapters kept their precision, such as tenant:1: it has the weights" in refusal
+
+
+def test_infer_takes_f32_for_bf16(server):
+    net = Net()
+    model = net.proto(net.Neg(net.input(np.zeros(2, bfloat16))))
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.BFLOAT16
+    server.client.push_model("negate", model.SerializeToString())
+    np.save("x.npy", np.float32([1, 0.1]))
+    assert "float32" in packwell("infer", "negate", "x.npy", "-o", "y.npy", "--url", server.url)
+    assert np.load("y.npy").tolist() == [-1, -0.10009765625]
 
 
 def inspect(source, content, *flags, **options):
@@ -132,6 +157,7 @@ def test_a_reranker():
     wide_folder(Path("ranker"), "SequenceClassification", ["score"])
     pairs = "query\ta b\nb \t c\nquery\t\tc\t\n"
     assert re.search(r"top document kept for \d+% of 1 queries", inspect("ranker", pairs))
+    assert "3 pairs of texts" in inspect("ranker", pairs)
     assert "repeat each query" in inspect("ranker", "a\tb\n")
     assert "a query, a tab and a document" in inspect("ranker", CLEAN)
     assert "line 4 has one text, and line 1 a tab" in inspect("ranker", pairs + "a\t", status=1)

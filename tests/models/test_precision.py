@@ -159,16 +159,38 @@ def test_an_export_with_padding(precision, adapted, tmp_path, pools):
 
 
 @precisions
-def test_tables_keep_their_checks_and_their_odd_rows(precision):
-    table = noise(300, 100) * np.float32(10.0) ** np.arange(-15, 15, 0.1, dtype=np.float32)[:, None]
-    table[1], table[2, 5] = 0, np.nan
+def test_tables_keep_their_checks_and_rows_of_any_size(precision):
+    table = noise(300, 100) * np.logspace(-15, 6, 300, dtype=np.float32)[:, None]
+    table[1] = 0
     net = Net()
     model = pw.Model(net.file(net.Gather(table, net.input([[0]]))), precision=precision)
     ((rows,),) = model.run({"x0": np.arange(-300, 0)[None]}).values()
-    errors = abs(rows - table).max(1) <= abs(table).max(1) / 253
-    assert np.flatnonzero(~errors).tolist() == [2] and np.isnan(rows[2, 5])
+    assert model.narrowed == 1
+    assert (abs(rows - table).max(1) <= abs(table).max(1) / 253).all()
     with pytest.raises(pw.InvalidParameter, match="300"):
         model.run({"x0": np.int64([[300]])})
+
+
+@pytest.mark.parametrize("odd", [np.nan, -np.inf, -3.4e38, -1e9])
+def test_a_table_that_int8_cannot_hold_is_refused(odd):
+    net, table = Net(), noise(300, 100)
+    table[299, 5] = odd
+    with pytest.raises(pw.UnsupportedParameter, match=r"table of shape \[300, 100\] holds .*bf16"):
+        net.run(net.Gather(table, net.input([0])), precision="int8")
+
+
+@precisions
+@pytest.mark.parametrize("masked", [-np.inf, -1e4])
+@pytest.mark.parametrize("use", ["softmax", "after a layer", "attention", "choice"])
+def test_a_table_of_masks_is_left_alone(precision, masked, use):
+    net, table = Net(), np.where(np.tri(256), noise(256, 256), np.float32(masked))
+    rows = net.Gather(table, net.input([0, 5, 100, 255]))
+    queries = net.input(noise(4, 8))
+    keys = noise(8, 256) if use == "after a layer" else net.input(noise(8, 256))
+    scores = net.Add(net.MatMul(queries, keys), rows)
+    y = net.ArgMax(scores, axis=1) if use == "choice" else net.Softmax(scores)
+    y = net.MatMul(y, net.input(noise(256, 8))) if use == "attention" else y
+    np.testing.assert_array_equal(net.run(y, precision=precision), net.run(y))
 
 
 @precisions

@@ -135,9 +135,19 @@ def test_adapters_follow_a_base_that_gets_another_precision(store, other, models
     check(other, "int8", "resting")
     check(other, None, "on-twin")
     store.put_model("encoder", models / "encoder", version="next", precision="bf16")
-    store.put_model("encoder", wide_folder(models / "other", seed=1), version=1, precision="bf16")
+    other_weights = wide_folder(models / "other", seed=1)
+    left = store.put_model("encoder", other_weights, version=1, precision="bf16").adapters
+    assert left.followed == 0 and "weights of an earlier base" in left.left_behind["acme:1"]
     check(other, "int8", "acme")  # Neither of those is the base that it was put on.
     assert verify(store) == []
+
+
+def test_adapters_follow_a_base_whose_settings_were_saved_anew(store, models, check):
+    put_both(store, models, None)
+    config = models / "encoder/config.json"
+    config.write_text(config.read_text().replace("{", '{"transformers_version": "9", ', 1))
+    assert store.put_model("encoder", models / "encoder", precision="int8").adapters == (1, {})
+    check(store, "int8")
 
 
 def test_an_adapter_that_cannot_follow_keeps_serving(store, models, check, caplog):
@@ -145,7 +155,8 @@ def test_an_adapter_that_cannot_follow_keeps_serving(store, models, check, caplo
     store.caches.put("fixed")
     store.put_adapter("held", models / "acme", cache="fixed")
     store.caches.finalize("fixed", "soft")
-    store.put_model("encoder", models / "encoder", precision="int8")
+    followed, left = store.put_model("encoder", models / "encoder", precision="int8").adapters
+    assert (followed, list(left)) == (1, ["held:1"]) and "finalized" in left["held:1"]
     check(store, "int8")
     check(store, None, "held")
     assert "held:1 cannot take the precision of its base encoder:1" in caplog.text
@@ -282,9 +293,17 @@ def test_a_models_options_hold_for_the_versions_that_have_none(store, tmp_path, 
     assert precisions() == [None, None]
 
 
-def test_providing_another_precision_adds_a_version(path, models):
-    write(models / "encoder", {"packwell.json": {"precision": "bf16"}})
-    for precision in ("int8", "int8", None, "bf16"):
-        provide(path, {"encoder": str(models / "encoder")}, precision=precision)
+def test_providing_the_same_files_changes_only_a_precision_that_is_named(path, models, check):
     with Store(path) as store:
-        assert [each.precision for each in store.registrations()] == ["int8", "bf16"]
+        put_both(store, models, "int8")
+    for given, in_folder, expected in [
+        (None, None, "int8"),
+        (None, "bf16", "bf16"),
+        ("none", "bf16", None),
+        ("int8", "bf16", "int8"),
+    ]:
+        write(models / "encoder", {"packwell.json": {"precision": in_folder}})
+        provide(path, {"encoder": str(models / "encoder")}, precision=given)
+        with Store(path) as store:
+            assert store.catalogue.versions("encoder") == [1]
+            check(store, expected)

@@ -47,8 +47,9 @@ def inspect(sources: tuple[Path | str, ...], as_json: bool, **options: Any) -> N
     else:
         for report in reports:
             _print_report(report, compared=len(reports) > 1)
+        title = "In all, with no precision" if options["precision"] else "In all"
         click.echo(
-            f"In all: {output.size(summary.bytes)} of weights, of which "
+            f"{title}: {output.size(summary.bytes)} of weights, of which "
             f"{output.size(summary.distinct_bytes)} would be stored and "
             f"{output.size(summary.bytes_shared)} shared"
         )

@@ -11,7 +11,9 @@ def count_summary(count: int) -> str:
     """Say how much of a model a precision narrows."""
     if not count:
         return "nothing is narrowed, since it has no large fully connected layer or table in floats"
-    return f"{count} layers and tables are narrowed"
+    return (
+        f"{count} layers and tables are narrowed" if count > 1 else "1 layer or table is narrowed"
+    )
 
 
 def report_lines(narrowing: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -25,7 +27,10 @@ def report_lines(narrowing: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield narrowing["precision"], summary
     if answers := narrowing["answers"]:
         cut = f", of which {answers['truncated']} truncated" if answers["truncated"] else ""
-        yield "compared", f"{answers['inputs']} inputs{cut}"
+        yield (
+            "compared",
+            f"{answers['inputs']} {'pairs of texts' if answers['pairs'] else 'inputs'}{cut}",
+        )
         yield from _answer_lines(answers)
 
 
@@ -40,6 +45,8 @@ def _answer_lines(answers: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         count = answers["entities"]
         kept = f"{_percent(answers['entities_kept'])} of {count} kept" if count else "none to keep"
         yield "entities", f"{kept}, {answers['entities_added']} added"
+        if not count:
+            return
     elif "queries" in answers:
         change = f"{answers['mean_score_change']:.2g} on average, {change}"
         if count := answers["queries"]:
@@ -50,7 +57,7 @@ def _answer_lines(answers: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         else:
             yield "top document", "not compared: repeat each query with several documents"
     elif answers["top_labels_kept"] is None:
-        yield "top document", "not compared: for a reranker, write a query, a tab and a document"
+        yield "top label", "it has only one. If it ranks, write a query, a tab and a document"
     else:
         yield "top label", f"kept for {_percent(answers['top_labels_kept'])}"
     yield "score change", change

@@ -30,7 +30,7 @@ store_option = option(
 
 def precision_option(help: str) -> Callable[[Command], Command]:
     """Declare --precision. The library checks its value, since importing that would slow --help."""
-    return option("--precision", metavar="int8|bf16", help=help)
+    return option("--precision", metavar="int8|bf16|none", help=help)
 
 
 def model_source(text: str) -> object:

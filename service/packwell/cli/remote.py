@@ -102,6 +102,12 @@ def push(
         output.print_json(model)
     else:
         _print_upload(model)
+    if left := model.get("adapters", {}).get("left_behind"):
+        label, reason = min(left.items())
+        raise pw.InvalidState(
+            f"the model is stored, but {len(left)} of its adapters kept their precision, "
+            f"such as {label}: {reason}"
+        )
 
 
 def _located(source: Path | str) -> PathLike[str]:
@@ -119,6 +125,8 @@ def _with_folder_options(
 ) -> dict[str, Any]:
     """Return the flags that were given, and the other options of a folder's packwell.json."""
     given = {name: value for name, value in flags.items() if value is not None}
+    if given.get("precision") == "none":
+        given["precision"] = None
     if isinstance(source, str) or not source.is_dir():
         return given
     folder = Path(os.path.abspath(source))  # noqa: PTH100 - A link keeps its own name and parent.
@@ -144,6 +152,8 @@ def _print_upload(model: dict[str, Any]) -> None:
     )
     if precision := model.get("precision"):
         click.echo(f"Precision: {precision}; {narrowing.count_summary(model['narrowed'])}")
+    if adapters := model.get("adapters"):
+        click.echo(f"Adapters that took this precision: {adapters['followed']}")
     if task := model.get("task"):
         click.echo(output.printable(f"Task: {output.task_summary(task)}"))
     if reason := model.get("only_tensors"):
@@ -182,7 +192,7 @@ def infer(
         raise click.UsageError("give either a file, or --text with any --query")
     with pw.Client(url, token) as client:
         if file and file.suffix.lower() not in _PICTURE_SUFFIXES:
-            outputs = client.infer(name, _load_inputs(file), version=version)
+            outputs = _infer_tensors(client, name, version, _load_inputs(file))
         else:
             model = f"{name}:{version}" if version else name
             inputs = [file] if file else list(texts)
@@ -221,6 +231,29 @@ def _report_outputs(
 
 def _embeds(client: "pw.Client", name: str, version: int | None) -> bool:
     return bool(client.model(name, version).get("task", {}).get("kind") == "embedding")
+
+
+def _infer_tensors(
+    client: "pw.Client",
+    name: str,
+    version: int | None,
+    inputs: "np.ndarray | dict[str, np.ndarray]",
+) -> "dict[str, np.ndarray]":
+    """Run a model on the arrays of a file. Such files lack BF16, so f32 stands in for it."""
+    from packwell.wire.datatypes import BFLOAT16
+
+    try:
+        specs = client.model(name, version)["inputs"]
+    except pw.NotFound:  # It may be an operator.
+        specs = []
+    if narrow := [spec["name"] for spec in specs if spec["datatype"] == "BF16"]:
+        named = inputs if isinstance(inputs, dict) else {specs[0]["name"]: inputs}
+        inputs = {
+            n: x.astype(BFLOAT16) if n in narrow and x.dtype == "f4" else x
+            for n, x in named.items()
+        }
+    outputs = client.infer(name, inputs, version=version)
+    return {n: x.astype("f4") if x.dtype == BFLOAT16 else x for n, x in outputs.items()}
 
 
 def _load_inputs(file: Path) -> "np.ndarray | dict[str, np.ndarray]":

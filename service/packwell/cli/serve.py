@@ -60,7 +60,7 @@ def _by_name(arguments: tuple[str, ...]) -> dict[str, str]:
     return sources
 
 
-def _store_models(settings: Settings, sources: dict[str, str], precision: Any) -> None:
+def _store_models(settings: Settings, sources: dict[str, str], precision: str | None) -> None:
     from packwell.store import provide
 
     provide(settings.store, sources, read_only=settings.read_only, precision=precision)

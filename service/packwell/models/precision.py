@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import numpy as np
 from blake3 import blake3
 
 from packwell.cache.records import Request
+from packwell.errors import UnsupportedParameter
 from packwell.graph.ir import FLOAT32, Graph, Node, Value, Weight, pointwise
 from packwell.graph.passes.narrow_tables import retype_tables, row_tables
 from packwell.graph.passes.row_fusion import unfuse_lookups
@@ -23,15 +24,17 @@ PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 _FEWEST_WEIGHTS = 1 << 14  # A smaller layer, such as a classifier, would save nothing.
 _NARROWEST_ROW = 16
+_LARGEST_SCALE = 2.0**20  # Beyond it, a number stands for an infinity.
+_SCORE_READERS = ("ArgExtreme", "Attention", "MatMul", "RaggedAttention", "Softmax", "TopK")
 _TABLE_LAYOUT = "rows1"
 _PACKED_AT_ONCE = 1 << 17  # elements
 
 
 def checked_precision(value: object) -> Precision | None:
     """Return a precision as a user gave it. None leaves the weights as their file has them."""
-    if value is not None and not (isinstance(value, str) and value in PRECISIONS):
-        raise invalid_value("precision", value, "'int8' or 'bf16', or left out")
-    return value
+    if value is not None and not (isinstance(value, str) and value in (*PRECISIONS, "none")):
+        raise invalid_value("precision", value, "'int8' or 'bf16', or 'none'")
+    return None if value == "none" else cast(Precision, value)
 
 
 def layer_format(layer: Mapping[str, Any], precision: Precision | None) -> WeightFormat | None:
@@ -76,7 +79,12 @@ class NarrowTable(NamedTuple):
         if not self.scales:
             return [rows.astype(BFLOAT16.numpy)]
         scales = abs(rows).max(1, keepdims=True) / np.float32(127)
-        with np.errstate(all="ignore"):  # A row that is not finite gets a scale that is not.
+        if not scales.max() < _LARGEST_SCALE:
+            raise UnsupportedParameter(
+                f"the table of shape {list(self.shape)} holds {scales.max() * 127:g}, beside which "
+                "8 bits would lose all else in its row: use the precision 'bf16'"
+            )
+        with np.errstate(all="ignore"):  # A row may be all zeros.
             integers = np.nan_to_num(np.rint(rows / scales)).clip(-127, 127)
         return [integers.astype(np.int8), scales]
 
@@ -86,11 +94,12 @@ def narrow_tables(graph: Graph, precision: Precision | None) -> dict[Value, Narr
     if not precision:
         return {}
     unfuse_lookups(graph)
+    scores = _parts_of_scores(graph)
     tables = {
         table: NarrowTable(precision, table.dtype, table.shape, _scales_for(table, precision))
         for table in row_tables(graph)
         if table.table and _holds_floats(table.dtype) and table.shape[1] >= _NARROWEST_ROW
-        if precision == "int8" or table.dtype == FLOAT32
+        if table not in scores and (precision == "int8" or table.dtype == FLOAT32)
     }
 
     def scaled(gather: Node, result: Value) -> list[Node]:
@@ -103,6 +112,27 @@ def narrow_tables(graph: Graph, precision: Precision | None) -> dict[Value, Narr
     else:
         retype_tables(graph, dict.fromkeys(tables, BFLOAT16.numpy))
     return tables
+
+
+def _parts_of_scores(graph: Graph) -> set[Value]:
+    """Return the values that reach an attention or a choice, with no layer or norm on the way.
+
+    A table among them holds masks or angles, and not embeddings. Rounding could ruin those.
+    """
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        functions = {name for name, *_ in node.attributes.get("formula", ())}
+        if node.op in _SCORE_READERS or "softmax" in functions or node.bodies:
+            found.update(node.operands)
+        elif node.op == "Layer" and node.output in found:
+            found.update(node.operands[1:])
+        elif found.intersection(node.outputs) and not _normalizes(node, functions):
+            found.update(value for value in node.operands if node.op != "Shape")
+    return found
+
+
+def _normalizes(node: Node, functions: set[str]) -> bool:
+    return node.op.endswith("Normalization") or bool(functions & {"standardize", "unit_rms"})
 
 
 def _scales_for(table: Value, precision: Precision) -> Value | None:

@@ -22,7 +22,7 @@ from packwell.models.precision import Precision, checked_precision
 from packwell.operators import Source
 from packwell.store.loading.definitions import AdapterDefinition
 from packwell.store.loading.sources import ADAPTER_LABELS, OpenSource, has_folder
-from packwell.store.records import Registration
+from packwell.store.records import Followers, Registration
 from packwell.store.registrar import Registrar
 
 
@@ -95,28 +95,35 @@ class AdapterRequest:
         )
 
 
-def follow_base(registrar: Registrar, base: Registration) -> None:
-    """Give a replaced base's precision to its adapters, if it has the weights that they have.
+def follow_base(registrar: Registrar, base: Registration) -> Followers | None:
+    """Give a replaced base's precision to those of its adapters that have another.
 
     It needs the write lock. Each adapter is a change of its own, and one that fails stays as it is.
     """
     if "adapter" in base.parameters:
-        return
-    registry = registrar.registry
-    parts = registrar.definitions.source(base).source.parts
-    for name, version in registry.usage.adapters_on(base.name, base.version, parts[0]):
-        adapter = registry.find(name, version)
-        if not adapter or adapter.precision == base.precision:
+        return None
+    registry, followed, left_behind = registrar.registry, 0, {}
+    for name, version in registry.usage.adapters_on(base.name, base.version, base.precision):
+        if not (adapter := registry.find(name, version)):
             continue
         try:
             opened = registrar.definitions.source(adapter)
-            if opened.source.parts == parts:
-                with registrar.changing(name, [version]) as change:
-                    registrar.restage(change, adapter, opened.with_precision(base.precision))
+            if _weights(opened) != _weights(registrar.definitions.source(base)):
+                raise InvalidState("it has the weights of an earlier base: push it again")
+            with registrar.changing(name, [version]) as change:
+                registrar.restage(change, adapter, opened.with_precision(base.precision))
+            followed += 1
         except Error as error:
+            left_behind[adapter.label] = str(error)
             logging.getLogger("packwell").warning(
                 "%s cannot take the precision of its base %s: %s", adapter.label, base.label, error
             )
+    return Followers(followed, left_behind) if followed or left_behind else None
+
+
+def _weights(opened: OpenSource) -> set[str]:
+    """Return the parts with tensors. The first has the settings, which may have been saved anew."""
+    return set(opened.source.parts[1:])
 
 
 def _check_may_have_labels(base: Registration) -> None:

@@ -23,6 +23,7 @@ from packwell.models.precision import Precision, checked_precision
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
+from packwell.store.adapters import follow_base
 from packwell.store.blobs import DamagedSource
 from packwell.store.loading.sources import OpenSource
 from packwell.store.records import (
@@ -34,6 +35,7 @@ from packwell.store.records import (
     Withheld,
     check_name,
 )
+from packwell.store.registrar import Registrar
 from packwell.store.registry.database import FILE
 from packwell.store.repository import folder_files, folder_options
 from packwell.store.store import Store
@@ -216,38 +218,48 @@ def provide(
     sources: Mapping[str, str],
     *,
     read_only: bool = False,
-    precision: Precision | None = None,
+    precision: str | None = None,
 ) -> None:
     """Add each source as its name's next version, unless the highest version has it.
 
-    So nothing is ever replaced. A name that is stored also does without a download that fails.
-    Without a `precision`, a folder has that of its options.
+    So no files are ever replaced. A name that is stored also does without a download that fails.
+    A stored version keeps its precision, unless `precision` or its folder's options name another.
     """
-    precision = checked_precision(precision)
+    checked_precision(precision)
     with Store(path, read_only=read_only) as store:
         registrar = store.registrar
         for name, source in sources.items():
             check_name(name)
             stored = store.registrations("model", name) if store.catalogue.versions(name) else []
             try:
-                opened = _open_source(store, source, precision)
+                opened = _open_source(store, source)
             except Unavailable:
                 if stored:
                     continue
                 raise
-            if not stored or not registrar.definitions.has_source(stored[-1], opened):
-                cache = stored[-1].cache if stored else DEFAULT_CACHE
-                with registrar.directory.write_lock():
-                    registrar.put_model(Destination(name, "next", cache), opened)
+            given = precision or _precision_in(Path(source))
+            to = Destination(name, "next", stored[-1].cache if stored else DEFAULT_CACHE)
+            if stored and _has_files(registrar, last := stored[-1], opened):
+                if not given or checked_precision(given) == last.precision:
+                    continue
+                to = to._replace(version=last.version)
+            with registrar.directory.write_lock():
+                put = registrar.put_model(to, opened.with_precision(checked_precision(given)))
+                follow_base(registrar, put.registration)
 
 
-def _open_source(store: Store, source: str, precision: Precision | None) -> OpenSource:
-    blobs, path = store.registrar.blobs, Path(source)
-    if path.is_file():
-        return OpenSource.of_onnx(blobs, folder_files.read(path)[0]).with_precision(precision)
-    opened = OpenSource.of_contents(blobs, read_folder(source))
-    in_folder = folder_options.whole_model_precision(path) if path.is_dir() else None
-    return opened.with_precision(precision or in_folder)
+def _has_files(registrar: Registrar, model: Registration, opened: OpenSource) -> bool:
+    return registrar.definitions.has_source(model, opened.with_precision(model.precision))
+
+
+def _precision_in(folder: Path) -> Precision | None:
+    return folder_options.whole_model_precision(folder) if folder.is_dir() else None
+
+
+def _open_source(store: Store, source: str) -> OpenSource:
+    if Path(source).is_file():
+        return OpenSource.of_onnx(store.registrar.blobs, folder_files.read(Path(source))[0])
+    return OpenSource.of_contents(store.registrar.blobs, read_folder(source))
 
 
 def _delete_versions_without_files(store: Store) -> None:

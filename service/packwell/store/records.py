@@ -191,11 +191,19 @@ class Servable:
         return self.registration.version
 
 
+class Followers(NamedTuple):
+    """How many adapters took their base's new precision, and by label why the others did not."""
+
+    followed: int
+    left_behind: Mapping[str, str]
+
+
 class Registered(NamedTuple):
     """The result of a put: whether the name or version is new, and its registration."""
 
     created: bool
     registration: Registration
+    adapters: Followers | None = None
 
 
 @dataclass(frozen=True)

@@ -249,7 +249,8 @@ class Store:
             registered = self.registrar.put_model(to, opened)
             del opened
             if not registered.created:
-                adapters.follow_base(self.registrar, registered.registration)
+                followers = adapters.follow_base(self.registrar, registered.registration)
+                registered = registered._replace(adapters=followers)
         if size > _TRIMMED_AFTER_BYTES:
             trim_heap()
         return registered

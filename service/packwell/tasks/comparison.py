@@ -20,6 +20,8 @@ class Comparison:
     """What every task reports. A share is from 0 to 1, or None where there was nothing to count."""
 
     inputs: int
+    pairs: bool
+    """Whether each input was a pair of texts."""
     truncated: int
     """The inputs that were cut to the model's length."""
     worst_line: int
@@ -63,10 +65,16 @@ class _Answers(NamedTuple):
     reference: list[Any]
     other: list[Any]
     lines: Sequence[int]
+    are_pairs: bool
     truncated: int
 
-    def common_fields(self, distances: Sequence[float] | np.ndarray) -> tuple[int, int, int]:
-        return len(self.lines), self.truncated, self.lines[int(np.argmax(distances))]
+    def common_fields(self, distances: Sequence[float] | np.ndarray) -> tuple[int, bool, int, int]:
+        return (
+            len(self.lines),
+            self.are_pairs,
+            self.truncated,
+            self.lines[int(np.argmax(distances))],
+        )
 
 
 def compare(
@@ -85,6 +93,8 @@ def compare(
     if (reference.task, reference.labels) != (other.task, other.labels):
         raise InvalidParameter("only models with the same task and labels can be compared")
     lines = lines or range(1, len(inputs) + 1)
+    pairs = [each for each in inputs if isinstance(each, tuple)]
+    are_pairs = len(pairs) == len(inputs)
 
     def answers(call: Callable[[Pipeline, Any], tuple[Any, bool]]) -> _Answers:
         """Run one input at a time, so that a refusal can name its line."""
@@ -96,14 +106,13 @@ def compare(
             firsts.append(first)
             seconds.append(second)
             truncated += is_cut
-        return _Answers(firsts, seconds, lines, truncated)
+        return _Answers(firsts, seconds, lines, are_pairs, truncated)
 
     if reference.task == "embedding":
         return _of_embeddings(answers(_vector))
     if reference.task == "token_classification":
         return _of_entities(answers(_entity_scores))
-    pairs = [each for each in inputs if isinstance(each, tuple)]
-    if len(reference.labels) == 1 and len(pairs) == len(inputs):
+    if len(reference.labels) == 1 and are_pairs:
         return _of_ranks(answers(_relevance_logit), pairs)
     return _of_labels(answers(_label_scores))
 

@@ -98,7 +98,7 @@ def test_what_onnx_runtimes_quantizer_writes(bits, size, is_symmetric, tmp_path)
     assert_agree(model.run(FEEDS), reference(file, FEEDS), 1e-4)
     assert sum(e.nbytes for e in model.entries) < 1.1 * size * sum(e.nbytes for e in wide.entries)
     base.adapter(tmp_path)
-    with pytest.raises(pw.UnsupportedParameter, match=r"layer\.0\.query"):
+    with pytest.raises(pw.UnsupportedParameter, match=r"layer\.0\.query.*MatMulNBits"):
         pw.Model(file, adapter=tmp_path)
 
 
@@ -125,6 +125,18 @@ def test_a_file_in_bfloat16_keeps_its_weights_narrow_and_computes_in_f32():
     (actual,), (expected,) = models[0].run(FEEDS).values(), reference(wide, FEEDS).values()
     assert actual.dtype == models[0].outputs[0].dtype == BFLOAT16
     np.testing.assert_allclose(np.float32(actual), expected, 2.0**-8, 1e-4)
+
+
+def test_tied_and_rearranged_weights_stay_narrow_too():
+    net, table = Net(), noise(300, 128).astype(BFLOAT16)
+    rows = net.Gather(table, net.input([[1, 2]]))
+    tied = net.Gemm(net.Squeeze(rows, [0]), net.initializers[0].name, transB=1)
+    halves = net.Split(noise(256, 128).astype(BFLOAT16), num_outputs=2, outputs=2)
+    model = pw.Model(net.file(tied, net.MatMul(rows, halves[1])))
+    nbytes = sum(entry.nbytes for entry in (*model.entries, *model.tables))
+    assert nbytes < 1.05 * 2 * 128 * (300 + 300 + 128)
+    expected = np.float32(table[1:3]) @ np.float32(table).T
+    np.testing.assert_allclose(model.run(net.feeds)[tied], expected, atol=1e-4)
 
 
 def test_bfloat16_over_http(tmp_path):

@@ -26,7 +26,6 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True, is_body: bool = 
     """
     dequantizers = fold_constants(graph, meter, is_body)
     infer_ranks(graph)
-    keep_tables_narrow(graph)
     for node in graph.nodes:
         inline_captured_constants(node)
         for body in node.bodies.values():
@@ -36,6 +35,7 @@ def simplify(graph: Graph, meter: LoadMeter, fuse: bool = True, is_body: bool = 
         fuse_activations(graph)
         skip_requantization(graph)
     fuse_layers(graph, dequantizers, meter, fuse)
+    keep_tables_narrow(graph)
     if fuse:
         merge_common_subexpressions(graph)
         decompose_quantization(graph)

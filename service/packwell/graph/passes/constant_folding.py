@@ -13,6 +13,16 @@ from packwell.graph.operations.properties import is_foldable
 
 # Where a mean is so many deviations from 0, x * scale + shift would cancel too many bits.
 _FARTHEST_MEAN = 2.0**16
+_REARRANGEMENTS = (
+    "Gather",
+    "MoveAxis",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 
 def fold_constants(graph: Graph, meter: LoadMeter, is_body: bool) -> dict[Value, Node]:
@@ -25,8 +35,9 @@ def fold_constants(graph: Graph, meter: LoadMeter, is_body: bool) -> dict[Value,
     def fold(node: Node) -> None:
         for value, array in zip(node.outputs, evaluator.evaluate(node), strict=True):
             value.data, value.rank = array, array.ndim
-        if node.op == "Transpose" and (x := node.operands[0]).is_widened:
-            node.output.data = np.asarray(node.output.data, x.stored_dtype)
+        if node.op in _REARRANGEMENTS and (x := node.operands[0]).is_widened:
+            for value in node.outputs:  # They hold nothing but its values, and so stay as narrow.
+                value.data = np.asarray(value.data, x.stored_dtype)
 
     dequantizers, remaining = {}, []
     for node in graph.nodes:

@@ -165,7 +165,10 @@ class _Editor:
     def add_lora(self, name: str, module: ModuleRecord[int], lora: Lora) -> None:
         """Add a low-rank term to each call of a linear module."""
         if "layers" not in module:
-            raise UnsupportedParameter("it is in the base, but not as a linear layer")
+            raise UnsupportedParameter(
+                "it is in the base, but not as a linear layer. If it is a MatMulNBits, use the "
+                "base from before that, with the precision 'int8'"
+            )
         for record in module["layers"]:
             node = self._node(record)
             x = self._float_input(node)

@@ -10,7 +10,7 @@ from packwell.cache import CacheStats
 from packwell.models.precision import Precision
 from packwell.server.inference.signature import Task, task_of
 from packwell.server.protocol import TensorMetadata, tensors
-from packwell.store import Registration
+from packwell.store import Followers, Registration
 
 
 class Failure(TypedDict):
@@ -73,6 +73,13 @@ class Adapter(TypedDict):
     absent_modules: list[str]
 
 
+class ChangedAdapters(TypedDict):
+    """Those on a replaced version that had another precision. The reasons go by their names."""
+
+    followed: int
+    left_behind: dict[str, str]
+
+
 class Model(_CommonFields):
     version: int
     versions: list[int]
@@ -83,6 +90,7 @@ class Model(_CommonFields):
     task: NotRequired[Task]
     only_tensors: NotRequired[str]
     adapter: NotRequired[Adapter]
+    adapters: NotRequired[ChangedAdapters]
 
 
 class Cache(TypedDict):
@@ -118,7 +126,9 @@ def operator(registration: Registration) -> Operator:
     }
 
 
-def model(registration: Registration, versions: Sequence[int]) -> Model:
+def model(
+    registration: Registration, versions: Sequence[int], adapters: Followers | None = None
+) -> Model:
     """Describe one version of a model, with the numbers of all its `versions`."""
     described: Model = {
         **_common_fields(registration),  # type: ignore[typeddict-item]
@@ -136,6 +146,11 @@ def model(registration: Registration, versions: Sequence[int]) -> Model:
     }
     if registration.precision:
         described["narrowed"] = cast(int, registration.parameters["narrowed"])
+    if adapters:
+        described["adapters"] = {
+            "followed": adapters.followed,
+            "left_behind": {**adapters.left_behind},
+        }
     if task := task_of(registration):
         described["task"] = task
     if reason := registration.parameters.get("only_tensors"):

@@ -128,8 +128,8 @@ class ModelRepository:
 
     def put_model(
         self, to: Destination, file: IO[bytes], precision: Precision | None
-    ) -> tuple[bool, Description]:
-        """Register an ONNX file and close it. Return whether the version is new, and the model."""
+    ) -> tuple[Registered, Description]:
+        """Register an ONNX file and close it. Return what that did, and the model."""
         with file:  # Freeing gigabytes of disk would stall the event loop, so it is closed here.
             registered = self._store.put_model(
                 to.name,
@@ -143,7 +143,7 @@ class ModelRepository:
 
     def put_parts(
         self, to: Destination, upload: IO[bytes], max_bytes: int, precision: Precision | None
-    ) -> tuple[bool, Description]:
+    ) -> tuple[Registered, Description]:
         """Do as `put_model` does, for an upload of only the parts that the store lacks."""
         with upload:
             registered = self._store.put_parts(to, upload, max_bytes, precision)
@@ -151,7 +151,7 @@ class ModelRepository:
 
     def put_adapter(
         self, name: str, files: tuple[bytes, bytes], **options: Any
-    ) -> tuple[bool, Description]:
+    ) -> tuple[Registered, Description]:
         """Do as `put_model` does, for an adapter with the options of `Store.put_adapter`."""
         return self._describe_new(self._store.put_adapter(name, files, **options))
 
@@ -178,9 +178,9 @@ class ModelRepository:
         for registration in self._store.registrations(name=name):
             self._warm_ups.run(registration)
 
-    def _describe_new(self, registered: Registered) -> tuple[bool, Description]:
+    def _describe_new(self, registered: Registered) -> tuple[Registered, Description]:
         versions = self._store.catalogue.versions(registered.registration.name)
-        return registered.created, Description(registered.registration, versions)
+        return registered, Description(registered.registration, versions)
 
     def _load_from_folder(self, name: str, request: LoadRequest) -> bool:
         """Serve a name as the model folder has it. Return False if that has no file for it."""

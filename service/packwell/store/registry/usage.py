@@ -105,16 +105,16 @@ class Usage:
         )
         return [serial for (serial,) in self._select(query, json.dumps(list(digests))) if serial]
 
-    def adapters_on(self, base: str, version: int, blob: str) -> list[tuple[str, int]]:
-        """Return the names and versions of the adapters on a base that use one of its blobs."""
-        field = "json_extract(iif(json_valid(summary), summary, NULL), '$.parameters.adapter.{}')"
+    def adapters_on(self, base: str, version: int, but: str | None) -> list[tuple[str, int]]:
+        """Return the names and versions of a base's adapters whose precision is not `but`."""
+        field = "json_extract(iif(json_valid(summary), summary, NULL), '$.parameters.{}')".format
         return self._select(
-            "SELECT name, version FROM tensors JOIN registrations USING (serial) WHERE digest = ? "
-            f"AND version > 0 AND {field.format('base')} = ? "
-            f"AND {field.format('base_version')} = ?",
-            blob,
+            "SELECT name, version FROM registrations WHERE version > 0 AND instr(summary, ?1) "
+            f"AND {field('adapter.base')} = ?1 AND {field('adapter.base_version')} = ?2 "
+            f"AND {field('precision')} IS NOT ?3",
             base,
             version,
+            but,
         )
 
     def unused_blobs(self, digests: Collection[str]) -> list[str]:

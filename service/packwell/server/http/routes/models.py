@@ -100,7 +100,7 @@ async def put_model(
     await worker.reads.call(worker.store.uploads.check_destination, to)
     if body_type.startswith("multipart/"):
         files = await uploads.receive_adapter(request)
-        created, description = await worker.changes.call(
+        registered, description = await worker.changes.call(
             repository.put_adapter,
             name,
             (files.pop(CONFIG), files.pop(WEIGHTS)),
@@ -122,15 +122,15 @@ async def put_model(
             await uploads.receive_into(file, request)
             if body_type == file_parts.MEDIA_TYPE:
                 limit = worker.settings.max_model_bytes
-                created, description = await worker.changes.call(
+                registered, description = await worker.changes.call(
                     repository.put_parts, to, file, limit, precision
                 )
             else:
-                created, description = await worker.changes.call(
+                registered, description = await worker.changes.call(
                     repository.put_model, to, file, precision
                 )
-    response.status_code = 201 if created else 200
-    return schemas.model(*description)
+    response.status_code = 201 if registered.created else 200
+    return schemas.model(*description, registered.adapters)
 
 
 @routes.add("POST /api/v1/parts/missing", Role.CHANGE)

@@ -59,7 +59,7 @@ async def put_operator(request: HttpRequest) -> HttpResponse:
     name = request.path_params["name"]
     check_name(name)
     definition, arrays = await worker.changes.call(_decode_definition, request)
-    created, registration = await worker.changes.call(
+    created, registration, _ = await worker.changes.call(
         worker.store.put_operator,
         name,
         definition.type,
