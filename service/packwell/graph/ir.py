@@ -87,6 +87,11 @@ class Value:
     def data(self, array: np.ndarray | None) -> None:
         self._data = array
 
+    def take_data_of(self, other: "Value") -> None:
+        """Become the same constant, which then counts as read. Narrow floats stay narrow."""
+        other.was_read = True
+        self._data, self.rank = other._data, other.rank
+
     @property
     def stored_dtype(self) -> np.dtype:
         return self.dtype if self._data is None else self._data.dtype

@@ -132,7 +132,9 @@ def test_tied_and_rearranged_weights_stay_narrow_too():
     rows = net.Gather(table, net.input([[1, 2]]))
     tied = net.Gemm(net.Squeeze(rows, [0]), net.initializers[0].name, transB=1)
     halves = net.Split(noise(256, 128).astype(BFLOAT16), num_outputs=2, outputs=2)
-    model = pw.Model(net.file(tied, net.MatMul(rows, halves[1])))
+    branch = net.body([], lambda: [net.MatMul(rows, halves[1])])
+    chosen = net.If(net.input(True), then_branch=branch, else_branch=net.body([], lambda: [rows]))
+    model = pw.Model(net.file(tied, chosen))
     nbytes = sum(entry.nbytes for entry in (*model.entries, *model.tables))
     assert nbytes < 1.05 * 2 * 128 * (300 + 300 + 128)
     expected = np.float32(table[1:3]) @ np.float32(table).T

@@ -64,7 +64,7 @@ def inline_captured_constants(node: Node) -> None:
     outer = node.operands[-count:]
     for body in node.bodies.values():
         for port, value in zip(body.inputs[-count:], outer, strict=True):
-            port.value.data, port.value.rank = value.data, value.rank
+            port.value.take_data_of(value)
         body.inputs[-count:] = [port for port in body.inputs[-count:] if not port.value.is_constant]
     node.inputs[-count:] = kept = [value for value in outer if not value.is_constant]
     node.attributes["captured"] = len(kept)

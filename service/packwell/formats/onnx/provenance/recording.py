@@ -122,7 +122,8 @@ def _separated(uses: Sequence[ConstantUse], readers: Counter[Value]) -> dict[str
         if role in changed or not constant.is_learnt:
             continue
         if readers[constant] > len(same):
-            constant = Value.of(np.asarray(constant.data))
+            shared, constant = constant, constant.blank()
+            constant.take_data_of(shared)
             for use in same:
                 use.node.inputs[use.position] = constant
         parameters[role].append(constant)
