@@ -26,7 +26,7 @@ def worker(tmp_path):
     worker = Worker(Settings(store=tmp_path, threads=1, max_queue=0))
     worker.open()
     worker.startup.wait_until_ready()
-    worker.repository.put_model(Destination("net", None, "default"), io.BytesIO(scaler(2)))
+    worker.repository.put_model(Destination("net", None, "default"), io.BytesIO(scaler(2)), None)
     yield worker
     worker.close()
 

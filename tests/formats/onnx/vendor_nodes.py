@@ -290,6 +290,16 @@ class VendorNode:
             1,
         )
 
+    def MatMulNBits(self):
+        bits, block, inputs = self.pick(4, 8), self.pick(16, 32, 128), self.pick(1, 16, 33, 200)
+        outputs, blocks = self.pick(1, 3, 20), -(-inputs // block)
+        codes = self.bytes(outputs, blocks, block * bits // 8, dtype="u1")
+        zero_points = self.maybe(self.bytes(outputs, -(-blocks * bits // 8), dtype="u1"))
+        x, scales = self.given(self.batch, self.tokens, inputs), self.floats(outputs, blocks)
+        bias = self.maybe(self.either(self.floats(outputs)))
+        sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+        return [x, codes, scales, zero_points, None, bias], sizes, 1
+
     def MatMulIntegerToFloat(self):
         weights, scales, zero_points = self.integer_weights()
         x = self.net.input(self.bytes(self.batch, self.tokens, 4, dtype="u1"))
