@@ -296,7 +296,7 @@ class VendorNode:
         codes = self.bytes(outputs, blocks, block * bits // 8, dtype="u1")
         zero_points = self.maybe(self.bytes(outputs, -(-blocks * bits // 8), dtype="u1"))
         x, scales = self.given(self.batch, self.tokens, inputs), self.floats(outputs, blocks)
-        bias = self.maybe(self.either(self.floats(outputs)))
+        bias = self.maybe(self.floats(outputs))
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
         return [x, codes, scales, zero_points, None, bias], sizes, 1
 
