@@ -65,6 +65,7 @@ def test_older_files_have_flat_scales_and_zero_points():
         ({"K": 69}, pw.InvalidParameter, "70"),
         ({"N": 0}, pw.InvalidParameter, "positive"),
         ({"block_size": 24}, pw.InvalidParameter, "power of two"),
+        ({"block_size": 1 << 15}, pw.UnsupportedParameter, "at most 16384"),
         ({"bits": 3}, pw.UnsupportedParameter, "bits 3"),
         ({1: noise(24, 2)}, pw.InvalidParameter, "scales has shape"),
         ({1: noise(24, 3, dtype=np.float16)}, pw.InvalidParameter, "type of A"),

@@ -18,6 +18,8 @@ from packwell.formats.onnx.translations.recurrent import (
 from packwell.formats.onnx.translator import Outputs, Translations, Translator
 from packwell.graph.ir import FLOAT32, Value
 
+_LARGEST_BLOCK = 1 << 14  # A whole block is dequantized, however few inputs there are.
+
 
 def _quantized_like(
     t: Translator, y: Value, scale: Value, zero: Value | None, like: Value
@@ -232,6 +234,8 @@ def _low_bit_matmul(
     inputs, outputs, block = sizes["K"], sizes["N"], sizes["block_size"]
     if min(inputs, outputs) < 1 or block < 16 or block.bit_count() != 1:
         raise InvalidParameter("K and N must be positive, and block_size a power of two from 16")
+    if block > _LARGEST_BLOCK:
+        raise UnsupportedParameter(f"block_size is {block}, and must be at most {_LARGEST_BLOCK}")
     if group_indices:
         raise UnsupportedParameter("g_idx is not supported: quantize without act_order")
     if a.dtype.name not in ("float16", "float32") or b.dtype.name != "uint8":
