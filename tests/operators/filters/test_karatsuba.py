@@ -52,9 +52,12 @@ def test_differences_neither_overflow_nor_make_nan(outlier, pools):
 
 
 def test_a_model_with_a_residual():
-    net = Net()
-    y = net.input(noise(2, 24, 45, 38))
-    y = net.Conv(y, noise(52, 24, 3, 3) / 16, noise(52), pads=[1] * 4, strides=[2, 2])
-    y = net.Relu(net.Add(y, net.input(noise(2, 52, 23, 19))))
+    net, x, residual = Net(), noise(2, 24, 45, 38), noise(2, 52, 23, 19)
+    weights, bias = noise(52, 24, 3, 3) / 16, noise(52)
+    y = net.Conv(net.input(x), weights, bias, pads=[1] * 4, strides=[2, 2])
+    y = net.Relu(net.Add(y, net.input(residual)))
     assert net.ops(y) == ["Layer"]
-    net.check(y)
+    x, weights = (np.moveaxis(each, 1, -1) for each in (x, weights))
+    sums = reference.convolution(x, weights, (2, 2), (1, 1), (1,) * 4) + bias
+    expected = np.maximum(np.moveaxis(sums, -1, 1) + residual, 0)
+    np.testing.assert_allclose(net.run(y), expected, rtol=0, atol=1e-5)
