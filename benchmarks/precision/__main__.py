@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from benchmarks.merging import one_model
+from benchmarks.parts import PartsParser
 from benchmarks.precision import answers, runs
 
 
@@ -25,21 +24,12 @@ PARTS = {
 
 
 def main(arguments: Sequence[str] = ()) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = PartsParser(__doc__, PARTS)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
     add("--models", nargs="+", choices=answers.MODELS, default=[*answers.MODELS], help="in answers")
     add("--threads", type=int, nargs="+", default=[1, 2], help="served takes all that it may use")
     add("--rounds", type=int, default=5)
-    add("--work", type=Path, metavar="DIR", help="keeps the models and the stores between runs")
-    options = parser.parse_args(arguments)
-    if unknown := set(options.parts) - PARTS.keys():
-        parser.error(f"part {min(unknown)!r} is unknown: it must be one of {', '.join(PARTS)}")
-    with tempfile.TemporaryDirectory() as temporary:
-        options.work = (options.work or Path(temporary)).resolve()
-        options.work.mkdir(parents=True, exist_ok=True)
-        for part in options.parts or PARTS:
-            PARTS[part](options)
+    parser.run(parser.options(arguments))
 
 
 if __name__ == "__main__":
