@@ -4,24 +4,18 @@ import json
 from math import prod
 from typing import Annotated
 
-import ml_dtypes
 import numpy as np
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.huggingface.folder import Folder
+from packwell.formats.safetensors_types import FLOAT_TYPES
 from packwell.wire.documents import brief
 
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _MOST_HEADER_BYTES = 1 << 21  # The largest encoders have under a tenth of that.
-_STORED_TYPES = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-}
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 _Count = Annotated[int, Field(ge=0, strict=True)]
@@ -75,19 +69,19 @@ class Tensors:
                 f"the tensor {name!r} has the shape {brief(list(entry.shape))}, "
                 f"and config.json calls for {list(shape)}"
             )
-        if entry.dtype not in _STORED_TYPES:
+        if entry.dtype not in FLOAT_TYPES:
             raise UnsupportedParameter(
                 f"the tensor {name!r} is {brief(entry.dtype)}: save the model in f32, f16 or bf16"
             )
         start, end = entry.data_offsets
-        if end - start != prod(shape) * np.dtype(_STORED_TYPES[entry.dtype]).itemsize:
+        if end - start != prod(shape) * np.dtype(FLOAT_TYPES[entry.dtype]).itemsize:
             raise _damaged(file, f"the bytes of {name!r} do not fit its shape")
         return floats_of(data[start:end], entry.dtype).reshape(shape)
 
 
 def floats_of(content: np.ndarray, dtype: str) -> np.ndarray:
     """View bytes as one of safetensors' types of floats. Those of f64 are rounded to f32."""
-    values: np.ndarray = content.view(_STORED_TYPES[dtype])
+    values: np.ndarray = content.view(FLOAT_TYPES[dtype])
     return values.astype(np.float32) if dtype == "F64" else values
 
 
@@ -98,7 +92,7 @@ def float_tensors(file: str, content: np.ndarray) -> dict[str, tuple[int, str]]:
     return {
         prefix + _current_name(name): (header + entry.data_offsets[0], entry.dtype)
         for name, entry in entries.items()
-        if entry.dtype in _STORED_TYPES and 0 not in entry.shape
+        if entry.dtype in FLOAT_TYPES and 0 not in entry.shape
     }
 
 

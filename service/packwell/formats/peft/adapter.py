@@ -15,6 +15,7 @@ from blake3 import blake3
 from packwell.errors import InvalidParameter, TooLarge, UnsupportedParameter
 from packwell.formats.peft.files import CONFIG, WEIGHTS, module_names, read_adapter, read_config
 from packwell.formats.peft.patterns import CPU_SECONDS, first_matches
+from packwell.formats.safetensors_types import FLOAT_TYPES
 from packwell.graph.module_paths import enclosing_paths, has_part
 from packwell.wire.documents import brief
 
@@ -40,7 +41,6 @@ _KEY = re.compile(
 # trained one, and the original that it never calls.
 _WRAPPERS_BIAS = re.compile(r"\.(modules_to_save|original_module)\.(.{0,300}\.)?bias$")
 _PLAIN_PARTS = ("lora_A.weight", "lora_B.weight", "weight", "bias")
-_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _MOST_TENSORS, _MOST_AXES, _MOST_PATTERNS = 4096, 16, 500
 _MOST_HEADER_BYTES = 512 * _MOST_TENSORS
 _DEFAULT_RANK_AND_ALPHA = 8
@@ -217,13 +217,9 @@ def _tensors(weights: bytes) -> dict[str, np.ndarray]:
         raise TooLarge(f"{WEIGHTS} holds {len(found)} tensors, and the limit is {_MOST_TENSORS}")
     tensors = {}
     for key, tensor in sorted(found, key=lambda each: each[0]):
-        values: np.ndarray
-        if tensor["dtype"] == "BF16":
-            values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-        elif tensor["dtype"] in _FLOATS:
-            values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]])
-        else:
+        if tensor["dtype"] not in FLOAT_TYPES:
             raise UnsupportedParameter(f"{key[:300]!r} is {tensor['dtype']}: it must hold floats")
+        values = np.frombuffer(tensor["data"], FLOAT_TYPES[tensor["dtype"]])
         if not values.size or len(tensor["shape"]) > _MOST_AXES:
             raise InvalidParameter(f"{key[:300]!r} has the shape {brief(tensor['shape'])}")
         with np.errstate(over="ignore"):
