@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -103,12 +104,14 @@ def follow_base(registrar: Registrar, base: Registration) -> Followers | None:
     if "adapter" in base.parameters:
         return None
     registry, followed, left_behind = registrar.registry, 0, {}
+    # Read on first use, so that a failure is reported for each adapter.
+    base_weights = cache(lambda: _weights(registrar.definitions.source(base)))
     for name, version in registry.usage.adapters_on(base.name, base.version, base.precision):
         if not (adapter := registry.find(name, version)):
             continue
         try:
             opened = registrar.definitions.source(adapter)
-            if _weights(opened) != _weights(registrar.definitions.source(base)):
+            if _weights(opened) != base_weights():
                 raise InvalidState("it has the weights of an earlier base: push it again")
             with registrar.changing(name, [version]) as change:
                 registrar.restage(change, adapter, opened.with_precision(base.precision))
