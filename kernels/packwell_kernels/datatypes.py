@@ -86,6 +86,8 @@ INT32 = DataType("i32", np.dtype(np.int32), I32, I32)
 """Only ever a result: the sums of an integer layer, as they are."""
 BFLOAT16 = _Bfloat16("bf16", np.dtype(ml_dtypes.bfloat16), U16, F32)
 """Only for weights and casts: no layer reads or writes it."""
+NARROW_FLOATS = {row.numpy: row for row in (DATATYPES["f16"], BFLOAT16)}
+"""The floats that widen to f32 exactly, by their NumPy types."""
 
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of f32 and f16
 

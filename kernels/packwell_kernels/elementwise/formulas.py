@@ -17,7 +17,7 @@ from packwell_kernels.codegen.math_functions import (
 )
 from packwell_kernels.codegen.types import F32, F64, I32, I64, U8, Type
 from packwell_kernels.codegen.values import Pointer, Value
-from packwell_kernels.datatypes import BFLOAT16, DATATYPES
+from packwell_kernels.datatypes import BFLOAT16, NARROW_FLOATS
 from packwell_kernels.elementwise.trigonometry import sine
 
 Formula: TypeAlias = Sequence[Sequence[Any]]
@@ -28,7 +28,6 @@ An argument is a position in the list of the operands followed by the terms.
 
 T = TypeVar("T")
 
-_NARROW_FLOATS = {row.numpy: row for row in (DATATYPES["f16"], BFLOAT16)}
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -58,7 +57,7 @@ def in_order(dtypes: Sequence[object], tensors: Iterable[T], numbers: Iterable[T
 
 def computed_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
     """The type that a formula is computed in: f32 if any tensor holds floats, or else int64."""
-    has_floats = any(dtype.kind == "f" or dtype in _NARROW_FLOATS for dtype in dtypes)
+    has_floats = any(dtype.kind == "f" or dtype in NARROW_FLOATS for dtype in dtypes)
     return np.dtype(np.float32 if has_floats else np.int64)
 
 
@@ -68,8 +67,8 @@ def as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def stored_type(dtype: np.dtype[Any]) -> Type:
-    if dtype in _NARROW_FLOATS:
-        return _NARROW_FLOATS[dtype].stored
+    if dtype in NARROW_FLOATS:
+        return NARROW_FLOATS[dtype].stored
     return U8 if dtype.kind == "b" else Type(dtype.kind, 8 * dtype.itemsize)
 
 
@@ -78,16 +77,16 @@ def operand_pointers(code: FunctionBuilder, dtypes: Sequence[np.dtype[Any]]) -> 
 
 
 def widen(stored: Value, dtype: np.dtype[Any], computed: Type) -> Value:
-    if dtype in _NARROW_FLOATS:
-        return _NARROW_FLOATS[dtype].widen(stored)
+    if dtype in NARROW_FLOATS:
+        return NARROW_FLOATS[dtype].widen(stored)
     if computed == F32 and dtype.itemsize < 4:
         stored = stored.to(I32)  # the width that has a vector conversion everywhere
     return stored.to(computed)
 
 
 def narrow(computed: Value, dtype: np.dtype[Any]) -> Value:
-    if dtype in _NARROW_FLOATS:
-        return _NARROW_FLOATS[dtype].narrow(computed)
+    if dtype in NARROW_FLOATS:
+        return NARROW_FLOATS[dtype].narrow(computed)
     if dtype.kind == "b":
         return computed.differs(0).to(U8)
     if computed.type.kind == "f" and dtype.itemsize < 4:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from packwell.graph.magnitudes import is_moderate
 from packwell.operators import Source, TensorSpec
-from packwell_kernels.gemm.formats.table import EXACT_FORMATS
+from packwell_kernels.datatypes import NARROW_FLOATS
 
 FLOAT32 = np.dtype(np.float32)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -98,7 +98,7 @@ class Value:
 
     @property
     def is_widened(self) -> bool:
-        return self.dtype == FLOAT32 and self.stored_dtype in EXACT_FORMATS
+        return self.dtype == FLOAT32 and self.stored_dtype in NARROW_FLOATS
 
     def read_table(self) -> None:
         """Read the `table`, which makes this a plain constant."""

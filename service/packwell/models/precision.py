@@ -15,8 +15,8 @@ from packwell.graph.passes.narrow_tables import retype_tables, row_tables
 from packwell.graph.passes.row_fusion import unfuse_lookups
 from packwell.operators import Source
 from packwell.operators.parameters import invalid_value
-from packwell_kernels.datatypes import BFLOAT16
-from packwell_kernels.gemm.formats.table import EXACT_FORMATS, PRECISION_FORMATS, WeightFormat
+from packwell_kernels.datatypes import BFLOAT16, NARROW_FLOATS
+from packwell_kernels.gemm.formats.table import PRECISION_FORMATS, WeightFormat
 from packwell_kernels.runtime.program import round_up
 
 Precision: TypeAlias = Literal["int8", "bf16"]
@@ -140,4 +140,4 @@ def _scales_for(table: Value, precision: Precision) -> Value | None:
 
 
 def _holds_floats(dtype: np.dtype) -> bool:
-    return dtype == FLOAT32 or dtype in EXACT_FORMATS
+    return dtype == FLOAT32 or dtype in NARROW_FLOATS

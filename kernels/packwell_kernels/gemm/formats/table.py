@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from packwell_kernels.datatypes import BFLOAT16, DATATYPES, DataType
+from packwell_kernels.datatypes import BFLOAT16, NARROW_FLOATS, DataType
 from packwell_kernels.gemm.formats.bfloat16 import Bfloat16Panels
 from packwell_kernels.gemm.formats.int8 import Int8Panels
 from packwell_kernels.gemm.formats.low_bit import LowBit
@@ -45,7 +45,7 @@ class Int8:
 WeightFormat: TypeAlias = NarrowFloats | Int8 | LowBit
 """Its `name` is part of a cache key, and never changes."""
 
-EXACT_FORMATS = {row.numpy: NarrowFloats(row) for row in (DATATYPES["f16"], BFLOAT16)}
+EXACT_FORMATS = {dtype: NarrowFloats(row) for dtype, row in NARROW_FLOATS.items()}
 """The format for weights that a file holds in each type."""
 
 PRECISION_FORMATS: dict[str, WeightFormat] = {
