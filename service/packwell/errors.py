@@ -50,7 +50,7 @@ class TooLarge(Error):
 
 
 class StorageFull(Error):
-    """The disk, or a cache's `max_bytes`, has no room."""
+    """The disk, or the `max_bytes` of a cache or a key, has no room."""
 
     code = "storage_full"
 
@@ -59,6 +59,14 @@ class Overloaded(Error):
     """The server's queue is full. The request may be sent again."""
 
     code = "overloaded"
+    retry_after = 1
+    """The seconds to wait before that."""
+
+
+class RateLimited(Overloaded):
+    """A key has sent more requests than its `requests_per_second`."""
+
+    code = "rate_limited"
 
 
 class TimedOut(Error):
@@ -80,12 +88,12 @@ class Unavailable(Error):
 
 
 class Unauthorized(Error):
-    """The token is missing or unknown."""
+    """The token is missing or unknown, or its key has expired."""
 
     code = "unauthorized"
 
 
 class Forbidden(Error):
-    """The caller may not make this change."""
+    """The caller may not do this."""
 
     code = "forbidden"

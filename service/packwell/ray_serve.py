@@ -71,8 +71,6 @@ class _Replica:
         cpus = int(context.get_assigned_resources().get("CPU", 1))
         values = {"threads": max(1, cpus), **_environment(), **self._arguments}
         settings = _node_settings(values, Path(context.get_temp_dir(), "packwell"))
-        # No token can change anything, so the ordinary one may as well be told how to roll out.
-        settings = replace(settings, admin_token=settings.admin_token or settings.token)
         logs.configure(settings.log_level)
         worker = Worker(settings, refusal=_REFUSAL)
         app = embedded_app(worker)
@@ -103,7 +101,7 @@ class _Multiplexing:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def report_and_send(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete" and self._has_all_models:
-                for entry in await self._worker.reads.call(self._worker.repository.index):
+                for entry in await self._worker.reads.call(self._worker.store.registrations):
                     await self._report(entry.name)
             elif message.get("status") == 200 and scope["method"] == "POST":
                 name = scope["path_params"].get("name")

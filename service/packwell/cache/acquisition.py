@@ -6,7 +6,7 @@ Keys' locks may be held when a transaction on the index begins, but are never ta
 import re
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
@@ -47,8 +47,12 @@ class Acquisition:
         self._leases = evictor.usage.leases
         self._released: deque[tuple[str, str]] = deque()  # leases and keys, until a transaction
 
-    def look_up(self, requests: Sequence[Request]) -> list[Entry]:
+    def look_up(
+        self, requests: Sequence[Request], known: Container[str] | None = None
+    ) -> list[Entry]:
         """Return an entry for each request, packing new weights, or raise if the cache refuses.
+
+        With `known`, the cache refuses as it would if all other keys were new.
 
         Packing happens outside any transaction, under the locks of the new keys' shards. If another
         key is evicted meanwhile, the attempt is repeated with that key's shard locked too.
@@ -56,11 +60,11 @@ class Acquisition:
         _check_names(requests)
         packed: dict[str, np.ndarray] = {}
         shards: set[str] = set()
-        outcome = self._admit(requests, packed)
+        outcome = self._admit(requests, packed, known)
         while not isinstance(outcome, _Admission):
             shards.update(request.key[:2] for request in outcome)
             packed = {}  # A failed attempt has removed its files.
-            outcome = self._pack_and_admit(requests, packed, shards)
+            outcome = self._pack_and_admit(requests, packed, known, shards)
         return self._entries(requests, outcome, packed)
 
     def restore(self, requests: Sequence[Request]) -> list[Entry]:
@@ -82,7 +86,11 @@ class Acquisition:
             self._evictor.remove_unused(index, among=keys)
 
     def _pack_and_admit(
-        self, requests: Sequence[Request], packed: dict[str, np.ndarray], shards: set[str]
+        self,
+        requests: Sequence[Request],
+        packed: dict[str, np.ndarray],
+        known: Container[str] | None,
+        shards: set[str],
     ) -> _Admission | list[Request]:
         """Lock `shards`, pack the new weights into `packed`, and admit the requests.
 
@@ -92,7 +100,7 @@ class Acquisition:
             for shard in sorted(shards):
                 locks.enter_context(self._backend.lock_key(shard))
             # Whoever we waited for may have packed them, or finalized or filled the cache.
-            while not isinstance(outcome := self._admit(requests, packed), _Admission):
+            while not isinstance(outcome := self._admit(requests, packed, known), _Admission):
                 if any(request.key[:2] not in shards for request in outcome):
                     return outcome
                 for request in outcome:
@@ -107,7 +115,10 @@ class Acquisition:
         return self._backend.save(_variant(request), pack_in_memory(request))
 
     def _admit(
-        self, requests: Sequence[Request], packed: Mapping[str, np.ndarray]
+        self,
+        requests: Sequence[Request],
+        packed: Mapping[str, np.ndarray],
+        known: Container[str] | None,
     ) -> _Admission | list[Request]:
         """Count the look-ups, add the new keys and refer to all, in one transaction.
 
@@ -116,11 +127,12 @@ class Acquisition:
         keys = {request.key for request in requests}
         with opened_index(self._database) as index:
             indexed = index.sizes(keys)
-            counted = _counted_as_look_ups(index, requests, indexed)
-            new = {r.key: r for r in reversed(counted) if r.key not in indexed}
-            nbytes = sum(request.nbytes for request in new.values())
-            refusal = self._refusal(index, counted, new, nbytes, keys)
+            seen = {key for key in indexed if known is None or key in known}
+            counted = _counted_as_look_ups(index, requests, seen)
+            refusal = self._refusal(index, counted, seen, tells_sizes=known is None)
             if refusal is None:
+                new = {r.key: r for r in reversed(counted) if r.key not in indexed}
+                nbytes = sum(request.nbytes for request in new.values())
                 if unpacked := [request for key, request in new.items() if key not in packed]:
                     return unpacked[::-1]
                 if new:
@@ -135,14 +147,9 @@ class Acquisition:
         raise refusal
 
     def _refusal(
-        self,
-        index: Index,
-        requests: Sequence[Request],
-        new: Collection[str],
-        nbytes: int,
-        keep: Collection[str],
+        self, index: Index, requests: Sequence[Request], seen: Collection[str], tells_sizes: bool
     ) -> Error | None:
-        """Count a refusal and return its error, or return None if the weights may enter.
+        """Count a refusal and return its error, or return None if the keys not `seen` may enter.
 
         The caller raises the error after the transaction, since raising here would undo the counts.
         """
@@ -150,16 +157,19 @@ class Acquisition:
             index.count("rejected")
             reason = "the cache is hard-finalized: it creates no operator or model with weights"
             return InvalidState(_labelled(requests[0], reason))
+        new = {request.key: request.nbytes for request in requests if request.key not in seen}
         if not new:
             return None
         if index.state == "open":
-            shortfall = self._evictor.shortfall(index, nbytes, keep)
+            nbytes = sum(new.values())
+            shortfall = self._evictor.shortfall(index, nbytes, seen)
             if not shortfall:
                 return None
             _count_until_refused(index, requests, new, room=nbytes - shortfall)
+            excess = f"{shortfall} bytes " if tells_sizes else ""
             return StorageFull(
                 f"the cache has no room for {nbytes} more bytes: with every unused entry evicted "
-                f"it would still be {shortfall} bytes past its max_bytes of {index.max_bytes}"
+                f"it would still be {excess}past its max_bytes of {index.max_bytes}"
             )
         request = _count_until_refused(index, requests, new, room=-1)  # Not even 0 bytes fit.
         reason = (

@@ -4,7 +4,9 @@ It ties the `index` of keys and counters to a `backend` that holds the packed by
 """
 
 import os
+from collections.abc import Container
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -48,6 +50,7 @@ class WeightsCache:
         self._usage = Usage(self._leases, users or NoRegistrations())
         self._evictor = Evictor(self._backend, self._usage)
         acquisition = Acquisition(self._database, self._evictor)
+        self._look_up = acquisition.look_up
         self._look_ups = Session(acquisition.look_up, acquisition.discard)
         self._restores = Session(acquisition.restore, acquisition.discard)
         if max_bytes is not None:
@@ -60,6 +63,10 @@ class WeightsCache:
     def transaction(self) -> AbstractContextManager[EntrySource]:
         """Yield a source whose look-ups leave nothing but their counts if the block raises."""
         return self._look_ups.transaction()
+
+    def knowing(self, keys: Container[str] | None) -> EntrySource:
+        """Return a source that refuses weights as if the cache held only these keys, or all."""
+        return replace(self._look_ups, acquire_all=partial(self._look_up, known=keys))
 
     def restoring(self) -> EntrySource:
         """Return a source for weights that were accepted before, which no state refuses."""

@@ -50,6 +50,10 @@ class ModelFiles(ABC):
     def import_graph(self, limited: bool, overridden: Collection[str] = ()) -> SerializedGraph:
         """Import and simplify the model. The defaults that are `overridden` become inputs."""
 
+    @abstractmethod
+    def named_files(self) -> dict[str, np.ndarray]:
+        """Return the bytes of each file that it stands for, by its name in a model's folder."""
+
     @staticmethod
     def tensor_names(content: memoryview) -> dict[int, str]:
         """Name the tensors that a shared import can replace, by their offsets in the file."""

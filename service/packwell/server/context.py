@@ -1,6 +1,7 @@
 """Describes the request that is being served, whichever transport brought it."""
 
 import asyncio
+import copy
 import logging
 import random
 import re
@@ -11,9 +12,13 @@ from typing import NamedTuple
 
 from packwell.errors import Error, Overloaded
 from packwell.server.logs import event
+from packwell.store import Key, Principal
+from packwell.wire.tokens import without_tokens
 
 CLIENT_LEFT = 499  # the status that nginx logs for such a request
 
+ANONYMOUS = Principal(".anonymous")
+"""The sender of a request without a token, on a server or a route that needs none."""
 _USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 # W3C Trace Context. Versions after 00 may append fields.
 _TRACEPARENT = re.compile(
@@ -40,6 +45,8 @@ class RequestContext:
     `headers` have their names in lower case, and `peer` is the client's address.
     """
 
+    principal = ANONYMOUS
+    """Who has sent it, once the `Gate` has said so."""
     error_code: str | None = None
     trace_id: str | None = None
     model: tuple[str, int] | None = None
@@ -63,6 +70,11 @@ class RequestContext:
             self.trace_id = match[1]
             self.answer_headers.append(("traceparent", parent))
 
+    @property
+    def key_name(self) -> str:
+        """The name of its principal if that is a key, and otherwise nothing."""
+        return self.principal.name if isinstance(self.principal, Key) else ""
+
     async def disconnected(self) -> None:
         """Wait until the client has gone. This base class waits forever."""
         await asyncio.Future()
@@ -73,7 +85,7 @@ class RequestContext:
         The result has no traceback, whose frames would keep a deleted model in memory.
         """
         if isinstance(error, Error):
-            return type(error)(str(error))
+            return copy.copy(error)
         if isinstance(error, MemoryError):
             return Overloaded("the server is out of memory; try again, or send less")
         event(logging.ERROR, "request failed", exc_info=True, request_id=self.id)
@@ -81,8 +93,8 @@ class RequestContext:
 
 
 def printable(text: str) -> str:
-    """Escape what is not valid Unicode, such as a file name's bytes, which no answer can carry."""
-    return text.encode(errors="backslashreplace").decode()
+    """Make a text fit for an answer: with no token, and in valid Unicode, as not all names are."""
+    return without_tokens(text).encode(errors="backslashreplace").decode()
 
 
 def _new_id() -> str:

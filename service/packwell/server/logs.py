@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 log = logging.getLogger("packwell")
+_changes = log.getChild("changes")
 
 
 def event(level: int, message: str, /, exc_info: bool = False, **fields: Any) -> None:
@@ -29,6 +30,11 @@ def event(level: int, message: str, /, exc_info: bool = False, **fields: Any) ->
     log.handle(
         log.makeRecord(log.name, level, "", 0, message, (), raised, extra={"fields": fields})
     )
+
+
+def record_change(**fields: Any) -> None:
+    """Log a change to the store. Our own server does so at every `--log-level`."""
+    _changes.info("change", extra={"fields": fields})
 
 
 class _Handler(logging.Handler):
@@ -79,6 +85,7 @@ def configure(level: str, *, as_json: bool = False) -> None:
     )
     logging.captureWarnings(True)
     log.setLevel(_level_number(level))
+    _changes.setLevel(logging.INFO)
 
 
 def _level_number(level: str) -> int:

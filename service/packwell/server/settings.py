@@ -57,6 +57,10 @@ class Settings:
         None, "Host names, with commas between, by which requests without a token may come."
     )
 
+    usage_days: int | None = _setting(
+        None, "Days for which usage is kept. Default: for good.", min=1, max=10**6
+    )
+
     max_request_bytes: int = _setting(256 * MIB, "A tensor request, after decompression.", min=1)
     max_json_bytes: int = _setting(64 * MIB, "The JSON part of a request.", min=1)
     max_model_bytes: int = _setting(2 * GIB, "A model upload, after decompression.", min=1)

@@ -2,21 +2,25 @@
 
 import logging
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 
 from packwell.operators import ThreadPool, cpu_quota, target_name, work_seconds
 from packwell.operators.process import compile_listeners, planned_runs
-from packwell.server.access import AccessPolicy, Role
+from packwell.server.access import AccessPolicy, Gate, RateLimiter, Role
+from packwell.server.context import RequestContext
 from packwell.server.inference.execution import Executor
 from packwell.server.inference.service import InferenceService
 from packwell.server.inference.warm_up import WarmUpRunner
 from packwell.server.logs import event
+from packwell.server.management.changes import Management
 from packwell.server.management.repository import ModelRepository
 from packwell.server.management.startup import Startup
 from packwell.server.model_folder import ModelFolder
 from packwell.server.monitoring.compile_log import CompileLog
 from packwell.server.monitoring.recorder import MetricsRecorder, Report
 from packwell.server.monitoring.request_log import RequestLog
+from packwell.server.monitoring.usage_writer import UsageWriter
 from packwell.server.queues.call_queue import CallQueue
 from packwell.server.settings import Settings
 from packwell.server.transport.byte_account import ByteAccount, Reservation
@@ -41,19 +45,21 @@ def threads_for(settings: Settings, worker_index: int) -> int:
 class Worker:
     """Holds the parts that serve requests in one process. Call `open` before the first request.
 
-    A transport has `access` authorize a request, and then awaits one of these from the event loop:
+    A transport has `gate` admit a request, and then awaits one of these from the event loop:
 
     - `inference`, to run a model or an operator;
-    - `reads` or `changes`, to call a blocking method of `repository` or of `store`;
+    - `reads` or `changes`, to call a method of the request's `repository` or `management`;
     - `translations`, for parsing or encoding of its own that is too long for the event loop.
 
-    The workers of a server share `metrics` and `budget`. With `refusal`, every change is refused
-    with that message.
+    The workers of a server share `metrics`, `budget` and `rates`. With `refusal`, every change is
+    refused with that message. A route that takes keys must not use `store`, which has every name.
     """
 
     store: Store
     inference: InferenceService
-    repository: ModelRepository
+    gate: Gate
+    folder: ModelFolder
+    warm_ups: WarmUpRunner
     startup: Startup
 
     def __init__(
@@ -63,6 +69,7 @@ class Worker:
         *,
         metrics: MetricsRecorder | None = None,
         budget: MemoryBudget | None = None,
+        rates: RateLimiter | None = None,
         refusal: str | None = None,
     ) -> None:
         self.settings = settings
@@ -81,6 +88,7 @@ class Worker:
         self._index = index
         self._threads = threads_for(settings, index)
         self._budget = budget
+        self._rates = rates or RateLimiter()
         self._compile_log = CompileLog()
         if budget:
             budget.join(index)
@@ -99,8 +107,9 @@ class Worker:
             pool=executor.pool,
             memory_budget=self._budget or settings.memory_budget,
         )
-        folder = ModelFolder(store, settings.models, logs_configs=self._index == 0)
-        warm_ups = WarmUpRunner(store, executor, settings.max_request_bytes)
+        self.gate = Gate(self.access, store.keys, self._rates)
+        self.folder = folder = ModelFolder(store, settings.models, logs_configs=self._index == 0)
+        self.warm_ups = warm_ups = WarmUpRunner(store, executor, settings.max_request_bytes)
         self.inference = InferenceService(
             store,
             folder,
@@ -109,7 +118,7 @@ class Worker:
             worker_index=self._index,
             max_queue=settings.max_queue,
         )
-        self.repository = ModelRepository(store, folder, warm_ups, self.metrics)
+        self._usage_writer = UsageWriter(store.usage, settings.usage_days)
         self._closed = threading.Event()
         self.startup = Startup(store, folder, warm_ups, self._announce_ready, self._closed)
         self.startup.start()
@@ -120,6 +129,8 @@ class Worker:
         for queue in (self.inference.queue, self.reads, self.changes, self.translations):
             queue.close()
         self._closed.set()
+        self.gate.close()
+        self._usage_writer.close()
         if self.startup.has_ended:  # Otherwise its thread uses the store, and exit will close it.
             self.store.close()
         self.request_log.close()
@@ -170,3 +181,33 @@ class Worker:
                 self.store.refresh()
             except Exception:
                 event(logging.ERROR, "cannot refresh", exc_info=True)
+
+
+class WorkerRequest(RequestContext):
+    """A request that a worker serves. It reaches the store only as its principal."""
+
+    reservation: Reservation
+
+    def __init__(self, worker: Worker, headers: Mapping[str, str], peer: str | None) -> None:
+        super().__init__(headers, peer)
+        self.worker = worker
+
+    @property
+    def repository(self) -> ModelRepository:
+        worker = self.worker
+        return ModelRepository(worker.store, worker.folder, worker.metrics, self.principal)
+
+    @property
+    def management(self) -> Management:
+        worker = self.worker
+        return Management(worker.store, worker.folder, worker.warm_ups, worker.metrics, self)
+
+    async def admit(self, role: Role, takes_keys: bool) -> None:
+        """Pass the gate, as one more request against any key's rate."""
+        await self.worker.gate.admit(self, role, takes_keys)
+        self.count_under_key()
+
+    def count_under_key(self) -> None:
+        """Make all of a key's bytes one tenant's, however many models and connections it has."""
+        if key := self.key_name:
+            self.reservation.move_to(f"/key/{key}")

@@ -10,6 +10,8 @@ from packwell.store.configuration.triton_config import CONFIG_FILE, GivenConfig,
 from packwell.store.families import Family, Share
 from packwell.store.loading.parts_upload import MOST_PARTS, Digest
 from packwell.store.maintenance import Finding, Packed, pack, provide, verify
+from packwell.store.principals import Key, KeyRights, Moment, Principal
+from packwell.store.pushed_files import PushedFiles
 from packwell.store.records import (
     DEFAULT_CACHE,
     NAME_PATTERN,
@@ -26,6 +28,8 @@ from packwell.store.repository.scan import FolderAbsent
 from packwell.store.residency.loaded_models import LoadWaits
 from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.store import Store
+from packwell.store.tenants.keys import Issued, KeyLookup, Keys
+from packwell.store.tenants.usage_log import UsageLog, UsagePage, UsageQuery
 
 __all__ = [
     "CONFIG_FILE",
@@ -39,12 +43,20 @@ __all__ = [
     "FolderAbsent",
     "Followers",
     "GivenConfig",
+    "Issued",
+    "Key",
+    "KeyLookup",
+    "KeyRights",
+    "Keys",
     "Listed",
     "Listing",
     "LoadWaits",
     "MemoryBudget",
     "ModelConfig",
+    "Moment",
     "Packed",
+    "Principal",
+    "PushedFiles",
     "Registered",
     "Registration",
     "Scanned",
@@ -55,6 +67,9 @@ __all__ = [
     "Side",
     "Store",
     "TritonConfig",
+    "UsageLog",
+    "UsagePage",
+    "UsageQuery",
     "WarmUp",
     "WarmUpInput",
     "check_name",

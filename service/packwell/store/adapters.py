@@ -23,7 +23,8 @@ from packwell.models.precision import Precision, checked_precision
 from packwell.operators import Source
 from packwell.store.loading.definitions import AdapterDefinition
 from packwell.store.loading.sources import ADAPTER_LABELS, OpenSource, has_folder
-from packwell.store.records import Followers, Registration
+from packwell.store.principals import UNRESTRICTED, Principal
+from packwell.store.records import Followers, Registration, check_name
 from packwell.store.registrar import Registrar
 
 
@@ -46,20 +47,23 @@ class AdapterRequest:
         beside: Mapping[str, bytes] = {},
         allow_other_base: bool = False,
         precision: Precision | None = None,
+        by: Principal = UNRESTRICTED,
     ) -> None:
-        self._precision = checked_precision(precision)
+        self._precision, self._by = checked_precision(precision), by
         self._registrar, self._options = registrar, read_config(config)
         self._name, self._version = base or base_name(self._options), base_version
         if not self._name:
             raise InvalidParameter(f"{CONFIG} has no base_model_name_or_path: name the base")
-        self._beside, self._allows_other_base = beside, allow_other_base
+        self._config, self._beside, self._allows_other_base = config, beside, allow_other_base
         self._ignored = module_names(ignore_modules)
         self._weights = Source.of(np.frombuffer(weights, np.uint8))
         registrar.upgrade(self.base())
 
     def base(self) -> Registration:
         """Return the version that was named, or else the one that answers now."""
+        check_name(self._name)
         try:
+            self._by.check_sees(self._name, "model")
             if self._version is None:
                 return self._registrar.registry.default_version(self._name, "model")
             return self._registrar.registry.named(self._name, "model", self._version)[-1]
@@ -81,23 +85,26 @@ class AdapterRequest:
             check_base(self._options, opened.source.repository)
         if names_head(self._beside):
             _check_may_have_labels(base)
-        adapter = AdapterDefinition(self._options, base.name, base.version, self._ignored)
         side_files = {WEIGHTS: opened.blobs.keep(self._weights)}
+        contents = {CONFIG: self._config, **self._beside}
+        files = side_files | {name: opened.blobs.keep_bytes(own) for name, own in contents.items()}
+        adapter = AdapterDefinition(self._options, base.name, base.version, self._ignored, files)
         # Such an adapter on an ONNX file is still right on tensors.
         lacks_dense = isinstance(opened.files, OnnxFile) and has_dense_module(self._beside)
         if has_folder(opened.source) and not lacks_dense:
             of_base = opened.source.side_files
             side_files |= {name: of_base[name] for name in inherited(of_base, self._beside)}
-            for name, content in self._beside.items():
-                stored_name = ADAPTER_LABELS if name == LABELS else name
-                side_files[stored_name] = opened.blobs.keep_bytes(content)
+            for name in self._beside:
+                side_files[ADAPTER_LABELS if name == LABELS else name] = files[name]
         return replace(
             opened, source=replace(opened.source, side_files=side_files, adapter=adapter)
         )
 
 
-def follow_base(registrar: Registrar, base: Registration) -> Followers | None:
-    """Give a replaced base's precision to those of its adapters that have another.
+def follow_base(
+    registrar: Registrar, base: Registration, by: Principal = UNRESTRICTED
+) -> Followers | None:
+    """Give a replaced base's precision to those of its adapters that have another, and `by` owns.
 
     It needs the write lock. Each adapter is a change of its own, and one that fails stays as it is.
     """
@@ -106,14 +113,15 @@ def follow_base(registrar: Registrar, base: Registration) -> Followers | None:
     registry, followed, left_behind = registrar.registry, 0, {}
     # Read on first use, so that a failure is reported for each adapter.
     base_weights = cache(lambda: _weights(registrar.definitions.source(base)))
+    holdings = cache(lambda: registrar.holdings.of(by))
     for name, version in registry.usage.adapters_on(base.name, base.version, base.precision):
-        if not (adapter := registry.find(name, version)):
+        if not (by.owns(name) and (adapter := registry.find(name, version))):
             continue
         try:
             opened = registrar.definitions.source(adapter)
             if _weights(opened) != base_weights():
                 raise InvalidState("it has the weights of an earlier base: push it again")
-            with registrar.changing(name, [version]) as change:
+            with registrar.changing(name, [version], holdings()) as change:
                 registrar.restage(change, adapter, opened.with_precision(base.precision))
             followed += 1
         except Error as error:

@@ -1,6 +1,8 @@
 """The store's blob store: users' source tensors, one safetensors file each, named by content."""
 
 import json
+import math
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -57,6 +59,13 @@ class BlobStore:
             return self._files.check(digest, f"{self._folder}/{digest}{_SUFFIX}")
         return False
 
+    def size(self, digest: str) -> int:
+        """Return the bytes of a blob without its file's header, or 0 if it cannot be read."""
+        with suppress(OSError), self._path(digest).open("rb") as file:
+            header = int.from_bytes(file.read(8), "little")
+            return max(0, file.seek(0, os.SEEK_END) - 8 - header)
+        return 0
+
     def add(self, sources: Iterable[Source]) -> None:
         """Store tensors so that they survive a power loss. A damaged copy is replaced."""
         written = []
@@ -111,6 +120,14 @@ class PendingBlobs:
     def load(self, digest: str) -> np.ndarray:
         pending = self.sources.get(digest)
         return pending.load() if pending else self.stored.load(digest)
+
+    def size(self, digest: str) -> int:
+        pending = self.sources.get(digest)
+        return (
+            math.prod(pending.shape) * pending.dtype.itemsize
+            if pending
+            else self.stored.size(digest)
+        )
 
     def store(self, needed: Collection[str]) -> None:
         """Write those of the pending blobs that are `needed`, and let go of them all."""

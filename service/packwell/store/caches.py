@@ -161,7 +161,7 @@ class Caches:
         check_name(name, "cache name")
         folder = self._registry.cache_folders(name).get(name)
         if folder is None:
-            raise NotFound(f"there is no cache named {name!r}")
+            raise no_such_cache(name)
         return folder
 
     def _create(self, name: str, max_bytes: int | None) -> None:
@@ -176,6 +176,10 @@ class Caches:
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)
             raise
+
+
+def no_such_cache(name: str) -> NotFound:
+    return NotFound(f"there is no cache named {name!r}")
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,10 @@ class Catalogue:
         """Return the numbers of a name's versions, in order. An unknown name has none."""
         return self._registry.versions(name, only_loaded=only_loaded)
 
+    def promoted_or_highest(self, name: str) -> int | None:
+        """Return the number of the version that stands for a name, or None if it is unknown."""
+        return self._registry.promoted_or_highest(name)
+
     def existing(self, versions: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
         """Return those of these names and versions that are registered."""
         return self._registry.existing(versions)

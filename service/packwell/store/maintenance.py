@@ -264,7 +264,7 @@ def _open_source(store: Store, source: str) -> OpenSource:
 
 def _delete_versions_without_files(store: Store) -> None:
     for each in store.registrations():
-        is_gone = Withheld.FILE_GONE in each.withheld
+        is_gone = Withheld.FILE_GONE in each.withheld and each.promoted != each.version
         if is_gone and folder_files.could_bring_back(store.registrar, each):
             store.delete(each.name, version=each.version)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 from packwell.errors import (
     Error,
@@ -18,14 +18,18 @@ from packwell.models.precision import Precision
 from packwell.operators import Operator, TensorSpec
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.signature import ModelTensors, Signature, fit, unconfigured
+from packwell.store.principals import UNRESTRICTED, Key, Principal
 
 DEFAULT_CACHE = "default"
 MAX_VERSION = 2**63 - 1
 NAME_PATTERN = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,127}"
 _SHOWN_VERSIONS = 20
 
-NewVersion = int | Literal["next"] | None
-"""A number, the one above the highest, or the highest. A name's first is 1."""
+NewVersion = int | Literal["next", "auto"] | None
+"""A number, the one above the highest, or with None the highest. A name's first is 1.
+
+"auto" is the highest if that has the same files and options, and otherwise the next.
+"""
 
 
 class EntryUse(NamedTuple):
@@ -86,6 +90,10 @@ class Registration:
     defaults: tuple[TensorSpec, ...] = ()
     """The further inputs for which a model has values of its own."""
     withheld: frozenset[Withheld] = frozenset()
+    pushed_by: str = ""
+    """The key that pushed it, if any. Its hits are then the entries that this key held."""
+    promoted: int | None = field(default=None, compare=False)
+    """The version that its name had as the default when it was read, if one was chosen."""
 
     @property
     def uses(self) -> tuple[EntryUse, ...]:
@@ -137,6 +145,19 @@ class Registration:
     def with_config(self, config: ModelConfig | None) -> Self:
         return self if config is self.config else replace(self, config=config)
 
+    def seen_by(self, principal: Principal) -> Self:
+        """Return it without what would tell a key of other tenants' models."""
+        if not isinstance(principal, Key):
+            return self
+        seen = self
+        if self.pushed_by != principal.name:
+            seen = replace(seen, entries=_as_misses(self.entries), tables=_as_misses(self.tables))
+        adapter = cast(dict[str, Any] | None, self.parameters.get("adapter"))
+        if adapter and not principal.sees(adapter["base"]):
+            adapter = adapter | {"base": None, "base_version": None}
+            seen = replace(seen, parameters={**self.parameters, "adapter": adapter})
+        return seen
+
     def withholding(self, cause: Withheld, is_withheld: bool = True) -> Self:
         """Return it with this cause added or taken away."""
         causes = self.withheld | {cause} if is_withheld else self.withheld - {cause}
@@ -175,6 +196,10 @@ class Registration:
         return sum(entry.bytes for entry in self.uses if entry.hit)
 
 
+def _as_misses(uses: Sequence[EntryUse]) -> tuple[EntryUse, ...]:
+    return tuple(use._replace(hit=False) for use in uses)
+
+
 @dataclass(frozen=True, eq=False)
 class Servable:
     """A registration with what runs it. It keeps working after it is replaced or deleted."""
@@ -204,6 +229,8 @@ class Registered(NamedTuple):
     created: bool
     registration: Registration
     adapters: Followers | None = None
+    pruned: Sequence[int] = ()
+    """The old versions that went in the same change."""
 
 
 @dataclass(frozen=True)
@@ -235,8 +262,8 @@ def check_name(name: str, what: str = "name") -> None:
 
 
 def check_version(version: NewVersion) -> None:
-    """Refuse a version that is given, and is neither "next" nor a number that SQLite can hold."""
-    if version is None or version == "next":
+    """Refuse a version that is given, and is no `NewVersion` that SQLite can hold."""
+    if version is None or version in ("next", "auto"):
         return
     if isinstance(version, str) or not 1 <= version <= MAX_VERSION:
         raise InvalidParameter(f"version is {version}; it must be an integer from 1 to 2^63 - 1")
@@ -258,6 +285,9 @@ class Destination(NamedTuple):
     cache: str
     create_only: bool = False
     file_stats: str | None = None
+    keep: int | None = None
+    """If it is given, all other versions go but the default and so many of the highest."""
+    by: Principal = UNRESTRICTED
 
 
 class RegistrationRemoved(Exception):

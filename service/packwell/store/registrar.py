@@ -32,6 +32,7 @@ from packwell.store.loading.model_loader import ModelLoader
 from packwell.store.loading.operator_loader import create_operator, restore_operator, stored_tensors
 from packwell.store.loading.sources import OpenSource
 from packwell.store.loading.stored_definitions import StoredDefinitions
+from packwell.store.principals import Principal
 from packwell.store.records import (
     DEFAULT_CACHE,
     Destination,
@@ -46,6 +47,8 @@ from packwell.store.registry.name_change import NameChange
 from packwell.store.registry.registry import Registry
 from packwell.store.residency.loaded_models import LoadedModels
 from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.store.tenants.holdings import Contents, Holdings, HoldingsReader
+from packwell.store.tenants.keys import Keys
 from packwell.tasks.folder_model import FolderModel
 
 _SWEPT_AT_ONCE = 1000
@@ -56,8 +59,12 @@ _Load = Callable[[EntrySource, ModelLoader], tuple[Operator | Model, Definition]
 class StagedChange(NameChange):
     """A change whose new versions are loaded, and whose sources and entries are already written."""
 
-    def __init__(self, registry: Registry, name: str, only: Collection[int] | None) -> None:
+    def __init__(
+        self, registry: Registry, name: str, only: Collection[int] | None, holdings: Holdings
+    ) -> None:
         super().__init__(registry, name, only)
+        self.holdings = holdings
+        """What the sender of the change knows of the store."""
         self.runners: dict[int, Operator | Model] = {}
         self.latest_model: ModelDefinition | None = None
         """The model that was staged last, whose import the next may share."""
@@ -66,6 +73,11 @@ class StagedChange(NameChange):
         """Holds the caches and their transactions, which fail if the change does."""
         self.maybe_unused: set[str] = set()
         """The blobs to remove afterwards, unless a registration then uses them."""
+
+    def check_room(self, version: int, new: Contents, blobs: PendingBlobs) -> None:
+        """Raise if the sender has no room for `new` as this version."""
+        replaced = [each.serial for each in self.versions.values() if each.version == version]
+        self.holdings.check_room(new, blobs, self.removed.union(replaced))
 
 
 class Registrar:
@@ -85,7 +97,16 @@ class Registrar:
         self.registry, self.blobs = directory.registry, loader.blobs
         self.definitions = StoredDefinitions(self.registry, self.blobs)
         self.loaded_models = LoadedModels(self.registry, self.restore, budget)
+        self.keys = Keys(directory)
+        self.holdings = HoldingsReader(self.registry, self.definitions, self.blobs)
         self._loader, self._budget = loader, budget
+
+    @contextmanager
+    def locked_for(self, by: Principal, *, frees: bool = False) -> Iterator[None]:
+        """Take the write lock for a principal, whose key may have been revoked while it waited."""
+        with self.directory.write_lock(frees=frees):
+            self.keys.confirm(by)
+            yield
 
     def put_operator(
         self,
@@ -114,21 +135,25 @@ class Registrar:
 
         version, old = self.place(to, "operator")
         is_restore = old is not None and old.cache == to.cache and is_identical(old)
-        with self.changing(to.name, [version]) as change:
+        with self.changing(to.name, [version], self.holdings.of(to.by)) as change:
             self._stage(change, _blank(to, version), load, blobs, is_restore)
         return Registered(old is None, change.versions[version])
 
     def put_model(self, to: Destination, opened: OpenSource) -> Registered:
         """Add a version of a model, or replace one."""
+        if to.version == "auto" and self._is_highest(to, opened):
+            to = to._replace(version=None)  # Storing it again mends it, should it be damaged.
         version, old = self.place(to, "model")
-        with self.changing(to.name, [version]) as change:
+        only = [version] if to.keep is None else None
+        with self.changing(to.name, only, self.holdings.of(to.by)) as change:
+            pruned = [] if to.keep is None else change.prune(to.keep, adding=version)
             own = change.versions.get(-version, old)
             if own and own.from_folder and Withheld.FILE_GONE not in own.withheld:
                 to = to._replace(file_stats="")  # It matches no file, so the folder will prevail.
             change.claim(version)
             self.stage_model(change, to, version, old, opened)
             change.check_fits([version])
-        return Registered(old is None, change.versions[version])
+        return Registered(old is None, change.versions[version], pruned=pruned)
 
     def override(
         self, name: str, sources: Mapping[int, Callable[[], OpenSource]], config: ModelConfig | None
@@ -158,6 +183,8 @@ class Registrar:
         opened: OpenSource,
     ) -> None:
         """Load a model, and add it to `change` as a version that takes the place of `old`."""
+        # The import is spared, if the files alone are too large.
+        change.check_room(version, Contents.of_source(opened.source), opened.blobs)
         is_restore = needs_import = False
         if old and old.cache == to.cache:
             # A lost record has no digest. Mending it must work in any cache state.
@@ -206,6 +233,7 @@ class Registrar:
 
     def place(self, to: Destination, kind: str) -> tuple[int, Registration | None]:
         """Return the version that a put would make, and the registration that it would replace."""
+        to.by.check_may_create(to.name)
         highest = self.registry.highest(to.name)
         if highest and highest.kind != kind:
             raise (AlreadyExists if to.create_only else InvalidState)(
@@ -213,7 +241,7 @@ class Registrar:
                 "delete it, or choose another name"
             )
         number = highest.version if highest else 0
-        version = number + 1 if to.version == "next" else to.version or number or 1
+        version = number + 1 if isinstance(to.version, str) else to.version or number or 1
         check_version(version)
         old = highest if version == number else self.registry.find(to.name, version)
         if old and to.create_only:
@@ -221,12 +249,14 @@ class Registrar:
         return version, old
 
     @contextmanager
-    def changing(self, name: str, only: Collection[int] | None = None) -> Iterator[StagedChange]:
+    def changing(
+        self, name: str, only: Collection[int] | None = None, holdings: Holdings | None = None
+    ) -> Iterator[StagedChange]:
         """Yield a change to a name, or to `only` some of its versions, and then commit it.
 
         If the block raises, nothing changes. A crash leaves only files for `sweep`.
         """
-        change = StagedChange(self.registry, name, only)
+        change = StagedChange(self.registry, name, only, holdings or Holdings(self.blobs))
         try:
             with change.resources:
                 yield change
@@ -242,7 +272,8 @@ class Registrar:
             release_all(entries_of(runner))  # From here on, the registration is their user.
         self.loaded_models.synchronize()
         for version, runner in change.runners.items():
-            self.loaded_models.add(Servable(change.versions[version], runner))
+            if self.registry.is_preloaded(change.versions[version]):
+                self.loaded_models.add(Servable(change.versions[version], runner))
 
     def restore(self, registration: Registration, target: str | None = None) -> Servable:
         """Load a registration from its definition, in any cache state."""
@@ -289,6 +320,13 @@ class Registrar:
             self.blobs.remove(unused_of(unused))
             self.caches.sweep()
 
+    def _is_highest(self, to: Destination, opened: OpenSource) -> bool:
+        """Return whether a name's highest version has these files and options already."""
+        highest = self.registry.highest(to.name)
+        if not highest or (highest.kind, highest.cache) != ("model", to.cache):
+            return False
+        return self.definitions.is_unchanged(highest, opened)
+
     def _check_keeps_task(self, old: Registration, new: Model, opened: OpenSource) -> None:
         """Refuse damaged side files in place of those with which the same graph takes texts."""
         fault = new.reader_fault if isinstance(new, FolderModel) else ""
@@ -334,16 +372,19 @@ class Registrar:
             change.maybe_unused.add(source.digest)
             self.blobs.add([source])
 
+        change.holdings.check_cache(blank.cache)
         if blank.cache not in change.caches:
             change.caches[blank.cache] = change.resources.enter_context(
                 self.caches.using(blank.cache)
             )
         cache = change.caches[blank.cache]
         with ExitStack() as transaction:
-            session = cache.restoring() if is_restore else cache
+            known = change.holdings.entries(blank.cache)
+            session = cache.restoring() if is_restore else cache.knowing(known)
             entries = transaction.enter_context(session.transaction())
             runner, definition = load(entries, replace(self._loader, store_table=store_table))
-            registration = described(blank, runner, definition)
+            registration = change.holdings.as_pushed(described(blank, runner, definition))
+            change.check_room(blank.version, Contents.of(registration, definition), blobs)
             if self._budget:
                 self._budget.check(registration)
             self._store(change, registration, definition, blobs)

@@ -30,6 +30,7 @@ from packwell.store.directory import StoreDirectory
 from packwell.store.loading.model_loader import ModelLoader
 from packwell.store.loading.parts_upload import read_upload
 from packwell.store.loading.sources import OpenSource
+from packwell.store.principals import UNRESTRICTED, Principal
 from packwell.store.records import (
     DEFAULT_CACHE,
     Destination,
@@ -48,7 +49,9 @@ from packwell.store.registry import database
 from packwell.store.repository import folder_files, scan
 from packwell.store.residency.loaded_models import MOST_MAPPINGS, UNWATCHED, LoadWaits
 from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.store.tenants.usage_log import UsageLog
 from packwell.store.uploads import Uploads
+from packwell.store.versions import Versions
 
 StrPath = str | os.PathLike[str]
 
@@ -58,7 +61,8 @@ _TRIMMED_AFTER_BYTES = 1 << 20  # of an upload. Trimming takes longer as the hea
 class Store:
     """Named operators and models in one directory. Each worker process opens its own Store.
 
-    `caches`, `catalogue` and `uploads` have the calls on those subjects.
+    `caches`, `catalogue`, `keys`, `uploads`, `usage` and `versions` have the calls on those
+    subjects. A call that is made `by` a key has only that key's names, and knows only its weights.
     All methods are thread-safe, and all but `peek` may block. A `read_only` store refuses changes,
     and puts counters and rebuilt entries in `scratch`, by default a private temporary folder.
     With a `memory_budget` in bytes, models load at their first use, and idle ones make room.
@@ -89,7 +93,8 @@ class Store:
         self._registry = self._directory.registry
         self._loaded = self.registrar.loaded_models
         self.catalogue = Catalogue(self._registry, self._loaded, self.budget)
-        self.uploads = Uploads(self.registrar)
+        self.uploads, self.versions = Uploads(self.registrar), Versions(self.registrar)
+        self.keys, self.usage = self.registrar.keys, UsageLog(self.path, self._directory.scratch)
         self.load_counts = self._loaded.counts
         """This process's "loads", and its "evictions" for want of mappings."""
         self._refreshed = -1
@@ -104,7 +109,7 @@ class Store:
         return self._loaded.peek(name, version)
 
     def get(self, name: str, version: int | None = None) -> Servable:
-        """Return what is served under a name, by default its highest version in service."""
+        """Return what is served under a name, by default its default version."""
         return self._loaded.get(name, version)
 
     def running(
@@ -123,24 +128,36 @@ class Store:
         *,
         after: str = "",
         limit: int | None = None,
+        by: Principal = UNRESTRICTED,
     ) -> list[Registration]:
         """List by name and version, loading nothing. An unknown `name` is NotFound.
 
         A page has all versions of the `limit` names that follow `after`.
         """
-        if name is None:
+        if name is not None:
+            _check_visible(name, kind, by)
+            found = self._registry.named(name, kind)
+        elif by.patterns is None:
             found = self._registry.registrations(None, kind, after, limit)
         else:
-            found = self._registry.named(name, kind)
-        return list(map(self._loaded.with_failure, found))
+            found = self._registry.matching(by.patterns, kind, after, limit)
+        return [self._loaded.with_failure(each).seen_by(by) for each in found]
 
     def registration(
-        self, name: str, version: int | None = None, *, kind: str | None = None
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        kind: str | None = None,
+        by: Principal = UNRESTRICTED,
     ) -> Registration:
         """Describe one version, by default the one that would answer, and load nothing."""
+        _check_visible(name, kind, by)
         if version is None:
-            return self._loaded.with_failure(self._registry.default_version(name, kind))
-        return self._loaded.with_failure(self._registry.named(name, kind, version)[0])
+            found = self._registry.default_version(name, kind)
+        else:
+            (found,) = self._registry.named(name, kind, version)
+        return self._loaded.with_failure(found).seen_by(by)
 
     def states(self) -> Counter[tuple[str, str]]:
         """Count the registrations of each `kind` and `state`, without listing them."""
@@ -161,13 +178,14 @@ class Store:
         *,
         cache: str = DEFAULT_CACHE,
         create_only: bool = False,
+        by: Principal = UNRESTRICTED,
     ) -> Registered:
         """Register an operator of a `type`, or replace the one of that name."""
         check_name(name)
         self._directory.check_writable()
         sources = sources_of(type, tensors, parameters)
-        to = Destination(name, 1, cache, create_only)
-        with self._directory.write_lock():
+        to = Destination(name, 1, cache, create_only, by=by)
+        with self.registrar.locked_for(by):
             return self.registrar.put_operator(to, type, parameters, sources)
 
     def put_model(
@@ -179,20 +197,26 @@ class Store:
         version: NewVersion = None,
         create_only: bool = False,
         precision: Precision | None = None,
+        keep: int | None = None,
+        by: Principal = UNRESTRICTED,
     ) -> Registered:
         """Register an ONNX file, or the `Path` of a Hugging Face folder.
 
         Without `version` it replaces the highest, or becomes 1. If it replaces the same weights,
         their adapters take its `precision`.
         """
-        to = Destination(name, version, cache, create_only)
+        to = Destination(name, version, cache, create_only, keep=keep, by=by)
         return self._put_model(to, partial(_opened, content), precision)
 
     def put_parts(
         self, to: Destination, upload: IO[bytes], max_bytes: int, precision: Precision | None = None
     ) -> Registered:
         """Register a model from an upload of the parts that the store lacks."""
-        return self._put_model(to, lambda blobs: read_upload(blobs, upload, max_bytes), precision)
+
+        def read(blobs: BlobStore) -> OpenSource:
+            return read_upload(blobs, upload, max_bytes, self.registrar.holdings.of(to.by).has_blob)
+
+        return self._put_model(to, read, precision)
 
     def put_adapter(
         self,
@@ -208,6 +232,8 @@ class Store:
         cache: str | None = None,
         version: NewVersion = None,
         create_only: bool = False,
+        keep: int | None = None,
+        by: Principal = UNRESTRICTED,
     ) -> Registered:
         """Register a model with an adapter: its folder, or its configuration and its weights.
 
@@ -231,10 +257,12 @@ class Store:
             beside=beside,
             allow_other_base=allow_other_base,
             precision=precision,
+            by=by,
         )
-        with self._directory.write_lock():
+        with self.registrar.locked_for(by):
             stored_base = request.base()
-            to = Destination(name, version, cache or stored_base.cache, create_only)
+            cache = cache or stored_base.cache
+            to = Destination(name, version, cache, create_only, keep=keep, by=by)
             return self.registrar.put_model(to, request.on(stored_base))
 
     def _put_model(
@@ -243,13 +271,13 @@ class Store:
         check_name(to.name)
         check_version(to.version)
         precision = checked_precision(precision)
-        with self._directory.write_lock():  # Read under it: one upload at a time is in memory.
+        with self.registrar.locked_for(to.by):  # Read under it: one upload at a time is in memory.
             opened = read(self.registrar.blobs).with_precision(precision)
             size = sum(part.shape[0] for part in opened.blobs.sources.values())
             registered = self.registrar.put_model(to, opened)
             del opened
             if not registered.created:
-                followers = adapters.follow_base(self.registrar, registered.registration)
+                followers = adapters.follow_base(self.registrar, registered.registration, to.by)
                 registered = registered._replace(adapters=followers)
         if size > _TRIMMED_AFTER_BYTES:
             trim_heap()
@@ -271,14 +299,25 @@ class Store:
             raise InvalidState(f"model {registration.label!r} came as a folder, with no ONNX file")
         return file.content()
 
-    def delete(self, name: str, *, kind: str | None = None, version: int | None = None) -> None:
-        """Delete one version, or all. Runs that are under way finish."""
-        with self._directory.write_lock(frees=True):
+    def delete(
+        self,
+        name: str,
+        *,
+        kind: str | None = None,
+        version: int | None = None,
+        by: Principal = UNRESTRICTED,
+    ) -> list[int]:
+        """Delete one version or all, and return their numbers. Runs that are under way finish."""
+        check_name(name)
+        by.check_owns(name, kind)
+        with self.registrar.locked_for(by, frees=True):
             found = self._registry.named(name, kind, version)
             with self.registrar.changing(name, [each.version for each in found]) as change:
                 # A version that a `load` has set aside is not listed, so nobody can have meant it.
                 if version is None or not change.uncover(version):
+                    _check_not_promoted(name, version, change.record.promoted)
                     change.delete(each.version for each in found)
+        return [each.version for each in found]
 
     def load(
         self,
@@ -305,7 +344,7 @@ class Store:
                 change.check_serves()
         self._loaded.forget_failures(each.serial for each in change.versions.values())
         for registration in change.versions.values():
-            if registration.loaded:
+            if self._registry.is_preloaded(registration):
                 self.get(name, registration.version)
 
     def load_files(
@@ -350,12 +389,12 @@ class Store:
         return scan.sync(self.registrar, Path(path), only, progress, config)
 
     def restore_all(self, progress: Progress | None = None) -> list[Registration]:
-        """Restore every registration that is in service. Return those that failed.
+        """Restore each name's default version, and the configured ones. Return those that failed.
 
         Under a budget it restores none, and it stops before mappings run short.
         """
         every = [] if self.budget else self.registrations()
-        loaded = [each for each in every if each.loaded]
+        loaded = list(filter(self._registry.is_preloaded, every))
         for registration in reporting(loaded, progress, lambda each: each.label):
             with suppress(NotFound, InvalidState):  # Deleted meanwhile, or kept as its failure.
                 if mapping_count() + len(registration.uses) <= MOST_MAPPINGS:
@@ -386,6 +425,7 @@ class Store:
         """Close the store's files. What has been loaded goes on running."""
         self._loaded.clear()
         self.caches.close()
+        self.usage.close()
         self._directory.close()
 
     def __enter__(self) -> Self:
@@ -393,6 +433,19 @@ class Store:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _check_visible(name: str, kind: str | None, by: Principal) -> None:
+    check_name(name)
+    by.check_sees(name, kind)
+
+
+def _check_not_promoted(name: str, version: int | None, promoted: int | None) -> None:
+    if version and version == promoted:
+        raise InvalidState(
+            f"version {version} is the default of {name!r}: promote another one first, "
+            "or delete the whole model"
+        )
 
 
 def _opened(content: bytes | Path | IO[bytes], blobs: BlobStore) -> OpenSource:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import IO
 
 from packwell.cache.disk import reporting_full_disk
-from packwell.store.records import Destination
+from packwell.store.principals import UNRESTRICTED, Principal
+from packwell.store.records import DEFAULT_CACHE, Destination, check_name
 from packwell.store.registrar import Registrar
 
 
@@ -18,13 +19,17 @@ class Uploads:
 
     def check_destination(self, to: Destination) -> None:
         """Raise what a put would raise for its cache or its name, so that nothing need be sent."""
+        to.by.check_may_create(to.name)
+        check_name(to.cache, "cache name")
+        if to.cache != DEFAULT_CACHE:
+            self._registrar.holdings.of(to.by).check_cache(to.cache)
         with self._registrar.caches.using(to.cache):
             self._registrar.place(to, "model")
 
-    def missing_parts(self, digests: Collection[str]) -> list[str]:
-        """Return those of a file's parts that the store lacks, each once."""
-        blobs = self._registrar.blobs
-        return [digest for digest in dict.fromkeys(digests) if not blobs.has(digest)]
+    def missing_parts(self, digests: Collection[str], by: Principal = UNRESTRICTED) -> list[str]:
+        """Return those of a file's parts that a principal must send, each once."""
+        holdings = self._registrar.holdings.of(by)
+        return [digest for digest in dict.fromkeys(digests) if not holdings.has_blob(digest)]
 
     @contextmanager
     def temporary_file(self) -> Iterator[IO[bytes]]:

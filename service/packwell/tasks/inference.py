@@ -90,6 +90,11 @@ class Inference:
         tokens = self._texts[reading].tokens if reading in self._texts else [_NO_TOKENS] * len(rows)
         return self._call.result(*model.task_and_reader(), rows, tokens)
 
+    def token_count(self, number: int) -> int:
+        """Return the tokens that a model reads, as its results give them. A picture has none."""
+        texts = self._texts.get(self._models[number][1])
+        return sum(len(each.ids) for each in texts.tokens) if texts else 0
+
     def _tokenize(self, task: Task, tokenizer: TextTokenizer, inputs: Sequence[object]) -> Hashable:
         """Return the key of the inputs' `_Texts` for a model."""
         prompt = "" if task.is_tagger else tokenizer.prompt(self._call.prompt_name)

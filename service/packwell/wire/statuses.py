@@ -14,6 +14,7 @@ _STATUSES: dict[type[errors.Error], int] = {
     errors.AlreadyExists: 412,
     errors.TooLarge: 413,
     errors.UnsupportedParameter: 422,
+    errors.RateLimited: 429,
     errors.Overloaded: 503,
     errors.TimedOut: 503,
     errors.Unavailable: 503,

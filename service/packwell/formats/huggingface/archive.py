@@ -61,12 +61,14 @@ class FolderArchive(ModelFiles):
     def import_graph(self, limited: bool, overridden: Collection[str] = ()) -> SerializedGraph:
         return FolderImporter(self.folder()).graph()
 
+    def named_files(self) -> dict[str, np.ndarray]:
+        archive = np.frombuffer(self.content(), np.uint8)
+        return {name: archive[place] for name, place in _places(archive).items()}
+
     def folder(self) -> Folder:
         """Read all of its files."""
-        archive = np.frombuffer(self.content(), np.uint8)
-        return StoredFolder(
-            {name: partial(np.asarray, archive[place]) for name, place in _places(archive).items()}
-        )
+        files = self.named_files().items()
+        return StoredFolder({name: partial(np.asarray, content) for name, content in files})
 
 
 def archived(files: Mapping[str, np.ndarray]) -> bytes:

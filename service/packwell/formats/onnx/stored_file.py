@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from packwell.formats.model_files import ModelFiles
 from packwell.formats.onnx import parts
 from packwell.formats.onnx.reader import import_onnx
@@ -17,3 +19,6 @@ class OnnxFile(ModelFiles):
 
     def import_graph(self, limited: bool, overridden: Collection[str] = ()) -> SerializedGraph:
         return import_onnx(self.content(), limited=limited, overridden=overridden)
+
+    def named_files(self) -> dict[str, np.ndarray]:
+        return {"model.onnx": np.frombuffer(self.content(), np.uint8)}

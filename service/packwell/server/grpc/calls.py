@@ -7,7 +7,15 @@ from contextlib import suppress
 from time import perf_counter_ns
 from typing import NamedTuple, TypeVar
 
-from packwell.errors import Error, InvalidParameter, NotFound, Overloaded, TooLarge, Unavailable
+from packwell.errors import (
+    Error,
+    InvalidParameter,
+    NotFound,
+    Overloaded,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+)
 from packwell.server.access import Role
 from packwell.server.context import CLIENT_LEFT, ClientLeft, current_request, printable
 from packwell.server.grpc import header_blocks, methods
@@ -31,6 +39,7 @@ _STATUSES = {
     412: Status.ALREADY_EXISTS,
     413: Status.RESOURCE_EXHAUSTED,
     422: Status.UNIMPLEMENTED,
+    429: Status.RESOURCE_EXHAUSTED,
     500: Status.INTERNAL,
     503: Status.UNAVAILABLE,
     507: Status.RESOURCE_EXHAUSTED,
@@ -91,6 +100,8 @@ class _Call:
             stream.finish(Status.OK, trailers=request.answer_headers)
         else:
             trailers = [*request.answer_headers, ("packwell-code", error.code)]
+            if isinstance(error, Overloaded):
+                trailers.append(("retry-after", str(error.retry_after)))
             stream.finish(_STATUSES[status_of(error)], _details(error), trailers)
 
     async def _serve_unary(self) -> Error | None:
@@ -102,8 +113,11 @@ class _Call:
         return None
 
     async def _unary_answer(self) -> Answer:
-        await self._authorize()
-        return await self._answer(self._request, *await self._unary_message())
+        await self._request.admit(self._method.role, self._method.takes_keys)
+        message = await self._unary_message()
+        if self._request.key_name:  # The key may be gone by now.
+            await self._authorize(self._request)
+        return await self._answer(self._request, *message)
 
     async def _serve_watch(self) -> None:
         """Send the server's health at once, and again whenever it changes."""
@@ -124,9 +138,9 @@ class _Call:
                 await self._stream.changed()
 
     async def _serve_stream(self) -> Error | None:
-        """Answer a stream's requests in their order. One that fails does not end the stream."""
+        """Answer a stream's requests in their order. Only a token that stops working ends it."""
         stream = self._stream
-        if refusal := await _outcome(self._request, self._authorize()):
+        if refusal := await _outcome(self._request, self._authorize(self._request)):
             self._record_outcome(self._request, refusal)  # Otherwise only its messages count.
             return refusal
         stream.count_ahead(self._request.reserve)
@@ -167,24 +181,34 @@ class _Call:
     async def _start_request(self, prefix: Prefix) -> _Pending:
         """Receive one message of a stream, and start the task that answers it."""
         request = GrpcRequest(self._worker, self._stream, self._method.role)
-        received: memoryview | Overloaded
+        received: memoryview | Error
         try:
-            received = await request.receive(prefix, self._method.schema)
+            received = await self._receive_in_stream(request, prefix)
         except Overloaded as error:  # The stream skips that message, and goes on.
-            received = Overloaded(str(error))
+            received = request.public_error(error)
             request.release()
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Unauthorized):
+                self._record_outcome(request, error)
             request.release()
             raise
         answering = self._answer_in_stream(request, received, prefix)
         return _Pending(request, asyncio.create_task(answering))
 
+    async def _receive_in_stream(self, request: GrpcRequest, prefix: Prefix) -> memoryview:
+        """Admit each message by itself, since the stream may outlast its key."""
+        await self._authorize(request)
+        request.count_under_key()
+        data = await request.receive(prefix, self._method.schema)
+        await request.admit(self._method.role, self._method.takes_keys)
+        return data
+
     async def _answer_in_stream(
-        self, request: GrpcRequest, received: memoryview | Overloaded, prefix: Prefix
+        self, request: GrpcRequest, received: memoryview | Error, prefix: Prefix
     ) -> Answer | None:
         """Return the answer or the error message for one request, or None if the client left."""
         answer: Answer | Error
-        if isinstance(received, Overloaded):
+        if isinstance(received, Error):
             answer = received
             self._record_outcome(request, received)
         else:
@@ -202,8 +226,8 @@ class _Call:
             raise ClientLeft
         await self._stream.send(answer)
 
-    async def _authorize(self) -> None:
-        self._worker.access.authorize(self._method.role, self._request.headers, self._request.peer)
+    async def _authorize(self, request: GrpcRequest) -> None:
+        await self._worker.gate.authorize(request, self._method.role, self._method.takes_keys)
 
     async def _unary_message(self) -> tuple[memoryview, bool]:
         """Return the bytes of the call's one message, and whether they are compressed."""
@@ -218,7 +242,7 @@ class _Call:
         self._stream.running += 1
         try:
             if self._method.role is not Role.OPEN:
-                await request_turns().take(self._stream.peer)
+                await request_turns().take(request.key_name or self._stream.peer)
             await request.parse(data, is_compressed, self._method.schema)
             answer = await self._method.handler(request)
         finally:

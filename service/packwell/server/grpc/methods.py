@@ -42,19 +42,25 @@ class Method(NamedTuple):
     role: Role
     schema: Schema
     handler: Handler
+    takes_keys: bool
 
 
 METHODS: dict[str, Method] = {}
 
 
 def _method(
-    name: str, role: Role, schema: Schema = messages.EMPTY, service: str = INFERENCE
+    name: str,
+    role: Role,
+    schema: Schema = messages.EMPTY,
+    service: str = INFERENCE,
+    *,
+    takes_keys: bool = False,
 ) -> Callable[[Handler], Handler]:
-    """Return a decorator that adds a handler to `METHODS`."""
+    """Return a decorator that adds a handler to `METHODS`. It is closed to keys by default."""
 
     def register(handler: Handler) -> Handler:
         path = f"/{service}/{name}"
-        METHODS[path] = Method(path, role, schema, handler)
+        METHODS[path] = Method(path, role, schema, handler, takes_keys)
         return handler
 
     return register
@@ -78,28 +84,28 @@ async def ready(request: GrpcRequest) -> Answer:
     return _answer(grpc_service.ServerReadyResponse, ready=request.worker.ready)
 
 
-@_method("ServerMetadata", Role.READ)
+@_method("ServerMetadata", Role.READ, takes_keys=True)
 async def server_metadata(request: GrpcRequest) -> Answer:
     return _answer(grpc_service.ServerMetadataResponse, **protocol.server_metadata())
 
 
-@_method("ModelReady", Role.READ, messages.MODEL)
+@_method("ModelReady", Role.READ, messages.MODEL, takes_keys=True)
 async def model_ready(request: GrpcRequest) -> Answer:
     worker = request.worker
     try:
-        await worker.reads.call(worker.repository.check_ready, *_model(request.message))
+        await worker.reads.call(request.repository.check_ready, *_model(request.message))
     except (InvalidState, NotFound):
         return _answer(grpc_service.ModelReadyResponse, ready=False)
     return _answer(grpc_service.ModelReadyResponse, ready=True)
 
 
-@_method("ModelMetadata", Role.READ, messages.MODEL)
+@_method("ModelMetadata", Role.READ, messages.MODEL, takes_keys=True)
 async def model_metadata(request: GrpcRequest) -> Answer:
     model = await _describe(request)
     return _answer(grpc_service.ModelMetadataResponse, **protocol.model_metadata(*model))
 
 
-@_method("ModelConfig", Role.READ, messages.MODEL)
+@_method("ModelConfig", Role.READ, messages.MODEL, takes_keys=True)
 async def model_config(request: GrpcRequest) -> Answer:
     model = await _describe(request)
     return _answer(
@@ -107,29 +113,30 @@ async def model_config(request: GrpcRequest) -> Answer:
     )
 
 
-@_method("ModelStatistics", Role.READ, messages.MODEL)
+@_method("ModelStatistics", Role.READ, messages.MODEL, takes_keys=True)
 async def statistics(request: GrpcRequest) -> Answer:
     name, version = _model(request.message) if request.message.get("name") else (None, None)
     worker = request.worker
-    counts = await worker.reads.call(worker.repository.statistics, name, version)
+    counts = await worker.reads.call(request.repository.statistics, name, version)
     rows = (protocol.statistics(registration, series) for registration, series in counts)
     return await worker.translations.call(
         _encode_rows, grpc_service.ModelStatisticsResponse, "model_stats", rows, request.reserve
     )
 
 
-@_method("ModelInfer", Role.RUN, messages.INFER)
+@_method("ModelInfer", Role.RUN, messages.INFER, takes_keys=True)
 async def infer(request: GrpcRequest) -> Answer:
-    """Run a model or an operator. The request's bytes count under its name from here on."""
+    """Run a model or an operator. Without a key, the request's bytes now count under its name."""
     worker = request.worker
     message = request.message
     name, version = message.get("model_name", ""), _version(message.get("model_version", ""))
-    request.reservation.move_to(name)
+    if not request.key_name:
+        request.reservation.move_to(name)
     codec = GrpcCodec(message, request.nbytes, worker.settings.max_request_bytes, request.reserve)
     return await worker.inference.infer(name, codec, version)
 
 
-@_method("ModelStreamInfer", Role.RUN, messages.INFER)
+@_method("ModelStreamInfer", Role.RUN, messages.INFER, takes_keys=True)
 async def infer_in_stream(request: GrpcRequest) -> Answer:
     """Run one request of a stream, and wrap its answer in a ModelStreamInferResponse."""
     response = [*await infer(request), _FINAL_RESPONSE]
@@ -144,10 +151,10 @@ def stream_failure(request: GrpcRequest, reason: str) -> Answer:
     )
 
 
-@_method("RepositoryIndex", Role.READ, messages.INDEX)
+@_method("RepositoryIndex", Role.READ, messages.INDEX, takes_keys=True)
 async def index(request: GrpcRequest) -> Answer:
     worker = request.worker
-    entries = await worker.reads.call(worker.repository.index)
+    entries = await worker.reads.call(request.repository.index)
     rows = protocol.index(entries, only_ready=request.message.get("ready", False))
     return await worker.translations.call(
         _encode_rows, grpc_service.RepositoryIndexResponse, "models", rows, request.reserve
@@ -159,14 +166,14 @@ async def load(request: GrpcRequest) -> Answer:
     worker = request.worker
     name, answer = _changed_model(request.message)
     parameters = await worker.translations.call(_load_parameters, request.message, request.reserve)
-    await worker.changes.call(worker.repository.load, name, parameters)
+    await worker.changes.call(request.management.load, name, parameters)
     return answer
 
 
 @_method("RepositoryModelUnload", Role.CHANGE, messages.REPOSITORY_CHANGE)
 async def unload(request: GrpcRequest) -> Answer:
     name, answer = _changed_model(request.message)
-    await request.worker.changes.call(request.worker.store.unload, name)
+    await request.worker.changes.call(request.management.unload, name)
     return answer
 
 
@@ -209,7 +216,7 @@ def _load_parameters(message: Message, reserve: Reserve) -> dict[str, Any]:
 
 async def _describe(request: GrpcRequest) -> Description:
     worker = request.worker
-    return await worker.reads.call(worker.repository.describe_served, *_model(request.message))
+    return await worker.reads.call(request.repository.describe_served, *_model(request.message))
 
 
 def _model(message: Message) -> tuple[str, int | None]:

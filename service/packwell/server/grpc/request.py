@@ -5,12 +5,12 @@ from functools import partial
 
 from packwell.errors import InvalidParameter, Overloaded, TooLarge, UnsupportedParameter
 from packwell.server.access import Role
-from packwell.server.context import ClientLeft, RequestContext
+from packwell.server.context import ClientLeft
 from packwell.server.grpc import messages
 from packwell.server.grpc.messages import Message, Schema
 from packwell.server.grpc.stream import LONGEST_MESSAGE, Prefix, Stream
 from packwell.server.transport.receive_buffer import inflate
-from packwell.server.worker import Worker
+from packwell.server.worker import Worker, WorkerRequest
 from packwell.wire.documents import brief
 
 # The limit for a message that holds only a name or two. A probe always has room for it.
@@ -18,12 +18,11 @@ _MOST_PLAIN_BYTES = 1 << 12
 _FIELDS_ON_THE_LOOP = 256
 
 
-class GrpcRequest(RequestContext):
+class GrpcRequest(WorkerRequest):
     """Holds one message: a unary call's, or one of a stream's. `release` must end it."""
 
     def __init__(self, worker: Worker, stream: Stream, role: Role) -> None:
-        super().__init__(stream.headers or {}, stream.peer[0])
-        self.worker = worker
+        super().__init__(worker, stream.headers or {}, stream.peer[0])
         self._stream = stream
         self._role = role
         # Until the message has named its model, the connection is the tenant.

@@ -63,6 +63,7 @@ def _complete(operation: dict[str, Any], route: Route, examples: dict[str, objec
         operation["responses"]["default"] = {"description": "An error, in this API's own shape"}
     if route.role is not Role.OPEN:
         operation["security"] = [{}, {"token": []}]
+        operation["x-takes-keys"] = route.takes_keys
     if route.is_upload:
         content = {"application/octet-stream": _FILE, "multipart/form-data": _ADAPTER}
         operation["requestBody"] = {"required": True, "content": content}

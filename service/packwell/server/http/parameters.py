@@ -24,7 +24,10 @@ DIGITS = BeforeValidator(_digits)
 Name = Annotated[str, Path(json_schema_extra=NAME_RULE)]
 Version = Annotated[int, Field(ge=1, lt=10**18), DIGITS]
 
-NewVersion = Version | Literal["next"]
+NewVersion = Version | Literal["next", "auto"]
+Keep = Annotated[
+    Version | None, Query(description="Delete all versions but the default and so many highest.")
+]
 Limit = Annotated[
     Annotated[int, Field(ge=1, le=10000), DIGITS] | None,
     Query(description="Names on a page. By default, all."),

@@ -8,11 +8,10 @@ from urllib.parse import parse_qs
 from starlette.types import Message, Receive, Scope
 
 from packwell.errors import InvalidParameter
-from packwell.server.context import ClientLeft, RequestContext
+from packwell.server.context import ClientLeft
 from packwell.server.http.body import Body
 from packwell.server.settings import LEAST_PROGRESS
-from packwell.server.transport.byte_account import Reservation
-from packwell.server.worker import Worker
+from packwell.server.worker import Worker, WorkerRequest
 from packwell.wire.documents import AnyDocument, brief, loads
 
 BODY_ARRIVED = "packwell.body_arrived"
@@ -23,11 +22,10 @@ _LINGER_SECONDS = 5
 _LINGER_PAUSE_SECONDS = 0.25  # After this, a client that waits for leave to send is not sending.
 
 
-class HttpRequest(RequestContext):
+class HttpRequest(WorkerRequest):
     """Holds a request's state. The middleware makes it, and the route that matches completes it."""
 
     body: Body
-    reservation: Reservation
     sends_views: bool
 
     def __init__(self, worker: Worker, scope: Scope, receive: Receive) -> None:
@@ -35,8 +33,7 @@ class HttpRequest(RequestContext):
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
         client = scope.get("client")
-        super().__init__(headers, client[0] if client else None)
-        self.worker = worker
+        super().__init__(worker, headers, client[0] if client else None)
         self.scope = scope
         self.path_params: dict[str, str] = {}
         self.query: dict[str, str] = {}
@@ -44,6 +41,7 @@ class HttpRequest(RequestContext):
         self.streams_body = False  # The handler reads it, so `disconnected` must not.
         self._receive = receive
         self.has_more_body = True
+        self.has_waited_for_body = False
         self._stalled = False
         self._received = self._received_at_progress = 0
         self._waited = 0.0  # for the body, since its last progress
@@ -80,6 +78,7 @@ class HttpRequest(RequestContext):
         timeout = self.worker.settings.body_timeout
         started = time.monotonic()
         has_arrived = BODY_ARRIVED in self.scope
+        self.has_waited_for_body |= not has_arrived
         timer = _NO_TIMER if has_arrived else asyncio.timeout(timeout - self._waited)
         try:
             async with timer:

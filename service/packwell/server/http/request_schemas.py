@@ -67,6 +67,12 @@ class Finalization(Document):
     kind: Literal["soft", "hard"]
 
 
+class Promotion(Document):
+    model_config = _example(version=1)
+
+    version: int | None = Field(ge=1, lt=10**18, description="Null stands for the highest.")
+
+
 class IndexRequest(Document):
     model_config = _example(ready=True) | ConfigDict(extra="ignore")
 

@@ -55,7 +55,7 @@ class HttpResponse:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         response = cls.of(body(message, error), status or status_of(error))
         if isinstance(error, Overloaded):
-            response.headers["retry-after"] = "1"
+            response.headers["retry-after"] = str(error.retry_after)
         elif isinstance(error, Unauthorized):
             response.headers["www-authenticate"] = "Bearer"
         return response

@@ -68,8 +68,10 @@ class ModelEntries(TypedDict):
 
 
 class Adapter(TypedDict):
-    base: str
-    base_version: int
+    """A key is not told of a base that it does not have."""
+
+    base: str | None
+    base_version: int | None
     absent_modules: list[str]
 
 
@@ -83,6 +85,7 @@ class ChangedAdapters(TypedDict):
 class Model(_CommonFields):
     version: int
     versions: list[int]
+    promoted: int | None
     cache: ModelEntries
     rare_path: list[str]
     precision: Precision | None
@@ -134,6 +137,7 @@ def model(
         **_common_fields(registration),  # type: ignore[typeddict-item]
         "version": registration.version,
         "versions": list(versions),
+        "promoted": registration.promoted,
         "rare_path": cast(list[str], registration.parameters.get("rare_path", [])),
         "precision": registration.precision,
         "cache": {

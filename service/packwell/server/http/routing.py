@@ -47,7 +47,7 @@ class Route(APIRoute):
     """Serves one method and path, for requests that may take `role`.
 
     With `raw`, FastAPI describes the route by that function's signature, and does not run it. With
-    `upload`, the handler streams the body itself.
+    `upload`, the handler streams the body itself. A tenant's key is refused unless it `takes_keys`.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class Route(APIRoute):
         *,
         raw: Callable[..., Any] | None = None,
         upload: bool = False,
+        takes_keys: bool = False,
         error_body: ErrorBody = usual_error_body,
         **options: Any,
     ) -> None:
@@ -77,6 +78,7 @@ class Route(APIRoute):
         self.role = role
         self.is_raw = bool(raw)
         self.is_upload = upload
+        self.takes_keys = takes_keys
         self.error_body = error_body
         parameters = inspect.signature(raw or handler).parameters.values()
         self.schema: Any = _body_schema(parameters)
@@ -121,7 +123,7 @@ class Route(APIRoute):
     async def _respond(self, request: HttpRequest, scope: Scope) -> HttpResponse:
         """Authorize and admit a request, receive its body, and return the handler's response."""
         worker = request.worker
-        worker.access.authorize(self.role, request.headers, request.peer)
+        await request.admit(self.role, self.takes_keys)
         if scope["query_string"]:
             self._read_query(request)
         if self.schema:
@@ -130,8 +132,11 @@ class Route(APIRoute):
             request.reservation.check(request.body.declared_size)
             while request.has_more_body:
                 request.body.add(await request.next_chunk())
+            if request.key_name and request.has_waited_for_body:  # The key may be gone by now.
+                await worker.gate.authorize(request, self.role, self.takes_keys)
         if self.role is not Role.OPEN:
-            await request_turns().take(request)  # Its connection serves no other meanwhile.
+            # Its connection serves no other meanwhile.
+            await request_turns().take(request.key_name or request)
         if self.is_raw:
             return cast(HttpResponse, await self._handler(request))
         return await self._through_fastapi(request, scope)
@@ -222,7 +227,7 @@ class Routes(list[LazyRoute]):
         """Register a handler for a line such as "GET /v2". Other options are `Route`'s."""
 
         def register(handler: Handler) -> Handler:
-            self.append(LazyRoute(line, handler, role, **self._options, **options))
+            self.append(LazyRoute(line, handler, role, **(self._options | options)))
             return handler
 
         return register

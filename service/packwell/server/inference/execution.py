@@ -112,9 +112,12 @@ class Executor:
                 return None
             feed = Feed([model], enumerate(items), len(items))
             workload = Workload([feed], self._task_limits.max_run_tokens)
-            return Computation(
-                workload, lambda: response(model.outputs_of(inputs, feed.outputs(0)))
-            )
+            tokens = [sum(item.length for item in items if not item.shape)]
+
+            def respond() -> InferenceResponse:
+                return response(model.outputs_of(inputs, feed.outputs(0)))._replace(tokens=tokens)
+
+            return Computation(workload, respond)
         if not (batch := Batch.of(servable, inputs, list(wanted))):
             return None
         return Computation(batch, lambda: response(batch.outputs), counts_tokens=False)
@@ -165,9 +168,11 @@ class Executor:
             for number, own_title in enumerate(titles):
                 with error_context(own_title) if own_title else nullcontext():
                     results.append(inference.result(number))
+            tokens = list(map(inference.token_count, range(len(titles))))
             if not isinstance(call, Outputs):
-                return InferenceResponse(registration, {}, results)
-            return _tensor_response(registration, results[0], classes, budget)
+                return InferenceResponse(registration, {}, results, tokens)
+            response = _tensor_response(registration, results[0], classes, budget)
+            return response._replace(tokens=tokens)
 
         return Computation(inference.workload(), respond)
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from packwell.operators import Cancellation
 from packwell.server.inference.computation import Computation
+from packwell.server.inference.metering import CallMeter
 from packwell.server.inference.requests import Codec, InferenceRequest
 from packwell.server.queues.work_queue import Job, Urgency
 from packwell.store import Servable
 from packwell.wire.tensors import Layout
 
 ModelName = tuple[str, int | None]
-"""A name and a version. Without a version, the highest one in service answers."""
+"""A name and a version. Without a version, the default one answers."""
 
 
 class RunCancellation(Cancellation):
@@ -46,18 +47,28 @@ class InferenceJob(Job):
     """The runs in which it was its model's first request."""
 
     def __init__(
-        self, models: Sequence[ModelName], only_operator: bool, codec: Codec[object]
+        self,
+        models: Sequence[ModelName],
+        only_operator: bool,
+        codec: Codec[object],
+        meter: CallMeter,
     ) -> None:
         super().__init__(models[0][0], codec.nbytes)
         self.models = models
         self.only_operator = only_operator
         self.codec = codec
+        self.meter = meter
         self.cancellation = Cancellation()
         self.servables: list[Servable] = []
         """The models that it holds now: all, unless the memory budget lacks room for that."""
         self.holds = ExitStack()
         self.results: list[Any] = []
         """Those of the models that it is done with."""
+
+    def add_compute(self, ns: int) -> None:
+        """Count a run's time, or its share of one, in equal parts for the models that it holds."""
+        self.compute_ns += ns
+        self.meter.add_compute([servable.name for servable in self.servables], ns)
 
     async def read_urgency(self) -> Urgency:
         return await self.codec.urgency()

@@ -122,6 +122,8 @@ class MergedRun:
         tokens = self._workload.capacity - self._room if self._counts_tokens else 0
         if tokens < _EFFICIENT_TOKENS or self._until_ns > perf_counter_ns():
             return False
+        if self._queue.is_ahead(self._leader):  # A longer run would only keep another key waiting.
+            return True
         return self._queue.waiting <= len(self._shares) * (self._executor.pool.threads - 1)
 
     def _is_wanted(self, job: Job) -> bool:
@@ -160,7 +162,7 @@ class MergedRun:
         run = RunSize(size if self._counts_tokens else 0, len(tenants), len(jobs))
         self._metrics.record_run(run)
         for job in jobs:
-            job.compute_ns += elapsed_ns * job.size_in_run // size
+            job.add_compute(elapsed_ns * job.size_in_run // size)
             job.context.run, job.has_run, job.waits_for_followers = run, True, False
             if (serial := job.servables[0].registration.serial) in tenants:
                 tenants.remove(serial)

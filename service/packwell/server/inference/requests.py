@@ -72,6 +72,8 @@ class InferenceResponse(NamedTuple):
     outputs: dict[str, np.ndarray]
     results: Sequence[Any] = ()
     """What the request's `call` returned, for each of its models."""
+    tokens: Sequence[int] = ()
+    """The tokens of the request's texts as each of its models read them, if it had texts."""
 
 
 class Codec(Protocol[Encoded_co]):

@@ -12,6 +12,7 @@ from packwell.server.context import RequestContext, current_request
 from packwell.server.inference.execution import Executor, merge_key
 from packwell.server.inference.jobs import InferenceJob, ModelName, SetupJob
 from packwell.server.inference.merging import MergedRun, Step, Steps, queue_delay_ns
+from packwell.server.inference.metering import CallMeter
 from packwell.server.inference.quick_runs import QuickRuns
 from packwell.server.inference.requests import Codec, InferenceRequest, InferenceResponse
 from packwell.server.inference.signature import is_batched, title
@@ -75,31 +76,41 @@ class InferenceService:
         only_operator: bool = False,
     ) -> Encoded:
         """Run a model or an operator on the request that `codec` holds, and return its answer."""
-        check_name(name)
+        context = _checked_request([name])
         if codec.is_light and (servable := self._quick_servable(name, version, only_operator)):
             with suppress(Error):  # The run on a thread will meet the error again, and count it.
                 now = perf_counter_ns()
                 request = codec.decode(servable.registration)
                 if not request.call and self._quick_runs.is_quick(servable, request):
-                    return self._run_on_loop(servable, codec, request, now)
-        answer: Encoded = await self.queue.submit(
-            self._job([(name, version)], only_operator, codec)
-        )
-        return answer
+                    return self._run_on_loop(context, servable, codec, request, now)
+        return await self._submit(context, [(name, version)], only_operator, codec)
 
     async def infer_all(self, models: Sequence[ModelName], codec: Codec[Encoded]) -> Encoded:
         """Run each of these models on the texts or pictures that `codec` holds."""
-        for name, _ in models:
-            check_name(name)
-        answer: Encoded = await self.queue.submit(self._job(models, False, codec))
-        return answer
+        context = _checked_request([name for name, _ in models])
+        return await self._submit(context, models, False, codec)
 
     async def set_up(
         self, name: str, inputs: Mapping[str, Layout], parameters: Mapping[str, Any]
     ) -> Plan:
         """Plan an operator for the shapes of these inputs, and keep the plan for later runs."""
+        _checked_request([name])
         plan: Plan = await self.queue.submit(SetupJob(name, inputs, parameters))
         return plan
+
+    async def _submit(
+        self,
+        context: RequestContext,
+        models: Sequence[ModelName],
+        only_operator: bool,
+        codec: Codec[Encoded],
+    ) -> Encoded:
+        meter = CallMeter(self._store.usage, context.principal.name)
+        with meter:
+            answer: Encoded = await self.queue.submit(
+                self._job(models, only_operator, codec, meter)
+            )
+        return answer
 
     def _quick_servable(
         self, name: str, version: int | None, only_operator: bool
@@ -116,10 +127,14 @@ class InferenceService:
         return servable
 
     def _job(
-        self, models: Sequence[ModelName], only_operator: bool, codec: Codec[object]
+        self,
+        models: Sequence[ModelName],
+        only_operator: bool,
+        codec: Codec[object],
+        meter: CallMeter,
     ) -> InferenceJob:
         """Make a job, with what is known without blocking of the runs that it could share."""
-        job = InferenceJob(models, only_operator, codec)
+        job = InferenceJob(models, only_operator, codec, meter)
         if len(models) == 1 and not only_operator and self._folder.scanned.is_set():
             servable = self._store.peek(*models[0])
             job.merge_key = merge_key(servable) if servable else UNKNOWN
@@ -128,9 +143,14 @@ class InferenceService:
         return job
 
     def _run_on_loop(
-        self, servable: Servable, codec: Codec[Encoded], request: InferenceRequest, arrived: int
+        self,
+        context: RequestContext,
+        servable: Servable,
+        codec: Codec[Encoded],
+        request: InferenceRequest,
+        arrived: int,
     ) -> Encoded:
-        context, decoded = current_request.get() or RequestContext(), perf_counter_ns()
+        decoded = perf_counter_ns()
         context.model = servable.name, servable.version
         response = self._executor.run(servable, request, self._quick_runs.budget)
         computed = perf_counter_ns()
@@ -147,6 +167,8 @@ class InferenceService:
         phases = Phases(0, decoded - arrived, computed - decoded, ended - computed)
         rows = _batch_size(servable.registration, request)
         self._metrics.record_success(context.model, rows, phases, ended - context.arrived_ns)
+        key = context.principal.name
+        self._store.usage.add(key, servable.name, requests=1, compute_ns=phases.compute_infer)
         return answer
 
     # On the queue's threads
@@ -180,6 +202,7 @@ class InferenceService:
                     servables.append(self._held(job.holds, model, without_waiting))
         job.servables, job.loaded_ns = servables, perf_counter_ns()
         job.context.model = servables[0].name, servables[0].version
+        job.meter.note(len(job.results), [servable.name for servable in servables])
 
     def _wait_for_memory(self, job: InferenceJob) -> None:
         """Let other jobs start while the memory budget has no room for this job's model."""
@@ -235,8 +258,11 @@ class InferenceService:
         if job.waits_for_followers:
             self.queue.end_gathering(job)
         budget, started = self._executor.cancellable_budget(job.cancellation), perf_counter_ns()
-        response = self._executor.run(job.servables[0], job.request, budget)
-        job.compute_ns, job.executions = perf_counter_ns() - started, 1
+        try:
+            response = self._executor.run(job.servables[0], job.request, budget)
+        finally:
+            job.add_compute(perf_counter_ns() - started)
+        job.executions = 1
         return self._answer(job, response)
 
     def _conclude(self, job: InferenceJob) -> object:
@@ -252,6 +278,7 @@ class InferenceService:
         servables, request, context = job.servables, job.request, job.context
         assert request
         computed, answer = perf_counter_ns(), UNFINISHED
+        job.meter.note(len(job.results), [each.name for each in servables], response.tokens)
         job.results += response.results
         if not request.call or len(job.results) == len(job.models) or response.outputs:
             answer = job.codec.encode(response._replace(results=job.results))
@@ -286,6 +313,15 @@ class InferenceService:
             for servable in named[:1] or job.servables:
                 self._metrics.record_failure((servable.name, servable.version), elapsed)
             raise
+
+
+def _checked_request(names: Sequence[str]) -> RequestContext:
+    """Return the current request, after checking that these names exist for its principal."""
+    context = current_request.get() or RequestContext()
+    for name in names:
+        check_name(name)
+        context.principal.check_sees(name)
+    return context
 
 
 def _batch_size(registration: Registration, request: InferenceRequest) -> int:

@@ -8,7 +8,7 @@ from packwell import __version__
 from packwell.errors import Error
 from packwell.operators import target_name
 from packwell.server.access import AccessPolicy, Role
-from packwell.server.context import RequestContext
+from packwell.server.context import ANONYMOUS, RequestContext
 from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
 from packwell.store import Store
 
@@ -84,12 +84,13 @@ def traffic(all_series: Collection[Series]) -> Traffic:
 
 def describe_access(policy: AccessPolicy, request: RequestContext) -> Access:
     """Return what the console must know before it offers a change to this request's sender."""
-    token = policy.token_kind(request.headers)
+    principal = request.principal
+    token = None if principal is ANONYMOUS else principal.name.removeprefix(".")
     refusal = None
     try:
         policy.check_changeable()
         if not policy.has_admin_token:
-            policy.authorize(Role.CHANGE, request.headers, request.peer)
+            policy.authorize(Role.CHANGE, request.headers, request.peer, principal, False)
     except Error as error:
         refusal = str(error)
     needs_admin_token = policy.has_admin_token and token != "admin"

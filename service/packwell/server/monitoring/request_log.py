@@ -4,9 +4,10 @@ import logging
 from time import perf_counter_ns
 from typing import Any
 
-from packwell.server.context import RequestContext
+from packwell.server.context import ANONYMOUS, RequestContext
 from packwell.server.logs import event, log
 from packwell.server.monitoring.tracing import Tracer
+from packwell.wire.tokens import without_tokens
 
 
 class RequestLog:
@@ -43,11 +44,13 @@ class RequestLog:
         fields: dict[str, Any] = {
             "request_id": request.id,
             "method": method,
-            "path": path[:256],
+            "path": without_tokens(path[:256]),
             "status": status,
             "ms": round((perf_counter_ns() - request.arrived_ns) / 1e6, 3),
             "client": request.peer,
         }
+        if request.principal is not ANONYMOUS:
+            fields["by"] = request.principal.name
         if request.model:
             fields["model"] = request.model[0]
         if request.error_code:

@@ -19,7 +19,7 @@ import uvicorn
 
 from packwell import __version__
 from packwell.errors import Error, InvalidParameter
-from packwell.server.access import is_loopback
+from packwell.server.access import RateLimiter, is_loopback
 from packwell.server.http.app import standalone_app
 from packwell.server.http.connection import Connection
 from packwell.server.logs import event
@@ -53,11 +53,12 @@ def serve(settings: Settings) -> int:
             settings = replace(settings, scratch=Path(scratch))
         _announce(settings, listener)
         metrics = MetricsRecorder(settings.workers, settings.max_model_series)
-        limit = settings.memory_budget
+        rates, limit = RateLimiter(settings.workers), settings.memory_budget
         budget = MemoryBudget(limit, settings.workers) if limit else None
 
         def run_worker(index: int) -> int:
-            return _run_worker(Worker(settings, index, metrics=metrics, budget=budget), listener)
+            worker = Worker(settings, index, metrics=metrics, budget=budget, rates=rates)
+            return _run_worker(worker, listener)
 
         # Visiting the imported objects would lengthen each collection, and unshare workers' pages.
         gc.freeze()

@@ -56,8 +56,8 @@ class Job(QueueEntry):
     failure: Exception | None = None
 
     def __init__(self, tenant: str, nbytes: int = 0) -> None:
-        super().__init__(tenant, nbytes, perf_counter_ns())
         self.context = current_request.get() or RequestContext()
+        super().__init__(tenant, nbytes, perf_counter_ns(), self.context.key_name)
         self.answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
 
@@ -114,16 +114,24 @@ class WorkQueue(Generic[AnyJob]):
         self._started: SimpleQueue[AnyJob | None] = SimpleQueue()
         self._thread_count = 0
         self._review_timer: asyncio.TimerHandle | None = None
-        self.has_waiting = self._queue.has_waiting
 
     @property
     def waiting(self) -> int:
         return self._queue.waiting
 
-    def check_room(self, tenant: str = "") -> None:
-        """Raise `Overloaded` if a new job of this tenant would be refused."""
+    def has_waiting(self, tenant: str) -> bool:
+        """Return whether a job of this tenant and of the current request's key is waiting."""
+        return self._queue.has_waiting(tenant, _current_key())
+
+    def is_ahead(self, job: AnyJob) -> bool:
+        """Return whether a job's key has had clearly more time than another that wants some."""
         with self._lock:
-            if not self._queue.has_room_for(tenant):
+            return self._queue.is_ahead(job, perf_counter_ns())
+
+    def check_room(self, tenant: str = "") -> None:
+        """Raise `Overloaded` if the current request's job for this tenant would be refused."""
+        with self._lock:
+            if not self._queue.has_room_for(tenant, _current_key()):
                 raise self._full_error()
 
     async def submit(self, job: AnyJob) -> Any:
@@ -316,6 +324,11 @@ class WorkQueue(Generic[AnyJob]):
             if unfinished:
                 self._announce_arrival()
         _hand_over([member for member in members if member not in unfinished])
+
+
+def _current_key() -> str:
+    request = current_request.get()
+    return request.key_name if request else ""
 
 
 def _goes_on(job: Job) -> bool:

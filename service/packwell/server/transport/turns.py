@@ -14,7 +14,7 @@ _LEAST_SHARE_OF_FRAMES = 32  # enough for a new connection's first call
 
 
 class RequestTurns:
-    """Lets a few requests start in each turn. The connections of the others go round robin."""
+    """Lets a few requests start in each turn. The others go round robin, by key or connection."""
 
     def __init__(self) -> None:
         self._left = _REQUESTS_PER_TURN

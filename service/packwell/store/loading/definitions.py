@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from packwell.formats.peft.files import WEIGHTS
 from packwell.models.precision import Precision
 from packwell.operators import Source
 
@@ -46,6 +47,8 @@ class AdapterDefinition:
     base: str
     base_version: int
     ignore_modules: tuple[str, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The blob of each file that was pushed, by its name. Stores before format 7 lack these."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,13 @@ class ModelSource:
     """The name on the Hub of the model or of its base, if it came from there."""
     precision: Precision | None = None
     """What its weights are narrowed to when they are packed. An adapter has its base's."""
+
+    @property
+    def pushed_blobs(self) -> set[str]:
+        """The digests of the files that it came as. An adapter's leave out its base's."""
+        if self.adapter:
+            return {*self.adapter.files.values(), self.side_files[WEIGHTS]}
+        return {*self.parts, *self.side_files.values()}
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,7 @@ class ModelDefinition:
     @property
     def blobs(self) -> set[str]:
         """The digests of all that it needs from the blob store."""
-        files = (*self.source.parts, *self.source.side_files.values())
+        files = (*self.source.parts, *self.source.side_files.values(), *self.source.pushed_blobs)
         return {*files, *self.constants, self.graph_blob} - {""}
 
 

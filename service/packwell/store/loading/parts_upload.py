@@ -1,6 +1,7 @@
 """Reads an upload that holds only those parts of a model's files that the store lacks."""
 
 import os
+from collections.abc import Callable
 from typing import IO, Annotated, Literal
 
 from pydantic import Field
@@ -37,14 +38,19 @@ class Manifest(Document):
         return {*self.parts, *self.side_files.values()}
 
 
-def read_upload(stored: BlobStore, upload: IO[bytes], max_bytes: int) -> OpenSource:
-    """Check every digest of an upload, and keep its parts. The file may have up to `max_bytes`."""
+def read_upload(
+    stored: BlobStore, upload: IO[bytes], max_bytes: int, may_omit: Callable[[str], bool]
+) -> OpenSource:
+    """Check every digest of an upload, and keep its parts. The file may have up to `max_bytes`.
+
+    `may_omit` says whether a part is stored, and known to the sender.
+    """
     manifest, blobs = _read_manifest(upload), PendingBlobs(stored)
     for digest, nbytes in manifest.sent.items():
         if blobs.keep_bytes(upload.read(nbytes)) != digest:
             raise InvalidParameter(f"the part sent as {digest} has another digest")
     unsent = manifest.digests - manifest.sent.keys()
-    if lacking := [digest for digest in unsent if not blobs.stored.has(digest)]:
+    if lacking := [digest for digest in unsent if not may_omit(digest)]:
         raise MissingParts(f"the server lacks {len(lacking)} parts, such as {min(lacking)}")
     parts, side_files = tuple(manifest.parts), manifest.side_files
     source = ModelSource(manifest.format, parts, side_files, None, manifest.repository)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from packwell.errors import InvalidState
 from packwell.store.blobs import BlobStore, DamagedSource, PendingBlobs
@@ -68,6 +69,15 @@ class StoredDefinitions:
             return given.is_same_model(self.source(model).source)
         except (InvalidState, RegistrationRemoved):  # Only the digest of its file is left.
             return model.digest == given.in_memory(limited=False).digest
+
+    def is_unchanged(self, model: Registration, given: OpenSource) -> bool:
+        """Return whether it `has_source`, and any adapter also has the same base and options."""
+        if not self.has_source(model, given):
+            return False
+        if not given.source.adapter or self.is_lost(model):
+            return True
+        stored = self.source(model).source.adapter
+        return stored in (given.source.adapter, replace(given.source.adapter, files={}))
 
     def like(self, source: ModelSource) -> Iterator[ModelDefinition]:
         """Yield the newest models that have some of a source's parts."""

@@ -13,10 +13,16 @@ def is_candidate(registration: Registration) -> bool:
     return registration.version > 0 and absent.isdisjoint(registration.withheld)
 
 
-def settled(config: ModelConfig | None, versions: Collection[Registration]) -> list[Registration]:
-    """Return the versions under `config`, withheld where they are outside it or do not fit it."""
+def settled(
+    config: ModelConfig | None, versions: Collection[Registration], promoted: int | None = None
+) -> list[Registration]:
+    """Return the versions under `config`, withheld where they are outside it or do not fit it.
+
+    A policy of the latest versions also serves the `promoted` one, so that it outlasts pushes.
+    """
     policy = config.policy if config else VersionPolicy()
-    selected = policy.select([each.version for each in versions if is_candidate(each)])
+    candidates = {each.version for each in versions if is_candidate(each)}
+    selected = policy.select(candidates) | (candidates & {promoted} if policy.latest else set())
     found = []
     for each in versions:
         each = each.with_config(config)

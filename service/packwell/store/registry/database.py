@@ -136,10 +136,10 @@ def generation_of(connection: Connection) -> int:
     return int(found[0])
 
 
-def select_at_once(connection: Connection, columns: str, table: str) -> list[Any]:
+def select_at_once(connection: Connection, columns: str, table: str, *values: object) -> list[Any]:
     """Return many rows as one, since fetching them one by one would wait for the GIL after each."""
     query = f"SELECT json_group_array(json_array({columns})) FROM {table}"
-    return list(json.loads(connection.execute(query).fetchone()[0]))
+    return list(json.loads(connection.execute(query, values).fetchone()[0]))
 
 
 def _check_no_store_files(folder: Path) -> None:

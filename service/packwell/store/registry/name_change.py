@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import islice
 
-from packwell.errors import InvalidParameter, NotFound
+from packwell.errors import InvalidParameter, InvalidState, NotFound
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.records import Registration, Withheld
 from packwell.store.registry import availability
 from packwell.store.registry.registry import Registry, Stored
+
+_REMEMBERED_PROMOTIONS = 32
 
 
 class NameChange:
@@ -41,7 +43,8 @@ class NameChange:
 
     def put(self, new: Registration, definition: str, blobs: Collection[str]) -> None:
         """Add a version, or replace the one of that number."""
-        self.versions[new.version] = replace(new, serial=0)
+        promoted = None if self.record.overridden else self.record.promoted
+        self.versions[new.version] = replace(new, serial=0, promoted=promoted)
         self._definitions[new.version] = definition, blobs
 
     def claim(self, version: int) -> None:
@@ -54,6 +57,42 @@ class NameChange:
         for version in versions:
             self.versions.pop(version, None)
             self._forget_override_of(version)
+            promotions = tuple(pair for pair in self.record.promotions if pair[0] != version)
+            self.record = replace(self.record, promotions=promotions)
+
+    def prune(self, keep: int, adding: int | None = None) -> list[int]:
+        """Delete the old versions, as if there were one more, and return their numbers.
+
+        The `keep` highest stay. So do the default, those that a policy names, and those that came
+        from a model folder or with a `load`.
+        """
+        if type(keep) is not int or keep < 1:
+            raise InvalidParameter(f"keep is {keep!r}; it must be a positive integer")
+        record, new = self.record, [adding] if adding else []
+        numbers = sorted({*new, *(version for version in self.versions if version > 0)})
+        served = [n for n, each in self.versions.items() if each.withheld <= {Withheld.UNLOADED}]
+        named = record.config and record.config.policy.specific
+        kept = {*numbers[-keep:], *new, *record.temporary, *(named or ())}
+        kept.add(record.promoted or max([*served, *new], default=0))
+        old = [n for n in numbers if n not in kept and not self.versions[n].from_folder]
+        self.delete(old)
+        return old
+
+    def promote(self, version: int | None, step: tuple[int, int]) -> None:
+        """Make a version the default, or with None the highest. `step` is from and to which."""
+        if self.record.overridden:
+            raise InvalidState(
+                f"the files of a load serve in place of {self.name!r}: load it without files first"
+            )
+        before, after = step
+        promotions = self.record.promotions
+        if after > before:
+            others = (pair for pair in promotions if pair[0] != after)
+            promotions = (*others, (after, before))[-_REMEMBERED_PROMOTIONS:]
+        self.record = replace(self.record, promoted=version, promotions=promotions)
+        self._settle()
+        if version and (chosen := self.versions[version]).withheld - {Withheld.UNLOADED}:
+            raise InvalidState(f"model {chosen.label!r} cannot be the default: {chosen.reason}")
 
     def uncover(self, version: int) -> bool:
         """Drop a `load`'s file in favour of the version that it has set aside, if there is one."""
@@ -139,7 +178,9 @@ class NameChange:
 
     def _settle(self) -> None:
         """Apply the configuration to the versions as they now are."""
-        settled = availability.settled(self.record.config, self.versions.values())
+        settled = availability.settled(
+            self.record.config, self.versions.values(), self.record.promoted
+        )
         self.versions = {each.version: each for each in settled}
 
     def _affected_by(self, touched: Collection[int]) -> list[Registration]:

@@ -9,7 +9,7 @@ from packwell.store.configuration.model_config import ModelConfig
 
 @dataclass(frozen=True)
 class NameRecord:
-    """A name's configuration, and what a `load` with files has changed for the time being."""
+    """A name's configuration and default, and what a `load` with files has changed for now."""
 
     config: ModelConfig | None = None
     temporary: tuple[int, ...] = ()
@@ -18,6 +18,10 @@ class NameRecord:
     """Whether those serve in place of the name's own versions."""
     own_config: ModelConfig | None = None
     """The configuration that comes back with the name's own versions."""
+    promoted: int | None = None
+    """The version that answers the calls which name none, in place of the highest."""
+    promotions: tuple[tuple[int, int], ...] = ()
+    """The latest versions that became the default, each with the lower one that it replaced."""
 
     def to_json(self) -> str:
         return _JSON.dump_json(self, exclude_defaults=True).decode()

@@ -1,14 +1,18 @@
 """The store's names with their versions, and its caches: finding them, and changing them."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
 from sqlite3 import Connection
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from packwell.errors import NotFound
 from packwell.store.configuration.model_config import ModelConfig
+from packwell.store.principals import no_such_name
 from packwell.store.records import (
     Registration,
     Withheld,
@@ -30,6 +34,8 @@ from packwell.store.registry.rows import ANY_TENSOR, Body, Cache, Name
 from packwell.store.registry.usage import Usage
 
 _PAGE_NAMES = 128  # read in one transaction, during which this process can load no model
+
+_parsed_record = lru_cache(16)(NameRecord.from_json)
 
 
 class Stored(NamedTuple):
@@ -81,6 +87,17 @@ class Registry:
                 limit -= size
         return found
 
+    def matching(
+        self, patterns: Sequence[str], kind: str | None, after: str, limit: int | None
+    ) -> list[Registration]:
+        """List as `registrations` does, but only the names that match one of the patterns."""
+        names = sorted({name for _, name, _ in self.usage.matching(patterns, kind) if name > after})
+        found: list[Registration] = []
+        for start in range(0, len(names := names[:limit]), _PAGE_NAMES):
+            page = json.dumps(names[start : start + _PAGE_NAMES])
+            found += self._registrations(f"name IN {LISTED} AND version > 0", page)
+        return found
+
     def stored_versions(
         self, name: str, numbers: Collection[int] | None = None
     ) -> list[Registration]:
@@ -99,7 +116,7 @@ class Registry:
         found = self.registrations(name) if version is None else self._numbered(name, version)
         other = found[0] if found else self.highest(name)
         if not other or kind not in (None, other.kind):
-            raise _no_such_name(name, kind)
+            raise no_such_name(name, kind)
         if not found:
             raise no_such_version(other, version, self.versions(name))
         return found
@@ -107,18 +124,36 @@ class Registry:
     def default_version(self, name: str, kind: str | None = None) -> Registration:
         """Return the version that answers a call which names none, or would if it were loaded.
 
-        That is the highest one in service. NotFound says why, if the name has none to offer.
+        That is the promoted one, or else the highest in service. NotFound says why, if the name has
+        none to offer: no other version stands in for a promoted one.
         """
         check_name(name)
         found = self._highest(name, "loaded") or self.highest(name)
         if not found or kind not in (None, found.kind):
-            raise _no_such_name(name, kind)
-        if found.loaded:
-            return found
-        for registration in self.highest_first(name):
+            raise no_such_name(name, kind)
+        promoted = self.find(name, found.promoted) if found.promoted else None
+        if promoted and Withheld.OVERRIDDEN not in promoted.withheld:
+            found, candidates = promoted, iter([promoted])
+        else:
+            candidates = chain([found], self.highest_first(name))
+        for registration in candidates:
             if registration.withheld <= {Withheld.UNLOADED}:
                 return registration
         raise NotFound(f"model {found.label!r} is unavailable: {found.reason}")
+
+    def promoted_or_highest(self, name: str) -> int | None:
+        """Return the number of the version that stands for a name, in service or not."""
+        highest = self.highest(name)
+        return (highest.promoted or highest.version) if highest else None
+
+    def is_preloaded(self, registration: Registration) -> bool:
+        """Return whether a version is loaded before any call: a default, or a configured one."""
+        if registration.config or not registration.loaded:
+            return registration.loaded
+        default = self.database.read(
+            lambda connection: _default_serial(connection, registration.name)
+        )
+        return default == registration.serial
 
     def find(self, name: str, version: int) -> Registration | None:
         return next(iter(self._numbered(name, version)), None)
@@ -150,10 +185,7 @@ class Registry:
     def name_record(self, name: str) -> NameRecord:
         """Return what a name has apart from its versions. An unknown name has an empty record."""
         found = self.database.read(lambda connection: _name_rows(connection, [name]))
-        if not found:
-            return NameRecord()
-        record = NameRecord.from_json(found[0].record)
-        return replace(record, config=self._shared_config(found[0]))
+        return self._record(found[0]) if found else NameRecord()
 
     def definition(self, serial: int) -> str | None:
         """Return the JSON that restores a registration, or None if that has been removed."""
@@ -179,7 +211,7 @@ class Registry:
     def removed_since(
         self, generation: int, held: Callable[[], Collection[int]]
     ) -> tuple[int, set[int]]:
-        """Return the latest generation, and the serials that have left service since another.
+        """Return the latest generation, and the serials to drop from memory since another.
 
         If the log does not reach back so far, it checks each of those that the caller has `held`.
         """
@@ -210,6 +242,7 @@ class Registry:
         """
 
         def write(connection: Connection, generation: int) -> list[Registration]:
+            old_default = _default_serial(connection, name)
             for serial in removed:
                 _delete(connection, serial)
             for registration in updated:
@@ -222,6 +255,8 @@ class Registry:
                 rows.set_name(connection, name, None)
             elif record:
                 rows.set_name(connection, name, record.to_json())
+            if old_default and old_default not in (_default_serial(connection, name), *removed):
+                _log_removal(connection, old_default)  # It is loaded again if a call names it.
             return inserted
 
         return self.database.change(write, generations=max(1, len(added)))
@@ -292,16 +327,16 @@ class Registry:
         copied = connection.execute(f"SELECT serial FROM head_copies WHERE {where}", values)
         require({serial for (serial,) in copied} == {head.serial for head in heads})
         names = _name_rows(connection, {head.name for head in heads})
-        configs = {row.name: self._shared_config(row) for row in names}
+        records = defaultdict(NameRecord, {row.name: self._record(row) for row in names})
         heads.sort(key=lambda head: (head.name, head.version))
-        return [rows.registration_of(head, configs.get(head.name)) for head in heads]
+        return [rows.registration_of(head, records[head.name]) for head in heads]
 
-    def _shared_config(self, row: Name) -> ModelConfig | None:
-        """Return one object for all that have this configuration: its labels may be large."""
-        config = self._configs.get(row.record) or NameRecord.from_json(row.record).config
-        if config:
-            self._configs[row.record] = config
-        return config
+    def _record(self, row: Name) -> NameRecord:
+        """Decode a name's record. All that have it share one configuration: labels may be large."""
+        record = _parsed_record(row.record)
+        if not record.config:
+            return record
+        return replace(record, config=self._configs.setdefault(row.record, record.config))
 
 
 def _name_rows(connection: Connection, names: Collection[str]) -> list[Name]:
@@ -310,6 +345,18 @@ def _name_rows(connection: Connection, names: Collection[str]) -> list[Name]:
     copied = connection.execute(f"SELECT name FROM name_copies WHERE {where}", (listed,))
     require({name for (name,) in copied} == {row.name for row in found})
     return found
+
+
+def _default_serial(connection: Connection, name: str) -> int | None:
+    """Return the serial of the version in service that answers the calls which name none."""
+    records = [_parsed_record(row.record) for row in _name_rows(connection, [name])]
+    promoted = next((each.promoted for each in records if not each.overridden), None)
+    found = connection.execute(
+        "SELECT serial FROM registrations WHERE name = ?1 AND loaded "
+        "AND (?2 IS NULL OR version = ?2) ORDER BY version DESC LIMIT 1",
+        (name, promoted),
+    ).fetchone()
+    return found[0] if found else None
 
 
 def _insert(connection: Connection, stored: Stored, serial: int) -> Registration:
@@ -339,7 +386,3 @@ def _delete(connection: Connection, serial: int) -> None:
 
 def _log_removal(connection: Connection, serial: int) -> None:
     connection.execute("INSERT INTO removals SELECT generation, ? FROM history", (serial,))
-
-
-def _no_such_name(name: str, kind: str | None) -> NotFound:
-    return NotFound(f"there is no {kind or 'model or operator'} named {name!r}")

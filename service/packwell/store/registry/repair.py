@@ -13,11 +13,12 @@ from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.records import NAME_PATTERN
 from packwell.store.registry import availability, rows, sums
 from packwell.store.registry.name_record import NameRecord
-from packwell.store.registry.rows import Body, Cache, Checked, Head, Name, Row
+from packwell.store.registry.rows import Body, Cache, Checked, Head, KeyRow, Name, Row
 
 _UNREADABLE = (sqlite3.DatabaseError, UnicodeDecodeError)
 _PARTS: Any = ((Head, rows.heads), (Body, rows.bodies), (Cache, rows.caches), (Name, rows.names))
-_FIRST_FORMAT_WITH_NAMES = 4
+_KEYS: Any = (KeyRow, rows.keys)
+_FIRST_FORMAT_WITH_NAMES, _FIRST_FORMAT_WITH_KEYS = 4, 7
 
 
 def is_sound(connection: Connection) -> bool:
@@ -33,7 +34,7 @@ def is_sound(connection: Connection) -> bool:
         and sums.are_right(connection)
         and all(
             row == copy and row[1]
-            for kind, read in _PARTS
+            for kind, read in (*_PARTS, _KEYS)
             for row, copy in zip_longest(read(connection), rows.copies(connection, kind))
         )
     )
@@ -50,7 +51,10 @@ def salvage(
     heads, bodies, caches, names = (
         _Merged(read(damaged), rows.copies(damaged, kind)) for kind, read in _PARTS
     )
-    has_names = damaged.execute("PRAGMA user_version").fetchone()[0] >= _FIRST_FORMAT_WITH_NAMES
+    (format,) = damaged.execute("PRAGMA user_version").fetchone()
+    has_names = format >= _FIRST_FORMAT_WITH_NAMES
+    if format >= _FIRST_FORMAT_WITH_KEYS:
+        _salvage_keys(fresh, _Merged(rows.keys(damaged), rows.copies(damaged, KeyRow)))
     if not (heads.complete and caches.faultless) or (has_names and not names.complete):
         raise sqlite3.DatabaseError("its records and their copies are both unreadable")
     for cache in caches.good.values():
@@ -82,6 +86,16 @@ def salvage(
         for head, body in records.values()
         if head.serial in heads.single | bodies.single and body == bodies.good.get(head.serial)
     ]
+
+
+def _salvage_keys(fresh: Connection, keys: "_Merged[KeyRow]") -> None:
+    """Copy the keys. One that is lost stops working, and the store goes on needing tokens."""
+    if not keys.complete:
+        raise sqlite3.DatabaseError("its keys and their copies are both unreadable")
+    for key in keys.good.values():
+        rows.set_key(fresh, key)
+    if keys.bad:
+        rows.set_key(fresh, rows.HAS_HAD_KEYS)
 
 
 def _salvage_names(fresh: Connection, names: "_Merged[Name]", registered: set[str]) -> None:

@@ -15,12 +15,13 @@ import numpy as np
 from blake3 import blake3
 
 from packwell.operators import TensorSpec
-from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.records import EntryUse, Registration, Withheld
+from packwell.store.registry.name_record import NameRecord
 
 ANY_TENSOR = "*"
 """What a lost record lists as its tensors, so that no source is deleted while it stands."""
 
+_NO_RECORD = NameRecord()
 LOST_DEFINITION = "{}"
 LOST = "its record in the registry is damaged; register it again, or delete it"
 
@@ -59,11 +60,28 @@ class Name(NamedTuple):
     record: str
 
 
-Row = TypeVar("Row", Head, Body, Cache, Name)
+class KeyRow(NamedTuple):
+    """A key, whose `rights` are JSON."""
+
+    name: str
+    token_hash: str
+    rights: str
+
+
+HAS_HAD_KEYS = KeyRow("", "", "")
+"""This row comes with a store's first key, and stays, so that revoking all does not open it."""
+
+Row = TypeVar("Row", Head, Body, Cache, Name, KeyRow)
 Checked = Iterator[tuple[Row, bool]]
 """Rows, each with whether it matches its checksum."""
 
-_COPIES = {Head: "head_copies", Body: "body_copies", Cache: "cache_copies", Name: "name_copies"}
+_COPIES = {
+    Head: "head_copies",
+    Body: "body_copies",
+    Cache: "cache_copies",
+    Name: "name_copies",
+    KeyRow: "key_copies",
+}
 
 
 def heads(connection: Connection, where: str = "true", *values: object) -> Checked[Head]:
@@ -100,6 +118,10 @@ def caches(connection: Connection, where: str = "true", *values: object) -> Chec
 
 def names(connection: Connection, where: str = "true", *values: object) -> Checked[Name]:
     return _select(connection, Name, "names", where, values)
+
+
+def keys(connection: Connection, where: str = "true", *values: object) -> Checked[KeyRow]:
+    return _select(connection, KeyRow, "keys", where, values)
 
 
 def copies(
@@ -145,6 +167,19 @@ def set_name(connection: Connection, name: str, record: str | None) -> None:
             _insert(connection, table, Name(name, record))
 
 
+def set_key(connection: Connection, key: KeyRow) -> None:
+    """Store both copies of a key, and of `HAS_HAD_KEYS`."""
+    for row in {key, HAS_HAD_KEYS}:
+        delete_key(connection, row.name)
+        for table in ("keys", _COPIES[KeyRow]):
+            _insert(connection, table, row)
+
+
+def delete_key(connection: Connection, name: str) -> None:
+    for table in ("keys", _COPIES[KeyRow]):
+        connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+
+
 def insert_cache(connection: Connection, cache: Cache) -> None:
     for table in ("caches", _COPIES[Cache]):
         _insert(connection, table, cache)
@@ -165,6 +200,8 @@ def head_of(registration: Registration) -> Head:
         summary["defaults"] = specs(r.defaults)
     if r.withheld - {Withheld.UNLOADED}:  # Otherwise the column `loaded` says it all.
         summary["withheld"] = sorted(r.withheld)
+    if r.pushed_by:
+        summary["pushed_by"] = r.pushed_by
     if r.failure:
         summary["failure"] = r.failure
     entries = _json((key, nbytes, int(hit)) for key, nbytes, hit in r.uses)
@@ -176,8 +213,8 @@ def body_of(serial: int, definition: str, blobs: Iterable[str]) -> Body:
     return Body(serial, definition, _json(sorted(set(blobs))))
 
 
-def registration_of(head: Head, config: ModelConfig | None = None) -> Registration:
-    """Decode what `head_of` made."""
+def registration_of(head: Head, record: NameRecord = _NO_RECORD) -> Registration:
+    """Decode what `head_of` made, and add what its name's record says."""
     fields = head._asdict()
     fields |= json.loads(fields.pop("summary"))
     for side in ("inputs", "outputs", "defaults"):
@@ -189,7 +226,8 @@ def registration_of(head: Head, config: ModelConfig | None = None) -> Registrati
     layers = len(uses) - fields.get("tables", 0)
     fields.update(entries=uses[:layers], tables=uses[layers:], loaded=bool(head.loaded))
     causes = fields.get("withheld", () if head.loaded else [Withheld.UNLOADED])
-    fields.update(withheld=frozenset(map(Withheld, causes)), config=config)
+    fields.update(withheld=frozenset(map(Withheld, causes)), config=record.config)
+    fields.update(promoted=None if record.overridden else record.promoted)
     return Registration(**fields)
 
 
@@ -214,7 +252,7 @@ def _select(
         yield row, _checksum(row) == stored
 
 
-def _insert(connection: Connection, table: str, row: Head | Body | Cache | Name) -> None:
+def _insert(connection: Connection, table: str, row: Head | Body | Cache | Name | KeyRow) -> None:
     connection.execute(f"INSERT INTO {table} VALUES ({'?, ' * len(row)}?)", (*row, _checksum(row)))
 
 
@@ -222,5 +260,5 @@ def _json(items: Iterable[object]) -> str:
     return json.dumps(list(items), default=repr)  # Damage can turn any column into bytes.
 
 
-def _checksum(row: Head | Body | Cache | Name) -> bytes:
+def _checksum(row: Head | Body | Cache | Name | KeyRow) -> bytes:
     return blake3(_json(row).encode()).digest(16)

@@ -46,6 +46,24 @@ class Usage:
 
         return self._read(read)
 
+    def matching(
+        self, patterns: Sequence[str], kind: str | None = None
+    ) -> set[tuple[int, str, int]]:
+        """Return the serial, the name and the version of all whose names match a pattern."""
+        # The bounds are those of the text before the first star, and let SQLite use its index.
+        bounds = [(each, each.partition("*")[0]) for each in patterns]
+        where = (
+            "json_each(?) CROSS JOIN registrations WHERE name GLOB json_extract(value, '$[0]') "
+            "AND name >= json_extract(value, '$[1]') AND name < json_extract(value, '$[1]') || '~' "
+            "AND kind = coalesce(?, kind)"
+        )
+
+        def read(connection: Connection) -> list[Any]:
+            columns = "serial, name, version"
+            return select_at_once(connection, columns, where, json.dumps(bounds), kind)
+
+        return set(map(tuple, self._read(read)))
+
     def users(self, cache: str, keys: Collection[str]) -> list[tuple[str, str]]:
         """Pair each of `keys` with the label of each of its users, by name and version."""
         return self._select(

@@ -238,7 +238,7 @@ class NameSync:
         """Delete the absent versions below one that was just added: the folder has moved on."""
         added = [each.version for each in self._results.values() if each.action == "added"]
         for each in gone:
-            is_superseded = each.version < max(added, default=0)
+            is_superseded = each.version < max(added, default=0) and each.promoted != each.version
             if is_superseded and folder_files.could_bring_back(self._registrar, each):
                 change.delete([each.version])
 

@@ -1,12 +1,23 @@
 """Lists every route, in the order of the OpenAPI document."""
 
-from packwell.server.http.routes import caches, models, monitoring, operators, protocol, repository
+from packwell.server.http.routes import (
+    caches,
+    keys,
+    models,
+    monitoring,
+    operators,
+    protocol,
+    repository,
+    versions,
+)
 from packwell.server.http.routes.tasks import classify, cohere, openai, tei
 
 SECTIONS = [
     operators.routes,
     models.routes,
+    versions.routes,
     caches.routes,
+    keys.routes,
     protocol.routes,
     openai.routes,
     cohere.routes,

@@ -5,14 +5,13 @@ from typing import Annotated, NotRequired, cast
 from fastapi import Query, Response
 from typing_extensions import TypedDict
 
-from packwell.cache import CacheStats, EntryInfo
+from packwell.cache import EntryInfo
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
 from packwell.server.http.listing import listing
 from packwell.server.http.parameters import DIGITS, After, Limit, Name, next_page, only_creates
 from packwell.server.http.request_schemas import CacheDefinition, Finalization
 from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
-from packwell.store import Store
 
 routes = Routes("Caches", example_name="staging")
 
@@ -34,16 +33,11 @@ async def put_cache(
     request: CurrentRequest, name: Name, definition: CacheDefinition
 ) -> schemas.Cache:
     """Create a cache, or set its size limit."""
-    worker = request.worker
     create_only = only_creates(request.headers)
-    stats = await worker.changes.call(_put, worker.store, name, definition.max_bytes, create_only)
+    stats = await request.worker.changes.call(
+        request.management.put_cache, name, definition.max_bytes, create_only
+    )
     return schemas.cache(name, stats)
-
-
-def _put(store: Store, name: str, max_bytes: int | None, create_only: bool) -> CacheStats:
-    """Change a cache and read it back in one job, so that no full queue can hide the change."""
-    store.caches.put(name, max_bytes, create_only=create_only)
-    return store.caches.stats(name)
 
 
 @routes.add("GET /api/v1/caches", Role.READ)
@@ -78,19 +72,21 @@ async def list_entries(
 
 
 @routes.add(f"POST {_CACHE_PATH}/finalize", Role.CHANGE)
-async def finalize_cache(worker: CurrentWorker, name: Name, body: Finalization) -> schemas.Cache:
+async def finalize_cache(request: CurrentRequest, name: Name, body: Finalization) -> schemas.Cache:
     """Stop the cache from taking new weights (`soft`), or any (`hard`). It cannot be undone."""
-    stats = await worker.changes.call(worker.store.caches.finalize, name, body.kind)
+    stats = await request.worker.changes.call(request.management.finalize_cache, name, body.kind)
     return schemas.cache(name, stats)
 
 
 @routes.add(f"POST {_CACHE_PATH}/prune", Role.CHANGE)
-async def prune_cache(worker: CurrentWorker, name: Name) -> schemas.Cache:
+async def prune_cache(request: CurrentRequest, name: Name) -> schemas.Cache:
     """Remove the entries that nothing uses."""
-    return schemas.cache(name, await worker.changes.call(worker.store.caches.prune, name))
+    return schemas.cache(
+        name, await request.worker.changes.call(request.management.prune_cache, name)
+    )
 
 
 @routes.add(f"DELETE {_CACHE_PATH}", Role.CHANGE, status_code=204)
-async def delete_cache(worker: CurrentWorker, name: Name) -> None:
+async def delete_cache(request: CurrentRequest, name: Name) -> None:
     """Delete a cache that nothing uses. `default` comes back, open and empty."""
-    await worker.changes.call(worker.store.caches.delete, name)
+    await request.worker.changes.call(request.management.delete_cache, name)

@@ -17,6 +17,7 @@ from packwell.server.http.listing import listing
 from packwell.server.http.parameters import (
     NAME_RULE,
     After,
+    Keep,
     Limit,
     Name,
     NewVersion,
@@ -26,10 +27,10 @@ from packwell.server.http.parameters import (
     only_creates,
 )
 from packwell.server.http.request_schemas import PartsQuery
-from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
+from packwell.server.http.routing import CurrentRequest, Routes
 from packwell.store import DEFAULT_CACHE, Destination, check_name
 
-routes = Routes("Models", example_name="net")
+routes = Routes("Models", example_name="net", takes_keys=True)
 
 _MODEL_PATH = "/api/v1/models/{name}"
 
@@ -61,7 +62,11 @@ async def put_model(
         ),
     ] = None,
     version: Annotated[
-        NewVersion | None, Query(description="A number or `next`. By default, the highest, or 1.")
+        NewVersion | None,
+        Query(
+            description="A number, `next`, or `auto`, which is the next unless the highest has the same. "
+            "By default, the highest, or 1."
+        ),
     ] = None,
     precision: Annotated[
         Precision | None,
@@ -84,6 +89,7 @@ async def put_model(
     allow_other_base: Annotated[
         bool, Query(description="Take an adapter that names another model of the Hub.")
     ] = False,
+    keep: Keep = None,
 ) -> schemas.Model:
     """Upload an ONNX file, or an adapter's two files as a form. No request fails meanwhile.
 
@@ -91,17 +97,18 @@ async def put_model(
     """
     worker = request.worker
     create_only = only_creates(request.headers)
-    repository = worker.repository
+    management = request.management
     body_type = media_type(request.headers)
     # Whatever can be refused is refused before gigabytes are sent.
     check_name(name)
     uploads.check_declared_size(request)
-    to = Destination(name, version, DEFAULT_CACHE if cache is None else cache, create_only)
+    cache_name = DEFAULT_CACHE if cache is None else cache
+    to = Destination(name, version, cache_name, create_only, keep=keep, by=request.principal)
     await worker.reads.call(worker.store.uploads.check_destination, to)
     if body_type.startswith("multipart/"):
         files = await uploads.receive_adapter(request)
         registered, description = await worker.changes.call(
-            repository.put_adapter,
+            management.put_adapter,
             name,
             (files.pop(CONFIG), files.pop(WEIGHTS)),
             beside=files,
@@ -113,6 +120,7 @@ async def put_model(
             cache=cache,
             version=version,
             create_only=create_only,
+            keep=keep,
         )
     elif base is not None or base_version or ignore_modules:
         option = "ignore_modules" if ignore_modules else "a base"
@@ -123,28 +131,31 @@ async def put_model(
             if body_type == file_parts.MEDIA_TYPE:
                 limit = worker.settings.max_model_bytes
                 registered, description = await worker.changes.call(
-                    repository.put_parts, to, file, limit, precision
+                    management.put_parts, to, file, limit, precision
                 )
             else:
                 registered, description = await worker.changes.call(
-                    repository.put_model, to, file, precision
+                    management.put_model, to, file, precision
                 )
     response.status_code = 201 if registered.created else 200
     return schemas.model(*description, registered.adapters)
 
 
 @routes.add("POST /api/v1/parts/missing", Role.CHANGE)
-async def missing_parts(worker: CurrentWorker, body: PartsQuery) -> Missing:
+async def missing_parts(request: CurrentRequest, body: PartsQuery) -> Missing:
     """Return those of a file's parts that the server lacks, so that an upload sends no others."""
-    return {"missing": await worker.changes.call(worker.store.uploads.missing_parts, body.parts)}
+    worker, by = request.worker, request.principal
+    return {
+        "missing": await worker.changes.call(worker.store.uploads.missing_parts, body.parts, by)
+    }
 
 
 @routes.add("GET /api/v1/models", Role.READ, response_model=Models)
 async def list_models(request: CurrentRequest, limit: Limit = None, after: After = "") -> Response:
-    """List the highest version of each model, by name."""
+    """List the promoted or the highest version of each model, by name."""
     worker = request.worker
     models = await worker.reads.call(
-        worker.repository.describe_page, "model", after, one_more(limit)
+        request.repository.describe_page, "model", after, one_more(limit)
     )
     page = next_page((model.registration.name for model in models), limit)
     rows = (schemas.model(*model) for model in models[:limit])
@@ -153,20 +164,30 @@ async def list_models(request: CurrentRequest, limit: Limit = None, after: After
 
 @routes.add(f"GET {_MODEL_PATH}", Role.READ)
 async def describe_model(
-    worker: CurrentWorker,
+    request: CurrentRequest,
     name: Name,
-    version: Annotated[Version | None, Query(description="By default, the highest.")] = None,
+    version: Annotated[
+        Version | None, Query(description="By default, the promoted or the highest.")
+    ] = None,
 ) -> schemas.Model:
     """Describe a model as it was registered."""
-    model = await worker.reads.call(worker.repository.describe_stored, "model", name, version)
+    model = await request.worker.reads.call(
+        request.repository.describe_stored, "model", name, version
+    )
     return schemas.model(*model)
 
 
 @routes.add(f"DELETE {_MODEL_PATH}", Role.CHANGE, status_code=204)
 async def delete_model(
-    worker: CurrentWorker,
+    request: CurrentRequest,
     name: Name,
     version: Annotated[Version | None, Query(description="By default, all.")] = None,
+    keep: Keep = None,
 ) -> None:
-    """Delete one version, or all. Runs in progress finish first."""
-    await worker.changes.call(worker.repository.delete, "model", name, version)
+    """Delete one version, the old ones, or all. Runs in progress finish first."""
+    if keep is None:
+        await request.worker.changes.call(request.management.delete, "model", name, version)
+    elif version is None:
+        await request.worker.changes.call(request.management.prune, name, keep)
+    else:
+        raise InvalidParameter("give either version or keep, and not both")

@@ -23,11 +23,11 @@ from packwell.server.http.parameters import (
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import OperatorDefinition, RunRequest, SetupRequest
 from packwell.server.http.response import HttpResponse
-from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
+from packwell.server.http.routing import CurrentRequest, Routes
 from packwell.store import DEFAULT_CACHE, check_name
 from packwell.wire import tensors
 
-routes = Routes("Operators", example_name="upsample")
+routes = Routes("Operators", example_name="upsample", takes_keys=True)
 
 _OPERATOR_PATH = "/api/v1/operators/{name}"
 
@@ -59,8 +59,8 @@ async def put_operator(request: HttpRequest) -> HttpResponse:
     name = request.path_params["name"]
     check_name(name)
     definition, arrays = await worker.changes.call(_decode_definition, request)
-    created, registration, _ = await worker.changes.call(
-        worker.store.put_operator,
+    registered = await worker.changes.call(
+        request.management.put_operator,
         name,
         definition.type,
         definition.parameters or {},
@@ -68,7 +68,8 @@ async def put_operator(request: HttpRequest) -> HttpResponse:
         cache=DEFAULT_CACHE if definition.cache is None else definition.cache,
         create_only=only_creates(request.headers),
     )
-    return HttpResponse.of(schemas.operator(registration), 201 if created else 200)
+    described = schemas.operator(registered.registration)
+    return HttpResponse.of(described, 201 if registered.created else 200)
 
 
 def _decode_definition(request: HttpRequest) -> tuple[OperatorDefinition, dict[str, np.ndarray]]:
@@ -108,7 +109,7 @@ async def list_operators(
     """List the operators by name."""
     worker = request.worker
     operators = await worker.reads.call(
-        worker.repository.describe_page, "operator", after, one_more(limit)
+        request.repository.describe_page, "operator", after, one_more(limit)
     )
     page = next_page((operator.registration.name for operator in operators), limit)
     rows = (schemas.operator(operator.registration) for operator in operators[:limit])
@@ -116,13 +117,13 @@ async def list_operators(
 
 
 @routes.add(f"GET {_OPERATOR_PATH}", Role.READ)
-async def describe_operator(worker: CurrentWorker, name: Name) -> schemas.Operator:
+async def describe_operator(request: CurrentRequest, name: Name) -> schemas.Operator:
     """Describe an operator as it was registered."""
-    operator = await worker.reads.call(worker.repository.describe_stored, "operator", name)
+    operator = await request.worker.reads.call(request.repository.describe_stored, "operator", name)
     return schemas.operator(operator.registration)
 
 
 @routes.add(f"DELETE {_OPERATOR_PATH}", Role.CHANGE, status_code=204)
-async def delete_operator(worker: CurrentWorker, name: Name) -> None:
+async def delete_operator(request: CurrentRequest, name: Name) -> None:
     """Delete an operator. Runs in progress finish first."""
-    await worker.changes.call(worker.repository.delete, "operator", name)
+    await request.worker.changes.call(request.management.delete, "operator", name)

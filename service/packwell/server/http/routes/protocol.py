@@ -25,7 +25,7 @@ from packwell.server.http.request_schemas import InferRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routing import CurrentRequest, CurrentWorker, Handler, Routes
 
-routes = Routes("Open Inference Protocol", example_name="upsample")
+routes = Routes("Open Inference Protocol", example_name="upsample", takes_keys=True)
 
 _RUN_OPTIONS = ("adjustment", "output_size", "output")
 
@@ -48,7 +48,7 @@ class Statistics(TypedDict):
 
 
 def _model_route(line: str, role: Role, **details: Any) -> Callable[[Handler], Handler]:
-    """Register a handler for a model's highest version, and for one named in the path."""
+    """Register a handler for a model's default version, and for one named in the path."""
 
     def register(handler: Handler) -> Handler:
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
@@ -87,7 +87,7 @@ async def all_statistics(
     """Return every model's counts and times since the server started, over all workers."""
     worker = request.worker
     counts = await worker.reads.call(
-        worker.repository.statistics, after=after, limit=one_more(limit)
+        request.repository.statistics, after=after, limit=one_more(limit)
     )
     page = next_page(dict.fromkeys(registration.name for registration, _ in counts), limit)
     # Where another page follows, its first name was fetched too.
@@ -102,10 +102,10 @@ async def all_statistics(
 
 @_model_route("GET MODEL/stats", Role.READ)
 async def statistics(
-    worker: CurrentWorker, name: Name, version: Version | None = None
+    request: CurrentRequest, name: Name, version: Version | None = None
 ) -> Statistics:
     """Return the counts and times of one model or operator."""
-    counts = await worker.reads.call(worker.repository.statistics, name, version)
+    counts = await request.worker.reads.call(request.repository.statistics, name, version)
     return {
         "model_stats": [
             protocol.statistics(registration, series) for registration, series in counts
@@ -115,28 +115,28 @@ async def statistics(
 
 @_model_route("GET MODEL", Role.READ)
 async def model_metadata(
-    worker: CurrentWorker, name: Name, version: Version | None = None
+    request: CurrentRequest, name: Name, version: Version | None = None
 ) -> protocol.ModelMetadata:
     """Return the inputs and outputs of a model or an operator; -1 is a free axis."""
-    model = await worker.reads.call(worker.repository.describe_served, name, version)
+    model = await request.worker.reads.call(request.repository.describe_served, name, version)
     return protocol.model_metadata(*model)
 
 
 @_model_route("GET MODEL/ready", Role.READ)
 async def model_ready(
-    worker: CurrentWorker, name: Name, version: Version | None = None
+    request: CurrentRequest, name: Name, version: Version | None = None
 ) -> ModelReady:
     """Answer 200 if a model or an operator can run, and otherwise an error that says why not."""
-    await worker.reads.call(worker.repository.check_ready, name, version)
+    await request.worker.reads.call(request.repository.check_ready, name, version)
     return {"name": name, "ready": True}
 
 
 @_model_route("GET MODEL/config", Role.READ)
 async def model_config(
-    worker: CurrentWorker, name: Name, version: Version | None = None
+    request: CurrentRequest, name: Name, version: Version | None = None
 ) -> dict[str, Any]:
     """Return the metadata of a model or an operator as Triton's ModelConfig."""
-    model = await worker.reads.call(worker.repository.describe_served, name, version)
+    model = await request.worker.reads.call(request.repository.describe_served, name, version)
     return protocol.model_config(model.registration)
 
 

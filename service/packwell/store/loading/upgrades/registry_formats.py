@@ -93,6 +93,21 @@ def _allow_precisions(connection: Connection) -> None:
     """
 
 
+def _add_keys(connection: Connection) -> None:
+    """Format 7 has keys, a name's promoted version, and the files that an adapter came as."""
+    run_script(
+        connection,
+        """
+        CREATE TABLE keys (name TEXT PRIMARY KEY, token_hash TEXT, rights TEXT, checksum BLOB);
+        CREATE TABLE key_copies (
+            name TEXT PRIMARY KEY, token_hash TEXT, rights TEXT, checksum BLOB
+        );
+        CREATE INDEX keys_by_token ON keys (token_hash);
+        CREATE INDEX key_copies_by_token ON key_copies (token_hash)
+        """,
+    )
+
+
 # Never edit a step that has been released: append one that converts the format before it.
 MIGRATIONS = (
     """
@@ -131,6 +146,7 @@ MIGRATIONS = (
     _add_names,
     _allow_any_file_format,
     _allow_precisions,
+    _add_keys,
 )
 
 REGISTRY_FORMATS = Formats(MIGRATIONS, format_3_configs.move_to_names)

@@ -13,7 +13,7 @@ from packwell.server.http.routing import Routes
 from packwell.tasks.calls import Classify
 from packwell.wire.results import Classification, Tagging
 
-routes = Routes("Classification")
+routes = Routes("Classification", takes_keys=True)
 
 _ONE_OR_MORE = BeforeValidator(
     lambda given: [given] if isinstance(given, str) else given, str | list[str]

@@ -18,7 +18,7 @@ def _error_body(message: str, error: Error) -> object:
     return {"message": message, "code": error.code}
 
 
-routes = Routes("Cohere's API", error_body=_error_body)
+routes = Routes("Cohere's API", error_body=_error_body, takes_keys=True)
 
 
 class RerankRequest(codec.TaskDocument):

@@ -13,7 +13,7 @@ from packwell.server.http.listing import listing
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
-from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
+from packwell.server.http.routing import CurrentRequest, Routes
 from packwell.server.inference.signature import task_of
 from packwell.tasks.calls import Embed
 from packwell.wire.results import Embeddings
@@ -25,7 +25,7 @@ def _error_body(message: str, error: Error) -> object:
     return {"error": {"message": message, "type": kind, "param": None, "code": error.code}}
 
 
-routes = Routes("OpenAI's API", example_name="encoder", error_body=_error_body)
+routes = Routes("OpenAI's API", example_name="encoder", error_body=_error_body, takes_keys=True)
 
 
 class EmbeddingRequest(codec.TaskDocument):
@@ -54,16 +54,15 @@ async def embeddings(request: HttpRequest) -> HttpResponse:
 @routes.add("GET /v1/models", Role.READ)
 async def list_task_models(request: CurrentRequest) -> Response:
     """List the models that take texts or pictures."""
-    worker = request.worker
-    stored = await worker.reads.call(worker.store.registrations, "model")
+    stored = await request.worker.reads.call(request.repository.registrations, "model")
     names = dict.fromkeys(each.name for each in stored if each.ready and task_of(each))
     return await listing(request, "data", map(_model, names), {"object": "list"})
 
 
 @routes.add("GET /v1/models/{name}", Role.READ)
-async def describe_task_model(worker: CurrentWorker, name: str) -> dict[str, Any]:
+async def describe_task_model(request: CurrentRequest, name: str) -> dict[str, Any]:
     """Describe one model as the list does."""
-    await worker.reads.call(worker.repository.check_ready, *codec.name_and_version(name))
+    await request.worker.reads.call(request.repository.check_ready, *codec.name_and_version(name))
     return _model(name)
 
 

@@ -10,9 +10,8 @@ from packwell.server.access import Role
 from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
-from packwell.server.http.routing import CurrentWorker, Routes
+from packwell.server.http.routing import CurrentRequest, Routes
 from packwell.server.inference.signature import Task, required_task
-from packwell.server.worker import Worker
 from packwell.store import Registration
 from packwell.tasks.calls import Classify, Embed, Rerank
 from packwell.tasks.scores import unit_vectors
@@ -27,7 +26,9 @@ def _error_body(message: str, error: Error) -> object:
     return {"error": message, "error_type": kind, "code": error.code}
 
 
-routes = Routes("Text Embeddings Inference", example_name="encoder", error_body=_error_body)
+routes = Routes(
+    "Text Embeddings Inference", example_name="encoder", error_body=_error_body, takes_keys=True
+)
 
 
 class _TeiDocument(codec.TaskDocument):
@@ -177,7 +178,7 @@ async def tei_predict(request: HttpRequest) -> HttpResponse:
 async def tei_call(request: HttpRequest) -> HttpResponse:
     """Embed, compare, rerank or classify, whichever the model is for."""
     model = request.path_params["name"]
-    kind = _model_type((await _described(request.worker, model))[1])
+    kind = _model_type((await _described(request, model))[1])
     if kind == "reranker":
         return await tei_rerank(request)
     if kind == "embedding":
@@ -191,9 +192,9 @@ async def tei_call(request: HttpRequest) -> HttpResponse:
 
 
 @routes.add("GET /tei/{name}/info", Role.READ)
-async def tei_info(worker: CurrentWorker, name: str) -> dict[str, Any]:
+async def tei_info(request: CurrentRequest, name: str) -> dict[str, Any]:
     """Describe the model and its limits."""
-    registration, task = await _described(worker, name)
+    registration, task = await _described(request, name)
     kind, labels = _model_type(task), task["labels"]
     details: dict[str, object] = {"pooling": "+".join(task["pooling"]) or None}
     if kind != "embedding":
@@ -205,22 +206,22 @@ async def tei_info(worker: CurrentWorker, name: str) -> dict[str, Any]:
         "model_sha": registration.digest,
         "model_type": {kind: details},
         "max_input_length": task["max_tokens"],
-        "max_client_batch_size": worker.settings.max_inputs,
+        "max_client_batch_size": request.worker.settings.max_inputs,
         "auto_truncate": True,
         "version": __version__,
     }
 
 
 @routes.add("GET /tei/{name}/health", Role.READ)
-async def tei_health(worker: CurrentWorker, name: str) -> dict[str, bool]:
+async def tei_health(request: CurrentRequest, name: str) -> dict[str, bool]:
     """Answer 200 if the model can run."""
-    await worker.reads.call(worker.repository.check_ready, *codec.name_and_version(name))
+    await request.worker.reads.call(request.repository.check_ready, *codec.name_and_version(name))
     return {"ready": True}
 
 
-async def _described(worker: Worker, model: str) -> tuple[Registration, Task]:
-    describe = worker.repository.describe_served
-    registration, _ = await worker.reads.call(describe, *codec.name_and_version(model))
+async def _described(request: HttpRequest, model: str) -> tuple[Registration, Task]:
+    describe = request.repository.describe_served
+    registration, _ = await request.worker.reads.call(describe, *codec.name_and_version(model))
     return registration, required_task(registration)
 
 

@@ -1,0 +1,192 @@
+"""Works out what a key's own models and its bases hold, which is all that it may know of a store.
+
+Storage is shared, but a key's push is answered as if nothing else were stored.
+"""
+
+from collections.abc import Collection, Container, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from sys import intern
+from typing import NamedTuple
+
+from packwell.errors import StorageFull
+from packwell.lru_cache import LruCache
+from packwell.store.blobs import BlobStore, PendingBlobs
+from packwell.store.caches import no_such_cache
+from packwell.store.loading.definitions import Definition, ModelSource, OperatorDefinition
+from packwell.store.loading.stored_definitions import StoredDefinitions
+from packwell.store.principals import Key, Principal
+from packwell.store.records import DEFAULT_CACHE, EntryUse, Registration, RegistrationRemoved
+from packwell.store.registry.registry import Registry
+
+# Packing makes weights at most this much larger. A small file that computes vast constants is
+# charged by its packed bytes instead.
+_MOST_PACKED_GROWTH = 4
+_REMEMBERED = 1 << 14  # registrations, of about 2 KB each
+
+
+class Contents(NamedTuple):
+    """The blobs that were pushed for one registration, and the entries that it reads."""
+
+    sources: tuple[str, ...] = ()
+    base: str = ""
+    base_sources: tuple[str, ...] = ()
+    """Those that an adapter has from its `base`."""
+    cache: str = ""
+    entries: tuple[str, ...] = ()
+    entry_sizes: tuple[int, ...] = ()
+
+    @classmethod
+    def of_source(cls, source: ModelSource) -> "Contents":
+        sources = tuple(map(intern, source.pushed_blobs))
+        if not source.adapter:
+            return cls(sources)
+        inherited = {*source.parts, *source.side_files.values()}.difference(sources)
+        return cls(sources, source.adapter.base, tuple(map(intern, inherited)))
+
+    @classmethod
+    def of(cls, registration: Registration, definition: Definition | None) -> "Contents":
+        if isinstance(definition, OperatorDefinition):
+            contents = cls(tuple(definition.blobs))
+        else:
+            contents = cls.of_source(definition.source) if definition else cls()
+        return contents._replace(
+            cache=registration.cache,
+            entries=tuple(use.key for use in registration.uses),
+            entry_sizes=tuple(use.bytes for use in registration.uses),
+        )
+
+
+class Holdings:
+    """What a principal may know of. This base class is for one that is no key, and knows all."""
+
+    def __init__(self, blobs: BlobStore) -> None:
+        self._blobs = blobs
+
+    def has_blob(self, digest: str) -> bool:
+        """Return whether an upload may name a part in place of sending it."""
+        return self._blobs.has(digest)
+
+    def entries(self, cache: str) -> Container[str] | None:
+        """Return the keys of the entries that it knows in a cache, or None for all of them."""
+        return None
+
+    def check_cache(self, name: str) -> None:
+        """Raise for a cache that it does not see, just as for one that does not exist."""
+
+    def check_room(self, new: Contents, blobs: PendingBlobs, removed: Container[int]) -> None:
+        """Raise if it may not store `new` in place of the registrations with these serials."""
+
+    def as_pushed(self, registration: Registration) -> Registration:
+        """Return a new registration with the hits and misses that its sender is told."""
+        return registration
+
+
+class KeyHoldings(Holdings):
+    """What a key's `own` registrations and its `bases` hold. The former go by their serials."""
+
+    def __init__(
+        self, blobs: BlobStore, key: Key, own: Mapping[int, Contents], bases: Collection[Contents]
+    ) -> None:
+        super().__init__(blobs)
+        self._key, self._own, self._bases = key, own, bases
+        self._all = [*own.values(), *bases]
+
+    def has_blob(self, digest: str) -> bool:
+        return digest in self._known_sources and super().has_blob(digest)
+
+    def entries(self, cache: str) -> set[str]:
+        return set[str]().union(*(each.entries for each in self._all if each.cache == cache))
+
+    def check_cache(self, name: str) -> None:
+        is_used = any(each.cache == name for each in self._all)
+        if not (name == DEFAULT_CACHE or is_used or self._key.owns(name)):
+            raise no_such_cache(name)
+
+    def check_room(self, new: Contents, blobs: PendingBlobs, removed: Container[int]) -> None:
+        if (limit := self._key.rights.max_bytes) is None:
+            return
+        kept = (each for serial, each in self._own.items() if serial not in removed)
+        after = self._charged_bytes([*kept, new], blobs)
+        # A key that is past a limit which has been lowered may still shrink.
+        if after > limit and after > (before := self._charged_bytes(self._own.values(), blobs)):
+            raise StorageFull(
+                f"the key holds {before} bytes, and would hold {after}, past its max_bytes of "
+                f"{limit}: delete versions that are no longer needed"
+            )
+
+    def as_pushed(self, registration: Registration) -> Registration:
+        known = self.entries(registration.cache)
+
+        def as_known(use: EntryUse) -> EntryUse:
+            is_hit = use.key in known
+            known.add(use.key)
+            return use._replace(hit=is_hit)
+
+        return replace(
+            registration,
+            entries=tuple(map(as_known, registration.entries)),
+            tables=tuple(map(as_known, registration.tables)),
+            pushed_by=self._key.name,
+        )
+
+    @cached_property
+    def _known_sources(self) -> set[str]:
+        return self._sources(self._all)
+
+    def _sources(self, registrations: Iterable[Contents]) -> set[str]:
+        """Return their blobs. An adapter keeps those of its base, which count if that is own."""
+        sources: set[str] = set()
+        for each in registrations:
+            sources.update(each.sources)
+            if each.base and self._key.owns(each.base):
+                sources.update(each.base_sources)
+        return sources
+
+    def _charged_bytes(self, own: Collection[Contents], blobs: PendingBlobs) -> int:
+        """Return what these registrations count against `max_bytes`. The bases' bytes are free."""
+        sources = self._sources(own) - self._sources(self._bases)
+        packed: dict[tuple[str, str], int] = {}
+        for each in own:
+            if not each.base:  # An adapter's own entries are no larger than its file.
+                sizes = zip(each.entries, each.entry_sizes, strict=True)
+                packed.update(((each.cache, entry), nbytes) for entry, nbytes in sizes)
+        free = {(each.cache, entry) for each in self._bases for entry in each.entries}
+        packed_bytes = sum(packed[entry] for entry in packed.keys() - free)
+        return max(sum(map(blobs.size, sources)), packed_bytes // _MOST_PACKED_GROWTH)
+
+
+class HoldingsReader:
+    """Reads a principal's holdings. A registration's contents never change, so they are kept."""
+
+    def __init__(
+        self, registry: Registry, definitions: StoredDefinitions, blobs: BlobStore
+    ) -> None:
+        self._registry, self._definitions, self._blobs = registry, definitions, blobs
+        self._contents: LruCache[Contents] = LruCache(_REMEMBERED)
+
+    def of(self, principal: Principal) -> Holdings:
+        """Return what a principal holds now."""
+        if not isinstance(principal, Key):
+            return Holdings(self._blobs)
+        own, bases = {}, []
+        for serial, name, version in self._registry.usage.matching(principal.patterns):
+            with suppress(RegistrationRemoved):
+                contents = self._contents.get(
+                    self, serial, partial(self._read, serial, name, version)
+                )
+                if principal.owns(name):
+                    own[serial] = contents
+                else:
+                    bases.append(contents)
+        return KeyHoldings(self._blobs, principal, own, bases)
+
+    def _read(self, serial: int, name: str, version: int) -> Contents:
+        registration = self._registry.find(name, version)
+        if not registration or registration.serial != serial:
+            raise RegistrationRemoved
+        if self._definitions.is_lost(registration):
+            return Contents.of(registration, None)
+        definition = self._definitions.read(registration, PendingBlobs(self._blobs))
+        return Contents.of(registration, definition)

@@ -1,0 +1,140 @@
+"""Creates and revokes the keys of a store, and finds the key that a token belongs to."""
+
+import time
+from functools import lru_cache
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from packwell.errors import AlreadyExists, InvalidParameter, NotFound, Unauthorized
+from packwell.store.directory import StoreDirectory
+from packwell.store.principals import Key, KeyRights, Principal
+from packwell.store.records import check_name
+from packwell.store.registry import rows
+from packwell.store.registry.database import generation_of, intact, require
+from packwell.store.registry.rows import KeyRow
+from packwell.wire.tokens import new_token
+
+_PAGE_KEYS = 512  # read in one transaction, during which this process can load no model
+_PARSED_KEYS = 1 << 14  # They are looked up again after each change to the store.
+
+
+class KeyLookup(NamedTuple):
+    """A token's key, if it has one, and whether the store has ever had any."""
+
+    key: Key | None
+    has_had_keys: bool
+
+
+class Issued(NamedTuple):
+    """A key, and its token if that has just been made."""
+
+    key: Key
+    token: str | None
+
+
+class Keys:
+    """A store's keys. Once a change to one is acknowledged, no worker answers from before it."""
+
+    def __init__(self, directory: StoreDirectory) -> None:
+        self._directory = directory
+        self._database = directory.registry.database
+        self._published = self._database.published
+        # What is right for one generation. One attribute, so that `peek` needs no lock.
+        self._view: tuple[int, bool, dict[str, Key]] = (-1, False, {})
+
+    def peek(self, token: str | None) -> KeyLookup | None:
+        """Answer as `find` would, if that takes no work. It never blocks."""
+        generation, has_had_keys, known = self._view
+        if has_had_keys and not token:  # That is for good.
+            return KeyLookup(None, True)
+        if generation != self._published[0]:
+            return None
+        if not (has_had_keys and token):
+            return KeyLookup(None, False)
+        key = known.get(_hash(token))
+        return KeyLookup(key, True) if key else None
+
+    def find(self, token: str | None) -> KeyLookup:
+        """Look a token up. A key that has expired is still found."""
+
+        def read(connection: Connection) -> tuple[int, list[KeyRow], list[KeyRow]]:
+            marks = _read(connection, "name = ?", rows.HAS_HAD_KEYS.name)
+            found = _read(connection, "token_hash = ?", _hash(token)) if token else []
+            return generation_of(connection), marks, found
+
+        generation, marks, found = self._database.read(read)
+        view, key = self._view, next(map(_key_of, found), None)
+        if view[0] != generation:
+            self._view = view = (generation, bool(marks), {})
+        if key:
+            view[2][key.token_hash] = key
+        return KeyLookup(key, bool(marks))
+
+    def confirm(self, principal: Principal) -> None:
+        """Raise if a key is no longer what it was when its request began."""
+        if isinstance(principal, Key):
+            principal.check_unexpired()
+            if self._named(principal.name) != principal:
+                raise Unauthorized("the key was revoked or changed during the request")
+
+    def page(self, after: str = "", limit: int | None = None) -> list[Key]:
+        """List the keys whose names follow `after`."""
+        keys: list[Key] = []
+        while limit is None or len(keys) < limit:
+            page = self._select(
+                "name IN (SELECT name FROM keys WHERE name > ? ORDER BY name LIMIT ?)",
+                keys[-1].name if keys else after,
+                _PAGE_KEYS,
+            )
+            keys += page
+            if len(page) < _PAGE_KEYS:
+                break
+        return keys[:limit]
+
+    def put(self, name: str, rights: KeyRights, *, create_only: bool = False) -> Issued:
+        """Create a key. One that exists gets these rights, and keeps its token."""
+        check_name(name, "key name")
+        if rights.expires and rights.expires.timestamp() <= time.time():
+            raise InvalidParameter(f"expires is {rights.expires.isoformat()}, which has passed")
+        with self._directory.write_lock():
+            old = self._named(name)
+            if old and create_only:
+                raise AlreadyExists(f"key {name!r} exists, and the request was only to create")
+            token = new_token()
+            row = KeyRow(name, old.token_hash if old else _hash(token), rights.model_dump_json())
+            self._database.change(lambda connection, _: rows.set_key(connection, row))
+        return Issued(_key_of(row), None if old else token)
+
+    def revoke(self, name: str) -> None:
+        """Delete a key. Its models and its usage stay."""
+        check_name(name, "key name")
+        with self._directory.write_lock(frees=True):
+            if not self._named(name):
+                raise NotFound(f"there is no key named {name!r}")
+            self._database.change(lambda connection, _: rows.delete_key(connection, name))
+
+    def _named(self, name: str) -> Key | None:
+        return next(iter(self._select("name = ?", name)), None)
+
+    def _select(self, where: str, *values: object) -> list[Key]:
+        found = self._database.read(lambda connection: _read(connection, where, *values))
+        return list(map(_key_of, found))
+
+
+def _read(connection: Connection, where: str, *values: object) -> list[KeyRow]:
+    """Return the matching rows, which both copies must have."""
+    found = intact(rows.keys(connection, where, *values))
+    require(found == intact(rows.copies(connection, KeyRow, where, *values)))
+    return found
+
+
+@lru_cache(_PARSED_KEYS)
+def _key_of(row: KeyRow) -> Key:
+    return Key(row.name, row.token_hash, KeyRights.model_validate_json(row.rights))
+
+
+def _hash(token: str) -> str:
+    """Return what is stored of a token. With 256 random bits, it needs no slow hash."""
+    return blake3(token.encode()).hexdigest()

@@ -1,0 +1,227 @@
+"""Records how much each key has used each model, by the hour, for all workers and across restarts.
+
+It has a file of its own, since a write to the registry makes every worker look its models up again.
+"""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
+
+from packwell.cache.database import Database
+from packwell.cache.snapshot import snapshot
+from packwell.errors import InvalidParameter
+from packwell.locks import fork_safe_lock
+from packwell.store.principals import UNRESTRICTED, Key, Principal
+from packwell.wire.documents import brief
+
+FILE = "usage.sqlite"
+_HOUR = 3600
+_DELETED_AT_ONCE = 2000  # in one transaction, during which this process can load no model
+
+# Never edit a step that has been released: append one that converts the format before it.
+MIGRATIONS = (
+    """
+    CREATE TABLE usage (
+        hour INTEGER, key TEXT, model TEXT,
+        requests INTEGER, failures INTEGER, tokens INTEGER, compute_ns INTEGER,
+        PRIMARY KEY (hour, key, model)
+    ) WITHOUT ROWID;
+    CREATE INDEX usage_by_key ON usage (key, hour, model);
+    CREATE INDEX usage_by_model ON usage (model, hour, key)
+    """,
+)
+
+_Place = tuple[int, str, str]
+"""A row's hour in seconds since 1970, its key and its model."""
+
+
+class UsageRow(TypedDict):
+    """One key's calls of one model in one hour. `requests` includes the `failures`."""
+
+    hour: str
+    key: str
+    model: str
+    requests: int
+    failures: int
+    tokens: int
+    compute_seconds: float
+
+
+class UsagePage(TypedDict):
+    usage: list[UsageRow]
+    next: str | None
+
+
+class UsageQuery(NamedTuple):
+    """Selects the hours from the one that holds `since`, and that start before `until`."""
+
+    key: str | None = None
+    model: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    after: str = ""
+    limit: int = 1000
+
+
+@dataclass(slots=True)
+class _Counts:
+    requests: int = 0
+    failures: int = 0
+    tokens: int = 0
+    compute_ns: int = 0
+
+
+class UsageLog:
+    """Adds up in memory, and writes when it is flushed. With `scratch`, it writes to a copy there.
+
+    The file is opened at its first use, so that a damaged one stops no inference.
+    """
+
+    def __init__(self, folder: Path, scratch: Path | None) -> None:
+        self._path, self._scratch = folder / FILE, scratch
+        self._database: Database | None = None
+        self._pending: dict[_Place, _Counts] = {}
+        self._lock, self._flush_lock = fork_safe_lock(), fork_safe_lock()
+
+    def add(
+        self,
+        key: str,
+        model: str,
+        *,
+        requests: int = 0,
+        failures: int = 0,
+        tokens: int = 0,
+        compute_ns: int = 0,
+    ) -> None:
+        """Add to the current hour's counts. It never blocks."""
+        place = int(time.time()) // _HOUR * _HOUR, key, model
+        self._add(place, requests, failures, tokens, compute_ns)
+
+    def flush(self) -> None:
+        """Write what has been added. If that fails, it is kept for the next call."""
+        with self._flush_lock:
+            with self._lock:
+                pending, self._pending = self._pending, {}
+            try:
+                self._write(pending)
+            except BaseException:
+                for place, counts in pending.items():
+                    self._add(place, *_values(counts))
+                raise
+
+    def page(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> UsagePage:
+        """Return a page of what has been flushed, by hour, key and model. A key gets its own."""
+        conditions = _conditions(query, reader)
+        if not self._exists():
+            return {"usage": [], "next": None}
+        where = " AND ".join(conditions) or "true"
+        values = [value for values in conditions.values() for value in values]
+        with self._opened().transaction(write=False) as connection:
+            found = connection.execute(
+                f"SELECT * FROM usage WHERE {where} ORDER BY hour, key, model LIMIT ?",
+                (*values, query.limit + 1),
+            ).fetchall()
+        last = found[query.limit - 1][:3] if len(found) > query.limit else None
+        return {
+            "usage": [_row(*columns) for columns in found[: query.limit]],
+            "next": last and ",".join(map(str, last)),
+        }
+
+    def forget_older_than(self, days: int) -> None:
+        """Delete the hours that ended more than so many days ago."""
+        last_hour = int(time.time()) - (24 * days + 1) * _HOUR
+        while self._exists():
+            with self._opened().transaction() as connection:
+                deleted = connection.execute(
+                    "DELETE FROM usage WHERE (hour, key, model) IN "
+                    "(SELECT hour, key, model FROM usage WHERE hour <= ? LIMIT ?)",
+                    (last_hour, _DELETED_AT_ONCE),
+                )
+            if deleted.rowcount < _DELETED_AT_ONCE:
+                return
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
+    def _add(self, place: _Place, requests: int, failures: int, tokens: int, ns: int) -> None:
+        with self._lock:
+            if (counts := self._pending.get(place)) is None:
+                counts = self._pending[place] = _Counts()
+            counts.requests += requests
+            counts.failures += failures
+            counts.tokens += tokens
+            counts.compute_ns += ns
+
+    def _write(self, pending: Mapping[_Place, _Counts]) -> None:
+        if not pending:
+            return
+        with self._opened().transaction(durable=True) as connection:
+            connection.executemany(
+                "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE SET "
+                "requests = requests + ?4, failures = failures + ?5, tokens = tokens + ?6, "
+                "compute_ns = compute_ns + ?7",
+                [(*place, *_values(counts)) for place, counts in pending.items()],
+            )
+
+    def _exists(self) -> bool:
+        in_scratch = self._scratch is not None and (self._scratch / FILE).exists()
+        return self._database is not None or in_scratch or self._path.exists()
+
+    def _opened(self) -> Database:
+        if self._database is None:
+            path = self._path
+            if self._scratch:
+                path = snapshot(path, self._scratch) if path.exists() else self._scratch / FILE
+            self._database = Database(path, MIGRATIONS)
+        return self._database
+
+
+def _conditions(query: UsageQuery, reader: Principal) -> dict[str, tuple[object, ...]]:
+    """Return the SQL of each condition that the rows must meet, with its values."""
+    conditions: dict[str, tuple[object, ...]] = {}
+    if query.key:
+        conditions["key = ?"] = (query.key,)
+    if query.model:
+        conditions["model = ?"] = (query.model,)
+    if query.since:
+        conditions["hour > ?"] = (query.since.timestamp() - _HOUR,)
+    if query.until:
+        conditions["hour < ?"] = (query.until.timestamp(),)
+    if query.after:
+        conditions["(hour, key, model) > (?, ?, ?)"] = _place_in(query.after)
+    if isinstance(reader, Key):  # An earlier key of its name may have had other models.
+        is_visible = "key = ? AND EXISTS (SELECT 1 FROM json_each(?) WHERE model GLOB value)"
+        conditions[is_visible] = reader.name, json.dumps(reader.patterns)
+    return conditions
+
+
+def _place_in(after: str) -> _Place:
+    match after.split(","):
+        case [hour, key, model] if hour.isascii() and hour.isdigit() and len(hour) < 18:
+            return int(hour), key, model
+    raise InvalidParameter(f"after is {brief(after)}; it must be the `next` of the page before")
+
+
+def _values(counts: _Counts) -> tuple[int, int, int, int]:
+    return counts.requests, counts.failures, counts.tokens, counts.compute_ns
+
+
+def _row(
+    hour: int, key: str, model: str, requests: int, failures: int, tokens: int, ns: int
+) -> UsageRow:
+    return {
+        "hour": f"{datetime.fromtimestamp(hour, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "key": key,
+        "model": model,
+        "requests": requests,
+        "failures": failures,
+        "tokens": tokens,
+        "compute_seconds": ns / 1e9,
+    }
