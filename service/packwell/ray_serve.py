@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from packwell.errors import InvalidParameter
 from packwell.server import Settings, logs
 from packwell.server.http.app import embedded_app
-from packwell.server.settings import SECRETS, variable_for
+from packwell.server.settings import NEVER_EMPTY, SECRETS, TLS_FILES, variable_for
 from packwell.server.worker import Worker
 
 __all__ = ["build"]
@@ -115,15 +115,20 @@ class _Multiplexing:
 
 
 def _check_arguments(values: Mapping[str, Any]) -> None:
-    """Raise if the arguments hold a token or an unknown name, or do not say what to serve."""
+    """Raise if the arguments hold a token, TLS or an unknown name, or nothing to serve."""
     # Arguments show in `serve config` and in Ray's dashboard; the environment of a node does not.
     if secrets := values.keys() & SECRETS:
         name = min(secrets)
         raise InvalidParameter(
             f"{name} would be shown as an argument; set {variable_for(name)} on each node instead"
         )
+    if files := values.keys() & TLS_FILES:
+        raise InvalidParameter(
+            f"{min(files)} is for `packwell serve`; here Ray's proxy holds the connections, "
+            "so set up TLS there or in front of it"
+        )
     if unknown := values.keys() - _SETTINGS:
-        known = ", ".join(sorted(_COUNTS.keys() | _SETTINGS - SECRETS))
+        known = ", ".join(sorted(_COUNTS.keys() | _SETTINGS - SECRETS - TLS_FILES))
         raise InvalidParameter(f"{min(unknown)!r} is not an argument; these are: {known}")
     if not (values.get("store") or values.get("models")):
         raise InvalidParameter("give store, a packed store, or models, a folder of ONNX files")
@@ -134,11 +139,11 @@ def _environment() -> dict[str, str]:
     # What is served comes from the arguments alone, so that it is the same on every node.
     names = _SETTINGS - {"store", "models"}
     variables = {name: os.environ.get(variable_for(name)) for name in names}
-    # An empty variable is unset, but for a token: a missing secret must not open the server.
+    # An empty variable is unset, but for a token or TLS: a missing one must not open the server.
     return {
         name: value
         for name, value in variables.items()
-        if value is not None and (value or name in SECRETS)
+        if value is not None and (value or name in NEVER_EMPTY)
     }
 
 

@@ -21,7 +21,7 @@ from packwell.cli.options import (
 )
 from packwell.errors import InvalidParameter
 from packwell.server import logs
-from packwell.server.settings import SECRETS, Settings, flag_for, variable_for
+from packwell.server.settings import NEVER_EMPTY, Settings, flag_for, variable_for
 
 
 def _type_arguments(setting: Field[Any]) -> dict[str, Any]:
@@ -35,6 +35,8 @@ def _type_arguments(setting: Field[Any]) -> dict[str, Any]:
         return {"type": click.Choice(rules["choices"])}
     if "folder" in rules:
         return {"type": EXISTING_FOLDER if "exists" in rules else FOLDER}
+    if "file" in rules:  # The server says what is wrong with the file, in one line.
+        return {"type": click.Path(readable=False, path_type=Path), "metavar": "FILE"}
     return {"type": str}
 
 
@@ -84,8 +86,8 @@ def serve(sources: tuple[str, ...], precision: str | None, as_json: bool, **valu
             "--precision is for --model. Other models get theirs from `packwell push --precision`, "
             "or in --models from a packwell.json"
         )
-    for name in SECRETS:
-        # click takes an empty variable for an unset one: a missing secret would open the server.
+    for name in NEVER_EMPTY:
+        # click takes an empty variable for an unset one: a missing value would open the server.
         if values[name] is None:
             values[name] = os.environ.get(variable_for(name))
     settings = Settings(**values)

@@ -56,6 +56,10 @@ class Settings:
     allowed_hosts: str | None = _setting(
         None, "Host names, with commas between, by which requests without a token may come."
     )
+    tls_cert: Path | None = _setting(
+        None, "A PEM file of the certificate and its chain. Both ports then serve TLS.", file=True
+    )
+    tls_key: Path | None = _setting(None, "A PEM file of the certificate's private key.", file=True)
 
     max_request_bytes: int = _setting(256 * MIB, "A tensor request, after decompression.", min=1)
     max_json_bytes: int = _setting(64 * MIB, "The JSON part of a request.", min=1)
@@ -102,13 +106,18 @@ class Settings:
                 raise InvalidParameter(
                     f"{setting.name} is {value}; it must be at least {rules['min']}"
                 )
-            if setting.name in SECRETS and not value.strip():
+            if setting.name in NEVER_EMPTY and not str(value).strip():
                 raise InvalidParameter(
                     f"{variable_for(setting.name)} is empty; give it a value, or leave it unset"
                 )
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise InvalidParameter("TLS needs both --tls-cert and --tls-key, which may be one file")
 
 
 SECRETS = frozenset(setting.name for setting in fields(Settings) if not setting.repr)
+TLS_FILES = frozenset(("tls_cert", "tls_key"))
+NEVER_EMPTY = SECRETS | TLS_FILES
+"""To take an empty value of these for an unset one would leave the server unguarded."""
 
 
 def flag_for(name: str) -> str:

@@ -160,7 +160,8 @@ class Http2Connection(asyncio.Protocol):
 
     def _read_preface(self) -> None:
         if not _PREFACE.startswith(self._unread[: len(_PREFACE)]):
-            raise ProtocolError("this port serves gRPC, over HTTP/2 without TLS")
+            tls = "with TLS" if self._settings.tls_cert else "without TLS"
+            raise ProtocolError(f"this port serves gRPC, over HTTP/2 {tls}")
         if len(self._unread) >= len(_PREFACE):
             self._unread = self._unread[len(_PREFACE) :]
             self._has_preface = True

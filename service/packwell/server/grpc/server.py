@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from functools import partial
 
 from uvicorn.server import ServerState
@@ -9,6 +10,8 @@ from uvicorn.server import ServerState
 from packwell.server.grpc import calls
 from packwell.server.grpc.connection import MOST_STREAMS, Http2Connection
 from packwell.server.grpc.stream import Stream
+from packwell.server.tls.contexts import TlsContexts
+from packwell.server.tls.handshake import with_tls
 from packwell.server.transport.connections import make_room
 from packwell.server.transport.turns import FrameTurns
 from packwell.server.worker import Worker
@@ -26,9 +29,9 @@ class GrpcServer:
         self._streams: set[Stream] = set()
         self._was_ready = worker.ready
 
-    async def start(self, listener: socket.socket) -> asyncio.Server:
+    async def start(self, listener: socket.socket, tls: TlsContexts | None) -> asyncio.Server:
         """Begin to accept connections on `listener`, and return the server that does so."""
-        connect = partial(
+        connect: Callable[[], asyncio.Protocol] = partial(
             Http2Connection,
             self._worker.settings,
             self._worker.account,
@@ -37,6 +40,9 @@ class GrpcServer:
             FrameTurns(),
             self._serve,
         )
+        if tls:
+            limits = self._worker.settings, self._state.connections, self._most_connections
+            connect = with_tls(connect, tls.grpc, *limits)
         self._watch_readiness()
         return await asyncio.get_running_loop().create_server(connect, sock=listener, backlog=2048)
 

@@ -43,6 +43,11 @@ def create_app(settings: Settings, *, refuse_changes: str | None = None) -> Fast
 
 def embedded_app(worker: Worker) -> FastAPI:
     """Return an app for another program's ASGI server. Its lifespan opens and closes `worker`."""
+    if worker.settings.tls_cert:
+        raise InvalidParameter(
+            "tls_cert and tls_key are for `packwell serve`; "
+            "give the certificate to the server that runs this app"
+        )
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

@@ -26,6 +26,8 @@ from packwell.server.logs import event
 from packwell.server.monitoring.recorder import MetricsRecorder
 from packwell.server.process.supervisor import START_FAILED, STOP_SIGNALS, supervise
 from packwell.server.settings import MIB, Settings
+from packwell.server.tls.contexts import TlsContexts, load_contexts
+from packwell.server.tls.handshake import with_tls
 from packwell.server.worker import Worker
 from packwell.store import MemoryBudget
 
@@ -42,6 +44,7 @@ _ALLOCATOR = {
 def serve(settings: Settings) -> int:
     """Serve until SIGTERM or SIGINT, and return an exit status. Call it on the main thread."""
     _tune_allocator()
+    tls = load_contexts(settings)  # before the fork, so that workers share the keys of tickets
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))
         if settings.grpc_port is not None:
@@ -57,7 +60,8 @@ def serve(settings: Settings) -> int:
         budget = MemoryBudget(limit, settings.workers) if limit else None
 
         def run_worker(index: int) -> int:
-            return _run_worker(Worker(settings, index, metrics=metrics, budget=budget), listener)
+            worker = Worker(settings, index, metrics=metrics, budget=budget)
+            return _run_worker(worker, listener, tls)
 
         # Visiting the imported objects would lengthen each collection, and unshare workers' pages.
         gc.freeze()
@@ -69,7 +73,7 @@ def serve(settings: Settings) -> int:
 class _Server(uvicorn.Server):
     """Extends uvicorn's server with the gRPC listener, our timeouts, and the worker's shutdown."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, tls: TlsContexts | None) -> None:
         settings = worker.settings
         self._most_connections = _most_connections(worker.settings)
         connect = partial(Connection, settings, worker.account, self._most_connections)
@@ -89,6 +93,10 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._worker = worker
+        self._tls = tls
+        if tls:
+            limits = settings, self.server_state.connections, self._most_connections
+            config.http = with_tls(connect, tls.http, *limits)  # type: ignore[assignment]
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         settings = self._worker.settings
@@ -100,7 +108,7 @@ class _Server(uvicorn.Server):
             # Workers share the port, and the kernel gives each connection to one of them.
             listener = _listen(settings.host, settings.grpc_port, reuse_port=True)
             grpc = GrpcServer(self._worker, self.server_state, self._most_connections)
-            grpc_servers.append(await grpc.start(listener))
+            grpc_servers.append(await grpc.start(listener, self._tls))
         await super().startup(sockets)
         self.servers += grpc_servers
 
@@ -120,9 +128,9 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-def _run_worker(worker: Worker, listener: socket.socket) -> int:
+def _run_worker(worker: Worker, listener: socket.socket, tls: TlsContexts | None) -> int:
     """Open a worker and serve until a stop signal. Return the process's exit status."""
-    server = _Server(worker)
+    server = _Server(worker, tls)
     # uvicorn raises the signal again once it has drained. Handled, it leaves the status at 0.
     for number in STOP_SIGNALS:
         signal.signal(number, server.handle_exit)
@@ -194,7 +202,7 @@ def _announce(settings: Settings, listener: socket.socket) -> None:
     event(
         logging.INFO,
         "listening",
-        url=f"http://{_address(host, port)}",
+        url=f"{'https' if settings.tls_cert else 'http'}://{_address(host, port)}",
         grpc=settings.grpc_port and _address(host, settings.grpc_port),
         version=__version__,
         store=str(settings.store),

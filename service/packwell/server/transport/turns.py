@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 _REQUESTS_PER_TURN = 32  # A quick run takes up to 0.4 ms of the loop's time.
 _FRAMES_PER_TURN = 512
 _LEAST_SHARE_OF_FRAMES = 32  # enough for a new connection's first call
+_HANDSHAKE_STEPS_PER_TURN = 2  # One that signs takes up to 5 ms, with an RSA key of 4,096 bits.
 
 
 class RequestTurns:
@@ -89,5 +90,38 @@ class FrameTurns:
                 left -= share - self.left
         finally:  # One connection's failure must not leave the others waiting.
             self.left = left
+            self._is_scheduled = False
+            self._schedule()
+
+
+class HandshakeTurns:
+    """Runs a few steps of TLS handshakes in each turn.
+
+    The newest goes first, so that a probe need not wait for a crowd that came before it.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[Callable[[], None], None] = {}
+        self._is_scheduled = False
+
+    def wait(self, step: Callable[[], None]) -> None:
+        """Have `step` called in a later turn."""
+        self._waiting[step] = None
+        self._schedule()
+
+    def forget(self, step: Callable[[], None]) -> None:
+        self._waiting.pop(step, None)
+
+    def _schedule(self) -> None:
+        if self._waiting and not self._is_scheduled:
+            self._is_scheduled = True
+            asyncio.get_running_loop().call_soon(self._next_turn)
+
+    def _next_turn(self) -> None:
+        try:
+            for _ in range(min(len(self._waiting), _HANDSHAKE_STEPS_PER_TURN)):
+                step = self._waiting.popitem()[0]
+                step()
+        finally:  # One connection's failure must not leave the others waiting.
             self._is_scheduled = False
             self._schedule()
