@@ -1,7 +1,9 @@
 """Sends a client's requests, and turns the server's refusals into errors."""
 
+import ssl
 import sys
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -31,9 +33,16 @@ class Connection:
     """Carries JSON and tensors to one server. It knows no route."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, token: str | None = None, *, timeout: float | None = 600
+        self,
+        url: str = DEFAULT_URL,
+        token: str | None = None,
+        *,
+        timeout: float | None = 600,
+        ca_file: str | PathLike[str] | None = None,
     ) -> None:
-        self.url = url if "://" in url else f"http://{url}"
+        """With `ca_file`, trust only that PEM file's certificates, and default to https://."""
+        scheme = "http" if ca_file is None else "https"
+        self.url = url if "://" in url else f"{scheme}://{url}"
         headers = {b"accept-encoding": b"identity"}
         token = (token or "").strip()
         if token:
@@ -44,10 +53,14 @@ class Connection:
             address = httpx.URL(self.url)
         except httpx.InvalidURL as error:
             raise InvalidParameter(f"the URL {url!r} is not valid: {error}") from None
+        is_https = address.scheme == "https"
+        if ca_file is not None and not is_https:
+            raise InvalidParameter(f"a CA file is for an https:// URL, and {url} is not encrypted")
         self._http = httpx.Client(
             base_url=address,
             headers=headers,
             timeout=timeout,
+            verify=_tls_context(ca_file) if is_https else True,
             # A proxy named in the environment cannot reach this machine's loopback.
             trust_env=address.host not in ("127.0.0.1", "::1", "localhost"),
         )
@@ -109,6 +122,7 @@ class Connection:
         try:
             response = self._http.request(method, path, **request)
         except httpx.TransportError as error:
+            self._check_certificate(error)
             raise Error(f"no answer from {self.url}: {error or type(error).__name__}") from error
         if response.is_success:
             return response
@@ -122,6 +136,30 @@ class Connection:
         ):  # A proxy or another program has answered.
             refusal = Error(f"{self.url} answered {response.status_code}: {response.text[:200]}")
         raise refusal
+
+    def _check_certificate(self, error: httpx.TransportError) -> None:
+        """Raise if a request failed because the server's certificate could not be verified."""
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            raise Error(
+                f"the certificate of {self.url} failed verification: "
+                f"{cause.verify_message.rstrip('.')}. A private CA needs ca_file or --ca-file"
+            ) from error
+
+
+def _tls_context(ca_file: str | PathLike[str] | None) -> ssl.SSLContext:
+    """Return a context that trusts `ca_file`, or else SSL_CERT_FILE, SSL_CERT_DIR or public CAs."""
+    try:
+        if ca_file is None:
+            return httpx.create_ssl_context()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(ca_file)
+    except OSError as error:
+        source = "SSL_CERT_FILE" if ca_file is None else f"the CA file {str(ca_file)!r}"
+        raise InvalidParameter(f"cannot read certificates from {source}: {error}") from None
+    return context
 
 
 def json_of(response: httpx.Response) -> Json:
