@@ -45,11 +45,12 @@ def clean_environment(**extra):
 class Server:
     """`start` may be called again after `stop` or `kill`. Other options go to `Popen`."""
 
-    def __init__(self, store, *flags, env=None, command=None, **popen):
+    def __init__(self, store, *flags, env=None, command=None, ca_file=None, **popen):
         self.store = Path(store)
         self.env = dict(env or {})
         self.command = list(command or [sys.executable, "-m", "packwell"])
         self.flags = [str(flag) for flag in flags]
+        self.ca_file = ca_file
         self.process = None
         self._popen = popen
 
@@ -73,8 +74,8 @@ class Server:
             listening = self._wait(lambda: self.events("listening"), "the address")[0]
             self.port = httpx.URL(listening["url"]).port
             self.grpc = listening.get("grpc")
-            self.url = f"http://127.0.0.1:{self.port}"
-            self.client = pw.Client(self.url, token)
+            self.url = f"{httpx.URL(listening['url']).scheme}://127.0.0.1:{self.port}"
+            self.client = pw.Client(self.url, token, ca_file=self.ca_file)
             self.http = httpx.Client(
                 base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False
             )
