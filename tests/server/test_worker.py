@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import io
 import subprocess
 import sys
 import threading
@@ -14,8 +13,7 @@ import pytest
 import packwell as pw
 from packwell.server import Settings
 from packwell.server.inference.requests import OutputOptions
-from packwell.server.worker import Worker
-from packwell.store import Destination
+from packwell.server.worker import Worker, WorkerRequest
 from tests.server.array_codec import ArrayCodec
 from tests.server.samples import IMAGE, INPUT, OUTPUT, WEIGHTS, scaler
 from tests.support.server import wait_until
@@ -26,7 +24,7 @@ def worker(tmp_path):
     worker = Worker(Settings(store=tmp_path, threads=1, max_queue=0))
     worker.open()
     worker.startup.wait_until_ready()
-    worker.repository.put_model(Destination("net", None, "default"), io.BytesIO(scaler(2)), None)
+    worker.store.put_model("net", scaler(2))
     yield worker
     worker.close()
 
@@ -43,13 +41,15 @@ def test_inference_metadata_and_statistics(worker):
     with pytest.raises(pw.InvalidParameter, match="no input 'y'"):
         infer(worker, "net", {"y": IMAGE})
 
-    assert worker.repository.describe_served("net") == (response.registration, [1])
-    ((_, series),) = worker.repository.statistics("net")
+    repository = WorkerRequest(worker, {}, None).repository
+    assert repository.describe_served("net") == (response.registration, [1])
+    ((_, series),) = repository.statistics("net")
     assert (series.count, series.failures, series.batch_rows) == (1, 1, 2)
 
 
 def test_the_repository(worker):
-    repository = worker.repository
+    request = WorkerRequest(worker, {}, None)
+    repository = request.repository
     definition = "deconvolution2d", {"stride": 2}, {"weights": WEIGHTS}
     assert asyncio.run(worker.changes.call(worker.store.put_operator, "up", *definition)).created
     np.testing.assert_array_equal(infer(worker, "up", {"input": INPUT}).outputs["output"], OUTPUT)
@@ -58,8 +58,8 @@ def test_the_repository(worker):
     assert repository.index() == [("net", 1, False, "unloaded"), ("up", 1, True, "")]
     with pytest.raises(pw.InvalidState, match="unloaded"):
         asyncio.run(worker.reads.call(repository.check_ready, "net"))
-    repository.load("net", {})
-    repository.delete("operator", "up")
+    request.management.load("net", {})
+    request.management.delete("operator", "up")
     assert repository.index() == [("net", 1, True, "")]
 
 

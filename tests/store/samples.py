@@ -144,6 +144,7 @@ def in_format_1(store_path):
         connection.executescript(
             """
             DROP TABLE names; DROP TABLE name_copies; DROP INDEX registrations_in_service;
+            DROP TABLE keys; DROP TABLE key_copies;
             DROP TABLE usage; DROP TABLE sums; DROP TABLE removals;
             DROP TABLE head_copies; DROP TABLE body_copies; DROP TABLE cache_copies;
             DROP INDEX tensors_by_digest_copy;

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.store import Store, verify
+from packwell.store import KeyRights, Store, verify
 from tests.store.samples import Network, Upsampler, in_format_1, noise
 from tests.support.encoder import FEEDS, Encoder
 from tests.support.paths import ROOT
@@ -48,6 +48,11 @@ WRITES = {
     "delete a cache": lambda store: store.caches.delete("spare"),
     "finalize": lambda store: store.caches.finalize("default", "hard"),
     "prune": lambda store: store.caches.prune("default"),
+    "add a key": lambda store: store.keys.put("new", KeyRights(models=["*"])),
+    "change a key": lambda store: store.keys.put("acme", KeyRights(models=["up"])),
+    "revoke a key": lambda store: store.keys.revoke("acme"),
+    "promote": lambda store: store.versions.promote("net", 1),
+    "add and prune": lambda store: store.put_model("net", NETWORKS[2], version="auto", keep=1),
     "migrate": None,
 }
 
@@ -67,7 +72,9 @@ def contents(path):
         assert [problem for problem in verify(store) if problem.kind != "entry"] == []
         models = {each.label: each.loaded and answer(store, each) for each in store.registrations()}
         caches = {name: (s.state, s.max_bytes) for name, s in store.caches.all_stats().items()}
-    return models, caches
+        keys = {key.name: key.rights for key in store.keys.page()}, store.keys.find(None)
+        promoted = {each.name: each.promoted for each in store.registrations()}
+    return models, caches, keys, promoted
 
 
 def in_child(work):
@@ -117,6 +124,9 @@ def try_every_fault(folder, name, stride):
         Encoder().adapter(folder / "adapter")
         with Store(original, pool=ONE_THREAD) as store:
             store.put_model("encoder", ENCODER)
+    if name in ("change a key", "revoke a key"):
+        with Store(original, pool=ONE_THREAD) as store:
+            store.keys.put("acme", KeyRights(models=["net"]))
     if not write:
         in_format_1(original)
 

@@ -1,5 +1,6 @@
 """The store under real server processes: workers, crashes, damage and a full disk."""
 
+import contextlib
 import itertools
 import random
 import shutil
@@ -12,8 +13,11 @@ from pathlib import Path
 import httpx
 import pytest
 
+import packwell as pw
 from packwell.store import Store, verify
 from tests.cache.weights import DAMAGE, fingerprint, flip_a_bit, packed_files
+from tests.server.samples import IMAGE, scaler
+from tests.server.tenants.support import keyed_server
 from tests.store.samples import Network, Upsampler, source_files
 from tests.support.server import Server, clean_environment, wait_until
 
@@ -239,6 +243,34 @@ def test_a_full_disk_gives_507_and_loses_nothing(path, small_disk):
     with Server(path, command=command) as server:
         for name, sample in [("up", kept["up"]), ("net", kept["net"]), ("new", Upsampler(3))]:
             sample.answered(server.http, name)
+
+
+@pytest.mark.breadth
+def test_a_full_disk_still_revokes_and_rolls_back_and_loses_no_key_or_usage(path, small_disk):
+    disk, enter = small_disk
+    with keyed_server(path, command=[*enter, sys.executable, "-m", "packwell"]) as server:
+        admin = server.client
+        for factor in (2, 3):
+            admin.push_model("net", scaler(factor))
+        tokens = {name: admin.create_key(name, ["net"])["token"] for name in ("kept", "revoked")}
+        fill_up(disk)
+        with contextlib.suppress(pw.StorageFull):  # The log may have room for it.
+            tokens["late"] = admin.create_key("late", ["net"])["token"]
+        admin.revoke_key("revoked")
+        del tokens["revoked"]
+        admin.rollback("net")
+        fill_up(disk)
+        admin.infer("net", {"x": IMAGE})
+        wait_until(lambda: server.events("cannot write usage"))
+        (disk / "filler").unlink()
+        assert [row["requests"] for row in admin.usage()] == [1]
+        fill_up(disk)
+        server.kill()
+        server.start()
+        assert {key["name"] for key in server.client.keys()} == tokens.keys()  # noqa: SIM118
+        for token in tokens.values():
+            with pw.Client(server.url, token) as client:
+                assert client.infer("net", {"x": IMAGE})["scaled"].flat[1] == 2
 
 
 @pytest.mark.breadth

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from packwell import __version__
-from packwell.cli import cache, demo, models, remote, serve
+from packwell.cli import cache, demo, keys, models, remote, serve, usage, versions
 from packwell.errors import Error
 
 
@@ -28,6 +28,13 @@ class _Commands(click.Group):
         demo.demo,
         remote.push,
         remote.infer,
+        versions.list_models,
+        versions.promote,
+        versions.rollback,
+        versions.pull,
+        versions.delete,
+        keys.keys,
+        usage.usage,
         models.inspect,
         models.pack,
         cache.cache,

@@ -1,11 +1,13 @@
 """Declares the flags and the argument types that several commands share."""
 
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+import packwell as pw
 from packwell.server.settings import Settings, variable_for
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -16,9 +18,10 @@ EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 FINALIZATION = click.Choice(["soft", "hard"])
 
 
-def option(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
-    """Declare a flag that can also be set by its PACKWELL_* variable."""
-    details.setdefault("envvar", variable_for(flag))
+def option(flag: str, *names: str, group: str = "", **details: Any) -> Callable[[Command], Command]:
+    """Declare a flag that can also be set by its PACKWELL_* variable, or PACKWELL_GROUP_*."""
+    name = flag.partition("/")[0].removeprefix("--")
+    details.setdefault("envvar", variable_for(f"{group}_{name}" if group else name))
     return click.option(flag, *names, show_envvar=True, show_default=True, **details)
 
 
@@ -26,6 +29,40 @@ json_option = option("--json", "as_json", is_flag=True, help="Machine-readable o
 store_option = option(
     "--store", "store_path", type=FOLDER, default=Settings.store, help="The store's folder."
 )
+
+
+keep_option = option(
+    "--keep",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Delete the old versions: all but the default and the N highest.",
+)
+
+
+def calls_server(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags of a command that calls a server, whose first argument is then a client."""
+
+    @option("--url", default=f"{Settings.host}:{Settings.port}", help="The server.")
+    @option("--token", envvar=["PACKWELL_ADMIN_TOKEN", "PACKWELL_TOKEN"], help="A bearer token.")
+    @option("--ca-file", type=FILE, help="The certificate of a private CA, for https.")
+    @json_option
+    @wraps(command)
+    def with_client(url: str, token: str | None, ca_file: Path | None, **arguments: Any) -> None:
+        with pw.Client(url, token, ca_file=ca_file) as client:
+            command(client, **arguments)
+
+    return with_client
+
+
+def version_or(word: str) -> Callable[[str], int | str]:
+    """Return a type for click that takes a version's number, or this word."""
+
+    def version(text: str) -> int | str:
+        if text != word and not (text.isdecimal() and int(text) > 0):
+            raise ValueError(f"{text!r} is neither a positive integer nor {word!r}")
+        return text if text == word else int(text)
+
+    return version
 
 
 def precision_option(help: str) -> Callable[[Command], Command]:

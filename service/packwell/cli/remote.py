@@ -10,10 +10,17 @@ import click
 
 import packwell as pw
 from packwell.cli import narrowing, output, results
-from packwell.cli.options import FILE, Command, json_option, model_source, option, precision_option
+from packwell.cli.options import (
+    FILE,
+    calls_server,
+    keep_option,
+    model_source,
+    option,
+    precision_option,
+    version_or,
+)
 from packwell.formats.peft.files import FILES as ADAPTER_FILES
 from packwell.formats.trainer import check_not_trainer_output
-from packwell.server.settings import Settings
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,29 +39,18 @@ _PROBLEM_TYPES = click.Choice(
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
-def _server_options(command: Command) -> Command:
-    """Add the flags of a command that calls a server."""
-    for add in (
-        json_option,
-        option(
-            "--token", envvar=["PACKWELL_ADMIN_TOKEN", "PACKWELL_TOKEN"], help="A bearer token."
-        ),
-        option("--url", default=f"http://{Settings.host}:{Settings.port}", help="The server."),
-    ):
-        command = add(command)
-    return command
-
-
-def _version_or_next(text: str) -> int | str:
-    return text if text == "next" else click.IntRange(1).convert(int(text), None, None)
-
-
 @click.command()
 @click.argument("name")
 @click.argument("source", type=model_source)
 @option("--cache", help="The weights cache; by default `default`, or an adapter's base's.")
-@option("--version", type=_version_or_next, metavar="N|next", help="By default, the highest.")
-@option("--create-only", is_flag=True, help="Fail rather than replace a version.")
+@option(
+    "--version",
+    type=version_or("next"),
+    metavar="N|next",
+    help="By default the next, unless the highest is the same. N replaces that version.",
+)
+@keep_option
+@option("--create-only", is_flag=True, help="Fail if the name, or the --version, exists.")
 @precision_option("Narrow the weights. An adapter has its base's.")
 @option("--base", help="An adapter's base; by default, the model that it names.")
 @option("--base-version", type=click.IntRange(1), help="By default, the one that is served.")
@@ -68,10 +64,8 @@ def _version_or_next(text: str) -> int | str:
 @option("--labels", metavar="A,B", help="The names of an adapter's labels, in their order.")
 @option("--problem-type", type=_PROBLEM_TYPES, help="How an adapter's logits become scores.")
 @option("--allow-other-base", is_flag=True, help="Take an adapter that names another Hub model.")
-@_server_options
-def push(
-    name: str, source: Path | str, url: str, token: str | None, as_json: bool, **options: Any
-) -> None:
+@calls_server
+def push(client: "pw.Client", name: str, source: Path | str, as_json: bool, **options: Any) -> None:
     """Upload an ONNX file, a Hugging Face folder, a LoRA adapter's folder, or hf://ORG/NAME.
 
     A folder's packwell.json gives the options that no flag does.
@@ -79,25 +73,24 @@ def push(
     for_adapter = {key: value for key in _ADAPTER_OPTIONS if (value := options.pop(key))}
     if labels := for_adapter.get("labels"):
         for_adapter["labels"] = [label.strip() for label in labels.split(",")]
-    with pw.Client(url, token) as client:
-        located = _located(source)
-        if any(Path(located, file).is_file() for file in ADAPTER_FILES):
-            options = _with_folder_options(source, options | for_adapter, is_adapter=True)
-            model = client.push_adapter(name, located, **options)
-        elif for_adapter:
-            flag = _ADAPTER_OPTIONS[next(iter(for_adapter))]
-            what = "is a file" if Path(source).is_file() else "has no adapter_config.json"
-            raise pw.InvalidParameter(f"{flag} is for an adapter's folder, and {source} {what}")
-        else:
-            from packwell.formats.onnx.reader import inline_external_data
+    located = _located(source)
+    if any(Path(located, file).is_file() for file in ADAPTER_FILES):
+        options = _with_folder_options(source, options | for_adapter, is_adapter=True)
+        model = client.push_adapter(name, located, **options)
+    elif for_adapter:
+        flag = _ADAPTER_OPTIONS[next(iter(for_adapter))]
+        what = "is a file" if Path(source).is_file() else "has no adapter_config.json"
+        raise pw.InvalidParameter(f"{flag} is for an adapter's folder, and {source} {what}")
+    else:
+        from packwell.formats.onnx.reader import inline_external_data
 
-            options = _with_folder_options(source, options, is_adapter=False)
-            content = inline_external_data(located) if Path(located).is_file() else located
-            total = len(content) if isinstance(content, bytes) else None
-            with output.progress_bar(
-                name, total=total, unit="B", unit_scale=True, unit_divisor=1024
-            ) as bar:
-                model = client.push_model(name, content, progress=bar.update, **options)
+        options = _with_folder_options(source, options, is_adapter=False)
+        content = inline_external_data(located) if Path(located).is_file() else located
+        total = len(content) if isinstance(content, bytes) else None
+        with output.progress_bar(
+            name, total=total, unit="B", unit_scale=True, unit_divisor=1024
+        ) as bar:
+            model = client.push_model(name, content, progress=bar.update, **options)
     if as_json:
         output.print_json(model)
     else:
@@ -150,6 +143,11 @@ def _print_upload(model: dict[str, Any]) -> None:
         f"{output.size(cache['bytes_shared'])} of {output.size(cache['bytes'])} shared; "
         f"{output.size(model['bytes_sent'])} sent"
     )
+    if model["promoted"] not in (None, model["version"]):
+        click.echo(
+            f"Version {model['promoted']} still answers calls. To release this one: "
+            f"packwell promote {model['name']} {model['version']}"
+        )
     if precision := model.get("precision"):
         click.echo(f"Precision: {precision}; {narrowing.count_summary(model['narrowed'])}")
     if adapters := model.get("adapters"):
@@ -174,38 +172,36 @@ def _print_upload(model: dict[str, Any]) -> None:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Save the outputs: one to a .npy file, or all to a .npz file.",
 )
-@option("--version", type=click.IntRange(1), help="By default, the highest.")
-@_server_options
+@option("--version", type=click.IntRange(1), help="By default, the default version.")
+@calls_server
 def infer(
+    client: "pw.Client",
     name: str,
     file: Path | None,
     texts: tuple[str, ...],
     query: str | None,
     destination: Path | None,
-    url: str,
-    token: str | None,
     version: int | None,
     as_json: bool,
 ) -> None:
     """Run a model on texts or a picture, on a .npy file, or on a .npz file of named inputs."""
     if bool(file) == bool(texts) or (file and query is not None):
         raise click.UsageError("give either a file, or --text with any --query")
-    with pw.Client(url, token) as client:
-        if file and file.suffix.lower() not in _PICTURE_SUFFIXES:
-            outputs = _infer_tensors(client, name, version, _load_inputs(file))
+    if file and file.suffix.lower() not in _PICTURE_SUFFIXES:
+        outputs = _infer_tensors(client, name, version, _load_inputs(file))
+    else:
+        model = f"{name}:{version}" if version else name
+        inputs = [file] if file else list(texts)
+        if query is None and _embeds(client, name, version):
+            outputs = {"embedding": client.embed(model, inputs).vectors}
+        elif destination:
+            raise click.UsageError("--output is for tensors and embeddings: use --json")
         else:
-            model = f"{name}:{version}" if version else name
-            inputs = [file] if file else list(texts)
-            if query is None and _embeds(client, name, version):
-                outputs = {"embedding": client.embed(model, inputs).vectors}
-            elif destination:
-                raise click.UsageError("--output is for tensors and embeddings: use --json")
+            if query is None:
+                results.print_labels(client.classify(model, inputs), texts, as_json)
             else:
-                if query is None:
-                    results.print_labels(client.classify(model, inputs), texts, as_json)
-                else:
-                    results.print_ranks(client.rerank(model, query, texts), texts, as_json)
-                return
+                results.print_ranks(client.rerank(model, query, texts), texts, as_json)
+            return
     _report_outputs(outputs, destination, as_json)
 
 

@@ -5,13 +5,14 @@ from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import quote
 
 import httpx
 import numpy as np
 
-from packwell.client.connection import Json, json_of, without_none
+from packwell.client.connection import Json, json_of, path_of, quoted, without_none
+from packwell.client.keys import KeyCalls
 from packwell.client.tasks import TaskCalls
+from packwell.client.versions import VersionCalls
 from packwell.errors import InvalidParameter, MissingParts, TooLarge
 from packwell.formats.peft.beside import read_beside
 from packwell.formats.peft.files import FILES, module_names, read_adapter
@@ -21,7 +22,7 @@ from packwell.wire.tensors import Chunk
 _UPLOAD_CHUNK_BYTES = 1 << 20
 
 
-class Client(TaskCalls):
+class Client(TaskCalls, VersionCalls, KeyCalls):
     """A connection to a packwell server, which threads may share.
 
     A refusal raises the same `pw.Error` as the library would. Descriptions are the server's JSON.
@@ -31,7 +32,8 @@ class Client(TaskCalls):
         """Return whether the server can be reached, and has finished starting."""
         try:
             return self._http.get("/v2/health/ready").is_success
-        except httpx.TransportError:
+        except httpx.TransportError as error:
+            self._check_certificate(error)
             return False
 
     def metrics(self) -> str:
@@ -53,25 +55,25 @@ class Client(TaskCalls):
         """Create or replace an operator of a `type` such as "deconvolution2d"."""
         arrays = without_none(weights=weights, bias=bias)
         fields = {"type": type, "cache": cache, "parameters": parameters}
-        return json_of(self._send_tensors("PUT", _path("operators", name), fields, arrays))
+        return json_of(self._send_tensors("PUT", path_of("operators", name), fields, arrays))
 
     def setup(self, name: str, shape: Sequence[int], **options: object) -> Json:
         """Check an input shape and build its plan. Return the `outputs` and the kernel `path`."""
         inputs = [self.operator(name)["inputs"][0] | {"shape": shape}]
         body = {"inputs": inputs, "parameters": options}
-        return self._call("POST", f"{_path('operators', name)}/setup", body)
+        return self._call("POST", f"{path_of('operators', name)}/setup", body)
 
     def run(
         self, name: str, input: np.ndarray, index: np.ndarray | None = None, **options: object
     ) -> Any:
         """Run an operator. Return its output array, or a tuple where it has several."""
         arrays = without_none(input=input, index=index)
-        outputs = self._infer(name, f"{_path('operators', name)}/run", arrays, options)
+        outputs = self._infer(name, f"{path_of('operators', name)}/run", arrays, options)
         return outputs["output"] if len(outputs) == 1 else tuple(outputs.values())
 
     def operator(self, name: str) -> Json:
         """Return an operator's description."""
-        return self._call("GET", _path("operators", name))
+        return self._call("GET", path_of("operators", name))
 
     def operators(self) -> list[Json]:
         """Return the description of every operator."""
@@ -79,7 +81,7 @@ class Client(TaskCalls):
 
     def delete_operator(self, name: str) -> None:
         """Delete an operator."""
-        self._send("DELETE", _path("operators", name))
+        self._send("DELETE", path_of("operators", name))
 
     # Models
 
@@ -93,8 +95,12 @@ class Client(TaskCalls):
         progress: Callable[[int], object] | None = None,
         create_only: bool = False,
         precision: str | None = None,
+        keep: int | None = None,
     ) -> Json:
         """Upload an ONNX file, a Hugging Face folder or `hf://ORG/NAME`, and describe it.
+
+        It becomes the next version, unless the highest is the same or a `version` is named. With
+        `keep`, only the default and so many of the highest versions stay.
 
         Only the parts that the server lacks are sent. `progress` gets the size of each chunk that
         is sent, and the description's `bytes_sent` is their sum. `precision` is "int8" or "bf16".
@@ -108,8 +114,13 @@ class Client(TaskCalls):
             headers = {"content-length": str(size), "content-type": media_type}
             response = self._send(
                 "PUT",
-                _path("models", name),
-                params=without_none(cache=cache, version=version, precision=precision),
+                path_of("models", name),
+                params=without_none(
+                    cache=cache,
+                    version=_new_version(version, create_only),
+                    precision=precision,
+                    keep=keep,
+                ),
                 headers=headers | _preconditions(create_only),
                 content=_stream(pieces, progress),
             )
@@ -137,8 +148,9 @@ class Client(TaskCalls):
         version: int | Literal["next"] | None = None,
         cache: str | None = None,
         create_only: bool = False,
+        keep: int | None = None,
     ) -> Json:
-        """Upload a LoRA adapter as PEFT saved it, and return its description.
+        """Upload a LoRA adapter as PEFT saved it, as `push_model` does a model.
 
         The server must have the base model, and that must have every module that the adapter
         changes, except the `ignore_modules`. PEFT saves no `labels` and no `problem_type`, so they
@@ -150,7 +162,7 @@ class Client(TaskCalls):
         files |= read_beside(Path(folder), labels, problem_type)
         response = self._send(
             "PUT",
-            _path("models", name),
+            path_of("models", name),
             params=without_none(
                 base=base,
                 base_version=base_version,
@@ -158,7 +170,8 @@ class Client(TaskCalls):
                 allow_other_base=allow_other_base or None,
                 precision=precision,
                 cache=cache,
-                version=version,
+                version=_new_version(version, create_only),
+                keep=keep,
             ),
             headers=_preconditions(create_only),
             files={file: (file, content) for file, content in files.items()},
@@ -178,7 +191,7 @@ class Client(TaskCalls):
 
         `inputs` holds arrays by name. A bare array is the first input, and costs a second request.
         """
-        path = f"/v2/models/{_quote(name)}"
+        path = f"/v2/models/{quoted(name)}"
         if version is not None:
             path += f"/versions/{version}"
         if not isinstance(inputs, Mapping):
@@ -187,22 +200,26 @@ class Client(TaskCalls):
         return self._infer(name, f"{path}/infer", inputs, options, outputs)
 
     def model(self, name: str, version: int | None = None) -> Json:
-        """Return the description of a model's `version`, or of its highest."""
+        """Return the description of a model's `version`, or of its default."""
         return json_of(
-            self._send("GET", _path("models", name), params=without_none(version=version))
+            self._send("GET", path_of("models", name), params=without_none(version=version))
         )
 
     def models(self) -> list[Json]:
-        """Return the description of every model, at its highest version."""
+        """Return the description of every model, at its default version."""
         return list(self._call("GET", "/api/v1/models")["models"])
 
-    def delete_model(self, name: str, version: int | None = None) -> None:
-        """Delete one version of a model, or all of them."""
-        self._send("DELETE", _path("models", name), params=without_none(version=version))
+    def delete_model(
+        self, name: str, version: int | None = None, *, keep: int | None = None
+    ) -> None:
+        """Delete a model, or one `version`, or all but the default and the `keep` highest."""
+        self._send(
+            "DELETE", path_of("models", name), params=without_none(version=version, keep=keep)
+        )
 
     def load(self, name: str, *, ignore_modules: Collection[str] | None = None) -> None:
         """Serve a name again. With `ignore_modules`, its adapters ignore those from now on."""
-        path = f"/v2/repository/models/{_quote(name)}/load"
+        path = f"/v2/repository/models/{quoted(name)}/load"
         if ignore_modules is None:
             self._send("POST", path)
         else:
@@ -211,17 +228,17 @@ class Client(TaskCalls):
 
     def unload(self, name: str) -> None:
         """Stop serving a model or an operator, and keep its registration."""
-        self._send("POST", f"/v2/repository/models/{_quote(name)}/unload")
+        self._send("POST", f"/v2/repository/models/{quoted(name)}/unload")
 
     # Caches
 
     def create_cache(self, name: str, max_bytes: int | None = None) -> Json:
         """Create a weights cache, or set the size limit of one that exists."""
-        return self._call("PUT", _path("caches", name), {"max_bytes": max_bytes})
+        return self._call("PUT", path_of("caches", name), {"max_bytes": max_bytes})
 
     def cache(self, name: str = "default") -> Json:
         """Return a cache's state and counters."""
-        return self._call("GET", _path("caches", name))
+        return self._call("GET", path_of("caches", name))
 
     def caches(self) -> list[Json]:
         """Return the state and counters of every cache."""
@@ -229,7 +246,7 @@ class Client(TaskCalls):
 
     def entries(self, cache: str = "default") -> Iterator[Json]:
         """Yield each entry of a cache with its key, size and users, fetching a page at a time."""
-        path = f"{_path('caches', cache)}/entries"
+        path = f"{path_of('caches', cache)}/entries"
         after = ""
         while after is not None:
             page = json_of(self._send("GET", path, params={"after": after}))
@@ -238,15 +255,15 @@ class Client(TaskCalls):
 
     def finalize(self, kind: str, cache: str = "default") -> Json:
         """Make a cache refuse new weights ("soft") or all weights ("hard"). It cannot be undone."""
-        return self._call("POST", f"{_path('caches', cache)}/finalize", {"kind": kind})
+        return self._call("POST", f"{path_of('caches', cache)}/finalize", {"kind": kind})
 
     def prune(self, cache: str = "default") -> Json:
         """Remove the entries that nothing uses, and return the cache's state and counters."""
-        return self._call("POST", f"{_path('caches', cache)}/prune")
+        return self._call("POST", f"{path_of('caches', cache)}/prune")
 
     def delete_cache(self, name: str) -> None:
         """Delete a cache in which nothing is registered."""
-        self._send("DELETE", _path("caches", name))
+        self._send("DELETE", path_of("caches", name))
 
     def _missing_parts(self, files: Upload) -> Collection[str] | None:
         """Return the parts that the server lacks, or None to send all without asking."""
@@ -259,13 +276,9 @@ class Client(TaskCalls):
             return None  # The list is past a limit, but the file may not be.
 
 
-def _quote(name: str) -> str:
-    # Dots are escaped too, or ".." would be resolved before the server could refuse it.
-    return quote(name, safe="").replace(".", "%2E")
-
-
-def _path(collection: str, name: str) -> str:
-    return f"/api/v1/{collection}/{_quote(name)}"
+def _new_version(version: int | str | None, create_only: bool) -> int | str | None:
+    """Return the version of a push. One that only creates is for a name that is new."""
+    return "auto" if version is None and not create_only else version
 
 
 def _preconditions(create_only: bool) -> dict[str, str]:

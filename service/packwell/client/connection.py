@@ -2,16 +2,17 @@
 
 import ssl
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from os import PathLike
-from typing import Any, Self
+from typing import IO, Any, Self
 from urllib.parse import quote
 
 import httpx
 import numpy as np
 from pydantic import ConfigDict
 
-from packwell.errors import Error, InvalidParameter
+from packwell.errors import Error, InvalidParameter, Overloaded
 from packwell.wire import tensors
 from packwell.wire.documents import Document, dumps, loads
 from packwell.wire.statuses import error_in
@@ -119,23 +120,41 @@ class Connection:
 
     def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
         """Return the response to a request, or raise the `pw.Error` that a failure stands for."""
-        try:
+        with self._reporting_transport():
             response = self._http.request(method, path, **request)
+        if not response.is_success:
+            raise self._refusal(response)
+        return response
+
+    def _download(
+        self, path: str, query: Json, file: IO[bytes], progress: Callable[[int], object]
+    ) -> httpx.Headers:
+        """Write an answer's body to a file as it arrives, and return its headers."""
+        with self._reporting_transport(), self._http.stream("GET", path, params=query) as response:
+            if not response.is_success:
+                response.read()
+                raise self._refusal(response)
+            for chunk in response.iter_bytes():
+                progress(file.write(chunk))
+            return response.headers
+
+    @contextmanager
+    def _reporting_transport(self) -> Iterator[None]:
+        try:
+            yield
         except httpx.TransportError as error:
             self._check_certificate(error)
             raise Error(f"no answer from {self.url}: {error or type(error).__name__}") from error
-        if response.is_success:
-            return response
+
+    def _refusal(self, response: httpx.Response) -> Error:
         try:
             refusal = error_in(response.json())
-        except (
-            AttributeError,
-            KeyError,
-            TypeError,
-            ValueError,
-        ):  # A proxy or another program has answered.
-            refusal = Error(f"{self.url} answered {response.status_code}: {response.text[:200]}")
-        raise refusal
+        except (AttributeError, KeyError, TypeError, ValueError):  # A proxy may have answered.
+            return Error(f"{self.url} answered {response.status_code}: {response.text[:200]}")
+        if isinstance(refusal, Overloaded):
+            with suppress(KeyError, ValueError):
+                refusal.retry_after = int(response.headers["retry-after"])
+        return refusal
 
     def _check_certificate(self, error: httpx.TransportError) -> None:
         """Raise if a request failed because the server's certificate could not be verified."""
@@ -160,6 +179,15 @@ def _tls_context(ca_file: str | PathLike[str] | None) -> ssl.SSLContext:
         source = "SSL_CERT_FILE" if ca_file is None else f"the CA file {str(ca_file)!r}"
         raise InvalidParameter(f"cannot read certificates from {source}: {error}") from None
     return context
+
+
+def quoted(name: str) -> str:
+    # Dots are escaped too, or ".." would be resolved before the server could refuse it.
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def path_of(collection: str, name: str) -> str:
+    return f"/api/v1/{collection}/{quoted(name)}"
 
 
 def json_of(response: httpx.Response) -> Json:

@@ -52,7 +52,7 @@ class Worker:
     - `translations`, for parsing or encoding of its own that is too long for the event loop.
 
     The workers of a server share `metrics`, `budget` and `rates`. With `refusal`, every change is
-    refused with that message. A route that takes keys must not use `store`, which has every name.
+    refused with that message. `store` has every name, unless a call is told the principal.
     """
 
     store: Store

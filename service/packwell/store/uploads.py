@@ -1,13 +1,13 @@
 """What a client asks of the store before it sends a model."""
 
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import IO
 
 from packwell.cache.disk import reporting_full_disk
 from packwell.store.principals import UNRESTRICTED, Principal
-from packwell.store.records import DEFAULT_CACHE, Destination, check_name
+from packwell.store.records import Destination, check_name
 from packwell.store.registrar import Registrar
 
 
@@ -17,14 +17,19 @@ class Uploads:
     def __init__(self, registrar: Registrar) -> None:
         self._registrar = registrar
 
-    def check_destination(self, to: Destination) -> None:
-        """Raise what a put would raise for its cache or its name, so that nothing need be sent."""
+    def check_destination(self, to: Destination, nbytes: int = 0) -> Callable[[int], None]:
+        """Raise what a put would for its cache, its name or its size, so that nothing is sent.
+
+        Return the check of the size, for an upload that grows as it is received.
+        """
         to.by.check_may_create(to.name)
         check_name(to.cache, "cache name")
-        if to.cache != DEFAULT_CACHE:
-            self._registrar.holdings.of(to.by).check_cache(to.cache)
+        holdings = self._registrar.holdings.of(to.by)
+        holdings.check_cache(to.cache)
+        holdings.check_upload(nbytes)
         with self._registrar.caches.using(to.cache):
             self._registrar.place(to, "model")
+        return holdings.check_upload
 
     def missing_parts(self, digests: Collection[str], by: Principal = UNRESTRICTED) -> list[str]:
         """Return those of a file's parts that a principal must send, each once."""

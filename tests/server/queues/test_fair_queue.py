@@ -188,3 +188,68 @@ def test_a_job_that_waits_for_memory_holds_back_none_that_may_have_it():
     assert queue.start_next(0) is gatherer
     queue.block(gatherer)
     assert queue.start_next(0) is holder
+
+
+def simulate_keys(clients, threads, merges, seconds=20):
+    """Give the first key's share. `clients` has a key and a model for each, which never pauses.
+
+    A run takes 4 ms for each job, and a client a millisecond to send its next.
+    """
+    queue, left, done, step = FairQueue(threads, 1000), {}, Counter(), MS // 2
+    arriving = [(0, client) for client in clients]
+    for now in range(0, seconds * 1000 * MS, step):
+        while arriving and arriving[0][0] <= now:
+            key, model = arriving.pop(0)[1]
+            job = QueueEntry(model, 100, now, key)
+            job.merge_key = "trunk" if merges else None
+            queue.add(job)
+        while job := queue.start_next(now):
+            while merges and len(job.followers) < (8 if queue.is_ahead(job, now) else 40):
+                if not queue.start_follower(job, lambda _: True, now):
+                    break
+            left[job] = 4 * MS * (1 + len(job.followers))
+        progress = step * min(1, threads / max(1, len(queue.running)))
+        for job in list(queue.running):
+            left[job] -= progress
+            members = [job, *job.followers]
+            done.update(
+                {
+                    key: progress * n / len(members)
+                    for key, n in Counter(each.group for each in members).items()
+                }
+            )
+            if left[job] <= 0:
+                queue.finish(job, now + step)
+                arriving += [(now + MS, (each.group, each.tenant)) for each in members]
+    return done[clients[0][0]] / done.total()
+
+
+@pytest.mark.parametrize("merges", [False, True])
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("few", [8, 50])
+def test_a_hundred_models_buy_a_key_no_more_time_than_one(few, threads, merges):
+    clients = [("few", "only")] * few + [("many", str(n)) for n in range(100)]
+    assert 0.4 < simulate_keys(clients, threads, merges, seconds=10) < 0.6
+
+
+def test_keys_with_one_request_each_share_a_run():
+    queue = FairQueue(1, 100)
+    for turn in range(3):
+        for key in range(turn, 20):
+            job = QueueEntry("base", 1, turn * 100 * MS, str(key))
+            job.merge_key = "trunk"
+            queue.add(job)
+        leader = queue.start_next(0)
+        assert len(followers_of(queue, leader)) == 19 - turn
+        queue.finish(leader, (turn + 1) * 100 * MS)
+
+
+def test_the_key_that_fills_the_queue_is_refused_however_many_models_it_has():
+    queue = FairQueue(1, 6)
+    many = [QueueEntry(str(n), 1, n, "many") for n in range(5)]
+    for job in [*many, *(QueueEntry("only", 1, 9, "few") for _ in range(2))]:
+        queue.add(job)
+    queue.start_next(0)
+    assert queue.has_room_for("only", "few") and not queue.has_room_for("new", "many")
+    queue.add(QueueEntry("only", 1, 9, "few"))
+    assert queue.pop_overflow() is many[-1]

@@ -10,20 +10,33 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.store import Store, pack, verify
+from packwell.store import KeyRights, Store, UsageQuery, pack, verify
 from packwell.store.loading.upgrades.registry_formats import MIGRATIONS
 from tests.cache.weights import fingerprint
 from tests.graph import costly
+from tests.server.samples import scaler
 from tests.store.loading.released import MODES, copy_for, open_in
 from tests.support.encoder import FEEDS, Encoder, assert_logits
 from tests.support.paths import STORE_FIXTURES
 
 FIXTURES = sorted(STORE_FIXTURES.glob("format-*"))
+
+
+TOKEN = f"pw~{'0' * 64}"  # of the key "acme"
+RIGHTS = KeyRights(
+    models=["released"],
+    push=True,
+    bases=["enc*"],
+    requests_per_second=2.5,
+    max_bytes=10**6,
+    expires="2999-01-01",
+)
 
 
 def answers(store, inputs):
@@ -70,6 +83,18 @@ def test_a_model_keeps_its_precision_and_its_keys(fixture, mode, path):
         assert [entry.key for entry in model.entries] == [use.key for use in stored.entries]
         expected = pw.Model(Encoder().content, precision="int8").run(FEEDS)["logits"]
         assert_logits(model.run(FEEDS), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("fixture", FIXTURES[6:], ids=lambda fixture: fixture.name)
+def test_keys_defaults_and_usage(fixture, mode, path):
+    copy_for(mode, fixture, path)
+    with open_in(mode, path) as store:
+        assert store.keys.page() == [store.keys.find(TOKEN).key]
+        assert store.keys.get("acme").rights == RIGHTS
+        assert (store.get("released").version, store.registration("released", 2).hits) == (1, 0)
+        (row,) = store.usage.page(UsageQuery())["usage"]
+        assert list(row.values())[1:] == ["acme", "released", 3, 1, 40, 0.5]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -130,6 +155,13 @@ def write_fixture(folder):
         store.put_model("narrow", Encoder().content, cache="encoders", precision="int8")
         Encoder().adapter(Path(models, "adapter"))
         store.put_adapter("tenant", Path(models, "adapter"))
+        with mock.patch("secrets.token_hex", return_value="0" * 64):
+            key = store.keys.put("acme", RIGHTS).key
+        for factor in (2, 3):
+            store.put_model("released", scaler(factor), cache="encoders", version="auto", by=key)
+        store.versions.rollback("released")
+        store.usage.add("acme", "released", requests=3, failures=1, tokens=40, compute_ns=5 * 10**8)
+        store.usage.flush()
         held = Path(models, "repository/held")
         for version in (1, 2):
             (held / str(version)).mkdir(parents=True)

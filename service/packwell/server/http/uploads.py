@@ -1,6 +1,7 @@
 """Receives the body of a model's upload: a file, which goes to disk, or an adapter's form."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import IO
 
@@ -18,14 +19,15 @@ from packwell.wire.documents import Reserve
 _BATCH_BYTES = 1 << 22
 
 
-def check_declared_size(request: HttpRequest) -> None:
-    """Raise if the Content-Length is past the limit for a model, before the body is sent."""
+def declared_size(request: HttpRequest) -> int:
+    """Return the Content-Length or 0, and raise if it is past the limit for a model."""
     declared = byte_count(request.headers, "content-length") or 0
     check_size(declared, request.worker.settings, "max_model_bytes", "the model")
+    return declared
 
 
-async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
-    """Stream the body into `file`. A thread inflates and writes it, one batch at a time."""
+async def receive_into(file: IO[bytes], request: HttpRequest, check: Callable[[int], None]) -> None:
+    """Stream the body into `file`. A thread inflates, `check`s and writes one batch at a time."""
     settings = request.worker.settings
     inflater = Inflater(request.headers.get("content-encoding", ""))
     batch = bytearray()
@@ -35,6 +37,7 @@ async def receive_into(file: IO[bytes], request: HttpRequest) -> None:
     def write_batch() -> None:
         for piece in inflater.feed(batch):
             check_size(file.tell() + len(piece), settings, "max_model_bytes", "the model")
+            check(file.tell() + len(piece))
             file.write(piece)
         request.reservation.add(-len(batch))
         batch.clear()

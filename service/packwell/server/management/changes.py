@@ -154,8 +154,8 @@ class Management:
         self._store.caches.delete(name)
         self._log("delete cache", name)
 
-    def put_key(self, name: str, rights: KeyRights, create_only: bool) -> Issued:
-        issued = self._store.keys.put(name, rights, create_only=create_only)
+    def put_key(self, name: str, rights: KeyRights, **conditions: bool) -> Issued:
+        issued = self._store.keys.put(name, rights, **conditions)
         action = "create key" if issued.token else "update key"
         self._log(action, name, rights=rights.model_dump(mode="json"))
         return issued

@@ -33,7 +33,7 @@ class IndexEntry(NamedTuple):
 class ModelRepository:
     """Reads what the store and the model folder hold, as `by` may see it.
 
-    A `kind` is "operator" or "model". A page has all versions of the `limit` names that follow `after`.
+    A `kind` is "operator" or "model". A page has all versions of the `limit` names after `after`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Writes a worker's usage to the store every few seconds, and deletes what is past its retention."""
+"""Writes a worker's usage to the store every few seconds, and deletes what is too old."""
 
 import logging
 import math

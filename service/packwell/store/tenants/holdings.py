@@ -23,6 +23,7 @@ from packwell.store.registry.registry import Registry
 # Packing makes weights at most this much larger. A small file that computes vast constants is
 # charged by its packed bytes instead.
 _MOST_PACKED_GROWTH = 4
+_UPLOAD_SLACK_BYTES = 1 << 24  # for a manifest, and for tensors that a file repeats
 _REMEMBERED = 1 << 14  # registrations, of about 2 KB each
 
 
@@ -78,6 +79,9 @@ class Holdings:
     def check_room(self, new: Contents, blobs: PendingBlobs, removed: Container[int]) -> None:
         """Raise if it may not store `new` in place of the registrations with these serials."""
 
+    def check_upload(self, nbytes: int) -> None:
+        """Raise if no upload of this size could fit, so that it need not be received."""
+
     def as_pushed(self, registration: Registration) -> Registration:
         """Return a new registration with the hits and misses that its sender is told."""
         return registration
@@ -116,6 +120,12 @@ class KeyHoldings(Holdings):
                 f"{limit}: delete versions that are no longer needed"
             )
 
+    def check_upload(self, nbytes: int) -> None:
+        limit = self._key.rights.max_bytes
+        excess = 0 if limit is None else nbytes - limit - _UPLOAD_SLACK_BYTES
+        if excess > 0 and excess > self._free_bytes:
+            raise StorageFull(f"the upload is past the key's max_bytes of {limit}")
+
     def as_pushed(self, registration: Registration) -> Registration:
         known = self.entries(registration.cache)
 
@@ -134,6 +144,11 @@ class KeyHoldings(Holdings):
     @cached_property
     def _known_sources(self) -> set[str]:
         return self._sources(self._all)
+
+    @cached_property
+    def _free_bytes(self) -> int:
+        """The most that an upload could bring of what is held already."""
+        return sum(map(self._blobs.size, self._known_sources))
 
     def _sources(self, registrations: Iterable[Contents]) -> set[str]:
         """Return their blobs. An adapter keeps those of its base, which count if that is own."""

@@ -79,6 +79,13 @@ class Keys:
             if self._named(principal.name) != principal:
                 raise Unauthorized("the key was revoked or changed during the request")
 
+    def get(self, name: str) -> Key:
+        """Return the key of a name."""
+        check_name(name, "key name")
+        if not (key := self._named(name)):
+            raise NotFound(f"there is no key named {name!r}")
+        return key
+
     def page(self, after: str = "", limit: int | None = None) -> list[Key]:
         """List the keys whose names follow `after`."""
         keys: list[Key] = []
@@ -93,13 +100,15 @@ class Keys:
                 break
         return keys[:limit]
 
-    def put(self, name: str, rights: KeyRights, *, create_only: bool = False) -> Issued:
+    def put(
+        self, name: str, rights: KeyRights, *, create_only: bool = False, update_only: bool = False
+    ) -> Issued:
         """Create a key. One that exists gets these rights, and keeps its token."""
         check_name(name, "key name")
         if rights.expires and rights.expires.timestamp() <= time.time():
             raise InvalidParameter(f"expires is {rights.expires.isoformat()}, which has passed")
         with self._directory.write_lock():
-            old = self._named(name)
+            old = self.get(name) if update_only else self._named(name)
             if old and create_only:
                 raise AlreadyExists(f"key {name!r} exists, and the request was only to create")
             token = new_token()
@@ -109,10 +118,8 @@ class Keys:
 
     def revoke(self, name: str) -> None:
         """Delete a key. Its models and its usage stay."""
-        check_name(name, "key name")
         with self._directory.write_lock(frees=True):
-            if not self._named(name):
-                raise NotFound(f"there is no key named {name!r}")
+            self.get(name)
             self._database.change(lambda connection, _: rows.delete_key(connection, name))
 
     def _named(self, name: str) -> Key | None:

@@ -48,11 +48,15 @@ async def put_key(
     """Create a key, whose token is in this answer and in no other.
 
     A key that exists gets these rights and keeps its token, unless `If-None-Match: *` forbids it.
+    With `If-Match: *`, none is created.
     """
     request.worker.access.check_manages_keys()
-    create_only = only_creates(request.headers)
     key, token = await request.worker.changes.call(
-        request.management.put_key, name, rights, create_only
+        request.management.put_key,
+        name,
+        rights,
+        create_only=only_creates(request.headers),
+        update_only="if-match" in request.headers,
     )
     response.status_code = 201 if token else 200
     return {**_described(key), "token": token} if token else _described(key)
@@ -66,6 +70,14 @@ async def list_keys(request: CurrentRequest, limit: Limit = None, after: After =
     keys = await worker.reads.call(worker.store.keys.page, after, one_more(limit))
     page = next_page((key.name for key in keys), limit)
     return await listing(request, "keys", map(_described, keys[:limit]), page)
+
+
+@routes.add(f"GET {_KEY_PATH}", Role.PRIVATE_READ)
+async def describe_key(request: CurrentRequest, name: Name) -> DescribedKey:
+    """Return a key's rights."""
+    worker = request.worker
+    worker.access.check_manages_keys()
+    return _described(await worker.reads.call(worker.store.keys.get, name))
 
 
 @routes.add(f"DELETE {_KEY_PATH}", Role.CHANGE, status_code=204)

@@ -64,8 +64,8 @@ async def put_model(
     version: Annotated[
         NewVersion | None,
         Query(
-            description="A number, `next`, or `auto`, which is the next unless the highest has the same. "
-            "By default, the highest, or 1."
+            description="A number, or `next`. `auto` is the next too, unless the highest is the "
+            "same. By default, the highest, or 1."
         ),
     ] = None,
     precision: Annotated[
@@ -101,10 +101,10 @@ async def put_model(
     body_type = media_type(request.headers)
     # Whatever can be refused is refused before gigabytes are sent.
     check_name(name)
-    uploads.check_declared_size(request)
+    size = uploads.declared_size(request)
     cache_name = DEFAULT_CACHE if cache is None else cache
     to = Destination(name, version, cache_name, create_only, keep=keep, by=request.principal)
-    await worker.reads.call(worker.store.uploads.check_destination, to)
+    check_size = await worker.reads.call(worker.store.uploads.check_destination, to, size)
     if body_type.startswith("multipart/"):
         files = await uploads.receive_adapter(request)
         registered, description = await worker.changes.call(
@@ -127,7 +127,7 @@ async def put_model(
         raise InvalidParameter(f"{option} is for an adapter, whose files come as a multipart form")
     else:
         with worker.store.uploads.temporary_file() as file:
-            await uploads.receive_into(file, request)
+            await uploads.receive_into(file, request, check_size)
             if body_type == file_parts.MEDIA_TYPE:
                 limit = worker.settings.max_model_bytes
                 registered, description = await worker.changes.call(

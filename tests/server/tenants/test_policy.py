@@ -5,10 +5,12 @@ import pytest
 import packwell as pw
 from packwell.server import Settings
 from packwell.server.access import AccessPolicy, Role
+from packwell.server.access.policy import bearer_token
 
 
 def check(role, settings, headers, peer):
-    return AccessPolicy(settings).authorize(role, headers, peer)
+    policy = AccessPolicy(settings)
+    return policy.authorize(role, headers, peer, policy.bearer_of(bearer_token(headers)), False)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ def check(role, settings, headers, peer):
 def test_the_cross_site_rule(headers, allowed):
     arguments = Settings(), {"host": "127.0.0.1:8080"} | headers, "127.0.0.1"
     assert check(Role.OPEN, *arguments) is None
-    for role in (Role.READ, Role.RUN, Role.CHANGE):
+    for role in (Role.READ, Role.RUN, Role.CHANGE, Role.PRIVATE_READ):
         if allowed:
             assert check(role, *arguments) is None
         else:
@@ -92,3 +94,12 @@ def test_one_token_alone():
         check(Role.CHANGE, Settings(token="t"), {}, None)
     with pytest.raises(pw.Forbidden, match="PACKWELL_ADMIN_TOKEN"):
         check(Role.CHANGE, Settings(token="t"), bearer, None)
+
+
+def test_the_ordinary_token_is_told_why_nothing_changes_and_pulls_nothing():
+    policy, bearer = AccessPolicy(Settings(token="t"), "roll it out"), {"authorization": "Bearer t"}
+    arguments = bearer, "192.0.2.1", policy.bearer_of("t"), False
+    with pytest.raises(pw.InvalidState, match="roll it out"):
+        policy.authorize(Role.CHANGE, *arguments)
+    with pytest.raises(pw.Forbidden, match="PACKWELL_ADMIN_TOKEN"):
+        policy.authorize(Role.PRIVATE_READ, *arguments)
