@@ -22,6 +22,7 @@ MODULES = {
     "serving": "service.serving",
     "merging": "merging",
     "precision": "precision",
+    "keys": "service.keys",
     "costly": "service.costly",
     "json": "service.json_libraries",
 }

@@ -53,12 +53,13 @@ def remote(tmp_path_factory):
 
 
 def test_every_flag_has_a_variable_and_is_in_the_manual():
-    manual = (DOCS / "cli.md").read_text()
+    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("cli", "tenants", "versions"))
     for command in commands():
         for option in command.params:
             if isinstance(option, click.Option):
                 flag = option.opts[0]
-                assert f"PACKWELL_{flag[2:].upper().replace('-', '_')}" in option.envvar
+                variable = f"PACKWELL_(KEY_|USAGE_)?{flag[2:].upper().replace('-', '_')}\\b"
+                assert re.search(variable, str(option.envvar)), flag
                 assert re.search(f"{flag}[` \\]]", manual), flag
 
 

@@ -75,8 +75,9 @@ def test_push_says_which_adapters_follow(server):
 
     push("base", "encoder")
     push("tenant", wide_adapter(Path("acme")), "--base", "base")
-    assert "Adapters that took this precision: 1" in push("base", "encoder", "--precision", "int8")
-    refusal = push("base", wide_folder(Path("other"), seed=1), status=1)
+    replaced = push("base", "encoder", "--version", "1", "--precision", "int8")
+    assert "Adapters that took this precision: 1" in replaced
+    refusal = push("base", wide_folder(Path("other"), seed=1), "--version", "1", status=1)
     assert "1 of its adapters kept their precision, such as tenant:1: it has the weights" in refusal
 
 

@@ -38,7 +38,7 @@ class Caches:
                     self._create(DEFAULT_CACHE, None)
 
     def names(self) -> list[str]:
-        return list(self._registry.cache_folders())
+        return list(self._registry.caches.folders())
 
     def stats(self, name: str) -> CacheStats:
         with self.using(name) as cache:
@@ -77,7 +77,7 @@ class Caches:
         check_name(name, "cache name")
         check_max_bytes(max_bytes)
         with self._directory.write_lock():
-            if not self._registry.cache_folders(name):
+            if not self._registry.caches.folders(name):
                 self._create(name, max_bytes)
                 return True
             if create_only:
@@ -96,7 +96,7 @@ class Caches:
             if name == DEFAULT_CACHE:
                 self._create(name, None)
             else:
-                self._registry.set_cache(name, None)
+                self._registry.caches.set_folder(name, None)
             self.sweep()
 
     def finalize(self, name: str, kind: str) -> CacheStats:
@@ -129,7 +129,7 @@ class Caches:
 
     def sweep(self) -> None:
         """Remove the folders of deleted caches. The caller holds the store's lock."""
-        kept = self._registry.cache_folders().values()
+        kept = self._registry.caches.folders().values()
         folders = self._directory.caches.glob(_ANY_FOLDER)
         if deleted := [path for path in folders if path.name not in kept]:
             with locked(self._directory.caches):
@@ -140,7 +140,7 @@ class Caches:
     def forget_deleted(self) -> None:
         """Let go of the caches that any worker has deleted."""
         with self._lock:
-            for folder in self._open.keys() - self._registry.cache_folders().values():
+            for folder in self._open.keys() - self._registry.caches.folders().values():
                 del self._open[folder]
 
     def seal(self) -> dict[str, CacheStats]:
@@ -159,7 +159,7 @@ class Caches:
 
     def _folder(self, name: str) -> str:
         check_name(name, "cache name")
-        folder = self._registry.cache_folders(name).get(name)
+        folder = self._registry.caches.folders(name).get(name)
         if folder is None:
             raise no_such_cache(name)
         return folder
@@ -170,7 +170,7 @@ class Caches:
             WeightsCache(path, max_bytes=max_bytes).close()
             sync(path)
             sync(self._directory.caches)
-            self._registry.set_cache(name, path.name)
+            self._registry.caches.set_folder(name, path.name)
         except Unavailable:
             raise  # A commit that failed to sync may yet be found. If not, `sweep` tidies up.
         except BaseException:

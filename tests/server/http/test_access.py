@@ -32,6 +32,8 @@ def test_every_route_takes_the_token_that_it_should(guarded):
                 statuses.append(status if status in (401, 403) else "in")
             if path.startswith("/v2/health/"):
                 assert statuses == ["in"] * 4
+            elif path.endswith("/files") or "/keys" in path:
+                assert statuses == [401, 401, 403, "in"], path
             elif method == "get" or path.endswith(NOT_CHANGES) or path.startswith(TEXT_ROUTES):
                 assert statuses == [401, 401, "in", "in"], path
             else:

@@ -100,7 +100,7 @@ def test_replacement_fails_no_request(server, model):
         caller.start()
     try:
         for factor in range(3, 9):
-            server.client.push_model(model, scaler(factor))
+            server.client.push_model(model, scaler(factor), version=1 if factor < 6 else None)
             assert factor_of(server.client, model) == factor
     finally:
         stop.set()

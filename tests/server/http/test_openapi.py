@@ -2,12 +2,23 @@
 
 import re
 
+import pytest
+
 from tests.server.samples import assert_refused, scaler
+from tests.server.tenants.support import ADMIN, bearer
 from tests.support.paths import DOCS
+from tests.support.server import Server
 
 
-def test_every_example_works(server):
+@pytest.fixture
+def guarded(tmp_path):
+    with Server(tmp_path, env=ADMIN) as running:
+        yield running
+
+
+def test_every_example_works(guarded):
     """test_tasks.py runs those that send texts."""
+    server = guarded
     document = server.http.get("/openapi.json").json()
     calls = [(m, p, o) for p, methods in document["paths"].items() for m, o in methods.items()]
     assert len({operation["operationId"] for _, _, operation in calls}) == len(calls) > 30
@@ -19,7 +30,10 @@ def test_every_example_works(server):
             body = {"json": forms["application/json"]["example"]}
         else:
             body = {"content": scaler(2) if forms else None}
-        response = server.http.request(method, path.format(**examples), **body)
+        if path.endswith("/rollback"):
+            server.client.promote("net", server.client.push_model("net", scaler(3))["version"])
+        headers = bearer(ADMIN["PACKWELL_ADMIN_TOKEN"])
+        response = server.http.request(method, path.format(**examples), **body, headers=headers)
         assert response.is_success, (method, path, response.text)
         assert str(response.status_code) in operation["responses"]
 

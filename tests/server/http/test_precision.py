@@ -41,7 +41,7 @@ def test_two_workers_and_a_restart(tmp_path):
         client.push_model("plain", base)
         client.push_adapter("acme", adapter)
         client.push_adapter("acme-plain", adapter, base="plain")
-        narrowed = client.push_model("encoder", base, precision="int8")
+        narrowed = client.push_model("encoder", base, version=1, precision="int8")
         assert (narrowed["precision"], narrowed["narrowed"]) == ("int8", NARROWED)
         assert narrowed["bytes_sent"] < first["bytes_sent"] / 50
         assert narrowed["cache"]["bytes"] < first["cache"]["bytes"] / 2

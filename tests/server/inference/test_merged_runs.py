@@ -274,7 +274,7 @@ def test_tenants_are_replaced_deleted_and_evicted_under_load(
         rng = np.random.default_rng(0)
         while not stop.is_set():
             name = str(rng.choice(list(kinds)))
-            busy.client.push_adapter(name, root / rng.choice(kinds[name]))
+            busy.client.push_adapter(name, root / rng.choice(kinds[name]), version=1)
             if rng.random() < 0.2:
                 assert busy.http.delete(f"/api/v1/models/{name}").status_code == 204
 

@@ -26,7 +26,8 @@ def peak_bytes():
 
 
 def received(folder, upload):
-    return read_upload(BlobStore(folder), io.BytesIO(upload), 1 << 31).files
+    blobs = BlobStore(folder)
+    return read_upload(blobs, io.BytesIO(upload), 1 << 31, blobs.has).files
 
 
 @pytest.mark.parametrize(

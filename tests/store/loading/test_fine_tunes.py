@@ -156,7 +156,7 @@ def test_an_adapter_pins_its_base(store, tmp_path, imports):
     merged = PLAIN["layer"].adapter(tmp_path)
     store.put_model("first", BASE.content)
     store.put_model("encoder", PLAIN["layer"].content)
-    created, registration, _ = store.put_adapter("tenant", tmp_path)
+    created, registration, *_ = store.put_adapter("tenant", tmp_path)
     assert (created, registration.hits, registration.misses, len(imports)) == (True, 13, 2, 1)
     assert registration.parameters["adapter"] == {
         "base": "encoder",

@@ -41,6 +41,9 @@ class Matrices(ModelFiles):
     def digest(self):
         return "".join(self.parts)
 
+    def named_files(self):
+        return dict(zip(["frame", *self.names], map(self.blobs.load, self.parts), strict=True))
+
     @property
     def names(self):
         return json.loads(self.blobs.load(self.parts[0]).tobytes())

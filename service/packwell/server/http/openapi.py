@@ -20,7 +20,8 @@ Neural-network operators and models on CPUs, with each weight packed once and sh
 
 Tensors travel as in the Open Inference Protocol: as JSON, or after the JSON in its binary \
 extension. A body may be gzip or deflate. The examples work when they are run from top to bottom, \
-with the deletions last. Those that send texts need a model of that task, under their name.
+with the deletions last. Those that send texts need a model of that task, under their name. \
+A rollback needs a second version, and keys need an admin token.
 """
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _ADAPTER = {

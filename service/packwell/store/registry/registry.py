@@ -1,4 +1,4 @@
-"""The store's names with their versions, and its caches: finding them, and changing them."""
+"""The store's names with their versions: finding them, and changing them."""
 
 import json
 from collections import defaultdict
@@ -21,6 +21,7 @@ from packwell.store.records import (
     no_such_version,
 )
 from packwell.store.registry import rows, sums
+from packwell.store.registry.cache_folders import CacheFolders
 from packwell.store.registry.database import (
     LISTED,
     LOGGED_GENERATIONS,
@@ -30,7 +31,7 @@ from packwell.store.registry.database import (
     require,
 )
 from packwell.store.registry.name_record import NameRecord
-from packwell.store.registry.rows import ANY_TENSOR, Body, Cache, Name
+from packwell.store.registry.rows import ANY_TENSOR, Body, Name
 from packwell.store.registry.usage import Usage
 
 _PAGE_NAMES = 128  # read in one transaction, during which this process can load no model
@@ -51,6 +52,7 @@ class Registry:
 
     def __init__(self, database: RegistryDatabase) -> None:
         self.database, self.usage = database, Usage(database)
+        self.caches = CacheFolders(database)
         self.published = database.published
         self._configs: WeakValueDictionary[str, ModelConfig] = WeakValueDictionary()
 
@@ -265,28 +267,6 @@ class Registry:
         """Give a registration a new serial, so that every worker restores it afresh."""
         if current := self.find(registration.name, registration.version):
             self.change_name(current.name, None, [current.serial], [], [self.stored(current)])
-
-    def cache_folders(self, name: str | None = None) -> dict[str, str]:
-        """Return each cache's folder, or only that of the cache with this name."""
-        where = ("true",) if name is None else ("name = ?", name)
-
-        def read(connection: Connection) -> dict[str, str]:
-            caches = intact(rows.caches(connection, *where))
-            require(caches == intact(rows.copies(connection, Cache, *where)))
-            return dict(caches)
-
-        return self.database.read(read)
-
-    def set_cache(self, name: str, folder: str | None) -> None:
-        """Record a cache's folder, or with None forget the cache."""
-
-        def write(connection: Connection, _: int) -> None:
-            for table in ("caches", "cache_copies"):
-                connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
-            if folder:
-                rows.insert_cache(connection, Cache(name, folder))
-
-        self.database.change(write)
 
     def _registrations(self, where: str, *values: object) -> list[Registration]:
         return self.database.read(lambda connection: self._read(connection, where, *values))
