@@ -22,6 +22,7 @@ from tests.server.tenants.support import ADMIN, bearer
 from tests.support.server import Server
 
 _MODELS = 100
+_WARM_UP_SECONDS = 4
 _SMALL = tensors.encode(
     {"parameters": {"binary_data_output": True}},
     "inputs",
@@ -29,7 +30,13 @@ _SMALL = tensors.encode(
     binary=["input"],
 )
 # The clients of the key with many models, those of the key with one, and the server's flags.
-_CONTESTS = [(100, 32, []), (100, 8, []), (100, 2, []), (100, 8, ["--max-batch-tokens", 1])]
+_CONTESTS = [
+    (100, 32, []),
+    (100, 8, []),
+    (100, 2, []),
+    (100, 1, []),
+    (100, 8, ["--max-batch-tokens", 1]),
+]
 
 
 def _small_requests(server: Server, tokens: list[str]) -> list[Request]:
@@ -96,15 +103,12 @@ def shares(options: Namespace) -> None:
         ) as server:
             contest.push_adapters(server, folders)
             requests = [_text_requests(server, key, own) for key, own in names.items()]
-            _load_together(requests, clients, 3)
-            before = _compute_seconds(server)
-            rates = _load_together(requests, clients, options.seconds)
-            spent = _compute_seconds(server) - before
+            spent, answered = _steady_usage(server, requests, clients, options.seconds)
         rows.append(
             [
                 f"{clients[0]} and {clients[1]}" + (", unmerged" if flags else ""),
                 *(f"{share:.0%}" for share in spent / spent.sum()),
-                *(f"{rate:.0f}" for rate in rates),
+                *(f"{count / options.seconds:.0f}" for count in answered),
             ]
         )
     print(f"\nA key with {_MODELS} busy adapters, and a key with one (goal: 40 to 60% each)\n")
@@ -122,16 +126,24 @@ def _text_requests(server: Server, key: str, models: list[str]) -> list[Request]
     return [Request.of(server.port, "/v1/classify", orjson.dumps(call), headers) for call in calls]
 
 
-def _load_together(
-    requests: list[list[Request]], clients: list[int], seconds: float
-) -> list[float]:
+def _steady_usage(
+    server: Server, requests: list[list[Request]], clients: list[int], seconds: float
+) -> np.ndarray:
+    """Return both keys' compute seconds and their requests, while both are under full load."""
+
+    def usage() -> np.ndarray:
+        by_key = [server.client.usage(key=key) for key in ("many", "one")]
+        fields = "compute_seconds", "requests"
+        return np.array([[sum(row[f] for row in rows) for rows in by_key] for f in fields])
+
     with ThreadPoolExecutor(len(clients)) as pool:
-        return [rate for rate, _ in pool.map(load, requests, clients, [seconds] * len(clients))]
-
-
-def _compute_seconds(server: Server) -> np.ndarray:
-    spent = [server.client.usage(key=key) for key in ("many", "one")]
-    return np.array([sum(row["compute_seconds"] for row in rows) for rows in spent])
+        loads = pool.map(load, requests, clients, [_WARM_UP_SECONDS + seconds + 1] * len(clients))
+        time.sleep(_WARM_UP_SECONDS)
+        before = usage()
+        time.sleep(seconds)
+        used = usage() - before
+        list(loads)  # This raises if a request was refused.
+    return used
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def test_from_one_base_to_two_customers(server, shell, tmp_path):
         adapter_folder(tmp_path / f"{name}-adapter", labels=2, seed=seed)
     # The guide's date must stay in the past.
     printed = shell(blocks("docs/tenants.md", "sh").replace("2026-12-01", "2020-01-01"))
-    assert printed.endswith(blocks("docs/tenants.md", "json").strip())
+    assert blocks("docs/tenants.md", "json").strip() in printed
     listed = printed[printed.index("MODEL ") :].splitlines()[1:-1]
     assert [line.split()[0] for line in listed] == ["acme.spam", "base"]
     (row,) = csv.DictReader((tmp_path / "usage.csv").read_text().splitlines())

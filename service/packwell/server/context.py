@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from packwell.errors import Error, Overloaded
 from packwell.server.logs import event
-from packwell.store import Key, Principal
+from packwell.store import Principal
 from packwell.wire.tokens import without_tokens
 
 CLIENT_LEFT = 499  # the status that nginx logs for such a request
@@ -47,6 +47,8 @@ class RequestContext:
 
     principal = ANONYMOUS
     """Who has sent it, once the `Gate` has said so."""
+    key_name = ""
+    """The name of its principal, if that is a key."""
     error_code: str | None = None
     trace_id: str | None = None
     model: tuple[str, int] | None = None
@@ -69,11 +71,6 @@ class RequestContext:
         if parent and (match := _TRACEPARENT.fullmatch(parent)):
             self.trace_id = match[1]
             self.answer_headers.append(("traceparent", parent))
-
-    @property
-    def key_name(self) -> str:
-        """The name of its principal if that is a key, and otherwise nothing."""
-        return self.principal.name if isinstance(self.principal, Key) else ""
 
     async def disconnected(self) -> None:
         """Wait until the client has gone. This base class waits forever."""

@@ -202,12 +202,8 @@ class WorkerRequest(RequestContext):
         worker = self.worker
         return Management(worker.store, worker.folder, worker.warm_ups, worker.metrics, self)
 
-    async def admit(self, role: Role, takes_keys: bool) -> None:
-        """Pass the gate, as one more request against any key's rate."""
-        await self.worker.gate.admit(self, role, takes_keys)
-        self.count_under_key()
-
-    def count_under_key(self) -> None:
-        """Make all of a key's bytes one tenant's, however many models and connections it has."""
-        if key := self.key_name:
-            self.reservation.move_to(f"/key/{key}")
+    async def admit(self, role: Role, takes_keys: bool, *, counts: bool = True) -> None:
+        """Pass the gate. A key's bytes are one tenant's, however many models it has."""
+        await self.worker.gate.admit(self, role, takes_keys, counts=counts)
+        if self.key_name and not self.reservation.size:
+            self.reservation.tenant = f"/key/{self.key_name}"

@@ -4,9 +4,8 @@ import fnmatch
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Annotated
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -51,7 +50,7 @@ class KeyRights(Document):
     expires: Moment | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Principal:
     """The sender of a request. This base class has every name, and a `Key` only some.
 
@@ -91,22 +90,33 @@ UNRESTRICTED = Principal(".local")
 """A program that has opened the store itself."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Key(Principal):
-    """A tenant's key. Only the hash of its token is known."""
+    """A tenant's key. Only the hash of its token is stored."""
 
     token_hash: str
     rights: KeyRights
+    # Each request reads these, and with many keys each further object is a miss in the CPU's cache.
+    rate: float | None = field(init=False)
+    _expiry: float | None = field(init=False)
+    _visible: re.Pattern[str] = field(init=False)
+    _bases: re.Pattern[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        rights = self.rights
+        self.rate = rights.requests_per_second
+        self._expiry = rights.expires.timestamp() if rights.expires else None
+        self._visible, self._bases = _compiled(self.patterns), _compiled(rights.bases)
 
     @property
     def patterns(self) -> Sequence[str]:
         return [*self.rights.models, *self.rights.bases]
 
     def sees(self, name: str) -> bool:
-        return bool(self._models.match(name) or self._bases.match(name))
+        return self._visible.match(name) is not None
 
     def owns(self, name: str) -> bool:
-        return bool(self._models.match(name) and not self._bases.match(name))
+        return self.sees(name) and not self._bases.match(name)
 
     def check_may_create(self, name: str) -> None:
         self.check_may_push()
@@ -121,20 +131,8 @@ class Key(Principal):
             raise Forbidden("the key may call its models, and has no right to push or pull")
 
     def check_unexpired(self) -> None:
-        if time.time() >= self._expiry:
+        if self._expiry and time.time() >= self._expiry:
             raise Unauthorized("the key has expired")
-
-    @cached_property
-    def _expiry(self) -> float:
-        return self.rights.expires.timestamp() if self.rights.expires else float("inf")
-
-    @cached_property
-    def _models(self) -> re.Pattern[str]:
-        return _compiled(self.rights.models)
-
-    @cached_property
-    def _bases(self) -> re.Pattern[str]:
-        return _compiled(self.rights.bases)
 
 
 def no_such_name(name: str, kind: str | None) -> NotFound:

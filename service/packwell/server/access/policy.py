@@ -24,6 +24,9 @@ class Role(IntEnum):  # An IntEnum hashes faster than an Enum.
     """It changes nothing, and is only for those who could."""
 
 
+_FOR_OWNERS = frozenset({Role.CHANGE, Role.PRIVATE_READ})
+
+
 class AccessPolicy:
     """Applies a server's access rules. With `refusal`, it refuses every change with that text."""
 
@@ -32,12 +35,12 @@ class AccessPolicy:
         self._refusal = refusal
         self.has_admin_token = bool(settings.admin_token)
         # A token read from a file or a Kubernetes secret often ends in a newline.
-        tokens = {ADMIN: settings.admin_token, READER: settings.token}
-        self._tokens = {owner: token.strip().encode() for owner, token in tokens.items() if token}
+        tokens = (ADMIN, settings.admin_token), (READER, settings.token)
+        self._tokens = [(owner, token.strip().encode()) for owner, token in tokens if token]
 
     def bearer_of(self, token: str | None) -> Principal:
         """Return whose of the server's two tokens this is, comparing in constant time."""
-        for principal, expected in self._tokens.items():
+        for principal, expected in self._tokens:
             if token and hmac.compare_digest(token.encode("latin-1"), expected):
                 return principal
         return ANONYMOUS
@@ -53,8 +56,8 @@ class AccessPolicy:
         """Raise unless a principal that is no key may take `role`, from the address `peer`."""
         if role is Role.OPEN:
             return
-        needs_token = has_had_keys or READER in self._tokens
-        if role in (Role.CHANGE, Role.PRIVATE_READ):
+        needs_token = has_had_keys or bool(self._settings.token)
+        if role in _FOR_OWNERS:
             self._authorize_owner(role, headers, peer, principal, needs_token)
         elif needs_token:
             _require_token(principal, headers)
@@ -65,11 +68,11 @@ class AccessPolicy:
         """Raise unless a key may take `role`, on a route that does or does not take keys."""
         if not takes_keys:
             raise Forbidden("this is for the server's own tokens, and closed to a tenant's key")
-        if role in (Role.CHANGE, Role.PRIVATE_READ):
+        if role in _FOR_OWNERS:
             key.check_may_push()
-        if role is Role.CHANGE:
             origins.check_site(headers, needs_token=True)
-            self.check_changeable()
+            if role is Role.CHANGE:
+                self.check_changeable()
 
     def check_changeable(self) -> None:
         """Raise if this server makes no changes, whoever asks."""

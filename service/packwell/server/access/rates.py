@@ -5,7 +5,6 @@ import time
 
 from packwell.errors import RateLimited
 from packwell.shared_table import SharedLock, SharedTable
-from packwell.store import Key
 
 _MOST_KEYS = 1 << 20
 _NAME_BYTES = 128
@@ -22,14 +21,15 @@ class RateLimiter:
     def __init__(self, workers: int = 1) -> None:
         self._lock = SharedLock(shared=workers > 1)
         self._buckets = SharedTable(_MOST_KEYS, 2, _NAME_BYTES)
+        self._known: dict[str, memoryview] = {}
 
-    def take(self, key: Key) -> None:
+    def take(self, key: str, rate: float) -> None:
         """Count one request of a key, or raise `RateLimited`."""
-        if not (rate := key.rights.requests_per_second):
-            return
         size = int(max(1, rate) * _REQUEST)
         with self._lock:
-            bucket, now = self._buckets[self._buckets.add(key.name)], time.monotonic_ns()
+            if (bucket := self._known.get(key)) is None:  # No row is ever removed.
+                bucket = self._known[key] = self._buckets[self._buckets.add(key)]
+            now = time.monotonic_ns()
             # The bound matters once a key's rate has been lowered.
             used = max(0, min(bucket[_USED], size) - int((now - bucket[_AT_NS]) * rate)) + _REQUEST
             if used <= size:

@@ -198,7 +198,6 @@ class _Call:
     async def _receive_in_stream(self, request: GrpcRequest, prefix: Prefix) -> memoryview:
         """Admit each message by itself, since the stream may outlast its key."""
         await self._authorize(request)
-        request.count_under_key()
         data = await request.receive(prefix, self._method.schema)
         await request.admit(self._method.role, self._method.takes_keys)
         return data
@@ -227,7 +226,7 @@ class _Call:
         await self._stream.send(answer)
 
     async def _authorize(self, request: GrpcRequest) -> None:
-        await self._worker.gate.authorize(request, self._method.role, self._method.takes_keys)
+        await request.admit(self._method.role, self._method.takes_keys, counts=False)
 
     async def _unary_message(self) -> tuple[memoryview, bool]:
         """Return the bytes of the call's one message, and whether they are compressed."""

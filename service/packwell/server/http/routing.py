@@ -133,7 +133,7 @@ class Route(APIRoute):
             while request.has_more_body:
                 request.body.add(await request.next_chunk())
             if request.key_name and request.has_waited_for_body:  # The key may be gone by now.
-                await worker.gate.authorize(request, self.role, self.takes_keys)
+                await request.admit(self.role, self.takes_keys, counts=False)
         if self.role is not Role.OPEN:
             # Its connection serves no other meanwhile.
             await request_turns().take(request.key_name or request)

@@ -221,10 +221,10 @@ class FairQueue(Generic[Entry]):
         """Add the next `wanted` job that may share a running one's run to that one's followers.
 
         No tenant or group gets far ahead in this way of one whose jobs cannot follow. A group that
-        is far ahead of another in the run has only one job in it.
+        is far ahead of one in the run stays out of it, unless it has just one job.
         """
-        in_run = {job.account.group for job in (leader, *leader.followers)}
-        most_in_run = min(group.charged_ns for group in in_run) + _LONGEST_LEAD_NS
+        in_run = (job.account.group.charged_ns for job in (leader, *leader.followers))
+        most_in_run = min(in_run) + _LONGEST_LEAD_NS
         most_of_groups, most_of_tenants = math.inf, dict[_Group, float]()
         for account in sorted(self._backlog.values(), key=_CHARGE):
             group = account.group
@@ -232,7 +232,7 @@ class FairQueue(Generic[Entry]):
                 break
             if account.charged_ns > most_of_tenants.get(group, math.inf):
                 continue
-            if group in in_run and group.charged_ns > most_in_run:
+            if group.charged_ns > most_in_run and group.running + group.waiting > 1:
                 continue
             job: Entry
             for job in account.waiting:
@@ -357,11 +357,14 @@ class FairQueue(Generic[Entry]):
         most_running = 3 * self._threads if is_brief else 2 * self._threads
         if len(self.running) >= most_running:
             return False
+        group = job.account.group
         others = [each for each in self.running if passes_own_group or each.group != job.group]
         # Otherwise a tenant with one client would wait a turn after each job, and get only a third.
         for other in others:
             own, rival = _rivals(job, other)
-            if not own.running and rival.running > 1 and not _may_merge(job, other):
+            is_far_behind = other.account.group.charged_ns - group.charged_ns > _LONGEST_LEAD_NS
+            could_wait = _may_merge(job, other) and not is_far_behind  # for the next run
+            if not own.running and rival.running > 1 and not could_wait:
                 return True
         passed = sum(_overtakes(job, other, now) for other in others)
         return len(self.running) - passed < self._threads

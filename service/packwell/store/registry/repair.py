@@ -92,10 +92,8 @@ def _salvage_keys(fresh: Connection, keys: "_Merged[KeyRow]") -> None:
     """Copy the keys. One that is lost stops working, and the store goes on needing tokens."""
     if not keys.complete:
         raise sqlite3.DatabaseError("its keys and their copies are both unreadable")
-    for key in keys.good.values():
-        rows.set_key(fresh, key)
-    if keys.bad:
-        rows.set_key(fresh, rows.HAS_HAD_KEYS)
+    if keys.good or keys.bad:
+        rows.change_keys(fresh, keys.good.values(), ())
 
 
 def _salvage_names(fresh: Connection, names: "_Merged[Name]", registered: set[str]) -> None:

@@ -4,12 +4,13 @@ The tables of format 1 answer queries. The tables of copies are read only to che
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from sqlite3 import Connection
 from sys import intern
 from typing import NamedTuple, TypeVar
+from uuid import uuid4
 
 import numpy as np
 from blake3 import blake3
@@ -68,8 +69,11 @@ class KeyRow(NamedTuple):
     rights: str
 
 
-HAS_HAD_KEYS = KeyRow("", "", "")
-"""This row comes with a store's first key, and stays, so that revoking all does not open it."""
+KEYS_MARK = ""
+"""The name of a row that comes with a store's first key and stays, even if all are revoked.
+
+Its `rights` are new after each change to a key, which tells workers to look theirs up again.
+"""
 
 Row = TypeVar("Row", Head, Body, Cache, Name, KeyRow)
 Checked = Iterator[tuple[Row, bool]]
@@ -167,17 +171,14 @@ def set_name(connection: Connection, name: str, record: str | None) -> None:
             _insert(connection, table, Name(name, record))
 
 
-def set_key(connection: Connection, key: KeyRow) -> None:
-    """Store both copies of a key, and of `HAS_HAD_KEYS`."""
-    for row in {key, HAS_HAD_KEYS}:
-        delete_key(connection, row.name)
-        for table in ("keys", _COPIES[KeyRow]):
-            _insert(connection, table, row)
-
-
-def delete_key(connection: Connection, name: str) -> None:
+def change_keys(connection: Connection, put: Collection[KeyRow], deleted: Collection[str]) -> None:
+    """Store and delete both copies of some keys, and renew `KEYS_MARK`."""
+    by_name = {row.name: row for row in put} | {KEYS_MARK: KeyRow(KEYS_MARK, "", uuid4().hex)}
     for table in ("keys", _COPIES[KeyRow]):
-        connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+        for name in (*by_name, *deleted):
+            connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+        for row in by_name.values():
+            _insert(connection, table, row)
 
 
 def insert_cache(connection: Connection, cache: Cache) -> None:

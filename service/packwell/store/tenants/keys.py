@@ -14,10 +14,10 @@ from packwell.store.records import check_name
 from packwell.store.registry import rows
 from packwell.store.registry.database import generation_of, intact, require
 from packwell.store.registry.rows import KeyRow
-from packwell.wire.tokens import new_token
+from packwell.wire.tokens import is_token, new_token
 
 _PAGE_KEYS = 512  # read in one transaction, during which this process can load no model
-_PARSED_KEYS = 1 << 14  # They are looked up again after each change to the store.
+_PARSED_KEYS = 1 << 14  # They are looked up again after each change to any of them.
 
 
 class KeyLookup(NamedTuple):
@@ -25,6 +25,9 @@ class KeyLookup(NamedTuple):
 
     key: Key | None
     has_had_keys: bool
+
+
+_NO_KEYS, _UNKNOWN = KeyLookup(None, False), KeyLookup(None, True)
 
 
 class Issued(NamedTuple):
@@ -41,36 +44,36 @@ class Keys:
         self._directory = directory
         self._database = directory.registry.database
         self._published = self._database.published
-        # What is right for one generation. One attribute, so that `peek` needs no lock.
-        self._view: tuple[int, bool, dict[str, Key]] = (-1, False, {})
+        # What is right for one generation, by token. One attribute, so that `peek` needs no lock.
+        self._view: tuple[int, list[KeyRow], dict[str, KeyLookup]] = (-1, [], {})
 
     def peek(self, token: str | None) -> KeyLookup | None:
         """Answer as `find` would, if that takes no work. It never blocks."""
-        generation, has_had_keys, known = self._view
-        if has_had_keys and not token:  # That is for good.
-            return KeyLookup(None, True)
-        if generation != self._published[0]:
-            return None
-        if not (has_had_keys and token):
-            return KeyLookup(None, False)
-        key = known.get(_hash(token))
-        return KeyLookup(key, True) if key else None
+        generation, marks, known = self._view
+        is_current = generation == self._published[0]
+        if not marks:
+            return _NO_KEYS if is_current else None
+        if is_current and (lookup := known.get(token or "")):
+            return lookup
+        return None if token and is_token(token) else _UNKNOWN
 
     def find(self, token: str | None) -> KeyLookup:
         """Look a token up. A key that has expired is still found."""
 
         def read(connection: Connection) -> tuple[int, list[KeyRow], list[KeyRow]]:
-            marks = _read(connection, "name = ?", rows.HAS_HAD_KEYS.name)
+            marks = _read(connection, "name = ?", rows.KEYS_MARK)
             found = _read(connection, "token_hash = ?", _hash(token)) if token else []
             return generation_of(connection), marks, found
 
         generation, marks, found = self._database.read(read)
-        view, key = self._view, next(map(_key_of, found), None)
-        if view[0] != generation:
-            self._view = view = (generation, bool(marks), {})
-        if key:
-            view[2][key.token_hash] = key
-        return KeyLookup(key, bool(marks))
+        _, old_marks, known = self._view
+        known = known if marks == old_marks else {}
+        self._view = generation, marks, known
+        key = next(map(_key_of, found), None)
+        lookup = KeyLookup(key, bool(marks))
+        if token and key:
+            known[token] = lookup
+        return lookup
 
     def confirm(self, principal: Principal) -> None:
         """Raise if a key is no longer what it was when its request began."""
@@ -113,14 +116,14 @@ class Keys:
                 raise AlreadyExists(f"key {name!r} exists, and the request was only to create")
             token = new_token()
             row = KeyRow(name, old.token_hash if old else _hash(token), rights.model_dump_json())
-            self._database.change(lambda connection, _: rows.set_key(connection, row))
+            self._database.change(lambda connection, _: rows.change_keys(connection, [row], ()))
         return Issued(_key_of(row), None if old else token)
 
     def revoke(self, name: str) -> None:
         """Delete a key. Its models and its usage stay."""
         with self._directory.write_lock(frees=True):
             self.get(name)
-            self._database.change(lambda connection, _: rows.delete_key(connection, name))
+            self._database.change(lambda connection, _: rows.change_keys(connection, (), [name]))
 
     def _named(self, name: str) -> Key | None:
         return next(iter(self._select("name = ?", name)), None)

@@ -6,7 +6,6 @@ It has a file of its own, since a write to the registry makes every worker look 
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from packwell.cache.snapshot import snapshot
 from packwell.errors import InvalidParameter
 from packwell.locks import fork_safe_lock
 from packwell.store.principals import UNRESTRICTED, Key, Principal
-from packwell.wire.documents import brief
+from packwell.wire.documents import brief, dumps
 
 FILE = "usage.sqlite"
 _HOUR = 3600
@@ -36,9 +35,18 @@ MIGRATIONS = (
     CREATE INDEX usage_by_model ON usage (model, hour, key)
     """,
 )
+_ADD_ROWS = f"""
+    INSERT INTO usage
+    SELECT {", ".join(f"json_extract(value, '$[{column}]')" for column in range(7))}
+    FROM json_each(?) WHERE true ON CONFLICT DO UPDATE SET
+        requests = requests + excluded.requests, failures = failures + excluded.failures,
+        tokens = tokens + excluded.tokens, compute_ns = compute_ns + excluded.compute_ns
+"""
 
 _Place = tuple[int, str, str]
 """A row's hour in seconds since 1970, its key and its model."""
+_Counts = tuple[int, int, int, int]
+"""Its requests, failures, tokens and nanoseconds."""
 
 
 class UsageRow(TypedDict):
@@ -69,14 +77,6 @@ class UsageQuery(NamedTuple):
     limit: int = 1000
 
 
-@dataclass(slots=True)
-class _Counts:
-    requests: int = 0
-    failures: int = 0
-    tokens: int = 0
-    compute_ns: int = 0
-
-
 class UsageLog:
     """Adds up in memory, and writes when it is flushed. With `scratch`, it writes to a copy there.
 
@@ -101,7 +101,7 @@ class UsageLog:
     ) -> None:
         """Add to the current hour's counts. It never blocks."""
         place = int(time.time()) // _HOUR * _HOUR, key, model
-        self._add(place, requests, failures, tokens, compute_ns)
+        self._add(place, (requests, failures, tokens, compute_ns))
 
     def flush(self) -> None:
         """Write what has been added. If that fails, it is kept for the next call."""
@@ -112,7 +112,7 @@ class UsageLog:
                 self._write(pending)
             except BaseException:
                 for place, counts in pending.items():
-                    self._add(place, *_values(counts))
+                    self._add(place, counts)
                 raise
 
     def page(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> UsagePage:
@@ -150,25 +150,24 @@ class UsageLog:
         if self._database:
             self._database.close()
 
-    def _add(self, place: _Place, requests: int, failures: int, tokens: int, ns: int) -> None:
+    def _add(self, place: _Place, counts: _Counts) -> None:
         with self._lock:
-            if (counts := self._pending.get(place)) is None:
-                counts = self._pending[place] = _Counts()
-            counts.requests += requests
-            counts.failures += failures
-            counts.tokens += tokens
-            counts.compute_ns += ns
+            if old := self._pending.get(place):
+                counts = (
+                    old[0] + counts[0],
+                    old[1] + counts[1],
+                    old[2] + counts[2],
+                    old[3] + counts[3],
+                )
+            self._pending[place] = counts
 
     def _write(self, pending: Mapping[_Place, _Counts]) -> None:
+        """Write all rows in one statement: `executemany` would wait for the GIL after each."""
         if not pending:
             return
+        rows = dumps([place + counts for place, counts in pending.items()]).decode()
         with self._opened().transaction(durable=True) as connection:
-            connection.executemany(
-                "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE SET "
-                "requests = requests + ?4, failures = failures + ?5, tokens = tokens + ?6, "
-                "compute_ns = compute_ns + ?7",
-                [(*place, *_values(counts)) for place, counts in pending.items()],
-            )
+            connection.execute(_ADD_ROWS, (rows,))
 
     def _exists(self) -> bool:
         in_scratch = self._scratch is not None and (self._scratch / FILE).exists()
@@ -207,10 +206,6 @@ def _place_in(after: str) -> _Place:
         case [hour, key, model] if hour.isascii() and hour.isdigit() and len(hour) < 18:
             return int(hour), key, model
     raise InvalidParameter(f"after is {brief(after)}; it must be the `next` of the page before")
-
-
-def _values(counts: _Counts) -> tuple[int, int, int, int]:
-    return counts.requests, counts.failures, counts.tokens, counts.compute_ns
 
 
 def _row(
