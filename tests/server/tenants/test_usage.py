@@ -1,6 +1,7 @@
 """Usage equals what the clients count, in all workers and across restarts."""
 
 import random
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -105,6 +106,17 @@ def test_a_merged_run_is_split_by_tokens(tmp_path):
         assert server.metric("packwell_run_requests_count") == 1
     assert (long["tokens"], short["tokens"]) == (30, 10)
     assert long["compute_seconds"] == pytest.approx(3 * short["compute_seconds"], rel=1e-3)
+
+
+def test_the_runs_that_skip_the_queue_count_too(tmp_path):
+    always_quick = "from packwell.server.inference import quick_runs as q; q.QUICK_NS = 10**12"
+    command = [sys.executable, "-c", f"{always_quick}; from packwell.cli import main; main()"]
+    with keyed_server(tmp_path / "store", command=command) as server:
+        server.client.push_model("base", bert_folder(tmp_path / "base"))
+        names = "input_ids", "attention_mask", "token_type_ids"
+        for _ in range(4):
+            server.client.infer("base", dict.fromkeys(names, np.array([[1, 1, 0]])))
+        assert list(totals(server.client.usage()).values()) == [4, 8]
 
 
 @pytest.mark.breadth

@@ -81,7 +81,10 @@ class Executor:
             outputs = runner.run(
                 inputs, list(wanted), budget=budget, is_batch_invariant=is_invariant
             )
-            return _response(registration, served_outputs(registration, outputs), wanted, budget)
+            response = _response(
+                registration, served_outputs(registration, outputs), wanted, budget
+            )
+            return _with_tokens(response, runner, inputs)
         _check_inputs(registration, request.inputs, registration.inputs)
         wanted = _wanted_outputs(registration, registration.signature.outputs, request.outputs)
         arrays = [request.inputs[spec.name] for spec in registration.inputs]
@@ -104,7 +107,8 @@ class Executor:
         inputs, wanted = _checked_for_model(registration, model, request)
 
         def response(outputs: Mapping[str, np.ndarray]) -> InferenceResponse:
-            return _response(registration, served_outputs(registration, outputs), wanted, budget)
+            plain = _response(registration, served_outputs(registration, outputs), wanted, budget)
+            return _with_tokens(plain, model, inputs)
 
         if isinstance(model, FolderModel) and model.stages:
             self._check_items(registration, inputs)
@@ -112,12 +116,9 @@ class Executor:
                 return None
             feed = Feed([model], enumerate(items), len(items))
             workload = Workload([feed], self._task_limits.max_run_tokens)
-            tokens = [sum(item.length for item in items if not item.shape)]
-
-            def respond() -> InferenceResponse:
-                return response(model.outputs_of(inputs, feed.outputs(0)))._replace(tokens=tokens)
-
-            return Computation(workload, respond)
+            return Computation(
+                workload, lambda: response(model.outputs_of(inputs, feed.outputs(0)))
+            )
         if not (batch := Batch.of(servable, inputs, list(wanted))):
             return None
         return Computation(batch, lambda: response(batch.outputs), counts_tokens=False)
@@ -212,6 +213,15 @@ def _checked_for_model(
     wanted = _wanted_outputs(registration, registration.signature.outputs, request.outputs)
     inputs = model_inputs(registration, request.inputs)
     return _with_scalars((*registration.inputs, *model.defaults), inputs), wanted
+
+
+def _with_tokens(
+    response: InferenceResponse, model: Model, inputs: Mapping[str, np.ndarray]
+) -> InferenceResponse:
+    """Add the count of tokens, if the tensors are the padded texts of one of our own graphs."""
+    if not (isinstance(model, FolderModel) and model.stages and "attention_mask" in inputs):
+        return response
+    return response._replace(tokens=[int(np.count_nonzero(inputs["attention_mask"]))])
 
 
 def _tensor_response(

@@ -167,8 +167,13 @@ class InferenceService:
         phases = Phases(0, decoded - arrived, computed - decoded, ended - computed)
         rows = _batch_size(servable.registration, request)
         self._metrics.record_success(context.model, rows, phases, ended - context.arrived_ns)
-        key = context.principal.name
-        self._store.usage.add(key, servable.name, requests=1, compute_ns=phases.compute_infer)
+        self._store.usage.add(
+            context.principal.name,
+            servable.name,
+            requests=1,
+            tokens=sum(response.tokens),
+            compute_ns=phases.compute_infer,
+        )
         return answer
 
     # On the queue's threads
