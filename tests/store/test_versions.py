@@ -7,7 +7,7 @@ import pytest
 
 import packwell as pw
 from packwell.cache.mapping import mapping_count
-from packwell.store import Store, pack
+from packwell.store import Store, pack, provide
 from tests.server.samples import scaler
 from tests.store.repositories import ONLY_1, factor, in_service, write
 from tests.support.paths import STORE_FIXTURES
@@ -161,3 +161,21 @@ def test_the_models_of_earlier_stores_are_pulled_and_pushed_again(fixture, path,
             elif not is_folder:
                 assert contents == {"model.onnx": store.onnx_file(model.name, model.version)}
         assert any("adapter" in model.parameters for model in models)
+
+
+def test_a_new_version_never_takes_the_number_of_a_deleted_one(store):
+    push(store, 1, 2)
+    store.delete("net", version=2)
+    assert push(store, 3) == [1, 3]
+
+
+def test_a_restart_undoes_no_push_and_other_files_are_still_a_release(store, tmp_path):
+    def start_with(scale):
+        (tmp_path / "net.onnx").write_bytes(scaler(scale))
+        provide(store.path, {"net": str(tmp_path / "net.onnx")})
+        return factor(store, "net")
+
+    assert start_with(1) == 1
+    push(store, 2, keep=1)
+    assert [start_with(scale) for scale in (1, 3, 1, 1)] == [2, 3, 1, 1]
+    assert store.catalogue.versions("net") == [2, 3, 4]

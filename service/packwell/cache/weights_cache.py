@@ -4,7 +4,7 @@ It ties the `index` of keys and counters to a `backend` that holds the packed by
 """
 
 import os
-from collections.abc import Container
+from collections.abc import Collection, Container
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -103,6 +103,13 @@ class WeightsCache:
         with self._index(durable=True) as index:
             self._evictor.remove_unused(index)
         self._backend.sweep(is_indexed)
+
+    def evict(self, keys: Collection[str]) -> None:
+        """Remove those of these entries that nothing uses, unless the cache is finalized."""
+        with self._index(write=False) as index:
+            is_open = index.state == "open"
+        if is_open:
+            self._look_ups.discard(set(keys))
 
     def unused(self) -> dict[str, int]:
         """Return the size of each entry that `prune` would remove."""

@@ -143,7 +143,9 @@ def _print_upload(model: dict[str, Any]) -> None:
         f"{output.size(cache['bytes_shared'])} of {output.size(cache['bytes'])} shared; "
         f"{output.size(model['bytes_sent'])} sent"
     )
-    if model["promoted"] not in (None, model["version"]):
+    if not model["ready"]:
+        click.echo("It answers no calls: the version policy of its configuration leaves it out")
+    elif model["promoted"] not in (None, model["version"]):
         click.echo(
             f"Version {model['promoted']} still answers calls. To release this one: "
             f"packwell promote {model['name']} {model['version']}"

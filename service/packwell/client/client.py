@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -122,7 +123,7 @@ class Client(TaskCalls, VersionCalls, KeyCalls):
                     keep=keep,
                 ),
                 headers=headers | _preconditions(create_only),
-                content=_stream(pieces, progress),
+                content=_Chunks(pieces, progress),
             )
             return json_of(response) | {"bytes_sent": bytes_sent}
 
@@ -285,11 +286,17 @@ def _preconditions(create_only: bool) -> dict[str, str]:
     return {"if-none-match": "*"} if create_only else {}
 
 
-def _stream(pieces: Sequence[Chunk], progress: Callable[[int], object] | None) -> Iterator[bytes]:
-    """Yield the pieces in chunks, and report each chunk's size once it has been taken."""
-    for piece in pieces:
-        for start in range(0, len(piece), _UPLOAD_CHUNK_BYTES):
-            chunk = bytes(piece[start : start + _UPLOAD_CHUNK_BYTES])
-            yield chunk
-            if progress:
-                progress(len(chunk))
+@dataclass
+class _Chunks:
+    """Yields the pieces in chunks, each time that they are sent, and reports each chunk's size."""
+
+    pieces: Sequence[Chunk]
+    progress: Callable[[int], object] | None
+
+    def __iter__(self) -> Iterator[bytes]:
+        for piece in self.pieces:
+            for start in range(0, len(piece), _UPLOAD_CHUNK_BYTES):
+                chunk = bytes(piece[start : start + _UPLOAD_CHUNK_BYTES])
+                yield chunk
+                if self.progress:
+                    self.progress(len(chunk))

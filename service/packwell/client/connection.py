@@ -2,8 +2,9 @@
 
 import ssl
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from os import PathLike
 from typing import IO, Any, Self
 from urllib.parse import quote
@@ -12,7 +13,7 @@ import httpx
 import numpy as np
 from pydantic import ConfigDict
 
-from packwell.errors import Error, InvalidParameter, Overloaded
+from packwell.errors import Error, InvalidParameter, Overloaded, RateLimited
 from packwell.wire import tensors
 from packwell.wire.documents import Document, dumps, loads
 from packwell.wire.statuses import error_in
@@ -20,6 +21,10 @@ from packwell.wire.statuses import error_in
 DEFAULT_URL = "http://127.0.0.1:8080"
 # Ray Serve sends a request with this header to a replica that has the model loaded.
 RAY_ROUTING_HEADER = "serve_multiplexed_model_id"
+
+# One call may take several requests, so it must be able to wait for a key's rate.
+_RATE_RETRIES = 3
+_LONGEST_RATE_WAIT_SECONDS = 10
 
 Json = dict[str, Any]
 
@@ -120,20 +125,32 @@ class Connection:
 
     def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
         """Return the response to a request, or raise the `pw.Error` that a failure stands for."""
+        for _ in range(_RATE_RETRIES):
+            try:
+                return self._send_once(method, path, **request)
+            except RateLimited as refusal:
+                if refusal.retry_after > _LONGEST_RATE_WAIT_SECONDS:
+                    raise
+                time.sleep(refusal.retry_after)
+        return self._send_once(method, path, **request)
+
+    def _send_once(
+        self, method: str, path: str, stream: bool = False, **request: Any
+    ) -> httpx.Response:
         with self._reporting_transport():
-            response = self._http.request(method, path, **request)
-        if not response.is_success:
-            raise self._refusal(response)
+            built = self._http.build_request(method, path, **request)
+            response = self._http.send(built, stream=stream)
+            if not response.is_success:
+                response.read()
+                raise self._refusal(response)
         return response
 
     def _download(
         self, path: str, query: Json, file: IO[bytes], progress: Callable[[int], object]
     ) -> httpx.Headers:
         """Write an answer's body to a file as it arrives, and return its headers."""
-        with self._reporting_transport(), self._http.stream("GET", path, params=query) as response:
-            if not response.is_success:
-                response.read()
-                raise self._refusal(response)
+        response = self._send("GET", path, stream=True, params=query)
+        with self._reporting_transport(), closing(response):
             for chunk in response.iter_bytes():
                 progress(file.write(chunk))
             return response.headers

@@ -111,6 +111,11 @@ class Caches:
             cache.prune()
             return cache.stats()
 
+    def evict(self, name: str, keys: Collection[str]) -> None:
+        """Remove those of an open cache's entries that nothing uses. A damaged cache keeps them."""
+        with suppress(InvalidState), self.using(name) as cache:
+            cache.evict(keys)
+
     @contextmanager
     def using(self, name: str) -> Iterator[WeightsCache]:
         """Yield a cache, whose folder no worker will remove during the block."""

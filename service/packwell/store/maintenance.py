@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packwell.cache import CacheStats
@@ -220,9 +220,10 @@ def provide(
     read_only: bool = False,
     precision: str | None = None,
 ) -> None:
-    """Add each source as its name's next version, unless the highest version has it.
+    """Add each source as its name's next version, unless it is the highest or was provided last.
 
-    So no files are ever replaced. A name that is stored also does without a download that fails.
+    So no files are replaced, and a restart undoes no push. A name that is stored also does without
+    a download that fails.
     A stored version keeps its precision, unless `precision` or its folder's options name another.
     """
     checked_precision(precision)
@@ -238,14 +239,19 @@ def provide(
                     continue
                 raise
             given = precision or _precision_in(Path(source))
+            is_known = registrar.registry.name_record(name).provided == opened.digest
             to = Destination(name, "next", stored[-1].cache if stored else DEFAULT_CACHE)
+            is_needed = not is_known
             if stored and _has_files(registrar, last := stored[-1], opened):
-                if not given or checked_precision(given) == last.precision:
-                    continue
                 to = to._replace(version=last.version)
-            with registrar.directory.write_lock():
-                put = registrar.put_model(to, opened.with_precision(checked_precision(given)))
-                follow_base(registrar, put.registration)
+                is_needed = bool(given) and checked_precision(given) != last.precision
+            if is_needed:
+                with registrar.directory.write_lock():
+                    put = registrar.put_model(to, opened.with_precision(checked_precision(given)))
+                    follow_base(registrar, put.registration)
+            if not is_known and not read_only:
+                with registrar.directory.write_lock(), registrar.changing(name, ()) as change:
+                    change.record = replace(change.record, provided=opened.digest)
 
 
 def _has_files(registrar: Registrar, model: Registration, opened: OpenSource) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from packwell.errors import Forbidden, NotFound, Unauthorized
 from packwell.wire.documents import Document
@@ -23,15 +23,16 @@ def _checked_pattern(text: str) -> str:
     return text
 
 
-def _in_utc(moment: datetime) -> datetime:
-    try:
+def _in_utc(given: object) -> datetime:
+    try:  # pydantic would read 20270101 as seconds since 1970.
+        moment = datetime.fromisoformat(str(given))
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except OverflowError:
-        raise ValueError("it is out of range") from None
+    except (OverflowError, ValueError):
+        raise ValueError("it must be a date or a time in ISO 8601, such as 2027-01-31") from None
 
 
-Moment = Annotated[datetime, Field(strict=False), AfterValidator(_in_utc)]
-"""A date or a time in ISO 8601, or in seconds since 1970. Without an offset it is in UTC."""
+Moment = Annotated[datetime, Field(strict=False), BeforeValidator(_in_utc)]
+"""A date or a time in ISO 8601. Without an offset it is in UTC."""
 _Patterns = Annotated[
     list[Annotated[str, AfterValidator(_checked_pattern)]], Field(max_length=_MOST_PATTERNS)
 ]

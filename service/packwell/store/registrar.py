@@ -241,7 +241,10 @@ class Registrar:
                 "delete it, or choose another name"
             )
         number = highest.version if highest else 0
-        version = number + 1 if isinstance(to.version, str) else to.version or number or 1
+        if isinstance(to.version, str):
+            version = max(number, self.registry.name_record(to.name).highest_deleted) + 1
+        else:
+            version = to.version or number or 1
         check_version(version)
         old = highest if version == number else self.registry.find(to.name, version)
         if old and to.create_only:
@@ -260,8 +263,9 @@ class Registrar:
         try:
             with change.resources:
                 yield change
-                for serial in change.removed:
-                    change.maybe_unused.update(self.registry.blobs(serial))
+                removed = change.removed_registrations
+                for each in removed:
+                    change.maybe_unused.update(self.registry.blobs(each.serial))
                 change.commit()
         except Unavailable:
             change.maybe_unused.clear()  # A commit that failed to sync may yet be found.
@@ -270,6 +274,9 @@ class Registrar:
             self.blobs.remove(self.registry.usage.unused_blobs(change.maybe_unused))
         for runner in change.runners.values():
             release_all(entries_of(runner))  # From here on, the registration is their user.
+        for each in removed:
+            if each.pushed_by:  # Its key is no longer charged for its entries.
+                self.caches.evict(each.cache, [use.key for use in each.uses])
         self.loaded_models.synchronize()
         for version, runner in change.runners.items():
             if self.registry.is_preloaded(change.versions[version]):

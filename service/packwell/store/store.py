@@ -94,7 +94,7 @@ class Store:
         self._loaded = self.registrar.loaded_models
         self.catalogue = Catalogue(self._registry, self._loaded, self.budget)
         self.uploads, self.versions = Uploads(self.registrar), Versions(self.registrar)
-        self.keys, self.usage = self.registrar.keys, UsageLog(self.path, self._directory.scratch)
+        self.keys, self.usage = self.registrar.keys, UsageLog(self._directory.scratch or self.path)
         self.load_counts = self._loaded.counts
         """This process's "loads", and its "evictions" for want of mappings."""
         self._refreshed = -1

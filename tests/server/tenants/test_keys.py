@@ -86,9 +86,10 @@ def test_a_key_is_listed_updated_and_revoked(server, name):
         ({"models": ["a?"]}, "one name"),
         ({"models": ["a"], "bases": [""]}, "bases[0]"),
         ({"models": ["a"], "requests_per_second": 0}, "requests_per_second"),
-        ({"models": ["a"], "expires": 3600}, "has passed"),
+        ({"models": ["a"], "expires": "2020-01-01"}, "has passed"),
+        ({"models": ["a"], "expires": 3600}, "ISO 8601"),
         ({"models": ["a"], "expires": "soon"}, "expires"),
-        ({"models": ["a"], "expires": "9999-12-31T23:59-23:00"}, "out of range"),
+        ({"models": ["a"], "expires": "9999-12-31T23:59-23:00"}, "ISO 8601"),
         ({"models": ["a"], "admin": True}, "not a known field"),
     ],
 )

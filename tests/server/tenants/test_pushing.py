@@ -205,3 +205,24 @@ def test_each_change_is_logged_with_who_made_it(server, name):
         *((".admin", action) for action in [*by_admin, "delete cache", "revoke key"]),
     ]
     assert (lines[3]["version"], lines[6]["name"], lines[6]["versions"]) == (1, net, [1, 2])
+
+
+def test_a_key_leaves_no_entries_behind_and_cannot_fill_the_registry(server, name):
+    with tenant(server, name, push=True, max_bytes=400_000) as client:
+        sizes = []
+        for seed in range(100, 104):
+            client.push_model(f"{name}.net", Network(seed, width=128).content, keep=1)
+            sizes.append(server.client.cache()["bytes"])
+        assert len(set(sizes)) == 1
+        for number in range(23):
+            client.push_model(f"{name}.{number}", scaler(2))
+        with pytest.raises(pw.StorageFull, match="max_bytes"):
+            client.push_model(f"{name}.one-more", scaler(2))
+
+
+def test_the_client_waits_for_a_low_rate_between_the_requests_of_one_call(server, name, tmp_path):
+    content = Network(8, width=128).content
+    with tenant(server, name, push=True, requests_per_second=1) as client:
+        client.push_model(f"{name}.net", content)
+        client.pull_model(f"{name}.net", tmp_path / "net.onnx")
+    assert (tmp_path / "net.onnx").read_bytes() == content

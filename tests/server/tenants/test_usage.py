@@ -166,3 +166,17 @@ def test_a_damaged_file_stops_no_inference_and_what_waits_is_written_later(tmp_p
         wait_until(lambda: server.events("cannot write usage"))
         (tmp_path / "usage.sqlite").unlink()
         assert totals(server.client.usage()) == {(".admin", "net", "requests"): 1}
+
+
+@pytest.mark.parametrize("query", ["key=", "model=", "keys=acme", "since=2027", "until=1800000000"])
+def test_a_filter_that_could_be_misread_is_refused(server, query):
+    response = server.http.get(f"/api/v1/usage?{query}", headers=bearer("admin-secret"))
+    assert_refused(response, 400, query.partition("=")[0])
+
+
+def test_a_date_may_be_written_without_dashes(server, name):
+    server.client.push_model(name, scaler(2))
+    server.client.infer(name, IMAGE)
+    wait_until(lambda: server.client.usage(model=name, since="20200101", until="29990101"))
+    assert not server.client.usage(model=name, since="29990101")
+    assert server.client.create_key(name, [], expires="29990101")["expires"][:10] == "2999-01-01"

@@ -93,8 +93,8 @@ def test_keys_defaults_and_usage(fixture, mode, path):
         assert store.keys.page() == [store.keys.find(TOKEN).key]
         assert store.keys.get("acme").rights == RIGHTS
         assert (store.get("released").version, store.registration("released", 2).hits) == (1, 0)
-        (row,) = store.usage.page(UsageQuery())["usage"]
-        assert list(row.values())[1:] == ["acme", "released", 3, 1, 40, 0.5]
+        usage = [list(row.values())[1:] for row in store.usage.page(UsageQuery())["usage"]]
+        assert usage == ([] if store.read_only else [["acme", "released", 3, 1, 40, 0.5]])
 
 
 @pytest.mark.parametrize("mode", MODES)

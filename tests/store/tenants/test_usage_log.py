@@ -33,14 +33,14 @@ def test_a_new_key_of_an_old_name_is_not_told_of_the_old_one_s_models(store):
     assert [row[2] for row in rows(store, key)] == ["new.net"]
 
 
-def test_a_read_only_store_goes_on_in_its_scratch_folder(path, tmp_path):
-    with Store(path) as store:
-        store.usage.add("acme", "net", requests=1)
-        store.usage.flush()
-    before = fingerprint(path)
-    for expected in (2, 3):
+def test_a_read_only_store_counts_only_its_own_calls_and_keeps_them(path, tmp_path):
+    for expected in (1, 2):
+        with Store(path) as store:
+            store.usage.add("acme", "net", requests=10)
+            store.usage.flush()
+        before = fingerprint(path)
         with Store(path, read_only=True, scratch=tmp_path / "scratch") as store:
             store.usage.add("acme", "net", requests=1)
             store.usage.flush()
             assert sum(row[3] for row in rows(store)) == expected
-    assert fingerprint(path) == before
+        assert fingerprint(path) == before

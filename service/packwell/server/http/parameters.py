@@ -1,11 +1,11 @@
 """Declares the path and query parameters that several routes take, and helps with paging."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import Path, Query
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from packwell.store import NAME_PATTERN
 
@@ -17,6 +17,13 @@ def _digits(text: object) -> object:
     return text
 
 
+def _one_rule(given: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(given)
+    except ValidationError:  # It has an error for each member of the union, named by its type.
+        raise ValueError("it must be a positive integer below 10^18, 'next' or 'auto'") from None
+
+
 # The store checks names, with a clearer message than a pattern's.
 NAME_RULE = {"pattern": f"^{NAME_PATTERN}$"}
 DIGITS = BeforeValidator(_digits)
@@ -24,7 +31,7 @@ DIGITS = BeforeValidator(_digits)
 Name = Annotated[str, Path(json_schema_extra=NAME_RULE)]
 Version = Annotated[int, Field(ge=1, lt=10**18), DIGITS]
 
-NewVersion = Version | Literal["next", "auto"]
+NewVersion = Annotated[Version | Literal["next", "auto"], WrapValidator(_one_rule)]
 Keep = Annotated[
     Version | None, Query(description="Delete all versions but the default and so many highest.")
 ]

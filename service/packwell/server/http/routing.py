@@ -48,6 +48,7 @@ class Route(APIRoute):
 
     With `raw`, FastAPI describes the route by that function's signature, and does not run it. With
     `upload`, the handler streams the body itself. A tenant's key is refused unless it `takes_keys`.
+    A change refuses a query with a parameter that it lacks, and so does a route with `exact_query`.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Route(APIRoute):
         raw: Callable[..., Any] | None = None,
         upload: bool = False,
         takes_keys: bool = False,
+        exact_query: bool = False,
         error_body: ErrorBody = usual_error_body,
         **options: Any,
     ) -> None:
@@ -80,6 +82,8 @@ class Route(APIRoute):
         self.is_upload = upload
         self.takes_keys = takes_keys
         self.error_body = error_body
+        # A mistyped `?version=` on a DELETE must not remove every version.
+        self._has_exact_query = exact_query or role is Role.CHANGE
         parameters = inspect.signature(raw or handler).parameters.values()
         self.schema: Any = _body_schema(parameters)
         self._handler = handler
@@ -142,10 +146,9 @@ class Route(APIRoute):
         return await self._through_fastapi(request, scope)
 
     def _read_query(self, request: HttpRequest) -> None:
-        """Parse the query, and refuse a change that has a parameter which the route lacks."""
+        """Parse the query, and if it must be exact, refuse a parameter that the route lacks."""
         request.read_query(join_repeats=self.role is Role.RUN)
-        # A mistyped `?version=` on a DELETE must not remove every version.
-        if self.role is Role.CHANGE and (unknown := request.query.keys() - self._query_names):
+        if self._has_exact_query and (unknown := request.query.keys() - self._query_names):
             raise InvalidParameter(
                 f"the query holds {brief(min(unknown))}; "
                 f"this route takes {', '.join(self._query_names) or 'none'}"

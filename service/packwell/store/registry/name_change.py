@@ -41,6 +41,10 @@ class NameChange:
         """The serials of the registrations that it deletes or replaces."""
         return self._old.keys() - {each.serial for each in self.versions.values()}
 
+    @property
+    def removed_registrations(self) -> list[Registration]:
+        return [self._old[serial] for serial in self.removed]
+
     def put(self, new: Registration, definition: str, blobs: Collection[str]) -> None:
         """Add a version, or replace the one of that number."""
         promoted = None if self.record.overridden else self.record.promoted
@@ -58,7 +62,8 @@ class NameChange:
             self.versions.pop(version, None)
             self._forget_override_of(version)
             promotions = tuple(pair for pair in self.record.promotions if pair[0] != version)
-            self.record = replace(self.record, promotions=promotions)
+            highest = max(self.record.highest_deleted, version)
+            self.record = replace(self.record, promotions=promotions, highest_deleted=highest)
 
     def prune(self, keep: int, adding: int | None = None) -> list[int]:
         """Delete the old versions, as if there were one more, and return their numbers.

@@ -22,6 +22,10 @@ class NameRecord:
     """The version that answers the calls which name none, in place of the highest."""
     promotions: tuple[tuple[int, int], ...] = ()
     """The latest versions that became the default, each with the lower one that it replaced."""
+    highest_deleted: int = 0
+    """A new version is numbered above it, so that a call for a deleted one gets no other model."""
+    provided: str = ""
+    """The digest of the files that `serve --model` last gave the name."""
 
     def to_json(self) -> str:
         return _JSON.dump_json(self, exclude_defaults=True).decode()

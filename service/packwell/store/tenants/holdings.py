@@ -23,6 +23,7 @@ from packwell.store.registry.registry import Registry
 # Packing makes weights at most this much larger. A small file that computes vast constants is
 # charged by its packed bytes instead.
 _MOST_PACKED_GROWTH = 4
+_LEAST_VERSION_BYTES = 1 << 14  # for its records, even if it has no file of its own
 _UPLOAD_SLACK_BYTES = 1 << 24  # for a manifest, and for tensors that a file repeats
 _REMEMBERED = 1 << 14  # registrations, of about 2 KB each
 
@@ -169,7 +170,8 @@ class KeyHoldings(Holdings):
                 packed.update(((each.cache, entry), nbytes) for entry, nbytes in sizes)
         free = {(each.cache, entry) for each in self._bases for entry in each.entries}
         packed_bytes = sum(packed[entry] for entry in packed.keys() - free)
-        return max(sum(map(blobs.size, sources)), packed_bytes // _MOST_PACKED_GROWTH)
+        least = max(packed_bytes // _MOST_PACKED_GROWTH, len(own) * _LEAST_VERSION_BYTES)
+        return max(sum(map(blobs.size, sources)), least)
 
 
 class HoldingsReader:

@@ -108,12 +108,13 @@ class Keys:
     ) -> Issued:
         """Create a key. One that exists gets these rights, and keeps its token."""
         check_name(name, "key name")
-        if rights.expires and rights.expires.timestamp() <= time.time():
-            raise InvalidParameter(f"expires is {rights.expires.isoformat()}, which has passed")
         with self._directory.write_lock():
             old = self.get(name) if update_only else self._named(name)
             if old and create_only:
                 raise AlreadyExists(f"key {name!r} exists, and the request was only to create")
+            expires = None if old and old.rights.expires == rights.expires else rights.expires
+            if expires and expires.timestamp() <= time.time():
+                raise InvalidParameter(f"expires is {expires.isoformat()}, which has passed")
             token = new_token()
             row = KeyRow(name, old.token_hash if old else _hash(token), rights.model_dump_json())
             self._database.change(lambda connection, _: rows.change_keys(connection, [row], ()))

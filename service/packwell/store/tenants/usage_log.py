@@ -13,7 +13,6 @@ from typing import NamedTuple
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.cache.database import Database
-from packwell.cache.snapshot import snapshot
 from packwell.errors import InvalidParameter
 from packwell.locks import fork_safe_lock
 from packwell.store.principals import UNRESTRICTED, Key, Principal
@@ -78,13 +77,13 @@ class UsageQuery(NamedTuple):
 
 
 class UsageLog:
-    """Adds up in memory, and writes when it is flushed. With `scratch`, it writes to a copy there.
+    """Adds up in memory, and writes to a file in `folder` when it is flushed.
 
     The file is opened at its first use, so that a damaged one stops no inference.
     """
 
-    def __init__(self, folder: Path, scratch: Path | None) -> None:
-        self._path, self._scratch = folder / FILE, scratch
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / FILE
         self._database: Database | None = None
         self._pending: dict[_Place, _Counts] = {}
         self._lock, self._flush_lock = fork_safe_lock(), fork_safe_lock()
@@ -170,24 +169,20 @@ class UsageLog:
             connection.execute(_ADD_ROWS, (rows,))
 
     def _exists(self) -> bool:
-        in_scratch = self._scratch is not None and (self._scratch / FILE).exists()
-        return self._database is not None or in_scratch or self._path.exists()
+        return self._database is not None or self._path.exists()
 
     def _opened(self) -> Database:
         if self._database is None:
-            path = self._path
-            if self._scratch:
-                path = snapshot(path, self._scratch) if path.exists() else self._scratch / FILE
-            self._database = Database(path, MIGRATIONS)
+            self._database = Database(self._path, MIGRATIONS)
         return self._database
 
 
 def _conditions(query: UsageQuery, reader: Principal) -> dict[str, tuple[object, ...]]:
     """Return the SQL of each condition that the rows must meet, with its values."""
     conditions: dict[str, tuple[object, ...]] = {}
-    if query.key:
+    if query.key is not None:
         conditions["key = ?"] = (query.key,)
-    if query.model:
+    if query.model is not None:
         conditions["model = ?"] = (query.model,)
     if query.since:
         conditions["hour > ?"] = (query.since.timestamp() - _HOUR,)

@@ -87,11 +87,13 @@ async def revoke_key(request: CurrentRequest, name: Name) -> None:
     await request.worker.changes.call(request.management.revoke_key, name)
 
 
-@routes.add("GET /api/v1/usage", Role.READ, takes_keys=True, response_model=UsagePage)
+@routes.add(
+    "GET /api/v1/usage", Role.READ, takes_keys=True, exact_query=True, response_model=UsagePage
+)
 async def usage(
     request: CurrentRequest,
-    key: Annotated[str | None, Query(description="Only this key's calls.")] = None,
-    model: Annotated[str | None, Query(description="Only this name's, at any version.")] = None,
+    key: Annotated[str | None, Query(min_length=1, description="Only this key's calls.")] = None,
+    model: Annotated[str | None, Query(min_length=1, description="Only this name's calls.")] = None,
     since: Annotated[Moment | None, Query(description="From the hour that holds it.")] = None,
     until: Annotated[Moment | None, Query(description="The hours that start before it.")] = None,
     limit: Annotated[int, Query(ge=1, le=10000, description="Rows on a page."), DIGITS] = 1000,
