@@ -23,6 +23,7 @@ MODULES = {
     "merging": "merging",
     "precision": "precision",
     "keys": "service.keys",
+    "remote": "service.remote",
     "costly": "service.costly",
     "json": "service.json_libraries",
 }

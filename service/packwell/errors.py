@@ -87,6 +87,12 @@ class Unavailable(Error):
     code = "unavailable"
 
 
+class OutcomeUnknown(Error):
+    """A bucket stopped answering while it took a change, which may or may not have been made."""
+
+    code = "outcome_unknown"
+
+
 class Unauthorized(Error):
     """The token is missing or unknown, or its key has expired."""
 

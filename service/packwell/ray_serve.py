@@ -21,15 +21,17 @@ __all__ = ["build"]
 
 _REFUSAL = (
     "under Ray Serve this change would reach only one node. To roll it out, put a new packed "
-    "store (`packwell pack`) or model folder on every node, and deploy again with its path"
+    "store (`packwell pack`) or model folder on every node, and deploy again with its path. "
+    "With the argument `remote`, every replica takes changes"
 )
 _DECIDED_BY_RAY = {"host", "port", "grpc_port", "workers", "shutdown_delay", "read_only"}
 _COUNTS = {"replicas": 1, "max_models": 1000}  # defaults of the arguments that are not settings
+_SERVED = {"store", "models", "remote"}
 _SETTINGS = {setting.name for setting in fields(Settings)} - _DECIDED_BY_RAY
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
-    """Build the application that serves the packed `store`, or the folder `models`, of each node.
+    """Build the application that serves a `remote`, or each node's `store` or `models`.
 
     Other arguments are `replicas`, `max_models` and the fields of `Settings`, as values or text.
     """
@@ -72,7 +74,7 @@ class _Replica:
         values = {"threads": max(1, cpus), **_environment(), **self._arguments}
         settings = _node_settings(values, Path(context.get_temp_dir(), "packwell"))
         logs.configure(settings.log_level)
-        worker = Worker(settings, refusal=_REFUSAL)
+        worker = Worker(settings, refusal=_refusal(settings))
         app = embedded_app(worker)
         app.add_middleware(_Multiplexing, worker=worker, max_models=self._max_models)
         return app
@@ -81,7 +83,7 @@ class _Replica:
 class _Multiplexing:
     """Tells Ray's routers which models this replica has loaded. The worker does the loading.
 
-    Under a memory budget they are the latest `max_models` that it ran, and otherwise all.
+    Under a memory budget or with a remote they are its latest `max_models`, and otherwise all.
     """
 
     def __init__(self, app: ASGIApp, worker: Worker, max_models: int) -> None:
@@ -93,7 +95,7 @@ class _Multiplexing:
         self._app = app
         self._worker = worker
         self._requested_model = serve.get_multiplexed_model_id
-        self._has_all_models = worker.settings.memory_budget is None
+        self._has_all_models = not (worker.settings.memory_budget or worker.settings.remote)
         self._report: Callable[[str], Awaitable[str]] = serve.multiplexed(
             loaded, max_num_models_per_replica=-1 if self._has_all_models else max_models
         )
@@ -128,14 +130,24 @@ def _check_arguments(values: Mapping[str, Any]) -> None:
     if unknown := values.keys() - _SETTINGS:
         known = ", ".join(sorted(_COUNTS.keys() | _SETTINGS - SECRETS - TLS_FILES))
         raise InvalidParameter(f"{min(unknown)!r} is not an argument; these are: {known}")
-    if not (values.get("store") or values.get("models")):
-        raise InvalidParameter("give store, a packed store, or models, a folder of ONNX files")
+    if not any(map(values.get, _SERVED)):
+        raise InvalidParameter(
+            "give store, a packed store, or models, a folder of ONNX files, or remote, a bucket"
+        )
+
+
+def _refusal(settings: Settings) -> str | None:
+    """Return why a replica makes no changes, or None if it does."""
+    if not settings.remote:
+        return _REFUSAL
+    # Every request comes from Ray's proxy, so none can be trusted for its address.
+    return None if settings.admin_token else "changes need PACKWELL_ADMIN_TOKEN on each node"
 
 
 def _environment() -> dict[str, str]:
     """Return the settings that this node's PACKWELL_* variables give."""
     # What is served comes from the arguments alone, so that it is the same on every node.
-    names = _SETTINGS - {"store", "models"}
+    names = _SETTINGS - _SERVED
     variables = {name: os.environ.get(variable_for(name)) for name in names}
     # An empty variable is unset, but for a token or TLS: a missing one must not open the server.
     return {
@@ -148,10 +160,10 @@ def _environment() -> dict[str, str]:
 def _node_settings(values: Mapping[str, Any], root: Path) -> Settings:
     """Return settings under which this node's replicas share every file that they write."""
     settings: Settings = _parse(Settings, values)
-    served = settings.models or settings.store
+    served = settings.remote or (settings.models or settings.store).absolute()
     # A folder for each release, so that one which fails to start cannot disturb the one before.
-    release_folder = root / blake3(os.fsencode(served.absolute())).hexdigest(8)
-    if settings.models is None:
+    release_folder = root / blake3(os.fsencode(served)).hexdigest(8)
+    if not (settings.models or settings.remote):
         return replace(settings, read_only=True, scratch=settings.scratch or release_folder)
     return settings if "store" in values else replace(settings, store=release_folder)
 

@@ -53,7 +53,9 @@ def remote(tmp_path_factory):
 
 
 def test_every_flag_has_a_variable_and_is_in_the_manual():
-    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("cli", "tenants", "versions"))
+    manual = "".join(
+        (DOCS / f"{page}.md").read_text() for page in ("cli", "remote", "tenants", "versions")
+    )
     for command in commands():
         for option in command.params:
             if isinstance(option, click.Option):

@@ -91,7 +91,7 @@ def test_the_runtime_serves_a_model_under_the_name_of_its_service(tmp_path, file
 
 
 def test_the_manifests_name_only_settings_that_exist():
-    files = [*DEPLOY.rglob("*.yaml"), ROOT / "docker/compose.yaml"]
+    files = [*DEPLOY.rglob("*.yaml"), *ROOT.glob("docker/compose*.yaml")]
     assert all(isinstance(yaml.safe_load(file.read_text()), dict) for file in files)
     named = {name for file in files for name in re.findall(r"PACKWELL_(\w+)", file.read_text())}
     assert {name.lower() for name in named} <= Settings.__dataclass_fields__.keys()
@@ -120,6 +120,7 @@ def assert_valid(resource):
     [
         (DEPLOY / "kubernetes/base", "my-models:v1"),
         (DEPLOY / "kubernetes/volume", "packwell:0.3.0"),
+        (DEPLOY / "kubernetes/remote", "packwell:0.3.0"),
         (None, "registry.example.com/my-models:v1"),
     ],
 )
@@ -144,6 +145,16 @@ def test_kustomize_builds_valid_resources_that_find_each_other(folder, image, tm
     assert target["name"] == deployment["metadata"]["name"]
     mounted = {mount["name"] for mount in container["volumeMounts"]}
     assert mounted == {volume["name"] for volume in pod["spec"]["volumes"]}
+
+
+@pytest.mark.cluster
+def test_the_remote_overlays_settings_take_a_push_and_pass_its_probes(tmp_path):
+    pod = kustomize(DEPLOY / "kubernetes/remote")["Deployment"]["spec"]["template"]
+    container, env = relocated(pod["spec"]["containers"][0], tmp_path)
+    env |= {"PACKWELL_REMOTE": (tmp_path / "bucket").as_uri(), "PACKWELL_ADMIN_TOKEN": "t"}
+    with Server(env["PACKWELL_STORE"], env=env | {"PACKWELL_SHUTDOWN_DELAY": "0"}) as server:
+        server.client.push_model("net", scaler(2))
+        assert_healthy(server, container)
 
 
 @pytest.fixture(scope="module")

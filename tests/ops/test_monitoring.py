@@ -77,7 +77,7 @@ def test_the_compose_file_mounts_what_each_service_is_told_to_read():
 def test_the_compose_file_fits_the_specification():
     pytest.importorskip("check_jsonschema", reason="install the cluster extra")
     schema = ("--builtin-schema", "vendor.compose-spec")
-    run(sys.executable, "-m", "check_jsonschema", *schema, DOCKER / "compose.yaml")
+    run(sys.executable, "-m", "check_jsonschema", *schema, *DOCKER.glob("compose*.yaml"))
 
 
 @pytest.mark.cluster

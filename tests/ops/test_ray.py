@@ -29,7 +29,7 @@ from tests.ops.support import (
 from tests.server.samples import IMAGE, WEIGHTS, scaler
 from tests.support.server import PATIENCE, wait_until
 
-DEPLOY, ROLL_OUT, START = examples("ray.md", "sh")
+DEPLOY, _, ROLL_OUT, START = examples("ray.md", "sh")
 (CONFIG,) = examples("ray.md", "yaml")
 TOKEN = "set-on-the-node"
 

@@ -145,6 +145,7 @@ def in_format_1(store_path):
             """
             DROP TABLE names; DROP TABLE name_copies; DROP INDEX registrations_in_service;
             DROP TABLE keys; DROP TABLE key_copies;
+            DROP TABLE remote; DROP TABLE remote_position; DROP TABLE fetched;
             DROP TABLE usage; DROP TABLE sums; DROP TABLE removals;
             DROP TABLE head_copies; DROP TABLE body_copies; DROP TABLE cache_copies;
             DROP INDEX tensors_by_digest_copy;

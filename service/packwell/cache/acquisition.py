@@ -52,7 +52,7 @@ class Acquisition:
     ) -> list[Entry]:
         """Return an entry for each request, packing new weights, or raise if the cache refuses.
 
-        With `known`, the cache refuses as it would if all other keys were new.
+        With `known`, the cache refuses as it would if it held just those keys.
 
         Packing happens outside any transaction, under the locks of the new keys' shards. If another
         key is evicted meanwhile, the attempt is repeated with that key's shard locked too.
@@ -127,7 +127,7 @@ class Acquisition:
         keys = {request.key for request in requests}
         with opened_index(self._database) as index:
             indexed = index.sizes(keys)
-            seen = {key for key in indexed if known is None or key in known}
+            seen = set(indexed) if known is None else {key for key in keys if key in known}
             counted = _counted_as_look_ups(index, requests, seen)
             refusal = self._refusal(index, counted, seen, tells_sizes=known is None)
             if refusal is None:

@@ -4,7 +4,7 @@ It ties the `index` of keys and counters to a `backend` that holds the packed by
 """
 
 import os
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -91,6 +91,12 @@ class WeightsCache:
             index.configure(index.state, max_bytes)
             if index.state == "open":
                 self._evictor.make_room(index, 0)
+
+    def adopt(self, state: str, max_bytes: int | None, accepted: Mapping[str, int] = {}) -> None:
+        """Take the settings of a cache elsewhere, and these keys with their sizes as unpacked."""
+        with self._index() as index:
+            index.configure(state, max_bytes)
+            index.add_keys(accepted)
 
     def prune(self) -> None:
         """Remove the entries that nothing uses, and what interrupted writes have left."""

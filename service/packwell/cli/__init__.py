@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from packwell import __version__
-from packwell.cli import cache, demo, keys, models, remote, serve, usage, versions
+from packwell.cli import buckets, cache, demo, keys, models, remote, serve, usage, versions
 from packwell.errors import Error
 
 
@@ -38,6 +38,9 @@ class _Commands(click.Group):
         models.inspect,
         models.pack,
         cache.cache,
+        buckets.backup,
+        buckets.restore,
+        buckets.collect,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

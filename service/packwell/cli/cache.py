@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING
 import click
 
 from packwell.cli import output
-from packwell.cli.options import FINALIZATION, json_option, option, store_option
-from packwell.errors import NotFound
+from packwell.cli.options import FINALIZATION, json_option, open_store, option, store_option
 
 if TYPE_CHECKING:
     from packwell.cache import CacheStats
-    from packwell.store import Store
 
 # `verify` exits with the statuses that fsck does.
 _EXIT_REPAIRED = 1
@@ -34,7 +32,7 @@ def cache() -> None:
 @json_option
 def list_caches(store_path: Path, read_only: bool, as_json: bool) -> None:
     """Show each cache's state and counters."""
-    with _open_store(store_path, read_only) as store:
+    with open_store(store_path, read_only) as store:
         caches = store.caches.all_stats()
     if as_json:
         output.print_json({"caches": describe_caches(caches)})
@@ -55,7 +53,7 @@ def verify(name: str | None, store_path: Path, read_only: bool, as_json: bool) -
     from packwell.store import verify as verify_store
 
     with (
-        _open_store(store_path, read_only) as store,
+        open_store(store_path, read_only) as store,
         output.progress_reporter("verify") as progress,
     ):
         problems = verify_store(store, name, progress=progress)
@@ -82,7 +80,7 @@ def verify(name: str | None, store_path: Path, read_only: bool, as_json: bool) -
 @json_option
 def prune(name: str, store_path: Path, as_json: bool) -> None:
     """Remove the entries that nothing uses."""
-    with _open_store(store_path) as store:
+    with open_store(store_path) as store:
         _print_cache(name, store.caches.prune(name), as_json)
 
 
@@ -93,7 +91,7 @@ def prune(name: str, store_path: Path, as_json: bool) -> None:
 @json_option
 def finalize(name: str, kind: str, store_path: Path, as_json: bool) -> None:
     """Stop a cache from growing. It cannot be undone."""
-    with _open_store(store_path) as store:
+    with open_store(store_path) as store:
         _print_cache(name, store.caches.finalize(name, kind), as_json)
 
 
@@ -118,12 +116,3 @@ def _print_cache(name: str, stats: "CacheStats", as_json: bool) -> None:
         output.print_json(describe_caches({name: stats})[0])
     else:
         print_caches({name: stats})
-
-
-def _open_store(path: Path, read_only: bool = False) -> "Store":
-    """Open a store that exists. A mistyped path must not create an empty one."""
-    from packwell.store import Store
-
-    if not Store.exists(path):
-        raise NotFound(f"there is no store in {path}; name one with --store")
-    return Store(path, read_only=read_only)

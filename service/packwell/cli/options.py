@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 import packwell as pw
+from packwell.errors import NotFound
 from packwell.server.settings import Settings, variable_for
+
+if TYPE_CHECKING:
+    from packwell.store import Store
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -74,3 +78,13 @@ def model_source(text: str) -> object:
     """Convert an argument to the path of a file or a folder, unless it is an `hf://` source."""
     is_remote = str(text).startswith("hf:")
     return text if is_remote else click.Path(exists=True, path_type=Path).convert(text, None, None)
+
+
+def open_store(path: Path, read_only: bool = False) -> "Store":
+    """Open a store that exists, with the bucket whose cache it is, if any."""
+    from packwell.store import Store, read_identity
+
+    if not Store.exists(path):  # A mistyped path must not create an empty one.
+        raise NotFound(f"there is no store in {path}; name one with --store")
+    identity = None if read_only else read_identity(path)
+    return Store(path, read_only=read_only, remote=identity.url if identity else None)

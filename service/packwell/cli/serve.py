@@ -65,7 +65,13 @@ def _by_name(arguments: tuple[str, ...]) -> dict[str, str]:
 def _store_models(settings: Settings, sources: dict[str, str], precision: str | None) -> None:
     from packwell.store import provide
 
-    provide(settings.store, sources, read_only=settings.read_only, precision=precision)
+    provide(
+        settings.store,
+        sources,
+        read_only=settings.read_only,
+        precision=precision,
+        remote=settings.remote,
+    )
 
 
 @click.command()

@@ -30,6 +30,12 @@ class Settings:
         Path("packwell-store"), "The store's folder, made if it is missing.", folder=True
     )
     models: Path | None = _setting(None, "A folder of models to serve.", folder=True, exists=True)
+    remote: str | None = _setting(
+        None, "A bucket that hosts share, such as s3://BUCKET/PREFIX. The store is then its cache."
+    )
+    max_store_bytes: int | None = _setting(
+        None, "With a remote, the store's size. Default: 80% of the room on its disk.", min=1
+    )
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8080, "The port to listen on; 0 takes a free one.", min=0, max=65535)
     grpc_port: int | None = _setting(
@@ -114,6 +120,13 @@ class Settings:
                 raise InvalidParameter(
                     f"{variable_for(setting.name)} is empty; give it a value, or leave it unset"
                 )
+        if self.remote and (self.models or self.read_only):
+            raise InvalidParameter(
+                "--remote goes with neither --models nor --read-only: push the models, "
+                "or move a store into the bucket with `packwell backup`"
+            )
+        if self.max_store_bytes and not self.remote:
+            raise InvalidParameter("--max-store-bytes needs --remote, from which to fetch again")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InvalidParameter("TLS needs both --tls-cert and --tls-key, which may be one file")
 

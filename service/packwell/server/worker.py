@@ -106,6 +106,8 @@ class Worker:
             scratch=settings.scratch,
             pool=executor.pool,
             memory_budget=self._budget or settings.memory_budget,
+            remote=settings.remote,
+            max_store_bytes=settings.max_store_bytes,
         )
         self.gate = Gate(self.access, store.keys, self._rates)
         self.folder = folder = ModelFolder(store, settings.models, logs_configs=self._index == 0)

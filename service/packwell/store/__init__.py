@@ -9,7 +9,7 @@ from packwell.store.configuration.signature import ServedTensor, Shape, has_shap
 from packwell.store.configuration.triton_config import CONFIG_FILE, GivenConfig, TritonConfig
 from packwell.store.families import Family, Share
 from packwell.store.loading.parts_upload import MOST_PARTS, Digest
-from packwell.store.maintenance import Finding, Packed, pack, provide, verify
+from packwell.store.maintenance import Finding, Packed, back_up, pack, provide, restore, verify
 from packwell.store.principals import Key, KeyRights, Moment, Principal
 from packwell.store.pushed_files import PushedFiles
 from packwell.store.records import (
@@ -23,6 +23,8 @@ from packwell.store.records import (
     Servable,
     check_name,
 )
+from packwell.store.remote.collection import collect_garbage
+from packwell.store.remote.identity import read_identity
 from packwell.store.repository.model_folders import list_model_files
 from packwell.store.repository.scan import FolderAbsent
 from packwell.store.residency.loaded_models import LoadWaits
@@ -72,10 +74,14 @@ __all__ = [
     "UsageQuery",
     "WarmUp",
     "WarmUpInput",
+    "back_up",
     "check_name",
+    "collect_garbage",
     "has_shape",
     "list_model_files",
     "pack",
     "provide",
+    "read_identity",
+    "restore",
     "verify",
 ]

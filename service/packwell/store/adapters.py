@@ -26,6 +26,7 @@ from packwell.store.loading.sources import ADAPTER_LABELS, OpenSource, has_folde
 from packwell.store.principals import UNRESTRICTED, Principal
 from packwell.store.records import Followers, Registration, check_name
 from packwell.store.registrar import Registrar
+from packwell.store.upstream import retried
 
 
 class AdapterRequest:
@@ -57,7 +58,7 @@ class AdapterRequest:
         self._config, self._beside, self._allows_other_base = config, beside, allow_other_base
         self._ignored = module_names(ignore_modules)
         self._weights = Source.of(np.frombuffer(weights, np.uint8))
-        registrar.upgrade(self.base())
+        registrar.upgrade(registrar.upstream.looking_first(self.base))
 
     def base(self) -> Registration:
         """Return the version that was named, or else the one that answers now."""
@@ -106,7 +107,7 @@ def follow_base(
 ) -> Followers | None:
     """Give a replaced base's precision to those of its adapters that have another, and `by` owns.
 
-    It needs the write lock. Each adapter is a change of its own, and one that fails stays as it is.
+    The write lock must be free. Each adapter is a change of its own, and one that fails stays.
     """
     if "adapter" in base.parameters:
         return None
@@ -114,20 +115,27 @@ def follow_base(
     # Read on first use, so that a failure is reported for each adapter.
     base_weights = cache(lambda: _weights(registrar.definitions.source(base)))
     holdings = cache(lambda: registrar.holdings.of(by))
-    for name, version in registry.usage.adapters_on(base.name, base.version, base.precision):
-        if not (by.owns(name) and (adapter := registry.find(name, version))):
-            continue
-        try:
+
+    @retried
+    def follow(name: str, version: int) -> bool:
+        with registrar.locked_for(by, name):
+            adapter, latest = registry.find(name, version), registry.find(base.name, base.version)
+            if not (adapter and latest and latest.digest == base.digest):
+                return False  # A later push of the base sees to its adapters.
             opened = registrar.definitions.source(adapter)
-            if _weights(opened) != base_weights():
+            if not opened.source.adapter or _weights(opened) != base_weights():
                 raise InvalidState("it has the weights of an earlier base: push it again")
             with registrar.changing(name, [version], holdings()) as change:
                 registrar.restage(change, adapter, opened.with_precision(base.precision))
-            followed += 1
+        return True
+
+    for name, version in registry.usage.adapters_on(base.name, base.version, base.precision):
+        try:
+            followed += by.owns(name) and follow(name, version)
         except Error as error:
-            left_behind[adapter.label] = str(error)
+            left_behind[label := f"{name}:{version}"] = str(error)
             logging.getLogger("packwell").warning(
-                "%s cannot take the precision of its base %s: %s", adapter.label, base.label, error
+                "%s cannot take the precision of its base %s: %s", label, base.label, error
             )
     return Followers(followed, left_behind) if followed or left_behind else None
 

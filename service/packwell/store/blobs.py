@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,17 +20,30 @@ from packwell.operators import Source
 _SUFFIX = ".safetensors"
 # Files with other names are somebody else's, and are never removed.
 _ANY_DIGEST = "[0-9a-f]" * 64
+_WRONG_CHECKSUM = "its checksum is wrong"
 
 
 class DamagedSource(InvalidState):
     """A source file is missing, or no longer holds what its name says."""
 
 
+class BlobOrigin:
+    """Has the blobs that a store's disk lacks. This base class has none."""
+
+    def fetch(self, digests: Collection[str]) -> dict[str, np.ndarray]:
+        """Return these blobs, or none if there is nowhere else to get them."""
+        return {}
+
+    def lacking(self, digests: Collection[str]) -> set[str]:
+        """Return those of these blobs that cannot be fetched."""
+        return set(digests)
+
+
 class BlobStore:
     """Reads and writes the `sources` folder. Adding and removing need the store's write lock."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, origin: BlobOrigin | None = None) -> None:
+        self._folder, self.origin = folder, origin or BlobOrigin()
         self._files = VerifiedFiles(lambda file: file[_header_end(file) :], _is_sound)
 
     def source(self, digest: str, shape: tuple[int, ...], dtype: np.dtype) -> Source:
@@ -39,18 +52,14 @@ class BlobStore:
 
     def load(self, digest: str) -> np.ndarray:
         """Read a tensor, and check it against its digest."""
-        with _reading(path := self._path(digest)):
-            array = safetensors.numpy.load_file(path)["tensor"]
-        if Source.of(array).digest != digest:
-            raise DamagedSource(f"source file {path.name} is damaged: its checksum is wrong")
-        return array
+        with _reading(digest):
+            return _checked(digest, safetensors.numpy.load_file(self._path(digest)))
 
     def map(self, digest: str) -> np.ndarray:
         """Map a blob of bytes, which all processes then share."""
-        with _reading(path := self._path(digest)):
-            data = self._files.map(digest, str(path))
-        if data is None:
-            raise DamagedSource(f"source file {path.name} is damaged: its checksum is wrong")
+        with _reading(digest):
+            if (data := self._files.map(digest, str(self._path(digest)))) is None:
+                raise ValueError(_WRONG_CHECKSUM)
         return data
 
     def has(self, digest: str) -> bool:
@@ -58,6 +67,14 @@ class BlobStore:
         with suppress(OSError):
             return self._files.check(digest, f"{self._folder}/{digest}{_SUFFIX}")
         return False
+
+    def lacking(self, digests: Collection[str]) -> set[str]:
+        """Return the blobs of bytes that are neither here and sound, nor at the origin."""
+        return self.origin.lacking([digest for digest in digests if not self.has(digest)])
+
+    def absent(self, digests: Iterable[str]) -> list[str]:
+        """Return those of these blobs that have no file here."""
+        return [digest for digest in digests if not self._path(digest).exists()]
 
     def size(self, digest: str) -> int:
         """Return the bytes of a blob without its file's header, or 0 if it cannot be read."""
@@ -72,7 +89,7 @@ class BlobStore:
         with reporting_full_disk():
             try:
                 for source in {source.digest: source for source in sources}.values():
-                    content = _encode(source.load())
+                    content = encode_blob(source.load())
                     path = self._path(source.digest)
                     if not (path.exists() and path.read_bytes() == content):
                         written.append(path.with_suffix(".partial"))
@@ -108,6 +125,7 @@ class PendingBlobs:
     def __init__(self, stored: BlobStore) -> None:
         self.stored = stored
         self.sources: dict[str, Source] = {}
+        self.has_fetched = False
 
     def keep(self, source: Source) -> str:
         """Hold a new blob in memory, and return its digest."""
@@ -118,8 +136,19 @@ class PendingBlobs:
         return self.keep(Source.of(np.frombuffer(content, np.uint8)))
 
     def load(self, digest: str) -> np.ndarray:
-        pending = self.sources.get(digest)
-        return pending.load() if pending else self.stored.load(digest)
+        """Read a blob. One that the disk lacks or has damaged is fetched, and is then pending."""
+        if digest not in self.sources:
+            try:
+                return self.stored.load(digest)
+            except DamagedSource:
+                if not self._fetch([digest]):
+                    raise
+        return self.sources[digest].load()
+
+    def fetch_absent(self, digests: Iterable[str]) -> None:
+        """Fetch the blobs that are neither pending nor on the disk, several at a time."""
+        if absent := self.stored.absent(set(digests) - self.sources.keys()):
+            self._fetch(absent)
 
     def size(self, digest: str) -> int:
         pending = self.sources.get(digest)
@@ -129,26 +158,51 @@ class PendingBlobs:
             else self.stored.size(digest)
         )
 
-    def store(self, needed: Collection[str]) -> None:
-        """Write those of the pending blobs that are `needed`, and let go of them all."""
-        self.stored.add(source for digest, source in self.sources.items() if digest in needed)
+    def store(self, needed: Collection[str]) -> int:
+        """Write the pending blobs that are `needed`, and let go of all. Return the bytes."""
+        written = self.sources.keys() & set(needed)
+        nbytes = sum(map(self.size, written))
+        self.stored.add(source for digest, source in self.sources.items() if digest in written)
         self.sources.clear()
+        return nbytes
+
+    def _fetch(self, digests: Collection[str]) -> bool:
+        fetched = self.stored.origin.fetch(digests)
+        for digest, array in fetched.items():
+            self.sources[digest] = Source(
+                array.shape, array.dtype, digest, partial(np.asarray, array)
+            )
+        self.has_fetched |= bool(fetched)
+        return bool(fetched)
 
 
-def _encode(array: np.ndarray) -> bytes:
+def encode_blob(array: np.ndarray) -> bytes:
     return safetensors.numpy.save({"tensor": np.asarray(array, order="C")})
 
 
+def decode_blob(digest: str, content: bytes) -> np.ndarray:
+    """Return the tensor in a source file's bytes, which must match its digest."""
+    with _reading(digest):
+        return _checked(digest, safetensors.numpy.load(content))
+
+
+def _checked(digest: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+    if Source.of(tensors["tensor"]).digest != digest:
+        raise ValueError(_WRONG_CHECKSUM)
+    return tensors["tensor"]
+
+
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(digest: str) -> Iterator[None]:
+    file = f"source file {digest}{_SUFFIX}"
     try:
         yield
     except FileNotFoundError:
-        raise DamagedSource(f"source file {path.name} is missing") from None
+        raise DamagedSource(f"{file} is missing") from None
     except OSError as error:
-        raise DamagedSource(f"source file {path.name} cannot be read: {error}") from error
+        raise DamagedSource(f"{file} cannot be read: {error}") from error
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise DamagedSource(f"source file {path.name} is damaged: {error}") from error
+        raise DamagedSource(f"{file} is damaged: {error}") from error
 
 
 def _header_end(file: np.ndarray) -> int:

@@ -33,9 +33,8 @@ class Caches:
         self._open: dict[str, WeightsCache] = {}
         self._lock = fork_safe_lock()
         if DEFAULT_CACHE not in self.names():
-            with directory.write_lock():
-                if DEFAULT_CACHE not in self.names():
-                    self._create(DEFAULT_CACHE, None)
+            with suppress(AlreadyExists):
+                self.put(DEFAULT_CACHE, create_only=True)
 
     def names(self) -> list[str]:
         return list(self._registry.caches.folders())
@@ -89,10 +88,7 @@ class Caches:
     def delete(self, name: str) -> None:
         """Delete a cache that nothing is registered in. `default` comes back, open and empty."""
         with self._directory.write_lock(frees=True):
-            self._folder(name)
-            if users := self._registry.usage.registered_in(name, 6):
-                shown = ", ".join(users[:5]) + (", ..." if len(users) > 5 else "")
-                raise InvalidState(f"cache {name!r} is in use by {shown}; delete those first")
+            self._check_unused(name)
             if name == DEFAULT_CACHE:
                 self._create(name, None)
             else:
@@ -110,6 +106,10 @@ class Caches:
         with self._directory.write_lock(frees=True), self.using(name) as cache:
             cache.prune()
             return cache.stats()
+
+    def accepted(self, name: str) -> Collection[str] | None:
+        """Return the keys that a soft-finalized cache accepts, unless its own index says so."""
+        return None
 
     def evict(self, name: str, keys: Collection[str]) -> None:
         """Remove those of an open cache's entries that nothing uses. A damaged cache keeps them."""
@@ -165,12 +165,20 @@ class Caches:
     def _folder(self, name: str) -> str:
         check_name(name, "cache name")
         folder = self._registry.caches.folders(name).get(name)
+        if folder is None and self._directory.upstream.look():
+            folder = self._registry.caches.folders(name).get(name)
         if folder is None:
             raise no_such_cache(name)
         return folder
 
+    def _check_unused(self, name: str) -> None:
+        self._folder(name)
+        if users := self._registry.usage.registered_in(name, 6):
+            shown = ", ".join(users[:5]) + (", ..." if len(users) > 5 else "")
+            raise InvalidState(f"cache {name!r} is in use by {shown}; delete those first")
+
     def _create(self, name: str, max_bytes: int | None) -> None:
-        path = self._directory.caches / f"{name}.{secrets.token_hex(4)}"
+        path = self._directory.caches / new_folder(name)
         try:
             WeightsCache(path, max_bytes=max_bytes).close()
             sync(path)
@@ -181,6 +189,10 @@ class Caches:
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)
             raise
+
+
+def new_folder(cache: str) -> str:
+    return f"{cache}.{secrets.token_hex(4)}"
 
 
 def no_such_cache(name: str) -> NotFound:

@@ -73,11 +73,19 @@ class Catalogue:
 
     def existing(self, versions: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
         """Return those of these names and versions that are registered."""
-        return self._registry.existing(versions)
+        return self._registry.usage.existing(versions)
 
     def config(self, name: str) -> ModelConfig | None:
         """Return a name's configuration, if it has one."""
         return self._registry.name_record(name).config
+
+    def on_disk(self) -> list[Registration]:
+        """Return the versions that can be loaded without a bucket, which for most stores is all."""
+        registry = self._registry
+        if registry.database.is_replica:
+            found = (registry.find(name, version) for name, version, _ in registry.mirror.fetched())
+            return [self._loaded.with_failure(each) for each in found if each and each.version > 0]
+        return list(map(self._loaded.with_failure, registry.registrations()))
 
     def share(self, registration: Registration) -> Share:
         """Return how many of its bytes another registration reads too, and how many none does."""
@@ -95,6 +103,7 @@ class Catalogue:
 
     def _stored_listing(self) -> Listing:
         with self._listing_lock:
+            self._registry.mirror.expand_where()
             if self._generation != self._registry.published[0]:
                 generation, heads = self._registry.usage.short_rows()
                 if self._budget:  # A serial is the generation that added it.

@@ -9,9 +9,11 @@ from pathlib import Path
 from packwell.cache.disk import allocate, locked, reporting_full_disk, sync
 from packwell.errors import InvalidState, NotFound, Unavailable
 from packwell.store.loading.upgrades.registry_formats import REGISTRY_FORMATS
+from packwell.store.principals import Principal
 from packwell.store.registry import database
 from packwell.store.registry.database import RegistryDatabase
 from packwell.store.registry.registry import Registry
+from packwell.store.upstream import Upstream
 
 # Deleting needs room too, for the registry's log. This much is set aside for it.
 _RESERVE_BYTES = 512 * 1024
@@ -37,6 +39,15 @@ class StoreDirectory:
             raise InvalidState(
                 f"cannot open the store {path}: {error}; mend that, or {remedy}"
             ) from error
+        self.upstream = Upstream(self.registry)
+
+    @contextmanager
+    def ordered(self, subject: str, by: Principal, *, frees: bool = False) -> Iterator[None]:
+        """Take the `write_lock` for a user's change to a subject. The caller must be `retried`."""
+        self.check_writable()
+        self.upstream.catch_up()
+        with self.write_lock(frees=frees), self.upstream.ordering(subject, by):
+            yield
 
     @contextmanager
     def write_lock(self, *, frees: bool = False) -> Iterator[None]:
@@ -67,12 +78,17 @@ class StoreDirectory:
             raise InvalidState("the store is read-only; change it with `packwell pack`")
         self.registry.database.file.check_present()
 
+    def holds_anything(self) -> bool:
+        """Return whether it has ever been opened as a store of its own, which makes a cache."""
+        return bool(self.registry.caches.folders())
+
     def seal(self) -> None:
         """Prepare the directory to be shipped: leave no sidecar files and no reserve."""
         self.registry.database.file.seal()
         self._reserve.unlink(missing_ok=True)
 
     def close(self) -> None:
+        self.upstream.close()
         self.registry.database.file.close()
         if self._temporary:
             self._temporary.cleanup()

@@ -1,6 +1,7 @@
 """Work on a whole store, for the command line: verifying it, filling it, and packing it."""
 
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packwell.cache import CacheStats
+from packwell.cache.disk import sync
 from packwell.cache.weights_cache import INDEX_FILE, check_finalization
 from packwell.errors import (
     Error,
@@ -24,11 +26,13 @@ from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
 from packwell.store.adapters import follow_base
-from packwell.store.blobs import DamagedSource
+from packwell.store.blobs import DamagedSource, PendingBlobs
 from packwell.store.loading.sources import OpenSource
+from packwell.store.principals import UNRESTRICTED
 from packwell.store.records import (
     DEFAULT_CACHE,
     Destination,
+    Registered,
     Registration,
     RegistrationRemoved,
     Scanned,
@@ -37,8 +41,13 @@ from packwell.store.records import (
 )
 from packwell.store.registrar import Registrar
 from packwell.store.registry.database import FILE
+from packwell.store.remote.backup import BackedUp, send_backup
+from packwell.store.remote.restore import restore_into
 from packwell.store.repository import folder_files, folder_options
 from packwell.store.store import Store
+from packwell.store.upstream import retried
+
+_MOST_PROVIDED = 8
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ def verify(
     findings = _verify_records(store)
     for name in store.caches.names() if cache is None else [cache]:
         findings += _verify_imports(store, name)
-        registrations = [each for each in store.registrations() if each.cache == name]
+        registrations = [each for each in store.catalogue.on_disk() if each.cache == name]
         try:
             findings += _verify_entries(store, name, registrations)
         except InvalidState as error:
@@ -94,7 +103,11 @@ def _verify_records(store: Store) -> list[Finding]:
     registry.database.audit()
     mended = [each for repair in registry.database.repairs for each in repair or (None,)]
     registry.database.repairs.clear()
-    lost = [each for each in registry.registrations() if each.failure or _has_lost_config(each)]
+    lost = [
+        each
+        for each in store.catalogue.on_disk()
+        if _is_lost(store, each) or _has_lost_config(each)
+    ]
     return [
         *(finding(each, "damaged", not store.read_only) for each in mended),
         *(finding(each, each.reason, False) for each in lost),
@@ -103,13 +116,17 @@ def _verify_records(store: Store) -> list[Finding]:
 
 def _verify_imports(store: Store, cache: str) -> Iterator[Finding]:
     """Import again the models of an older release, and report those that are now refused."""
-    for model in (each for each in store.registrations("model") if each.cache == cache):
+    for model in (r for r in store.catalogue.on_disk() if (r.kind, r.cache) == ("model", cache)):
         try:
             store.registrar.upgrade(model)
         except (InvalidParameter, TooLarge, UnsupportedParameter) as error:
             yield Finding(cache, "model", model.digest, str(error), (model.label,), False)
         except InvalidState:
             continue  # It is damaged, which the other checks report.
+
+
+def _is_lost(store: Store, registration: Registration) -> bool:
+    return store.registrar.definitions.is_lost(registration)
 
 
 def _has_lost_config(registration: Registration) -> bool:
@@ -156,7 +173,8 @@ def _rebuild(store: Store, registration: Registration) -> None:
         registrar.restore(registration)
         if not store.read_only:
             with registrar.directory.write_lock():
-                registrar.registry.reissue_serial(registration)  # The bad file may be mapped.
+                if current := registrar.registry.find(registration.name, registration.version):
+                    registrar.registry.replace(current.serial, registrar.registry.stored(current))
 
 
 def _verify_sources(
@@ -174,10 +192,23 @@ def _verify_sources(
             store.registrar.blobs.load(digest)
         except DamagedSource as error:
             if not registry.usage.unused_blobs([digest]):  # Else its users were deleted meanwhile.
+                is_mended = _fetch_again(store.registrar, digest)
                 findings.append(
-                    Finding(name, "source", digest, str(error), tuple(users[digest]), False)
+                    Finding(name, "source", digest, str(error), tuple(users[digest]), is_mended)
                 )
     return findings
+
+
+def _fetch_again(registrar: Registrar, digest: str) -> bool:
+    """Replace a damaged source from the bucket, and return whether there is one that has it."""
+    blobs = PendingBlobs(registrar.blobs)
+    try:
+        blobs.load(digest)
+    except DamagedSource:
+        return False
+    with registrar.directory.write_lock():
+        blobs.store([digest])
+    return True
 
 
 def pack(
@@ -213,45 +244,98 @@ def pack(
     return Packed(scanned, names, stats)
 
 
+def back_up(store: Store, url: str, *, progress: Progress | None = None) -> BackedUp:
+    """Copy a store, which may be in use, to a bucket. Only what that lacks is sent."""
+    return send_backup(store.registrar, store.usage, url, progress)
+
+
+def restore(url: str, path: Path, *, progress: Progress | None = None) -> int:
+    """Make a new store of what a bucket holds, and return its number of versions.
+
+    It is built in a hidden folder, so that a failure leaves no store with only a part.
+    """
+    path.mkdir(parents=True, exist_ok=True)
+    if any(each.name != "lost+found" for each in path.iterdir()):
+        raise InvalidState(
+            f"{path} is not empty, and a restore replaces nothing: name a new folder"
+        )
+    with tempfile.TemporaryDirectory(prefix=".restoring-", dir=path) as staging:
+        with Store(staging) as store:
+            count = restore_into(store.registrar, store.usage, url, progress)
+        for each in sorted(Path(staging).iterdir(), key=lambda each: each.name == FILE):
+            each.rename(path / each.name)
+    sync(path)
+    return count
+
+
 def provide(
     path: str | os.PathLike[str],
     sources: Mapping[str, str],
     *,
     read_only: bool = False,
     precision: str | None = None,
+    remote: str | None = None,
 ) -> None:
-    """Add each source as its name's next version, unless it is the highest or was provided last.
+    """Add each source as its name's next version, unless it is the highest or was provided before.
 
     So no files are replaced, and a restart undoes no push. A name that is stored also does without
-    a download that fails.
-    A stored version keeps its precision, unless `precision` or its folder's options name another.
+    a download that fails. A stored version keeps its precision, unless `precision` or its folder's
+    options name another.
     """
     checked_precision(precision)
-    with Store(path, read_only=read_only) as store:
-        registrar = store.registrar
+    with Store(path, read_only=read_only, remote=remote) as store:
         for name, source in sources.items():
             check_name(name)
-            stored = store.registrations("model", name) if store.catalogue.versions(name) else []
             try:
                 opened = _open_source(store, source)
             except Unavailable:
-                if stored:
+                if store.catalogue.versions(name):
                     continue
                 raise
-            given = precision or _precision_in(Path(source))
-            is_known = registrar.registry.name_record(name).provided == opened.digest
-            to = Destination(name, "next", stored[-1].cache if stored else DEFAULT_CACHE)
-            is_needed = not is_known
-            if stored and _has_files(registrar, last := stored[-1], opened):
-                to = to._replace(version=last.version)
-                is_needed = bool(given) and checked_precision(given) != last.precision
-            if is_needed:
-                with registrar.directory.write_lock():
-                    put = registrar.put_model(to, opened.with_precision(checked_precision(given)))
-                    follow_base(registrar, put.registration)
-            if not is_known and not read_only:
-                with registrar.directory.write_lock(), registrar.changing(name, ()) as change:
-                    change.record = replace(change.record, provided=opened.digest)
+            given = checked_precision(precision or _precision_in(Path(source)))
+            if put := _provide(store, name, opened, given):
+                follow_base(store.registrar, put.registration)
+            if not read_only:
+                _note_provided(store.registrar, name, opened.digest)
+
+
+@retried
+def _provide(
+    store: Store, name: str, opened: OpenSource, precision: Precision | None
+) -> Registered | None:
+    registrar = store.registrar
+
+    def destination() -> Destination | None:
+        last = store.registrations("model", name)[-1] if store.catalogue.versions(name) else None
+        provided = registrar.registry.name_record(name).provided
+        # During a rollout, a host with the earlier files may restart after one with the new.
+        is_known = opened.digest in (provided if store.replica else provided[-1:])
+        is_narrowed_anew = precision and last and precision != last.precision
+        if is_known and not is_narrowed_anew:
+            return None
+        if last and _has_files(registrar, last, opened):
+            return Destination(name, last.version, last.cache) if is_narrowed_anew else None
+        return (
+            None if is_known else Destination(name, "next", last.cache if last else DEFAULT_CACHE)
+        )
+
+    if not destination():
+        return None
+    blobs = dict(opened.blobs.sources)
+    try:
+        with registrar.locked_for(UNRESTRICTED, name):
+            to = destination()  # Another host may have been quicker.
+            return registrar.put_model(to, opened.with_precision(precision)) if to else None
+    finally:
+        opened.blobs.sources.update(blobs)  # for another try
+
+
+@retried
+def _note_provided(registrar: Registrar, name: str, digest: str) -> None:
+    if digest not in registrar.registry.name_record(name).provided[-1:]:
+        with registrar.locked_for(UNRESTRICTED, name), registrar.changing(name, ()) as change:
+            earlier = [each for each in change.record.provided if each != digest]
+            change.record = replace(change.record, provided=(*earlier, digest)[-_MOST_PROVIDED:])
 
 
 def _has_files(registrar: Registrar, model: Registration, opened: OpenSource) -> bool:

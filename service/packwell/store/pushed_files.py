@@ -35,6 +35,8 @@ def read_pushed_files(
     registry = registrar.registry
     registration = registry.named(name, "model", version or registry.promoted_or_highest(name))[-1]
     try:
+        if registration.is_stub:  # Its files are then read from the disk, and their sizes known.
+            registration = registrar.restore(registration).registration
         opened = registrar.definitions.source(registration)
     except RegistrationRemoved:  # It was replaced meanwhile.
         return read_pushed_files(registrar, name, version, reserve)

@@ -40,6 +40,24 @@ class EntryUse(NamedTuple):
     hit: bool
 
 
+class RemoteVersion(NamedTuple):
+    """A version's `id` in a bucket, the digest of its `record` there, and the sums of its push."""
+
+    id: str
+    record: str
+    hits: int
+    misses: int
+    bytes: int
+    bytes_shared: int
+
+    @classmethod
+    def of(cls, pushed: "Registration", id: str, record: str) -> "RemoteVersion":
+        return cls(id, record, pushed.hits, pushed.misses, pushed.bytes, pushed.bytes_shared)
+
+    def without_hits(self) -> "RemoteVersion":
+        return self._replace(hits=0, misses=self.hits + self.misses, bytes_shared=0)
+
+
 class Withheld(StrEnum):
     """Why a registration is stored and not served. The registry keeps these values."""
 
@@ -94,6 +112,9 @@ class Registration:
     """The key that pushed it, if any. Its hits are then the entries that this key held."""
     promoted: int | None = field(default=None, compare=False)
     """The version that its name had as the default when it was read, if one was chosen."""
+    remote: RemoteVersion | None = None
+    is_stub: bool = False
+    """Whether only the bucket has its definition and its files. A model then lists no entries."""
 
     @property
     def uses(self) -> tuple[EntryUse, ...]:
@@ -152,6 +173,7 @@ class Registration:
         seen = self
         if self.pushed_by != principal.name:
             seen = replace(seen, entries=_as_misses(self.entries), tables=_as_misses(self.tables))
+            seen = replace(seen, remote=self.remote.without_hits()) if self.remote else seen
         adapter = cast(dict[str, Any] | None, self.parameters.get("adapter"))
         if adapter and not principal.sees(adapter["base"]):
             adapter = adapter | {"base": None, "base_version": None}
@@ -181,18 +203,20 @@ class Registration:
 
     @property
     def hits(self) -> int:
-        return sum(entry.hit for entry in self.uses)
+        return self.remote.hits if self.remote else sum(entry.hit for entry in self.uses)
 
     @property
     def misses(self) -> int:
-        return len(self.uses) - self.hits
+        return self.remote.misses if self.remote else len(self.uses) - self.hits
 
     @property
     def bytes(self) -> int:
-        return sum(entry.bytes for entry in self.uses)
+        return self.remote.bytes if self.remote else sum(entry.bytes for entry in self.uses)
 
     @property
     def bytes_shared(self) -> int:
+        if self.remote:
+            return self.remote.bytes_shared
         return sum(entry.bytes for entry in self.uses if entry.hit)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from packwell.cache import EntrySource, WeightsCache
@@ -12,6 +13,7 @@ from packwell.errors import (
     InvalidParameter,
     InvalidState,
     MissingParts,
+    NotFound,
     StorageFull,
     Unavailable,
 )
@@ -45,6 +47,7 @@ from packwell.store.records import (
 )
 from packwell.store.registry.name_change import NameChange
 from packwell.store.registry.registry import Registry
+from packwell.store.registry.values import NAME
 from packwell.store.residency.loaded_models import LoadedModels
 from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.tenants.holdings import Contents, Holdings, HoldingsReader
@@ -52,6 +55,7 @@ from packwell.store.tenants.keys import Keys
 from packwell.tasks.folder_model import FolderModel
 
 _SWEPT_AT_ONCE = 1000
+_FETCHED_WITHOUT_LOCK_BYTES = 1 << 25
 
 _Load = Callable[[EntrySource, ModelLoader], tuple[Operator | Model, Definition]]
 
@@ -73,6 +77,7 @@ class StagedChange(NameChange):
         """Holds the caches and their transactions, which fail if the change does."""
         self.maybe_unused: set[str] = set()
         """The blobs to remove afterwards, unless a registration then uses them."""
+        self.written_bytes = 0
 
     def check_room(self, version: int, new: Contents, blobs: PendingBlobs) -> None:
         """Raise if the sender has no room for `new` as this version."""
@@ -95,16 +100,20 @@ class Registrar:
     ) -> None:
         self.directory, self.caches = directory, caches
         self.registry, self.blobs = directory.registry, loader.blobs
-        self.definitions = StoredDefinitions(self.registry, self.blobs)
-        self.loaded_models = LoadedModels(self.registry, self.restore, budget)
+        self.upstream = upstream = directory.upstream
+        self.definitions = StoredDefinitions(self.registry, self.blobs, upstream)
+        self.loaded_models = LoadedModels(self.registry, self.restore, budget, upstream)
         self.keys = Keys(directory)
-        self.holdings = HoldingsReader(self.registry, self.definitions, self.blobs)
+        self.holdings = HoldingsReader(self.registry, self.definitions, self.blobs, upstream)
         self._loader, self._budget = loader, budget
 
     @contextmanager
-    def locked_for(self, by: Principal, *, frees: bool = False) -> Iterator[None]:
-        """Take the write lock for a principal, whose key may have been revoked while it waited."""
-        with self.directory.write_lock(frees=frees):
+    def locked_for(self, by: Principal, name: str, *, frees: bool = False) -> Iterator[None]:
+        """Lock for a change to a name, by one whose key may have been revoked while it waited.
+
+        The caller must be `retried`.
+        """
+        with self.directory.ordered(NAME + name, by, frees=frees):
             self.keys.confirm(by)
             yield
 
@@ -253,11 +262,17 @@ class Registrar:
 
     @contextmanager
     def changing(
-        self, name: str, only: Collection[int] | None = None, holdings: Holdings | None = None
+        self,
+        name: str,
+        only: Collection[int] | None = None,
+        holdings: Holdings | None = None,
+        *,
+        is_revision: bool = False,
     ) -> Iterator[StagedChange]:
         """Yield a change to a name, or to `only` some of its versions, and then commit it.
 
-        If the block raises, nothing changes. A crash leaves only files for `sweep`.
+        If the block raises, nothing changes. A crash leaves only files for `sweep`. A revision
+        records how this host loads a version, and is nothing to other hosts.
         """
         change = StagedChange(self.registry, name, only, holdings or Holdings(self.blobs))
         try:
@@ -266,9 +281,12 @@ class Registrar:
                 removed = change.removed_registrations
                 for each in removed:
                     change.maybe_unused.update(self.registry.blobs(each.serial))
-                change.commit()
+                change.commit(
+                    self.upstream.revise_name if is_revision else self.upstream.change_name
+                )
         except Unavailable:
-            change.maybe_unused.clear()  # A commit that failed to sync may yet be found.
+            if not self.registry.database.is_replica:
+                change.maybe_unused.clear()  # A commit that failed to sync may yet be found.
             raise
         finally:
             self.blobs.remove(self.registry.usage.unused_blobs(change.maybe_unused))
@@ -281,27 +299,23 @@ class Registrar:
         for version, runner in change.runners.items():
             if self.registry.is_preloaded(change.versions[version]):
                 self.loaded_models.add(Servable(change.versions[version], runner))
+        if change.runners:
+            self.upstream.note_written(change.written_bytes)
 
     def restore(self, registration: Registration, target: str | None = None) -> Servable:
         """Load a registration from its definition, in any cache state."""
+        if registration.is_stub:
+            return self._fetch(registration)
         blobs = PendingBlobs(self.blobs)
-        stored = definition = self.definitions.read(registration, blobs)
+        stored = self.definitions.read(registration, blobs)
         loader = replace(self._loader, target=target) if target else self._loader
-        runner: Operator | Model
         with self.caches.using(registration.cache) as cache:
-            if isinstance(stored, OperatorDefinition):
-                runner = restore_operator(stored, self.blobs, cache.restoring(), loader.target)
-            else:
-                opened, others = (
-                    OpenSource.of(stored.source, blobs),
-                    self.definitions.like(stored.source),
-                )
-                runner, definition = loader.restored(opened, stored, others, cache.restoring())
+            runner, definition = self._restored(stored, blobs, cache.restoring(), loader)
         try:
             keys = [entry.key for entry in entries_of(runner)]
             if definition is not stored:
                 registration = self._revise(registration, runner, definition, blobs)
-            elif keys != [use.key for use in registration.uses]:
+            elif keys != [use.key for use in registration.uses] or blobs.has_fetched:
                 kept = self.registry.blobs(registration.serial)
                 registration = self._revise(registration, runner, definition, blobs, kept)
         finally:
@@ -316,16 +330,53 @@ class Registrar:
 
     def sweep(self) -> None:
         """Remove what a crash has left. Changes wait only for what is found."""
-        unused_of = self.registry.usage.unused_blobs
-        unfinished, digests = self.blobs.unfinished(), self.blobs.digests()
-        pages = (digests[n : n + _SWEPT_AT_ONCE] for n in range(0, len(digests), _SWEPT_AT_ONCE))
-        if unused := [digest for page in pages for digest in unused_of(page)]:
+        unfinished, unused = self.blobs.unfinished(), self._unused_blobs()
+        if unused and not self.registry.database.is_replica:
             self.registry.database.audit()  # These files are deleted on its word alone.
         with self.directory.write_lock(frees=True):
             for path in unfinished:
                 path.unlink(missing_ok=True)
-            self.blobs.remove(unused_of(unused))
+            self.blobs.remove(self.registry.usage.unused_blobs(unused))
             self.caches.sweep()
+
+    def remove_unused(self) -> None:
+        """Remove each file of a replica that no version needs. The caller holds the write lock."""
+        self.blobs.remove(self._unused_blobs())
+        self.caches.sweep()
+        for name in self.caches.names():
+            with suppress(NotFound), self.caches.using(name) as cache:
+                cache.prune()
+
+    def _unused_blobs(self) -> list[str]:
+        digests = self.blobs.digests()
+        pages = (digests[n : n + _SWEPT_AT_ONCE] for n in range(0, len(digests), _SWEPT_AT_ONCE))
+        return [digest for page in pages for digest in self.registry.usage.unused_blobs(page)]
+
+    def _restored(
+        self, stored: Definition, blobs: PendingBlobs, entries: EntrySource, loader: ModelLoader
+    ) -> tuple[Operator | Model, Definition]:
+        if isinstance(stored, OperatorDefinition):
+            return restore_operator(stored, blobs, entries, loader.target), stored
+        opened, others = OpenSource.of(stored.source, blobs), self.definitions.like(stored.source)
+        return loader.restored(opened, stored, others, entries)
+
+    def _fetch(self, stub: Registration) -> Servable:
+        """Bring a version's files from the bucket, and load it in place of its stub."""
+        record, blobs = self.upstream.record_of(stub), PendingBlobs(self.blobs)
+        absent = self.blobs.absent(record.sizes)
+        # Larger ones wait for the lock, so that the adapters of one base do not each fetch it.
+        is_small = sum(record.sizes[digest] for digest in absent) <= _FETCHED_WITHOUT_LOCK_BYTES
+        blobs.fetch_absent(absent if is_small else ())
+        with self.directory.write_lock():
+            if not self.registry.definition(stub.serial):
+                raise RegistrationRemoved
+            blobs.fetch_absent(record.sizes)
+            with self.changing(stub.name, [stub.version], is_revision=True) as change:
+                if stub.serial not in {each.serial for each in change.versions.values()}:
+                    raise RegistrationRemoved
+                load = partial(self._restored, record.definition, blobs)
+                self._stage(change, replace(stub, is_stub=False), load, blobs, is_restore=True)
+        return Servable(change.versions[stub.version], change.runners[stub.version])
 
     def _is_highest(self, to: Destination, opened: OpenSource) -> bool:
         """Return whether a name's highest version has these files and options already."""
@@ -360,7 +411,7 @@ class Registrar:
             with suppress(StorageFull), self.directory.write_lock():
                 current = self.registry.find(old.name, old.version)
                 if current and current.serial == old.serial:
-                    with self.changing(old.name, [old.version]) as change:
+                    with self.changing(old.name, [old.version], is_revision=True) as change:
                         self._store(change, revised(current), definition, blobs, kept)
                     return change.versions[old.version]
         return revised(old)
@@ -386,8 +437,7 @@ class Registrar:
             )
         cache = change.caches[blank.cache]
         with ExitStack() as transaction:
-            known = change.holdings.entries(blank.cache)
-            session = cache.restoring() if is_restore else cache.knowing(known)
+            session = cache.restoring() if is_restore else cache.knowing(self._known(change, blank))
             entries = transaction.enter_context(session.transaction())
             runner, definition = load(entries, replace(self._loader, store_table=store_table))
             registration = change.holdings.as_pushed(described(blank, runner, definition))
@@ -397,6 +447,13 @@ class Registrar:
             self._store(change, registration, definition, blobs)
             change.runners[registration.version] = runner
             change.resources.enter_context(transaction.pop_all())
+
+    def _known(self, change: StagedChange, new: Registration) -> Collection[str] | None:
+        """Return the keys that a cache is to take as held, or None for those of its index."""
+        held, accepted = change.holdings.entries(new.cache), self.caches.accepted(new.cache)
+        if held is None or accepted is None:
+            return accepted if held is None else held
+        return {key for key in held if key in accepted}
 
     def _store(
         self,
@@ -408,8 +465,10 @@ class Registrar:
     ) -> None:
         """Write a registration's new blobs, and add its record to the change."""
         needed = definition.blobs
+        if isinstance(definition, ModelDefinition):  # An adapter's base may not have been fetched.
+            blobs.fetch_absent(definition.source.blobs)
         change.maybe_unused.update(needed.intersection(blobs.sources))
-        blobs.store(needed)
+        change.written_bytes += blobs.store(needed)
         change.put(registration, to_json(definition), needed.union(kept))
 
 

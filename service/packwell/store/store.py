@@ -12,7 +12,7 @@ from typing import IO, Self
 import numpy as np
 
 from packwell.cache.mapping import mapping_count, trim_heap
-from packwell.errors import InvalidState, NotFound
+from packwell.errors import InvalidState, NotFound, StorageFull
 from packwell.formats.contents import read_folder
 from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft.beside import read_beside
@@ -46,11 +46,16 @@ from packwell.store.records import (
 )
 from packwell.store.registrar import Registrar
 from packwell.store.registry import database
+from packwell.store.remote.caches import RemoteCaches
+from packwell.store.remote.identity import check_has_no_bucket
+from packwell.store.remote.replica import Replica
+from packwell.store.remote.usage import RemoteUsageLog
 from packwell.store.repository import folder_files, scan
 from packwell.store.residency.loaded_models import MOST_MAPPINGS, UNWATCHED, LoadWaits
 from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.tenants.usage_log import UsageLog
 from packwell.store.uploads import Uploads
+from packwell.store.upstream import retried
 from packwell.store.versions import Versions
 
 StrPath = str | os.PathLike[str]
@@ -66,6 +71,7 @@ class Store:
     All methods are thread-safe, and all but `peek` may block. A `read_only` store refuses changes,
     and puts counters and rebuilt entries in `scratch`, by default a private temporary folder.
     With a `memory_budget` in bytes, models load at their first use, and idle ones make room.
+    With a `remote`, the directory is a cache of that bucket, of up to `max_store_bytes`.
     """
 
     def __init__(
@@ -77,27 +83,43 @@ class Store:
         pool: ThreadPool | None = None,
         target: str | None = None,
         memory_budget: int | MemoryBudget | None = None,
+        remote: str | None = None,
+        max_store_bytes: int | None = None,
     ) -> None:
         self.budget = (
             MemoryBudget(memory_budget) if isinstance(memory_budget, int) else memory_budget
         )
         self.path = Path(path).absolute()
         self.read_only = read_only
-        self._directory = StoreDirectory(
+        if not remote:
+            check_has_no_bucket(self.path)
+        self._directory = directory = StoreDirectory(
             self.path, read_only, Path(scratch).absolute() if scratch else None
         )
-        self.caches = Caches(self._directory, self.budget)
-        loader = ModelLoader(BlobStore(self._directory.sources), pool, target)
+        self.replica = replica = Replica(directory, remote, max_store_bytes) if remote else None
+        """What keeps it in step with its bucket, if it has one."""
+        self.caches: Caches
+        self.usage: UsageLog
+        if replica:
+            directory.upstream = replica
+            self.caches = RemoteCaches(directory, replica, self.budget)
+            self.usage = RemoteUsageLog(replica, directory.registry.mirror)
+        else:
+            self.caches = Caches(directory, self.budget)
+            self.usage = UsageLog(directory.scratch or self.path)
+        loader = ModelLoader(BlobStore(directory.sources, directory.upstream), pool, target)
         self.registrar = Registrar(self._directory, self.caches, loader, self.budget)
         """Only the store's own `maintenance` uses it from outside this class."""
         self._registry = self._directory.registry
         self._loaded = self.registrar.loaded_models
         self.catalogue = Catalogue(self._registry, self._loaded, self.budget)
         self.uploads, self.versions = Uploads(self.registrar), Versions(self.registrar)
-        self.keys, self.usage = self.registrar.keys, UsageLog(self._directory.scratch or self.path)
+        self.keys = self.registrar.keys
         self.load_counts = self._loaded.counts
         """This process's "loads", and its "evictions" for want of mappings."""
         self._refreshed = -1
+        if replica:
+            replica.start(self.registrar.remove_unused)
 
     @staticmethod
     def exists(path: StrPath) -> bool:
@@ -136,7 +158,7 @@ class Store:
         """
         if name is not None:
             _check_visible(name, kind, by)
-            found = self._registry.named(name, kind)
+            found = self._directory.upstream.looking_first(lambda: self._registry.named(name, kind))
         elif by.patterns is None:
             found = self._registry.registrations(None, kind, after, limit)
         else:
@@ -153,22 +175,26 @@ class Store:
     ) -> Registration:
         """Describe one version, by default the one that would answer, and load nothing."""
         _check_visible(name, kind, by)
-        if version is None:
-            found = self._registry.default_version(name, kind)
-        else:
-            (found,) = self._registry.named(name, kind, version)
-        return self._loaded.with_failure(found).seen_by(by)
+
+        def find() -> Registration:
+            if version is None:
+                return self._registry.default_version(name, kind)
+            return self._registry.named(name, kind, version)[0]
+
+        return self._loaded.with_failure(self._directory.upstream.looking_first(find)).seen_by(by)
 
     def states(self) -> Counter[tuple[str, str]]:
         """Count the registrations of each `kind` and `state`, without listing them."""
         totals = self._registry.usage.totals()
         pairs = product(("operator", "model"), ("ready", "unloaded", "failed"))
         counts = Counter({(kind, state): totals[f"{kind} {state}"] for kind, state in pairs})
+        counts["model", "ready"] += self._registry.mirror.deferred_count()
         for failed in self._loaded.failed():
             counts[failed.kind, "ready"] -= 1
             counts[failed.kind, "failed"] += 1
         return counts
 
+    @retried
     def put_operator(
         self,
         name: str,
@@ -185,7 +211,7 @@ class Store:
         self._directory.check_writable()
         sources = sources_of(type, tensors, parameters)
         to = Destination(name, 1, cache, create_only, by=by)
-        with self.registrar.locked_for(by):
+        with self.registrar.locked_for(by, name):
             return self.registrar.put_operator(to, type, parameters, sources)
 
     def put_model(
@@ -214,10 +240,11 @@ class Store:
         """Register a model from an upload of the parts that the store lacks."""
 
         def read(blobs: BlobStore) -> OpenSource:
-            return read_upload(blobs, upload, max_bytes, self.registrar.holdings.of(to.by).has_blob)
+            return read_upload(blobs, upload, max_bytes, self.registrar.holdings.of(to.by).lacking)
 
         return self._put_model(to, read, precision)
 
+    @retried
     def put_adapter(
         self,
         name: str,
@@ -259,7 +286,7 @@ class Store:
             precision=precision,
             by=by,
         )
-        with self.registrar.locked_for(by):
+        with self.registrar.locked_for(by, name):
             stored_base = request.base()
             cache = cache or stored_base.cache
             to = Destination(name, version, cache, create_only, keep=keep, by=by)
@@ -271,14 +298,18 @@ class Store:
         check_name(to.name)
         check_version(to.version)
         precision = checked_precision(precision)
-        with self.registrar.locked_for(to.by):  # Read under it: one upload at a time is in memory.
-            opened = read(self.registrar.blobs).with_precision(precision)
-            size = sum(part.shape[0] for part in opened.blobs.sources.values())
-            registered = self.registrar.put_model(to, opened)
-            del opened
-            if not registered.created:
-                followers = adapters.follow_base(self.registrar, registered.registration, to.by)
-                registered = registered._replace(adapters=followers)
+
+        @retried
+        def put() -> tuple[Registered, int]:
+            with self.registrar.locked_for(to.by, to.name):  # So one upload at a time is in memory.
+                opened = read(self.registrar.blobs).with_precision(precision)
+                size = sum(part.shape[0] for part in opened.blobs.sources.values())
+                return self.registrar.put_model(to, opened), size
+
+        registered, size = put()
+        if not registered.created:
+            followers = adapters.follow_base(self.registrar, registered.registration, to.by)
+            registered = registered._replace(adapters=followers)
         if size > _TRIMMED_AFTER_BYTES:
             trim_heap()
         return registered
@@ -299,6 +330,7 @@ class Store:
             raise InvalidState(f"model {registration.label!r} came as a folder, with no ONNX file")
         return file.content()
 
+    @retried
     def delete(
         self,
         name: str,
@@ -310,7 +342,7 @@ class Store:
         """Delete one version or all, and return their numbers. Runs that are under way finish."""
         check_name(name)
         by.check_owns(name, kind)
-        with self.registrar.locked_for(by, frees=True):
+        with self.registrar.locked_for(by, name, frees=True):
             found = self._registry.named(name, kind, version)
             with self.registrar.changing(name, [each.version for each in found]) as change:
                 # A version that a `load` has set aside is not listed, so nobody can have meant it.
@@ -319,6 +351,7 @@ class Store:
                     change.delete(each.version for each in found)
         return [each.version for each in found]
 
+    @retried
     def load(
         self,
         name: str,
@@ -331,7 +364,8 @@ class Store:
         `config` replaces the name's configuration, and `ignore_modules` those that its adapters
         ignore. If either does not hold, nothing changes.
         """
-        with self._directory.write_lock(frees=not config and ignore_modules is None):
+        frees = not config and ignore_modules is None
+        with self.registrar.locked_for(UNRESTRICTED, name, frees=frees):
             self._registry.named(name, "model" if config else None)
             with self.registrar.changing(name) as change:
                 change.end_override()
@@ -347,6 +381,7 @@ class Store:
             if self._registry.is_preloaded(registration):
                 self.get(name, registration.version)
 
+    @retried
     def load_files(
         self,
         name: str,
@@ -362,12 +397,13 @@ class Store:
             return OpenSource.of_onnx(self.registrar.blobs, content).with_precision(precision)
 
         sources = {version: partial(open_file, content) for version, content in files.items()}
-        with self._directory.write_lock():
+        with self.registrar.locked_for(UNRESTRICTED, name):
             self.registrar.override(name, sources, config)
 
+    @retried
     def unload(self, name: str) -> None:
         """Stop serving a name and free its memory, but keep it registered."""
-        with self._directory.write_lock(frees=True):
+        with self.registrar.locked_for(UNRESTRICTED, name, frees=True):
             self._registry.named(name)
             with self.registrar.changing(name) as change:
                 change.withhold(change.versions, Withheld.UNLOADED)
@@ -384,6 +420,8 @@ class Store:
 
         `config` is a configuration that came with a request, to be used in place of their own.
         """
+        if self.replica:
+            raise InvalidState("a store with a remote takes no model folder: push its models")
         if only is not None:
             check_name(only)
         return scan.sync(self.registrar, Path(path), only, progress, config)
@@ -393,16 +431,16 @@ class Store:
 
         Under a budget it restores none, and it stops before mappings run short.
         """
-        every = [] if self.budget else self.registrations()
+        every = [] if self.budget else self.catalogue.on_disk()
         loaded = list(filter(self._registry.is_preloaded, every))
         for registration in reporting(loaded, progress, lambda each: each.label):
-            with suppress(NotFound, InvalidState):  # Deleted meanwhile, or kept as its failure.
+            with suppress(NotFound, InvalidState, StorageFull):  # Deleted, or kept as its failure.
                 if mapping_count() + len(registration.uses) <= MOST_MAPPINGS:
                     self.get(registration.name, registration.version)
         if not self.read_only:
             self.registrar.sweep()
         trim_heap()
-        return [] if self.budget else [each for each in self.registrations() if each.failure]
+        return [] if self.budget else [each for each in self.catalogue.on_disk() if each.failure]
 
     def refresh(self) -> bool:
         """Free what other workers have deleted, replaced or evicted. Call it now and then.

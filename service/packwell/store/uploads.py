@@ -24,6 +24,7 @@ class Uploads:
         """
         to.by.check_may_create(to.name)
         check_name(to.cache, "cache name")
+        self._registrar.upstream.catch_up()
         holdings = self._registrar.holdings.of(to.by)
         holdings.check_cache(to.cache)
         holdings.check_upload(nbytes)
@@ -33,8 +34,9 @@ class Uploads:
 
     def missing_parts(self, digests: Collection[str], by: Principal = UNRESTRICTED) -> list[str]:
         """Return those of a file's parts that a principal must send, each once."""
-        holdings = self._registrar.holdings.of(by)
-        return [digest for digest in dict.fromkeys(digests) if not holdings.has_blob(digest)]
+        self._registrar.upstream.catch_up()
+        lacking = self._registrar.holdings.of(by).lacking(set(digests))
+        return [digest for digest in dict.fromkeys(digests) if digest in lacking]
 
     @contextmanager
     def temporary_file(self) -> Iterator[IO[bytes]]:

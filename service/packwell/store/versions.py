@@ -1,12 +1,16 @@
 """Chooses the version of a model that answers calls, gives versions back, and deletes old ones."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
-from packwell.errors import InvalidState
+from packwell.errors import InvalidState, NotFound
 from packwell.store.principals import UNRESTRICTED, Principal
 from packwell.store.pushed_files import PushedFiles, read_pushed_files
-from packwell.store.records import Registration, Withheld, check_name
+from packwell.store.records import Registration, RegistrationRemoved, Withheld, check_name
 from packwell.store.registrar import Registrar
+from packwell.store.upstream import retried
 from packwell.wire.documents import Reserve, uncounted
 
 
@@ -27,10 +31,11 @@ class Versions:
         """Promote the version that answered before the default did, and return it."""
         return self._set_default(name, lambda: self._version_before(name), by)
 
+    @retried
     def prune(self, name: str, keep: int, by: Principal = UNRESTRICTED) -> list[int]:
         """Delete all but the default and the `keep` highest versions. Return their numbers."""
         _check_owned(name, by)
-        with self._registrar.locked_for(by, frees=True):
+        with self._registrar.locked_for(by, name, frees=True):
             self._registry.named(name, "model")
             with self._registrar.changing(name) as change:
                 return change.prune(keep)
@@ -44,16 +49,19 @@ class Versions:
     ) -> PushedFiles:
         """Return the files of a version as they were pushed, by default those of the default."""
         _check_owned(name, by)
-        return read_pushed_files(self._registrar, name, version, reserve)
+        read = partial(read_pushed_files, self._registrar, name, version, reserve)
+        return self._registrar.upstream.looking_first(read)
 
+    @retried
     def _set_default(
         self, name: str, choose: Callable[[], int | None], by: Principal
     ) -> Registration:
         _check_owned(name, by)
         self._registrar.directory.check_writable()
+        self._registrar.upstream.catch_up()
         if version := choose():
             self._check_loads(self._registry.named(name, "model", version)[0])
-        with self._registrar.locked_for(by, frees=True):
+        with self._registrar.locked_for(by, name, frees=True):
             current, version = self._current(name), choose()
             touched = {current.version, version or current.version}
             if version:
@@ -61,7 +69,10 @@ class Versions:
             with self._registrar.changing(name, touched) as change:
                 highest = max(self._registry.versions(name))
                 change.promote(version, (current.version, version or highest))
-            return self._registry.default_version(name)
+            with suppress(NotFound):  # Another host may have deleted it since.
+                if not version:
+                    return self._registry.default_version(name)
+            return replace(change.versions[version or current.version], promoted=version)
 
     def _current(self, name: str) -> Registration:
         """Return the default version, even if that is out of service."""
@@ -88,7 +99,8 @@ class Versions:
         if registration.loaded:
             self._registrar.loaded_models.get(registration.name, registration.version)
         elif registration.withheld == {Withheld.OUTSIDE_POLICY}:
-            self._registrar.restore(registration)
+            with suppress(RegistrationRemoved):
+                self._registrar.restore(registration)
 
 
 def _check_owned(name: str, by: Principal) -> None:

@@ -18,6 +18,7 @@ _STATUSES: dict[type[errors.Error], int] = {
     errors.Overloaded: 503,
     errors.TimedOut: 503,
     errors.Unavailable: 503,
+    errors.OutcomeUnknown: 504,
     errors.StorageFull: 507,
     errors.Error: 500,
 }

@@ -113,7 +113,7 @@ def make_upload(rng, parts):
 
 def read(blobs, upload):
     """Read it as a store does. What is accepted must be what the protobuf library finds in it."""
-    content = read_upload(blobs, io.BytesIO(upload), MAX_MODEL_BYTES, blobs.has).files.content()
+    content = read_upload(blobs, io.BytesIO(upload), MAX_MODEL_BYTES, blobs.lacking).files.content()
     assert len(content) <= MAX_MODEL_BYTES
     cut = OnnxFile.cut(PendingBlobs(blobs), content)
     assert cut.content() == file_parts.join(onnx_parts.split(content))

@@ -27,7 +27,7 @@ def peak_bytes():
 
 def received(folder, upload):
     blobs = BlobStore(folder)
-    return read_upload(blobs, io.BytesIO(upload), 1 << 31, blobs.has).files
+    return read_upload(blobs, io.BytesIO(upload), 1 << 31, blobs.lacking).files
 
 
 @pytest.mark.parametrize(

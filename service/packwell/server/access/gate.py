@@ -1,6 +1,7 @@
 """Gives each request its principal, and lets it in or refuses it. Both transports come here."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from packwell.server.access.policy import AccessPolicy, Role, bearer_token
@@ -47,4 +48,4 @@ class Gate:
         if self._policy.bearer_of(token) is not ANONYMOUS:
             return KeyLookup(None, False)  # The server's own tokens do not depend on the store.
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._lookups, self._keys.find, token)
+        return await loop.run_in_executor(self._lookups, self._keys.find, token, time.monotonic())

@@ -42,6 +42,7 @@ _STATUSES = {
     429: Status.RESOURCE_EXHAUSTED,
     500: Status.INTERNAL,
     503: Status.UNAVAILABLE,
+    504: Status.DEADLINE_EXCEEDED,
     507: Status.RESOURCE_EXHAUSTED,
 }
 _LONGEST_DETAILS = 2000  # bytes. Escaped, it stays within the 8 KiB of metadata that clients take.

@@ -187,7 +187,10 @@ class InferenceService:
                 return self._executor.set_up(servable, job.inputs, job.parameters)
         assert isinstance(job, InferenceJob)
         if not job.computation:
-            self._load(job, waits._replace(lacks_room=partial(self._wait_for_memory, job)))
+            let_others_start = partial(self._let_others_start, job)
+            self._load(
+                job, waits._replace(lacks_room=let_others_start, must_fetch=let_others_start)
+            )
             if (answer := self._counting_failure(self._begin, job)) is not UNFINISHED:
                 return answer
         if job.computation:
@@ -199,18 +202,18 @@ class InferenceService:
         job.taken_ns, job.merge_key = job.taken_ns or perf_counter_ns(), None
         first, *others = job.models[len(job.results) :]
         servables = [self._held(job.holds, first, waits, job.only_operator)]
-        self.queue.unblock(job)
         if others:
             without_waiting = waits._replace(lacks_room=_give_up)  # Its own may hold the room.
             with suppress(_NotNow):
                 for model in others:
                     servables.append(self._held(job.holds, model, without_waiting))
+        self.queue.unblock(job)
         job.servables, job.loaded_ns = servables, perf_counter_ns()
         job.context.model = servables[0].name, servables[0].version
         job.meter.note(len(job.results), [servable.name for servable in servables])
 
-    def _wait_for_memory(self, job: InferenceJob) -> None:
-        """Let other jobs start while the memory budget has no room for this job's model."""
+    def _let_others_start(self, job: InferenceJob) -> None:
+        """Give up a job's turn while it waits for room in the memory budget, or for a bucket."""
         job.cancellation.check()
         self.queue.block(job)
 

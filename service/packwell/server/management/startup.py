@@ -126,7 +126,7 @@ class Startup:
     def _warm_up_all(self) -> None:
         if self._store.budget:  # Models then load on demand.
             return
-        for registration in self._store.registrations():
+        for registration in self._store.catalogue.on_disk():
             if not self._closed.is_set():
                 self._warm_ups.run(registration)
 

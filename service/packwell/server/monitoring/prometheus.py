@@ -60,6 +60,10 @@ FAMILIES = {
     "loaded_bytes": ("gauge", "Under a budget, what loaded models hold."),
     "loaded_models": ("gauge", "Under a budget, the models and operators that are loaded."),
     "registered": ("gauge", "Operators and model versions, by state."),
+    "remote_reachable": ("gauge", "With a remote, 1 if the bucket answered its last request."),
+    "remote_behind_seconds": ("gauge", "The time since this host last had all of its changes."),
+    "remote_position": ("gauge", "The number of the last change that this host has read."),
+    "store_bytes": ("gauge", "With a remote, an estimate of the size of this host's store."),
     "build_info": ("gauge", "1, with the release and the CPU target."),
 }
 
@@ -77,6 +81,7 @@ def exposition(store: Store, report: Report, metrics: MetricsRecorder, settings:
         _cache_samples(store),
         _request_samples(report),
         _memory_samples(store, report),
+        _remote_samples(store),
         _server_samples(store, metrics, settings),
     ):
         _add_sample(families[name], dict(labels), value)
@@ -147,6 +152,15 @@ def _memory_samples(store: Store, report: Report) -> Iterator[Sample]:
         yield "memory_budget_bytes", {}, stats.limit
         yield "loaded_bytes", {}, stats.held
         yield "loaded_models", {}, stats.models
+
+
+def _remote_samples(store: Store) -> Iterator[Sample]:
+    if store.replica:
+        status = store.replica.follower.status()
+        yield "remote_reachable", {}, status.is_reachable
+        yield "remote_behind_seconds", {}, status.seconds_behind
+        yield "remote_position", {}, status.position
+        yield "store_bytes", {}, store.replica.disk.estimate
 
 
 def _server_samples(store: Store, metrics: MetricsRecorder, settings: Settings) -> Iterator[Sample]:

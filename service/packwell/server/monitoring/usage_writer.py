@@ -40,7 +40,7 @@ class UsageWriter:
     def _write(self, is_last: bool) -> None:
         """Flush, and log a failure once. What could not be written stays in memory."""
         try:
-            self._usage.flush()
+            self._usage.flush(may_defer=not is_last)
             if self._days and time.monotonic() - self._forgotten_at > _RETENTION_SECONDS:
                 self._usage.forget_older_than(self._days)
                 self._forgotten_at = time.monotonic()

@@ -68,6 +68,11 @@ class ModelSource:
     """What its weights are narrowed to when they are packed. An adapter has its base's."""
 
     @property
+    def blobs(self) -> set[str]:
+        """The digests of all its files."""
+        return {*self.parts, *self.side_files.values(), *self.pushed_blobs}
+
+    @property
     def pushed_blobs(self) -> set[str]:
         """The digests of the files that it came as. An adapter's leave out its base's."""
         if self.adapter:
@@ -96,8 +101,7 @@ class ModelDefinition:
     @property
     def blobs(self) -> set[str]:
         """The digests of all that it needs from the blob store."""
-        files = (*self.source.parts, *self.source.side_files.values(), *self.source.pushed_blobs)
-        return {*files, *self.constants, self.graph_blob} - {""}
+        return {*self.source.blobs, *self.constants, self.graph_blob} - {""}
 
 
 Definition = OperatorDefinition | ModelDefinition

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from packwell.cache import EntrySource
 from packwell.operators import Operator, Source, create
-from packwell.store.blobs import BlobStore
+from packwell.store.blobs import PendingBlobs
 from packwell.store.loading.definitions import OperatorDefinition, StoredTensor
 
 
@@ -25,12 +26,12 @@ def create_operator(
 
 
 def restore_operator(
-    definition: OperatorDefinition, blobs: BlobStore, entries: EntrySource, target: str | None
+    definition: OperatorDefinition, blobs: PendingBlobs, entries: EntrySource, target: str | None
 ) -> Operator:
     """Create a stored operator. Its tensors are read only if they must be packed."""
     sources = {
-        name: blobs.source(tensor.digest, tensor.shape, np.dtype(tensor.dtype))
-        for name, tensor in definition.tensors.items()
+        name: Source(shape, np.dtype(dtype), digest, partial(blobs.load, digest))
+        for name, (digest, shape, dtype) in definition.tensors.items()
     }
     return create(definition.type, sources, definition.parameters, cache=entries, target=target)
 

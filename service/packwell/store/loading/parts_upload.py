@@ -9,7 +9,7 @@ from pydantic import Field
 from packwell.errors import InvalidParameter, MissingParts, TooLarge
 from packwell.formats.onnx.parts import MOST_TENSORS
 from packwell.formats.parts import file_size, span_count
-from packwell.store.blobs import BlobStore, PendingBlobs
+from packwell.store.blobs import BlobStore, DamagedSource, PendingBlobs
 from packwell.store.loading.definitions import ModelSource
 from packwell.store.loading.sources import OpenSource
 from packwell.wire.documents import Document, loads
@@ -39,19 +39,23 @@ class Manifest(Document):
 
 
 def read_upload(
-    stored: BlobStore, upload: IO[bytes], max_bytes: int, may_omit: Callable[[str], bool]
+    stored: BlobStore, upload: IO[bytes], max_bytes: int, lacking: Callable[[set[str]], set[str]]
 ) -> OpenSource:
     """Check every digest of an upload, and keep its parts. The file may have up to `max_bytes`.
 
-    `may_omit` says whether a part is stored, and known to the sender.
+    `lacking` returns the parts that are not stored, or not known to the sender.
     """
     manifest, blobs = _read_manifest(upload), PendingBlobs(stored)
     for digest, nbytes in manifest.sent.items():
         if blobs.keep_bytes(upload.read(nbytes)) != digest:
             raise InvalidParameter(f"the part sent as {digest} has another digest")
     unsent = manifest.digests - manifest.sent.keys()
-    if lacking := [digest for digest in unsent if not may_omit(digest)]:
-        raise MissingParts(f"the server lacks {len(lacking)} parts, such as {min(lacking)}")
+    if missing := lacking(unsent):
+        raise MissingParts(f"the server lacks {len(missing)} parts, such as {min(missing)}")
+    try:
+        blobs.fetch_absent(unsent)
+    except DamagedSource as error:
+        raise MissingParts(f"send the whole file: {error}") from error
     parts, side_files = tuple(manifest.parts), manifest.side_files
     source = ModelSource(manifest.format, parts, side_files, None, manifest.repository)
     opened = OpenSource.of(source, blobs)

@@ -18,6 +18,7 @@ from packwell.store.loading.upgrades.model_definitions import upgraded
 from packwell.store.records import Registration, RegistrationRemoved
 from packwell.store.registry.registry import Registry
 from packwell.store.registry.rows import LOST, LOST_DEFINITION
+from packwell.store.upstream import Upstream
 
 _PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 
@@ -25,11 +26,13 @@ _PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 class StoredDefinitions:
     """Gives typed definitions, whichever release stored them."""
 
-    def __init__(self, registry: Registry, blobs: BlobStore) -> None:
-        self._registry, self._blobs = registry, blobs
+    def __init__(self, registry: Registry, blobs: BlobStore, upstream: Upstream) -> None:
+        self._registry, self._blobs, self._upstream = registry, blobs, upstream
 
     def read(self, registration: Registration, blobs: PendingBlobs) -> Definition:
         """Return a definition. `blobs` gains any that an earlier format did not store as blobs."""
+        if registration.is_stub:
+            return self._upstream.record_of(registration).definition
         text = self._registry.definition(registration.serial)
         if text is None:
             raise RegistrationRemoved

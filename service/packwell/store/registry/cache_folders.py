@@ -2,7 +2,7 @@
 
 from sqlite3 import Connection
 
-from packwell.store.registry import rows
+from packwell.store.registry import rows, writes
 from packwell.store.registry.database import RegistryDatabase, intact, require
 from packwell.store.registry.rows import Cache
 
@@ -27,10 +27,8 @@ class CacheFolders:
     def set_folder(self, name: str, folder: str | None) -> None:
         """Record a cache's folder, or with None forget the cache."""
 
-        def write(connection: Connection, _: int) -> None:
-            for table in ("caches", "cache_copies"):
-                connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
-            if folder:
-                rows.insert_cache(connection, Cache(name, folder))
+        def write(connection: Connection) -> None:
+            writes.next_generation(connection)
+            rows.set_cache(connection, name, folder)
 
-        self._database.change(write)
+        self._database.write(write)

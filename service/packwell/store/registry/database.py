@@ -17,6 +17,8 @@ from packwell.store.registry import repair, rows
 from packwell.store.registry.rows import Checked, Head, Row
 
 FILE = "registry.sqlite"
+IDENTITY_FILE = "remote/identity.json"
+"""A store that has this file is a replica: the local cache of a bucket."""
 LISTED = "(SELECT value FROM json_each(?))"
 """SQL for the items of a parameter that is a list in JSON."""
 LOGGED_GENERATIONS = 4096
@@ -51,6 +53,7 @@ class RegistryDatabase:
             path, formats.migrations, lambda: _check_no_store_files(folder), folder / FILE
         )
         self._add_names = formats.add_names
+        self.is_replica = (folder / IDENTITY_FILE).exists()
         memory = bytearray(8) if scratch else _shared_word(folder / "generation")
         self.published = memoryview(memory).cast("q")
         self.repairs: list[list[Registration]] = []
@@ -65,19 +68,15 @@ class RegistryDatabase:
         """Return all rows of one statement."""
         return self.read(lambda connection: connection.execute(query, values).fetchall())
 
-    def change(self, write: Callable[[Connection, int], _Result], generations: int = 1) -> _Result:
-        """Call `write` in a durable transaction, with the last of its new `generations`."""
+    def write(self, change: Callable[[Connection], _Result]) -> _Result:
+        """Call `change` in a transaction, which is durable unless a bucket has the truth."""
 
-        def with_history(connection: Connection) -> _Result:
-            generation = generation_of(connection) + generations
-            connection.execute("UPDATE history SET generation = ?", (generation,))
-            oldest = generation - LOGGED_GENERATIONS
-            connection.execute("DELETE FROM removals WHERE generation <= ?", (oldest,))
-            result = write(connection, generation)
-            self.published[0] = generation
+        def publishing(connection: Connection) -> _Result:
+            result = change(connection)
+            self._publish(connection)
             return result
 
-        return self._transact(with_history, durable=True)
+        return self._transact(publishing, durable=not self.is_replica)
 
     def publish_generation(self) -> None:
         """Publish the committed generation, in place of one whose writer died before its commit."""
@@ -108,9 +107,14 @@ class RegistryDatabase:
 
     def _repair(self, damage: DamagedDatabase) -> None:
         mended: list[Head] = []
-        self.file.rebuild(
-            lambda damaged, fresh: mended.extend(repair.salvage(damaged, fresh, self._add_names))
-        )
+
+        def salvage(damaged: Connection, fresh: Connection) -> None:
+            if self.is_replica:
+                repair.start_over(fresh)
+            else:
+                mended.extend(repair.salvage(damaged, fresh, self._add_names))
+
+        self.file.rebuild(salvage)
         self.repairs.append([rows.registration_of(head) for head in mended])
         logging.getLogger("packwell").warning("%s. It was rebuilt from its sound records", damage)
         self._attempt(self._publish)

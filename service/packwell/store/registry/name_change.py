@@ -1,6 +1,6 @@
 """A change to one name: to its record, and to any of its versions, in one transaction."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from itertools import islice
 
@@ -8,9 +8,17 @@ from packwell.errors import InvalidParameter, InvalidState, NotFound
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.records import Registration, Withheld
 from packwell.store.registry import availability
-from packwell.store.registry.registry import Registry, Stored
+from packwell.store.registry.name_record import NameRecord
+from packwell.store.registry.registry import Registry
+from packwell.store.registry.writes import Stored
 
 _REMEMBERED_PROMOTIONS = 32
+
+_Registrations = Collection[Registration]
+WriteName = Callable[
+    [str, NameRecord | None, _Registrations, _Registrations, Collection[Stored]], list[Registration]
+]
+"""Takes a name, any new record, and what is removed, updated and added. It returns the last."""
 
 
 class NameChange:
@@ -161,24 +169,24 @@ class NameChange:
             highest = self.versions[max(self.versions)]
             raise NotFound(f"model {highest.label!r} is unavailable: {highest.reason}")
 
-    def commit(self) -> None:
+    def commit(self, write: WriteName) -> None:
         """Write the change, and give the new versions their serials."""
         if self.is_empty:
             return
         # Workers keep what they have restored, with its configuration, for as long as its serial.
         is_reconfigured = self.record.config != self._old_record.config
-        removed, updated, added = self.removed, [], []
+        removed, updated, added = self.removed_registrations, [], []
         for version, each in sorted(self.versions.items()):
             old = self._old.get(each.serial)
             if old is None:
                 added.append(Stored(each, *self._definitions[version]))
             elif is_reconfigured or version != old.version:
-                removed.add(old.serial)
+                removed.append(old)
                 added.append(self._registry.stored(each))
             elif each != old:
                 updated.append(each)
         record = None if self.record == self._old_record else self.record
-        for each in self._registry.change_name(self.name, record, removed, updated, added):
+        for each in write(self.name, record, removed, updated, added):
             self.versions[each.version] = each
 
     def _settle(self) -> None:

@@ -24,8 +24,8 @@ class NameRecord:
     """The latest versions that became the default, each with the lower one that it replaced."""
     highest_deleted: int = 0
     """A new version is numbered above it, so that a call for a deleted one gets no other model."""
-    provided: str = ""
-    """The digest of the files that `serve --model` last gave the name."""
+    provided: tuple[str, ...] = ()
+    """The digests of the files that `serve --model` has given the name, the latest last."""
 
     def to_json(self) -> str:
         return _JSON.dump_json(self, exclude_defaults=True).decode()

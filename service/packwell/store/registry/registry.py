@@ -4,10 +4,8 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain
 from sqlite3 import Connection
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from packwell.errors import NotFound
@@ -15,12 +13,13 @@ from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.principals import no_such_name
 from packwell.store.records import (
     Registration,
+    RegistrationRemoved,
     Withheld,
     check_name,
     check_version,
     no_such_version,
 )
-from packwell.store.registry import rows, sums
+from packwell.store.registry import rows, writes
 from packwell.store.registry.cache_folders import CacheFolders
 from packwell.store.registry.database import (
     LISTED,
@@ -30,29 +29,22 @@ from packwell.store.registry.database import (
     intact,
     require,
 )
+from packwell.store.registry.mirror import Mirror
 from packwell.store.registry.name_record import NameRecord
-from packwell.store.registry.rows import ANY_TENSOR, Body, Name
+from packwell.store.registry.rows import ANY_TENSOR, Body, KeyRow, Name
 from packwell.store.registry.usage import Usage
+from packwell.store.registry.values import NAME, field_text
+from packwell.store.registry.writes import Stored
 
 _PAGE_NAMES = 128  # read in one transaction, during which this process can load no model
-
-_parsed_record = lru_cache(16)(NameRecord.from_json)
-
-
-class Stored(NamedTuple):
-    """A registration with what restores it: its definition as JSON, and the blobs that it needs."""
-
-    registration: Registration
-    definition: str
-    blobs: Collection[str]
 
 
 class Registry:
     """Reads and writes whole records. Each is checked against its checksum when it is read."""
 
     def __init__(self, database: RegistryDatabase) -> None:
-        self.database, self.usage = database, Usage(database)
-        self.caches = CacheFolders(database)
+        self.database, self.mirror = database, Mirror(database)
+        self.usage, self.caches = Usage(database, self.mirror), CacheFolders(database)
         self.published = database.published
         self._configs: WeakValueDictionary[str, ModelConfig] = WeakValueDictionary()
 
@@ -65,10 +57,13 @@ class Registry:
     ) -> list[Registration]:
         """List by name and version. `after` and `limit` count names, each with all its versions."""
         if name is not None:
-            return self._registrations("name = ? AND version > 0", name)
+            return self._of_name(name, "version > 0")
         found: list[Registration] = []
         while limit is None or limit > 0:
             size = min(_PAGE_NAMES, limit or _PAGE_NAMES)
+            of_kind = field_text("kind", kind) if kind else ""
+            where = "subject > ? AND instr(value, ?)"
+            self.mirror.expand_where(where, NAME + after, of_kind, limit=size)
             names = self.database.select(
                 "SELECT DISTINCT name FROM registrations WHERE name > ?1 "
                 "AND (?2 IS NULL OR kind = ?2) ORDER BY name LIMIT ?3",
@@ -105,9 +100,8 @@ class Registry:
     ) -> list[Registration]:
         """Return a name's versions with these `numbers`, or all, those set aside included."""
         if numbers is None:
-            return self._registrations("name = ?", name)
-        where = f"name = ? AND version IN {LISTED}"
-        return self._registrations(where, name, json.dumps(list(numbers)))
+            return self._of_name(name, "true")
+        return self._of_name(name, f"version IN {LISTED}", json.dumps(list(numbers)))
 
     def named(
         self, name: str, kind: str | None = None, version: int | None = None
@@ -153,7 +147,7 @@ class Registry:
         if registration.config or not registration.loaded:
             return registration.loaded
         default = self.database.read(
-            lambda connection: _default_serial(connection, registration.name)
+            lambda connection: writes.default_serial(connection, registration.name)
         )
         return default == registration.serial
 
@@ -172,21 +166,17 @@ class Registry:
 
     def versions(self, name: str, *, only_loaded: bool = False) -> list[int]:
         """Return the numbers of a name's versions, in order, without reading their records."""
+        self.mirror.expand(name)
         condition = "loaded" if only_loaded else "version > 0"
         query = (
             f"SELECT json_group_array(version) FROM registrations WHERE name = ? AND {condition}"
         )
         return sorted(json.loads(self.database.select(query, name)[0][0]))
 
-    def existing(self, versions: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
-        """Return those of these names and versions that are registered."""
-        query = f"SELECT name, version FROM registrations WHERE name IN {LISTED}"
-        names = json.dumps([name for name, _ in versions])
-        return set(self.database.select(query, names)) & set(versions)
-
     def name_record(self, name: str) -> NameRecord:
         """Return what a name has apart from its versions. An unknown name has an empty record."""
-        found = self.database.read(lambda connection: _name_rows(connection, [name]))
+        self.mirror.expand(name)
+        found = self.database.read(lambda connection: writes.name_rows(connection, [name]))
         return self._record(found[0]) if found else NameRecord()
 
     def definition(self, serial: int) -> str | None:
@@ -201,8 +191,8 @@ class Registry:
 
     def stored(self, registration: Registration) -> Stored:
         """Return a registration with what restores it. The caller holds the write lock."""
-        body = self._body(registration.serial)
-        assert body
+        if not (body := self._body(registration.serial)):
+            raise RegistrationRemoved  # by another host
         return Stored(registration, body.definition, json.loads(body.tensors))
 
     def is_loaded(self, serial: int) -> bool:
@@ -238,41 +228,33 @@ class Registry:
         updated: Collection[Registration],
         added: Collection[Stored],
     ) -> list[Registration]:
-        """Make a `NameChange` in one step, and return what it adds, with the new serials.
+        """Make a `NameChange` in one step, and return what it adds, with the new serials."""
+        return self.database.write(
+            lambda connection: writes.change_name(connection, name, record, removed, updated, added)
+        )
 
-        `record` is None if it stays as it is. It is deleted with the name's last version.
-        """
+    def change_keys(self, put: Collection[KeyRow], deleted: Collection[str]) -> None:
+        """Store and delete some keys in one step."""
 
-        def write(connection: Connection, generation: int) -> list[Registration]:
-            old_default = _default_serial(connection, name)
-            for serial in removed:
-                _delete(connection, serial)
-            for registration in updated:
-                _update(connection, registration)
-            # A serial is the generation that added it, so each new version takes one of its own.
-            numbered = enumerate(added, generation + 1 - len(added))
-            inserted = [_insert(connection, stored, serial) for serial, stored in numbered]
-            query = "SELECT 1 FROM registrations WHERE name = ? LIMIT 1"
-            if record == NameRecord() or not connection.execute(query, (name,)).fetchall():
-                rows.set_name(connection, name, None)
-            elif record:
-                rows.set_name(connection, name, record.to_json())
-            if old_default and old_default not in (_default_serial(connection, name), *removed):
-                _log_removal(connection, old_default)  # It is loaded again if a call names it.
-            return inserted
+        def write(connection: Connection) -> None:
+            writes.next_generation(connection)
+            rows.change_keys(connection, put, deleted)
 
-        return self.database.change(write, generations=max(1, len(added)))
+        self.database.write(write)
 
-    def reissue_serial(self, registration: Registration) -> None:
-        """Give a registration a new serial, so that every worker restores it afresh."""
-        if current := self.find(registration.name, registration.version):
-            self.change_name(current.name, None, [current.serial], [], [self.stored(current)])
+    def replace(self, serial: int, stored: Stored) -> Registration | None:
+        """Give a version a new serial, so that every worker loads it afresh, unless it is gone."""
+        return self.database.write(lambda c: writes.replace_version(c, serial, stored))
 
     def _registrations(self, where: str, *values: object) -> list[Registration]:
         return self.database.read(lambda connection: self._read(connection, where, *values))
 
+    def _of_name(self, name: str, condition: str, *values: object) -> list[Registration]:
+        self.mirror.expand(name)
+        return self._registrations(f"name = ? AND {condition}", name, *values)
+
     def _numbered(self, name: str, version: int) -> list[Registration]:
-        return self._registrations("name = ? AND version = ?", name, version)
+        return self._of_name(name, "version = ?", version)
 
     def _highest(self, name: str, condition: str, *values: object) -> Registration | None:
         query = f"SELECT version FROM {{}} WHERE name = ? AND {condition} ORDER BY 1 DESC LIMIT 1"
@@ -289,6 +271,7 @@ class Registry:
             require(len(found) == 1)
             return found[0]
 
+        self.mirror.expand(name)
         return self.database.read(read)
 
     def _body(self, serial: int) -> Body | None:
@@ -306,63 +289,14 @@ class Registry:
         # No checksum tells of a row that has gone.
         copied = connection.execute(f"SELECT serial FROM head_copies WHERE {where}", values)
         require({serial for (serial,) in copied} == {head.serial for head in heads})
-        names = _name_rows(connection, {head.name for head in heads})
+        names = writes.name_rows(connection, {head.name for head in heads})
         records = defaultdict(NameRecord, {row.name: self._record(row) for row in names})
         heads.sort(key=lambda head: (head.name, head.version))
         return [rows.registration_of(head, records[head.name]) for head in heads]
 
     def _record(self, row: Name) -> NameRecord:
         """Decode a name's record. All that have it share one configuration: labels may be large."""
-        record = _parsed_record(row.record)
+        record = writes.parsed_record(row.record)
         if not record.config:
             return record
         return replace(record, config=self._configs.setdefault(row.record, record.config))
-
-
-def _name_rows(connection: Connection, names: Collection[str]) -> list[Name]:
-    where, listed = f"name IN {LISTED}", json.dumps(list(names))
-    found = intact(rows.names(connection, where, listed))
-    copied = connection.execute(f"SELECT name FROM name_copies WHERE {where}", (listed,))
-    require({name for (name,) in copied} == {row.name for row in found})
-    return found
-
-
-def _default_serial(connection: Connection, name: str) -> int | None:
-    """Return the serial of the version in service that answers the calls which name none."""
-    records = [_parsed_record(row.record) for row in _name_rows(connection, [name])]
-    promoted = next((each.promoted for each in records if not each.overridden), None)
-    found = connection.execute(
-        "SELECT serial FROM registrations WHERE name = ?1 AND loaded "
-        "AND (?2 IS NULL OR version = ?2) ORDER BY version DESC LIMIT 1",
-        (name, promoted),
-    ).fetchone()
-    return found[0] if found else None
-
-
-def _insert(connection: Connection, stored: Stored, serial: int) -> Registration:
-    new = replace(stored.registration, serial=serial)
-    sums.count(connection, new, +1)
-    rows.insert(
-        connection, rows.head_of(new), rows.body_of(serial, stored.definition, stored.blobs)
-    )
-    return new
-
-
-def _update(connection: Connection, new: Registration) -> None:
-    for head in intact(rows.heads(connection, "serial = ?", new.serial)):
-        rows.update(connection, rows.head_of(new))
-        sums.count(connection, rows.registration_of(head), -1)
-        sums.count(connection, new, +1)
-        if not new.loaded:
-            _log_removal(connection, new.serial)
-
-
-def _delete(connection: Connection, serial: int) -> None:
-    for head in intact(rows.heads(connection, "serial = ?", serial)):
-        sums.count(connection, rows.registration_of(head), -1)
-        connection.execute("DELETE FROM registrations WHERE serial = ?", (serial,))
-        _log_removal(connection, serial)
-
-
-def _log_removal(connection: Connection, serial: int) -> None:
-    connection.execute("INSERT INTO removals SELECT generation, ? FROM history", (serial,))

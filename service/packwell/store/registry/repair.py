@@ -77,15 +77,23 @@ def salvage(
     else:
         add_names(fresh)
     sums.recount(fresh)
-    # The old count may be what is damaged. The clock is past every serial that a worker has seen.
-    fresh.execute(
-        "UPDATE history SET generation = ?", (max([time.time_ns() // 1000, *serials]) + 1,)
-    )
+    _set_generation(fresh, max(serials, default=0))
     return [
         head
         for head, body in records.values()
         if head.serial in heads.single | bodies.single and body == bodies.good.get(head.serial)
     ]
+
+
+def start_over(fresh: Connection) -> None:
+    """Leave a replica's registry empty. It needs tokens until it has read its bucket again."""
+    rows.change_keys(fresh, (), ())
+    _set_generation(fresh, 0)
+
+
+def _set_generation(fresh: Connection, above: int) -> None:
+    # The old count may be what is damaged. The clock is past every serial that a worker has seen.
+    fresh.execute("UPDATE history SET generation = ?", (max(time.time_ns() // 1000, above) + 1,))
 
 
 def _salvage_keys(fresh: Connection, keys: "_Merged[KeyRow]") -> None:

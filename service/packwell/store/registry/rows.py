@@ -16,7 +16,7 @@ import numpy as np
 from blake3 import blake3
 
 from packwell.operators import TensorSpec
-from packwell.store.records import EntryUse, Registration, Withheld
+from packwell.store.records import EntryUse, Registration, RemoteVersion, Withheld
 from packwell.store.registry.name_record import NameRecord
 
 ANY_TENSOR = "*"
@@ -181,9 +181,22 @@ def change_keys(connection: Connection, put: Collection[KeyRow], deleted: Collec
             _insert(connection, table, row)
 
 
+def delete_keys_mark(connection: Connection) -> None:
+    for table in ("keys", _COPIES[KeyRow]):
+        connection.execute(f"DELETE FROM {table} WHERE name = ?", (KEYS_MARK,))
+
+
 def insert_cache(connection: Connection, cache: Cache) -> None:
     for table in ("caches", _COPIES[Cache]):
         _insert(connection, table, cache)
+
+
+def set_cache(connection: Connection, name: str, folder: str | None) -> None:
+    """Store both copies of a cache's folder, or with None delete them."""
+    for table in ("caches", _COPIES[Cache]):
+        connection.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+    if folder:
+        insert_cache(connection, Cache(name, folder))
 
 
 def head_of(registration: Registration) -> Head:
@@ -203,6 +216,10 @@ def head_of(registration: Registration) -> Head:
         summary["withheld"] = sorted(r.withheld)
     if r.pushed_by:
         summary["pushed_by"] = r.pushed_by
+    if r.remote:
+        summary["remote"] = r.remote._asdict()
+    if r.is_stub:
+        summary["is_stub"] = True
     if r.failure:
         summary["failure"] = r.failure
     entries = _json((key, nbytes, int(hit)) for key, nbytes, hit in r.uses)
@@ -229,6 +246,8 @@ def registration_of(head: Head, record: NameRecord = _NO_RECORD) -> Registration
     causes = fields.get("withheld", () if head.loaded else [Withheld.UNLOADED])
     fields.update(withheld=frozenset(map(Withheld, causes)), config=record.config)
     fields.update(promoted=None if record.overridden else record.promoted)
+    if remote := fields.get("remote"):
+        fields.update(remote=RemoteVersion(**remote))
     return Registration(**fields)
 
 

@@ -14,16 +14,25 @@ from packwell.store.registry.database import (
     require,
     select_at_once,
 )
+from packwell.store.registry.mirror import Mirror
 from packwell.store.registry.rows import ANY_TENSOR
+from packwell.store.registry.values import NAME, field_text
 
 _PAGE_SERIALS = 128  # read in one transaction, during which this process can load no model
 _LABEL = "iif(kind = 'model', name || ':' || abs(version), name)"
+# The first test is quick, and spares most values the parsing.
+_HAS_ADAPTER = """instr(value, ?) AND EXISTS (
+    SELECT 1 FROM json_each(remote.value, '$.versions') AS own
+    WHERE json_extract(own.value, '$.parameters.adapter.base') = ?
+    AND json_extract(own.value, '$.parameters.precision') IS NOT ?
+)"""
 
 
 class Usage:
     """Queries that span many registrations, and decode none of their records."""
 
-    def __init__(self, database: RegistryDatabase) -> None:
+    def __init__(self, database: RegistryDatabase, mirror: Mirror) -> None:
+        self._expand_where = mirror.expand_where
         self._read, self._select = database.read, database.select
 
     def totals(self) -> Counter[str]:
@@ -50,6 +59,10 @@ class Usage:
         self, patterns: Sequence[str], kind: str | None = None
     ) -> set[tuple[int, str, int]]:
         """Return the serial, the name and the version of all whose names match a pattern."""
+        for pattern in patterns:
+            start = NAME + pattern.partition("*")[0]
+            where = "subject GLOB ? AND subject BETWEEN ? AND ?"
+            self._expand_where(where, NAME + pattern, start, start + "~")
         # The bounds are those of the text before the first star, and let SQLite use its index.
         bounds = [(each, each.partition("*")[0]) for each in patterns]
         where = (
@@ -64,6 +77,15 @@ class Usage:
 
         return set(map(tuple, self._read(read)))
 
+    def names(self) -> list[str]:
+        return [name for (name,) in self._select("SELECT DISTINCT name FROM registrations")]
+
+    def existing(self, versions: Collection[tuple[str, int]]) -> set[tuple[str, int]]:
+        """Return those of these names and versions that are registered."""
+        query = f"SELECT name, version FROM registrations WHERE name IN {LISTED}"
+        names = json.dumps([name for name, _ in versions])
+        return set(self._select(query, names)) & set(versions)
+
     def users(self, cache: str, keys: Collection[str]) -> list[tuple[str, str]]:
         """Pair each of `keys` with the label of each of its users, by name and version."""
         return self._select(
@@ -75,6 +97,7 @@ class Usage:
 
     def registered_in(self, cache: str, limit: int) -> list[str]:
         """Return some labels of the registrations in a cache, by each of their two copies."""
+        self._expand_where("instr(value, ?)", field_text("cache", cache), limit=limit)
         query = f"SELECT * FROM (SELECT {_LABEL} FROM {{}} WHERE cache = ?1 LIMIT ?2)".format
         found = self._select(f"{query('registrations')} UNION {query('head_copies')}", cache, limit)
         return [str(label) for (label,) in found]
@@ -125,6 +148,7 @@ class Usage:
 
     def adapters_on(self, base: str, version: int, but: str | None) -> list[tuple[str, int]]:
         """Return the names and versions of a base's adapters whose precision is not `but`."""
+        self._expand_where(_HAS_ADAPTER, field_text("base", base), base, but)
         field = "json_extract(iif(json_valid(summary), summary, NULL), '$.parameters.{}')".format
         return self._select(
             "SELECT name, version FROM registrations WHERE version > 0 AND instr(summary, ?1) "

@@ -11,11 +11,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from packwell.cache.mapping import mapping_count
-from packwell.errors import Error, InvalidState, NotFound, TooLarge, Unavailable
+from packwell.errors import Error, InvalidState, NotFound, StorageFull, TooLarge, Unavailable
 from packwell.locks import fork_safe_lock
 from packwell.store.records import Registration, RegistrationRemoved, Servable, Withheld
 from packwell.store.registry.registry import Registry
 from packwell.store.residency.memory_budget import MemoryBudget
+from packwell.store.upstream import Upstream
 
 # Linux allows a process 65,530 by default, and its code and heaps need some.
 MOST_MAPPINGS = 48_000
@@ -32,6 +33,8 @@ class LoadWaits(NamedTuple):
     """Gets the nanoseconds that the wait and the load took."""
     must_load: Callable[[], None] = lambda: None
     """Is called before either. It may raise to give up."""
+    must_fetch: Callable[[], None] = lambda: None
+    """Is called before a wait for the bucket."""
 
 
 UNWATCHED = LoadWaits()
@@ -56,8 +59,9 @@ class LoadedModels:
         registry: Registry,
         restore: Callable[[Registration], Servable],
         budget: MemoryBudget | None,
+        upstream: Upstream,
     ) -> None:
-        self._registry = registry
+        self._registry, self._upstream = registry, upstream
         self._published = registry.published
         self._restore, self._budget = restore, budget
         self._lock = fork_safe_lock()
@@ -212,18 +216,25 @@ class LoadedModels:
 
         `stack` gains the budget's hold on it.
         """
+        has_fetched = False
         while True:
             known = self.peek(name, version)
             generation, names = self._view if known else self.synchronize()
-            registration = known.registration if known else self._choose(name, version)
+            registration = known.registration if known else self._look_for(name, version, waits)
             if registration.serial not in self._servables:
                 waits.must_load()
+            if registration.is_stub:
+                waits.must_fetch()
+                with suppress(RegistrationRemoved):
+                    self._serve(registration, generation)
+                has_fetched = True
+                continue  # It now has another serial, and entries for a budget to hold.
             if self._budget:
                 stack.enter_context(self._budget.running(registration, waits.lacks_room))
                 self.drop_evicted()
             was_loaded = registration.serial in self._servables
             if known and was_loaded:
-                return known, True
+                return known, not has_fetched
             try:
                 servable = self._serve(registration, generation)
             except Exception as error:
@@ -236,7 +247,17 @@ class LoadedModels:
             with self._lock:
                 if servable.registration.serial in self._servables:
                     names[name, version] = servable
-            return servable, was_loaded
+            return servable, was_loaded and not has_fetched
+
+    def _look_for(self, name: str, version: int | None, waits: LoadWaits) -> Registration:
+        """Do as `_choose` does, but ask any bucket before saying that nothing answers."""
+        if self._registry.database.is_replica:
+            with suppress(NotFound):
+                return self._choose(name, version)
+            waits.must_load()
+            waits.must_fetch()
+            self._upstream.look()
+        return self._choose(name, version)
 
     def _choose(self, name: str, version: int | None) -> Registration:
         """Return the registration that answers, or raise the reason why none does."""
@@ -263,9 +284,11 @@ class LoadedModels:
                 raise InvalidState(failure.reason)
             try:
                 servable = self.add(self._restore(registration))
-            except Unavailable:
+            except (RegistrationRemoved, StorageFull, Unavailable):
                 raise
             except Exception as error:  # Whatever it is, it must not stop the others.
+                if registration.remote:
+                    self._upstream.look()  # It may have been replaced, and its files collected.
                 if not self._registry.is_loaded(serial):
                     raise RegistrationRemoved from error
                 reason = f"{registration.kind} {registration.label!r} cannot be restored: {error}"

@@ -3,10 +3,11 @@
 Storage is shared, but a key's push is answered as if nothing else were stored.
 """
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from sys import intern
 from typing import NamedTuple
 
@@ -16,9 +17,11 @@ from packwell.store.blobs import BlobStore, PendingBlobs
 from packwell.store.caches import no_such_cache
 from packwell.store.loading.definitions import Definition, ModelSource, OperatorDefinition
 from packwell.store.loading.stored_definitions import StoredDefinitions
+from packwell.store.loading.version_record import VersionRecord
 from packwell.store.principals import Key, Principal
 from packwell.store.records import DEFAULT_CACHE, EntryUse, Registration, RegistrationRemoved
 from packwell.store.registry.registry import Registry
+from packwell.store.upstream import Upstream
 
 # Packing makes weights at most this much larger. A small file that computes vast constants is
 # charged by its packed bytes instead.
@@ -38,6 +41,8 @@ class Contents(NamedTuple):
     cache: str = ""
     entries: tuple[str, ...] = ()
     entry_sizes: tuple[int, ...] = ()
+    remote_sizes: tuple[int, ...] = ()
+    """For a stub, those of its `sources` and then of its `base_sources`."""
 
     @classmethod
     def of_source(cls, source: ModelSource) -> "Contents":
@@ -59,6 +64,14 @@ class Contents(NamedTuple):
             entry_sizes=tuple(use.bytes for use in registration.uses),
         )
 
+    @classmethod
+    def of_stub(cls, stub: Registration, record: VersionRecord) -> "Contents":
+        contents = cls.of(
+            replace(stub, entries=record.entries, tables=record.tables), record.definition
+        )
+        digests = contents.sources + contents.base_sources
+        return contents._replace(remote_sizes=tuple(record.sizes[digest] for digest in digests))
+
 
 class Holdings:
     """What a principal may know of. This base class is for one that is no key, and knows all."""
@@ -66,11 +79,11 @@ class Holdings:
     def __init__(self, blobs: BlobStore) -> None:
         self._blobs = blobs
 
-    def has_blob(self, digest: str) -> bool:
-        """Return whether an upload may name a part in place of sending it."""
-        return self._blobs.has(digest)
+    def lacking(self, digests: Collection[str]) -> set[str]:
+        """Return the parts that an upload must send, and may not merely name."""
+        return self._blobs.lacking(digests)
 
-    def entries(self, cache: str) -> Container[str] | None:
+    def entries(self, cache: str) -> Collection[str] | None:
         """Return the keys of the entries that it knows in a cache, or None for all of them."""
         return None
 
@@ -98,8 +111,9 @@ class KeyHoldings(Holdings):
         self._key, self._own, self._bases = key, own, bases
         self._all = [*own.values(), *bases]
 
-    def has_blob(self, digest: str) -> bool:
-        return digest in self._known_sources and super().has_blob(digest)
+    def lacking(self, digests: Collection[str]) -> set[str]:
+        known = self._known_sources.intersection(digests)
+        return set(digests) - known | super().lacking(known)
 
     def entries(self, cache: str) -> set[str]:
         return set[str]().union(*(each.entries for each in self._all if each.cache == cache))
@@ -149,7 +163,15 @@ class KeyHoldings(Holdings):
     @cached_property
     def _free_bytes(self) -> int:
         """The most that an upload could bring of what is held already."""
-        return sum(map(self._blobs.size, self._known_sources))
+        return self._bytes_of(self._known_sources, self._blobs.size)
+
+    @cached_property
+    def _remote_sizes(self) -> dict[str, int]:
+        pairs = (zip(c.sources + c.base_sources, c.remote_sizes, strict=False) for c in self._all)
+        return dict(chain.from_iterable(pairs))
+
+    def _bytes_of(self, digests: Iterable[str], size: Callable[[str], int]) -> int:
+        return sum(self._remote_sizes.get(digest) or size(digest) for digest in digests)
 
     def _sources(self, registrations: Iterable[Contents]) -> set[str]:
         """Return their blobs. An adapter keeps those of its base, which count if that is own."""
@@ -171,38 +193,49 @@ class KeyHoldings(Holdings):
         free = {(each.cache, entry) for each in self._bases for entry in each.entries}
         packed_bytes = sum(packed[entry] for entry in packed.keys() - free)
         least = max(packed_bytes // _MOST_PACKED_GROWTH, len(own) * _LEAST_VERSION_BYTES)
-        return max(sum(map(blobs.size, sources)), least)
+        return max(self._bytes_of(sources, blobs.size), least)
 
 
 class HoldingsReader:
     """Reads a principal's holdings. A registration's contents never change, so they are kept."""
 
     def __init__(
-        self, registry: Registry, definitions: StoredDefinitions, blobs: BlobStore
+        self,
+        registry: Registry,
+        definitions: StoredDefinitions,
+        blobs: BlobStore,
+        upstream: Upstream,
     ) -> None:
         self._registry, self._definitions, self._blobs = registry, definitions, blobs
+        self._upstream = upstream
         self._contents: LruCache[Contents] = LruCache(_REMEMBERED)
 
     def of(self, principal: Principal) -> Holdings:
         """Return what a principal holds now."""
         if not isinstance(principal, Key):
             return Holdings(self._blobs)
+        while True:
+            versions = list(self._registry.usage.matching(principal.patterns))
+            with suppress(RegistrationRemoved):  # Whatever took its place must count.
+                found = list(self._upstream.map(self._remembered, versions))
+                break
         own, bases = {}, []
-        for serial, name, version in self._registry.usage.matching(principal.patterns):
-            with suppress(RegistrationRemoved):
-                contents = self._contents.get(
-                    self, serial, partial(self._read, serial, name, version)
-                )
-                if principal.owns(name):
-                    own[serial] = contents
-                else:
-                    bases.append(contents)
+        for (serial, name, _), contents in zip(versions, found, strict=True):
+            if principal.owns(name):
+                own[serial] = contents
+            else:
+                bases.append(contents)
         return KeyHoldings(self._blobs, principal, own, bases)
+
+    def _remembered(self, version: tuple[int, str, int]) -> Contents:
+        return self._contents.get(self, version[0], partial(self._read, *version))
 
     def _read(self, serial: int, name: str, version: int) -> Contents:
         registration = self._registry.find(name, version)
         if not registration or registration.serial != serial:
             raise RegistrationRemoved
+        if registration.is_stub:
+            return Contents.of_stub(registration, self._upstream.record_of(registration))
         if self._definitions.is_lost(registration):
             return Contents.of(registration, None)
         definition = self._definitions.read(registration, PendingBlobs(self._blobs))

@@ -9,11 +9,13 @@ from blake3 import blake3
 
 from packwell.errors import AlreadyExists, InvalidParameter, NotFound, Unauthorized
 from packwell.store.directory import StoreDirectory
-from packwell.store.principals import Key, KeyRights, Principal
+from packwell.store.principals import UNRESTRICTED, Key, KeyRights, Principal
 from packwell.store.records import check_name
 from packwell.store.registry import rows
 from packwell.store.registry.database import generation_of, intact, require
 from packwell.store.registry.rows import KeyRow
+from packwell.store.registry.values import KEY
+from packwell.store.upstream import retried
 from packwell.wire.tokens import is_token, new_token
 
 _PAGE_KEYS = 512  # read in one transaction, during which this process can load no model
@@ -52,27 +54,16 @@ class Keys:
         generation, marks, known = self._view
         is_current = generation == self._published[0]
         if not marks:
-            return _NO_KEYS if is_current else None
+            return _NO_KEYS if is_current and not (token and is_token(token)) else None
         if is_current and (lookup := known.get(token or "")):
             return lookup
         return None if token and is_token(token) else _UNKNOWN
 
-    def find(self, token: str | None) -> KeyLookup:
-        """Look a token up. A key that has expired is still found."""
-
-        def read(connection: Connection) -> tuple[int, list[KeyRow], list[KeyRow]]:
-            marks = _read(connection, "name = ?", rows.KEYS_MARK)
-            found = _read(connection, "token_hash = ?", _hash(token)) if token else []
-            return generation_of(connection), marks, found
-
-        generation, marks, found = self._database.read(read)
-        _, old_marks, known = self._view
-        known = known if marks == old_marks else {}
-        self._view = generation, marks, known
-        key = next(map(_key_of, found), None)
-        lookup = KeyLookup(key, bool(marks))
-        if token and key:
-            known[token] = lookup
+    def find(self, token: str | None, sent_at: float | None = None) -> KeyLookup:
+        """Look up a token that was sent at a monotonic time. A key that has expired is found."""
+        lookup = self._find(token)
+        if token and not lookup.key and is_token(token) and self._directory.upstream.look(sent_at):
+            return self._find(token)
         return lookup
 
     def confirm(self, principal: Principal) -> None:
@@ -85,9 +76,7 @@ class Keys:
     def get(self, name: str) -> Key:
         """Return the key of a name."""
         check_name(name, "key name")
-        if not (key := self._named(name)):
-            raise NotFound(f"there is no key named {name!r}")
-        return key
+        return self._directory.upstream.looking_first(lambda: self._existing(name))
 
     def page(self, after: str = "", limit: int | None = None) -> list[Key]:
         """List the keys whose names follow `after`."""
@@ -103,13 +92,14 @@ class Keys:
                 break
         return keys[:limit]
 
+    @retried
     def put(
         self, name: str, rights: KeyRights, *, create_only: bool = False, update_only: bool = False
     ) -> Issued:
         """Create a key. One that exists gets these rights, and keeps its token."""
         check_name(name, "key name")
-        with self._directory.write_lock():
-            old = self.get(name) if update_only else self._named(name)
+        with self._directory.ordered(KEY + name, UNRESTRICTED):
+            old = self._existing(name) if update_only else self._named(name)
             if old and create_only:
                 raise AlreadyExists(f"key {name!r} exists, and the request was only to create")
             expires = None if old and old.rights.expires == rights.expires else rights.expires
@@ -117,14 +107,37 @@ class Keys:
                 raise InvalidParameter(f"expires is {expires.isoformat()}, which has passed")
             token = new_token()
             row = KeyRow(name, old.token_hash if old else _hash(token), rights.model_dump_json())
-            self._database.change(lambda connection, _: rows.change_keys(connection, [row], ()))
+            self._directory.upstream.change_keys([row], ())
         return Issued(_key_of(row), None if old else token)
 
+    @retried
     def revoke(self, name: str) -> None:
         """Delete a key. Its models and its usage stay."""
-        with self._directory.write_lock(frees=True):
-            self.get(name)
-            self._database.change(lambda connection, _: rows.change_keys(connection, (), [name]))
+        check_name(name, "key name")
+        with self._directory.ordered(KEY + name, UNRESTRICTED, frees=True):
+            self._existing(name)
+            self._directory.upstream.change_keys((), [name])
+
+    def _find(self, token: str | None) -> KeyLookup:
+        def read(connection: Connection) -> tuple[int, list[KeyRow], list[KeyRow]]:
+            marks = _read(connection, "name = ?", rows.KEYS_MARK)
+            found = _read(connection, "token_hash = ?", _hash(token)) if token else []
+            return generation_of(connection), marks, found
+
+        generation, marks, found = self._database.read(read)
+        _, old_marks, known = self._view
+        known = known if marks == old_marks else {}
+        self._view = generation, marks, known
+        key = next(map(_key_of, found), None)
+        lookup = KeyLookup(key, bool(marks))
+        if token and key:
+            known[token] = lookup
+        return lookup
+
+    def _existing(self, name: str) -> Key:
+        if not (key := self._named(name)):
+            raise NotFound(f"there is no key named {name!r}")
+        return key
 
     def _named(self, name: str) -> Key | None:
         return next(iter(self._select("name = ?", name)), None)

@@ -5,10 +5,10 @@ It has a file of its own, since a write to the registry makes every worker look 
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
@@ -19,7 +19,7 @@ from packwell.store.principals import UNRESTRICTED, Key, Principal
 from packwell.wire.documents import brief, dumps
 
 FILE = "usage.sqlite"
-_HOUR = 3600
+HOUR = 3600
 _DELETED_AT_ONCE = 2000  # in one transaction, during which this process can load no model
 
 # Never edit a step that has been released: append one that converts the format before it.
@@ -46,6 +46,8 @@ _Place = tuple[int, str, str]
 """A row's hour in seconds since 1970, its key and its model."""
 _Counts = tuple[int, int, int, int]
 """Its requests, failures, tokens and nanoseconds."""
+StoredRow = tuple[int, str, str, int, int, int, int]
+"""A place, and then its counts."""
 
 
 class UsageRow(TypedDict):
@@ -99,11 +101,14 @@ class UsageLog:
         compute_ns: int = 0,
     ) -> None:
         """Add to the current hour's counts. It never blocks."""
-        place = int(time.time()) // _HOUR * _HOUR, key, model
+        place = int(time.time()) // HOUR * HOUR, key, model
         self._add(place, (requests, failures, tokens, compute_ns))
 
-    def flush(self) -> None:
-        """Write what has been added. If that fails, it is kept for the next call."""
+    def flush(self, *, may_defer: bool = False) -> Collection[_Place]:
+        """Write what has been added, and return its places. If that fails, it is kept.
+
+        With `may_defer`, a bucket need not get it yet.
+        """
         with self._flush_lock:
             with self._lock:
                 pending, self._pending = self._pending, {}
@@ -113,19 +118,15 @@ class UsageLog:
                 for place, counts in pending.items():
                     self._add(place, counts)
                 raise
+        return pending.keys()
 
     def page(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> UsagePage:
         """Return a page of what has been flushed, by hour, key and model. A key gets its own."""
         conditions = _conditions(query, reader)
-        if not self._exists():
-            return {"usage": [], "next": None}
         where = " AND ".join(conditions) or "true"
         values = [value for values in conditions.values() for value in values]
-        with self._opened().transaction(write=False) as connection:
-            found = connection.execute(
-                f"SELECT * FROM usage WHERE {where} ORDER BY hour, key, model LIMIT ?",
-                (*values, query.limit + 1),
-            ).fetchall()
+        ordered = f"SELECT * FROM usage WHERE {where} ORDER BY hour, key, model LIMIT ?"
+        found = self._select(ordered, *values, query.limit + 1)
         last = found[query.limit - 1][:3] if len(found) > query.limit else None
         return {
             "usage": [_row(*columns) for columns in found[: query.limit]],
@@ -134,7 +135,7 @@ class UsageLog:
 
     def forget_older_than(self, days: int) -> None:
         """Delete the hours that ended more than so many days ago."""
-        last_hour = int(time.time()) - (24 * days + 1) * _HOUR
+        last_hour = int(time.time()) - (24 * days + 1) * HOUR
         while self._exists():
             with self._opened().transaction() as connection:
                 deleted = connection.execute(
@@ -144,6 +145,18 @@ class UsageLog:
                 )
             if deleted.rowcount < _DELETED_AT_ONCE:
                 return
+
+    def hours(self) -> set[int]:
+        return {hour for (hour,) in self._select("SELECT DISTINCT hour FROM usage")}
+
+    def rows_of(self, hour: int) -> list[StoredRow]:
+        return self._select("SELECT * FROM usage WHERE hour = ?", hour)
+
+    def replace_hour(self, hour: int, rows: Sequence[StoredRow]) -> None:
+        """Make an hour the sum of these rows."""
+        with self._opened().transaction() as connection:
+            connection.execute("DELETE FROM usage WHERE hour = ?", (hour,))
+            connection.execute(_ADD_ROWS, (dumps(rows).decode(),))
 
     def close(self) -> None:
         if self._database:
@@ -168,6 +181,12 @@ class UsageLog:
         with self._opened().transaction(durable=True) as connection:
             connection.execute(_ADD_ROWS, (rows,))
 
+    def _select(self, query: str, *values: object) -> list[Any]:
+        if not self._exists():
+            return []
+        with self._opened().transaction(write=False) as connection:
+            return connection.execute(query, values).fetchall()
+
     def _exists(self) -> bool:
         return self._database is not None or self._path.exists()
 
@@ -185,7 +204,7 @@ def _conditions(query: UsageQuery, reader: Principal) -> dict[str, tuple[object,
     if query.model is not None:
         conditions["model = ?"] = (query.model,)
     if query.since:
-        conditions["hour > ?"] = (query.since.timestamp() - _HOUR,)
+        conditions["hour > ?"] = (query.since.timestamp() - HOUR,)
     if query.until:
         conditions["hour < ?"] = (query.until.timestamp(),)
     if query.after:

@@ -94,7 +94,7 @@ def _allow_precisions(connection: Connection) -> None:
 
 
 def _add_keys(connection: Connection) -> None:
-    """Format 7 has keys, a name's promoted version, and the files that an adapter came as."""
+    """Format 7 has keys, promoted versions, adapters' own files, and a copy of a bucket's log."""
     run_script(
         connection,
         """
@@ -103,7 +103,16 @@ def _add_keys(connection: Connection) -> None:
             name TEXT PRIMARY KEY, token_hash TEXT, rights TEXT, checksum BLOB
         );
         CREATE INDEX keys_by_token ON keys (token_hash);
-        CREATE INDEX key_copies_by_token ON key_copies (token_hash)
+        CREATE INDEX key_copies_by_token ON key_copies (token_hash);
+        CREATE TABLE remote (
+            subject TEXT PRIMARY KEY, number INTEGER, value TEXT, is_deferred INTEGER
+        );
+        CREATE INDEX remote_deferred ON remote (subject) WHERE is_deferred;
+        CREATE TABLE remote_position (position INTEGER NOT NULL);
+        INSERT INTO remote_position VALUES (0);
+        CREATE TABLE fetched (
+            serial INTEGER PRIMARY KEY REFERENCES registrations ON DELETE CASCADE, used_at REAL
+        )
         """,
     )
 

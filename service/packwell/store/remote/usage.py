@@ -1,0 +1,135 @@
+"""Keeps usage in the bucket. Each host writes its own, and a reader adds them up.
+
+`usage/HOUR/HOST.TOTAL` has a host's rows for an hour. The total of their counts only grows, so a
+write that arrives late replaces nothing, and a reader takes each host's greatest.
+"""
+
+import gzip
+import json
+import math
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+
+from packwell.cache.disk import locked
+from packwell.errors import InvalidState, Unavailable
+from packwell.store.principals import UNRESTRICTED, Principal
+from packwell.store.registry.mirror import Mirror
+from packwell.store.remote.bucket import Bucket
+from packwell.store.remote.replica import Replica
+from packwell.store.tenants.usage_log import HOUR, StoredRow, UsageLog, UsagePage, UsageQuery
+
+_SEND_SECONDS = 5
+_LOCAL_DAYS = 2
+_TRIES = 5
+
+
+class BucketUsage:
+    """Reads and writes the hours of usage in a bucket."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+
+    def send(self, host: str, hour: int, rows: Sequence[StoredRow]) -> None:
+        """Write all of a host's rows for one hour, unless the bucket has them."""
+        if not rows:
+            return
+        path = f"usage/{hour:012}/{host}.{sum(sum(row[3:]) for row in rows):020}"
+        own = [each.path for each in self._bucket.list(f"usage/{hour:012}") if host in each.path]
+        if max(own, default="") < path:
+            self._bucket.put(path, gzip.compress(json.dumps(rows).encode(), mtime=0))
+        for earlier in own:
+            if earlier < path:
+                self._bucket.delete(earlier)
+
+    def paths(self, since: float = 0, until: float = math.inf) -> dict[int, frozenset[str]]:
+        """Return each host's latest object for the hours that start between two times."""
+        latest: dict[int, dict[str, str]] = defaultdict(dict)
+        listed = self._bucket.list("usage", after=f"usage/{max(0, math.ceil(since)):012}")
+        for path in sorted(each.path for each in listed):
+            _, hour, name = path.split("/")
+            if int(hour) < until:
+                latest[int(hour)][name.partition(".")[0]] = path
+        return {hour: frozenset(by_host.values()) for hour, by_host in latest.items()}
+
+    def read(self, paths: Iterable[str]) -> list[StoredRow] | None:
+        """Return the rows of these objects, or None if a host has just replaced one."""
+        rows: list[StoredRow] = []
+        for content in self._bucket.map(self._bucket.get, paths):
+            if content is None:
+                return None
+            try:
+                rows += map(tuple, json.loads(gzip.decompress(content)))
+            except (EOFError, OSError, ValueError, zlib.error) as error:
+                raise InvalidState(f"an hour of the bucket's usage is damaged: {error}") from error
+        return rows
+
+    def copy_to(
+        self, log: UsageLog, copied: dict[int, frozenset[str]], since: float, until: float
+    ) -> None:
+        """Give a log the sums of all hosts. `copied` says which objects it has already."""
+        for _ in range(_TRIES):
+            changed = self.paths(since, until).items() - copied.items()
+            for hour, paths in changed:
+                if (rows := self.read(paths)) is not None:
+                    log.replace_hour(hour, rows)
+                    copied[hour] = paths
+            if changed <= copied.items():
+                return
+        raise Unavailable("the hosts keep replacing their usage while it is read; try again")
+
+    def forget_before(self, moment: float) -> None:
+        for listed in self._bucket.list("usage"):
+            if int(listed.path.split("/")[1]) + HOUR <= moment:
+                self._bucket.delete(listed.path)
+
+
+class RemoteUsageLog(UsageLog):
+    """Counts on this host's disk, and sends that to the bucket every few seconds."""
+
+    def __init__(self, replica: Replica, mirror: Mirror) -> None:
+        super().__init__(replica.folder.parent)
+        self._replica, self._bucket = replica, BucketUsage(replica.bucket)
+        (sums := replica.folder / "usage").mkdir(exist_ok=True)
+        self._sums, self._copied = UsageLog(sums), dict[int, frozenset[str]]()
+        self._unsent: set[int] | None = None  # A host that was killed may have left any.
+        self._mirror, self._sent_at = mirror, -math.inf
+
+    def flush(self, *, may_defer: bool = False) -> Collection[tuple[int, str, str]]:
+        places = super().flush()
+        hours = {hour for hour, _, _ in places}
+        if places:
+            self._mirror.mark_used({model for _, _, model in places})
+        with self._flush_lock:
+            is_first = self._unsent is None
+            self._unsent = unsent = (self.hours() if self._unsent is None else self._unsent) | hours
+            if unsent and (not may_defer or time.monotonic() - self._sent_at > _SEND_SECONDS):
+                self._replica.follower.check_reachable()
+                for hour in sorted(unsent):
+                    self._bucket.send(self._replica.identity.host_id, hour, self.rows_of(hour))
+                    unsent.remove(hour)
+                self._sent_at = time.monotonic()
+            if not unsent and (is_first or hours):
+                super().forget_older_than(_LOCAL_DAYS)
+        return places
+
+    def page(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> UsagePage:
+        self._replica.follower.check_reachable()
+        since, until = _seconds(query.since, 0) - HOUR + 1, _seconds(query.until, math.inf)
+        with locked(self._replica.folder):  # So no worker writes older sums over another's.
+            self._bucket.copy_to(self._sums, self._copied, since, until)
+        return self._sums.page(query, reader)
+
+    def forget_older_than(self, days: int) -> None:
+        self._bucket.forget_before(time.time() - 24 * days * HOUR)
+        self._sums.forget_older_than(days)
+
+    def close(self) -> None:
+        super().close()
+        self._sums.close()
+
+
+def _seconds(moment: datetime | None, default: float) -> float:
+    return moment.timestamp() if moment else default
