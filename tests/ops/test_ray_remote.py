@@ -16,16 +16,15 @@ from tests.support import s3
 from tests.support.server import wait_until
 
 DEPLOY, PUSH = examples("ray.md", "sh")[1].splitlines()
-# Each node has one CPU, so each gets one replica. Its variable gives it a folder of its own.
+# Each node has one CPU, so each gets one replica. Each has its own temporary folder.
 TWO_NODES = """
 import os, signal, sys, ray
 from ray import serve
 from ray.cluster_utils import Cluster
 
+os.mkdir("ray")
 cluster = Cluster()
 for node in ("first", "second"):
-    own = {"RAY_TMPDIR": os.path.abspath(node)}
-    os.environ.update(own)
     cluster.add_node(
         num_cpus=1, object_store_memory=2**27, include_dashboard=False, node_ip_address="127.0.0.1",
         temp_dir=os.path.abspath(node),
@@ -48,7 +47,7 @@ def test_a_tenant_pushed_under_load_answers_from_both_nodes_and_no_request_fails
         folder = Path(temporary)
         cluster, log = Cluster(folder), folder / "driver.log"
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        cluster.env |= s3.credentials(port)
+        cluster.env |= s3.credentials(port) | {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
         cluster.env |= {"PACKWELL_REMOTE": s3.new_url(), "PACKWELL_ADMIN_TOKEN": "admin"}
 
         def address():
@@ -62,6 +61,7 @@ def test_a_tenant_pushed_under_load_answers_from_both_nodes_and_no_request_fails
         driver = [sys.executable, "-c", TWO_NODES, str(cluster.port)]
         with running(driver, log, cwd=folder, env=cluster.env) as cluster.leader:
             cluster.env["RAY_ADDRESS"] = wait_until(address, "Ray")[1]
+            cluster.env["RAY_AUTH_TOKEN_PATH"] = str(folder / ".ray/auth_token")
             cluster.shell(DEPLOY)
             admin = pw.Client(cluster.url, "admin")
             with pytest.raises(pw.Forbidden):
@@ -75,4 +75,4 @@ def test_a_tenant_pushed_under_load_answers_from_both_nodes_and_no_request_fails
                     cluster.shell(f"{curl} localhost:8000/v2/models/tenant/infer?output=scaled")
                     np.testing.assert_array_equal(np.load(folder / "output.npy"), 3 * IMAGE)
             assert set(results) == {2}
-            assert nodes_with("own") == {"first", "second"}
+            assert nodes_with("own") == {"first", "second"}, [*folder.glob("*/packwell")]
