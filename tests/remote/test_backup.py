@@ -74,6 +74,7 @@ def test_a_store_of_any_format_is_restored_and_served_whole(fixture, host, url, 
             for name, actual in answers(copy, np.load(fixture / "inputs.npz")).items():
                 np.testing.assert_allclose(actual, outputs[name], atol=1e-3, err_msg=name)
             assert verify(copy) == []
+            assert not copy.caches.stats("default").rebuilt["missing"]
 
 
 def test_a_backup_or_a_restore_replaces_nothing_else(host, url, tmp_path):
@@ -82,7 +83,11 @@ def test_a_backup_or_a_restore_replaces_nothing_else(host, url, tmp_path):
         back_up(one, url)
         with pytest.raises(pw.InvalidState, match="is another's"):
             back_up(two, url)
-        host().put_model("other", scaler(3))
+        restore(url, tmp_path / "drill")
+        for path in (tmp_path / "drill", shutil.copytree(one.path, tmp_path / "copy")):
+            with Store(path) as copy, pytest.raises(pw.InvalidState, match="is another's"):
+                back_up(copy, url)
+        host().delete("net")
         with pytest.raises(pw.InvalidState, match="changed by hosts"):
             back_up(one, url)
     with pytest.raises(pw.InvalidState, match="not empty"):
@@ -90,6 +95,17 @@ def test_a_backup_or_a_restore_replaces_nothing_else(host, url, tmp_path):
     with pytest.raises(pw.NotFound):
         restore(f"{url}-other", tmp_path / "three")
     assert not list((tmp_path / "three").iterdir())
+
+
+def test_a_backup_sends_again_what_the_bucket_has_lost(host, url, tmp_path):
+    with Store(tmp_path / "store") as store:
+        store.put_model("net", scaler(2))
+        back_up(store, url)
+        bucket = Bucket(url)
+        for source in bucket.list("sources"):
+            bucket.delete(source.path)
+            assert back_up(store, url).sent_bytes == source.size
+    assert factor(host(), "net") == 2
 
 
 def test_gc_removes_only_what_has_been_unused_for_its_grace(host, url):

@@ -1,12 +1,13 @@
 """A host fetches what it is asked for, bounds its disk, and outlasts damage and outages."""
 
+import shutil
 import time
 
 import numpy as np
 import pytest
 
 import packwell as pw
-from packwell.store import KeyRights, Store, verify
+from packwell.store import KeyRights, Store, UsageQuery, verify
 from packwell.store.remote.bucket import Bucket
 from tests.server.samples import scaler
 from tests.store.repositories import factor
@@ -31,6 +32,7 @@ def test_a_new_host_reads_no_model_and_few_objects(host, proxy, url, tmp_path):
     assert [each.name for each in page] == ["net-11", "net-12"]
     assert not files_in(late, "sources/*")
     assert factor(late, "net-69") == 70
+    assert not any(late.caches.stats("default").rebuilt.values())  # That would raise an alert.
     assert len(late.catalogue.listing()) == 70
     proxy.requests.clear()
     started = time.monotonic()
@@ -93,3 +95,39 @@ def test_a_damaged_registry_is_read_again_from_the_bucket(host, url, tmp_path):
     registry.write_bytes(content[:8192] + np.random.default_rng(0).bytes(len(content) - 8192))
     again = host(store.path)
     assert (factor(again, "net"), again.keys.find(token).key.name) == (2, "acme")
+
+
+@pytest.mark.parametrize("kept", [0, 2])
+def test_a_host_never_follows_a_log_that_was_rolled_back_and_has_grown_again(host, url, kept):
+    old, bucket = host(), Bucket(url)
+    for scale in (1, 2, 3):
+        old.put_model("net", scaler(scale))
+    for entry in bucket.list("log")[kept:]:
+        bucket.delete(entry.path)
+    new = host()
+    for scale in range(10, 16):
+        new.put_model("other", scaler(scale))
+    for call in (lambda: old.get("other"), lambda: old.put_model("net", scaler(4))):
+        with pytest.raises(pw.Unavailable, match="has lost changes"):
+            call()
+
+
+def test_hosts_whose_disks_are_clones_count_each_call_once(host, url, proxy, tmp_path):
+    with Store(tmp_path / "image", remote=url) as store:
+        store.usage.add("acme", "net", requests=10)
+        proxy.fault = lambda *_: "fail"
+        with pytest.raises(pw.Unavailable):
+            store.usage.flush()
+    proxy.fault = lambda *_: None
+    for requests in (5, 7):
+        clone = host(shutil.copytree(store.path, tmp_path / f"{requests}"))
+        clone.usage.add("acme", "net", requests=requests)
+        clone.usage.flush()
+    assert sum(row["requests"] for row in clone.usage.page(UsageQuery())["usage"]) == 22
+
+
+def test_a_host_with_wrong_credentials_does_not_start_on_its_old_keys(host, url, proxy, tmp_path):
+    Store(tmp_path / "host", remote=url).close()
+    proxy.fault = lambda *_: "deny"
+    with pytest.raises(pw.Unavailable, match=r"refuses the credentials: AccessDenied$"):
+        host(tmp_path / "host")

@@ -79,7 +79,7 @@ def minio(folder):
 class Proxy(ThreadingHTTPServer):
     """Passes requests on. `fault(method, path)` may name what happens to one.
 
-    It is "fail" before it is passed on, "delay", "lose" for its whole answer, or "cut" for half.
+    It may "fail" or "deny" it, "delay" it, "lose" its whole answer, or "cut" half of that.
     moto tests and sets in two steps, so with `orders_writes` conditional ones go one at a time.
     """
 
@@ -116,6 +116,9 @@ class _Forwarder(BaseHTTPRequestHandler):
         fault = proxy.fault(self.command, self.path)
         if fault == "delay":
             time.sleep(random.uniform(0, 0.2))
+        if fault == "deny":
+            reason = b"<Error><Code>AccessDenied</Code></Error>"
+            return self.answer(403, [("content-length", str(len(reason)))], reason)
         if fault == "fail" or len(body) < size:
             self.close_connection = True
             return self.answer(503, [("content-length", "0"), ("connection", "close")], b"")

@@ -36,6 +36,7 @@ class _Admission(NamedTuple):
     lease: str  # which holds the references, or is empty if none could be recorded
     indexed: Collection[str]  # the keys that the index had before
     misses: Collection[str] = ()  # the keys that were added
+    elsewhere: bool = False  # whether another cache accepted them, so that this may lack any
 
 
 class Acquisition:
@@ -67,7 +68,7 @@ class Acquisition:
             outcome = self._pack_and_admit(requests, packed, known, shards)
         return self._entries(requests, outcome, packed)
 
-    def restore(self, requests: Sequence[Request]) -> list[Entry]:
+    def restore(self, requests: Sequence[Request], elsewhere: bool = False) -> list[Entry]:
         """Return entries for weights that were accepted before, which no state or bound refuses."""
         _check_names(requests)
         keys = [request.key for request in requests]
@@ -75,7 +76,8 @@ class Acquisition:
             with opened_index(self._database) as index:
                 index.count("restored", len(keys))
                 indexed = index.sizes(keys)
-                admission = _Admission(self._add_references(index, requests), indexed)
+                lease = self._add_references(index, requests)
+                admission = _Admission(lease, indexed, elsewhere=elsewhere)
         except _INDEX_UNUSABLE:  # What is registered must go on serving, counted or not.
             admission = _Admission("", keys)
         return self._entries(requests, admission, {})
@@ -204,7 +206,7 @@ class Acquisition:
         try:
             for request in requests:
                 if request.key not in packed:
-                    packed[request.key] = self._load(request, request.key in admission.indexed)
+                    packed[request.key] = self._load(request, admission)
         except BaseException:
             with deferring():
                 for release in releases:
@@ -218,14 +220,16 @@ class Acquisition:
             misses.discard(key)
         return entries
 
-    def _load(self, request: Request, is_indexed: bool) -> np.ndarray:
+    def _load(self, request: Request, admission: _Admission) -> np.ndarray:
         """Map the bytes of an accepted entry, and pack them again if they cannot be used."""
         if request.durable:
             return request.durable()
+        is_indexed = request.key in admission.indexed
         with suppress(UnusableEntry):
             if is_indexed:
                 return self._backend.load(_variant(request), request.nbytes)
-        return self._rebuild(request, is_counted=is_indexed or not request.is_table)
+        may_be_new = request.is_table or admission.elsewhere
+        return self._rebuild(request, is_counted=is_indexed or not may_be_new)
 
     def _rebuild(self, request: Request, is_counted: bool) -> np.ndarray:
         """Pack an accepted entry again, and remove what older packers made of the same layout."""

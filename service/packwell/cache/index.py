@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -159,12 +159,6 @@ class Index:
             (variant.key, nbytes),
         )
         self._execute("INSERT OR IGNORE INTO variants VALUES (?, ?)", variant)
-
-    def add_keys(self, sizes: Mapping[str, int]) -> None:
-        """Record keys that have no variant yet."""
-        self._execute_many(
-            "INSERT OR IGNORE INTO entries (key, bytes) VALUES (?, ?)", sizes.items()
-        )
 
     def mark_used(self, keys: Iterable[str]) -> None:
         """Make these entries the most recently used, in this order."""

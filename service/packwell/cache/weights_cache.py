@@ -50,9 +50,8 @@ class WeightsCache:
         self._usage = Usage(self._leases, users or NoRegistrations())
         self._evictor = Evictor(self._backend, self._usage)
         acquisition = Acquisition(self._database, self._evictor)
-        self._look_up = acquisition.look_up
+        self._look_up, self._restore = acquisition.look_up, acquisition.restore
         self._look_ups = Session(acquisition.look_up, acquisition.discard)
-        self._restores = Session(acquisition.restore, acquisition.discard)
         if max_bytes is not None:
             self.set_max_bytes(max_bytes)
 
@@ -68,9 +67,12 @@ class WeightsCache:
         """Return a source that refuses weights as if the cache held only these keys, or all."""
         return replace(self._look_ups, acquire_all=partial(self._look_up, known=keys))
 
-    def restoring(self) -> EntrySource:
-        """Return a source for weights that were accepted before, which no state refuses."""
-        return self._restores
+    def restoring(self, *, elsewhere: bool = False) -> EntrySource:
+        """Return a source for weights that were accepted before, which no state refuses.
+
+        If that was `elsewhere`, packing them here does not count as a rebuild.
+        """
+        return replace(self._look_ups, acquire_all=partial(self._restore, elsewhere=elsewhere))
 
     def finalize(self, kind: str) -> None:
         """Refuse new weights from now on ("soft"), or all weights ("hard")."""
@@ -96,7 +98,8 @@ class WeightsCache:
         """Take the settings of a cache elsewhere, and these keys with their sizes as unpacked."""
         with self._index() as index:
             index.configure(state, max_bytes)
-            index.add_keys(accepted)
+            for key, nbytes in accepted.items():
+                index.add(EntryVariant(key, DURABLE), nbytes)
 
     def prune(self) -> None:
         """Remove the entries that nothing uses, and what interrupted writes have left."""

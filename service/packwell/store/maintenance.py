@@ -1,5 +1,6 @@
 """Work on a whole store, for the command line: verifying it, filling it, and packing it."""
 
+import logging
 import os
 import tempfile
 from collections import defaultdict
@@ -255,9 +256,9 @@ def restore(url: str, path: Path, *, progress: Progress | None = None) -> int:
     It is built in a hidden folder, so that a failure leaves no store with only a part.
     """
     path.mkdir(parents=True, exist_ok=True)
-    if any(each.name != "lost+found" for each in path.iterdir()):
+    if found := {each.name for each in path.iterdir()} - {"lost+found"}:
         raise InvalidState(
-            f"{path} is not empty, and a restore replaces nothing: name a new folder"
+            f"{path} is not empty: it has {min(found)}, and a restore replaces nothing"
         )
     with tempfile.TemporaryDirectory(prefix=".restoring-", dir=path) as staging:
         with Store(staging) as store:
@@ -292,25 +293,30 @@ def provide(
                 if store.catalogue.versions(name):
                     continue
                 raise
-            given = checked_precision(precision or _precision_in(Path(source)))
+            given = precision or _precision_in(Path(source))
             if put := _provide(store, name, opened, given):
                 follow_base(store.registrar, put.registration)
+            elif not _is_highest(store, name, opened):
+                logging.getLogger("packwell").warning(
+                    "%s has had %s before, and keeps its later version: `packwell rollback` "
+                    "goes back",
+                    name,
+                    source,
+                )
             if not read_only:
                 _note_provided(store.registrar, name, opened.digest)
 
 
 @retried
-def _provide(
-    store: Store, name: str, opened: OpenSource, precision: Precision | None
-) -> Registered | None:
-    registrar = store.registrar
+def _provide(store: Store, name: str, opened: OpenSource, given: str | None) -> Registered | None:
+    registrar, precision = store.registrar, checked_precision(given)
 
     def destination() -> Destination | None:
         last = store.registrations("model", name)[-1] if store.catalogue.versions(name) else None
         provided = registrar.registry.name_record(name).provided
         # During a rollout, a host with the earlier files may restart after one with the new.
         is_known = opened.digest in (provided if store.replica else provided[-1:])
-        is_narrowed_anew = precision and last and precision != last.precision
+        is_narrowed_anew = given and last and precision != last.precision
         if is_known and not is_narrowed_anew:
             return None
         if last and _has_files(registrar, last, opened):
@@ -336,6 +342,12 @@ def _note_provided(registrar: Registrar, name: str, digest: str) -> None:
         with registrar.locked_for(UNRESTRICTED, name), registrar.changing(name, ()) as change:
             earlier = [each for each in change.record.provided if each != digest]
             change.record = replace(change.record, provided=(*earlier, digest)[-_MOST_PROVIDED:])
+
+
+def _is_highest(store: Store, name: str, opened: OpenSource) -> bool:
+    """Return whether the highest version has these files. It asks no bucket, which may be down."""
+    last = store.registrations(name=name)[-1]
+    return last.digest == opened.with_precision(last.precision).digest
 
 
 def _has_files(registrar: Registrar, model: Registration, opened: OpenSource) -> bool:

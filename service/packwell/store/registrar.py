@@ -101,7 +101,7 @@ class Registrar:
         self.directory, self.caches = directory, caches
         self.registry, self.blobs = directory.registry, loader.blobs
         self.upstream = upstream = directory.upstream
-        self.definitions = StoredDefinitions(self.registry, self.blobs, upstream)
+        self.definitions = StoredDefinitions(self.registry, self.blobs, upstream.record_of)
         self.loaded_models = LoadedModels(self.registry, self.restore, budget, upstream)
         self.keys = Keys(directory)
         self.holdings = HoldingsReader(self.registry, self.definitions, self.blobs, upstream)
@@ -437,7 +437,10 @@ class Registrar:
             )
         cache = change.caches[blank.cache]
         with ExitStack() as transaction:
-            session = cache.restoring() if is_restore else cache.knowing(self._known(change, blank))
+            if is_restore:
+                session = cache.restoring(elsewhere=self.registry.database.is_replica)
+            else:
+                session = cache.knowing(self._known(change, blank))
             entries = transaction.enter_context(session.transaction())
             runner, definition = load(entries, replace(self._loader, store_table=store_table))
             registration = change.holdings.as_pushed(described(blank, runner, definition))

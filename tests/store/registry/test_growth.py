@@ -34,6 +34,7 @@ def test_a_name_s_other_versions_are_not_read(store, other, tmp_path, rows_read,
         store.delete("net", version=version)
 
     counts = []
+    push_call_and_delete()  # A name's first deletion gives it a record.
     for more in (3, 20):
         for _ in range(more):
             store.put_model("net", scaler(1), version="next")

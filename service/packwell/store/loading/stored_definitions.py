@@ -1,7 +1,7 @@
 """Reads definitions from the registry, and finds the stored models that are like a new one."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from packwell.errors import InvalidState
@@ -15,24 +15,29 @@ from packwell.store.loading.definitions import (
 from packwell.store.loading.model_loader import is_current
 from packwell.store.loading.sources import OpenSource
 from packwell.store.loading.upgrades.model_definitions import upgraded
+from packwell.store.loading.version_record import VersionRecord
 from packwell.store.records import Registration, RegistrationRemoved
 from packwell.store.registry.registry import Registry
 from packwell.store.registry.rows import LOST, LOST_DEFINITION
-from packwell.store.upstream import Upstream
 
 _PROBED_PARTS = 8  # of a file, to find the stored models that are most like it
 
 
 class StoredDefinitions:
-    """Gives typed definitions, whichever release stored them."""
+    """Gives typed definitions, whichever release stored them. `record_of` fetches a stub's."""
 
-    def __init__(self, registry: Registry, blobs: BlobStore, upstream: Upstream) -> None:
-        self._registry, self._blobs, self._upstream = registry, blobs, upstream
+    def __init__(
+        self,
+        registry: Registry,
+        blobs: BlobStore,
+        record_of: Callable[[Registration], VersionRecord],
+    ) -> None:
+        self._registry, self._blobs, self._record_of = registry, blobs, record_of
 
     def read(self, registration: Registration, blobs: PendingBlobs) -> Definition:
         """Return a definition. `blobs` gains any that an earlier format did not store as blobs."""
         if registration.is_stub:
-            return self._upstream.record_of(registration).definition
+            return self._record_of(registration).definition
         text = self._registry.definition(registration.serial)
         if text is None:
             raise RegistrationRemoved

@@ -52,6 +52,11 @@ class Mirror:
     def position(self) -> int:
         return self._database.read(_position)
 
+    def last_entry(self) -> tuple[int, bytes]:
+        """Return the position, and the id of the entry there."""
+        position, id = self._database.select("SELECT position, entry_id FROM remote_position")[0]
+        return position, id
+
     def progress(self, subjects: Collection[str]) -> Progress:
         """Say where the log is, and which entries last changed these subjects and any `gc`."""
 
@@ -74,14 +79,16 @@ class Mirror:
         )
         return dict(self._database.select(query, folder, after))
 
-    def apply(self, start: int, end: int, values: Values) -> None:
+    def apply(self, start: int, end: int, values: Values, entry_id: bytes) -> None:
         """Take in the net changes between two positions, unless another worker has done so."""
 
         def write(connection: Connection) -> None:
             if not start <= (position := _position(connection)) < end:
                 return
             connection.execute("PRAGMA defer_foreign_keys = ON")  # A cache and its users, at once.
-            connection.execute("UPDATE remote_position SET position = ?", (end,))
+            connection.execute(
+                "UPDATE remote_position SET position = ?, entry_id = ?", (end, entry_id)
+            )
             connection.executemany(
                 "INSERT OR REPLACE INTO remote VALUES (?, ?, ?, ?)",
                 (

@@ -29,9 +29,9 @@ from packwell.store.remote.sources import BucketSources, Outgoing
 from packwell.store.remote.usage import BucketUsage
 from packwell.store.tenants.usage_log import UsageLog
 
-BACKUP = "backup"
+_BACKUP = "backup"
 """The subject that says which store a bucket is the copy of, and what that copy held."""
-ID_FILE = "id"
+_ID_FILE = "id"
 
 
 class BackedUp(NamedTuple):
@@ -54,9 +54,9 @@ def send_backup(
         return result
 
 
-def content_digest(state: Values) -> str:
+def _content_digest(state: Values) -> str:
     """Hash all that users have set, by which a copy is known to be as its backup left it."""
-    own = {s: text for s, text in state.items() if text and not s.startswith((BACKUP, COLLECTION))}
+    own = {s: text for s, text in state.items() if text and not s.startswith((_BACKUP, COLLECTION))}
     return blake3(json.dumps(own, sort_keys=True).encode()).hexdigest()
 
 
@@ -76,15 +76,16 @@ class _Backup:
             position, old = self._log.newer_than(0)
             self._check_is_ours(old)
             self._condemned = condemned(old)
-            self._named = {digest for _, digest in values.records_in(old)}
-            self._remotes, self._safe = {}, set()
+            present = (d for d, each in self._sources.listed() if each.path not in self._condemned)
+            self._remotes, self._safe = {}, set(present)
             for each in reporting(self._registry.registrations(), progress, lambda r: r.label):
                 with suppress(RegistrationRemoved, InvalidState):  # It is tried again below.
                     self._sent_version(each)
             directory = self._registrar.directory
             with nullcontext() if directory.scratch else directory.write_lock(frees=True):
                 new, versions = self._state()
-            new[BACKUP] = json.dumps({"store": self.store_id, "digest": content_digest(new)})
+                own = {"store": self.store_id, "generation": self._registry.published[0]}
+            new[_BACKUP] = json.dumps(own | {"digest": _content_digest(new)})
             changed = {s: text for s, text in new.items() if old.get(s) != text}
             changed |= {
                 s: "" for s in old.keys() - new.keys() if old[s] and not s.startswith(COLLECTION)
@@ -96,11 +97,17 @@ class _Backup:
 
     def _check_is_ours(self, state: Values) -> None:
         """Refuse a bucket of which a backup would undo anything."""
-        last = json.loads(state.get(BACKUP) or "{}")
-        is_empty = not any(text and s.startswith((NAME, values.KEY)) for s, text in state.items())
-        if is_empty or last == {"store": self.store_id, "digest": content_digest(state)}:
+        last = json.loads(state.get(_BACKUP) or "{}")
+        if not last and not any(subject.startswith((NAME, values.KEY)) for subject in state):
             return
-        what = "has been changed by hosts" if last.get("store") == self.store_id else "is another's"
+        if last.get("store") != self.store_id:
+            what = "is another's"
+        elif last["digest"] != _content_digest(state):
+            what = "has been changed by hosts"
+        elif last["generation"] > self._registry.published[0]:
+            what = "is newer than this one"
+        else:
+            return
         raise InvalidState(
             f"the store at {self._url} {what}, and a backup would replace it: choose a new URL"
         )
@@ -129,9 +136,8 @@ class _Backup:
                 definition = self._registrar.definitions.read(registration, blobs)
                 record = VersionRecord.of(registration, definition, blobs)
                 blob = record.to_blob()
-                if blob.digest not in self._named:
-                    sizes = record.sizes.items()
-                    self._send({d: (size, partial(blobs.load, d)) for d, size in sizes}, blob)
+                sizes = record.sizes.items()
+                self._send({d: (size, partial(blobs.load, d)) for d, size in sizes}, blob)
             except InvalidState as error:
                 raise InvalidState(
                     f"{registration.label!r} cannot be backed up, so push it again or delete it: "
@@ -154,18 +160,18 @@ class _Backup:
     def _send(self, blobs: Outgoing, last: Source) -> None:
         every = {**blobs, last.digest: (last.shape[0], last.load)}
         unsent = {digest: blob for digest, blob in every.items() if digest not in self._safe}
-        self._sent_bytes += self._sources.send(unsent, self._condemned, resends=False)
+        self._sent_bytes += self._sources.send(unsent, self._condemned)
         self._safe.update(unsent)
 
 
 def _store_id(registrar: Registrar) -> str:
     """Return a store's id, which it gets at its first backup. A read-only one may have none."""
     directory = registrar.directory
-    file = directory.path / ID_FILE
+    file = directory.path / _ID_FILE
     if not file.exists() and directory.scratch:
         return blake3(" ".join(registrar.registry.caches.folders().values()).encode()).hexdigest(16)
     with locked(directory.path):
         if not (file.exists() and file.read_text()):
             file.write_text(uuid4().hex)
             sync(file)
-        return file.read_text()
+        return f"{file.read_text()}-{file.stat().st_ino}"  # A copy of the store is another.

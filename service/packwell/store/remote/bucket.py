@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from obstore.exceptions import AlreadyExistsError, BaseError, NotSupportedError
+from obstore.exceptions import (
+    AlreadyExistsError,
+    BaseError,
+    NotSupportedError,
+    PermissionDeniedError,
+    UnauthenticatedError,
+)
 from obstore.store import from_url
 
 from packwell.cache.disk import sync
@@ -23,10 +29,15 @@ _PAUSES = (0.02, 0.1, 0.3)  # before each further try, in seconds
 # How long the bucket may stay silent. An upload's answer comes only after all its bytes.
 _SILENCE, _SILENCE_OF_UPLOAD = timedelta(seconds=5), timedelta(seconds=60)
 _LARGE_BYTES = 1 << 20
+_ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
 _ADDRESS = re.compile(r"\w+://\S+")
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class AccessDenied(Unavailable):
+    """The bucket has answered, and refuses the credentials."""
 
 
 class Listed(NamedTuple):
@@ -55,12 +66,16 @@ class Bucket:
         try:
             self._store, self._for_uploads = self._open(_SILENCE), self._open(_SILENCE_OF_UPLOAD)
         except (BaseError, OSError, ValueError) as error:
-            raise InvalidParameter(f"cannot use {brief(url)}: {_first_line(error)}") from error
+            raise InvalidParameter(f"cannot use {brief(url)}: {_reason(error)}") from error
         self._threads = ThreadPoolExecutor(_CONCURRENT_REQUESTS, "packwell-bucket")
 
     def get(self, path: str) -> bytes | None:
         """Return an object's bytes, or None if there is no such object."""
         return _unless_missing(lambda: bytes(self._store.get(path).bytes()))
+
+    def get_start(self, path: str, nbytes: int) -> bytes | None:
+        """Return only the first bytes of an object."""
+        return _unless_missing(lambda: bytes(self._store.get_range(path, start=0, end=nbytes)))
 
     def head(self, path: str) -> Listed | None:
         return _unless_missing(lambda: _listed(self._store.head(path)))
@@ -148,11 +163,16 @@ def _reporting() -> Iterator[None]:
     except AlreadyExistsError:
         raise
     except (NotImplementedError, NotSupportedError) as error:
-        raise InvalidState(f"the bucket cannot do this: {_first_line(error)}") from error
+        raise InvalidState(f"the bucket cannot do this: {_reason(error)}") from error
+    except (PermissionDeniedError, UnauthenticatedError) as error:
+        raise AccessDenied(f"the bucket refuses the credentials: {_reason(error)}") from error
     except (BaseError, OSError) as error:
-        raise Unavailable(f"a request to the bucket failed: {_first_line(error)}") from error
+        raise Unavailable(f"a request to the bucket failed: {_reason(error)}") from error
 
 
-def _first_line(error: Exception) -> str:
-    """Return obstore's reason without the object's address, which a tenant may be shown."""
-    return _ADDRESS.sub("...", str(error).partition("\n\nDebug source")[0]).replace("\n", "")[:400]
+def _reason(error: Exception) -> str:
+    """Return obstore's reason without the object's address or path: a tenant may be shown it."""
+    text = str(error).partition("\n\nDebug source")[0]
+    if code := _ERROR_CODE.search(text):
+        return code[1]
+    return _ADDRESS.sub("...", text.rpartition(" - ")[2]).replace("\n", "")[:400]

@@ -30,7 +30,7 @@ class DiskLimit:
     ) -> None:
         self._path, self._mirror = directory.path, directory.registry.mirror
         self._limit, self._sweep = limit, sweep
-        self._due_at = math.inf
+        self._due_at, self._is_over = math.inf, False
         allocate(shared, 8)
         with shared.open("r+b") as file:
             self._estimate = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
@@ -64,7 +64,8 @@ class DiskLimit:
             self._mirror.evict([serial for *_, serial in evictable[:count]])
             self._sweep()
             self._measure()
-        if self.estimate > self._allowed():
+        was_over, self._is_over = self._is_over, self.estimate > self._allowed()
+        if self._is_over and not was_over:
             logging.getLogger("packwell").warning(
                 "the store takes %d bytes for its registry and one version, past --max-store-bytes",
                 self.estimate,

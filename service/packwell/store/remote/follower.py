@@ -60,18 +60,18 @@ class Follower:
 
     def catch_up(self, *, checks_log: bool = False) -> None:
         """Apply all that the log has now. With `checks_log`, see that it has lost nothing."""
-        times, start = self._times, self._mirror.position
+        times, (start, id) = self._times, self._mirror.last_entry()
         times[_ASKED_AT] = began = time.time()
         try:
             end, values = self._log.newer_than(start)
             is_due = abs(began - times[_CHECKED_AT]) > _CHECK_SECONDS or not self.is_reachable
-            if end == start and (checks_log or is_due):
-                self._log.check_reaches(start)
+            if end > start or checks_log or is_due:
+                self._log.check_has(start, id)
                 times[_CHECKED_AT] = began
             if end > start:
-                self._mirror.apply(start, end, values)
+                self._mirror.apply(start, end, values, self._log.id_of(end))
         except Error as error:
-            if self.is_reachable:
+            if self.is_reachable or str(error) != self._failure:
                 _log.error("cannot read the bucket's changes: %s", error)
             self._failure, times[_IS_DOWN] = str(error), True
             raise Unavailable(f"cannot read the bucket's changes: {error}") from error

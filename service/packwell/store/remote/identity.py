@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 from typing import NamedTuple
-from uuid import uuid4
 
 from packwell.cache.disk import sync
 from packwell.errors import InvalidState
@@ -13,11 +12,10 @@ FOLDER = Path(IDENTITY_FILE).parent
 
 
 class Identity(NamedTuple):
-    """A bucket's URL and id, and the id under which this host writes its usage there."""
+    """A bucket's URL and id."""
 
     url: str
     bucket_id: str
-    host_id: str
 
 
 def read_identity(store: Path) -> Identity | None:
@@ -34,7 +32,7 @@ def read_identity(store: Path) -> Identity | None:
 
 def write_identity(store: Path, url: str, bucket_id: str) -> Identity:
     identity, partial = (
-        Identity(url, bucket_id, uuid4().hex),
+        Identity(url, bucket_id),
         (store / IDENTITY_FILE).with_suffix(".partial"),
     )
     partial.write_text(json.dumps(identity._asdict()))

@@ -1,6 +1,7 @@
 """Names the format of a bucket's layout, which docs/remote.md describes, and sets a bucket up."""
 
 import json
+import logging
 from contextlib import suppress
 from uuid import uuid4
 
@@ -16,7 +17,7 @@ _TRIES = 5
 def read_id(bucket: Bucket) -> str:
     """Return the id that a bucket got when it was set up. Refuse one of a newer format."""
     if (content := bucket.get(_FILE)) is None:
-        raise NotFound(f"{bucket.url} holds no store of packwell's")
+        raise NotFound(f"{bucket.url} holds no store of packwell's, or there is no such bucket")
     try:
         fields = json.loads(content)
         format, id = int(fields["format"]), str(fields["id"])
@@ -41,7 +42,8 @@ def set_up(bucket: Bucket) -> str:
         with suppress(NotFound):  # Another host may just have begun.
             return read_id(bucket)
         raise InvalidState(f"{bucket.url} has a log or sources and no {_FILE}: put that back")
-    _create(bucket, _FILE, json.dumps({"format": FORMAT, "id": uuid4().hex}).encode())
+    if _create(bucket, _FILE, json.dumps({"format": FORMAT, "id": uuid4().hex}).encode()):
+        logging.getLogger("packwell").warning("%s was empty: it is now a new store", bucket.url)
     return read_id(bucket)
 
 

@@ -21,6 +21,7 @@ from packwell.store.registry.values import Values
 from packwell.store.remote.bucket import Bucket
 
 SNAPSHOT_EVERY = 16
+_ID_BYTES = 55  # 32 digits as a gzip member
 _PATIENCE_SECONDS = 30  # for finding out whether a write was made
 _PAUSE_SECONDS = 0.05
 
@@ -30,6 +31,7 @@ class Log:
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
+        self._last_seen = 0, b""  # an entry's number and id
 
     def newer_than(self, position: int) -> tuple[int, Values]:
         """Return the latest position, and the net changes since another. None takes one request."""
@@ -38,6 +40,7 @@ class Log:
             if (content := self._bucket.get(_entry(position + 1))) is None:
                 return position, values
             position += 1
+            self._last_seen = position, content[:_ID_BYTES]
             values |= _decode(content, _entry(position))
         end = self.end(position)
         return end, values | self.between(position, end)
@@ -84,11 +87,13 @@ class Log:
         while True:
             try:
                 if self._bucket.create(path, content):
+                    self._last_seen = number, content[:_ID_BYTES]
                     return True
             except Unavailable as error:
                 is_in_doubt, reason = True, str(error)
             with suppress(Unavailable):
                 if (stored := self._bucket.get(path)) is not None:
+                    self._last_seen = number, stored[:_ID_BYTES]
                     return stored == content
             if not is_in_doubt:  # Another write to it was under way, and may have failed.
                 return False
@@ -107,9 +112,14 @@ class Log:
             kept = values if start else {subject: v for subject, v in values.items() if v}
             self._bucket.put(_snapshot(number), _encode(kept))
 
-    def check_reaches(self, position: int) -> None:
-        """Raise if an entry that was read is gone, since a new one would then follow a gap."""
-        if position and not self._bucket.head(_entry(position)):
+    def id_of(self, number: int) -> bytes:
+        """Return what tells an entry from any other that could have its number."""
+        seen, id = self._last_seen
+        return id if seen == number else self._bucket.get_start(_entry(number), _ID_BYTES) or b""
+
+    def check_has(self, number: int, id: bytes) -> None:
+        """Raise if an entry that was read is gone or is another, as after a bucket's rollback."""
+        if number and self._bucket.get_start(_entry(number), _ID_BYTES) != id:
             raise Unavailable(
                 "the bucket has lost changes that this host has read: put it back as it was, or "
                 "start each host with an empty --store"
@@ -152,8 +162,9 @@ def _cover(start: int, end: int) -> Iterator[tuple[str, int, int]]:
 
 def _encode(values: Values) -> bytes:
     """Write a random id, and then a line for each subject. A deleted one has no value."""
-    lines = [uuid4().hex, *(f"{subject}\t{values[subject]}" for subject in sorted(values))]
-    return gzip.compress("\n".join(lines).encode(), compresslevel=1, mtime=0)
+    lines = "".join(f"\n{subject}\t{values[subject]}" for subject in sorted(values))
+    id = gzip.compress(uuid4().hex.encode(), compresslevel=0, mtime=0)  # so it can be read alone
+    return id + gzip.compress(lines.encode(), compresslevel=1, mtime=0)
 
 
 def _decode(content: bytes | None, path: str) -> Values:

@@ -27,7 +27,7 @@ from packwell.store.registry.rows import KeyRow
 from packwell.store.registry.values import CACHE, KEY, NAME, NameValue, Values
 from packwell.store.registry.writes import Stored
 from packwell.store.remote import identity, layout
-from packwell.store.remote.bucket import Bucket
+from packwell.store.remote.bucket import AccessDenied, Bucket
 from packwell.store.remote.disk import DiskLimit
 from packwell.store.remote.follower import Follower, run_logged
 from packwell.store.remote.log import Log
@@ -191,7 +191,8 @@ class Replica(Upstream):
                 self.follower.catch_up()
         self._is_made = True
         self._snapshots_due.append(position + 1)
-        run_logged(partial(self._mirror.apply, position, position + 1, changed))
+        end = position + 1
+        run_logged(lambda: self._mirror.apply(position, end, changed, self._log.id_of(end)))
 
     def _has_conflict(self) -> bool:
         return self._mirror.progress(self._subjects).last_conflict > self._began_at
@@ -262,7 +263,8 @@ class Replica(Upstream):
                     self._check_bucket()
                 self.follower.catch_up(checks_log=True)
             except Unavailable as error:
-                if not self._mirror.position or known.url != self.bucket.url:
+                is_known = self._mirror.position and known.url == self.bucket.url
+                if not is_known or isinstance(error, AccessDenied):
                     raise
                 logging.getLogger("packwell").error("serving what is on this disk: %s", error)
 

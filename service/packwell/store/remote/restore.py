@@ -1,7 +1,7 @@
 """Fills a new store with all that a bucket holds, so that it needs the bucket no more."""
 
-import json
 import math
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,7 +15,6 @@ from packwell.store.registry import values
 from packwell.store.registry.values import CACHE, KEY, NAME, CacheValue, NameValue, within
 from packwell.store.registry.writes import Stored
 from packwell.store.remote import layout
-from packwell.store.remote.backup import BACKUP, ID_FILE, content_digest
 from packwell.store.remote.bucket import Bucket
 from packwell.store.remote.caches import read_fixed
 from packwell.store.remote.log import Log
@@ -35,30 +34,26 @@ def restore_into(
         layout.read_id(bucket)
         sources = BucketSources(bucket)
         state = {subject: text for subject, text in Log(bucket).newer_than(0)[1].items() if text}
-        for name, text in within(CACHE, state).items():
-            _restore_cache(registrar, sources, name, CacheValue.from_json(text))
-        count = 0
+        caches = within(CACHE, state)
+        for name in caches:
+            registrar.caches.put(name)
+        count, entries = 0, defaultdict[str, dict[str, int]](dict)
         for name, text in reporting([*within(NAME, state).items()], progress, lambda each: each[0]):
             record, versions = NameValue.from_json(name, text)
             added = [_fetched(registrar, sources, stub) for stub in versions.values()]
             count += len(registrar.registry.change_name(name, record, (), (), added))
+            for each, *_ in added:
+                entries[each.cache].update((use.key, use.bytes) for use in each.uses)
+        for name, text in caches.items():
+            value = CacheValue.from_json(text)
+            fixed = read_fixed(sources.load(value.fixed)) if value.fixed else {}
+            with registrar.caches.using(name) as cache:
+                cache.adopt(value.state, value.max_bytes, fixed | entries[name])
         if values.HAS_HAD_KEYS in state:
             keys = [values.key_row(name, text) for name, text in within(KEY, state).items()]
             registrar.registry.change_keys(keys, ())
         BucketUsage(bucket).copy_to(usage, {}, 0, math.inf)
-    last = json.loads(state.get(BACKUP, "{}"))
-    if last.get("digest") == content_digest(state):  # It takes the place of what was backed up.
-        (registrar.directory.path / ID_FILE).write_text(last["store"])
     return count
-
-
-def _restore_cache(
-    registrar: Registrar, sources: BucketSources, name: str, value: CacheValue
-) -> None:
-    registrar.caches.put(name)
-    with registrar.caches.using(name) as cache:
-        fixed = read_fixed(sources.load(value.fixed)) if value.fixed else {}
-        cache.adopt(value.state, value.max_bytes, fixed)
 
 
 def _fetched(registrar: Registrar, sources: BucketSources, stub: Registration) -> Stored:

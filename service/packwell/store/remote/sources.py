@@ -45,17 +45,17 @@ class BucketSources:
         are_there = self._bucket.map(self._has, digests)
         return {digest for digest, has in zip(digests, are_there, strict=True) if not has}
 
-    def send(self, blobs: Outgoing, condemned: Container[str], *, resends: bool = True) -> int:
+    def send(self, blobs: Outgoing, condemned: Container[str]) -> int:
         """See that each blob is at a path that is not `condemned`. Return the bytes sent.
 
-        With `resends`, a small blob is sent without asking whether it is there.
+        A small blob is sent without asking whether it is there.
         """
 
         def send_one(digest: str) -> int:
             (size, read), path = blobs[digest], _path(digest)
             if path in condemned:
                 path = f"spares/{digest}/{uuid4().hex}"
-            elif not (resends and size <= _SMALL_BYTES) and self._has(digest):
+            elif size > _SMALL_BYTES and self._has(digest):
                 return 0
             self._bucket.put(path, content := encode_blob(read()))
             self._damaged.discard(digest)

@@ -1,17 +1,23 @@
-"""Keeps usage in the bucket. Each host writes its own, and a reader adds them up.
+"""Keeps usage in the bucket. Each run of a worker writes its own, and a reader adds them up.
 
-`usage/HOUR/HOST.TOTAL` has a host's rows for an hour. The total of their counts only grows, so a
-write that arrives late replaces nothing, and a reader takes each host's greatest.
+`usage/HOUR/WRITER.TOTAL` has a writer's rows for an hour. The total of their counts only grows, so
+a write that arrives late replaces nothing, and a reader takes each writer's greatest. No id serves
+for two runs, since a host's disk may have been cloned in between.
 """
 
+import fcntl
 import gzip
 import json
 import math
+import shutil
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import closing, suppress
 from datetime import datetime
+from pathlib import Path
+from uuid import uuid4
 
 from packwell.cache.disk import locked
 from packwell.errors import InvalidState, Unavailable
@@ -32,12 +38,12 @@ class BucketUsage:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
 
-    def send(self, host: str, hour: int, rows: Sequence[StoredRow]) -> None:
-        """Write all of a host's rows for one hour, unless the bucket has them."""
+    def send(self, writer: str, hour: int, rows: Sequence[StoredRow]) -> None:
+        """Write all of a writer's rows for one hour, unless the bucket has them."""
         if not rows:
             return
-        path = f"usage/{hour:012}/{host}.{sum(sum(row[3:]) for row in rows):020}"
-        own = [each.path for each in self._bucket.list(f"usage/{hour:012}") if host in each.path]
+        path = f"usage/{hour:012}/{writer}.{sum(sum(row[3:]) for row in rows):020}"
+        own = [each.path for each in self._bucket.list(f"usage/{hour:012}") if writer in each.path]
         if max(own, default="") < path:
             self._bucket.put(path, gzip.compress(json.dumps(rows).encode(), mtime=0))
         for earlier in own:
@@ -45,14 +51,14 @@ class BucketUsage:
                 self._bucket.delete(earlier)
 
     def paths(self, since: float = 0, until: float = math.inf) -> dict[int, frozenset[str]]:
-        """Return each host's latest object for the hours that start between two times."""
+        """Return each writer's latest object for the hours that start between two times."""
         latest: dict[int, dict[str, str]] = defaultdict(dict)
         listed = self._bucket.list("usage", after=f"usage/{max(0, math.ceil(since)):012}")
         for path in sorted(each.path for each in listed):
             _, hour, name = path.split("/")
             if int(hour) < until:
                 latest[int(hour)][name.partition(".")[0]] = path
-        return {hour: frozenset(by_host.values()) for hour, by_host in latest.items()}
+        return {hour: frozenset(by_writer.values()) for hour, by_writer in latest.items()}
 
     def read(self, paths: Iterable[str]) -> list[StoredRow] | None:
         """Return the rows of these objects, or None if a host has just replaced one."""
@@ -90,29 +96,34 @@ class RemoteUsageLog(UsageLog):
     """Counts on this host's disk, and sends that to the bucket every few seconds."""
 
     def __init__(self, replica: Replica, mirror: Mirror) -> None:
-        super().__init__(replica.folder.parent)
-        self._replica, self._bucket = replica, BucketUsage(replica.bucket)
+        self._counts, self._writer = replica.folder / "counts", uuid4().hex
+        self._counts.mkdir(exist_ok=True)
+        self._hold = (self._counts / f"{self._writer}.lock").open("w")
+        fcntl.flock(self._hold, fcntl.LOCK_EX)
+        (own := self._counts / self._writer).mkdir()
+        super().__init__(own)
+        self._replica, self._bucket, self._mirror = replica, BucketUsage(replica.bucket), mirror
         (sums := replica.folder / "usage").mkdir(exist_ok=True)
         self._sums, self._copied = UsageLog(sums), dict[int, frozenset[str]]()
-        self._unsent: set[int] | None = None  # A host that was killed may have left any.
-        self._mirror, self._sent_at = mirror, -math.inf
+        self._unsent: set[int] = set()
+        self._sent_at = -math.inf
+        self._has_sent_leftovers = False
 
     def flush(self, *, may_defer: bool = False) -> Collection[tuple[int, str, str]]:
         places = super().flush()
-        hours = {hour for hour, _, _ in places}
-        if places:
-            self._mirror.mark_used({model for _, _, model in places})
         with self._flush_lock:
-            is_first = self._unsent is None
-            self._unsent = unsent = (self.hours() if self._unsent is None else self._unsent) | hours
-            if unsent and (not may_defer or time.monotonic() - self._sent_at > _SEND_SECONDS):
+            self._unsent.update(hour for hour, _, _ in places)
+            if places:
+                self._mirror.mark_used({model for _, _, model in places})
+            if self._unsent and (not may_defer or time.monotonic() - self._sent_at > _SEND_SECONDS):
                 self._replica.follower.check_reachable()
-                for hour in sorted(unsent):
-                    self._bucket.send(self._replica.identity.host_id, hour, self.rows_of(hour))
-                    unsent.remove(hour)
+                for hour in sorted(self._unsent):
+                    self._bucket.send(self._writer, hour, self.rows_of(hour))
+                    self._unsent.remove(hour)
                 self._sent_at = time.monotonic()
-            if not unsent and (is_first or hours):
                 super().forget_older_than(_LOCAL_DAYS)
+            if not self._has_sent_leftovers and self._replica.follower.is_reachable:
+                self._send_leftovers()
         return places
 
     def page(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> UsagePage:
@@ -129,6 +140,19 @@ class RemoteUsageLog(UsageLog):
     def close(self) -> None:
         super().close()
         self._sums.close()
+        self._hold.close()
+
+    def _send_leftovers(self) -> None:
+        """Send and delete the counts of the runs that have ended, and so hold no lock."""
+        for folder in filter(Path.is_dir, self._counts.iterdir()):
+            with folder.with_suffix(".lock").open("w") as hold, suppress(BlockingIOError):
+                fcntl.flock(hold, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with closing(UsageLog(folder)) as ended:
+                    for hour in ended.hours():
+                        self._bucket.send(folder.name, hour, ended.rows_of(hour))
+                shutil.rmtree(folder, ignore_errors=True)
+                Path(hold.name).unlink(missing_ok=True)
+        self._has_sent_leftovers = True
 
 
 def _seconds(moment: datetime | None, default: float) -> float:

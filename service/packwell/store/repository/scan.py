@@ -1,10 +1,9 @@
 """Synchronizes the store with a model repository: the ONNX files and adapters of `--models`."""
 
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
-from packwell.errors import NotFound, StorageFull
+from packwell.errors import NotFound
 from packwell.progress import Progress, reporting
 from packwell.store.adapters import follow_base
 from packwell.store.configuration.triton_config import GivenConfig
@@ -45,9 +44,8 @@ def sync(
         results += NameSync(registrar, name, by_name[name], config, is_load=bool(only)).run()
     for replaced in (each for each in results if each.action == "replaced"):
         # This is for the adapters that the scan has not met. On a full disk they stay as they are.
-        with suppress(StorageFull), registrar.directory.write_lock():
-            if base := registrar.registry.find(replaced.name, replaced.version):
-                follow_base(registrar, base)
+        if base := registrar.registry.find(replaced.name, replaced.version):
+            follow_base(registrar, base)
     return results
 
 

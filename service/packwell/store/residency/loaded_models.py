@@ -226,7 +226,9 @@ class LoadedModels:
             if registration.is_stub:
                 waits.must_fetch()
                 with suppress(RegistrationRemoved):
-                    self._serve(registration, generation)
+                    fetched = self._serve(registration, generation)
+                    if not self._budget:  # The disk may have given it up again already.
+                        return fetched, False
                 has_fetched = True
                 continue  # It now has another serial, and entries for a budget to hold.
             if self._budget:

@@ -108,8 +108,8 @@ def _add_keys(connection: Connection) -> None:
             subject TEXT PRIMARY KEY, number INTEGER, value TEXT, is_deferred INTEGER
         );
         CREATE INDEX remote_deferred ON remote (subject) WHERE is_deferred;
-        CREATE TABLE remote_position (position INTEGER NOT NULL);
-        INSERT INTO remote_position VALUES (0);
+        CREATE TABLE remote_position (position INTEGER NOT NULL, entry_id BLOB);
+        INSERT INTO remote_position VALUES (0, x'');
         CREATE TABLE fetched (
             serial INTEGER PRIMARY KEY REFERENCES registrations ON DELETE CASCADE, used_at REAL
         )
