@@ -92,13 +92,13 @@ def _delays(first: Server, second: Server, work: Path) -> Iterator[Row]:
         except pw.Unauthorized:
             return True
 
-    def answers_as(expected: float) -> bool:
-        return second.client.classify("changing", _TEXT).probs.flat[0] == expected
+    def answers_as(expected: object) -> bool:
+        return second.client.classify("changing", _TEXT).probs == expected
 
     replaced, revoked = [], []
     for number in range(_CHANGES):
         first.client.push_adapter("changing", work / f"tenant-{number}", version=1)
-        expected = first.client.classify("changing", _TEXT).probs.flat[0]
+        expected = first.client.classify("changing", _TEXT).probs
         assert number or answers_as(expected), "a new name must be served at once"
         replaced.append(_seconds(partial(wait_until, partial(answers_as, expected))))
         with pw.Client(second.url, first.client.create_key("key", ["*"])["token"]) as client:
@@ -119,7 +119,9 @@ def _measure(work: Path, url: str, env: dict[str, str], adapters: int) -> Iterat
     _add_copies(url, adapters - _PUSHED - _TIMED)
     with ExitStack() as stack:
         first, second, alone = host("first", *remote), host("second", *remote), host("alone")
-        late = _push(stack.enter_context(first), work, range(_PUSHED, _PUSHED + _TIMED))
+        stack.enter_context(first)  # It loads what is on its disk, beside any pushes.
+        wait_until(lambda: first.metric("packwell_model_loads_total") > _PUSHED)
+        late = _push(first, work, range(_PUSHED, _PUSHED + _TIMED))
         yield "The last push over the hundredth", f"{late / early:.2f} ({1e3 * late:.0f} ms)", "1.5"
         starts = [_seconds(partial(stack.enter_context, each)) for each in (second, alone)]
         yield (

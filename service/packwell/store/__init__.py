@@ -9,7 +9,10 @@ from packwell.store.configuration.signature import ServedTensor, Shape, has_shap
 from packwell.store.configuration.triton_config import CONFIG_FILE, GivenConfig, TritonConfig
 from packwell.store.families import Family, Share
 from packwell.store.loading.parts_upload import MOST_PARTS, Digest
-from packwell.store.maintenance import Finding, Packed, back_up, pack, provide, restore, verify
+from packwell.store.maintenance.backups import back_up, restore
+from packwell.store.maintenance.packing import Packed, pack
+from packwell.store.maintenance.providing import provide
+from packwell.store.maintenance.verification import Finding, verify
 from packwell.store.principals import Key, KeyRights, Moment, Principal
 from packwell.store.pushed_files import PushedFiles
 from packwell.store.records import (

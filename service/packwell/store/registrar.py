@@ -13,7 +13,6 @@ from packwell.errors import (
     InvalidParameter,
     InvalidState,
     MissingParts,
-    NotFound,
     StorageFull,
     Unavailable,
 )
@@ -52,9 +51,9 @@ from packwell.store.residency.loaded_models import LoadedModels
 from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.tenants.holdings import Contents, Holdings, HoldingsReader
 from packwell.store.tenants.keys import Keys
+from packwell.store.unused_files import UnusedFiles
 from packwell.tasks.folder_model import FolderModel
 
-_SWEPT_AT_ONCE = 1000
 _FETCHED_WITHOUT_LOCK_BYTES = 1 << 25
 
 _Load = Callable[[EntrySource, ModelLoader], tuple[Operator | Model, Definition]]
@@ -103,7 +102,7 @@ class Registrar:
         self.upstream = upstream = directory.upstream
         self.definitions = StoredDefinitions(self.registry, self.blobs, upstream.record_of)
         self.loaded_models = LoadedModels(self.registry, self.restore, budget, upstream)
-        self.keys = Keys(directory)
+        self.keys, self.unused_files = Keys(directory), UnusedFiles(directory, self.blobs, caches)
         self.holdings = HoldingsReader(self.registry, self.definitions, self.blobs, upstream)
         self._loader, self._budget = loader, budget
 
@@ -271,7 +270,7 @@ class Registrar:
     ) -> Iterator[StagedChange]:
         """Yield a change to a name, or to `only` some of its versions, and then commit it.
 
-        If the block raises, nothing changes. A crash leaves only files for `sweep`. A revision
+        If the block raises, nothing changes. A crash leaves only unused files. A revision
         records how this host loads a version, and is nothing to other hosts.
         """
         change = StagedChange(self.registry, name, only, holdings or Holdings(self.blobs))
@@ -327,30 +326,6 @@ class Registrar:
         with suppress(RegistrationRemoved):
             if not self.definitions.is_current(model):
                 self.restore(model)
-
-    def sweep(self) -> None:
-        """Remove what a crash has left. Changes wait only for what is found."""
-        unfinished, unused = self.blobs.unfinished(), self._unused_blobs()
-        if unused and not self.registry.database.is_replica:
-            self.registry.database.audit()  # These files are deleted on its word alone.
-        with self.directory.write_lock(frees=True):
-            for path in unfinished:
-                path.unlink(missing_ok=True)
-            self.blobs.remove(self.registry.usage.unused_blobs(unused))
-            self.caches.sweep()
-
-    def remove_unused(self) -> None:
-        """Remove each file of a replica that no version needs. The caller holds the write lock."""
-        self.blobs.remove(self._unused_blobs())
-        self.caches.sweep()
-        for name in self.caches.names():
-            with suppress(NotFound), self.caches.using(name) as cache:
-                cache.prune()
-
-    def _unused_blobs(self) -> list[str]:
-        digests = self.blobs.digests()
-        pages = (digests[n : n + _SWEPT_AT_ONCE] for n in range(0, len(digests), _SWEPT_AT_ONCE))
-        return [digest for page in pages for digest in self.registry.usage.unused_blobs(page)]
 
     def _restored(
         self, stored: Definition, blobs: PendingBlobs, entries: EntrySource, loader: ModelLoader

@@ -119,7 +119,7 @@ class Store:
         """This process's "loads", and its "evictions" for want of mappings."""
         self._refreshed = -1
         if replica:
-            replica.start(self.registrar.remove_unused)
+            replica.start(self.registrar.unused_files.remove_all)
 
     @staticmethod
     def exists(path: StrPath) -> bool:
@@ -438,7 +438,7 @@ class Store:
                 if mapping_count() + len(registration.uses) <= MOST_MAPPINGS:
                     self.get(registration.name, registration.version)
         if not self.read_only:
-            self.registrar.sweep()
+            self.registrar.unused_files.sweep()
         trim_heap()
         return [] if self.budget else [each for each in self.catalogue.on_disk() if each.failure]
 

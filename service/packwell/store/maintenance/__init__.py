@@ -1,0 +1,1 @@
+"""Does the command line's work on a whole store."""
