@@ -4,9 +4,7 @@ import tempfile
 from pathlib import Path
 
 from packwell.cache.disk import sync
-from packwell.errors import (
-    InvalidState,
-)
+from packwell.errors import InvalidState
 from packwell.progress import Progress
 from packwell.store.registry.database import FILE
 from packwell.store.remote.backup import BackedUp, send_backup

@@ -7,19 +7,12 @@ from pathlib import Path
 
 from packwell.cache import CacheStats
 from packwell.cache.weights_cache import check_finalization
-from packwell.errors import (
-    Error,
-    InvalidState,
-)
+from packwell.errors import Error, InvalidState
 from packwell.models import Model
 from packwell.operators import target_name
 from packwell.operators.process import compile_runtime, with_extensions
 from packwell.progress import Progress, reporting
-from packwell.store.records import (
-    Registration,
-    Scanned,
-    Withheld,
-)
+from packwell.store.records import Registration, Scanned, Withheld
 from packwell.store.repository import folder_files
 from packwell.store.store import Store
 

@@ -6,21 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from packwell.errors import (
-    Unavailable,
-)
+from packwell.errors import Unavailable
 from packwell.formats.contents import read_folder
 from packwell.models.precision import Precision, checked_precision
 from packwell.store.adapters import follow_base
 from packwell.store.loading.sources import OpenSource
 from packwell.store.principals import UNRESTRICTED
-from packwell.store.records import (
-    DEFAULT_CACHE,
-    Destination,
-    Registered,
-    Registration,
-    check_name,
-)
+from packwell.store.records import DEFAULT_CACHE, Destination, Registered, Registration, check_name
 from packwell.store.registrar import Registrar
 from packwell.store.repository import folder_files, folder_options
 from packwell.store.store import Store
@@ -63,7 +55,7 @@ def provide(
                     name,
                     source,
                 )
-            if not read_only:
+            if not read_only and not _was_provided(store, name, opened):
                 _note_provided(store.registrar, name, opened.digest)
 
 
@@ -73,17 +65,14 @@ def _provide(store: Store, name: str, opened: OpenSource, given: str | None) -> 
 
     def destination() -> Destination | None:
         last = store.registrations("model", name)[-1] if store.catalogue.versions(name) else None
-        provided = registrar.registry.name_record(name).provided
-        # During a rollout, a host with the earlier files may restart after one with the new.
-        is_known = opened.digest in (provided if store.replica else provided[-1:])
+        is_known = _was_provided(store, name, opened)
         is_narrowed_anew = given and last and precision != last.precision
         if is_known and not is_narrowed_anew:
             return None
         if last and _has_files(registrar, last, opened):
             return Destination(name, last.version, last.cache) if is_narrowed_anew else None
-        return (
-            None if is_known else Destination(name, "next", last.cache if last else DEFAULT_CACHE)
-        )
+        cache = last.cache if last else DEFAULT_CACHE
+        return None if is_known else Destination(name, "next", cache)
 
     if not destination():
         return None
@@ -96,12 +85,17 @@ def _provide(store: Store, name: str, opened: OpenSource, given: str | None) -> 
         opened.blobs.sources.update(blobs)  # for another try
 
 
+def _was_provided(store: Store, name: str, opened: OpenSource) -> bool:
+    provided = store.registrar.registry.name_record(name).provided
+    # During a rollout, a host with the earlier files may restart after one with the new.
+    return opened.digest in (provided if store.replica else provided[-1:])
+
+
 @retried
 def _note_provided(registrar: Registrar, name: str, digest: str) -> None:
-    if digest not in registrar.registry.name_record(name).provided[-1:]:
-        with registrar.locked_for(UNRESTRICTED, name), registrar.changing(name, ()) as change:
-            earlier = [each for each in change.record.provided if each != digest]
-            change.record = replace(change.record, provided=(*earlier, digest)[-_MOST_PROVIDED:])
+    with registrar.locked_for(UNRESTRICTED, name), registrar.changing(name, ()) as change:
+        earlier = [each for each in change.record.provided if each != digest]
+        change.record = replace(change.record, provided=(*earlier, digest)[-_MOST_PROVIDED:])
 
 
 def _is_highest(store: Store, name: str, opened: OpenSource) -> bool:

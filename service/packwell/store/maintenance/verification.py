@@ -6,19 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from packwell.cache.weights_cache import INDEX_FILE
-from packwell.errors import (
-    Error,
-    InvalidParameter,
-    InvalidState,
-    TooLarge,
-    UnsupportedParameter,
-)
+from packwell.errors import Error, InvalidParameter, InvalidState, TooLarge, UnsupportedParameter
 from packwell.progress import Progress, reporting
 from packwell.store.blobs import DamagedSource, PendingBlobs
-from packwell.store.records import (
-    Registration,
-    RegistrationRemoved,
-)
+from packwell.store.records import Registration, RegistrationRemoved
 from packwell.store.registrar import Registrar
 from packwell.store.registry.database import FILE
 from packwell.store.store import Store
