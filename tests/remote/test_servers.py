@@ -1,6 +1,7 @@
 """Real servers on one bucket."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -30,6 +31,7 @@ def test_three_hosts_lose_nothing_through_kills_wipes_faults_and_gc(tmp_path, ur
 
 
 @pytest.mark.cluster
+@pytest.mark.skipif(not shutil.which("minio"), reason="install conda-forge's minio-server")
 def test_the_same_on_minio(tmp_path, monkeypatch):
     with s3.minio(tmp_path / "minio") as port, s3.Proxy(port, orders_writes=False) as proxy:
         for name, value in proxy.env.items():
