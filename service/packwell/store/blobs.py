@@ -30,6 +30,8 @@ class DamagedSource(InvalidState):
 class BlobOrigin:
     """Has the blobs that a store's disk lacks. This base class has none."""
 
+    has_every_source = False
+
     def fetch(self, digests: Collection[str]) -> dict[str, np.ndarray]:
         """Return these blobs, or none if there is nowhere else to get them."""
         return {}
@@ -84,8 +86,8 @@ class BlobStore:
         return 0
 
     def add(self, sources: Iterable[Source]) -> None:
-        """Store tensors so that they survive a power loss. A damaged copy is replaced."""
-        written = []
+        """Store tensors, durably unless the origin has them. A damaged copy is replaced."""
+        written, needs_sync = [], not self.origin.has_every_source
         with reporting_full_disk():
             try:
                 for source in {source.digest: source for source in sources}.values():
@@ -95,11 +97,12 @@ class BlobStore:
                         written.append(path.with_suffix(".partial"))
                         written[-1].write_bytes(content)
                 # Syncing after all the writes lets the file system commit them together.
-                for path in written:
+                for path in written if needs_sync else ():
                     sync(path)
                 for path in written:
                     path.replace(path.with_suffix(_SUFFIX))
-                sync(self._folder)
+                if needs_sync:
+                    sync(self._folder)
             finally:
                 for path in written:
                     path.unlink(missing_ok=True)

@@ -52,6 +52,8 @@ class Replica(Upstream):
     that, it tries the one after theirs, unless they changed something that it depends on.
     """
 
+    has_every_source = True
+
     def __init__(self, directory: StoreDirectory, url: str, max_bytes: int | None) -> None:
         super().__init__(directory.registry)
         self._directory, self._mirror = directory, directory.registry.mirror
