@@ -6,14 +6,14 @@ from pathlib import Path
 import click
 
 from packwell.cli import output
-from packwell.cli.options import json_option, open_store, option, store_option
+from packwell.cli.options import json_option, open_store, option, read_only_option, store_option
 from packwell.errors import InvalidState
 
 
 @click.command()
 @click.argument("url")
 @store_option
-@option("--read-only", is_flag=True, help="Never write to the store.")
+@read_only_option
 @json_option
 def backup(url: str, store_path: Path, read_only: bool, as_json: bool) -> None:
     """Copy a store, which may be in use, to a bucket. Only what is new is sent."""

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 import click
 
 from packwell.cli import output
-from packwell.cli.options import FINALIZATION, json_option, open_store, option, store_option
+from packwell.cli.options import (
+    FINALIZATION,
+    json_option,
+    open_store,
+    option,
+    read_only_option,
+    store_option,
+)
 
 if TYPE_CHECKING:
     from packwell.cache import CacheStats
@@ -17,8 +24,6 @@ if TYPE_CHECKING:
 # `verify` exits with the statuses that fsck does.
 _EXIT_REPAIRED = 1
 _EXIT_DAMAGED = 4
-
-_read_only_option = option("--read-only", is_flag=True, help="Never write to the store.")
 
 
 @click.group()
@@ -28,7 +33,7 @@ def cache() -> None:
 
 @cache.command("list")
 @store_option
-@_read_only_option
+@read_only_option
 @json_option
 def list_caches(store_path: Path, read_only: bool, as_json: bool) -> None:
     """Show each cache's state and counters."""
@@ -43,7 +48,7 @@ def list_caches(store_path: Path, read_only: bool, as_json: bool) -> None:
 @cache.command()
 @click.argument("name", required=False)
 @store_option
-@_read_only_option
+@read_only_option
 @json_option
 def verify(name: str | None, store_path: Path, read_only: bool, as_json: bool) -> None:
     """Check the checksums in one cache or all, and rebuild damaged entries.

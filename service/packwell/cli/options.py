@@ -30,6 +30,7 @@ def option(flag: str, *names: str, group: str = "", **details: Any) -> Callable[
 
 
 json_option = option("--json", "as_json", is_flag=True, help="Machine-readable output.")
+read_only_option = option("--read-only", is_flag=True, help="Never write to the store.")
 store_option = option(
     "--store", "store_path", type=FOLDER, default=Settings.store, help="The store's folder."
 )

@@ -12,10 +12,9 @@ from packwell.store.blobs import BlobOrigin
 from packwell.store.loading.version_record import VersionRecord
 from packwell.store.principals import Principal
 from packwell.store.records import Registration
-from packwell.store.registry.name_record import NameRecord
 from packwell.store.registry.registry import Registry
 from packwell.store.registry.rows import KeyRow
-from packwell.store.registry.writes import Stored
+from packwell.store.registry.writes import NameUpdate
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -56,28 +55,13 @@ class Upstream(BlobOrigin):
         """Work out one change to a subject within this block, under the write lock."""
         yield
 
-    def change_name(
-        self,
-        name: str,
-        record: NameRecord | None,
-        removed: Collection[Registration],
-        updated: Collection[Registration],
-        added: Collection[Stored],
-    ) -> list[Registration]:
-        """Make a `NameChange` durable, and return what it adds, with the new serials."""
-        serials = [each.serial for each in removed]
-        return self._registry.change_name(name, record, serials, updated, added)
+    def change_name(self, update: NameUpdate) -> list[Registration]:
+        """Make an update durable, and return what it adds, with the new serials."""
+        return self._registry.change_name(update)
 
-    def revise_name(
-        self,
-        name: str,
-        record: NameRecord | None,
-        removed: Collection[Registration],
-        updated: Collection[Registration],
-        added: Collection[Stored],
-    ) -> list[Registration]:
+    def revise_name(self, update: NameUpdate) -> list[Registration]:
         """Do so for a change that only records how this host loads one version."""
-        return self.change_name(name, record, removed, updated, added)
+        return self.change_name(update)
 
     def change_keys(self, put: Collection[KeyRow], deleted: Collection[str]) -> None:
         """Make a change to the keys durable."""

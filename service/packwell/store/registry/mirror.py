@@ -25,7 +25,7 @@ from packwell.store.registry.values import (
     key_row,
     within,
 )
-from packwell.store.registry.writes import Stored
+from packwell.store.registry.writes import NameUpdate, Stored
 
 STUB_DEFINITION = '{"stub": true}'
 _EXPANDED_AT_ONCE = 64  # in one transaction, during which this process can load no model
@@ -166,10 +166,10 @@ class Mirror:
                 if new.withheld != old.withheld:
                     updated.append(replace(old, withheld=new.withheld, loaded=new.loaded))
             else:
-                removed.append(head.serial)
+                removed.append(old)
                 self.released_blobs.update(writes.blobs_of(connection, head.serial))
         added = [Stored(stub, STUB_DEFINITION, ()) for stub in versions.values()]
-        writes.change_name(connection, name, record, removed, updated, added)
+        writes.change_name(connection, NameUpdate(name, record, removed, updated, added))
         connection.execute("UPDATE remote SET is_deferred = 0 WHERE subject = ?", [NAME + name])
 
 

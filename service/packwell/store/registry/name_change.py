@@ -8,17 +8,10 @@ from packwell.errors import InvalidParameter, InvalidState, NotFound
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.records import Registration, Withheld
 from packwell.store.registry import availability
-from packwell.store.registry.name_record import NameRecord
 from packwell.store.registry.registry import Registry
-from packwell.store.registry.writes import Stored
+from packwell.store.registry.writes import NameUpdate, Stored
 
 _REMEMBERED_PROMOTIONS = 32
-
-_Registrations = Collection[Registration]
-WriteName = Callable[
-    [str, NameRecord | None, _Registrations, _Registrations, Collection[Stored]], list[Registration]
-]
-"""Takes a name, any new record, and what is removed, updated and added. It returns the last."""
 
 
 class NameChange:
@@ -169,7 +162,7 @@ class NameChange:
             highest = self.versions[max(self.versions)]
             raise NotFound(f"model {highest.label!r} is unavailable: {highest.reason}")
 
-    def commit(self, write: WriteName) -> None:
+    def commit(self, write: Callable[[NameUpdate], list[Registration]]) -> None:
         """Write the change, and give the new versions their serials."""
         if self.is_empty:
             return
@@ -186,7 +179,7 @@ class NameChange:
             elif each != old:
                 updated.append(each)
         record = None if self.record == self._old_record else self.record
-        for each in write(self.name, record, removed, updated, added):
+        for each in write(NameUpdate(self.name, record, removed, updated, added)):
             self.versions[each.version] = each
 
     def _settle(self) -> None:

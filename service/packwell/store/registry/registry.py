@@ -34,7 +34,7 @@ from packwell.store.registry.name_record import NameRecord
 from packwell.store.registry.rows import ANY_TENSOR, Body, KeyRow, Name
 from packwell.store.registry.usage import Usage
 from packwell.store.registry.values import NAME, field_text
-from packwell.store.registry.writes import Stored
+from packwell.store.registry.writes import NameUpdate, Stored
 
 _PAGE_NAMES = 128  # read in one transaction, during which this process can load no model
 
@@ -220,18 +220,9 @@ class Registry:
 
         return self.database.read(read)
 
-    def change_name(
-        self,
-        name: str,
-        record: NameRecord | None,
-        removed: Collection[int],
-        updated: Collection[Registration],
-        added: Collection[Stored],
-    ) -> list[Registration]:
-        """Make a `NameChange` in one step, and return what it adds, with the new serials."""
-        return self.database.write(
-            lambda connection: writes.change_name(connection, name, record, removed, updated, added)
-        )
+    def change_name(self, update: NameUpdate) -> list[Registration]:
+        """Write an update in one step, and return what it adds, with the new serials."""
+        return self.database.write(lambda connection: writes.change_name(connection, update))
 
     def change_keys(self, put: Collection[KeyRow], deleted: Collection[str]) -> None:
         """Store and delete some keys in one step."""

@@ -31,6 +31,19 @@ class Stored(NamedTuple):
     blobs: Collection[str]
 
 
+class NameUpdate(NamedTuple):
+    """What one change does to a name's rows.
+
+    `record` is None if it stays as it is. It is deleted with the name's last version.
+    """
+
+    name: str
+    record: NameRecord | None
+    removed: Collection[Registration]
+    updated: Collection[Registration]
+    added: Collection[Stored]
+
+
 def next_generation(connection: Connection) -> int:
     """Begin a change that workers must see, and return its number."""
     generation = generation_of(connection) + 1
@@ -40,28 +53,19 @@ def next_generation(connection: Connection) -> int:
     return generation
 
 
-def change_name(
-    connection: Connection,
-    name: str,
-    record: NameRecord | None,
-    removed: Collection[int],
-    updated: Collection[Registration],
-    added: Collection[Stored],
-) -> list[Registration]:
-    """Make a `NameChange`, and return what it adds, with the new serials.
-
-    `record` is None if it stays as it is. It is deleted with the name's last version.
-    """
+def change_name(connection: Connection, update: NameUpdate) -> list[Registration]:
+    """Write an update, and return what it adds, with the new serials."""
+    name, record, removed = update.name, update.record, [each.serial for each in update.removed]
     generation = next_generation(connection)
     old_default = default_serial(connection, name)
     for serial in removed:
         _delete(connection, serial)
-    for registration in updated:
+    for registration in update.updated:
         _update(connection, registration)
     # A serial is the generation that added it, so each new version takes one of its own.
     inserted = [
         _insert(connection, stored, next_generation(connection) if place else generation)
-        for place, stored in enumerate(added)
+        for place, stored in enumerate(update.added)
     ]
     query = "SELECT 1 FROM registrations WHERE name = ? LIMIT 1"
     if record == NameRecord() or not connection.execute(query, (name,)).fetchall():

@@ -22,10 +22,9 @@ from packwell.store.loading.version_record import VersionRecord
 from packwell.store.principals import Key, Principal
 from packwell.store.records import Registration, RegistrationRemoved, RemoteVersion
 from packwell.store.registry import values
-from packwell.store.registry.name_record import NameRecord
 from packwell.store.registry.rows import KeyRow
 from packwell.store.registry.values import CACHE, KEY, NAME, NameValue, Values
-from packwell.store.registry.writes import Stored
+from packwell.store.registry.writes import NameUpdate, Stored
 from packwell.store.remote import identity, layout
 from packwell.store.remote.bucket import AccessDenied, Bucket
 from packwell.store.remote.disk import DiskLimit
@@ -138,14 +137,8 @@ class Replica(Upstream):
         if not self._is_made and self._has_conflict():
             raise Conflict
 
-    def change_name(
-        self,
-        name: str,
-        record: NameRecord | None,
-        removed: Collection[Registration],
-        updated: Collection[Registration],
-        added: Collection[Stored],
-    ) -> list[Registration]:
+    def change_name(self, update: NameUpdate) -> list[Registration]:
+        name, record, removed, updated, added = update
         old = NameValue.from_json(name, self._mirror.value(NAME + name))
         versions, blobs = dict(old.versions), dict[str, tuple[int, Callable[[], np.ndarray]]]()
         for each in removed:
@@ -157,15 +150,8 @@ class Replica(Upstream):
         self.commit(lambda: Entry({NAME + name: value}, blobs))
         return [self._keep(stored) for stored in added]
 
-    def revise_name(
-        self,
-        name: str,
-        record: NameRecord | None,
-        removed: Collection[Registration],
-        updated: Collection[Registration],
-        added: Collection[Stored],
-    ) -> list[Registration]:
-        ((old,), (new,)) = removed, added
+    def revise_name(self, update: NameUpdate) -> list[Registration]:
+        ((old,), (new,)) = update.removed, update.added
         if not (revised := self._registry.replace(old.serial, new)):
             raise RegistrationRemoved
         return [revised]
@@ -192,8 +178,8 @@ class Replica(Upstream):
             else:
                 self.follower.catch_up()
         self._is_made = True
-        self._snapshots_due.append(position + 1)
         end = position + 1
+        self._snapshots_due.append(end)
         run_logged(lambda: self._mirror.apply(position, end, changed, self._log.id_of(end)))
 
     def _has_conflict(self) -> bool:

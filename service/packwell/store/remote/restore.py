@@ -13,7 +13,7 @@ from packwell.store.records import Registration
 from packwell.store.registrar import Registrar
 from packwell.store.registry import values
 from packwell.store.registry.values import CACHE, KEY, NAME, CacheValue, NameValue, within
-from packwell.store.registry.writes import Stored
+from packwell.store.registry.writes import NameUpdate, Stored
 from packwell.store.remote import layout
 from packwell.store.remote.bucket import Bucket
 from packwell.store.remote.caches import read_fixed
@@ -41,7 +41,7 @@ def restore_into(
         for name, text in reporting([*within(NAME, state).items()], progress, lambda each: each[0]):
             record, versions = NameValue.from_json(name, text)
             added = [_fetched(registrar, sources, stub) for stub in versions.values()]
-            count += len(registrar.registry.change_name(name, record, (), (), added))
+            count += len(registrar.registry.change_name(NameUpdate(name, record, (), (), added)))
             for each, *_ in added:
                 entries[each.cache].update((use.key, use.bytes) for use in each.uses)
         for name, text in caches.items():
