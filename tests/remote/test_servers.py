@@ -104,3 +104,11 @@ def test_the_commands_back_up_restore_and_collect(tmp_path):
     assert run("cache", "verify", "--store", tmp_path / "new") == {"problems": []}
     with Server(tmp_path / "new") as server:
         assert scale_of(server.client, "net") == 2
+
+
+def test_a_password_in_the_remote_is_refused_and_never_logged(tmp_path, proxy):
+    server = serving(tmp_path, "s3://user:hunter2@models/prefix", proxy)
+    with pytest.raises(AssertionError, match="the server ended"):
+        server.start()
+    assert "usual variables" in server.log
+    assert "hunter2" not in server.log

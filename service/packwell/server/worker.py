@@ -169,7 +169,9 @@ class Worker:
     def _announce_ready(self) -> None:
         self._publish_counts()
         self._compile_log.tick()
-        event(logging.INFO, "ready", threads=self._threads, target=target_name())
+        # Only now is the remote's URL known to hold no password.
+        remote = self.settings.remote
+        event(logging.INFO, "ready", threads=self._threads, target=target_name(), remote=remote)
 
     def _maintain(self) -> None:
         """Until the worker closes, publish its counts and free what other workers have removed."""

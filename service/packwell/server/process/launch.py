@@ -206,7 +206,6 @@ def _announce(settings: Settings, listener: socket.socket) -> None:
         grpc=settings.grpc_port and _address(host, settings.grpc_port),
         version=__version__,
         store=str(settings.store),
-        remote=settings.remote,
         workers=settings.workers,
     )
     if not settings.admin_token and (settings.token or not is_loopback(settings.host)):
