@@ -2,6 +2,7 @@
 
 import io
 import json
+import tarfile
 
 import numpy as np
 
@@ -40,6 +41,13 @@ def binary_request(array, name="input", **fields):
 def npy(array):
     file = io.BytesIO()
     np.save(file, array)
+    return file.getvalue()
+
+
+def tar_of(folder, top="."):
+    """The archive that `tar` would make of a folder, under the name `top`."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        archive.add(folder, top)
     return file.getvalue()
 
 

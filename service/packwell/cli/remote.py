@@ -4,7 +4,7 @@ import os
 import zipfile
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -19,6 +19,7 @@ from packwell.cli.options import (
     precision_option,
     version_or,
 )
+from packwell.formats.peft.beside import ProblemType
 from packwell.formats.peft.files import FILES as ADAPTER_FILES
 from packwell.formats.trainer import check_not_trainer_output
 
@@ -33,9 +34,7 @@ _ADAPTER_OPTIONS = {
     "problem_type": "--problem-type",
     "allow_other_base": "--allow-other-base",
 }
-_PROBLEM_TYPES = click.Choice(
-    ["single_label_classification", "multi_label_classification", "regression"]
-)
+_PROBLEM_TYPES = click.Choice(get_args(ProblemType))
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 

@@ -1,9 +1,12 @@
 """Reads a source, such as a folder or `hf://ORG/NAME`, into what is sent to a store."""
 
+import math
 from collections.abc import Mapping
+from itertools import accumulate
 from os import PathLike
 from typing import NamedTuple
 
+from packwell.errors import TooLarge
 from packwell.formats.huggingface.archive import FolderArchive, archived
 from packwell.formats.huggingface.folder import LocalFolder
 from packwell.formats.huggingface.reader import CONFIG, read_family
@@ -24,16 +27,23 @@ class ModelContents(NamedTuple):
     """Its name on the Hub, if it came from there."""
 
 
-def read_folder(source: str | PathLike[str]) -> ModelContents:
-    """Read the model in a folder, which may need a download. Nothing is imported."""
+def read_folder(source: str | PathLike[str], max_bytes: float = math.inf) -> ModelContents:
+    """Read the model in a folder, which may need a download. Nothing is imported.
+
+    Its settings may name one file in many ways, so `max_bytes` is not implied by the folder's size.
+    """
     folder = open_folder(source)
-    if name := onnx_file(folder):
-        folder.map(name)  # This names a file that is empty or a Git LFS pointer.
-        format, content = OnnxFile.format, inline_external_data(folder.path / name)
+    graph = onnx_file(folder)
+    own, beside = [graph] if graph else graph_files(folder), side_files(folder)
+    # Mapping also names a file that is empty or a Git LFS pointer.
+    for size in accumulate(len(folder.map(name)) for name in own + beside):
+        _check_size(size, max_bytes)
+    if graph:
+        format, content = OnnxFile.format, inline_external_data(folder.path / graph)
+        _check_size(len(content), max_bytes)
     else:
-        files = {name: folder.map(name) for name in graph_files(folder)}
-        format, content = FolderArchive.format, archived(files)
-    others = {name: folder.map(name).tobytes() for name in side_files(folder)}
+        format, content = FolderArchive.format, archived({name: folder.map(name) for name in own})
+    others = {name: folder.map(name).tobytes() for name in beside}
     return ModelContents(format, content, others, folder.repository)
 
 
@@ -53,3 +63,8 @@ def side_files(folder: LocalFolder) -> list[str]:
     at_top = setting_files([path.name for path in folder.path.iterdir()])
     of_modules = [f"{module.path}/{CONFIG}" for module in read_modules(folder)]
     return sorted(filter(folder.has, at_top + of_modules))
+
+
+def _check_size(size: int, max_bytes: float) -> None:
+    if size > max_bytes:
+        raise TooLarge(f"the model is past the limit of {max_bytes} bytes (--max-model-bytes)")

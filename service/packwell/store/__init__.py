@@ -3,7 +3,7 @@
 The layers above use it through `Store`, with the records and rules that are named here.
 """
 
-from packwell.store.catalogue import Listed, Listing
+from packwell.store.catalogue import Listed, Listing, Location
 from packwell.store.configuration.model_config import ModelConfig, Side, WarmUp, WarmUpInput
 from packwell.store.configuration.signature import ServedTensor, Shape, has_shape
 from packwell.store.configuration.triton_config import CONFIG_FILE, GivenConfig, TritonConfig
@@ -24,6 +24,7 @@ from packwell.store.records import (
     Registration,
     Scanned,
     Servable,
+    Task,
     check_name,
 )
 from packwell.store.remote.collection import collect_garbage
@@ -34,7 +35,7 @@ from packwell.store.residency.loaded_models import LoadWaits
 from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.store import Store
 from packwell.store.tenants.keys import Issued, KeyLookup, Keys
-from packwell.store.tenants.usage_log import UsageLog, UsagePage, UsageQuery
+from packwell.store.tenants.usage_log import UsageHour, UsageLog, UsagePage, UsageQuery
 
 __all__ = [
     "CONFIG_FILE",
@@ -56,6 +57,7 @@ __all__ = [
     "Listed",
     "Listing",
     "LoadWaits",
+    "Location",
     "MemoryBudget",
     "ModelConfig",
     "Moment",
@@ -71,7 +73,9 @@ __all__ = [
     "Share",
     "Side",
     "Store",
+    "Task",
     "TritonConfig",
+    "UsageHour",
     "UsageLog",
     "UsagePage",
     "UsageQuery",

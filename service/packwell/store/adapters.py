@@ -4,7 +4,6 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -147,7 +146,7 @@ def _weights(opened: OpenSource) -> set[str]:
 
 def _check_may_have_labels(base: Registration) -> None:
     """Refuse a base on which no adapter has labels. One of a known family takes any head."""
-    task: Any = base.parameters.get("task")
+    task = base.task
     if not task:
         raise InvalidParameter(
             f"labels and problem_type would have no effect, since the base {base.label!r} takes "

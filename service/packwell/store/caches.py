@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from packwell.cache import CacheStats, EntryInfo, WeightsCache
 from packwell.cache.disk import locked, sync
@@ -21,6 +22,15 @@ from packwell.store.residency.memory_budget import MemoryBudget
 
 # Folders with other names are somebody else's, and are never removed.
 _ANY_FOLDER = "*." + "[0-9a-f]" * 8
+
+
+class Survey(NamedTuple):
+    """A store's caches."""
+
+    sound: list[tuple[str, CacheStats, Collection[int]]]
+    """Each one's name, its counters, and the sizes of the entries that nothing uses."""
+    damaged: dict[str, str]
+    """By name, what is wrong with each of the others."""
 
 
 class Caches:
@@ -50,21 +60,18 @@ class Caches:
                 stats[name] = self.stats(name)
         return stats
 
-    def all_stats_with_unused(self) -> list[tuple[str, CacheStats, Collection[int]]]:
-        """Return each cache's name, its counters, and the sizes of the entries that nothing uses.
-
-        A cache that is damaged, or is deleted meanwhile, is left out.
-        """
-        in_use, found = (
-            self._registry.usage.entry_counts(),
-            list[tuple[str, CacheStats, Collection[int]]](),
-        )
+    def survey(self) -> Survey:
+        """Read every cache that can be read, and say why the others cannot."""
+        in_use, survey = self._registry.usage.entry_counts(), Survey([], {})
         for name in self.names():
-            with suppress(NotFound, InvalidState), self.using(name) as cache:
-                stats = cache.stats()
-                unused = cache.unused() if stats.entries != in_use.get(name, 0) else {}
-                found.append((name, stats, unused.values()))
-        return found
+            try:
+                with suppress(NotFound), self.using(name) as cache:  # It may be deleted meanwhile.
+                    stats = cache.stats()
+                    unused = cache.unused() if stats.entries != in_use.get(name, 0) else {}
+                    survey.sound.append((name, stats, unused.values()))
+            except InvalidState as error:
+                survey.damaged[name] = str(error)
+        return survey
 
     def entries(self, name: str, *, after: str = "", limit: int | None = None) -> list[EntryInfo]:
         """List a page of entries by key. `after` is the last key of the page before."""

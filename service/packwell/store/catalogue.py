@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from sys import intern
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from packwell.locks import fork_safe_lock
 from packwell.store.configuration.model_config import ModelConfig
@@ -20,6 +20,8 @@ from packwell.store.residency.memory_budget import MemoryBudget
 
 _NUMBER = re.compile(r"\d+")
 
+Location = Literal["memory", "disk", "bucket"]
+
 
 class Listed(NamedTuple):
     """The little that searching and sorting need of a registration."""
@@ -30,6 +32,7 @@ class Listed(NamedTuple):
     kind: str
     cache: str
     state: str
+    is_adapter: bool
 
     @property
     def label(self) -> str:
@@ -48,7 +51,7 @@ class Catalogue:
     ) -> None:
         self._registry, self._loaded, self._budget = registry, loaded, budget
         self._listing_lock, self._families_lock = fork_safe_lock(), fork_safe_lock()
-        self._generation, self._listing = -1, Listing()
+        self._generation, self._position, self._listing = -1, 0, Listing()
         self._too_large: set[int] = set()
         self._keys: dict[int, tuple[str, ...]] = {}
         self._families: tuple[Listing, dict[int, Family]] = {}, {}
@@ -95,6 +98,12 @@ class Catalogue:
         shared = sum(sizes[key] for key, _, total in references if total > own_uses[key])
         return Share((), shared, sum(sizes.values()) - shared)
 
+    def location(self, registration: Registration) -> Location:
+        """Return the nearest place that has a version. Without a budget, that is for one worker."""
+        if registration.is_stub:
+            return "bucket"
+        return "memory" if self._loaded.holds(registration.serial) else "disk"
+
     def listing(self) -> Listing:
         """Return a short row for every registration."""
         listing = self._stored_listing()
@@ -103,8 +112,8 @@ class Catalogue:
 
     def _stored_listing(self) -> Listing:
         with self._listing_lock:
-            self._registry.mirror.expand_where()
-            if self._generation != self._registry.published[0]:
+            position = self._registry.mirror.position  # A deferred name changes no generation.
+            if (self._generation, self._position) != (self._registry.published[0], position):
                 generation, heads = self._registry.usage.short_rows()
                 if self._budget:  # A serial is the generation that added it.
                     self._too_large.update(
@@ -115,7 +124,7 @@ class Catalogue:
                 for serial in self._too_large & listing.keys():
                     if listing[serial].state == "ready":
                         listing[serial] = listing[serial]._replace(state="failed")
-                self._generation, self._listing = generation, listing
+                self._generation, self._position, self._listing = generation, position, listing
             return self._listing
 
     def families(self) -> tuple[Listing, dict[int, Family]]:

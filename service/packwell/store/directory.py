@@ -26,6 +26,8 @@ class StoreDirectory:
         self.path = path
         self.sources = path / "sources"
         self.caches = path / "caches"
+        self.unpacked = path / "unpacked"
+        """Holds the folder that is being registered, for whoever has the write lock."""
         self.scratch: Path | None = None
         self._reserve = path / "reserve"
         self._temporary: tempfile.TemporaryDirectory[str] | None = None

@@ -8,11 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, cast
 
-from packwell.errors import (
-    Error,
-    InvalidParameter,
-    NotFound,
-)
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
+
+from packwell.errors import Error, InvalidParameter, NotFound
 from packwell.models import Model
 from packwell.models.precision import Precision
 from packwell.operators import Operator, TensorSpec
@@ -56,6 +54,16 @@ class RemoteVersion(NamedTuple):
 
     def without_hits(self) -> "RemoteVersion":
         return self._replace(hits=0, misses=self.hits + self.misses, bytes_shared=0)
+
+
+class Task(TypedDict):
+    """What a model does with texts or pictures. Pictures have no `max_tokens`."""
+
+    kind: str
+    labels: list[str]
+    problem_type: str | None
+    pooling: list[str]
+    max_tokens: int | None
 
 
 class Withheld(StrEnum):
@@ -128,6 +136,10 @@ class Registration:
     @property
     def precision(self) -> Precision | None:
         return cast(Precision | None, self.parameters.get("precision"))
+
+    @property
+    def task(self) -> Task | None:
+        return cast(Task | None, self.parameters.get("task"))
 
     @property
     def ready(self) -> bool:

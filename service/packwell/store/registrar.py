@@ -363,7 +363,7 @@ class Registrar:
     def _check_keeps_task(self, old: Registration, new: Model, opened: OpenSource) -> None:
         """Refuse damaged side files in place of those with which the same graph takes texts."""
         fault = new.reader_fault if isinstance(new, FolderModel) else ""
-        if fault and "task" in old.parameters:
+        if fault and old.task:
             with suppress(InvalidState):  # Its definition is lost.
                 if self.definitions.source(old).source.parts == opened.source.parts:
                     raise InvalidParameter(f"{old.label!r} would take only tensors: {fault}")

@@ -27,6 +27,7 @@ from packwell.store.catalogue import Catalogue
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.triton_config import GivenConfig
 from packwell.store.directory import StoreDirectory
+from packwell.store.loading.folder_upload import read_archive
 from packwell.store.loading.model_loader import ModelLoader
 from packwell.store.loading.parts_upload import read_upload
 from packwell.store.loading.sources import OpenSource
@@ -57,6 +58,7 @@ from packwell.store.tenants.usage_log import UsageLog
 from packwell.store.uploads import Uploads
 from packwell.store.upstream import retried
 from packwell.store.versions import Versions
+from packwell.wire.tar import TarFolder
 
 StrPath = str | os.PathLike[str]
 
@@ -234,12 +236,18 @@ class Store:
         to = Destination(name, version, cache, create_only, keep=keep, by=by)
         return self._put_model(to, partial(_opened, content), precision)
 
-    def put_parts(
-        self, to: Destination, upload: IO[bytes], max_bytes: int, precision: Precision | None = None
+    def put_upload(
+        self,
+        to: Destination,
+        upload: IO[bytes] | TarFolder,
+        max_bytes: int,
+        precision: Precision | None = None,
     ) -> Registered:
-        """Register a model from an upload of the parts that the store lacks."""
+        """Register a model from an upload: of a folder, or of the parts that the store lacks."""
 
         def read(blobs: BlobStore) -> OpenSource:
+            if isinstance(upload, TarFolder):
+                return read_archive(blobs, upload, self._directory.unpacked, max_bytes)
             return read_upload(blobs, upload, max_bytes, self.registrar.holdings.of(to.by).lacking)
 
         return self._put_model(to, read, precision)
@@ -337,13 +345,19 @@ class Store:
         *,
         kind: str | None = None,
         version: int | None = None,
+        among: Collection[int] | None = None,
         by: Principal = UNRESTRICTED,
     ) -> list[int]:
-        """Delete one version or all, and return their numbers. Runs that are under way finish."""
+        """Delete one version or all, and return their numbers. Runs that are under way finish.
+
+        If any of them is not `among` those that are given, none is deleted.
+        """
         check_name(name)
         by.check_owns(name, kind)
         with self.registrar.locked_for(by, name, frees=True):
             found = self._registry.named(name, kind, version)
+            if among is not None and (others := {each.version for each in found} - set(among)):
+                raise InvalidState(f"{name!r} also has version {max(others)}, so none was deleted")
             with self.registrar.changing(name, [each.version for each in found]) as change:
                 # A version that a `load` has set aside is not listed, so nobody can have meant it.
                 if version is None or not change.uncover(version):

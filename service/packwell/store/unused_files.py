@@ -1,5 +1,6 @@
 """Removes the files of a store that no registration needs."""
 
+import shutil
 from contextlib import suppress
 
 from packwell.errors import NotFound
@@ -25,6 +26,7 @@ class UnusedFiles:
         with self._directory.write_lock(frees=True):
             for path in unfinished:
                 path.unlink(missing_ok=True)
+            shutil.rmtree(self._directory.unpacked, ignore_errors=True)
             self._blobs.remove(self._registry.usage.unused_blobs(unused))
             self._caches.sweep()
 

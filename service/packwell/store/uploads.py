@@ -12,7 +12,7 @@ from packwell.store.registrar import Registrar
 
 
 class Uploads:
-    """Prepares for `Store.put_model` and `Store.put_parts`. Nothing here changes the store."""
+    """Prepares for `Store.put_model` and `Store.put_upload`. Nothing here changes the store."""
 
     def __init__(self, registrar: Registrar) -> None:
         self._registrar = registrar

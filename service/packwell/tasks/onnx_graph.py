@@ -1,7 +1,7 @@
 """Gives a folder's ONNX export the inputs and the outputs of a graph that packwell builds."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
@@ -11,7 +11,7 @@ from packwell.formats.huggingface.folder import Folder
 from packwell.formats.huggingface.items import PIXELS, Item, joined
 from packwell.formats.huggingface.sentence_modules import Pooling, read_modules, read_pooling
 from packwell.formats.huggingface.task import Kind, Task, TextLimits
-from packwell.formats.peft.beside import head_settings
+from packwell.formats.peft.beside import ProblemType, head_settings
 from packwell.models.architecture import Architecture
 from packwell.tasks.scores import unit_vectors
 from packwell.tasks.settings import parse_settings
@@ -43,9 +43,7 @@ class _Config(BaseModel):
     model_type: str = ""
     id2label: dict[int, str] = {}
     num_labels: PositiveInt = 2
-    problem_type: (
-        Literal["regression", "single_label_classification", "multi_label_classification"] | None
-    ) = None
+    problem_type: ProblemType | None = None
     max_position_embeddings: PositiveInt = 1 << 15  # The tokenizer's limit is usually lower.
     pad_token_id: NonNegativeInt | None = None
 

@@ -4,9 +4,11 @@ import pytest
 
 import packwell as pw
 from packwell.store import Store
+from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.server.samples import IMAGE, assert_refused, scaler
+from tests.server.tenants.support import ADMIN, bearer, keyed_server, tenant
 from tests.support.encoder import Encoder
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +86,100 @@ def test_bad_queries(server):
     for query in ("sort=size", "limit=1001", "offset=-1"):
         assert_refused(server.http.get(f"/api/v1/registrations?{query}"), 400, query.split("=")[0])
     assert_refused(server.http.get("/api/v1/families/gone"), 404, "gone")
+
+
+def test_a_row_says_where_a_version_is_and_a_search_finds_a_caches_models(server):
+    rows = get(server, "registrations", search="Default", sort="name")["registrations"]
+    locations = {row["name"]: row["location"] for row in rows}
+    assert (locations["net-2"], locations["vast"], len(rows)) == ("memory", "disk", 5)
+    assert get(server, "registrations", search="defaul")["total"] == 0
+
+
+@pytest.fixture(scope="module")
+def tenants(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tenants")
+    with keyed_server(root / "store") as server:
+        server.http.headers.update(bearer(ADMIN["PACKWELL_ADMIN_TOKEN"]))
+        server.client.push_model("encoder", bert_folder(root / "encoder"))
+        for name in ("acme.a", "acme.b", "globex.a"):
+            server.client.push_adapter(name, adapter_folder(root / "adapter"))
+        server.client.push_adapter("acme.a", root / "adapter", version=2)
+        server.client.promote("acme.a", 1)
+        yield server
+
+
+def test_the_list_of_bases_has_no_adapter(tenants):
+    (row,) = get(tenants, "registrations", bases=True)["registrations"]
+    task = {"kind": "embedding", "label_count": 0, "takes_pictures": False}
+    assert (row["name"], row["task"]) == ("encoder", task)
+
+
+def test_the_runs_that_merging_saves_are_counted(tenants):
+    tenants.client.classify(["acme.a", "acme.b", "globex.a"], "a b")
+    tenants.client.embed("encoder", "a b")
+    merging = {"runs": 2, "requests": 2, "tenants": 4, "runs_saved": 2}
+    assert get(tenants, "overview")["merging"] == merging
+    assert tenants.metric("packwell_runs_saved_total") == 2
+
+
+def test_a_key_gets_its_own_part(tenants):
+    with tenant(tenants, "acme", bases=["encoder"]) as acme:
+        own, rows = (
+            tenants.http.get(f"/api/v1/{path}", headers=bearer(acme.token)).json()
+            for path in ("overview", "registrations?sort=name")
+        )
+    assert own.keys() == {"version", "access"}
+    assert own["access"]["key"] == tenants.client.keys()[0]
+    assert "no right to push" in own["access"]["refusal"]
+    assert rows["states"]["ready"] == rows["total"] == 4
+    assert [(r["name"], r["is_default"], bool(r["traffic"])) for r in rows["registrations"]] == [
+        ("acme.a", True, True),
+        ("acme.a", False, True),
+        ("acme.b", True, True),
+        ("encoder", True, False),
+    ]
+    hidden = ("own_bytes", "shared_bytes", "location")
+    assert {row[field] for row in rows["registrations"] for field in hidden} == {None}
+
+
+def test_calls_to_an_unloaded_model_are_its_failures(tenants):
+    tenants.client.unload("globex.a")
+    for name in ("globex.a", "globex.a:1", "globex.a:2", "nobody"):
+        with pytest.raises(pw.NotFound):
+            tenants.client.classify(name, "a b")
+    (row,) = get(tenants, "registrations", search="globex")["registrations"]
+    assert row["traffic"]["failures"] == 2
+    assert get(tenants, "overview")["refusals"] == {"404": 4}
+
+
+def test_all_versions_go_only_if_each_was_named(tenants):
+    for version in (1, 2):
+        tenants.client.push_model("net", scaler(2), version=version)
+    tenants.client.promote("net", 1)
+    assert_refused(tenants.http.delete("/api/v1/models/net?among=1"), 409, "also has version 2")
+    for query in ("among=", "among=1,x", "among=1&version=1", "among=1&keep=1"):
+        assert_refused(tenants.http.delete(f"/api/v1/models/net?{query}"), 400)
+    assert tenants.client.model("net")["versions"] == [1, 2]
+    assert tenants.http.delete("/api/v1/models/net?among=1,2,3").status_code == 204
+    assert get(tenants, "registrations", search="net")["total"] == 0
+
+
+def test_a_replica_lists_its_names_without_fetching_or_expanding_them(tmp_path):
+    remote = (tmp_path / "bucket").as_uri()
+    (tmp_path / "bucket").mkdir()
+    with Store(tmp_path / "first", remote=remote) as first:
+        first.put_model("encoder", bert_folder(tmp_path / "encoder"))
+        for name in ("a", "b", "c"):
+            first.put_adapter(name, adapter_folder(tmp_path / "adapter"))
+        first.unload("c")
+        with Server(tmp_path / "second", "--remote", remote) as server:
+            page = get(server, "registrations", sort="name", limit=1)
+            assert page["states"] == {"failed": 0, "ready": 3, "unloaded": 1}
+            assert [(r["name"], r["location"]) for r in page["registrations"]] == [("a", "bucket")]
+            with Store(server.store, remote=remote) as second:
+                assert second.registrar.registry.mirror.deferred_count() == 3
+            assert get(server, "registrations", bases=True)["total"] == 1
+            first.delete("b")
+            wait_until(lambda: get(server, "registrations", limit=1)["total"] == 3)
+            status = get(server, "overview")["remote"]
+            assert status["reachable"] and status["position"] == first.replica.follower.status()[0]

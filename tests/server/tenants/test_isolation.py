@@ -18,7 +18,15 @@ from packwell.server.grpc.methods import METHODS
 from packwell.store import Store
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.server.grpc.support import channel_to, message
-from tests.server.samples import IMAGE, WEIGHTS, assert_refused, create_upsampler, scaler, tensor
+from tests.server.samples import (
+    IMAGE,
+    WEIGHTS,
+    assert_refused,
+    create_upsampler,
+    scaler,
+    tar_of,
+    tensor,
+)
 from tests.server.tenants.support import bearer, keyed_server, tenant
 from tests.store.repositories import write
 from tests.support.encoder import Encoder
@@ -27,7 +35,7 @@ OWN = ["acme.net", "acme.op", "acme.text", "acme.hidden-base", "acme.absent"]
 RIVALS = ["rival.net", "rival.op", "rival.text", "rival.tuned", "rival.broken", "rival.cache"]
 NAMES = [*RIVALS, "rival", "default", "base", "a b", *OWN]
 # What differs between any two runs.
-TIMES = re.compile(rb'"(ns|last_inference|compute_seconds|hour)":[^,}]+')
+TIMES = re.compile(rb'"(ns|last_inference|\w+_seconds|hour|latency_buckets)":(\[.*?\]|[^,}]+)')
 
 
 class Files(NamedTuple):
@@ -92,6 +100,12 @@ def bodies_of(method, path, operation, name, files):
             for chunks, media_type in (upload.body(()), upload.whole_body()):
                 content, headers = b"".join(chunks), {"content-type": media_type}
                 yield {"content": content, "headers": headers, "params": {"version": "auto"}}
+        for folder in (files.text, files.adapter):
+            headers = {"content-type": "application/x-tar"}
+            yield {"content": tar_of(folder), "headers": headers, "params": {"version": "next"}}
+    elif path == "/api/v1/registrations":
+        for sort in ("name", "newest", "own_bytes", "runs"):
+            yield {"params": {"sort": sort, "bases": sort == "name"}}
     elif path == "/api/v1/parts/missing":
         for source in (files.net, files.text, files.base):
             yield {"json": {"parts": list(Upload(source).parts)}}
@@ -215,7 +229,7 @@ def test_a_route_is_closed_to_keys_unless_it_says_otherwise(server):
                     assert_refused(response, 403, "closed to a tenant's key")
                     closed.add(path)
     prefixes = {re.sub(r"(/api/v1)?(/\w+(/repository)?).*", r"\2", path) for path in closed}
-    names = ["caches", "keys", "metrics", "overview", "registrations", "families", "v2/repository"]
+    names = ["caches", "keys", "metrics", "families", "v2/repository"]
     assert prefixes == {f"/{name}" for name in names}
     assert [
         path for path, method in METHODS.items() if "Model" in path and not method.takes_keys

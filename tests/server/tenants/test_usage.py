@@ -5,11 +5,14 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import packwell as pw
+from packwell.store import UsageLog
+from packwell.wire import usage_csv
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.server.grpc.support import message, stub_of
 from tests.server.samples import IMAGE, INPUT, assert_refused, create_upsampler, scaler
@@ -154,6 +157,35 @@ def test_the_query(server):
     assert server.client.usage(since=rows[0]["hour"].replace("00:00Z", "59:00Z")) == rows
     assert_refused(get(since="last week"), 400, "since")
     assert_refused(get(after="x"), 400, "`next`")
+
+
+def test_the_sums_of_each_hour_and_the_pages_of_csv(tmp_path):
+    hours = [1_800_000_000 + 3600 * n for n in (0, 1, 30)]
+    with closing(UsageLog(tmp_path)) as log:
+        for n, hour in enumerate(hours, 1):
+            names = [("acme", "acme.a"), ("acme", "007"), ("globex", "b")]
+            log.replace_hour(hour, [(hour, *each, n, 1, 10, 10**9) for each in names])
+    with keyed_server(tmp_path) as server, tenant(server, "acme") as acme:
+
+        def get(path, token=ADMIN["PACKWELL_ADMIN_TOKEN"], **query):
+            return server.http.get(f"/api/v1/usage{path}", params=query, headers=bearer(token))
+
+        def requests(*token, **query):
+            return [each["requests"] for each in get("/hours", *token, **query).json()["hours"]]
+
+        sums = {"requests": 3, "failures": 3, "tokens": 30, "compute_seconds": 3}
+        assert get("/hours").json()["hours"][0] == {"hour": "2027-01-15T08:00:00Z", **sums}
+        assert requests() == [3, 6, 9]
+        assert requests(key="acme", since="2027-01-15T09:30", until="2027-01-16") == [4]
+        assert (requests(acme.token), requests(acme.token, key="globex")) == ([1, 2, 3], [])
+
+        text, after = "", ""
+        while after is not None:
+            page = get("", format="csv", limit=4, after=after)
+            text, after = text + page.text, page.headers.get("packwell-next")
+        assert page.headers["content-type"] == "text/csv"
+        assert text == usage_csv.dumps(server.client.usage())
+        assert text.splitlines()[1] == "2027-01-15T08:00:00Z,acme,'007,1,1,10,1.000000"
 
 
 def test_a_damaged_file_stops_no_inference_and_what_waits_is_written_later(tmp_path):

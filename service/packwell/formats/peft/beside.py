@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from packwell.errors import InvalidParameter, UnsupportedParameter
 from packwell.formats.reader_files import READER_FILES, TOKENIZER, VOCABULARY
@@ -19,6 +19,8 @@ _SENTENCES = (
 )
 NAMES = (LABELS, *READER_FILES, *_SENTENCES)
 
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+
 GIVEN = "packwell_given"
 """This setting in `LABELS` tells a user's options from what a trainer saved."""
 
@@ -28,6 +30,13 @@ def read_beside(
 ) -> dict[str, bytes]:
     """Return those of the files that a folder has. The other arguments go into `LABELS`."""
     files = {name: (folder / name).read_bytes() for name in NAMES if (folder / name).is_file()}
+    return with_head(files, labels, problem_type)
+
+
+def with_head(
+    files: dict[str, bytes], labels: Sequence[str] | None, problem_type: str | None
+) -> dict[str, bytes]:
+    """Return the files beside an adapter, with any labels and problem type in `LABELS`."""
     if labels is None and problem_type is None:
         return files
     names = None if labels is None else dict(enumerate(map(str, labels)))
@@ -38,7 +47,7 @@ def read_beside(
 
 
 def names_head(beside: Mapping[str, bytes]) -> bool:
-    """Return whether `read_beside` was given labels or a problem type."""
+    """Return whether `with_head` was given labels or a problem type."""
     return GIVEN.encode() in beside.get(LABELS, b"")
 
 

@@ -10,6 +10,7 @@ from packwell.errors import InvalidParameter, NotFound, TooLarge
 from packwell.formats.trainer import check_not_trainer_output
 
 CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
+PICKLE = "adapter_model.bin"
 HUB_NAME = r"\w[\w.-]*(/[\w.-]+)?"
 
 _MOST_CONFIG_BYTES = 1 << 20
@@ -21,15 +22,19 @@ def read_adapter(folder: Path) -> tuple[bytes, bytes]:
     if not folder.is_dir():
         raise NotFound(f"there is no adapter folder {folder}")
     check_not_trainer_output(folder)
-    if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS).exists():
-        raise InvalidParameter(
-            f"{folder} holds adapter_model.bin, which is a pickle: "
-            "save the adapter with safe_serialization=True"
-        )
+    if (folder / PICKLE).exists() and not (folder / WEIGHTS).exists():
+        raise only_pickled(str(folder))
     try:
         return (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
     except OSError as error:
         raise InvalidParameter(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def only_pickled(place: str) -> InvalidParameter:
+    """Make the error for a folder that has an adapter's `PICKLE` in place of its `WEIGHTS`."""
+    return InvalidParameter(
+        f"{place} holds {PICKLE}, which is a pickle: save the adapter with safe_serialization=True"
+    )
 
 
 def read_config(config: bytes) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
@@ -50,10 +50,16 @@ def routes() -> list[BaseRoute]:
 
         return Route(path, send)
 
+    def redirect(path: str, location: str) -> Route:
+        return Route(path, RedirectResponse(location), methods=["GET"])
+
     # One mount at the root would answer for every mistyped route as well.
     return [
         page("/", "index.html"),
         page("/docs", "docs.html"),
+        redirect("/docs/", "../docs"),
+        redirect("/console", "./"),
+        redirect("/console/", "../"),
         Mount("/console/swagger-ui", _Files(directory=_SWAGGER_UI)),
         Mount("/console", files),
     ]

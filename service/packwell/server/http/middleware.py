@@ -15,6 +15,7 @@ _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
 _ROUTINE = frozenset(
     {"/v2/health/live", "/v2/health/ready", "/metrics"}
     | {f"/api/v1/{end}" for end in ("overview", "registrations", "families", "families/{name}")}
+    | {"/api/v1/usage/hours"}
 )
 
 

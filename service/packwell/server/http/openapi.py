@@ -13,7 +13,7 @@ from packwell.server.http.response import usual_error_body
 from packwell.server.http.response_schemas import Failure
 from packwell.server.http.routes import SECTIONS
 from packwell.server.http.routing import Route
-from packwell.wire import npy
+from packwell.wire import npy, tar
 
 _DESCRIPTION = """\
 Neural-network operators and models on CPUs, with each weight packed once and shared.
@@ -67,6 +67,7 @@ def _complete(operation: dict[str, Any], route: Route, examples: dict[str, objec
         operation["x-takes-keys"] = route.takes_keys
     if route.is_upload:
         content = {"application/octet-stream": _FILE, "multipart/form-data": _ADAPTER}
+        content[tar.MEDIA_TYPE] = _FILE
         operation["requestBody"] = {"required": True, "content": content}
     elif route.schema:
         body = operation["requestBody"]

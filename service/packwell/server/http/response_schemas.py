@@ -8,9 +8,8 @@ from typing_extensions import TypedDict  # pydantic refuses typing's own before 
 
 from packwell.cache import CacheStats
 from packwell.models.precision import Precision
-from packwell.server.inference.signature import Task, task_of
 from packwell.server.protocol import TensorMetadata, tensors
-from packwell.store import Followers, Registration
+from packwell.store import Followers, Registration, Task
 
 
 class Failure(TypedDict):
@@ -155,7 +154,7 @@ def model(
             "followed": adapters.followed,
             "left_behind": {**adapters.left_behind},
         }
-    if task := task_of(registration):
+    if task := registration.task:
         described["task"] = task
     if reason := registration.parameters.get("only_tensors"):
         described["only_tensors"] = str(reason)

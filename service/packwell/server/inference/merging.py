@@ -133,10 +133,11 @@ class MergedRun:
     def _compute(self) -> None:
         """Run all shares as one. If that fails, run each alone, to find whose fault it is."""
         jobs, started = list(self._shares), perf_counter_ns()
-        if not (len(jobs) > 1 and self._ran_together(jobs)):
+        is_merged = len(jobs) > 1 and self._ran_together(jobs)
+        if not is_merged:
             for job in jobs:
                 self._attempt(self._run_alone, job)
-        self._record(jobs, perf_counter_ns() - started)
+        self._record(jobs, perf_counter_ns() - started, 1 if is_merged else len(jobs))
 
     def _ran_together(self, jobs: list[InferenceJob]) -> bool:
         cancellation = RunCancellation([job.cancellation for job in jobs])
@@ -155,12 +156,12 @@ class MergedRun:
         self._workload.run([self._shares[job]], budget)
         return UNFINISHED
 
-    def _record(self, jobs: list[InferenceJob], elapsed_ns: int) -> None:
-        """Count the run, and give each job its share of the time."""
+    def _record(self, jobs: list[InferenceJob], elapsed_ns: int, runs: int) -> None:
+        """Count what so many `runs` have computed, and give each job its share of the time."""
         size = self._workload.capacity - self._room
         tenants = {each.registration.serial for job in jobs for each in job.servables}
         run = RunSize(size if self._counts_tokens else 0, len(tenants), len(jobs))
-        self._metrics.record_run(run)
+        self._metrics.record_run(run, saved=sum(len(job.servables) for job in jobs) - runs)
         for job in jobs:
             job.add_compute(elapsed_ns * job.size_in_run // size)
             job.context.run, job.has_run, job.waits_for_followers = run, True, False

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter_ns
 from typing import Any, TypeVar
 
-from packwell.errors import Cancelled, Error, NotFound
+from packwell.errors import Cancelled, Error, InvalidState, NotFound, TooLarge
 from packwell.operators import Plan
 from packwell.server.context import RequestContext, current_request
 from packwell.server.inference.execution import Executor, merge_key
@@ -226,11 +226,23 @@ class InferenceService:
         name, version = model
         try:
             servable = holds.enter_context(self._store.running(name, version, waits))
-        except NotFound as error:
-            raise self._folder.explain(error, name, version) from None
+        except (InvalidState, NotFound, TooLarge) as error:
+            if waits is not _ONLY_IF_LOADED:  # A follower meets the error again in its own turn.
+                self._count_refusal(model)
+            if isinstance(error, NotFound):
+                raise self._folder.explain(error, name, version) from None
+            raise
         if only_operator and servable.registration.kind != "operator":
             raise NotFound(f"{name!r} is a model: call it at /v2/models/{name}/infer")
         return servable
+
+    def _count_refusal(self, model: ModelName) -> None:
+        """Count a failure of a version that is registered, and is unloaded or cannot be loaded."""
+        name, version = model
+        catalogue = self._store.catalogue
+        number = version or catalogue.promoted_or_highest(name)
+        if number and catalogue.existing([(name, number)]):
+            self._metrics.record_failure((name, number), 0)
 
     def _prepare_follower(self, leader: InferenceJob, job: InferenceJob) -> None:
         """Give a job its computation, if its model is in memory and has the leader's trunk."""

@@ -1,23 +1,13 @@
 """Holds requests and answers to a model's configuration: its batch, its dims and its reshapes."""
 
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import numpy as np
-from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter
 from packwell.operators import TensorSpec
-from packwell.store import Registration, ServedTensor, Shape, Side, has_shape
+from packwell.store import Registration, ServedTensor, Shape, Side, Task, has_shape
 from packwell.wire.documents import brief
-
-
-class Task(TypedDict):
-    kind: str
-    labels: list[str]
-    problem_type: str | None
-    pooling: list[str]
-    max_tokens: int | None
 
 
 def served_specs(registration: Registration, side: Side) -> Sequence[TensorSpec]:
@@ -39,14 +29,9 @@ def is_batched(registration: Registration) -> bool:
     return registration.signature.max_batch_size > 0
 
 
-def task_of(registration: Registration) -> Task | None:
-    """Describe what a model does with texts or pictures, if it takes them."""
-    return cast(Task | None, registration.parameters.get("task"))
-
-
 def required_task(registration: Registration) -> Task:
     """Return what a model does with texts or pictures, or raise if it takes none."""
-    if not (task := task_of(registration)):
+    if not (task := registration.task):
         raise takes_only_tensors(registration)
     return task
 

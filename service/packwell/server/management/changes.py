@@ -3,7 +3,7 @@
 Every method blocks, so a transport calls it through the worker's change queue.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from packwell.store import (
     Store,
     check_name,
 )
+from packwell.wire.tar import TarFolder
 
 
 class Management:
@@ -64,28 +65,29 @@ class Management:
     def put_model(
         self, to: Destination, file: IO[bytes], precision: Precision | None
     ) -> tuple[Registered, Description]:
-        """Register an ONNX file and close it. Return what that did, and the model."""
-        with file:  # Freeing gigabytes of disk would stall the event loop, so it is closed here.
-            registered = self._store.put_model(
-                to.name,
-                file,
-                cache=to.cache,
-                version=to.version,
-                create_only=to.create_only,
-                precision=precision,
-                keep=to.keep,
-                by=self._by,
-            )
+        """Register an ONNX file. Return what that did, and the model."""
+        registered = self._store.put_model(
+            to.name,
+            file,
+            cache=to.cache,
+            version=to.version,
+            create_only=to.create_only,
+            precision=precision,
+            keep=to.keep,
+            by=self._by,
+        )
         return self._pushed(registered)
 
-    def put_parts(
-        self, to: Destination, upload: IO[bytes], max_bytes: int, precision: Precision | None
+    def put_upload(
+        self,
+        to: Destination,
+        upload: IO[bytes] | TarFolder,
+        max_bytes: int,
+        precision: Precision | None,
     ) -> tuple[Registered, Description]:
-        """Do as `put_model` does, for an upload of only the parts that the store lacks."""
-        with upload:
-            to = to._replace(by=self._by)
-            registered = self._store.put_parts(to, upload, max_bytes, precision)
-        return self._pushed(registered)
+        """Do as `put_model` does, for a folder or for only the parts that the store lacks."""
+        to = to._replace(by=self._by)
+        return self._pushed(self._store.put_upload(to, upload, max_bytes, precision))
 
     def put_adapter(
         self, name: str, files: tuple[bytes, bytes], **options: Any
@@ -105,9 +107,12 @@ class Management:
         self._log("rollback", name, version=default.version)
         return self._described(default)
 
-    def delete(self, kind: str, name: str, version: int | None = None) -> None:
-        """Delete one version or all."""
-        self._deleted(name, self._store.delete(name, kind=kind, version=version, by=self._by))
+    def delete(
+        self, kind: str, name: str, version: int | None = None, among: Collection[int] | None = None
+    ) -> None:
+        """Delete one version or all, as `Store.delete` does."""
+        deleted = self._store.delete(name, kind=kind, version=version, among=among, by=self._by)
+        self._deleted(name, deleted)
 
     def prune(self, name: str, keep: int) -> None:
         """Delete all versions but the default and the `keep` highest."""

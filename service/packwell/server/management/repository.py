@@ -10,7 +10,16 @@ from typing import NamedTuple
 from packwell.errors import Error, InvalidState, NotFound
 from packwell.server.model_folder import ModelFolder
 from packwell.server.monitoring.recorder import MetricsRecorder, Series
-from packwell.store import Principal, PushedFiles, Registration, Store, UsagePage, UsageQuery
+from packwell.store import (
+    Principal,
+    PushedFiles,
+    Registration,
+    Store,
+    UsageHour,
+    UsageLog,
+    UsagePage,
+    UsageQuery,
+)
 from packwell.wire.documents import Reserve
 
 
@@ -84,9 +93,11 @@ class ModelRepository:
 
     def usage(self, query: UsageQuery) -> UsagePage:
         """Return a page of usage, which has all that this worker has counted."""
-        with suppress(Error):  # On a full disk, what was written before can still be read.
-            self._store.usage.flush()
-        return self._store.usage.page(query, self._by)
+        return self._flushed_usage().page(query, self._by)
+
+    def hourly_usage(self, query: UsageQuery) -> list[UsageHour]:
+        """Return the sums of that usage for each hour."""
+        return self._flushed_usage().hourly(query, self._by)
 
     def check_ready(self, name: str, version: int | None = None) -> None:
         """Raise the reason why a model or an operator cannot answer, if there is one."""
@@ -135,6 +146,11 @@ class ModelRepository:
                 name=name, after=after, limit=limit, by=self._by
             )
         return [(registration, self._series(registration)) for registration in registrations]
+
+    def _flushed_usage(self) -> UsageLog:
+        with suppress(Error):  # On a full disk, what was written before can still be read.
+            self._store.usage.flush()
+        return self._store.usage
 
     def _series(self, registration: Registration) -> Series:
         if not self._by.owns(registration.name):

@@ -9,10 +9,20 @@ from typing import Literal, NamedTuple, TypeVar
 
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
-from packwell.errors import NotFound
+from packwell.errors import Forbidden, NotFound
 from packwell.server.monitoring.overview import Traffic, traffic
 from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Series
-from packwell.store import Family, Listed, Listing, Registration, Share, Store
+from packwell.store import (
+    Family,
+    Key,
+    Listed,
+    Listing,
+    Location,
+    Principal,
+    Registration,
+    Share,
+    Store,
+)
 
 Item = TypeVar("Item")
 Order = Literal["state", "name", "newest", "own_bytes", "runs", "failures", "latency", "waiting"]
@@ -34,7 +44,7 @@ _ORDERS: Mapping[Order, Callable[[Listed, Series], float | tuple[int, int]]] = {
 
 
 class Selection(NamedTuple):
-    """Selects a page of the registrations whose label contains `search`, ignoring case."""
+    """Selects a page of those whose label contains `search`, or whose cache it is, in any case."""
 
     search: str
     offset: int
@@ -44,7 +54,7 @@ class Selection(NamedTuple):
         text = self.search.strip().lower()
         if not text:
             return list(items)
-        return [item for item in items if text in item.label.lower()]
+        return [item for item in items if text in item.label.lower() or text == item.cache.lower()]
 
     def page(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.offset : self.offset + self.limit]
@@ -60,17 +70,35 @@ class Member(TypedDict):
     shared_bytes: int
 
 
-class Row(Member):
+class BriefTask(TypedDict):
+    """What a model does with texts or pictures. Its labels may be too many for a list."""
+
+    kind: str
+    label_count: int
+    takes_pictures: bool
+
+
+class Row(TypedDict):
+    """A registration. A key is not told what other tenants have a part in, which is None here."""
+
+    name: str
+    version: int
+    kind: str
     type: str
+    task: BriefTask | None
     precision: str | None
+    is_default: bool
     cache: str
     state: str
     reason: str | None
-    traffic: Traffic
+    own_bytes: int | None
+    shared_bytes: int | None
+    location: Location | None
+    traffic: Traffic | None
 
 
 class Registrations(TypedDict):
-    """A page of registrations. `states` counts all of them, whatever the search."""
+    """A page of registrations. `states` counts all that the reader sees, whatever the search."""
 
     total: int
     states: dict[str, int]
@@ -113,17 +141,26 @@ class FamilyPage(FamilySums):
 
 
 def search_registrations(
-    store: Store, metrics: MetricsRecorder, selection: Selection, order: Order
+    store: Store,
+    metrics: MetricsRecorder,
+    by: Principal,
+    selection: Selection,
+    order: Order,
+    only_bases: bool,
 ) -> Registrations:
-    """Return a page of the matching registrations, with the bytes and the traffic of each."""
-    all_series = metrics.all_series()
+    """Return a page of the matching registrations that `by` sees, with their bytes and traffic."""
+    all_series = {model: each for model, each in metrics.all_series().items() if by.owns(model[0])}
 
     def series_of(item: Listed | Registration) -> Series:
         return all_series.get((item.name, item.version), _UNCALLED)
 
-    listing = store.catalogue.listing().values()
+    listing = [item for item in store.catalogue.listing().values() if by.sees(item.name)]
     matches = selection.matching(listing)
+    if only_bases:
+        matches = [item for item in matches if item.kind == "model" and not item.is_adapter]
     if order == "own_bytes":  # No other order has to wait for the families.
+        if isinstance(by, Key):
+            raise Forbidden("own_bytes depend on other tenants, and are closed to a tenant's key")
         _, by_serial = store.catalogue.families()
         shares = {serial: family.members[serial] for serial, family in by_serial.items()}
         matches.sort(key=lambda item: -shares.get(item.serial, _NO_SHARE).own_bytes)
@@ -134,7 +171,7 @@ def search_registrations(
     for item in selection.page(matches):
         # It may have been deleted since the listing was made.
         if registration := store.catalogue.find(item.name, item.version):
-            rows.append(_row(store, registration, series_of(registration)))
+            rows.append(_row(store, by, registration, series_of(registration)))
     states = Counter(item.state for item in listing)
     return {
         "total": len(matches),
@@ -189,15 +226,36 @@ def describe_family(
     }
 
 
-def _row(store: Store, registration: Registration, series: Series) -> Row:
+def _row(store: Store, by: Principal, registration: Registration, series: Series) -> Row:
+    catalogue, name, version = store.catalogue, registration.name, registration.version
+    location = None if isinstance(by, Key) else catalogue.location(registration)
+    share = catalogue.share(registration) if location in ("memory", "disk") else None
     return {
-        **_member(registration, store.catalogue.share(registration)),
+        "name": name,
+        "version": version,
+        "kind": registration.kind,
         "type": registration.type,
+        "task": _task(registration),
         "precision": registration.precision,
+        "is_default": version == catalogue.promoted_or_highest(name),
         "cache": registration.cache,
         "state": registration.state,
         "reason": _reason(registration),
-        "traffic": traffic([series]),
+        "own_bytes": share.own_bytes if share else None,
+        "shared_bytes": share.shared_bytes if share else None,
+        "location": location,
+        "traffic": traffic([series]) if by.owns(name) else None,
+    }
+
+
+def _task(registration: Registration) -> BriefTask | None:
+    if not (task := registration.task):
+        return None
+    takes_pictures = task["max_tokens"] is None
+    return {
+        "kind": task["kind"],
+        "label_count": len(task["labels"]),
+        "takes_pictures": takes_pictures,
     }
 
 
@@ -206,7 +264,7 @@ def _reason(registration: Registration) -> str | None:
     return registration.reason if registration.reason not in ("", registration.state) else None
 
 
-def _member(item: Listed | Registration, share: Share) -> Member:
+def _member(item: Listed, share: Share) -> Member:
     return {
         "name": item.name,
         "version": item.version,

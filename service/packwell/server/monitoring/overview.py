@@ -1,5 +1,6 @@
 """Sums up a server for the console, in an answer whose size does not grow with its models."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
@@ -8,9 +9,10 @@ from packwell import __version__
 from packwell.errors import Error
 from packwell.operators import target_name
 from packwell.server.access import AccessPolicy, Role
-from packwell.server.context import ANONYMOUS, RequestContext
+from packwell.server.access.keys import DescribedKey, describe
+from packwell.server.context import ANONYMOUS, CLIENT_LEFT, RequestContext
 from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
-from packwell.store import Store
+from packwell.store import Key, Store
 
 
 class Traffic(TypedDict):
@@ -30,6 +32,35 @@ class Access(TypedDict):
     refusal: str | None
 
 
+class KeyAccess(Access):
+    key: DescribedKey
+
+
+class KeyOverview(TypedDict):
+    """All that a tenant's key is told of the server."""
+
+    version: str
+    access: KeyAccess
+
+
+class Merging(TypedDict):
+    """The runs that requests could share, the sums of what they held, and the runs saved."""
+
+    runs: int
+    requests: int
+    tenants: int
+    runs_saved: int
+
+
+class Remote(TypedDict):
+    """Whether the bucket answers, and how long ago this host last had all of its changes."""
+
+    reachable: bool
+    behind_seconds: float
+    position: int
+    store_bytes: int
+
+
 class Memory(TypedDict):
     budget: int | None
     loaded_bytes: int | None
@@ -47,6 +78,10 @@ class Totals(TypedDict):
     waiting: int
     traffic: Traffic
     latency_bounds: list[float]
+    refusals: dict[str, int]
+    """By status, the POST requests that got an error, whether or not they reached a model."""
+    merging: Merging
+    remote: Remote | None
 
 
 def totals(report: Report, metrics: MetricsRecorder, store: Store, access: Access) -> Totals:
@@ -67,7 +102,22 @@ def totals(report: Report, metrics: MetricsRecorder, store: Store, access: Acces
         "waiting": sum(metrics.waiting),
         "traffic": traffic([Series(), *report.models.values()]),
         "latency_bounds": list(BUCKET_SECONDS),
+        "refusals": _refusals(report),
+        "merging": _merging(report),
+        "remote": _remote(store),
     }
+
+
+def for_key(key: Key, policy: AccessPolicy) -> KeyOverview:
+    """Return a key's own rights, and why it can change nothing, if that is so."""
+    refusal = None
+    try:
+        key.check_may_push()
+        policy.check_changeable()
+    except Error as error:
+        refusal = str(error)
+    access: Access = {"token": "key", "needs_admin_token": False, "refusal": refusal}
+    return {"version": __version__, "access": {**access, "key": describe(key)}}
 
 
 def traffic(all_series: Collection[Series]) -> Traffic:
@@ -95,3 +145,33 @@ def describe_access(policy: AccessPolicy, request: RequestContext) -> Access:
         refusal = str(error)
     needs_admin_token = policy.has_admin_token and token != "admin"
     return {"token": token, "needs_admin_token": needs_admin_token, "refusal": refusal}
+
+
+def _refusals(report: Report) -> dict[str, int]:
+    counts = Counter[str]()
+    for (method, _, status), series in report.requests.items():
+        if method == "POST" and int(status) >= 400 and int(status) != CLIENT_LEFT:
+            counts[status] += series.count
+    return dict(counts)
+
+
+def _merging(report: Report) -> Merging:
+    requests, tenants = report.totals["run_requests"], report.totals["run_tenants"]
+    return {
+        "runs": requests.count,
+        "requests": requests.ns,
+        "tenants": tenants.ns,
+        "runs_saved": report.runs_saved,
+    }
+
+
+def _remote(store: Store) -> Remote | None:
+    if not store.replica:
+        return None
+    status = store.replica.follower.status()
+    return {
+        "reachable": status.is_reachable,
+        "behind_seconds": status.seconds_behind,
+        "position": status.position,
+        "store_bytes": store.replica.disk.estimate,
+    }

@@ -46,6 +46,7 @@ FAMILIES = {
     "run_tokens": ("histogram", "The tokens in a run of texts or pictures."),
     "run_tenants": ("histogram", "The models in a run that requests could share."),
     "run_requests": ("histogram", "The requests in such a run."),
+    "runs_saved": ("counter", "Further runs that each request and model would have taken alone."),
     "queue_depth": ("gauge", "Inference requests waiting for a thread."),
     "queue_capacity": ("gauge", "Inference requests that may wait."),
     "queue_bytes": ("gauge", "Bytes held for clients: bodies, what is parsed, and answers."),
@@ -141,6 +142,7 @@ def _request_samples(report: Report) -> Iterator[Sample]:
         yield name, {}, report.totals[name]
     for name in ("pack", "compile"):
         yield f"{name}_seconds", {}, report.totals[name].ns / 1e9
+    yield "runs_saved", {}, report.runs_saved
     yield "planned_runs", {}, report.count("planned")
     yield "model_loads", {}, report.count("loads")
 

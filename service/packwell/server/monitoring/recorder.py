@@ -68,6 +68,11 @@ class Report:
     models: defaultdict[ModelVersion, Series]
     totals: defaultdict[str, Series]  # such as "queue", "compute", "pack" and "compile"
 
+    @property
+    def runs_saved(self) -> int:
+        """How many more runs there would have been, with each request and model alone."""
+        return self.totals["runs_saved"].ns
+
     def count(self, name: str) -> int:
         """Return a total that `MetricsRecorder.record_totals` was given as a count, not a time."""
         return round(self.totals[name].ns / 1e9)
@@ -107,9 +112,10 @@ class MetricsRecorder:
         with self._lock:
             _observe(self._row("total model_load_wait"), ns)
 
-    def record_run(self, size: RunSize) -> None:
-        """Count a run that requests could share."""
+    def record_run(self, size: RunSize, saved: int) -> None:
+        """Count a run that requests could share, and the further runs that it has `saved`."""
         with self._lock:
+            self._row("total runs_saved")[_SUM] += saved
             for name, count in zip(RunSize._fields, size, strict=True):
                 if count:
                     _observe(self._row(f"total run_{name}"), count, BUCKET_COUNTS)

@@ -16,8 +16,8 @@ from packwell.wire.documents import Document, loads
 
 MOST_PARTS = 1 << 16
 _MOST_MANIFEST_BYTES = 128 * MOST_PARTS
-_MOST_SIDE_FILES = 64
-_MOST_MANIFEST_VALUES = 2 * (MOST_PARTS + _MOST_SIDE_FILES) + 8
+MOST_SIDE_FILES = 64
+_MOST_MANIFEST_VALUES = 2 * (MOST_PARTS + MOST_SIDE_FILES) + 8
 _MOST_SPANS = 2 * MOST_TENSORS  # initializers, and as many constants
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -30,7 +30,7 @@ class Manifest(Document):
     parts: list[Digest] = Field(min_length=1, max_length=MOST_PARTS, fail_fast=True)
     sent: dict[Digest, Annotated[int, Field(ge=0)]]
     format: Literal["onnx", "huggingface"] = "onnx"
-    side_files: dict[_Name, Digest] = Field({}, max_length=_MOST_SIDE_FILES)
+    side_files: dict[_Name, Digest] = Field({}, max_length=MOST_SIDE_FILES)
     repository: _Name = ""
 
     @property

@@ -20,6 +20,13 @@ from packwell.store.registry.values import NAME, field_text
 
 _PAGE_SERIALS = 128  # read in one transaction, during which this process can load no model
 _LABEL = "iif(kind = 'model', name || ':' || abs(version), name)"
+_IS_ADAPTER = """instr(summary, '"adapter":') > 0"""
+_DEFERRED = f"""
+    SELECT substr(subject, {len(NAME) + 1}) AS name, own.value AS summary,
+        json_extract(own.value, '$.version') AS version, json_extract(own.value, '$.kind') AS kind,
+        json_extract(own.value, '$.cache') AS cache, json_extract(own.value, '$.loaded') AS loaded
+    FROM remote, json_each(remote.value, '$.versions') AS own WHERE is_deferred ORDER BY number
+"""
 # The first test is quick, and spares most values the parsing.
 _HAS_ADAPTER = """instr(value, ?) AND EXISTS (
     SELECT 1 FROM json_each(remote.value, '$.versions') AS own
@@ -46,11 +53,18 @@ class Usage:
         return self._read(read)
 
     def short_rows(self) -> tuple[int, list[Any]]:
-        """Return the generation, and each version's serial, name, number, kind, cache and state."""
-        columns = f"serial, name, version, kind, cache, {sums.STATE}"
+        """Return the generation, and the fields of the catalogue's `Listed` for each version.
+
+        The versions of a replica's deferred names have no serials yet, and get negative ones here.
+        """
+        columns = f"name, version, kind, cache, {sums.STATE}, {_IS_ADAPTER}"
 
         def read(connection: Connection) -> tuple[int, list[Any]]:
-            listed = select_at_once(connection, columns, "registrations WHERE version > 0")
+            listed = select_at_once(
+                connection, f"serial, {columns}", "registrations WHERE version > 0"
+            )
+            deferred = select_at_once(connection, columns, f"({_DEFERRED}) WHERE version > 0")
+            listed += ([serial, *row] for serial, row in enumerate(deferred, -len(deferred)))
             return generation_of(connection), listed
 
         return self._read(read)

@@ -25,7 +25,14 @@ from packwell.store.principals import UNRESTRICTED, Principal
 from packwell.store.registry.mirror import Mirror
 from packwell.store.remote.bucket import Bucket
 from packwell.store.remote.replica import Replica
-from packwell.store.tenants.usage_log import HOUR, StoredRow, UsageLog, UsagePage, UsageQuery
+from packwell.store.tenants.usage_log import (
+    HOUR,
+    StoredRow,
+    UsageHour,
+    UsageLog,
+    UsagePage,
+    UsageQuery,
+)
 
 _SEND_SECONDS = 5
 _LOCAL_DAYS = 2
@@ -127,11 +134,10 @@ class RemoteUsageLog(UsageLog):
         return places
 
     def page(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> UsagePage:
-        self._replica.follower.check_reachable()
-        since, until = _seconds(query.since, 0) - HOUR + 1, _seconds(query.until, math.inf)
-        with locked(self._replica.folder):  # So no worker writes older sums over another's.
-            self._bucket.copy_to(self._sums, self._copied, since, until)
-        return self._sums.page(query, reader)
+        return self._of_all_hosts(query).page(query, reader)
+
+    def hourly(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> list[UsageHour]:
+        return self._of_all_hosts(query).hourly(query, reader)
 
     def forget_older_than(self, days: int) -> None:
         self._bucket.forget_before(time.time() - 24 * days * HOUR)
@@ -141,6 +147,14 @@ class RemoteUsageLog(UsageLog):
         super().close()
         self._sums.close()
         self._hold.close()
+
+    def _of_all_hosts(self, query: UsageQuery) -> UsageLog:
+        """Return the log of all hosts' sums, which is now up to date for a query's hours."""
+        self._replica.follower.check_reachable()
+        since, until = _seconds(query.since, 0) - HOUR + 1, _seconds(query.until, math.inf)
+        with locked(self._replica.folder):  # So no worker writes older sums over another's.
+            self._bucket.copy_to(self._sums, self._copied, since, until)
+        return self._sums
 
     def _send_leftovers(self) -> None:
         """Send and delete the counts of the runs that have ended, and so hold no lock."""

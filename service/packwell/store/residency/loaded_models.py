@@ -87,6 +87,10 @@ class LoadedModels:
         generation, names = self._view
         return names.get((name, version)) if self._published[0] == generation else None
 
+    def holds(self, serial: int) -> bool:
+        """Return whether the budget counts a registration as loaded, or else this process does."""
+        return self._budget.holds(serial) if self._budget else serial in self._servables
+
     @contextmanager
     def running(
         self, name: str, version: int | None, waits: LoadWaits = UNWATCHED

@@ -78,13 +78,15 @@ class Keys:
         check_name(name, "key name")
         return self._directory.upstream.looking_first(lambda: self._existing(name))
 
-    def page(self, after: str = "", limit: int | None = None) -> list[Key]:
-        """List the keys whose names follow `after`."""
+    def page(self, after: str = "", limit: int | None = None, search: str = "") -> list[Key]:
+        """List the keys whose names follow `after`, and contain `search` in any case."""
         keys: list[Key] = []
         while limit is None or len(keys) < limit:
             page = self._select(
-                "name IN (SELECT name FROM keys WHERE name > ? ORDER BY name LIMIT ?)",
+                "name IN (SELECT name FROM keys WHERE name > ? AND instr(lower(name), ?) "
+                "ORDER BY name LIMIT ?)",
                 keys[-1].name if keys else after,
+                search.strip().lower(),
                 _PAGE_KEYS,
             )
             keys += page

@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,16 +51,21 @@ StoredRow = tuple[int, str, str, int, int, int, int]
 """A place, and then its counts."""
 
 
-class UsageRow(TypedDict):
-    """One key's calls of one model in one hour. `requests` includes the `failures`."""
+class UsageHour(TypedDict):
+    """The calls in one hour. `requests` includes the `failures`."""
 
     hour: str
-    key: str
-    model: str
     requests: int
     failures: int
     tokens: int
     compute_seconds: float
+
+
+class UsageRow(UsageHour):
+    """One key's calls of one model in one hour."""
+
+    key: str
+    model: str
 
 
 class UsagePage(TypedDict):
@@ -122,9 +128,7 @@ class UsageLog:
 
     def page(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> UsagePage:
         """Return a page of what has been flushed, by hour, key and model. A key gets its own."""
-        conditions = _conditions(query, reader)
-        where = " AND ".join(conditions) or "true"
-        values = [value for values in conditions.values() for value in values]
+        where, values = _where(query, reader)
         ordered = f"SELECT * FROM usage WHERE {where} ORDER BY hour, key, model LIMIT ?"
         found = self._select(ordered, *values, query.limit + 1)
         last = found[query.limit - 1][:3] if len(found) > query.limit else None
@@ -132,6 +136,21 @@ class UsageLog:
             "usage": [_row(*columns) for columns in found[: query.limit]],
             "next": last and ",".join(map(str, last)),
         }
+
+    def hourly(self, query: UsageQuery, reader: Principal = UNRESTRICTED) -> list[UsageHour]:
+        """Return the sums of each hour that has any of the rows that `page` would give."""
+        where, values = _where(query, reader)
+        following = f"SELECT min(hour) FROM usage WHERE {where} AND hour > ?"
+        # An hour at a time, since this process can load no model during a transaction.
+        summed = (
+            "SELECT hour, sum(requests), sum(failures), sum(tokens), sum(compute_ns) "
+            f"FROM usage WHERE {where} AND hour = ({following}) GROUP BY hour"
+        )
+        sums, last = [], -1
+        while found := self._select(summed, *values, *values, last):
+            sums.append(_hour(*found[0]))
+            last = found[0][0]
+        return sums
 
     def forget_older_than(self, days: int) -> None:
         """Delete the hours that ended more than so many days ago."""
@@ -196,8 +215,8 @@ class UsageLog:
         return self._database
 
 
-def _conditions(query: UsageQuery, reader: Principal) -> dict[str, tuple[object, ...]]:
-    """Return the SQL of each condition that the rows must meet, with its values."""
+def _where(query: UsageQuery, reader: Principal) -> tuple[str, list[object]]:
+    """Return the SQL of the condition that the rows must meet, and its values."""
     conditions: dict[str, tuple[object, ...]] = {}
     if query.key is not None:
         conditions["key = ?"] = (query.key,)
@@ -212,7 +231,7 @@ def _conditions(query: UsageQuery, reader: Principal) -> dict[str, tuple[object,
     if isinstance(reader, Key):  # An earlier key of its name may have had other models.
         is_visible = "key = ? AND EXISTS (SELECT 1 FROM json_each(?) WHERE model GLOB value)"
         conditions[is_visible] = reader.name, json.dumps(reader.patterns)
-    return conditions
+    return " AND ".join(conditions) or "true", list(chain.from_iterable(conditions.values()))
 
 
 def _place_in(after: str) -> _Place:
@@ -222,13 +241,13 @@ def _place_in(after: str) -> _Place:
     raise InvalidParameter(f"after is {brief(after)}; it must be the `next` of the page before")
 
 
-def _row(
-    hour: int, key: str, model: str, requests: int, failures: int, tokens: int, ns: int
-) -> UsageRow:
+def _row(hour: int, key: str, model: str, *counts: int) -> UsageRow:
+    return {**_hour(hour, *counts), "key": key, "model": model}
+
+
+def _hour(hour: int, requests: int, failures: int, tokens: int, ns: int) -> UsageHour:
     return {
         "hour": f"{datetime.fromtimestamp(hour, UTC):%Y-%m-%dT%H:%M:%SZ}",
-        "key": key,
-        "model": model,
         "requests": requests,
         "failures": failures,
         "tokens": tokens,

@@ -11,9 +11,8 @@ from packwell.formats.huggingface.config import Config, Size
 from packwell.formats.huggingface.network import Network
 from packwell.formats.huggingface.task import TextLimits
 from packwell.formats.huggingface.tokens import Tokens
+from packwell.formats.peft.beside import ProblemType
 from packwell.graph.ir import Value
-
-ProblemType = Literal["regression", "single_label_classification", "multi_label_classification"]
 
 
 class Family(Config):

@@ -8,6 +8,7 @@ from packwell.server.http.routes import (
     operators,
     protocol,
     repository,
+    usage,
     versions,
 )
 from packwell.server.http.routes.tasks import classify, cohere, openai, tei
@@ -18,6 +19,7 @@ SECTIONS = [
     versions.routes,
     caches.routes,
     keys.routes,
+    usage.routes,
     protocol.routes,
     openai.routes,
     cohere.routes,

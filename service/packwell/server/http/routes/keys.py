@@ -1,14 +1,14 @@
-"""Serves the routes under /api/v1/keys, and the usage of each key."""
+"""Serves the routes under /api/v1/keys."""
 
-from typing import Annotated, NotRequired
+from typing import Annotated, NotRequired, cast
 
 from fastapi import Query, Response
 from typing_extensions import TypedDict
 
 from packwell.server.access import Role
+from packwell.server.access.keys import DescribedKey, describe
 from packwell.server.http.listing import listing
 from packwell.server.http.parameters import (
-    DIGITS,
     After,
     Limit,
     Name,
@@ -17,20 +17,13 @@ from packwell.server.http.parameters import (
     only_creates,
 )
 from packwell.server.http.routing import CurrentRequest, Routes
-from packwell.store import Key, KeyRights, Moment, UsagePage, UsageQuery
+from packwell.store import KeyRights
 
-routes = Routes("Keys and usage", example_name="acme")
+routes = Routes("Keys", example_name="acme")
 _KEY_PATH = "/api/v1/keys/{name}"
 
 
-class DescribedKey(TypedDict):
-    name: str
-    models: list[str]
-    push: bool
-    bases: list[str]
-    requests_per_second: float | None
-    max_bytes: int | None
-    expires: str | None
+class IssuedKey(DescribedKey):
     token: NotRequired[str]
 
 
@@ -44,7 +37,7 @@ class Keys(TypedDict):
 )
 async def put_key(
     request: CurrentRequest, response: Response, name: Name, rights: KeyRights
-) -> DescribedKey:
+) -> IssuedKey:
     """Create a key, whose token is in this answer and in no other.
 
     A key that exists gets these rights and keeps its token, unless `If-None-Match: *` forbids it.
@@ -59,17 +52,22 @@ async def put_key(
         update_only="if-match" in request.headers,
     )
     response.status_code = 201 if token else 200
-    return {**_described(key), "token": token} if token else _described(key)
+    return {**describe(key), "token": token} if token else cast(IssuedKey, describe(key))
 
 
 @routes.add("GET /api/v1/keys", Role.PRIVATE_READ, response_model=Keys)
-async def list_keys(request: CurrentRequest, limit: Limit = None, after: After = "") -> Response:
+async def list_keys(
+    request: CurrentRequest,
+    limit: Limit = None,
+    after: After = "",
+    search: Annotated[str, Query(description="A part of a name, in any case.")] = "",
+) -> Response:
     """List the keys by name, expired ones too."""
     worker = request.worker
     worker.access.check_manages_keys()
-    keys = await worker.reads.call(worker.store.keys.page, after, one_more(limit))
+    keys = await worker.reads.call(worker.store.keys.page, after, one_more(limit), search)
     page = next_page((key.name for key in keys), limit)
-    return await listing(request, "keys", map(_described, keys[:limit]), page)
+    return await listing(request, "keys", map(describe, keys[:limit]), page)
 
 
 @routes.add(f"GET {_KEY_PATH}", Role.PRIVATE_READ)
@@ -77,7 +75,7 @@ async def describe_key(request: CurrentRequest, name: Name) -> DescribedKey:
     """Return a key's rights."""
     worker = request.worker
     worker.access.check_manages_keys()
-    return _described(await worker.reads.call(worker.store.keys.get, name))
+    return describe(await worker.reads.call(worker.store.keys.get, name))
 
 
 @routes.add(f"DELETE {_KEY_PATH}", Role.CHANGE, status_code=204)
@@ -85,25 +83,3 @@ async def revoke_key(request: CurrentRequest, name: Name) -> None:
     """Revoke a key, in every worker at once. Its models and its usage stay."""
     request.worker.access.check_manages_keys()
     await request.worker.changes.call(request.management.revoke_key, name)
-
-
-@routes.add(
-    "GET /api/v1/usage", Role.READ, takes_keys=True, exact_query=True, response_model=UsagePage
-)
-async def usage(
-    request: CurrentRequest,
-    key: Annotated[str | None, Query(min_length=1, description="Only this key's calls.")] = None,
-    model: Annotated[str | None, Query(min_length=1, description="Only this name's calls.")] = None,
-    since: Annotated[Moment | None, Query(description="From the hour that holds it.")] = None,
-    until: Annotated[Moment | None, Query(description="The hours that start before it.")] = None,
-    limit: Annotated[int, Query(ge=1, le=10000, description="Rows on a page."), DIGITS] = 1000,
-    after: After = "",
-) -> Response:
-    """List the inference calls by hour, key and model. A key gets only its own."""
-    query = UsageQuery(key, model, since, until, after, limit)
-    page = await request.worker.reads.call(request.repository.usage, query)
-    return await listing(request, "usage", page["usage"], {"next": page["next"]})
-
-
-def _described(key: Key) -> DescribedKey:
-    return {"name": key.name, **key.rights.model_dump(mode="json")}  # type: ignore[typeddict-item]

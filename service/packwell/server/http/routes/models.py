@@ -1,12 +1,13 @@
 """Serves the routes under /api/v1/models, and the query that precedes an upload in parts."""
 
-from typing import Annotated, NotRequired
+from typing import IO, Annotated, NotRequired
 
 from fastapi import Query, Response
 from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter
 from packwell.formats import parts as file_parts
+from packwell.formats.peft import beside
 from packwell.formats.peft.files import CONFIG, WEIGHTS
 from packwell.models.precision import Precision
 from packwell.server.access import Role
@@ -26,13 +27,24 @@ from packwell.server.http.parameters import (
     one_more,
     only_creates,
 )
+from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import PartsQuery
 from packwell.server.http.routing import CurrentRequest, Routes
-from packwell.store import DEFAULT_CACHE, Destination, check_name
+from packwell.server.management.repository import Description
+from packwell.server.protocol import parse_version
+from packwell.store import DEFAULT_CACHE, Destination, Registered, check_name
+from packwell.wire import tar
 
 routes = Routes("Models", example_name="net", takes_keys=True)
 
 _MODEL_PATH = "/api/v1/models/{name}"
+_ADAPTER_OPTIONS = {
+    "ignore_modules": "ignore_modules",
+    "base": "a base",
+    "base_version": "a base",
+    "labels": "labels",
+    "problem_type": "problem_type",
+}
 
 
 class Models(TypedDict):
@@ -89,15 +101,20 @@ async def put_model(
     allow_other_base: Annotated[
         bool, Query(description="Take an adapter that names another model of the Hub.")
     ] = False,
+    labels: Annotated[
+        str | None, Query(description="The names of an adapter's labels in order, with commas.")
+    ] = None,
+    problem_type: Annotated[
+        beside.ProblemType | None, Query(description="How an adapter's logits become scores.")
+    ] = None,
     keep: Keep = None,
 ) -> schemas.Model:
-    """Upload an ONNX file, or an adapter's two files as a form. No request fails meanwhile.
+    """Upload an ONNX file, a folder as a tar archive, or an adapter's files as a form.
 
-    With `If-None-Match: *` it creates, and never replaces.
+    No request fails meanwhile. With `If-None-Match: *` it creates, and never replaces.
     """
-    worker = request.worker
+    worker, management = request.worker, request.management
     create_only = only_creates(request.headers)
-    management = request.management
     body_type = media_type(request.headers)
     # Whatever can be refused is refused before gigabytes are sent.
     check_name(name)
@@ -105,13 +122,14 @@ async def put_model(
     cache_name = DEFAULT_CACHE if cache is None else cache
     to = Destination(name, version, cache_name, create_only, keep=keep, by=request.principal)
     check_size = await worker.reads.call(worker.store.uploads.check_destination, to, size)
-    if body_type.startswith("multipart/"):
-        files = await uploads.receive_adapter(request)
-        registered, description = await worker.changes.call(
-            management.put_adapter,
+
+    def put_adapter(files: dict[str, bytes]) -> tuple[Registered, Description]:
+        own = files.pop(CONFIG), files.pop(WEIGHTS)
+        names = None if labels is None else [label.strip() for label in labels.split(",")]
+        return management.put_adapter(
             name,
-            (files.pop(CONFIG), files.pop(WEIGHTS)),
-            beside=files,
+            own,
+            beside=beside.with_head(files, names, problem_type),
             base=base,
             base_version=base_version,
             ignore_modules=ignore_modules or (),
@@ -122,21 +140,27 @@ async def put_model(
             create_only=create_only,
             keep=keep,
         )
-    elif base is not None or base_version or ignore_modules:
-        option = "ignore_modules" if ignore_modules else "a base"
-        raise InvalidParameter(f"{option} is for an adapter, whose files come as a multipart form")
+
+    def put_file(file: IO[bytes]) -> tuple[Registered, Description]:
+        with file:  # Freeing gigabytes of disk would stall the event loop, so it is closed here.
+            folder = tar.TarFolder(file) if body_type == tar.MEDIA_TYPE else None
+            if folder and (files := uploads.adapter_in(folder, request)):
+                return put_adapter(files)
+            _check_no_adapter_options(request)
+            if folder or body_type == file_parts.MEDIA_TYPE:
+                limit = worker.settings.max_model_bytes
+                return management.put_upload(to, folder or file, limit, precision)
+            return management.put_model(to, file, precision)
+
+    if body_type.startswith("multipart/"):
+        form = await uploads.receive_adapter(request)
+        registered, description = await worker.changes.call(put_adapter, form)
     else:
+        if body_type != tar.MEDIA_TYPE:
+            _check_no_adapter_options(request)
         with worker.store.uploads.temporary_file() as file:
             await uploads.receive_into(file, request, check_size)
-            if body_type == file_parts.MEDIA_TYPE:
-                limit = worker.settings.max_model_bytes
-                registered, description = await worker.changes.call(
-                    management.put_parts, to, file, limit, precision
-                )
-            else:
-                registered, description = await worker.changes.call(
-                    management.put_model, to, file, precision
-                )
+            registered, description = await worker.changes.call(put_file, file)
     response.status_code = 201 if registered.created else 200
     return schemas.model(*description, registered.adapters)
 
@@ -183,11 +207,25 @@ async def delete_model(
     name: Name,
     version: Annotated[Version | None, Query(description="By default, all.")] = None,
     keep: Keep = None,
+    among: Annotated[
+        str | None,
+        Query(description="Versions, with commas. All go only if the model has no other."),
+    ] = None,
 ) -> None:
     """Delete one version, the old ones, or all. Runs in progress finish first."""
+    changes, management = request.worker.changes, request.management
+    if [version, keep, among].count(None) < 2:
+        raise InvalidParameter("give either version or keep or among, and not several")
     if keep is None:
-        await request.worker.changes.call(request.management.delete, "model", name, version)
-    elif version is None:
-        await request.worker.changes.call(request.management.prune, name, keep)
+        numbers = None if among is None else list(map(parse_version, among.split(",")))
+        await changes.call(management.delete, "model", name, version, numbers)
     else:
-        raise InvalidParameter("give either version or keep, and not both")
+        await changes.call(management.prune, name, keep)
+
+
+def _check_no_adapter_options(request: HttpRequest) -> None:
+    for parameter, option in _ADAPTER_OPTIONS.items():
+        if parameter in request.query:
+            raise InvalidParameter(
+                f"{option} is for an adapter, whose files come as a multipart form or a tar archive"
+            )

@@ -12,6 +12,7 @@ from packwell.server.http.request import HttpRequest
 from packwell.server.http.routing import CurrentRequest, CurrentWorker, Routes
 from packwell.server.monitoring import listings, overview, prometheus
 from packwell.server.worker import Worker
+from packwell.store import Key
 
 routes = Routes("Monitoring", example_name="net")
 
@@ -23,10 +24,11 @@ class CacheInUse(schemas.Cache):
 
 class Overview(overview.Totals):
     caches: list[CacheInUse]
+    damaged_caches: dict[str, str]
 
 
 async def _selection(
-    search: Annotated[str, Query(description="A part of a name, or of `name:version`.")] = "",
+    search: Annotated[str, Query(description="A part of `name:version`, or a cache's name.")] = "",
     offset: Annotated[int, Query(ge=0, description="How many to skip."), DIGITS] = 0,
     limit: Annotated[int, Query(ge=1, le=1000, description="How many to give."), DIGITS] = 25,
 ) -> listings.Selection:
@@ -48,35 +50,39 @@ def _exposition(worker: Worker) -> bytes:
     return prometheus.exposition(worker.store, report, worker.metrics, worker.settings)
 
 
-@routes.add("GET /api/v1/overview", Role.READ)
-async def server_overview(request: CurrentRequest) -> Overview:
-    """Return the server's totals and caches, and what this request's token may do."""
-
+@routes.add("GET /api/v1/overview", Role.READ, takes_keys=True)
+async def server_overview(request: CurrentRequest) -> Overview | overview.KeyOverview:
+    """Return what this request's token may do, and but for a key the totals and the caches."""
+    if isinstance(request.principal, Key):
+        return overview.for_key(request.principal, request.worker.access)
     return await request.worker.reads.call(_overview, request)
 
 
 def _overview(request: HttpRequest) -> Overview:
     worker = request.worker
+    survey = worker.store.caches.survey()
     caches: list[CacheInUse] = [
         {**schemas.cache(name, stats), "unused_entries": len(sizes), "unused_bytes": sum(sizes)}
-        for name, stats, sizes in worker.store.caches.all_stats_with_unused()
+        for name, stats, sizes in survey.sound
     ]
     access = overview.describe_access(worker.access, request)
     totals = overview.totals(worker.metrics_report(), worker.metrics, worker.store, access)
-    return {**totals, "caches": caches}
+    return {**totals, "caches": caches, "damaged_caches": survey.damaged}
 
 
-@routes.add("GET /api/v1/registrations", Role.READ)
+@routes.add("GET /api/v1/registrations", Role.READ, takes_keys=True)
 async def search_registrations(
-    worker: CurrentWorker,
+    request: CurrentRequest,
     selection: Selection,
     sort: Annotated[
         listings.Order, Query(description="`state` gives the failed first, and then the busiest.")
     ] = "state",
+    bases: Annotated[bool, Query(description="Only the models that an adapter can have.")] = False,
 ) -> listings.Registrations:
     """List a page of operators and model versions, with the bytes and the traffic of each."""
+    worker, by = request.worker, request.principal
     return await worker.reads.call(
-        listings.search_registrations, worker.store, worker.metrics, selection, sort
+        listings.search_registrations, worker.store, worker.metrics, by, selection, sort, bases
     )
 
 

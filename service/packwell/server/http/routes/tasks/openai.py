@@ -14,7 +14,6 @@ from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import CurrentRequest, Routes
-from packwell.server.inference.signature import task_of
 from packwell.tasks.calls import Embed
 from packwell.wire.results import Embeddings
 from packwell.wire.statuses import status_of
@@ -55,7 +54,7 @@ async def embeddings(request: HttpRequest) -> HttpResponse:
 async def list_task_models(request: CurrentRequest) -> Response:
     """List the models that take texts or pictures."""
     stored = await request.worker.reads.call(request.repository.registrations, "model")
-    names = dict.fromkeys(each.name for each in stored if each.ready and task_of(each))
+    names = dict.fromkeys(each.name for each in stored if each.ready and each.task)
     return await listing(request, "data", map(_model, names), {"object": "list"})
 
 
