@@ -11,8 +11,8 @@ from packwell.server.http.request import HttpRequest
 from packwell.server.http.response import HttpResponse
 from packwell.server.http.routes.tasks import codec
 from packwell.server.http.routing import CurrentRequest, Routes
-from packwell.server.inference.signature import Task, required_task
-from packwell.store import Registration
+from packwell.server.inference.signature import required_task
+from packwell.store import Registration, Task
 from packwell.tasks.calls import Classify, Embed, Rerank
 from packwell.tasks.scores import unit_vectors
 from packwell.wire.documents import Document
