@@ -1,93 +1,137 @@
-// Keeps the page's parts up to date, and routes clicks.
+// Keeps the parts of the open view up to date, and says whether the server answers.
 
-import { askForToken } from "./access.js";
-import { get } from "./api.js";
-import { cacheActions, caches } from "./caches.js";
-import { notify } from "./dialog.js";
-import { byId, show } from "./dom.js";
-import { Paging } from "./paging.js";
-import { Poller } from "./poller.js";
-import { registrations, states } from "./registrations.js";
-import { Families } from "./sharing.js";
-import { Tiles } from "./tiles.js";
+import { listenForActions } from "./actions.js";
+import { access, askForToken, isKey, readOverview } from "./common/access.js";
+import { keptToken } from "./common/api.js";
+import { byId, show } from "./common/dom.js";
+import { Paging } from "./common/paging.js";
+import { Poller } from "./common/poller.js";
+import { caches } from "./overview/caches.js";
+import { registrations, states } from "./overview/registrations.js";
+import { remote } from "./overview/remote.js";
+import { Families } from "./overview/sharing.js";
+import { Tiles } from "./overview/tiles.js";
+import { Keys, ownRights } from "./tenants/keys.js";
+import { Usage } from "./tenants/usage.js";
 
 const PATIENCE_MS = 3000;
+const PERIOD_MS = 2000;
+const SLOW_PERIOD_MS = 15_000; // for usage, and for a key, whose readings count towards its rate
 
-const [search, sort] = [byId("search"), byId("sort")];
-const [tiles, families] = [new Tiles(), new Families()];
-const pagings = { models: new Paging(20), families: families.list, members: families.members };
+const [search, sort, findKey, filters] = ["search", "sort", "findKey", "filters"].map(byId);
+const [tiles, families, models] = [new Tiles(), new Families(), new Paging(20)];
+const [keys, usage] = [new Keys(), new Usage(filters)];
+const lists = { models, families: families.list, members: families.members, keys };
 
-const parts = [
-  async () => {
-    const overview = await get("api/v1/overview");
-    const { refusal } = overview.access;
-    document.body.classList.toggle("changeable", !refusal);
-    show(byId("refusal"), refusal && `Nothing can be changed from here: ${refusal}.`);
-    show(byId("build"), `${overview.version} · ${overview.target}`);
-    show(byId("tiles"), tiles.of(overview));
-    show(byId("caches"), caches(overview.caches));
-  },
-  async () => {
-    const query = { search: search.value, sort: sort.value };
-    const page = await pagings.models.read("api/v1/registrations", query);
-    show(byId("states"), states(page.states));
-    show(byId("registrations"), registrations(page, query.search));
-  },
-  async () => show(byId("sharing"), await families.read(search.value)),
-];
-const pollers = parts.map(() => new Poller());
-const refresh = () => pollers.forEach((poller) => poller.wake());
+async function drawOverview() {
+  const overview = await readOverview();
+  const { refusal, key, token } = overview.access;
+  document.body.classList.toggle("changeable", !refusal);
+  document.body.dataset.token = token;
+  show(byId("refusal"), refusal && `Nothing can be changed from here: ${refusal}.`);
+  show(byId("build"), [overview.version, overview.target].filter(Boolean).join(" · "));
+  if (key) return show(byId("rights"), ownRights(key));
+  show(byId("remote"), overview.remote && remote(overview.remote));
+  show(byId("tiles"), tiles.of(overview));
+  show(byId("caches"), caches(overview));
+}
+
+async function drawModels() {
+  const page = await models.read("api/v1/registrations", {
+    search: search.value,
+    sort: sort.value,
+  });
+  show(byId("states"), states(page.states));
+  show(byId("registrations"), registrations(page, search.value));
+}
+
+/** Polls for a part of the page, as long as that can be seen. */
+const part = (id, draw, periodMs = PERIOD_MS) =>
+  new Poller(
+    async () => access && byId(id).checkVisibility() && draw(byId(id)),
+    () => (isKey() ? SLOW_PERIOD_MS : periodMs),
+  );
+const pollers = {
+  overview: new Poller(drawOverview, () => (isKey() ? SLOW_PERIOD_MS : PERIOD_MS)),
+  models: part("registrations", drawModels),
+  usage: part("usage", async (into) => show(into, await usage.read()), SLOW_PERIOD_MS),
+  keys: part("keys", async (into) => show(into, await keys.read(findKey.value))),
+  families: part("sharing", async (into) => show(into, await families.read(search.value))),
+};
+const refresh = () => Object.values(pollers).forEach((poller) => poller.wake());
 let hasAskedForToken = false;
 
 function showStatus() {
-  const error = pollers.find((poller) => poller.error)?.error;
-  const isSilent = pollers.some((poller) => poller.waitedMs > PATIENCE_MS);
+  const error = Object.values(pollers).find((poller) => poller.error)?.error;
+  const isSilent = Object.values(pollers).some((poller) => poller.waitedMs > PATIENCE_MS);
   const needsToken = error?.status === 401;
-  const fault = needsToken ? "Needs a token" : (error?.message ?? (isSilent && "No answer yet"));
-  if (fault || byId("build").textContent) {
-    show(byId("status"), fault || "Live");
+  const fault = needsToken
+    ? "This needs a token."
+    : (error?.message ?? (isSilent && "No answer yet."));
+  if (fault || access) {
+    show(byId("status"), fault ? "Not live" : "Live");
+    show(byId("outage"), fault, fault && access && " The figures below are old.");
     document.body.dataset.state = fault ? "stale" : "live";
   }
-  if (needsToken && !hasAskedForToken) askForToken("This server needs a token.");
-  hasAskedForToken = needsToken || (hasAskedForToken && Boolean(fault));
+  if (!needsToken || hasAskedForToken) return;
+  hasAskedForToken = true;
+  if (access)
+    location.reload(); // What a token has shown goes with it.
+  else
+    askForToken(
+      keptToken() ? `The token no longer works: ${error.message}.` : "This server needs a token.",
+    );
 }
 
-const andRefresh = (change) => (subject) => {
-  change(subject);
-  refresh();
-};
-const actions = {
-  ...cacheActions,
-  details: async (label) => (await import("./details.js")).describe(label),
-  dismiss: (_, button) => {
-    button.parentElement.remove();
-    (byId("notices").querySelector("button") ?? search).focus({ preventScroll: true });
-  },
-  next: andRefresh((list) => pagings[list].turn(+1)),
-  previous: andRefresh((list) => pagings[list].turn(-1)),
-  toggle: andRefresh((label) => families.toggle(label)),
-  token: () => askForToken("PACKWELL_TOKEN lets you look. Changes need PACKWELL_ADMIN_TOKEN."),
-  try: async (label) => (await import("./trial.js")).tryOut(label),
-  upload: async () => (await import("./upload.js")).upload(),
-};
-
-document.addEventListener("click", async ({ target }) => {
-  const button = target.closest("[data-action]:not([aria-disabled])");
-  try {
-    if (button) await actions[button.dataset.action](button.dataset.subject, button);
-  } catch (error) {
-    notify(error.message, { isError: true });
+function showView() {
+  const links = [...document.querySelectorAll("nav a[href^='#']")];
+  const chosen = links.find((link) => link.hash === location.hash) ?? links[0];
+  for (const link of links) link.ariaCurrent = link === chosen ? "page" : null;
+  for (const view of document.querySelectorAll("[data-view]")) {
+    view.hidden = `#/${view.dataset.view}` !== chosen.hash;
   }
-});
-for (const control of [search, sort]) {
-  control.oninput = () => {
-    for (const paging of Object.values(pagings)) paging.offset = 0;
-    refresh();
-  };
+  refresh();
 }
+
+function startAgain(...changed) {
+  for (const list of changed) list.restart();
+  refresh();
+}
+
+function turn(list, pages, button) {
+  lists[list].turn(pages);
+  // The new page starts at the top of the list, which on a phone is far above its pager.
+  const start = button.closest(".map, [tabindex]");
+  if (start.getBoundingClientRect().top < 0) {
+    start.closest("[tabindex]").focus({ preventScroll: true });
+    start.scrollIntoView();
+  }
+  refresh();
+}
+
+listenForActions({
+  find(text) {
+    search.value = text;
+    search.focus();
+    search.oninput();
+  },
+  next: (list, button) => turn(list, +1, button),
+  previous: (list, button) => turn(list, -1, button),
+  saveUsage: () => usage.save(),
+  toggle(label) {
+    families.toggle(label);
+    refresh();
+  },
+});
+search.oninput = () => startAgain(models, families.list, families.members);
+sort.oninput = () => startAgain(models);
+findKey.oninput = () => startAgain(keys);
+filters.oninput = () => pollers.usage.wake();
+window.onhashchange = showView;
 for (const name of ["changed", "visibilitychange"]) document.addEventListener(name, refresh);
 setInterval(showStatus, 500);
+showView();
 // Each starts once the one before has drawn, so that the slowest, the families, holds up no other.
-for (const [index, poller] of pollers.entries()) {
-  await new Promise((resolve) => poller.run(parts[index], () => resolve(showStatus())));
+for (const poller of Object.values(pollers)) {
+  await new Promise((resolve) => poller.run(() => resolve(showStatus())));
 }

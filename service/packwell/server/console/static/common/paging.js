@@ -9,6 +9,10 @@ export class Paging {
     this.limit = limit;
   }
 
+  restart() {
+    this.offset = 0;
+  }
+
   turn(pages) {
     this.offset = Math.max(0, this.offset + pages * this.limit);
   }

@@ -1,9 +1,9 @@
 // Draws the families. The open one is a map: across lie the blocks that its members share, and
 // each row marks those that one member reads, and then what it adds.
 
-import { action, h, pager, percentOf } from "./dom.js";
-import { bytes, count, entries, labelOf, sum } from "./format.js";
-import { Paging } from "./paging.js";
+import { action, h, pager, percentOf } from "../common/dom.js";
+import { bytes, count, entries, labelOf, sum } from "../common/format.js";
+import { Paging } from "../common/paging.js";
 
 const COLOURS = 5;
 
@@ -15,13 +15,14 @@ export class Families {
 
   toggle(label) {
     this.#wanted = label === this.#open ? "" : label;
-    this.members.offset = 0;
+    this.members.restart();
   }
 
   async read(search) {
     const page = await this.list.read("api/v1/families", { search });
     const bases = page.families.map((family) => family.base);
-    const open = bases.find((base) => labelOf(base) === this.#wanted) ?? (this.#wanted !== "" && bases[0]);
+    const open =
+      bases.find((base) => labelOf(base) === this.#wanted) ?? (this.#wanted !== "" && bases[0]);
     this.#open = open && labelOf(open);
     if (!page.total) {
       const advice = "Upload two models with layers in common to see them here.";

@@ -50,9 +50,37 @@ export function rememberFocus() {
   };
 }
 
-/** A button for one of the actions in main.js. Only a server that can change shows ".change". */
+/** A button for one of the actions of the page. Only a server that can change shows ".change". */
 export const action = (name, subject, label, style = "", attributes = {}) =>
   h(`button${style}`, { "data-action": name, "data-subject": subject, ...attributes }, label);
+
+/** Wraps a task so that calls do nothing while it is under way. */
+export function oneAtATime(task) {
+  let isUnderWay = false;
+  return async (...values) => {
+    if (isUnderWay) return;
+    isUnderWay = true;
+    try {
+      return await task(...values);
+    } finally {
+      isUnderWay = false;
+    }
+  };
+}
+
+/** A button within a dialog, which does not submit it. */
+export function button(label, onClick, style = "") {
+  const element = h(`button${style}`, { type: "button" }, label);
+  element.onclick = oneAtATime(() => onClick(element));
+  return element;
+}
+
+/** Has the browser save the `parts` of a Blob as a file. */
+export function save(name, ...parts) {
+  const href = URL.createObjectURL(new Blob(parts));
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
 
 /** A heading that ends in "#" is that of a column of numbers. */
 export function table(headings, rows) {
@@ -65,7 +93,7 @@ export function table(headings, rows) {
 }
 
 /** Buttons that turn the pages of `list`. They are never disabled, which would drop the focus. */
-export function pager(list, { offset, limit, total }) {
+export function pager(list, { offset, limit, total, isEstimate }) {
   const turn = (name, label, isLast) => action(name, list, label, "", { "aria-disabled": isLast });
   const end = Math.min(offset + limit, total);
   return (
@@ -73,7 +101,7 @@ export function pager(list, { offset, limit, total }) {
     h(
       "nav.pager",
       { "aria-label": `Pages of ${list}` },
-      h("span.quiet", `${count(offset + 1)}–${count(end)} of ${count(total)}`),
+      h("span.quiet", `${count(offset + 1)}–${count(end)}`, !isEstimate && ` of ${count(total)}`),
       turn("previous", "Previous", offset === 0 && "true"),
       turn("next", "Next", end === total && "true"),
     )

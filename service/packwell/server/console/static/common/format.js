@@ -3,6 +3,13 @@
 const NOTHING = "–";
 const significant = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 }).format;
 
+const PURPOSES = {
+  embedding: "embeddings",
+  sequence_classification: "classifier",
+  token_classification: "tagger",
+  image_classification: "picture classifier",
+};
+
 export const count = new Intl.NumberFormat("en").format;
 export const amount = (value) => (Number.isFinite(value) ? significant(value) : NOTHING);
 export const entries = (n) => plural(n, "entry", "entries");
@@ -13,7 +20,17 @@ export const sum = (items, value) => items.reduce((total, item) => total + value
 export const labelOf = ({ name, version, kind }) =>
   kind === "operator" ? name : `${name}:${version}`;
 
+/** What a row of the registrations is for, in a word or two. */
+export function purposeOf({ kind, type, task, precision }) {
+  const purpose = kind === "operator" ? type : (PURPOSES[task?.kind] ?? "tensors");
+  return [isReranker(task) ? "reranker" : purpose, precision].filter(Boolean).join(", ");
+}
+
+export const isReranker = (task) =>
+  task?.kind === "sequence_classification" && task.label_count === 1;
+
 export function bytes(value) {
+  if (value === null) return NOTHING;
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   const power = Math.max(
     0,

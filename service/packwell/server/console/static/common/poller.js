@@ -1,6 +1,5 @@
 // Reads one part of the page again and again.
 
-const PERIOD_MS = 2000;
 // A large or busy server is polled less often, so that watching takes little of its time.
 const REST_FACTOR = 15;
 const LONGEST_PAUSE_MS = 15_000;
@@ -11,14 +10,19 @@ export class Poller {
   #started = null;
   #wake = () => {};
 
-  /** `refresh` reads and draws the part, and `onSettled` follows each try. */
-  async run(refresh, onSettled) {
+  /** `refresh` reads and draws the part, and `periodMs` gives the shortest pause between two. */
+  constructor(refresh, periodMs) {
+    Object.assign(this, { refresh, periodMs });
+  }
+
+  /** `onSettled` follows each try. */
+  async run(onSettled) {
     let took = 0;
     for (;;) {
       const woken = new Promise((resolve) => (this.#wake = resolve));
       const started = (this.#started = performance.now());
       try {
-        if (!document.hidden) await refresh();
+        if (!document.hidden) await this.refresh();
         this.error = null;
       } catch (error) {
         this.error = error;
@@ -29,7 +33,7 @@ export class Poller {
       const before = took;
       took = this.error ? 0 : performance.now() - started;
       const rest = REST_FACTOR * Math.min(before, took);
-      const pause = Math.min(Math.max(rest, PERIOD_MS), LONGEST_PAUSE_MS);
+      const pause = Math.min(Math.max(rest, this.periodMs()), LONGEST_PAUSE_MS);
       await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, pause))]);
     }
   }
