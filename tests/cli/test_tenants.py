@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
+from tests.manual.pages import commands, run_shell, shown
 from tests.server.samples import IMAGE, scaler
 from tests.server.tenants.support import ADMIN, keyed_server, tenant
 from tests.support.paths import DOCS
-from tests.test_docs import blocks, run_shell
 
 
 @pytest.fixture
@@ -29,21 +29,27 @@ def test_from_one_base_to_two_customers(server, shell, tmp_path):
     bert_folder(tmp_path / "base")
     for seed, name in enumerate(("acme", "globex")):
         adapter_folder(tmp_path / f"{name}-adapter", labels=2, seed=seed)
+    script = commands(
+        "docs/tenants.md", "sh", "keys create", "push acme.spam", "packwell list", "keys revoke"
+    )
     # The guide's date must stay in the past.
-    printed = shell(blocks("docs/tenants.md", "sh").replace("2026-12-01", "2020-01-01"))
-    assert blocks("docs/tenants.md", "json").strip() in printed
+    printed = shell(script.replace("2026-12-01", "2020-01-01"))
+    assert shown("docs/tenants.md", "json").strip() in printed
     listed = printed[printed.index("MODEL ") :].splitlines()[1:-1]
     assert [line.split()[0] for line in listed] == ["acme.spam", "base"]
     (row,) = csv.DictReader((tmp_path / "usage.csv").read_text().splitlines())
     assert [row[field] for field in ("key", "model", "requests")] == ["acme", "acme.spam", "1"]
     assert [key["name"] for key in server.client.keys()] == ["acme"]  # noqa: SIM118
+    period = commands("docs/tenants.md", "sh", "--until")
+    assert "acme.spam" in shell(period.replace("2026-12", "2020-12").replace("2027-01", "2999-01"))
+    assert "acme.spam" not in shell(period.replace("2026-12", "2020-12").replace("2027", "2021"))
 
 
 def test_releasing_and_undoing(server, shell, tmp_path):
     for factor, name in enumerate(("first", "second", "third"), 2):
         (tmp_path / f"{name}.onnx").write_bytes(scaler(factor))
     np.save(tmp_path / "input.npy", IMAGE)
-    printed = shell(blocks("docs/versions.md", "sh"))
+    printed = shell(commands("docs/versions.md", "sh"))
     assert "net version 1 answers calls" in printed
     assert "Version 1 still answers calls. To release this one: packwell promote net 3" in printed
     assert ["3", "promoted"] in [line.split()[:2] for line in printed.splitlines()]

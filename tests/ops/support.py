@@ -3,7 +3,6 @@
 import ctypes
 import fcntl
 import os
-import re
 import shutil
 import signal
 import socket
@@ -16,7 +15,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.paths import ROOT
 from tests.support.server import PATIENCE, clean_environment
 
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
@@ -24,12 +22,6 @@ CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 
 def program(name, package):
     return shutil.which(name) or pytest.skip(f"{name} is missing: install Debian's {package}")
-
-
-def examples(page, language):
-    """The code blocks of a page under docs/."""
-    text = (ROOT / "docs" / page).read_text()
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def shell_environment(**extra):

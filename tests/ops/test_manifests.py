@@ -14,7 +14,8 @@ import yaml
 
 from packwell.server import Settings
 from packwell.store import pack
-from tests.ops.support import examples, program, run, shell_environment
+from tests.manual.pages import shown
+from tests.ops.support import program, run, shell_environment
 from tests.server.grpc.support import client_of
 from tests.server.samples import IMAGE, scaler
 from tests.support import zoo
@@ -129,7 +130,7 @@ def test_kustomize_builds_valid_resources_that_find_each_other(folder, image, tm
         folder = tmp_path / "production"
         folder.mkdir()
         (tmp_path / "deploy").symlink_to(DEPLOY)
-        (folder / "kustomization.yaml").write_text(examples("kubernetes.md", "yaml")[0])
+        (folder / "kustomization.yaml").write_text(shown("docs/kubernetes.md", "yaml"))
     resources = kustomize(folder)
     for resource in resources.values():
         assert_valid(resource)

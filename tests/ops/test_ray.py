@@ -17,8 +17,8 @@ import pytest
 import packwell as pw
 from packwell import ray_serve
 from packwell.ray_serve import build
+from tests.manual.pages import commands, shown
 from tests.ops.support import (
-    examples,
     free_port,
     loopback_only,
     run,
@@ -29,8 +29,10 @@ from tests.ops.support import (
 from tests.server.samples import IMAGE, WEIGHTS, scaler
 from tests.support.server import PATIENCE, wait_until
 
-DEPLOY, _, ROLL_OUT, START = examples("ray.md", "sh")
-(CONFIG,) = examples("ray.md", "yaml")
+DEPLOY = commands("docs/ray.md", "sh", "--store store-v1")
+ROLL_OUT = commands("docs/ray.md", "sh", "--store store-v2")
+START = commands("docs/ray.md", "sh", "ray.init")
+CONFIG = shown("docs/ray.md", "yaml")
 TOKEN = "set-on-the-node"
 
 

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 
 import packwell as pw
-from tests.ops.support import examples, loopback_only, running
+from tests.manual.pages import commands
+from tests.ops.support import loopback_only, running
 from tests.ops.test_ray import Cluster, load_on
 from tests.server.samples import IMAGE, scaler
 from tests.support import s3
 from tests.support.server import wait_until
 
-DEPLOY, PUSH = examples("ray.md", "sh")[1].splitlines()
+SCRIPT = commands("docs/ray.md", "sh", "$PACKWELL_REMOTE")
+DEPLOY, PUSH = SCRIPT.splitlines()
 # Each node has one CPU, so each gets one replica. Each has its own temporary folder.
 TWO_NODES = """
 import os, signal, sys, ray

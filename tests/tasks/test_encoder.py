@@ -1,5 +1,4 @@
 import pickle
-import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
@@ -8,7 +7,8 @@ import onnx
 import pytest
 
 import packwell as pw
-from tests.support.paths import ROOT
+from tests.manual.pages import commands, run_python
+from tests.models.minilm_adapter import minilm_adapter
 from tests.tasks.folders import TABLE, WORDS, sentence_files, text_folder, text_graph
 
 TEXTS = ["a b c", "", "c " * 40, "ab"]
@@ -218,8 +218,9 @@ def test_a_folder_of_links_as_a_download_cache_has(tmp_path):
 
 
 @pytest.mark.breadth
-def test_the_examples_of_the_manual():
-    page = (ROOT / "docs/encoders.md").read_text()
-    code = "\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL))
-    assert "assert" in code
-    exec(code, {})
+def test_the_examples_of_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    minilm_adapter(tmp_path / "checkpoint-500")
+    names = run_python(commands("docs/encoders.md", "python"))
+    assert names["spam"].classify("Win a prize!").label in ("ham", "spam")
+    assert names["cache"].stats().entries

@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 import packwell as pw
 from tests.graph.models import reference
-from tests.test_docs import ROOT
+from tests.support.paths import ROOT
 
 _PARTS = 12
 

@@ -10,7 +10,7 @@ from onnx import TensorProto
 import packwell as pw
 from packwell.formats.onnx.reader import import_onnx
 from tests.graph.models import Net, noise
-from tests.test_docs import ROOT
+from tests.support.paths import ROOT
 
 BATCH, HEADS, TOKENS, DEPTH = 2, 3, 21, 8
 SCORES = [BATCH, HEADS, TOKENS, TOKENS]
