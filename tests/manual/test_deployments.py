@@ -1,7 +1,6 @@
 """The commands for TLS, for keys and for buckets run as they are printed."""
 
 import json
-import re
 import shutil
 from types import SimpleNamespace
 
@@ -55,7 +54,7 @@ def test_hosts_share_a_bucket_and_gc_keeps_what_they_use(bucket, tmp_path):
     with serving(serve.replace("/var/cache/packwell", "first"), tmp_path, env=bucket) as server:
         server.client.push_model("net", scaler(2))
     printed = run_shell(commands("docs/remote.md", "sh", "packwell gc"), None, tmp_path, **bucket)
-    assert re.search(r"\b0\b", printed)
+    assert printed.startswith("Removed 0 files")
     with serving(serve.replace("/var/cache/packwell", "second"), tmp_path, env=bucket) as server:
         assert_serves_net(server)
 
