@@ -23,6 +23,8 @@ from benchmarks.models.memory import pss
 from benchmarks.timing import print_table, race
 from tests.graph.models import noise, reference
 from tests.ops.browser import bytes_of_a_refresh, chromium, console
+from tests.ops.console.figures import assert_figures_are_the_apis
+from tests.ops.console.user import User
 from tests.support import published
 from tests.support.server import Server, wait_until
 
@@ -178,6 +180,8 @@ def _console(browser: object, server: Server) -> Iterator[Sequence[str]]:
             for part in ("#registrations td", ".map .name"):
                 times.append(f"{page.evaluate(_SECONDS_UNTIL_DRAWN, part):.2f}")
             size = bytes_of_a_refresh(page)
+            if visit == "later":
+                assert_figures_are_the_apis(User(page, "mouse"), server)
         yield (
             f"The console's totals and table, then its families, {visit} visit, s",
             " and ".join(times),

@@ -24,7 +24,6 @@ OUTPUT_OR_CONFIGURATION = {"text", "json", "yaml", "protobuf"}
 LOOKS_LIKE_A_COMMAND = re.compile(
     r"^(\$ )?(packwell|curl|docker|kubectl|make|pip|python|serve|export|import) ", re.MULTILINE
 )
-AWAITING_A_MARK = select("docs/monitoring.md", "sh", "docker compose")
 
 
 def calls_of_commands(statement):
@@ -69,7 +68,7 @@ def test_every_block_is_fenced_and_names_its_language(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_is_run_or_says_that_it_is_not(page):
     for language, code in blocks(page):
-        if language not in COMMANDS or code in AWAITING_A_MARK:
+        if language not in COMMANDS:
             continue
         tests = runners().get((page, code))
         if NOT_RUN.search(code):

@@ -111,3 +111,33 @@ groups:
         annotations:
           summary: "Most runs on {{ $labels.instance }} evict another model"
           description: The models in use do not fit. Raise --memory-budget, or spread the names over more servers.
+
+      - alert: PackwellRunsUnmerged
+        # A long text fills a run alone, so only runs of few tokens count.
+        expr: |
+          rate(packwell_runs_saved_total[5m]) / rate(packwell_run_requests_count[5m]) < 0.1
+          and rate(packwell_run_tokens_sum[5m]) / rate(packwell_run_tokens_count[5m]) < 32
+          and rate(packwell_queue_seconds_sum[5m]) / rate(packwell_queue_seconds_count[5m]) > 0.1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Short texts wait on {{ $labels.instance }}, and hardly any share a run"
+          description: Raise --max-batch-tokens, or serve the models as adapters on one base.
+
+  - name: packwell-remote
+    rules:
+      - alert: PackwellBucketUnreachable
+        expr: packwell_remote_reachable == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its bucket"
+          description: It serves what it holds, takes no changes, and misses revocations. Its log has the cause.
+
+      - alert: PackwellHostBehind
+        expr: packwell_remote_behind_seconds > 30 and packwell_remote_reachable == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is {{ $value | humanizeDuration }} behind its bucket"
+          description: It may serve replaced models and accept revoked keys. Check its disk and its load.

@@ -132,7 +132,7 @@ def _check_arguments(values: Mapping[str, Any]) -> None:
         raise InvalidParameter(f"{min(unknown)!r} is not an argument; these are: {known}")
     if not any(map(values.get, _SERVED)):
         raise InvalidParameter(
-            "give store, a packed store, or models, a folder of ONNX files, or remote, a bucket"
+            "give store, a packed store, or models, a model folder, or remote, a bucket"
         )
 
 

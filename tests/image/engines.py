@@ -5,14 +5,15 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from tests.ops.support import free_port, loopback_only
 from tests.support.paths import ROOT
 
 REPOSITORY = ROOT
@@ -23,11 +24,6 @@ def output(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{command} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
     return done.stdout.strip()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def build_arguments(arguments):
@@ -50,8 +46,9 @@ class Docker:
     def config(self, tag):
         return json.loads(output("docker", "image", "inspect", tag))[0]["Config"]
 
-    def shell(self, tag, script):
-        return output("docker", "run", "--rm", "--entrypoint", "sh", tag, "-c", script)
+    def shell(self, tag, script, offline=False):
+        network = ["--network=none"] if offline else []
+        return output("docker", "run", "--rm", *network, "--entrypoint", "sh", tag, "-c", script)
 
     def start(self, tag, environment):
         """Run with a read-only root. Containers of one image share a volume."""
@@ -99,8 +96,10 @@ class Buildah:
     def config(self, tag):
         return json.loads(self._buildah("inspect", "--type=image", tag))["Docker"]["config"]
 
-    def shell(self, tag, script):
-        return output(*self._command(tag, ["sh", "-c", script], {}))
+    def shell(self, tag, script, offline=False):
+        command = self._command(tag, ["sh", "-c", script], {})
+        with loopback_only() if offline else nullcontext():
+            return output(*command)
 
     def start(self, tag, environment):
         """Run as process 1 with a read-only root. Containers of one image share a volume."""

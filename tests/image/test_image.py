@@ -1,13 +1,19 @@
 """Builds the Dockerfiles, and uses their images with a read-only root file system."""
 
+import json
+import shutil
 from contextlib import contextmanager, suppress
 
 import httpx
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import packwell as pw
+from packwell.formats.huggingface.sources import open_folder
 from packwell.operators import target_name
 from tests.image.engines import REPOSITORY, choose_engine
+from tests.models.minilm_adapter import MINILM
 from tests.store.samples import Network, Upsampler
 from tests.support.server import wait_until
 
@@ -15,6 +21,7 @@ pytestmark = pytest.mark.image
 
 IMAGE = "packwell-test"
 BAKED = "packwell-test-baked"
+TEXTS = "packwell-test-texts"
 COUNT_COMPILES = """PACKWELL_TARGET={target} python - <<END
 import numpy as np
 from packwell.store import Store
@@ -25,6 +32,18 @@ with Store("/opt/packwell-store", read_only=True) as store:
     store.get("net1").runner.run(dict(x=np.ones((2, 128, 5, 7), np.float32)))
 print(len(calls))
 END"""
+EMBED = """PACKWELL_HOST=127.0.0.1 packwell serve >&2 &
+python - <<END
+import json, socket, time
+import packwell as pw
+
+client, deadline = pw.Client("http://127.0.0.1:8080"), time.monotonic() + 120
+while not client.ready() and time.monotonic() < deadline:
+    time.sleep(0.1)
+interfaces = [name for _, name in socket.if_nameindex()]
+print(json.dumps([interfaces, client.embed("encoder", "TEXT").tolist()]))
+END
+kill $! && wait $!"""
 TOKEN = {"PACKWELL_ADMIN_TOKEN": "for-this-test"}
 
 
@@ -113,3 +132,13 @@ def test_a_baked_image_starts_read_only_rebuilds_nothing_and_answers(engine, tmp
             assert total(http, "packwell_cache_rebuilt_total") == 0
             assert Upsampler(1).send(http, "up").status_code == 409
         assert engine.shell(BAKED, COUNT_COMPILES.format(target=target)) == "0"
+
+
+def test_it_serves_a_text_model_with_no_network(engine, tmp_path):
+    folder, text = open_folder(f"hf://{MINILM}").path, "A first sentence."
+    shutil.copytree(folder, tmp_path / "encoder")
+    arguments = {"PACKWELL_IMAGE": IMAGE, "TARGETS": target_name()}
+    engine.build(TEXTS, REPOSITORY / "docker/baked/Dockerfile", tmp_path, arguments)
+    interfaces, vector = json.loads(engine.shell(TEXTS, EMBED.replace("TEXT", text), offline=True))
+    assert interfaces == ["lo"]
+    np.testing.assert_allclose(vector, pw.Encoder(folder).embed(text), atol=1e-6)

@@ -15,6 +15,15 @@ tests:
       - {series: 'packwell_model_evictions_total{instance="healthy"}', values: 0+600x90}
       - {series: 'packwell_inference_seconds_count{instance="healthy"}', values: 0+6000x90}
       - {series: 'packwell_inference_queue_seconds_total{instance="healthy"}', values: 0+60x90}
+      - {series: 'packwell_remote_reachable{instance="healthy"}', values: 1x90}
+      - {series: 'packwell_remote_behind_seconds{instance="healthy"}', values: 1x90}
+      # Its texts wait and run alone, but each is long enough to fill a run.
+      - {series: 'packwell_runs_saved_total{instance="long"}', values: 0x90}
+      - {series: 'packwell_run_requests_count{instance="long"}', values: 0+60x90}
+      - {series: 'packwell_run_tokens_count{instance="long"}', values: 0+60x90}
+      - {series: 'packwell_run_tokens_sum{instance="long"}', values: 0+30000x90}
+      - {series: 'packwell_queue_seconds_count{instance="long"}', values: 0+60x90}
+      - {series: 'packwell_queue_seconds_sum{instance="long"}', values: 0+30x90}
 
       - {series: 'up{job="packwell", instance="down"}', values: 0x20 1x70}
       - {series: 'up{job="kubernetes-pods", instance="renamed"}', values: 1x5 0x15 1x70}
@@ -35,6 +44,16 @@ tests:
       - {series: 'packwell_inference_queue_seconds_total{instance="busy", model="greedy"}', values: 0+120x20 2400x70}
       - {series: 'packwell_inferences_total{instance="cramped"}', values: 0+600x90}
       - {series: 'packwell_model_evictions_total{instance="cramped"}', values: 0+500x20 10000x70}
+      - {series: 'packwell_remote_reachable{instance="cut-off"}', values: 0x20 1x70}
+      - {series: 'packwell_remote_behind_seconds{instance="cut-off"}', values: 0+60x20 1x70}
+      - {series: 'packwell_remote_reachable{instance="lagging"}', values: 1x90}
+      - {series: 'packwell_remote_behind_seconds{instance="lagging"}', values: 45x20 1x70}
+      - {series: 'packwell_runs_saved_total{instance="alone"}', values: 0x20 0+600x70}
+      - {series: 'packwell_run_requests_count{instance="alone"}', values: 0+600x90}
+      - {series: 'packwell_run_tokens_count{instance="alone"}', values: 0+600x90}
+      - {series: 'packwell_run_tokens_sum{instance="alone"}', values: 0+6000x90}
+      - {series: 'packwell_queue_seconds_count{instance="alone"}', values: 0+600x90}
+      - {series: 'packwell_queue_seconds_sum{instance="alone"}', values: 0+120x90}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 18m
@@ -51,6 +70,9 @@ tests:
           - {labels: '{alertname="PackwellQueueSlow", instance="busy"}', value: 1}
           - {labels: '{alertname="PackwellTenantWaiting", instance="busy"}', value: 1}
           - {labels: '{alertname="PackwellBudgetThrashing", instance="cramped"}', value: 1}
+          - {labels: '{alertname="PackwellRunsUnmerged", instance="alone"}', value: 1}
+          - {labels: '{alertname="PackwellBucketUnreachable", instance="cut-off"}', value: 1}
+          - {labels: '{alertname="PackwellHostBehind", instance="lagging"}', value: 1}
       - expr: ALERTS
         eval_time: 80m
         exp_samples: []

@@ -28,6 +28,7 @@ QUERIES = {
     for target in panel.get("targets", ())
 }
 MERGED = [name for name, expression in QUERIES.items() if "packwell_run_" in expression]
+REMOTE = [name for name, query in QUERIES.items() if re.search("packwell_(remote|store)_", query)]
 TOKENS = {"PACKWELL_TOKEN": "reader", "PACKWELL_ADMIN_TOKEN": "admin"}
 
 
@@ -102,7 +103,13 @@ class Watched:
         """Each query's finite values, with one server chosen."""
         self.servers[server].client.infer("first", IMAGE)
         instance = f"127.0.0.1:{self.servers[server].port}"
-        chosen = {"job": ".*", "cache": ".*", "instance": instance, "__rate_interval": "1m"}
+        chosen = {
+            "job": ".*",
+            "cache": ".*",
+            "instance": instance,
+            "__rate_interval": "1m",
+            "__range": "1m",
+        }
         shown = {}
         for name, expression in QUERIES.items():
             result = self.query(re.sub(r"\$(\w+)", lambda match: chosen[match[1]], expression))
@@ -165,7 +172,9 @@ def watched(tmp_path_factory):
         for name, store in (("live", "live"), ("baked", "baked"), ("foreign", "baked")):
             env = TOKENS | ({"PACKWELL_TARGET": "generic"} if name == "foreign" else {})
             servers[name] = stack.enter_context(Server(folder / store, *flags[name], env=env))
-        servers["texts"] = stack.enter_context(Server(folder / "texts", env=TOKENS))
+        (bucket := folder / "bucket").mkdir()
+        with_remote = Server(folder / "texts", "--remote", bucket.as_uri(), env=TOKENS)
+        servers["texts"] = stack.enter_context(with_remote)
         servers["live"].client.create_cache("default", max_bytes=1 << 20)
         yield Watched(servers, start_prometheus(stack, folder, servers))
 
@@ -188,9 +197,16 @@ def test_the_size_of_merged_runs_is_shown(watched, tmp_path):
         return all(shown[name] for name in MERGED) and shown
 
     shown, tokens = wait_until(after_a_run, "two scrapes"), client.classify("login", "a b c").tokens
-    means = {title: shown[title, "mean"][0] for title, _ in MERGED}
+    means = {title: shown[title, legend][0] for title, legend in MERGED if legend != "p90"}
     expected = {"Tokens in a run": tokens, "Tenants in a run": 2, "Requests in a run": 1}
-    assert means == pytest.approx(expected)
+    assert means == pytest.approx(expected | {"Runs saved": 0.5})
+
+
+@pytest.mark.cluster
+def test_a_hosts_remote_is_shown(watched):
+    shown = watched.settled("texts")
+    reachable, behind, stored = (shown[name][0] for name in REMOTE)
+    assert reachable == 1 and behind >= 0 and stored > 0
 
 
 @pytest.mark.cluster
@@ -199,7 +215,9 @@ def test_every_other_query_has_data_for_a_writable_store(watched):
     client.unload("other")
     for name in ("other", "first", "twin", "triplet"):
         client.load(name)
-    wait_until(lambda: empty_queries(watched.dashboard("live")) == MERGED, "data for the others")
+    wait_until(
+        lambda: empty_queries(watched.dashboard("live")) == MERGED + REMOTE, "the other data"
+    )
     shown, cache = watched.dashboard("live"), client.cache("default")
     assert shown["Hit ratio", "Hit ratio"] == [0.5]
     assert shown["Stored", "Stored"] == [cache["bytes"]]
@@ -218,7 +236,7 @@ def test_every_other_query_has_data_for_a_writable_store(watched):
 @pytest.mark.cluster
 def test_a_baked_store_shows_its_restores_and_savings(watched):
     shown = watched.settled("baked")
-    empty = [name for name in empty_queries(shown) if name not in MERGED]
+    empty = [name for name in empty_queries(shown) if name not in MERGED + REMOTE]
     assert [legend for _, legend in empty] == ["{{cache}} limit", "budget", "loaded"]
     assert shown["Restores and rebuilds", "restored"] == [4]
     assert shown["Restored without packing", "Restored without packing"] == [1]

@@ -1,101 +1,15 @@
-"""Uploads, deletions, caches and tokens in the console."""
+"""Versions, deletions, caches and tokens in the console."""
+
+import re
 
 import pytest
 
-from tests.graph.models import Net
 from tests.ops.browser import expect
-from tests.ops.console.user import shown_bytes, variant
+from tests.ops.console.user import assert_in_view, factors, shown_bytes, start_upload, variant
 from tests.server.samples import IMAGE, create_upsampler, scaler
-from tests.support.encoder import FEEDS, Encoder, assert_logits
 from tests.support.server import Server
 
 pytestmark = pytest.mark.cluster
-
-
-def factors(server):
-    versions = server.client.model("net")["versions"]
-    return [server.client.infer("net", IMAGE, version=v)["scaled"].flat[1] for v in versions]
-
-
-def start_upload(user, file, content):
-    user.open("Upload a model")
-    user.attach("ONNX file", {file: content})
-
-
-def test_an_upload_never_replaces_a_version_unasked(user, server):
-    server.client.push_model("net", scaler(1))
-    start_upload(user, "net.onnx", scaler(3))
-    server.client.push_model("net", scaler(2), version=2)
-    user.confirm("Upload", "net version 3 is serving")
-    assert factors(server) == [1, 2, 3]
-
-    start_upload(user, "net.onnx", scaler(5))
-    user.type("Version", "4")
-    server.client.push_model("net", scaler(4), version=4)
-    user.open("Upload")
-    expect(user.dialog).to_contain_text("Version 4 of net exists")
-    user.close()
-    expect(user.dialog.locator("output")).to_contain_text("exists")
-    assert factors(server) == [1, 2, 3, 4]
-    user.open("Upload")
-    user.confirm("Replace", "net version 4 is serving")
-    assert factors(server) == [1, 2, 3, 5]
-
-
-def test_a_name_changes_no_other_field_and_a_dialog_opens_empty(user, server):
-    for cache in ("first", "second"):
-        server.client.create_cache(cache)
-    server.client.push_model("net", scaler(1), cache="first")
-    start_upload(user, "My net (2).onnx", b"no model")
-    expect(user.field("Name")).to_have_value("My-net-2")
-    user.choose("Cache", "second")
-    user.type("Version", "7")
-    user.type("Name", "net ")
-    user.press("Upload")
-    expect(user.dialog.locator("output")).to_contain_text("ONNX")
-    user.attach("ONNX file", {"other.onnx": scaler(2)})
-    user.confirm("Upload", "net version 7 is serving")
-    assert server.client.model("net")["cache"]["name"] == "second"
-
-    user.open("Upload a model")
-    expect(user.dialog.locator("output")).to_be_empty()
-    expect(user.field("Version")).to_have_value("")
-    user.attach("ONNX file", {"net.onnx": scaler(2)})
-    user.confirm("Upload", "net version 8 is serving. Already packed: 1 of 1 entry")
-
-
-def test_an_upload_that_fails_after_its_dialog_is_closed_says_so_as_text(user):
-    net, held = Net(), []
-    net.Relu(net.input(IMAGE))
-    net.nodes[0].op_type = "<b>Bold</b>"
-    user.page.route("**/api/v1/models/*?*", lambda route: held.append(route))
-    start_upload(user, "<i>é.onnx", net.file("t0_0"))
-    with user.page.expect_request(lambda request: request.method == "PUT"):
-        user.press("Upload")
-    user.close()
-    expect(user.notices).to_contain_text("still under way")
-    held[0].continue_()
-    expect(user.notices.locator("p")).to_contain_text(["<b>Bold</b>"])
-    expect(user.notices.locator("p")).to_have_count(1)
-    assert user.notices.locator("b").count() == 0
-
-
-def test_an_adapter(user, server, tmp_path):
-    merged = Encoder().adapter(tmp_path)
-    server.client.push_model("base", Encoder().content)
-    files = {path.name.replace(".", " (1)."): path.read_bytes() for path in tmp_path.iterdir()}
-    user.open("Upload a model")
-    user.choose("A LoRA adapter", True)
-    user.type("Name", "tenant")
-    user.type("Base", "base:1")
-    user.attach("adapter_config.json", {"adapter_config.json": files["adapter_config (1).json"]})
-    user.press("Upload")
-    expect(user.dialog).to_contain_text("adapter_model.safetensors is missing")
-    user.attach("adapter_config.json", files)
-    user.confirm("Upload", "tenant version 1 is serving")
-    assert_logits(server.client.infer("tenant", FEEDS), merged.logits)
-    user.open("tenant:1", user.page.locator("#registrations"))
-    expect(user.dialog).to_contain_text("Adapter onbase:1")
 
 
 def test_a_hard_finalized_cache_leads_to_a_new_one(user, server):
@@ -114,7 +28,8 @@ def test_a_hard_finalized_cache_leads_to_a_new_one(user, server):
     user.type("The new cache's name", "next")
     user.press("Upload")
     expect(user.dialog.locator("output")).to_contain_text("ONNX")
-    user.attach("ONNX file", {"net.onnx": scaler(2)})
+    assert [each["name"] for each in server.client.caches()] == ["default"]
+    user.attach("Or files", {"net.onnx": scaler(2)})
     user.confirm("Upload", "net version 1 is serving")
     assert server.client.model("net")["cache"]["name"] == "next"
 
@@ -144,8 +59,13 @@ def test_unloading_loading_and_deleting(user, server):
 
     ask("net:1", "Delete all versions…", "versions 1, 3 of net")
     server.client.push_model("net", scaler(4), version=4)
-    user.confirm("Delete")
-    assert factors(server) == [4]
+    server.client.promote("net", 3)
+    server.client.delete_model("net", 1)
+    user.press("Delete")
+    expect(user.dialog).to_contain_text(re.compile("versions 3, 4 of net.*nothing was done"))
+    assert factors(server) == [3, 4]
+    user.confirm("Delete", "Deleted versions 3, 4 of net")
+    assert server.client.models() == []
     ask("up", "Delete…", "the operator up")
     user.confirm("Delete")
     assert server.client.operators() == []
@@ -156,15 +76,20 @@ def test_the_life_of_a_cache(user, server):
     user.type("Name", "default")
     user.type("Size limit", "1.5")
     user.press("Create")
-    expect(user.dialog.locator("output")).to_contain_text("exists")
+    expect(user.dialog.locator("output")).to_have_text(
+        "The cache default exists already. Choose another name."
+    )
     user.type("Name", "staging")
     user.confirm("Create", "Created the cache staging")
     assert [each["max_bytes"] for each in server.client.caches()] == [None, 3 << 19]
-    for typed, limit in (("", None), ("2", 2 << 20)):
+    for typed, limit in (("", None), ("0.1", 104858), ("2", 2 << 20)):
         user.open("Limit staging")
         user.type("Size limit", typed)
         user.confirm("Set the limit")
         assert server.client.cache("staging")["max_bytes"] == limit
+        user.open("Limit staging")
+        expect(user.field("Size limit")).to_have_value(typed)
+        user.close()
 
     kept = server.client.push_model("kept", variant(0, 1), cache="staging")["cache"]
     server.client.push_model("gone", variant(0, 2), cache="staging")
@@ -196,12 +121,12 @@ def test_a_mistyped_token_replaces_nothing(visit, tmp_path):
 
         expect(user.dialog).to_contain_text("This server needs a token")
         answer("wrong", "does not know that token")
-        answer(" reader ")
+        user.give_token(" reader ")
         expect(user.page.locator("#status")).to_have_text("Live")
 
         start_upload(user, "net.onnx", scaler(2))
         user.open("Upload")
-        answer("reader", "can only read")
+        answer("reader", "not the admin's")
         answer("amdin", "does not know that token")
         user.close()
         expect(user.dialog.locator("output")).to_contain_text("PACKWELL_ADMIN_TOKEN")
@@ -218,6 +143,12 @@ def test_a_mistyped_token_replaces_nothing(visit, tmp_path):
         user.press("Run")
         expect(user.dialog).to_contain_text("Bearer $PACKWELL_TOKEN")
         assert "admin" not in user.dialog.text_content() and "reader" not in server.log
+        user.close()
+
+        user.open("Token")
+        user.give_token("")
+        expect(user.dialog).to_contain_text("This server needs a token")
+        assert not re.search("net:1|meanwhile|default", user.page.content())
 
 
 @pytest.mark.parametrize("reason", ["--read-only", "PACKWELL_ADMIN_TOKEN"])
@@ -228,9 +159,105 @@ def test_a_server_that_cannot_change_offers_no_change(visit, tmp_path, reason):
     flags, env = ([reason], {}) if is_read_only else ([], {"PACKWELL_TOKEN": "reader"})
     with Server(tmp_path, *flags, env=env) as server, visit(server.url) as user:
         if not is_read_only:
-            user.type("Token", "reader")
-            user.confirm("Save")
+            user.give_token("reader")
         expect(user.page.locator("#refusal")).to_contain_text(reason)
-        expect(user.page.locator("button:visible")).to_have_text(["Token", "net:1", "Try"])
+        expect(user.page.locator("button:visible")).to_have_text(
+            ["Token", "net:1", "Try", "default"]
+        )
         user.open("net:1")
-        expect(user.dialog.locator("button:visible")).to_have_text(["Close"])
+        expect(user.dialog.locator("button:visible")).to_have_text(["Download…", "Close"])
+
+
+def test_promoting_rolling_back_and_downloading(user, server, tmp_path):
+    def ask(label, button, words):
+        user.open(label, user.page.locator("#registrations"))
+        user.open(button)
+        expect(user.dialog).to_contain_text(words)
+
+    for version in (1, 2):
+        server.client.push_model("net", scaler(version), version=version)
+    ask("net:2", "Roll back…", "go to version 2")
+    server.client.push_model("net", scaler(3), version=3)
+    user.press("Roll back")
+    expect(user.dialog).to_contain_text(re.compile("go to version 3.*nothing was done"))
+    user.confirm("Roll back", "Version 2 now answers")
+    expect(user.cell("registrations", "net:3", "Type")).to_contain_text("not the default")
+    ask("net:1", "Promote…", "will go to version 1")
+    user.confirm("Promote", "Version 1 now answers")
+    assert server.client.infer("net", IMAGE)["scaled"].flat[1] == 1
+    ask("net:1", "Release each upload…", "each new upload")
+    user.confirm("Release", "Version 3 now answers")
+    assert server.client.model("net")["promoted"] is None
+
+    ask("net:2", "Download…", "what was uploaded")
+    saved = user.save("Download", tmp_path)
+    assert (saved.name, saved.read_bytes()) == ("net-2.onnx", scaler(2))
+
+
+def test_a_dialog_does_not_act_on_an_old_reading(user, server):
+    client = server.client
+    client.create_cache("staging")
+    user.open("Limit staging")
+    client.delete_cache("staging")
+    user.press("Set the limit")
+    expect(user.dialog.locator("output")).to_contain_text("The cache staging has been deleted")
+    assert len(client.caches()) == 1
+    user.close()
+
+    for seed in range(3):
+        client.push_model(f"net{seed}", variant(0, seed + 1))
+    client.delete_model("net0")
+    user.open("Prune default")
+    expect(user.dialog).to_contain_text("1 entry")
+    client.delete_model("net1")
+    user.press("Prune")
+    expect(user.dialog).to_contain_text(re.compile("2 entries.*nothing was done"))
+    assert client.cache()["entries"] == 4
+    user.confirm("Prune")
+    assert client.cache()["entries"] == 2
+
+
+def test_a_deletion_says_why_the_stored_bytes_stay_and_offers_to_prune(user, server):
+    size = shown_bytes(server.client.push_model("net", variant(0, 1))["cache"]["bytes"])
+    user.open("Limit default")
+    user.type("Size limit", "0.1")
+    expect(user.dialog.locator(".alarm")).to_contain_text(f"below the {size} in use")
+    user.close()
+    user.open("net:1", user.page.locator("#registrations"))
+    user.open("Delete…")
+    user.press("Delete")
+    expect(user.notices).to_contain_text(f"keeps {size} of unused weights")
+    expect(user.page.locator("#stored")).to_contain_text(f"{size} unused since a deletion Prune…")
+    expect(user.page.locator("dialog")).to_have_count(0)
+    user.open("Prune…", user.notices)
+    user.confirm("Prune", "It holds 0 B")
+
+
+def test_a_notice_covers_neither_the_changed_row_nor_the_focus(user, server):
+    for n in range(12):
+        server.client.create_cache(f"cache-{n:02}")
+    expect(user.page.locator("#caches tbody tr")).to_have_count(13)
+    for name in ("default", "cache-07"):
+        user.open(f"Limit {name}")
+        user.press("Set the limit")
+        expect(user.notices).to_contain_text(f"The cache {name} has no limit")
+        expect(user.page.get_by_role("button", name=f"Limit {name}")).to_be_focused()
+        for button in user.row("caches", name).locator("td:last-child button").all():
+            assert_in_view(button)
+    for _ in range(12):
+        user.page.keyboard.press("Tab")
+        assert_in_view(user.page.locator(":focus"))
+
+
+def test_a_double_click_opens_one_dialog(user, server):
+    server.client.push_model("net", scaler(2))
+    for name in ("net:1", "Try net:1", "Limit default", "Upload a model"):
+        button = user.page.get_by_role("button", name=name, exact=True)
+        if user.device == "keyboard":
+            button.evaluate("(button) => [button.click(), button.click()]")  # Two quick Enters.
+        else:
+            button.dblclick()
+        expect(user.dialog).to_be_visible()
+        user.page.wait_for_timeout(300)
+        expect(user.page.locator("dialog")).to_have_count(1)
+        user.close()

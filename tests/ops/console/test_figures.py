@@ -9,64 +9,16 @@ import pytest
 
 import packwell as pw
 from packwell.store import Store
+from tests.formats.huggingface.small_bert import adapter_folder, bert_folder
 from tests.ops.browser import bytes_of_a_refresh, expect
-from tests.ops.console.user import shown_bytes, variant
+from tests.ops.console.figures import assert_figures_are_the_apis
+from tests.ops.console.user import assert_in_view, variant
 from tests.server.samples import IMAGE, WEIGHTS, create_upsampler, scaler
+from tests.support import s3
 from tests.support.encoder import FEEDS, Encoder
 from tests.support.server import Server
 
 pytestmark = pytest.mark.cluster
-
-
-def assert_figures_are_the_apis(user, server):
-    """The expected values come from the routes that the console does not poll."""
-    page, client = user.page, server.client
-    cache, entries = client.cache(), list(client.entries())
-    unused = sum(entry["bytes"] for entry in entries if not entry["users"])
-    models = client.models()
-    unshared = sum(model["cache"]["bytes"] for model in models)
-    saved = shown_bytes(unshared - (cache["bytes"] - unused))
-    expect(page.locator("#saved")).to_contain_text(f"{saved}{shown_bytes(unshared)} without it")
-    expect(page.locator("#stored")).to_contain_text(
-        f"{shown_bytes(cache['bytes'])}{cache['entries']} entries, {shown_bytes(unused)} unused"
-    )
-    expect(page.locator("#hits")).to_contain_text(f"{cache['hits']} hits, {cache['misses']} misses")
-    expect(page.locator(".summary")).to_contain_text(f"{saved} saved")
-    budget, held, loads, evictions = (
-        int(server.metric(f"packwell_{name}"))
-        for name in (
-            "memory_budget_bytes",
-            "loaded_bytes",
-            "model_loads_total",
-            "model_evictions_total",
-        )
-    )
-    memory = f"{shown_bytes(budget)}{shown_bytes(held)} in .*; {loads} loads?, {evictions} eviction"
-    expect(page.locator("#memory")).to_contain_text(re.compile(memory))
-
-    counters = ("Entries", "Hits", "Misses", "Rejected", "Restored", "Rebuilt")
-    shown = {"Stored": shown_bytes(cache["bytes"]), "Unused": shown_bytes(unused), "Saved": saved}
-    for column, text in (shown | {name: str(cache[name.lower()]) for name in counters}).items():
-        expect(user.cell("caches", "default", column)).to_have_text(text)
-
-    for model in models:
-        label = f"{model['name']}:1"
-        own = sum(entry["bytes"] for entry in entries if entry["users"] == [label])
-        (stats,) = server.http.get(f"/v2/models/{model['name']}/stats").json()["model_stats"]
-        good, bad, queue = (stats["inference_stats"][key] for key in ("success", "fail", "queue"))
-        for column, text in {
-            "Own": shown_bytes(own),
-            "Shared": shown_bytes(model["cache"]["bytes"] - own),
-            "Runs": str(good["count"] + bad["count"]),
-            "Failed": str(bad["count"]),
-        }.items():
-            expect(user.cell("registrations", label, column)).to_have_text(text)
-        expect(page.locator(".row", has_text=label)).to_contain_text(f"adds {shown_bytes(own)}")
-        wait = user.cell("registrations", label, "Mean wait").text_content()
-        if good["count"]:
-            assert float(wait[:-3]) == pytest.approx(queue["ns"] / good["count"] / 1e6, rel=0.01)
-        else:
-            assert not re.search(r"\d", wait)
 
 
 def test_each_figure_is_the_apis_before_and_after_a_restart(visit, tmp_path):
@@ -84,10 +36,10 @@ def test_each_figure_is_the_apis_before_and_after_a_restart(visit, tmp_path):
         assert server.metric("packwell_model_evictions_total") > 0
         with visit(server.url) as user:
             assert_figures_are_the_apis(user, server)
-            expect(user.cell("registrations", "b:1", "Runs")).to_have_text("3")
+            expect(user.cell("registrations", "b:1", "Calls")).to_have_text("3")
             expect(user.page.locator("#latency b")).to_have_text(re.compile(r"[\d.]+ m?s"))
             server.stop()
-            expect(user.page.locator("#status")).to_have_text("The server does not answer")
+            expect(user.page.locator("#outage")).to_contain_text("The server does not answer")
             server.flags += ["--port", str(server.port)]
             server.start()
             expect(user.page.locator("#status")).to_have_text("Live")
@@ -133,6 +85,8 @@ def test_search_sorting_and_paging(visit, crowded):
         expect(names).to_have_text([f"tenant-{n}" for n in (777, *range(19))])
         expect(user.page.locator("#states")).to_have_text("1,200 ready")
         expect(sharing.locator(".pager").last).to_contain_text("1\u20136 of 101")
+        held = table.locator('td[data-label="Held in"]')
+        expect(held).to_have_text(["memory", *["disk"] * 19])
         assert user.page.locator("main *").count() < 1000
         assert 0 < bytes_of_a_refresh(user.page) < 20_000
 
@@ -140,9 +94,11 @@ def test_search_sorting_and_paging(visit, crowded):
         expect(names.first).to_have_text("tenant-1199")
         user.press("Next", table)
         expect(names.first).to_have_text("tenant-1179")
+        assert_in_view(names.first)
+        user.press("Next", sharing.locator(".map"))
+        expect(sharing.locator(".row .name").first).to_have_text("tenant-8")
         user.choose("Sort by", "own_bytes")
         expect(names.first).to_have_text("tenant-1100")
-        user.press("Next", sharing.locator(".map"))
         expect(sharing.locator(".row .name").first).to_have_text("tenant-8")
 
         user.type(user.page.get_by_role("searchbox"), " TENANT-345")
@@ -159,6 +115,8 @@ def test_an_older_version_that_failed_comes_first_and_says_why(visit, tmp_path):
         for path in (*tmp_path.glob("sources/*"), *tmp_path.glob("caches/*/entries/*/*")):
             path.unlink()
         server.start().client.push_model("net", variant(0, 1), version=2)
+        with pytest.raises(pw.InvalidState):  # Only its default version is loaded uncalled.
+            server.client.infer("net", IMAGE, version=1)
         server.client.create_operator("a-pool", "max_pooling2d", pool_size=2)
         with visit(server.url) as user:
             expect(user.page.locator("#registrations .badge")).to_have_text(
@@ -173,11 +131,17 @@ def test_an_older_version_that_failed_comes_first_and_says_why(visit, tmp_path):
 
 def test_a_server_that_hangs_is_not_live(user, server):
     status = user.page.locator("#status")
+    for n in range(30):
+        server.client.create_cache(f"cache-{n}")
+    expect(user.page.locator("#caches tbody tr")).to_have_count(31)
+    user.row("caches", "default").scroll_into_view_if_needed()
     expect(status).to_have_text("Live")
+    expect(status).not_to_be_in_viewport()
     os.kill(server.process.pid, signal.SIGSTOP)
     try:
         # A reading that had timed out, after 30 s, would say that the server does not answer.
-        expect(status).to_have_text("No answer yet")
+        expect(user.page.locator("#outage")).to_contain_text("No answer yet")
+        assert_in_view(user.page.locator("#outage"))
     finally:
         os.kill(server.process.pid, signal.SIGCONT)
     expect(status).to_have_text("Live")
@@ -215,3 +179,61 @@ def test_the_longest_names_hide_nothing(user, server):
     expect(user.page.locator("tbody tr")).to_have_count(4)
     user.assert_fits()
     user.open("constructor" + "W" * 117 + ":1", user.page.locator("#registrations"))
+
+
+def test_a_caches_models_can_be_listed(user, server):
+    server.client.create_cache("staging")
+    for name, cache in (("a", "default"), ("b", "staging")):
+        server.client.push_model(name, scaler(2), cache=cache)
+    expect(user.cell("registrations", "b:1", "Cache")).to_have_text("staging")
+    user.press("staging")
+    expect(names := user.page.locator("#registrations td:first-child")).to_have_text(["b:1"])
+    assert_in_view(names)
+
+
+def test_a_damaged_cache_has_a_row_and_can_be_deleted(visit, tmp_path):
+    with Server(tmp_path) as server:
+        server.client.create_cache("broken")
+        server.stop()
+        (ledger,) = tmp_path.glob("caches/broken.*/ledger.sqlite")
+        ledger.write_bytes(b"Something else. " * 1000)
+        with visit(server.start().url) as user:
+            expect(user.cell("caches", "broken", "State")).to_have_text("damaged")
+            expect(user.page.locator("#stored")).to_contain_text("not counting 1 damaged cache")
+            user.open("Delete broken")
+            expect(user.dialog).to_contain_text("which is damaged")
+            user.confirm("Delete", "Deleted the cache broken")
+            expect(user.page.locator("#caches tbody tr")).to_have_count(1)
+
+
+def test_what_merging_saves_and_what_is_refused(visit, tmp_path):
+    with Server(tmp_path / "store") as server, visit(server.url) as user:
+        client, tenants = server.client, ["a", "b", "c", "d"]
+        expect(user.page.locator("#merged")).to_contain_text("No run could be shared yet")
+        client.push_model("encoder", bert_folder(tmp_path / "encoder"))
+        for name in tenants:
+            client.push_adapter(name, adapter_folder(tmp_path / "adapter"))
+        client.classify(tenants, "a b")
+        client.embed("encoder", "a b")
+        expect(user.page.locator("#merged")).to_contain_text("60% of runs2 runs in place of 5")
+        client.unload("a")
+        for _ in range(20):
+            with pytest.raises(pw.NotFound):
+                client.classify("a", "a b")
+        expect(user.cell("registrations", "a:1", "Failed")).to_have_text("20")
+        expect(user.page.locator("#refused")).to_contain_text("20 to an unknown or unloaded name")
+
+
+def test_how_far_a_host_is_behind_its_bucket(visit, tmp_path):
+    with s3.moto() as port, s3.Proxy(port) as proxy:
+        server = Server(tmp_path, "--remote", s3.new_url(), env=proxy.env)
+        with server, visit(server.url) as user:
+            server.client.push_model("net", scaler(2))
+            position = server.metric("packwell_remote_position")
+            line = user.page.locator("#remote")
+            expect(line).to_contain_text(re.compile(f"answers.* behind, at change {position:.0f},"))
+            proxy.fault = lambda *_: "deny"
+            expect(line).to_contain_text(re.compile(r"does not answer This host is [2-9]\S* s"))
+            expect(user.page.locator("#status")).to_have_text("Live")
+            proxy.fault = lambda *_: None
+            expect(line).to_contain_text("The bucket answers")

@@ -1,18 +1,47 @@
-"""The console's and the reference's files, offline and behind a prefix."""
+"""The console's and the reference's files, offline and behind nginx."""
 
 import re
-import threading
+import socket
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urljoin
 
 import pytest
 
 from packwell.server.console import FOLDER
+from tests.formats.huggingface.small_bert import bert_folder
 from tests.ops.browser import expect
-from tests.server.samples import assert_refused, scaler
-from tests.support.server import Server
+from tests.ops.console.user import start_upload
+from tests.ops.support import free_port, program, run, running, shell_environment
+from tests.server.samples import assert_refused
+from tests.server.tenants.support import ADMIN
+from tests.support.server import Server, wait_until
 
 PREFIX = "/team/packwell"
+NGINX = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {}
+http {
+    access_log off;
+    client_body_temp_path body;
+    proxy_temp_path proxy;
+    fastcgi_temp_path fastcgi;
+    scgi_temp_path scgi;
+    uwsgi_temp_path uwsgi;
+    server {
+        listen 127.0.0.1:%(port)d;
+        root .;
+        default_type text/html;
+        location /team/packwell/ {
+            if (-f $document_root/signed-out) { return 200 "<h1>Sign in</h1>"; }
+            proxy_pass %(server)s/;
+            proxy_set_header X-Forwarded-For $remote_addr;
+            client_max_body_size 512k;
+        }
+    }
+}
+"""
 
 
 def test_the_files_need_no_token_and_no_other_host(tmp_path):
@@ -21,62 +50,83 @@ def test_the_files_need_no_token_and_no_other_host(tmp_path):
         for page in map(server.http.get, ("/", "/docs")):
             assert page.headers["content-type"].startswith("text/html")
             assert "default-src 'self'" in page.headers["content-security-policy"]
-            links = set(re.findall(r'(?:src|href)="(.*?)"', page.text)) - {"docs"}
+            links = set(re.findall(r'(?:src|href)="(.*?)"', page.text)) - {
+                "docs",
+                "#/models",
+                "#/usage",
+                "#/keys",
+            }
             assert all(server.http.get(link).is_success for link in links)
-            wanted |= set(re.findall(r'"console/([\w.]+)"', page.text))
+            wanted |= set(re.findall(r'"console/((?!swagger)[\w./]+)"', page.text))
         while wanted:
             seen.add(name := wanted.pop())
             file = server.http.get(f"/console/{name}").raise_for_status()
             assert ("javascript" in file.headers["content-type"]) == name.endswith(".js")
             assert not re.search(r"//(?!www\.w3\.org/2000/svg)\w+\.", file.text)
-            wanted |= set(re.findall(r'"\./(.+\.js)"', file.text)) - seen
-        assert seen == {path.name for path in FOLDER.iterdir()}
+            imported = re.findall(r'"(\.\.?/.+\.js)"', file.text)
+            wanted |= {urljoin(name, each) for each in imported} - seen
+        assert seen == {str(path.relative_to(FOLDER)) for path in FOLDER.rglob("*.*")}
+        for near, page in (("/docs/", "/docs"), ("/console", "/"), ("/console/", "/")):
+            assert server.http.get(near, follow_redirects=True).url.path == page
         for path in ("/console/nothing.js", "/console/%2e%2e/__init__.py", "/console/%00"):
             assert_refused(server.http.get(path), 404)
         assert_refused(server.http.post("/"), 405)
 
 
 @contextmanager
-def proxy_to(server):
+def nginx_before(server, folder):
     """It takes the prefix off, and tells the server nothing of it."""
+    port = free_port()
+    (folder / "nginx.conf").write_text(NGINX % {"port": port, "server": server.url})
+    command = [program("nginx", "nginx-light"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+    with running(command, log := folder / "nginx.log") as nginx:
 
-    class Proxy(BaseHTTPRequestHandler):
-        def forward(self):
-            if not self.path.startswith(PREFIX):
-                return self.send_error(404)
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            path, headers = self.path.removeprefix(PREFIX) or "/", self.headers.items()
-            answer = server.http.request(self.command, path, content=body, headers=headers)
-            self.send_response(answer.status_code)
-            for header in answer.headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            return self.wfile.write(answer.content)
+        def listens():
+            assert nginx.poll() is None, log.read_text()
+            with socket.socket() as probe:
+                return not probe.connect_ex(("127.0.0.1", port))
 
-        do_GET = do_POST = do_PUT = forward  # noqa: N815
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{proxy.server_port}{PREFIX}"
-        proxy.shutdown()
+        wait_until(listens, "nginx")
+        yield f"http://127.0.0.1:{port}{PREFIX}"
 
 
 @pytest.mark.cluster
-def test_both_pages_work_behind_a_prefix(visit, server):
-    with proxy_to(server) as url, visit(url) as user:  # Without its final slash, too.
-        user.open("Upload a model")
-        user.attach("ONNX file", {"net.onnx": scaler(2)})
-        user.confirm("Upload", "net version 1 is serving")
-        user.open("Try net:1")
-        user.press("Run")
-        expect(user.dialog).to_contain_text(f"curl '{url}/v2/models/net/versions/1/infer'")
+def test_both_pages_work_behind_nginx_with_a_prefix(visit, tmp_path):
+    with (
+        Server(tmp_path / "store", env=ADMIN) as server,
+        nginx_before(server, tmp_path) as url,
+        visit(url) as user,  # Without its final slash, too.
+    ):
+        user.open("Token")
+        user.give_token(token := ADMIN["PACKWELL_ADMIN_TOKEN"])
+        start_upload(user, "large.onnx", bytes(1 << 20))
+        user.press("Upload")
+        expect(user.dialog).to_contain_text("A proxy refused this as too large")
+        user.attach("A Hugging Face folder", bert_folder(tmp_path / "encoder"))
+        user.confirm("Upload", "encoder version 1 is serving")
+        user.open("Try encoder:1")
+        user.run("cosine")
+        curl, _ = user.written_calls()
+        assert f"curl '{url}/v1/embeddings'" in curl
+        assert "embedding" in run("sh", "-c", curl, env=shell_environment(PACKWELL_TOKEN=token))
         user.close()
+        user.go_to("Usage")
+        assert ",encoder,2," in user.save("Save as CSV", tmp_path).read_text()
 
-        user.activate(user.page.get_by_role("link", name="API"))
+        (tmp_path / "signed-out").touch()
+        expect(user.page.locator("#outage")).to_contain_text("such as a sign-in page")
+        (tmp_path / "signed-out").unlink()
+
+        user.go_to("API")
+        user.page.goto(f"{url}/docs/")
         route = user.page.locator(".opblock", has=user.page.locator('[data-path="/api/v1/models"]'))
         route.locator(".opblock-summary-control").click()
         for button in ("Try it out", "Execute"):
             route.get_by_role("button", name=button).click()
         expect(route.locator(".request-url")).to_contain_text(f"{url}/api/v1/models")
-        expect(route.locator(".live-responses-table")).to_contain_text('"net"')
-        user.page.go_back()
+        expect(route.locator(".live-responses-table")).to_contain_text('"encoder"')
+
+        user.page.goto(url)
+        expect(user.page.locator("#status")).to_have_text("Live")
+        server.stop()
+        expect(user.page.locator("#outage")).to_contain_text("status 502: it cannot reach")

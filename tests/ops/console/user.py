@@ -5,14 +5,21 @@ import re
 import numpy as np
 
 from tests.graph.models import Net
-from tests.ops.browser import expect
+from tests.ops.browser import PAGE_PATIENCE, expect
+from tests.server.samples import IMAGE
+from tests.support.server import wait_until
 
 DEVICES = {
     "mouse": {},
     "keyboard": {},
     "phone": {"viewport": {"width": 360, "height": 720}, "has_touch": True, "is_mobile": True},
 }
+HOSTILE = """<img src=x onerror="window.hit=1"></bdi><script>hit=1</script>&amp;\u202e$&'`x`\\"""
 _MOST_TABS = 200
+_IS_ON_TOP = """(element) => {
+    const [{left, top}] = element.getClientRects();
+    return element.contains(document.elementFromPoint(left + 5, top + 8));
+}"""
 # Nothing scrolls sideways, and no cell's content is cut off.
 _OVERFLOWING = """() => [...document.querySelectorAll("html, dialog, .card, td, .summary, .row")]
     .filter((each) => each.scrollWidth > each.clientWidth + 1
@@ -63,8 +70,43 @@ class User:
         expect(self.page.locator("dialog")).to_have_count(0)
         for word in words:
             expect(self.notices).to_contain_text(word)
-        while self.notices.get_by_role("button").count():
-            self.activate(self.notices.get_by_role("button").first)
+        self.dismiss_notices()
+
+    def dismiss_notices(self):
+        while (buttons := self.notices.get_by_role("button", name="Dismiss")).count():
+            self.activate(buttons.first)
+
+    def give_token(self, token):
+        """Answer the dialog that asks for one, after which the page loads again."""
+        self.type("Token", token)
+        with self.page.expect_navigation():
+            self.press("Save")
+
+    def go_to(self, view):
+        self.activate(self.page.get_by_role("link", name=view, exact=True))
+
+    def run(self, *words):
+        """Press Run, and wait for what the dialog shows."""
+        self.press("Run")
+        expect(self.dialog.locator("output")).not_to_be_empty()
+        for word in words:
+            expect(self.dialog.locator("output")).to_contain_text(word)
+        self.assert_fits()
+
+    def save(self, name, folder):
+        """Press a button that saves a file, and return that file's path."""
+        with self.page.expect_download() as download:
+            self.press(name)
+        download.value.save_as(path := folder / download.value.suggested_filename)
+        return path
+
+    def written_calls(self):
+        """Open the snippets under an answer, and return their code."""
+        codes = []
+        for details in self.dialog.locator("output details").all():
+            self.activate(details.locator("summary"))
+            codes.append(details.locator("pre").text_content())
+        return codes
 
     def close(self):
         before = self.page.locator("dialog").count()
@@ -77,7 +119,9 @@ class User:
     def field(self, label):
         scope = self.dialog if self.dialog.count() else self.page
         start = re.compile(rf"^\s*{re.escape(label)}")
-        return scope.locator("label:visible", has_text=start).locator("input, select").first
+        return (
+            scope.locator("label:visible", has_text=start).locator("input, select, textarea").first
+        )
 
     def type(self, label, text):
         field = self.field(label) if isinstance(label, str) else label
@@ -90,26 +134,28 @@ class User:
             field.fill(text)
 
     def choose(self, label, value):
-        """An option of a list, or with a `value` of True a radio button."""
+        """An option of a list, or with a `value` of True a check box."""
         field = self.field(label)
         if self.device != "keyboard":
             return field.check() if value is True else field.select_option(value)
-        group = self.dialog.locator("input[type=radio]:checked")
-        self.tab_to(group if value is True else field)
-        if value is not True:
-            self.page.keyboard.press("Home")
+        self.tab_to(field)
+        if value is True:
+            return self.page.keyboard.press("Space")
+        expect(field.locator(f'option[value="{value}"]')).to_have_count(1)
+        self.page.keyboard.press("Home")
         for _ in range(10):
-            if field.is_checked() if value is True else field.input_value() == value:
+            if field.input_value() == value:
                 return None
             self.page.keyboard.press("ArrowDown")
         raise AssertionError(f"the keyboard cannot choose {value}")
 
     def attach(self, label, files):
-        """The file chooser is the system's, so the keyboard only has to reach it."""
+        """Choose a folder, or files by their names. The keyboard only has to reach the chooser."""
         if self.device == "keyboard":
             self.tab_to(self.field(label))
-        made = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
-        self.field(label).set_input_files(made)
+        if isinstance(files, dict):
+            files = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
+        self.field(label).set_input_files(files)
 
     def tab_to(self, element):
         expect(element).to_be_visible()
@@ -121,6 +167,28 @@ class User:
 
     def assert_fits(self):
         assert not (found := self.page.evaluate(_OVERFLOWING)), found
+
+
+def assert_in_view(locator):
+    """It is on the screen, and nothing lies over its start."""
+    expect(locator).to_be_in_viewport()
+    wait_until(lambda: locator.evaluate(_IS_ON_TOP), "it to be uncovered", PAGE_PATIENCE)
+
+
+def assert_markup_stays_text(user):
+    assert user.page.locator(":is(dialog, main, #notices) :is(img, script)").count() == 0
+    assert user.page.evaluate("window.hit") is None
+
+
+def start_upload(user, file, content):
+    user.open("Upload a model")
+    user.attach("Or files", {file: content})
+
+
+def factors(server):
+    """What each version of the `scaler` named "net" multiplies by."""
+    versions = server.client.model("net")["versions"]
+    return [server.client.infer("net", IMAGE, version=v)["scaled"].flat[1] for v in versions]
 
 
 def variant(backbone, head, input_name="x"):

@@ -1,9 +1,9 @@
 // Keeps the parts of the open view up to date, and says whether the server answers.
 
 import { listenForActions } from "./actions.js";
-import { access, askForToken, isKey, readOverview } from "./common/access.js";
+import { access, askForToken, isKey, readOverview, reload } from "./common/access.js";
 import { keptToken } from "./common/api.js";
-import { byId, show } from "./common/dom.js";
+import { byId, redraw, show } from "./common/dom.js";
 import { Paging } from "./common/paging.js";
 import { Poller } from "./common/poller.js";
 import { caches } from "./overview/caches.js";
@@ -32,31 +32,31 @@ async function drawOverview() {
   show(byId("build"), [overview.version, overview.target].filter(Boolean).join(" · "));
   if (key) return show(byId("rights"), ownRights(key));
   show(byId("remote"), overview.remote && remote(overview.remote));
-  show(byId("tiles"), tiles.of(overview));
-  show(byId("caches"), caches(overview));
+  await redraw("tiles", tiles.of(overview));
+  await redraw("caches", caches(overview));
 }
 
-async function drawModels() {
+async function readModels() {
   const page = await models.read("api/v1/registrations", {
     search: search.value,
     sort: sort.value,
   });
   show(byId("states"), states(page.states));
-  show(byId("registrations"), registrations(page, search.value));
+  return registrations(page, search.value);
 }
 
 /** Polls for a part of the page, as long as that can be seen. */
-const part = (id, draw, periodMs = PERIOD_MS) =>
+const part = (id, read, periodMs = PERIOD_MS) =>
   new Poller(
-    async () => access && byId(id).checkVisibility() && draw(byId(id)),
+    async () => access && byId(id).checkVisibility() && redraw(id, await read()),
     () => (isKey() ? SLOW_PERIOD_MS : periodMs),
   );
 const pollers = {
   overview: new Poller(drawOverview, () => (isKey() ? SLOW_PERIOD_MS : PERIOD_MS)),
-  models: part("registrations", drawModels),
-  usage: part("usage", async (into) => show(into, await usage.read()), SLOW_PERIOD_MS),
-  keys: part("keys", async (into) => show(into, await keys.read(findKey.value))),
-  families: part("sharing", async (into) => show(into, await families.read(search.value))),
+  models: part("registrations", readModels),
+  usage: part("usage", () => usage.read(), SLOW_PERIOD_MS),
+  keys: part("keys", () => keys.read(findKey.value)),
+  families: part("sharing", () => families.read(search.value)),
 };
 const refresh = () => Object.values(pollers).forEach((poller) => poller.wake());
 let hasAskedForToken = false;
@@ -75,12 +75,11 @@ function showStatus() {
   }
   if (!needsToken || hasAskedForToken) return;
   hasAskedForToken = true;
-  if (access)
-    location.reload(); // What a token has shown goes with it.
-  else
-    askForToken(
-      keptToken() ? `The token no longer works: ${error.message}.` : "This server needs a token.",
-    );
+  const reason = keptToken()
+    ? `The token no longer works: ${error.message}.`
+    : "This server needs a token.";
+  if (access) reload();
+  else askForToken(reason);
 }
 
 function showView() {

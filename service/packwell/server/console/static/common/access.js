@@ -24,9 +24,16 @@ export function owns(name) {
   return !isKey() || (access.key.push && !access.key.bases.some(matches));
 }
 
-/** Another token sees other things, so the page starts afresh with it. */
+let isReloading = false;
+
+/** Starts the page afresh, so that nothing stays of what an earlier token has shown. */
+export function reload() {
+  if (!isReloading) location.reload();
+  isReloading = true;
+}
+
 export async function askForToken(reason) {
-  if (await tokenDialog(reason, false)) location.reload();
+  if (await tokenDialog(reason, false)) reload();
 }
 
 /** Resolves to whether a token was kept. One that the server does not know replaces nothing. */

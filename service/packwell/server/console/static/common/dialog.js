@@ -118,7 +118,8 @@ export async function consequence(describe) {
     if (now === element.textContent) return;
     show(element, now);
     throw new Error(
-      "That has changed meanwhile, so nothing was done. Read it again, and confirm if it still suits.",
+      "That has changed meanwhile, so nothing was done. Read it again, " +
+        "and confirm if it still suits.",
     );
   }
   return { element, check };

@@ -2,6 +2,8 @@
 
 import { count } from "./format.js";
 
+const LONGEST_PRESS_MS = 2000;
+
 export const byId = (id) => document.getElementById(id);
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
@@ -25,6 +27,20 @@ export function show(parent, ...children) {
   const restoreFocus = parent.contains(document.activeElement) && rememberFocus();
   update(parent, present(children));
   if (restoreFocus) restoreFocus();
+}
+
+let press = null;
+window.addEventListener("pointerdown", () => {
+  press = new Promise((resolve) => {
+    window.onpointerup = window.onpointercancel = () => setTimeout(resolve);
+    setTimeout(resolve, LONGEST_PRESS_MS);
+  });
+});
+
+/** Does as `show` does, but not during a click, which would be lost if its row moved. */
+export async function redraw(id, ...children) {
+  await press;
+  show(byId(id), ...children);
 }
 
 function update(parent, children) {

@@ -12,7 +12,8 @@ const REWORDED = [
   [
     /is soft-finalized and does not hold/,
     () =>
-      "That cache is soft-finalized, and this model has weights that it lacks. Choose another cache, or a new one.",
+      "That cache is soft-finalized, and this model has weights that it lacks. " +
+      "Choose another cache, or a new one.",
   ],
   [
     /cache has no room for (\d+) more bytes.* max_bytes of (\d+)/,
@@ -66,8 +67,14 @@ function reworded(message) {
 
 function fromProxy(status) {
   if (status === 413) {
-    return "A proxy refused this as too large. Raise its limit, which in nginx is client_max_body_size.";
+    return (
+      "A proxy refused this as too large. Raise its limit, " +
+      "which in nginx is client_max_body_size."
+    );
   }
   if (status >= 500) return `A proxy answered with status ${status}: it cannot reach the server.`;
-  return "Something else answered in the server's place, such as a sign-in page. Reload this page to see it.";
+  return (
+    "Something else answered in the server's place, such as a sign-in page. " +
+    "Reload this page to see it."
+  );
 }

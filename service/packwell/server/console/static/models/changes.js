@@ -52,9 +52,11 @@ async function readModel(name, version) {
   return model;
 }
 
-/** Asks before the default version changes. `describe` gets the present one's number. */
-function release(name, title, describe, method, route, body) {
-  const consequence = async () => describe(defaultOf(await readModel(name)));
+/** Asks before the default version changes. `target` says in words which it will be. */
+function release(name, title, target, method, route, body) {
+  const consequence = async () =>
+    `Calls that name no version go to version ${defaultOf(await readModel(name))}. ` +
+    `They will go to ${target}.`;
   const perform = async () => {
     const { version } = await change(method, `${pathOf(name)}/${route}`, {
       body: body && JSON.stringify(body),
@@ -65,21 +67,18 @@ function release(name, title, describe, method, route, body) {
 }
 
 function promote({ name, version }) {
-  const describe = (now) =>
-    `Calls that name no version go to version ${now}. They will go to version ${version}, also after later uploads.`;
-  return release(name, "Promote", describe, "PUT", "default", { version });
+  const target = `version ${version}, also after later uploads`;
+  return release(name, "Promote", target, "PUT", "default", { version });
 }
 
 function rollBack({ name }) {
-  const describe = (now) =>
-    `Calls that name no version go to version ${now}. They will go to the one that answered before it, also after later uploads.`;
-  return release(name, "Roll back", describe, "POST", "rollback");
+  const target = "the one that answered before it, also after later uploads";
+  return release(name, "Roll back", target, "POST", "rollback");
 }
 
 function followHighest({ name }) {
-  const describe = (now) =>
-    `Calls that name no version go to version ${now}. They will go to the highest, and so to each new upload.`;
-  return release(name, "Release", describe, "PUT", "default", { version: null });
+  const target = "the highest, and so to each new upload";
+  return release(name, "Release", target, "PUT", "default", { version: null });
 }
 
 const download = ({ name, version }) =>
@@ -147,7 +146,8 @@ async function deleted(what, path, cache) {
   await change("DELETE", path);
   const unused = cache && !isKey() && (await readCache(cache.name).catch(() => null))?.unused_bytes;
   const kept = unused > 0 && [
-    ` The cache ${cache.name} keeps ${bytes(unused)} of unused weights, in case they are uploaded again. `,
+    ` The cache ${cache.name} keeps ${bytes(unused)} of unused weights, ` +
+      `in case they are uploaded again. `,
     action("pruneCache", cache.name, "Prune…", ".link"),
   ];
   return [`Deleted ${what}.`, kept];

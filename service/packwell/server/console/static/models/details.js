@@ -10,7 +10,7 @@ import { changes, defaultOf, pathOf } from "./changes.js";
 /** `label` is an operator's name, or a model's "name:version". */
 export async function describe(label) {
   const [name, version] = label.split(":");
-  const described = await get(pathOf(name, version), { version });
+  const described = await get(pathOf(name, Boolean(version)), { version });
   const [family, reason] = await Promise.all([
     !isKey() && described.cache?.bytes && find(`api/v1/families/${name}`, { version, limit: 9 }),
     get(`v2/models/${name}/versions/${version ?? 1}/ready`).then(
@@ -57,7 +57,8 @@ function facts(described, label, family) {
     Versions: versions && some(versions.toReversed(), 12),
     Default:
       versions &&
-      `version ${defaultOf(described)}, ${promoted ? "until another is promoted" : "and then each new one"}`,
+      `version ${defaultOf(described)}, ` +
+        `${promoted ? "until another is promoted" : "and then each new one"}`,
     "Adapter on": adapter?.base && `${adapter.base}:${adapter.base_version}`,
     Precision: precision && `${precision}, in ${count(narrowed)} layers and tables`,
     Cache: cache && `${cache.name}, ${bytes(cache.bytes)}`,

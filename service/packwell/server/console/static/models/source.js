@@ -35,7 +35,9 @@ export async function readSource(chosen) {
   return {
     body: tar(contents),
     headers: { "Content-Type": TAR },
-    summary: `${isAdapter ? "An adapter" : "A model"} in ${plural(files.size, "file")}, of ${bytes(size)}.`,
+    summary:
+      `${isAdapter ? "An adapter" : "A model"} in ${plural(files.size, "file")}, ` +
+      `of ${bytes(size)}.`,
     name: folder,
     kind: isAdapter ? "adapter" : "model",
     options: await optionsIn(files),

@@ -221,11 +221,13 @@ function mayChange(name, version, replaces) {
           model.inputs.map((each) => each.name),
           4,
         )}`;
-    const now = `${name} exists. Its calls go to version ${defaultOf(model)}, which ${takes}${model.precision ? `, in ${model.precision}` : ""}.`;
+    const which = model.precision ? `${takes}, in ${model.precision}` : takes;
+    const now = `${name} exists. Its calls go to version ${defaultOf(model)}, which ${which}.`;
     if (replaces) return `${now} This replaces version ${version}, which cannot be undone.`;
     const isReleased = !model.promoted && (!version || Number(version) > defaultOf(model));
     return isReleased
-      ? `${now} They will go to this upload at once, and fail if it takes other inputs. If it is another model, cancel and choose another name.`
+      ? `${now} They will go to this upload at once, and fail if it takes other inputs. ` +
+          `If it is another model, cancel and choose another name.`
       : `${now} They stay there until you promote this upload.`;
   }
   return confirm(
@@ -238,7 +240,8 @@ function mayChange(name, version, replaces) {
 function noticeOf(added) {
   const { hits, misses, bytes: total, bytes_shared: shared } = added.cache;
   return [
-    `${added.name} version ${added.version} is ${added.ready ? "serving" : "stored"}. Already packed: ${count(hits)} of `,
+    `${added.name} version ${added.version} is ${added.ready ? "serving" : "stored"}. ` +
+      `Already packed: ${count(hits)} of `,
     `${entries(hits + misses)}, ${bytes(shared)} of ${bytes(total)}. `,
     added.only_tensors && `It takes only tensors: ${added.only_tensors}. `,
     added.ready && action("try", labelOf(added), "Try it", ".link"),

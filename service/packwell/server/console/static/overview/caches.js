@@ -100,7 +100,10 @@ async function limit(name) {
       await readCache(name); // A PUT would create it again.
       const body = JSON.stringify({ max_bytes: limitOf(limit) });
       const { max_bytes } = await change("PUT", pathOf(name), { body });
-      return `The cache ${name} has ${max_bytes === null ? "no limit" : `a limit of ${bytes(max_bytes)}`}.`;
+      return (
+        `The cache ${name} has ` +
+        `${max_bytes === null ? "no limit" : `a limit of ${bytes(max_bytes)}`}.`
+      );
     },
   });
 }
@@ -118,7 +121,8 @@ function remove(name) {
     const { damage, ...cache } = await readCache(name);
     const what = damage
       ? `This deletes the cache ${name}, which is damaged: ${damage}.`
-      : `This deletes the cache ${name}, its counters, and ${entries(cache.entries)} of ${bytes(cache.bytes)}.`;
+      : `This deletes the cache ${name}, its counters, ` +
+        `and ${entries(cache.entries)} of ${bytes(cache.bytes)}.`;
     const afterwards = name === "default" ? " An open, empty cache takes its place." : "";
     return `${what} It is refused while anything is registered there.${afterwards}`;
   }

@@ -6,7 +6,7 @@ import { bytes, count, duration, labelOf, purposeOf } from "../common/format.js"
 import { meanWait, quantile } from "./latency.js";
 
 const TONES = { ready: "good", failed: "bad", unloaded: "plain" };
-const TRAFFIC = ["Runs#", "Failed#", "Mean wait#", "Median#", "p99#"];
+const TRAFFIC = ["Calls#", "Failed#", "Mean wait#", "Median#", "p99#"];
 const STORAGE = ["Held in", "Cache", "Own#", "Shared#"];
 
 export const states = (counts) =>

@@ -8,7 +8,8 @@ export function remote({ reachable, behind_seconds, position, store_bytes }) {
     reachable ? badge("The bucket answers", "good") : badge("The bucket does not answer", "bad"),
     h(
       "span.quiet",
-      ` This host is ${duration(behind_seconds)} behind, at change ${count(position)}, and holds ${bytes(store_bytes)}.`,
+      ` This host is ${duration(behind_seconds)} behind, at change ${count(position)}, ` +
+        `and holds ${bytes(store_bytes)}.`,
       !reachable && " It serves what it holds, and refuses changes.",
     ),
   ];

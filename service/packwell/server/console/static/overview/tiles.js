@@ -62,7 +62,9 @@ function weights(caches, damaged) {
 
 function merged({ runs, tenants, runs_saved }) {
   const alone = runs + runs_saved;
-  const note = `${plural(runs, "run")} in place of ${count(alone)}, with ${amount(tenants / runs)} models in each`;
+  const note =
+    `${plural(runs, "run")} in place of ${count(alone)}, ` +
+    `with ${amount(tenants / runs)} models in each`;
   const share = runs ? `${amount((100 * runs_saved) / alone)}% of runs` : amount(NaN);
   return tile("merged", "Saved by merging", share, runs ? note : "No run could be shared yet");
 }
@@ -124,13 +126,13 @@ export class Tiles {
     const recent = since(history[0].traffic, traffic);
     const shown = recent.runs > recent.failures ? recent : traffic;
     const seconds = Math.ceil(now.time - history[0].time);
-    const period = shown === recent ? `last\u00a0${seconds}\u00a0s` : "all runs";
+    const period = shown === recent ? `last\u00a0${seconds}\u00a0s` : "all calls";
     const at = (share, runs = shown) => quantile(runs, share, latency_bounds);
     const tail = `p99 ${duration(at(0.99))}, mean wait ${duration(meanWait(shown))}, ${period}`;
     const queue = `${count(running)} running, ${count(waiting)} waiting`;
     const medians = steps.map((each) => at(0.5, each));
     return [
-      tile("rate", "Runs a second", amount(rates.at(-1)), queue, rates),
+      tile("rate", "Calls a second", amount(rates.at(-1)), queue, rates),
       tile(
         "latency",
         "Median latency",

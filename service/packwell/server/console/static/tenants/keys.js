@@ -210,7 +210,8 @@ async function edit(name) {
 
 function revoke(name) {
   const describe = async () =>
-    `The token of ${name}, which has the models ${patterns((await readKey(name)).models)}, stops working at once. ` +
+    `The token of ${name}, which has the models ${patterns((await readKey(name)).models)}, ` +
+    `stops working at once. ` +
     "Its models and its usage stay. This cannot be undone.";
   return confirm(`Revoke ${name}`, describe, "Revoke", async () => {
     await change("DELETE", pathOf(name));

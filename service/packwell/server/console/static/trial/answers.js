@@ -88,7 +88,8 @@ export function likeness(names, data, first) {
       pairs.length
         ? "The score of a pair is the cosine of its vectors: 1 is alike, and 0 unrelated. "
         : "Give several to see how alike they are. ",
-      `A vector has ${plural(vector.length, "number")}, and the first starts ${vector.slice(0, SHOWN_VALUES).map(score).join(", ")}.`,
+      `A vector has ${plural(vector.length, "number")}, ` +
+        `and the first starts ${vector.slice(0, SHOWN_VALUES).map(score).join(", ")}.`,
       isComparable &&
         ` Each has a cosine of at least ${agreement.toFixed(4)} with the first model's.`,
     ),

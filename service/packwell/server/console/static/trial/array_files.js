@@ -5,7 +5,7 @@ import { sizeOf, TYPES, words } from "./tensors.js";
 
 const NPY_ALIGNMENT = 64;
 
-/** Resolves to the arrays in a file that was chosen for the input `own`. It may fill other `specs`. */
+/** Resolves to the arrays of a file that was chosen for the input `own`, among all `specs`. */
 export async function readArrays(file, own, specs) {
   const [bytes, path] = [new Uint8Array(await file.arrayBuffer()), JSON.stringify(file.name)];
   if (textOf(bytes.subarray(1, 6)) === "NUMPY")
@@ -45,7 +45,7 @@ function inRowOrder(stored, shape, width) {
   return bytes;
 }
 
-/** An array is for the input of its name. Without names they are in order, or a lone one is `own`. */
+/** An array is for the input of its name or of its place, and a lone one for `own`. */
 async function fromNpz(bytes, path, own, specs) {
   const members = await unzipped(bytes).catch(() =>
     Promise.reject(new Error("it is no whole .npz file")),
@@ -140,7 +140,9 @@ export function npyOf({ shape, datatype, values }) {
   const [code, data] = isTyped
     ? [TYPES[datatype][1], values]
     : ["f4", Float32Array.from(values, Number)];
-  const fields = `{'descr': '<${code}', 'fortran_order': False, 'shape': (${shape.map((side) => `${side},`).join("")})}`;
+  const fields =
+    `{'descr': '<${code}', 'fortran_order': False, 'shape': ` +
+    `(${shape.map((side) => `${side},`).join("")})}`;
   const length = Math.ceil((fields.length + 11) / NPY_ALIGNMENT) * NPY_ALIGNMENT - 10;
   return new Blob([
     Uint8Array.of(0x93),

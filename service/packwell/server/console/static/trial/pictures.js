@@ -7,7 +7,7 @@ const MOST_PIXELS = 2 ** 24;
 const PREVIEW_SIDE = 320;
 const IMAGENET = { mean: [0.485, 0.456, 0.406], deviation: [0.229, 0.224, 0.225] };
 
-/** The ranges that models are trained on. Each has its title, and the value for a byte of a channel. */
+/** The ranges that models are trained on, each with its title and its value for a byte. */
 export const SCALINGS = {
   unit: ["0 to 1", (byte) => byte / 255],
   signed: ["-1 to 1", (byte) => byte / 127.5 - 1],
@@ -56,7 +56,7 @@ export async function preview(file) {
   );
 }
 
-/** For the shape of grey or three-coloured images, returns the axes of their `channels`, `height` and `width`. */
+/** Returns the axes of the `channels`, `height` and `width`, if it is a shape of pictures. */
 export function axesOf(shape, prefersChannelsLast) {
   const [fitsFirst, fitsLast] = [shape[1], shape[3]].map((side) => side === 1 || side === 3);
   if (shape.length !== 4 || !(fitsFirst || fitsLast)) return null;

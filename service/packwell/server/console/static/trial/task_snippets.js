@@ -25,7 +25,10 @@ function shell(route, body) {
     return `"${dataUrlStart(file)}%s"`;
   });
   if (!encoders.length) return curl(`v1/${route}`, `--data-binary ${quoted(json)}`);
-  return `printf ${quoted(json)} ${encoders.join(" ")} |\n${curl(`v1/${route}`, "--data-binary @-")}`;
+  return (
+    `printf ${quoted(json)} ${encoders.join(" ")} ` +
+    `|\n${curl(`v1/${route}`, "--data-binary @-")}`
+  );
 }
 
 function python(route, body) {
@@ -33,7 +36,10 @@ function python(route, body) {
   const code = (value) =>
     written(value, (file) => {
       hasPictures = true;
-      return `"${dataUrlStart(file)}" + b64encode(Path(${JSON.stringify(file.name)}).read_bytes()).decode()`;
+      return (
+        `"${dataUrlStart(file)}" + ` +
+        `b64encode(Path(${JSON.stringify(file.name)}).read_bytes()).decode()`
+      );
     });
   const call =
     route === "embeddings"
@@ -43,7 +49,8 @@ function python(route, body) {
     keptToken() && "import os",
     hasPictures && "from base64 import b64encode\nfrom pathlib import Path",
     "from openai import OpenAI\n",
-    `client = OpenAI(base_url=${JSON.stringify(urlOf("v1"))}, api_key=${keptToken() ? PYTHON_TOKEN : '"unused"'})`,
+    `client = OpenAI(base_url=${JSON.stringify(urlOf("v1"))}, ` +
+      `api_key=${keptToken() ? PYTHON_TOKEN : '"unused"'})`,
     `answer = ${call}`,
   ];
   return lines.filter(Boolean).join("\n");

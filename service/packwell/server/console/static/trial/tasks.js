@@ -53,7 +53,9 @@ const RERANK = {
     textArea("Query", "query", "How do I reset my password?", { rows: 1, required: true }),
     text(
       "Documents, one on each line",
-      "Our office is closed on Sundays.\nInvoices are sent on the first of the month.\nChoose Forgot password on the sign-in page.",
+      "Our office is closed on Sundays.\n" +
+        "Invoices are sent on the first of the month.\n" +
+        "Choose Forgot password on the sign-in page.",
     ),
   ],
   route: "rerank",

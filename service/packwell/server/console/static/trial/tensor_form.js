@@ -95,7 +95,8 @@ export class TensorForm {
     if (![400, 422].includes(error.status) || !guessed.length) return error;
     const shapes = guessed.map((input) => `${input.spec.name} ${input.signature}`).join(", ");
     return new Error(
-      `${error.message}\n\nThe model's file leaves open the sizes with a question mark, in ${shapes}. ` +
+      `${error.message}\n\nThe model's file leaves open the sizes with a question mark, ` +
+        `in ${shapes}. ` +
         "Under Shape, change them to those that it was trained on.",
     );
   }

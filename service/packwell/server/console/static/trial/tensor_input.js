@@ -125,7 +125,7 @@ export class TensorInput {
   }
 }
 
-/** A batch of one picture, which for an operator has its channels last, or of a short text or sound. */
+/** A batch of one short text or sound, or one picture, whose channels an operator has last. */
 function exampleShape({ shape, datatype }, isOperator) {
   const isChannelsLast = [1, 3].includes(shape[3]) && !isOperator;
   const picture = isOperator

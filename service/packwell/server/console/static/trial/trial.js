@@ -1,4 +1,4 @@
-// The dialog that tries a model or an operator: on texts or pictures if it takes them, or on tensors.
+// The dialog that tries a model or an operator, on texts, pictures or tensors.
 
 import { get } from "../common/api.js";
 import { group, openDialog, reveal, select } from "../common/dialog.js";
@@ -9,7 +9,7 @@ import { TensorForm } from "./tensor_form.js";
 export async function tryOut(label) {
   const [name, version] = label.split(":");
   const [described, signature] = await Promise.all([
-    get(pathOf(name, version), { version }),
+    get(pathOf(name, Boolean(version)), { version }),
     get(`v2/models/${name}/versions/${version ?? 1}`),
   ]);
   // Each form has a `title`, its `content`, and `run`, which resolves to what is shown.
