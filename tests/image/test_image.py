@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import packwell as pw
 from packwell.formats.huggingface.sources import open_folder
 from packwell.operators import target_name
+from packwell.server.console import FOLDER
 from tests.image.engines import REPOSITORY, choose_engine
 from tests.models.minilm_adapter import MINILM
 from tests.store.samples import Network, Upsampler
@@ -113,6 +114,9 @@ def test_it_serves_stops_cleanly_and_keeps_its_store_on_another_cpu(engine):
         for name, sample in samples.items():
             sample.answered(http, name)
         assert total(http, "packwell_cache_misses_total") == 3
+        assert all(
+            http.get(f"/console/{p.relative_to(FOLDER)}").is_success for p in FOLDER.rglob("*.*")
+        )
 
 
 def test_a_baked_image_starts_read_only_rebuilds_nothing_and_answers(engine, tmp_path):

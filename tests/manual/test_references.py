@@ -59,11 +59,13 @@ def test_the_store_from_python(capsys):
 
 @pytest.mark.breadth
 def test_http(tmp_path):
+    bert_folder(tmp_path / "encoder")
     with Server(tmp_path / "store") as server:
         printed = run_shell(commands("docs/http.md", "sh"), server, tmp_path)
         names = run_python(commands("docs/http.md", "python"), server)
         names["client"].close()
         assert max(event["status"] for event in server.events("request")) < 300
+        assert server.client.model("encoder")["precision"] == "int8"
     assert shown("docs/http.md", "json").strip() in printed
     for means in (np.load("means.npy"), names["outputs"]["means"], names["means"]):
         np.testing.assert_allclose(means, 2 * IMAGE.mean((2, 3)), rtol=1e-5)

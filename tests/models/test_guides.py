@@ -77,7 +77,9 @@ def test_the_readmes_first_screen(tmp_path):
     for seed, tenant in enumerate(["billing", "shipping", "login"]):
         minilm_adapter(tmp_path / "adapters" / tenant, seed)
     with Server(tmp_path / "store", *flags.split()) as server:
-        embedded, classified = answers(run_shell(commands("README.md", "bash"), server, tmp_path))
+        printed = run_shell(commands("README.md", "bash"), server, tmp_path)
+    mood, classified, embedded = answers(printed)
+    assert f"`label` is `{mood['data'][0]['label']}`" in (ROOT / "README.md").read_text()
     vector = pw.Encoder(f"hf://{MINILM}").embed("A first sentence.")
     np.testing.assert_allclose(embedded["data"][0]["embedding"], vector, rtol=0, atol=1e-6)
     billing = pw.Encoder(f"hf://{MINILM}", adapter=tmp_path / "adapters/billing")
