@@ -124,14 +124,12 @@ def _with_folder_options(
     folder = Path(os.path.abspath(source))  # noqa: PTH100 - A link keeps its own name and parent.
     if not any(os.path.lexists(place / "packwell.json") for place in (folder, folder.parent)):
         return given  # This spares an adapter's push the import of the compiler.
-    from packwell.store.repository.folder_options import read_options, whole_model_precision
+    from packwell.store.repository.folder_options import read_options
 
-    if not is_adapter:
-        return {"precision": whole_model_precision(folder)} | given
-    stored = read_options(folder).model_dump(exclude_unset=True)
-    if stored.get("base") and given.get("base") not in (None, stored["base"]):
-        stored.pop("base_version", None)  # It is a version of another model.
-    return stored | given
+    stored = read_options(folder)
+    if is_adapter:
+        return stored.for_adapter(given)
+    return {"precision": stored.whole_model_precision()} | given
 
 
 def _print_upload(model: dict[str, Any]) -> None:

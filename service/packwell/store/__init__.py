@@ -29,6 +29,8 @@ from packwell.store.records import (
 )
 from packwell.store.remote.collection import collect_garbage
 from packwell.store.remote.identity import read_identity
+from packwell.store.repository.folder_options import FILE as OPTIONS_FILE
+from packwell.store.repository.folder_options import FolderOptions
 from packwell.store.repository.model_folders import list_model_files
 from packwell.store.repository.scan import FolderAbsent
 from packwell.store.residency.loaded_models import LoadWaits
@@ -42,11 +44,13 @@ __all__ = [
     "DEFAULT_CACHE",
     "MOST_PARTS",
     "NAME_PATTERN",
+    "OPTIONS_FILE",
     "Destination",
     "Digest",
     "Family",
     "Finding",
     "FolderAbsent",
+    "FolderOptions",
     "Followers",
     "GivenConfig",
     "Issued",

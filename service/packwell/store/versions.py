@@ -31,6 +31,11 @@ class Versions:
         """Promote the version that answered before the default did, and return it."""
         return self._set_default(name, lambda: self._version_before(name), by)
 
+    def before_default(self, name: str, by: Principal = UNRESTRICTED) -> int:
+        """Return the number of the version that `rollback` would promote now."""
+        _check_owned(name, by)
+        return self._registrar.upstream.looking_first(lambda: self._version_before(name))
+
     @retried
     def prune(self, name: str, keep: int, by: Principal = UNRESTRICTED) -> list[int]:
         """Delete all but the default and the `keep` highest versions. Return their numbers."""

@@ -176,17 +176,22 @@ def test_promoting_rolling_back_and_downloading(user, server, tmp_path):
 
     for version in (1, 2):
         server.client.push_model("net", scaler(version), version=version)
-    ask("net:2", "Roll back…", "go to version 2")
+    ask("net:2", "Roll back…", "go to version 2 (takes x). They will go to version 1")
     server.client.push_model("net", scaler(3), version=3)
     user.press("Roll back")
-    expect(user.dialog).to_contain_text(re.compile("go to version 3.*nothing was done"))
+    expect(user.dialog).to_contain_text(
+        re.compile("go to version 3.* to version 2.*nothing was done")
+    )
     user.confirm("Roll back", "Version 2 now answers")
     expect(user.cell("registrations", "net:3", "Type")).to_contain_text("not the default")
     ask("net:1", "Promote…", "will go to version 1")
     user.confirm("Promote", "Version 1 now answers")
     assert server.client.infer("net", IMAGE)["scaled"].flat[1] == 1
+    start_upload(user, "net.onnx", scaler(4))
+    user.open("Upload")
+    user.confirm("Add a version", "version 4 is stored", "still go to version 1")
     ask("net:1", "Release each upload…", "each new upload")
-    user.confirm("Release", "Version 3 now answers")
+    user.confirm("Release", "Version 4 now answers")
     assert server.client.model("net")["promoted"] is None
 
     ask("net:2", "Download…", "what was uploaded")

@@ -46,7 +46,7 @@ def assert_the_calls_give_the_answer(user, folder):
     curl, python = user.written_calls()
     options = {"cwd": folder, "env": shell_environment()}
     for command in (("sh", "-c", curl), (sys.executable, "-c", python + PRINTING)):
-        answer = json.loads(run(*command, **options))
+        answer = json.loads(run(*command, **options).splitlines()[-1])
         items = (each.get("data") or each["results"] for each in (answer, shown))
         for found, expected in zip(*items, strict=True):
             vectors = [np.float32(each.get("embedding", 0)) for each in (found, expected)]
@@ -101,7 +101,9 @@ def test_documents_come_in_their_new_order(user, server, tmp_path):
     user.run()
     ranking = server.client.rerank("net", "a c", documents)
     assert [rank.index for rank in ranking] != [0, 1, 2, 3]
-    shown = [(f"{documents[rank.index]} (line {rank.index + 1})", rank.score) for rank in ranking]
+    shown = [
+        (f"{documents[rank.index]} (document {rank.index + 1})", rank.score) for rank in ranking
+    ]
     assert scores(user.dialog) == as_bars(shown)
     assert_the_calls_give_the_answer(user, tmp_path)
     assert_markup_stays_text(user)
@@ -128,8 +130,7 @@ def test_how_alike_texts_are_in_two_precisions(user, server, tmp_path):
     user.run()
     assert_the_calls_give_the_answer(user, tmp_path)
     user.activate(user.dialog.get_by_text("Compare with"))
-    user.choose("Another model", "net:2")
-    user.press("Add")
+    user.choose("Another model", "net:2")  # It counts without Add, too.
     wide, narrow = (unit_vectors(client, f"net:{version}", texts) for version in "12")
     user.run("net:2 int8", f"a cosine of at least {(wide * narrow).sum(1).min():.4f}")
     for section, model in zip(user.dialog.locator("section").all(), "12", strict=True):

@@ -113,7 +113,7 @@ def test_a_tenant_sees_its_own_part_and_nothing_else(visit, tmp_path):
             globex.push_adapter("globex.spam", folder)
             globex.classify("globex.spam", "a")
             globex.embed("encoder", "a")
-        rights = {"push": True, "bases": ["encoder"], "requests_per_second": 5}
+        rights = {"push": True, "bases": ["encoder"], "requests_per_second": 2}
         with tenant(server, "acme", **rights) as acme, visit(server.url) as user:
             statuses = set()
             user.give_token(acme.token)
@@ -134,7 +134,7 @@ def test_a_tenant_sees_its_own_part_and_nothing_else(visit, tmp_path):
             user.open("Try acme.spam:1")
             user.activate(user.dialog.get_by_text("Compare with"))
             user.run("LABEL_2")
-            expect(user.field("Another model").locator("option")).to_have_count(1)
+            expect(user.dialog).to_contain_text("None of them is suitable")
             assert all("PACKWELL_TOKEN" in code for code in user.written_calls())
             assert not re.search(f"globex|{acme.token}", user.page.content())
             user.close()

@@ -31,7 +31,7 @@ def assert_the_calls_give(user, folder, name, expected):
     (found,) = (each for each in outputs if each["name"] == name)
     np.testing.assert_array_equal(np.reshape(found["data"], found["shape"]), expected)
     printing = f"\nprint(outputs[{name!r}].tolist())"
-    found = json.loads(run(sys.executable, "-c", python + printing, **options))
+    found = json.loads(run(sys.executable, "-c", python + printing, **options).splitlines()[-1])
     np.testing.assert_array_equal(found, expected)
 
 
@@ -82,6 +82,7 @@ def npz(*arrays, save=np.savez, **named):
 FILES = {
     "lone.npz": npz(other=IMAGE),
     "plain.npy": npy(IMAGE),
+    "doubles.npy": npy(IMAGE.astype(float)),
     "columns big-endian.npy": npy(np.asfortranarray(IMAGE.astype(">f4"))),
     "nested.json": b"\xef\xbb\xbf" + json.dumps(IMAGE.tolist()).encode(),
     "by-name.json": json.dumps({"x": IMAGE.tolist()}).encode(),
@@ -105,7 +106,7 @@ def test_files(user, server, tmp_path):
         user.attach("Or a picture", {name: content})
         expect(user.dialog.locator(".tensor .alarm")).to_contain_text(f"{name} is not used")
         expect(user.dialog.locator(".tensor .alarm")).to_contain_text(words)
-    user.attach("Or a picture", {"doubles.npy": npy(IMAGE.astype(float))})
+    user.attach("Or a picture", {"integers.npy": npy(IMAGE.astype(int))})
     user.run("it must be FP32")
     for name, content in FILES.items():
         user.attach("Or a picture", {name: content})
@@ -169,6 +170,12 @@ def test_a_picture_goes_in_and_its_enlargement_is_beside_it(user, server, tmp_pa
     mean, deviation = np.reshape([0.485, 0.456, 0.406, 0.229, 0.224, 0.225], (2, 3, 1, 1))
     expected = ((planes / 255 - mean) / deviation)[:, ::-1]
     np.testing.assert_allclose(np.load(user.save(f"Save {output}.npy", tmp_path)), expected, 1e-6)
+
+    user.attach("Or a picture", {"odd.png": encoded(photo(640, 427))})
+    expect(user.field("Shape")).to_have_value("1, 3, 416, 640")
+    user.type("Shape", "1, 3, 10, 20")
+    user.attach("Or a picture", {"last.png": encoded(picture)})
+    user.run("Input, 20 \u00d7 10")
 
 
 def test_the_best_of_many_scores_are_shown_and_in_view(user, server, tmp_path):

@@ -1,5 +1,6 @@
 """Uploading folders, adapters and files in the console."""
 
+import gzip
 import re
 
 import numpy as np
@@ -22,7 +23,13 @@ LARGE = np.ones(1 << 21, np.float32)
 
 def test_a_folder_with_its_precision_and_without_what_no_model_needs(user, server, tmp_path):
     folder = bert_folder(tmp_path / "My encoder")
-    unneeded = ["optimizer.pt", "pytorch_model.bin", ".git/lfs/x", "checkpoint-5/model.safetensors"]
+    unneeded = [
+        "optimizer.pt",
+        "pytorch_model.bin",
+        ".git/lfs/x",
+        "best/model.safetensors",
+        "a.csv",
+    ]
     write(folder, dict.fromkeys(unneeded, bytes(1 << 20)) | {"é" * 100 + ".txt": "A long name."})
     user.open("Upload a model")
     user.attach(FOLDER, folder)
@@ -38,13 +45,14 @@ def test_a_folder_with_its_precision_and_without_what_no_model_needs(user, serve
     user.open("Download…")
     archive = user.save("Download", tmp_path)
     expect(user.page.locator("dialog")).to_have_count(0)
-    start_upload(user, archive.name, archive.read_bytes())
+    start_upload(user, f"{archive.name}.gz", gzip.compress(archive.read_bytes()))
     user.confirm("Upload", "My-encoder-1 version 1 is serving")
     assert server.client.push_model("My-encoder-1", folder)["versions"] == [1]
 
 
 def test_a_folder_that_holds_no_model_is_refused_with_the_cause(user, tmp_path):
-    bert_folder(tmp_path / "run/checkpoint-500")
+    for step in (90, 500):
+        bert_folder(tmp_path / f"run/checkpoint-{step}")
     pickled = bert_folder(tmp_path / "pickled")
     (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
     user.open("Upload a model")
@@ -84,7 +92,7 @@ def test_an_adapter_joins_its_base_from_a_list_with_its_labels(user, server, tmp
     assert_markup_stays_text(user)
     user.close()
 
-    options = {"base": "another", "labels": ["x", "y", "z"], "problem_type": "regression"}
+    options = {"base": "another", "labels": ["x, or", "y", "z"], "problem_type": "regression"}
     user.open("Upload a model")
     user.attach(FOLDER, write(adapter_folder(tmp_path / "other"), {"packwell.json": options}))
     expect(user.field("Base")).to_have_value("another:1")
@@ -94,6 +102,35 @@ def test_an_adapter_joins_its_base_from_a_list_with_its_labels(user, server, tmp
     other = client.model("other")
     assert (other["adapter"]["base"], other["task"]["labels"]) == ("encoder", options["labels"])
     assert other["task"]["problem_type"] == "regression"
+
+
+def test_a_new_version_keeps_the_labels_and_the_precision(user, server, tmp_path):
+    client, labels = server.client, ["other", "billing", "refund"]
+    client.push_model("encoder", bert_folder(tmp_path / "old"), precision="int8")
+    client.push_adapter("billing", adapter_folder(tmp_path / "first"), labels=labels)
+    user.open("Upload a model")
+    user.attach(FOLDER, adapter_folder(tmp_path / "checkpoint-10", seed=1))
+    expect(user.field("Base")).to_have_value("encoder:1")
+    expect(user.field("Name")).to_have_value("")
+    user.type("Name", "billing")
+    user.open("Upload")
+    expect(user.dialog).to_contain_text("this upload, with the labels other, billing, refund")
+    user.confirm("Add a version", "billing version 2 is serving")
+    assert client.model("billing")["task"]["labels"] == labels
+
+    user.open("Upload a model")
+    mistyped = {"packwell.json": {"precision": "bf16", "lables": []}}
+    user.attach(FOLDER, write(bert_folder(tmp_path / "Modèle"), mistyped))
+    expect(user.field("Precision")).to_have_value("bf16")
+    expect(user.field("Name")).to_have_value("Modele")
+    user.press("Upload")
+    expect(user.dialog.locator("output")).to_contain_text("lables")
+    (bert_folder(tmp_path / "encoder", seed=1) / "vocab.txt").unlink()
+    user.attach(FOLDER, tmp_path / "encoder")
+    expect(user.field("Precision")).to_have_value("int8")
+    user.open("Upload")
+    user.confirm("Add a version", "version 2 is serving", "as a folder with its tokenizer")
+    assert client.model("encoder")["precision"] == "int8"
 
 
 def test_an_adapters_files_as_a_browser_numbers_them(user, server, tmp_path):
@@ -134,7 +171,7 @@ def test_an_upload_takes_over_no_name_and_no_version_unasked(user, server):
     expect(user.dialog).to_contain_text("nothing was done")
     user.close()
     user.open("Upload")
-    expect(user.dialog).to_contain_text("This replaces version 4")
+    expect(user.dialog).to_contain_text("Version 4 is replaced")
     assert factors(server) == [1, 2, 3, 4]
     user.confirm("Replace", "net version 4 is serving")
     assert factors(server) == [1, 2, 3, 5]
@@ -156,7 +193,10 @@ def test_a_name_changes_no_other_field_and_a_dialog_opens_empty(user, server):
     expect(user.dialog.locator("output")).to_be_empty()
     expect(user.field("Version")).to_have_value("")
     user.open("Upload")
-    user.confirm("Add a version", "net version 8 is serving. Already packed: 1 of 1 entry")
+    user.confirm("Add a version", "net version 7 was the same already")
+    start_upload(user, "net.onnx", scaler(3))
+    user.open("Upload")
+    user.confirm("Add a version", "net version 8 is serving. Already packed: 0 of 1 entry")
     assert server.client.model("net")["cache"]["name"] == "second"
 
 

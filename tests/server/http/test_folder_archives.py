@@ -87,6 +87,21 @@ def test_an_adapter_with_its_labels(server, tmp_path):
     assert_refused(put(server, "tenant", tar_of(tmp_path)), 400, "safetensors is missing")
 
 
+def test_a_packwell_json_gives_the_options_that_the_query_does_not(server, tmp_path):
+    whole = write(bert_folder(tmp_path / "whole"), {"packwell.json": {"precision": "int8"}})
+    assert put(server, "whole", tar_of(whole)).json()["precision"] == "int8"
+    assert put(server, "whole", tar_of(whole), precision="bf16").json()["precision"] == "bf16"
+    write(whole, {"packwell.json": {"precison": "int8"}})
+    assert_refused(put(server, "whole", tar_of(whole)), 400, "precison")
+
+    stored = {"base": "whole", "base_version": 7, "labels": ["a, b", "c", "d"]}
+    adapter = tar_of(write(adapter_folder(tmp_path / "adapter"), {"packwell.json": stored}))
+    assert_refused(put(server, "own", adapter), 404, "no version 7")
+    assert put(server, "own", adapter, base="encoder").json()["task"]["labels"] == stored["labels"]
+    answer = put(server, "own", adapter, base="encoder", labels="x,y,z")
+    assert answer.json()["task"]["labels"] == ["x", "y", "z"]
+
+
 def test_an_adapters_options_are_refused_for_a_whole_model(server, tmp_path):
     for option in ("labels", "base"):
         answer = put(server, "whole", tar_of(bert_folder(tmp_path)), **{option: "a"})

@@ -14,7 +14,6 @@ from packwell.server.transport.receive_buffer import GrowingBuffer, ReceiveBuffe
 from packwell.wire import multipart
 from packwell.wire.compression import Inflater
 from packwell.wire.documents import Reserve
-from packwell.wire.tar import TarFolder
 
 # An upload is handed to a thread for writing in batches of this size.
 _BATCH_BYTES = 1 << 22
@@ -90,21 +89,6 @@ async def receive_adapter(request: HttpRequest) -> dict[str, bytes]:
     files = await request.worker.translations.call(parse_form)
     reservation.add(sum(map(len, files.values())) - reservation.size)  # The form itself goes now.
     return files
-
-
-def adapter_in(folder: TarFolder, request: HttpRequest) -> dict[str, bytes] | None:
-    """Return what `receive_adapter` would for a folder, or None if it holds no adapter."""
-    if not (missing := [name for name in adapter_files.FILES if name not in folder]):
-        names = [name for name in (*adapter_files.FILES, *beside.NAMES) if name in folder]
-        size = sum(map(folder.size, names))
-        check_size(size, request.worker.settings, "max_request_bytes", "the adapter")
-        request.reservation.add(size)
-        return {name: folder.read(name) for name in names}
-    if adapter_files.PICKLE in folder and adapter_files.WEIGHTS in missing:
-        raise adapter_files.only_pickled("the folder")
-    if len(missing) < len(adapter_files.FILES):
-        raise InvalidParameter(f"the folder holds an adapter, and {missing[0]} is missing")
-    return None
 
 
 def _adapter_files(parts: list[multipart.Part], reserve: Reserve) -> dict[str, bytes]:

@@ -91,6 +91,10 @@ class ModelRepository:
         """Return a model's files as they were pushed. `reserve` is told of their memory first."""
         return self._store.versions.files(name, version, self._by, reserve)
 
+    def version_before_default(self, name: str) -> int:
+        """Return the version that a rollback would promote."""
+        return self._store.versions.before_default(name, self._by)
+
     def usage(self, query: UsageQuery) -> UsagePage:
         """Return a page of usage, which has all that this worker has counted."""
         return self._flushed_usage().page(query, self._by)

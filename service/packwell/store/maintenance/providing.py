@@ -109,7 +109,7 @@ def _has_files(registrar: Registrar, model: Registration, opened: OpenSource) ->
 
 
 def _precision_in(folder: Path) -> Precision | None:
-    return folder_options.whole_model_precision(folder) if folder.is_dir() else None
+    return folder_options.read_options(folder).whole_model_precision() if folder.is_dir() else None
 
 
 def _open_source(store: Store, source: str) -> OpenSource:

@@ -60,7 +60,7 @@ def reader(registrar: Registrar, file: VersionFile) -> Callable[[], Contents]:
     def folder() -> Contents:
         found = LocalFolder(path.parent)
         recorded = _file_stats(found.path, folder_options.places(found.path))
-        precision = folder_options.whole_model_precision(found.path)
+        precision = folder_options.read_options(found.path).whole_model_precision()
         # The folder's own times tell of a file that is added.
         recorded |= _file_stats(found.path, [".", *graph_files(found), *side_files(found)])
         opened = OpenSource.of_contents(registrar.blobs, read_folder(found.path))

@@ -2,7 +2,7 @@
 
 import { listenForActions } from "./actions.js";
 import { access, askForToken, isKey, readOverview, reload } from "./common/access.js";
-import { keptToken } from "./common/api.js";
+import { keptToken, pace } from "./common/api.js";
 import { byId, redraw, show } from "./common/dom.js";
 import { Paging } from "./common/paging.js";
 import { Poller } from "./common/poller.js";
@@ -30,6 +30,7 @@ async function drawOverview() {
   document.body.dataset.token = token;
   show(byId("refusal"), refusal && `Nothing can be changed from here: ${refusal}.`);
   show(byId("build"), [overview.version, overview.target].filter(Boolean).join(" · "));
+  search.placeholder = key ? "Find a name" : search.ariaLabel;
   if (key) return show(byId("rights"), ownRights(key));
   show(byId("remote"), overview.remote && remote(overview.remote));
   await redraw("tiles", tiles.of(overview));
@@ -63,7 +64,8 @@ let hasAskedForToken = false;
 
 function showStatus() {
   const error = Object.values(pollers).find((poller) => poller.error)?.error;
-  const isSilent = Object.values(pollers).some((poller) => poller.waitedMs > PATIENCE_MS);
+  const patienceMs = PATIENCE_MS + 4 * pace.intervalMs; // A reading may wait for its turn.
+  const isSilent = Object.values(pollers).some((poller) => poller.waitedMs > patienceMs);
   const needsToken = error?.status === 401;
   const fault = needsToken
     ? "This needs a token."

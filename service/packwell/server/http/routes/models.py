@@ -1,20 +1,17 @@
 """Serves the routes under /api/v1/models, and the query that precedes an upload in parts."""
 
-from typing import IO, Annotated, NotRequired
+from typing import Annotated, NotRequired
 
 from fastapi import Query, Response
 from typing_extensions import TypedDict
 
 from packwell.errors import InvalidParameter
-from packwell.formats import parts as file_parts
 from packwell.formats.peft import beside
-from packwell.formats.peft.files import CONFIG, WEIGHTS
 from packwell.models.precision import Precision
 from packwell.server.access import Role
 from packwell.server.http import response_schemas as schemas
-from packwell.server.http import uploads
-from packwell.server.http.body import media_type
 from packwell.server.http.listing import listing
+from packwell.server.http.model_push import ModelPush
 from packwell.server.http.parameters import (
     NAME_RULE,
     After,
@@ -27,24 +24,14 @@ from packwell.server.http.parameters import (
     one_more,
     only_creates,
 )
-from packwell.server.http.request import HttpRequest
 from packwell.server.http.request_schemas import PartsQuery
 from packwell.server.http.routing import CurrentRequest, Routes
-from packwell.server.management.repository import Description
 from packwell.server.protocol import parse_version
-from packwell.store import DEFAULT_CACHE, Destination, Registered, check_name
-from packwell.wire import tar
+from packwell.store import DEFAULT_CACHE, Destination
 
 routes = Routes("Models", example_name="net", takes_keys=True)
 
 _MODEL_PATH = "/api/v1/models/{name}"
-_ADAPTER_OPTIONS = {
-    "ignore_modules": "ignore_modules",
-    "base": "a base",
-    "base_version": "a base",
-    "labels": "labels",
-    "problem_type": "problem_type",
-}
 
 
 class Models(TypedDict):
@@ -113,54 +100,22 @@ async def put_model(
 
     No request fails meanwhile. With `If-None-Match: *` it creates, and never replaces.
     """
-    worker, management = request.worker, request.management
-    create_only = only_creates(request.headers)
-    body_type = media_type(request.headers)
-    # Whatever can be refused is refused before gigabytes are sent.
-    check_name(name)
-    size = uploads.declared_size(request)
-    cache_name = DEFAULT_CACHE if cache is None else cache
+    options = {
+        "precision": precision,
+        "base": base,
+        "base_version": base_version,
+        "ignore_modules": ignore_modules,
+        "allow_other_base": allow_other_base,
+        "labels": [label.strip() for label in (labels or "").split(",")],
+        "problem_type": problem_type,
+    }
+    given = {option: value for option, value in options.items() if option in request.query}
+    cache_name, create_only = (
+        DEFAULT_CACHE if cache is None else cache,
+        only_creates(request.headers),
+    )
     to = Destination(name, version, cache_name, create_only, keep=keep, by=request.principal)
-    check_size = await worker.reads.call(worker.store.uploads.check_destination, to, size)
-
-    def put_adapter(files: dict[str, bytes]) -> tuple[Registered, Description]:
-        own = files.pop(CONFIG), files.pop(WEIGHTS)
-        names = None if labels is None else [label.strip() for label in labels.split(",")]
-        return management.put_adapter(
-            name,
-            own,
-            beside=beside.with_head(files, names, problem_type),
-            base=base,
-            base_version=base_version,
-            ignore_modules=ignore_modules or (),
-            allow_other_base=allow_other_base,
-            precision=precision,
-            cache=cache,
-            version=version,
-            create_only=create_only,
-            keep=keep,
-        )
-
-    def put_file(file: IO[bytes]) -> tuple[Registered, Description]:
-        with file:  # Freeing gigabytes of disk would stall the event loop, so it is closed here.
-            folder = tar.TarFolder(file) if body_type == tar.MEDIA_TYPE else None
-            if folder and (files := uploads.adapter_in(folder, request)):
-                return put_adapter(files)
-            _check_no_adapter_options(request)
-            if folder or body_type == file_parts.MEDIA_TYPE:
-                limit = worker.settings.max_model_bytes
-                return management.put_upload(to, folder or file, limit, precision)
-            return management.put_model(to, file, precision)
-
-    if body_type.startswith("multipart/"):
-        form = await uploads.receive_adapter(request)
-        registered, description = await worker.changes.call(put_adapter, form)
-    else:
-        if body_type != tar.MEDIA_TYPE:
-            _check_no_adapter_options(request)
-        with worker.store.uploads.temporary_file() as file:
-            await uploads.receive_into(file, request, check_size)
-            registered, description = await worker.changes.call(put_file, file)
+    registered, description = await ModelPush(request, to, given).perform()
     response.status_code = 201 if registered.created else 200
     return schemas.model(*description, registered.adapters)
 
@@ -221,11 +176,3 @@ async def delete_model(
         await changes.call(management.delete, "model", name, version, numbers)
     else:
         await changes.call(management.prune, name, keep)
-
-
-def _check_no_adapter_options(request: HttpRequest) -> None:
-    for parameter, option in _ADAPTER_OPTIONS.items():
-        if parameter in request.query:
-            raise InvalidParameter(
-                f"{option} is for an adapter, whose files come as a multipart form or a tar archive"
-            )

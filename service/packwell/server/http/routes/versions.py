@@ -26,6 +26,14 @@ async def promote(request: CurrentRequest, name: Name, body: Promotion) -> schem
     return schemas.model(*model)
 
 
+@routes.add(f"GET {_MODEL_PATH}/rollback", Role.READ)
+async def describe_rollback(request: CurrentRequest, name: Name) -> schemas.Model:
+    """Describe the version that a rollback would promote now."""
+    reads, repository = request.worker.reads, request.repository
+    version = await reads.call(repository.version_before_default, name)
+    return schemas.model(*await reads.call(repository.describe_stored, "model", name, version))
+
+
 @routes.add(f"POST {_MODEL_PATH}/rollback", Role.CHANGE)
 async def rollback(request: CurrentRequest, name: Name) -> schemas.Model:
     """Promote the version that answered before the default one did."""

@@ -1,6 +1,6 @@
 // Knows what this tab's token may do, asks for tokens, and makes the changes that need one.
 
-import { call, get, jsonOf, keepToken, send } from "./api.js";
+import { call, get, jsonOf, keepToken, pace, send } from "./api.js";
 import { field, openDialog } from "./dialog.js";
 import { h } from "./dom.js";
 
@@ -14,6 +14,7 @@ export const isKey = () => Boolean(access?.key);
 export async function readOverview() {
   const overview = await get("api/v1/overview");
   access = overview.access;
+  pace.intervalMs = 1000 / (access.key?.requests_per_second ?? Infinity);
   return overview;
 }
 

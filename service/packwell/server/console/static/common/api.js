@@ -12,9 +12,21 @@ export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
 
 export const textOf = (bytes) => new TextDecoder().decode(bytes);
 
+/** The least time between two requests, which for a key keeps the page within its rate. */
+export const pace = { intervalMs: 0, nextMs: 0 };
+
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+async function takeTurn() {
+  const waitMs = Math.max(0, pace.nextMs - performance.now());
+  pace.nextMs = performance.now() + waitMs + pace.intervalMs;
+  if (waitMs > 0) await sleep(waitMs);
+}
+
 /** Resolves to the finished request. Past a key's rate, it waits and sends again. */
 export async function send(method, path, options = {}) {
   for (let tries = 1; ; tries++) {
+    await takeTurn();
     const request = await exchange(method, path, options);
     const isPage = request.getResponseHeader("Content-Type")?.startsWith("text/html");
     if (request.status < 300 && !isPage) return request;
@@ -22,7 +34,7 @@ export async function send(method, path, options = {}) {
     if (!(seconds > 0 && seconds <= LONGEST_RETRY_SECONDS) || tries === MOST_TRIES) {
       throw refusalOf(request.status, textOf(request.response));
     }
-    await new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+    await sleep(1000 * seconds);
   }
 }
 

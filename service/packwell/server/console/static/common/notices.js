@@ -16,7 +16,9 @@ new ResizeObserver(() => {
   }
 }).observe(notices);
 
-/** An error stays until it is dismissed. */
+let passing = null;
+
+/** An error stays until it is dismissed. Any other notice also goes when the next one comes. */
 export function notify(content, { isError = false, stays = isError } = {}) {
   const notice = h(
     `p${isError ? ".alarm" : ""}`,
@@ -25,7 +27,11 @@ export function notify(content, { isError = false, stays = isError } = {}) {
   );
   notices.append(notice);
   notices.scrollTop = notices.scrollHeight;
-  if (!stays) setTimeout(() => notice.matches(":focus-within") || notice.remove(), NOTICE_MS);
+  if (!stays) {
+    passing?.remove();
+    passing = notice;
+    setTimeout(() => notice.matches(":focus-within") || notice.remove(), NOTICE_MS);
+  }
   return notice;
 }
 

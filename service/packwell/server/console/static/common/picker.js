@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { field } from "./dialog.js";
-import { h, show } from "./dom.js";
+import { button, h, show } from "./dom.js";
 import { count, labelOf, purposeOf } from "./format.js";
 
 const LISTED = 100;
@@ -40,7 +40,12 @@ export class Picker {
       const pages = await reading;
       if (reading === this.#latest) this.#draw(pages, name);
     } catch (error) {
-      show(this.#note, error.message);
+      show(
+        this.#note,
+        error.message,
+        " ",
+        button("Try again", () => this.load(name), ".link"),
+      );
     }
   }
 
@@ -57,6 +62,7 @@ export class Picker {
     const { total } = pages.at(-1);
     show(
       this.#note,
+      !rows.size && "None of them is suitable. ",
       total > LISTED &&
         `These are from the first ${LISTED} of ${count(total)}. Search for the others.`,
     );

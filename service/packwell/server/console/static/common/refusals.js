@@ -1,6 +1,6 @@
 // Turns an answer that is no success into an error that says what happened, and what to do next.
 
-import { bytes } from "./format.js";
+import { bytes, count } from "./format.js";
 
 // The server's words for the refusals that a user meets most, and ours. Its are for programmers.
 const REWORDED = [
@@ -31,6 +31,21 @@ const REWORDED = [
     /upload is past the key's max_bytes of (\d+)/,
     (limit) =>
       `This is more than the ${bytes(limit)} that your key allows. Ask for a higher limit.`,
+  ],
+  [
+    /external file '(.*)': load it from a path/,
+    (file) => `This ONNX file keeps its weights in ${file}. Choose the folder that holds both.`,
+  ],
+  [
+    /or the option labels, names (\d+) labels, and its head has (\d+)/,
+    (named, needed) =>
+      `This adapter has ${needed} labels, and ${named} are named. Give it ${needed} under Labels.`,
+  ],
+  [
+    /is (\d+) x (\d+) pixels, past the limit of (\d+)/,
+    (width, height, limit) =>
+      `A picture of ${width} × ${height} has more than the ${count(limit)} pixels that this ` +
+      `server takes. Scale it down.`,
   ],
   [
     /name '(.*)' is held by the (\w+)/,

@@ -1,20 +1,16 @@
 // The buttons of a description: they release, download, unload and delete a model or an operator.
 
 import { change, isKey, owns, sendAsOwner } from "../common/access.js";
-import { find, withQuery } from "../common/api.js";
+import { find, get, withQuery } from "../common/api.js";
 import { confirm, openDialog } from "../common/dialog.js";
 import { action, button, h, save } from "../common/dom.js";
 import { bytes } from "../common/format.js";
-import { reportingErrors } from "../common/notices.js";
+import { notify } from "../common/notices.js";
 import { readCache } from "../overview/caches.js";
+import { defaultOf, outline, pathOf } from "./model.js";
 
-const FINAL = "Weights that others use stay. This cannot be undone.";
-
-export const pathOf = (name, isModel = true) =>
-  `api/v1/${isModel ? "models" : "operators"}/${name}`;
-
-/** The version that answers the calls which name none. */
-export const defaultOf = ({ promoted, versions }) => promoted ?? versions.at(-1);
+const FINAL = "Other models and adapters that use its weights keep working. This cannot be undone.";
+const STAYS = "also after later uploads";
 
 export function changes(described) {
   const { name, version, versions, promoted, ready } = described;
@@ -24,9 +20,10 @@ export function changes(described) {
     button(
       label,
       async (element) => {
-        let staysOpen = false;
-        await reportingErrors(async () => (staysOpen = !(await ask(described))));
-        if (!staysOpen) element.closest("dialog")?.close();
+        const isDone = await ask(described).catch((error) =>
+          notify(error.message, { isError: true }),
+        );
+        if (isDone) element.closest("dialog")?.close();
       },
       style,
     );
@@ -52,39 +49,52 @@ async function readModel(name, version) {
   return model;
 }
 
-/** Asks before the default version changes. `target` says in words which it will be. */
-function release(name, title, target, method, route, body) {
-  const consequence = async () =>
-    `Calls that name no version go to version ${defaultOf(await readModel(name))}. ` +
-    `They will go to ${target}.`;
-  const perform = async () => {
-    const { version } = await change(method, `${pathOf(name)}/${route}`, {
-      body: body && JSON.stringify(body),
-    });
-    return `Version ${version} now answers the calls to ${name}.`;
-  };
-  return confirm(`${title} ${name}`, consequence, title, perform, false);
+/** Asks before the default version changes. `readTarget` gets the present one's description. */
+function release(name, title, readTarget, until, request) {
+  async function describe() {
+    const present = await readModel(name);
+    const [from, to] = [present, await readTarget(present)].map(outline);
+    return `Calls that name no version go to ${from}. They will go to ${to}, ${until}.`;
+  }
+  async function perform() {
+    return `Version ${(await change(...request)).version} now answers the calls to ${name}.`;
+  }
+  return confirm(`${title} ${name}`, describe, title, perform, false);
 }
 
-function promote({ name, version }) {
-  const target = `version ${version}, also after later uploads`;
-  return release(name, "Promote", target, "PUT", "default", { version });
-}
+const promotion = (name, version) => [
+  "PUT",
+  `${pathOf(name)}/default`,
+  { body: JSON.stringify({ version }) },
+];
+
+const promote = ({ name, version }) =>
+  release(name, "Promote", () => readModel(name, version), STAYS, promotion(name, version));
 
 function rollBack({ name }) {
-  const target = "the one that answered before it, also after later uploads";
-  return release(name, "Roll back", target, "POST", "rollback");
+  const path = `${pathOf(name)}/rollback`;
+  return release(name, "Roll back", () => get(path), STAYS, ["POST", path]);
 }
 
 function followHighest({ name }) {
-  const target = "the highest, and so to each new upload";
-  return release(name, "Release", target, "PUT", "default", { version: null });
+  const readHighest = ({ versions }) => readModel(name, versions.at(-1));
+  return release(
+    name,
+    "Release",
+    readHighest,
+    "and then to each new upload",
+    promotion(name, null),
+  );
 }
 
-const download = ({ name, version }) =>
+const download = ({ name, version, precision }) =>
   openDialog({
     title: `Download ${name}:${version}`,
-    content: h("p", "This saves what was uploaded: an ONNX file, or a folder as a tar archive."),
+    content: h(
+      "p",
+      "This saves what was uploaded: an ONNX file, or a folder as a tar archive.",
+      precision && ` Its precision, ${precision}, is not in those files.`,
+    ),
     button: "Download",
     async perform(_, activity) {
       const answer = await sendAsOwner("GET", withQuery(`${pathOf(name)}/files`, { version }), {
@@ -121,8 +131,10 @@ function deleteOperator({ name, cache }) {
 function deleteVersion({ name, version, cache }) {
   const what = `version ${version} of ${name}`;
   async function describe() {
-    const isDefault = defaultOf(await readModel(name, version)) === version;
-    return `This deletes ${what}${isDefault ? ", which is its default" : ""}. ${FINAL}`;
+    const model = await readModel(name, version);
+    const successor =
+      defaultOf(model) === version && ` Its calls will go to version ${model.versions.at(-2)}.`;
+    return `This deletes ${what}.${successor || ""} ${FINAL}`;
   }
   return confirm(`Delete ${name}`, describe, "Delete", () =>
     deleted(what, withQuery(pathOf(name), { version }), cache),

@@ -5,7 +5,8 @@ import { find, get } from "../common/api.js";
 import { openDialog } from "../common/dialog.js";
 import { h, table } from "../common/dom.js";
 import { bytes, count, labelOf, plural, some } from "../common/format.js";
-import { changes, defaultOf, pathOf } from "./changes.js";
+import { changes } from "./changes.js";
+import { defaultOf, pathOf, whyOnlyTensors } from "./model.js";
 
 /** `label` is an operator's name, or a model's "name:version". */
 export async function describe(label) {
@@ -45,13 +46,13 @@ export async function describe(label) {
 
 function facts(described, label, family) {
   const { type, task, versions, promoted, cache, adapter, rare_path, parameters = {} } = described;
-  const { precision, narrowed, only_tensors } = described;
+  const { precision, narrowed } = described;
   const others = family && family.members.map(labelOf).filter((other) => other !== label);
   const more = family && family.size - 1 - others.length;
   const brief = (value) => ([value].flat().length > 8 ? plural(value.length, "value") : value);
   return {
     Type: type ?? task?.kind.replaceAll("_", " ") ?? "a model on tensors",
-    "Takes no texts": only_tensors,
+    "Only tensors": whyOnlyTensors(described),
     Labels: task && some(task.labels, 12),
     "Longest text": task?.max_tokens ? plural(task.max_tokens, "token") : null,
     Versions: versions && some(versions.toReversed(), 12),

@@ -63,8 +63,8 @@ function weights(caches, damaged) {
 function merged({ runs, tenants, runs_saved }) {
   const alone = runs + runs_saved;
   const note =
-    `${plural(runs, "run")} in place of ${count(alone)}, ` +
-    `with ${amount(tenants / runs)} models in each`;
+    `${plural(runs, "run")} in place of ${count(alone)}; ` +
+    `models in a run: ${amount(tenants / runs)}`;
   const share = runs ? `${amount((100 * runs_saved) / alone)}% of runs` : amount(NaN);
   return tile("merged", "Saved by merging", share, runs ? note : "No run could be shared yet");
 }

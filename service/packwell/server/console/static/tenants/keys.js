@@ -3,7 +3,7 @@
 import { access, change, isKey, ONLY_CREATE } from "../common/access.js";
 import { get } from "../common/api.js";
 import { checkBox, confirm, field, NAME, openDialog } from "../common/dialog.js";
-import { action, badge, h, pager, table } from "../common/dom.js";
+import { action, badge, button, h, pager, show, table } from "../common/dom.js";
 import { bytes, some } from "../common/format.js";
 import { limitField, limitOf } from "../common/limits.js";
 
@@ -63,7 +63,7 @@ const patterns = (list) => some(list, 4) || "none";
 const timeOf = (moment) => `${moment.slice(0, 16).replace("T", " ")} UTC`;
 
 function row({ name, models, bases, push, requests_per_second, max_bytes, expires }) {
-  const button = (kind, label) =>
+  const link = (kind, label) =>
     action(kind, name, label, ".link.change", { "aria-label": `${label} ${name}` });
   return [
     h("b", name),
@@ -77,7 +77,7 @@ function row({ name, models, bases, push, requests_per_second, max_bytes, expire
         ? badge("expired", "bad")
         : timeOf(expires)
       : "never",
-    [button("editKey", "Edit"), button("revokeKey", "Revoke")],
+    [link("editKey", "Edit"), link("revokeKey", "Revoke")],
   ];
 }
 
@@ -86,12 +86,13 @@ export function ownRights({ name, models, bases, requests_per_second, max_bytes,
   const rights = [
     `the models ${patterns(models)}`,
     bases.length > 0 && `the bases ${patterns(bases)}`,
-    requests_per_second && `${requests_per_second} requests a second`,
-    max_bytes !== null && `room for ${bytes(max_bytes)}`,
+    requests_per_second &&
+      `${requests_per_second} request${requests_per_second === 1 ? "" : "s"} a second`,
+    max_bytes !== null && `a size limit of ${bytes(max_bytes)}`,
   ];
   const end = expires ? ` It expires at ${timeOf(expires)}.` : "";
   return [
-    "This is the part of the key ",
+    "You are using the key ",
     h("b", name),
     `, which has ${rights.filter(Boolean).join("; ")}.${end}`,
   ];
@@ -176,11 +177,15 @@ const create = () =>
   });
 
 function showToken({ name, token }) {
+  const copy = (element) =>
+    navigator.clipboard.writeText(token).then(() => show(element, "Copied"));
   openDialog({
     title: `The token of ${name}`,
     content: [
       h("p", "Copy it now. The server keeps only its hash, so it cannot be shown again."),
       field("Token", { name: "token", value: token, readonly: true }),
+      // A page without TLS has no clipboard, and the selected field serves then.
+      navigator.clipboard && h("div.choices", button("Copy", copy)),
     ],
     setUp: ({ token }) => (token.onfocus = () => token.select()),
   });

@@ -64,7 +64,12 @@ export class Usage {
       throw new Error("Choose a first day, and a last day that is not before it.");
     }
     const until = iso(through.valueAsNumber + DAY_MS);
-    return { since: from.value, until, key: key.value.trim(), model: model.value.trim() };
+    return {
+      since: from.value,
+      until,
+      key: key.value.trim(),
+      model: model.value.trim().split(":")[0],
+    };
   }
 }
 

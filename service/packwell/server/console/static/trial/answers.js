@@ -6,8 +6,19 @@ import { count, plural, sum } from "../common/format.js";
 const SHOWN_LABELS = 8;
 const SHOWN_VALUES = 6;
 const COLOURS = 5;
+const SHOWN_CHARACTERS = 200;
 
-const score = (value) => Number(value).toFixed(3);
+const fixed = (value) => Number(value).toFixed(3);
+
+/** Most of a reranker's scores are tiny, and still differ. */
+const score = (value) => (value && Math.abs(value) < 0.001 ? value.toExponential(1) : fixed(value));
+
+function shortened(text) {
+  const characters = [...text];
+  return characters.length > SHOWN_CHARACTERS
+    ? `${characters.slice(0, SHOWN_CHARACTERS).join("")}…`
+    : text;
+}
 
 /** A list in which each item has its text, its score, and a bar as long as its part of `whole`. */
 function bars(items, whole = 1) {
@@ -59,8 +70,11 @@ export function entities(text, found) {
 }
 
 export function ranking(documents, results) {
-  const item = ({ index, relevance_score }) => [
-    [h("bdi", documents[index]), h("span.quiet", ` (line ${index + 1})`)],
+  const item = ({ index, relevance_score, truncated }) => [
+    [
+      h("bdi", shortened(documents[index])),
+      h("span.quiet", ` (document ${index + 1}${truncated ? ", read in part" : ""})`),
+    ],
     relevance_score,
   ];
   return bars(results.map(item));
@@ -73,7 +87,7 @@ export function likeness(names, data, first) {
     names
       .slice(a + 1)
       .map((other, n) => [
-        [h("bdi.line", name), h("bdi.line", other)],
+        [h("bdi.line", shortened(name)), h("bdi.line", shortened(other))],
         cosine(vectors[a], vectors[a + 1 + n]),
       ]),
   );
@@ -89,7 +103,7 @@ export function likeness(names, data, first) {
         ? "The score of a pair is the cosine of its vectors: 1 is alike, and 0 unrelated. "
         : "Give several to see how alike they are. ",
       `A vector has ${plural(vector.length, "number")}, ` +
-        `and the first starts ${vector.slice(0, SHOWN_VALUES).map(score).join(", ")}.`,
+        `and the first starts ${vector.slice(0, SHOWN_VALUES).map(fixed).join(", ")}.`,
       isComparable &&
         ` Each has a cosine of at least ${agreement.toFixed(4)} with the first model's.`,
     ),

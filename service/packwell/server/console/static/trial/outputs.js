@@ -21,7 +21,7 @@ export function output(tensor, isChannelsLast, inputCanvas) {
   const rest = values.length - SHOWN_VALUES;
   const first = Array.from(values.slice(0, SHOWN_VALUES), brief).join(", ");
   const span = range[0] <= range[1] && `, from ${brief(range[0])} to ${brief(range[1])}`;
-  const isScores = rest > 0 && datatype.includes("F") && shape.includes(values.length);
+  const isScores = rest > 0 && span && datatype.includes("F") && shape.includes(values.length);
   const canvas = fromTensor(tensor, range, isChannelsLast);
   return h(
     "figure",
@@ -68,5 +68,5 @@ function sideBySide(canvases) {
       canvas,
       h("figcaption.quiet", `${role}, ${canvas.width} × ${canvas.height}`),
     );
-  return h("div.pictures", shown.map(figure));
+  return h(scale > 1 ? "div.pictures.enlarged" : "div.pictures", shown.map(figure));
 }

@@ -27,6 +27,8 @@ class TaskForm {
   /** The precision of each model, by its label. The first is the dialog's own. */
   #models = new Map();
   #others = h("div.choices");
+  #picker;
+  #add = button("Add", () => this.#addChosen());
 
   constructor(model, task) {
     [this.#task, this.title, this.#fields] = [task, task.title, h("div.stack", task.fields())];
@@ -35,6 +37,7 @@ class TaskForm {
   }
 
   async run() {
+    this.#addChosen();
     const values = {};
     for (const input of this.#fields.querySelectorAll("[name]")) {
       values[input.name] = input.files ? [...input.files] : input.value;
@@ -82,31 +85,34 @@ class TaskForm {
     const [own] = this.#models.keys();
     const isComparable = (row) =>
       row.state === "ready" && labelOf(row) !== own && tasksOf(row.task).includes(this.#task);
-    const picker = new Picker("Another model or version", "Choose one", {}, isComparable);
-    const add = button("Add", () => {
-      if (picker.chosen && this.#models.size < MOST_MODELS)
-        this.#models.set(labelOf(picker.chosen), picker.chosen.precision);
-      this.#showOthers(add);
-    });
+    this.#picker = new Picker("Another model or version", "Choose one", {}, isComparable);
     const details = h(
       "details",
       h("summary", "Compare with other tenants, versions or precisions"),
-      h("div.stack", picker.element, h("div.choices", add, this.#others)),
+      h("div.stack", this.#picker.element, h("div.choices", this.#add, this.#others)),
     );
-    details.addEventListener("toggle", () => picker.load(name), { once: true });
+    details.addEventListener("toggle", () => this.#picker.load(name), { once: true });
     return details;
   }
 
-  #showOthers(add) {
+  #addChosen() {
+    const { chosen, list } = this.#picker;
+    if (!chosen || this.#models.size === MOST_MODELS) return;
+    this.#models.set(labelOf(chosen), chosen.precision);
+    list.value = "";
+    this.#showOthers();
+  }
+
+  #showOthers() {
     const remove = (label) => () => {
       this.#models.delete(label);
-      this.#showOthers(add);
-      add.focus();
+      this.#showOthers();
+      this.#add.focus();
     };
     const chip = (label) =>
       Object.assign(button(`${label} ×`, remove(label), ".chip"), { ariaLabel: `Remove ${label}` });
     this.#others.replaceChildren(...[...this.#models.keys()].slice(1).map(chip));
-    add.ariaDisabled = this.#models.size === MOST_MODELS ? "true" : null;
+    this.#add.ariaDisabled = this.#models.size === MOST_MODELS ? "true" : null;
   }
 }
 

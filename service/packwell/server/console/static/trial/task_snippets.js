@@ -52,6 +52,7 @@ function python(route, body) {
     `client = OpenAI(base_url=${JSON.stringify(urlOf("v1"))}, ` +
       `api_key=${keptToken() ? PYTHON_TOKEN : '"unused"'})`,
     `answer = ${call}`,
+    "print(answer)",
   ];
   return lines.filter(Boolean).join("\n");
 }

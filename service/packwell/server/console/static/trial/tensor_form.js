@@ -4,6 +4,7 @@ import { send } from "../common/api.js";
 import { field } from "../common/dialog.js";
 import { h } from "../common/dom.js";
 import { duration, sum } from "../common/format.js";
+import { whyOnlyTensors } from "../models/model.js";
 import { readArrays } from "./array_files.js";
 import { output } from "./outputs.js";
 import { isPicture } from "./pictures.js";
@@ -36,9 +37,9 @@ export class TensorForm {
     const needsSize = option === "output_size" && !described.parameters.output_size;
     this.#option =
       option && field(`${option}: n, or h,w`, { name: option, value: needsSize ? "64,64" : "" });
+    const reason = whyOnlyTensors(described);
     this.content = [
-      described.only_tensors &&
-        h("p.quiet", `It takes no texts or pictures: ${described.only_tensors}.`),
+      reason && h("p.quiet", `It takes no texts or pictures: ${reason}.`),
       this.#inputs.map((input) => input.element),
       this.#option,
     ];
@@ -67,7 +68,7 @@ export class TensorForm {
     const [tensors, picture] = [decode(answered), call.inputs.find((input) => input.canvas)];
     return h(
       "div.result",
-      h("p", `Answered in ${duration(seconds)}, with the way there and back.`),
+      h("p", `Answered in ${duration(seconds)}.`),
       tensors.map((each) => output(each, !version, picture?.canvas)),
       tensorSnippets(
         call,
@@ -97,7 +98,8 @@ export class TensorForm {
     return new Error(
       `${error.message}\n\nThe model's file leaves open the sizes with a question mark, ` +
         `in ${shapes}. ` +
-        "Under Shape, change them to those that it was trained on.",
+        "Under Shape, change them to those that it was trained on. " +
+        "A picture's sides must often be multiples of 32.",
     );
   }
 }

@@ -3,9 +3,10 @@
 import { checkBox, field, group, reveal, select } from "../common/dialog.js";
 import { button, h, show } from "../common/dom.js";
 import { axesOf, decoded, SCALINGS, toTensor } from "./pictures.js";
-import { canReadBytes, fromValues, listed, parseShape, sizeOf } from "./tensors.js";
+import { canReadBytes, fromValues, listed, narrowed, parseShape, sizeOf } from "./tensors.js";
 
 const LONGEST_PICTURE_SIDE = 1024;
+const SIDE_MULTIPLE = 32;
 const SAMPLE_RATE = 16_000;
 
 export class TensorInput {
@@ -13,6 +14,7 @@ export class TensorInput {
   #axes;
   #array = null;
   #bitmap = null;
+  #isShapeTyped = false;
   #origin = h("p", { role: "status" });
 
   /** `onFile` gets each file that is chosen. */
@@ -43,7 +45,8 @@ export class TensorInput {
       field(kinds, { name: "file", type: "file" }),
       this.#origin,
     );
-    const { file } = this.element.elements;
+    const { file, shape } = this.element.elements;
+    shape.oninput = () => (this.#isShapeTyped = true);
     file.onchange = () => {
       if (file.files.length) onFile(file.files[0]);
       file.value = ""; // The line below it says where the values come from.
@@ -61,22 +64,16 @@ export class TensorInput {
   }
 
   setArray(array, fileName) {
-    this.#set(array, null, array.shape, fileName);
+    const isTooWide = array.datatype === "FP64" && this.spec.datatype === "FP32"; // NumPy's default
+    this.#set(isTooWide ? narrowed(array) : array, null, array.shape, fileName);
   }
 
   async setPicture(file) {
     if (!this.#axes) throw new Error("it is a picture, and this input takes none");
     const bitmap = await decoded(file);
-    const [shape, { height, width }] = [exampleShape(this.spec, this.#isOperator), this.#axes];
-    const [fixedHeight, fixedWidth] = [height, width].map((axis) =>
-      Math.max(this.spec.shape[axis], 0),
-    );
-    const scale =
-      fixedHeight / bitmap.height ||
-      fixedWidth / bitmap.width ||
-      Math.min(1, LONGEST_PICTURE_SIDE / Math.max(bitmap.height, bitmap.width));
-    shape[height] = fixedHeight || Math.ceil(scale * bitmap.height);
-    shape[width] = fixedWidth || Math.ceil(scale * bitmap.width);
+    const shape = this.#isShapeTyped
+      ? parseShape(this.element.elements.shape.value)
+      : this.#shapeFor(bitmap);
     this.#set(null, bitmap, shape, file.name);
   }
 
@@ -104,7 +101,25 @@ export class TensorInput {
     return { name, shape: sides, datatype, ...made, bytes, file, python: `np.load("${file}")` };
   }
 
+  /** The open sides follow the picture, in the multiples that most models need. */
+  #shapeFor(bitmap) {
+    const [shape, { height, width }] = [exampleShape(this.spec, this.#isOperator), this.#axes];
+    const [fixedHeight, fixedWidth] = [height, width].map((axis) =>
+      Math.max(this.spec.shape[axis], 0),
+    );
+    const scale =
+      fixedHeight / bitmap.height ||
+      fixedWidth / bitmap.width ||
+      Math.min(1, LONGEST_PICTURE_SIDE / Math.max(bitmap.height, bitmap.width));
+    const side = (pixels) =>
+      SIDE_MULTIPLE * Math.max(1, Math.round((scale * pixels) / SIDE_MULTIPLE));
+    shape[height] = fixedHeight || side(bitmap.height);
+    shape[width] = fixedWidth || side(bitmap.width);
+    return shape;
+  }
+
   #clear() {
+    this.#isShapeTyped = false;
     const shape = exampleShape(this.spec, this.#isOperator);
     this.#set(null, null, shape);
     this.element.elements.values.value = exampleValues(this.spec)

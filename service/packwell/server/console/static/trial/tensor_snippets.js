@@ -41,6 +41,7 @@ function python({ name, version, inputs, options }) {
     ...inputs.map((input) => `    ${text(input.name)}: ${input.python},`),
     "}",
     `outputs = client.infer(${text(name)}, inputs${more.join("")})`,
+    "print(outputs)",
   ];
   return lines.filter(Boolean).join("\n");
 }

@@ -54,6 +54,13 @@ export function fromValues({ name, datatype }, shape, valuesText) {
   return { name, shape, datatype, data: `[${data}]`, python };
 }
 
+/** Returns an FP64 input that has `bytes` as FP32. */
+export function narrowed(input) {
+  const floats = Float32Array.from(new Float64Array(input.bytes.slice().buffer));
+  const python = `${input.python}.astype("float32")`;
+  return { ...input, datatype: "FP32", bytes: new Uint8Array(floats.buffer), python };
+}
+
 function literal(word, datatype) {
   if (datatype === "BOOL" && /^(0|1|true|false)$/.test(word)) return String(/[1t]/.test(word));
   if (/^[-+]?\d+$/.test(word)) return String(BigInt(word)); // A number would lose digits.

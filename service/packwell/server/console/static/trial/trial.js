@@ -2,7 +2,7 @@
 
 import { get } from "../common/api.js";
 import { group, openDialog, reveal, select } from "../common/dialog.js";
-import { pathOf } from "../models/changes.js";
+import { pathOf } from "../models/model.js";
 import { taskForms } from "./task_form.js";
 import { TensorForm } from "./tensor_form.js";
 
