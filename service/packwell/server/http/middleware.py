@@ -11,11 +11,11 @@ from packwell.server.http.response import HttpResponse
 from packwell.server.worker import Worker
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
+_POLLED_BY_CONSOLE = ("overview", "registrations", "families", "families/{name}", "usage/hours")
 # Machines ask for these every few seconds.
 _ROUTINE = frozenset(
     {"/v2/health/live", "/v2/health/ready", "/metrics"}
-    | {f"/api/v1/{end}" for end in ("overview", "registrations", "families", "families/{name}")}
-    | {"/api/v1/usage/hours"}
+    | {f"/api/v1/{end}" for end in _POLLED_BY_CONSOLE}
 )
 
 

@@ -110,10 +110,8 @@ async def put_model(
         "problem_type": problem_type,
     }
     given = {option: value for option, value in options.items() if option in request.query}
-    cache_name, create_only = (
-        DEFAULT_CACHE if cache is None else cache,
-        only_creates(request.headers),
-    )
+    cache_name = DEFAULT_CACHE if cache is None else cache
+    create_only = only_creates(request.headers)
     to = Destination(name, version, cache_name, create_only, keep=keep, by=request.principal)
     registered, description = await ModelPush(request, to, given).perform()
     response.status_code = 201 if registered.created else 200

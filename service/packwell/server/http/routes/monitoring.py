@@ -77,7 +77,7 @@ async def search_registrations(
     sort: Annotated[
         listings.Order, Query(description="`state` gives the failed first, and then the busiest.")
     ] = "state",
-    bases: Annotated[bool, Query(description="Only the models that an adapter can have.")] = False,
+    bases: Annotated[bool, Query(description="Leave out adapters and operators.")] = False,
 ) -> listings.Registrations:
     """List a page of operators and model versions, with the bytes and the traffic of each."""
     worker, by = request.worker, request.principal
