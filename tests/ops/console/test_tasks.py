@@ -102,7 +102,7 @@ def test_documents_come_in_their_new_order(user, server, tmp_path):
     ranking = server.client.rerank("net", "a c", documents)
     assert [rank.index for rank in ranking] != [0, 1, 2, 3]
     shown = [
-        (f"{documents[rank.index]} (document {rank.index + 1})", rank.score) for rank in ranking
+        (f"{documents[rank.index]}(document {rank.index + 1})", rank.score) for rank in ranking
     ]
     assert scores(user.dialog) == as_bars(shown)
     assert_the_calls_give_the_answer(user, tmp_path)

@@ -73,7 +73,7 @@ export function ranking(documents, results) {
   const item = ({ index, relevance_score, truncated }) => [
     [
       h("bdi", shortened(documents[index])),
-      h("span.quiet", ` (document ${index + 1}${truncated ? ", read in part" : ""})`),
+      h("span.quiet.line", `(document ${index + 1}${truncated ? ", read in part" : ""})`),
     ],
     relevance_score,
   ];

@@ -55,7 +55,7 @@ const RERANK = {
       "Documents, one on each line",
       "Our office is closed on Sundays.\n" +
         "Invoices are sent on the first of the month.\n" +
-        "Choose Forgot password on the sign-in page.",
+        "To reset your password, follow the link at sign-in.",
     ),
   ],
   route: "rerank",
