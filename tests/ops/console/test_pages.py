@@ -117,7 +117,8 @@ def test_both_pages_work_behind_nginx_with_a_prefix(visit, tmp_path):
         expect(user.page.locator("#outage")).to_contain_text("such as a sign-in page")
         (tmp_path / "signed-out").unlink()
 
-        user.go_to("API")
+        with user.page.expect_navigation(url=f"{url}/docs"):
+            user.go_to("API")
         user.page.goto(f"{url}/docs/")
         route = user.page.locator(".opblock", has=user.page.locator('[data-path="/api/v1/models"]'))
         route.locator(".opblock-summary-control").click()

@@ -1,6 +1,7 @@
 """Works the console as a person does: with a mouse, a keyboard alone, or a phone."""
 
 import re
+import time
 
 import numpy as np
 
@@ -16,6 +17,7 @@ DEVICES = {
 }
 HOSTILE = """<img src=x onerror="window.hit=1"></bdi><script>hit=1</script>&amp;\u202e$&'`x`\\"""
 _MOST_TABS = 200
+_DOUBLE_TAP_SECONDS = 0.4  # Two taps within this time would count as one.
 _IS_ON_TOP = """(element) => {
     const [{left, top}] = element.getClientRects();
     return element.contains(document.elementFromPoint(left + 5, top + 8));
@@ -29,7 +31,7 @@ _OVERFLOWING = """() => [...document.querySelectorAll("html, dialog, .card, td, 
 
 class User:
     def __init__(self, page, device):
-        self.page, self.device = page, device
+        self.page, self.device, self._tapped_at = page, device, 0
 
     @property
     def dialog(self):
@@ -54,8 +56,12 @@ class User:
         if self.device == "keyboard":
             self.tab_to(element)
             self.page.keyboard.press("Enter")
+        elif self.device == "phone":
+            time.sleep(max(0, self._tapped_at + _DOUBLE_TAP_SECONDS - time.monotonic()))
+            element.tap()
+            self._tapped_at = time.monotonic()
         else:
-            element.tap() if self.device == "phone" else element.click()
+            element.click()
 
     def open(self, name, within=None):
         """Press a button, and wait for its dialog."""

@@ -20,7 +20,9 @@ export class Picker {
     const search = field("Search the list", { type: "search", maxlength: 150 });
     [this.list, this.#search] = [h("select"), search.lastChild];
     this.#search.oninput = () => this.load();
-    this.#search.onkeydown = (event) => event.key === "Enter" && event.preventDefault();
+    this.#search.onkeydown = (event) => {
+      if (event.key === "Enter") event.preventDefault(); // It would submit the dialog.
+    };
     this.element = h("div.pair", h("label", label, this.list), search, this.#note);
   }
 
