@@ -242,7 +242,8 @@ def _place_in(after: str) -> _Place:
 
 
 def _row(hour: int, key: str, model: str, *counts: int) -> UsageRow:
-    return {**_hour(hour, *counts), "key": key, "model": model}
+    sums = _hour(hour, *counts)
+    return {"hour": sums["hour"], "key": key, "model": model, **sums}
 
 
 def _hour(hour: int, requests: int, failures: int, tokens: int, ns: int) -> UsageHour:

@@ -167,8 +167,9 @@ async def delete_model(
 ) -> None:
     """Delete one version, the old ones, or all. Runs in progress finish first."""
     changes, management = request.worker.changes, request.management
-    if [version, keep, among].count(None) < 2:
-        raise InvalidParameter("give either version or keep or among, and not several")
+    given = [option for option in ("version", "keep", "among") if option in request.query]
+    if len(given) > 1:
+        raise InvalidParameter(f"give either {given[0]} or {given[1]}, and not both")
     if keep is None:
         numbers = None if among is None else list(map(parse_version, among.split(",")))
         await changes.call(management.delete, "model", name, version, numbers)
