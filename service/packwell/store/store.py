@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import product
@@ -13,7 +13,6 @@ import numpy as np
 
 from packwell.cache.mapping import mapping_count, trim_heap
 from packwell.errors import InvalidState, NotFound, StorageFull
-from packwell.formats.contents import read_folder
 from packwell.formats.onnx.stored_file import OnnxFile
 from packwell.formats.peft.beside import read_beside
 from packwell.formats.peft.files import module_names, read_adapter
@@ -27,9 +26,7 @@ from packwell.store.catalogue import Catalogue
 from packwell.store.configuration.model_config import ModelConfig
 from packwell.store.configuration.triton_config import GivenConfig
 from packwell.store.directory import StoreDirectory
-from packwell.store.loading.folder_upload import read_archive
 from packwell.store.loading.model_loader import ModelLoader
-from packwell.store.loading.parts_upload import read_upload
 from packwell.store.loading.sources import OpenSource
 from packwell.store.principals import UNRESTRICTED, Principal
 from packwell.store.records import (
@@ -51,18 +48,15 @@ from packwell.store.remote.caches import RemoteCaches
 from packwell.store.remote.identity import check_has_no_bucket
 from packwell.store.remote.replica import Replica
 from packwell.store.remote.usage import RemoteUsageLog
-from packwell.store.repository import folder_files, scan
+from packwell.store.repository import scan
 from packwell.store.residency.loaded_models import MOST_MAPPINGS, UNWATCHED, LoadWaits
 from packwell.store.residency.memory_budget import MemoryBudget
 from packwell.store.tenants.usage_log import UsageLog
 from packwell.store.uploads import Uploads
 from packwell.store.upstream import retried
 from packwell.store.versions import Versions
-from packwell.wire.tar import TarFolder
 
 StrPath = str | os.PathLike[str]
-
-_TRIMMED_AFTER_BYTES = 1 << 20  # of an upload. Trimming takes longer as the heap grows.
 
 
 class Store:
@@ -234,23 +228,7 @@ class Store:
         their adapters take its `precision`.
         """
         to = Destination(name, version, cache, create_only, keep=keep, by=by)
-        return self._put_model(to, partial(_opened, content), precision)
-
-    def put_upload(
-        self,
-        to: Destination,
-        upload: IO[bytes] | TarFolder,
-        max_bytes: int,
-        precision: Precision | None = None,
-    ) -> Registered:
-        """Register a model from an upload: of a folder, or of the parts that the store lacks."""
-
-        def read(blobs: BlobStore) -> OpenSource:
-            if isinstance(upload, TarFolder):
-                return read_archive(blobs, upload, self._directory.unpacked, max_bytes)
-            return read_upload(blobs, upload, max_bytes, self.registrar.holdings.of(to.by).lacking)
-
-        return self._put_model(to, read, precision)
+        return self.uploads.put_model(to, content, precision)
 
     @retried
     def put_adapter(
@@ -299,28 +277,6 @@ class Store:
             cache = cache or stored_base.cache
             to = Destination(name, version, cache, create_only, keep=keep, by=by)
             return self.registrar.put_model(to, request.on(stored_base))
-
-    def _put_model(
-        self, to: Destination, read: Callable[[BlobStore], OpenSource], precision: Precision | None
-    ) -> Registered:
-        check_name(to.name)
-        check_version(to.version)
-        precision = checked_precision(precision)
-
-        @retried
-        def put() -> tuple[Registered, int]:
-            with self.registrar.locked_for(to.by, to.name):  # So one upload at a time is in memory.
-                opened = read(self.registrar.blobs).with_precision(precision)
-                size = sum(part.shape[0] for part in opened.blobs.sources.values())
-                return self.registrar.put_model(to, opened), size
-
-        registered, size = put()
-        if not registered.created:
-            followers = adapters.follow_base(self.registrar, registered.registration, to.by)
-            registered = registered._replace(adapters=followers)
-        if size > _TRIMMED_AFTER_BYTES:
-            trim_heap()
-        return registered
 
     def onnx_file(self, name: str, version: int | None = None) -> bytes:
         """Return a model's file, byte for byte as it was registered."""
@@ -498,14 +454,3 @@ def _check_not_promoted(name: str, version: int | None, promoted: int | None) ->
             f"version {version} is the default of {name!r}: promote another one first, "
             "or delete the whole model"
         )
-
-
-def _opened(content: bytes | Path | IO[bytes], blobs: BlobStore) -> OpenSource:
-    if isinstance(content, Path):
-        if content.is_dir():
-            return OpenSource.of_contents(blobs, read_folder(content))
-        content = folder_files.read(content)[0]
-    elif not isinstance(content, bytes):
-        content.seek(0)
-        content = content.read()
-    return OpenSource.of_onnx(blobs, content)

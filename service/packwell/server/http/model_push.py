@@ -59,7 +59,7 @@ class ModelPush:
             if body_type == tar.MEDIA_TYPE:
                 return self._put_folder(tar.TarFolder(file))
             if body_type == parts.MEDIA_TYPE:
-                return management.put_upload(self.to, file, self._max_bytes, precision)
+                return management.put_parts(self.to, file, self._max_bytes, precision)
             return management.put_model(self.to, file, precision)
 
     def _put_folder(self, folder: tar.TarFolder) -> Pushed:
@@ -70,7 +70,7 @@ class ModelPush:
             return self._put_adapter(self._adapter_in(folder), stored.for_adapter(self.given))
         self._check_no_adapter_options()
         precision = self.given.get("precision", stored.whole_model_precision())
-        return self.request.management.put_upload(self.to, folder, self._max_bytes, precision)
+        return self.request.management.put_archive(self.to, folder, self._max_bytes, precision)
 
     def _put_adapter(self, files: dict[str, bytes], options: Mapping[str, Any]) -> Pushed:
         to, rest = self.to, dict(options)

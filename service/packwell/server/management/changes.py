@@ -66,28 +66,23 @@ class Management:
         self, to: Destination, file: IO[bytes], precision: Precision | None
     ) -> tuple[Registered, Description]:
         """Register an ONNX file. Return what that did, and the model."""
-        registered = self._store.put_model(
-            to.name,
-            file,
-            cache=to.cache,
-            version=to.version,
-            create_only=to.create_only,
-            precision=precision,
-            keep=to.keep,
-            by=self._by,
-        )
-        return self._pushed(registered)
+        return self._pushed(self._store.uploads.put_model(self._with_sender(to), file, precision))
 
-    def put_upload(
-        self,
-        to: Destination,
-        upload: IO[bytes] | TarFolder,
-        max_bytes: int,
-        precision: Precision | None,
+    def put_archive(
+        self, to: Destination, folder: TarFolder, max_bytes: int, precision: Precision | None
     ) -> tuple[Registered, Description]:
-        """Do as `put_model` does, for a folder or for only the parts that the store lacks."""
-        to = to._replace(by=self._by)
-        return self._pushed(self._store.put_upload(to, upload, max_bytes, precision))
+        """Do as `put_model` does, for a folder."""
+        uploads = self._store.uploads
+        return self._pushed(
+            uploads.put_archive(self._with_sender(to), folder, max_bytes, precision)
+        )
+
+    def put_parts(
+        self, to: Destination, upload: IO[bytes], max_bytes: int, precision: Precision | None
+    ) -> tuple[Registered, Description]:
+        """Do as `put_model` does, for only the parts that the store lacks."""
+        uploads = self._store.uploads
+        return self._pushed(uploads.put_parts(self._with_sender(to), upload, max_bytes, precision))
 
     def put_adapter(
         self, name: str, files: tuple[bytes, bytes], **options: Any
@@ -172,6 +167,9 @@ class Management:
     def _log(self, action: str, name: str, **details: object) -> None:
         by, request_id = self._by.name, self._request_id
         record_change(by=by, action=action, name=name, **details, request_id=request_id)
+
+    def _with_sender(self, to: Destination) -> Destination:
+        return to._replace(by=self._by)
 
     def _pushed(self, registered: Registered) -> tuple[Registered, Description]:
         model = registered.registration
