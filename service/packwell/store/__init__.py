@@ -29,6 +29,7 @@ from packwell.store.records import (
 )
 from packwell.store.remote.collection import collect_garbage
 from packwell.store.remote.identity import read_identity
+from packwell.store.remote.replica import RemoteStatus
 from packwell.store.repository.folder_options import FILE as OPTIONS_FILE
 from packwell.store.repository.folder_options import FolderOptions
 from packwell.store.repository.model_folders import list_model_files
@@ -70,6 +71,7 @@ __all__ = [
     "PushedFiles",
     "Registered",
     "Registration",
+    "RemoteStatus",
     "Scanned",
     "Servable",
     "ServedTensor",

@@ -182,4 +182,4 @@ def test_a_replica_lists_its_names_without_fetching_or_expanding_them(tmp_path):
             first.delete("b")
             wait_until(lambda: get(server, "registrations", limit=1)["total"] == 3)
             status = get(server, "overview")["remote"]
-            assert status["reachable"] and status["position"] == first.replica.follower.status()[0]
+            assert status["reachable"] and status["position"] == first.replica.status()["position"]

@@ -12,7 +12,7 @@ from packwell.server.access import AccessPolicy, Role
 from packwell.server.access.keys import DescribedKey, describe
 from packwell.server.context import ANONYMOUS, CLIENT_LEFT, RequestContext
 from packwell.server.monitoring.recorder import BUCKET_SECONDS, MetricsRecorder, Report, Series
-from packwell.store import Key, Store
+from packwell.store import Key, RemoteStatus, Store
 
 
 class Traffic(TypedDict):
@@ -52,15 +52,6 @@ class Merging(TypedDict):
     runs_saved: int
 
 
-class Remote(TypedDict):
-    """Whether the bucket answers, and how long ago this host last had all of its changes."""
-
-    reachable: bool
-    behind_seconds: float
-    position: int
-    store_bytes: int
-
-
 class Memory(TypedDict):
     budget: int | None
     loaded_bytes: int | None
@@ -81,7 +72,7 @@ class Totals(TypedDict):
     refusals: dict[str, int]
     """By status, the POST requests that got an error, whether or not they reached a model."""
     merging: Merging
-    remote: Remote | None
+    remote: RemoteStatus | None
 
 
 def totals(report: Report, metrics: MetricsRecorder, store: Store, access: Access) -> Totals:
@@ -104,7 +95,7 @@ def totals(report: Report, metrics: MetricsRecorder, store: Store, access: Acces
         "latency_bounds": list(BUCKET_SECONDS),
         "refusals": _refusals(report),
         "merging": _merging(report),
-        "remote": _remote(store),
+        "remote": store.replica.status() if store.replica else None,
     }
 
 
@@ -162,16 +153,4 @@ def _merging(report: Report) -> Merging:
         "requests": requests.ns,
         "tenants": tenants.ns,
         "runs_saved": report.runs_saved,
-    }
-
-
-def _remote(store: Store) -> Remote | None:
-    if not store.replica:
-        return None
-    status = store.replica.follower.status()
-    return {
-        "reachable": status.is_reachable,
-        "behind_seconds": status.seconds_behind,
-        "position": status.position,
-        "store_bytes": store.replica.disk.estimate,
     }

@@ -158,11 +158,11 @@ def _memory_samples(store: Store, report: Report) -> Iterator[Sample]:
 
 def _remote_samples(store: Store) -> Iterator[Sample]:
     if store.replica:
-        status = store.replica.follower.status()
-        yield "remote_reachable", {}, status.is_reachable
-        yield "remote_behind_seconds", {}, status.seconds_behind
-        yield "remote_position", {}, status.position
-        yield "store_bytes", {}, store.replica.disk.estimate
+        status = store.replica.status()
+        yield "remote_reachable", {}, status["reachable"]
+        yield "remote_behind_seconds", {}, status["behind_seconds"]
+        yield "remote_position", {}, status["position"]
+        yield "store_bytes", {}, status["store_bytes"]
 
 
 def _server_samples(store: Store, metrics: MetricsRecorder, settings: Settings) -> Iterator[Sample]:

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from packwell.cache.disk import allocate
 from packwell.errors import Error, Unavailable
@@ -25,14 +24,6 @@ _IS_DOWN = 3  # and whether the last attempt failed
 _log = logging.getLogger("packwell")
 
 
-class RemoteStatus(NamedTuple):
-    """How many changes this host has read, how long ago it last had all, and whether it can ask."""
-
-    position: int
-    seconds_behind: float
-    is_reachable: bool
-
-
 class Follower:
     """Asks the bucket once a second, from whichever worker comes first, and on demand."""
 
@@ -49,9 +40,9 @@ class Follower:
     def is_reachable(self) -> bool:
         return not self._times[_IS_DOWN]
 
-    def status(self) -> RemoteStatus:
-        behind = max(0.0, time.time() - self._times[_CURRENT_AT])
-        return RemoteStatus(self._mirror.position, behind, self.is_reachable)
+    @property
+    def seconds_behind(self) -> float:
+        return max(0.0, time.time() - self._times[_CURRENT_AT])
 
     def check_reachable(self) -> None:
         """Raise at once if the bucket is down, so that nothing waits for it."""

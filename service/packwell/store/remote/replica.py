@@ -13,6 +13,7 @@ from typing import NamedTuple
 from uuid import uuid4
 
 import numpy as np
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from packwell.errors import InvalidState, NotFound, OutcomeUnknown, Unavailable
 from packwell.store.blobs import BlobStore, PendingBlobs
@@ -42,6 +43,15 @@ class Entry(NamedTuple):
 
     values: Values
     blobs: Outgoing = MappingProxyType({})
+
+
+class RemoteStatus(TypedDict):
+    """Whether the bucket answers, and how long ago this host last had all of its changes."""
+
+    reachable: bool
+    behind_seconds: float
+    position: int
+    store_bytes: int
 
 
 class Replica(Upstream):
@@ -77,6 +87,14 @@ class Replica(Upstream):
         ]
         for thread in self._threads:
             thread.start()
+
+    def status(self) -> RemoteStatus:
+        return {
+            "reachable": self.follower.is_reachable,
+            "behind_seconds": self.follower.seconds_behind,
+            "position": self._mirror.position,
+            "store_bytes": self.disk.estimate,
+        }
 
     def close(self) -> None:
         self._closed.set()

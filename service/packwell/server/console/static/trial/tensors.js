@@ -6,7 +6,7 @@
 import { textOf } from "../common/api.js";
 import { count } from "../common/format.js";
 
-export const JSON_LENGTH = "Inference-Header-Content-Length";
+const JSON_LENGTH = "Inference-Header-Content-Length";
 const MOST_ELEMENTS = 2 ** 24;
 // NumPy's name for each datatype, its code in a .npy file, and the array that reads it.
 export const TYPES = {
