@@ -1,9 +1,11 @@
 """Compares what the console shows of one family under a budget with what the API says."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.ops.browser import expect
 from tests.ops.console.user import shown_bytes
@@ -39,6 +41,9 @@ def assert_figures_are_the_apis(user, server):
     )
     expect(page.locator("#memory")).to_contain_text(re.compile(memory))
 
+    samples = _scraped(server)
+    _assert_traffic(page, samples)
+
     counters = ("Entries", "Hits", "Misses", "Rejected", "Restored", "Rebuilt")
     shown = {"Stored": shown_bytes(cache["bytes"]), "Unused": shown_bytes(unused), "Saved": saved}
     for column, text in (shown | {name: f"{cache[name.lower()]:,}" for name in counters}).items():
@@ -65,8 +70,58 @@ def assert_figures_are_the_apis(user, server):
             "Failed": str(bad["count"]),
         }.items():
             expect(user.cell("registrations", label, column)).to_have_text(text)
-        wait = user.cell("registrations", label, "Mean wait").text_content()
-        if good["count"]:
-            assert float(wait[:-3]) == pytest.approx(queue["ns"] / good["count"] / 1e6, rel=0.01)
-        else:
-            assert not re.search(r"\d", wait)
+        for column, seconds in {
+            "Mean wait": queue["ns"] / good["count"] / 1e9 if good["count"] else None,
+            "Median": _latency(samples, 0.5, model=model["name"]),
+            "p99": _latency(samples, 0.99, model=model["name"]),
+        }.items():
+            _assert_duration(user.cell("registrations", label, column).text_content(), seconds)
+
+
+def _assert_traffic(page, samples):
+    """No call may have come since the page was opened, or it would show only the latest."""
+    _assert_duration(page.locator("#latency b").text_content(), _latency(samples, 0.5))
+    if tail := _latency(samples, 0.99):
+        _assert_duration(page.locator("#latency p").text_content().removeprefix("p99 "), tail)
+    refused = sum(
+        each.value
+        for each in samples["packwell_requests_total"]
+        if each.labels["method"] == "POST" and int(each.labels["status"]) >= 400
+    )
+    expect(page.locator("#refused b")).to_have_text(f"{refused:,.0f}")
+    runs, saved = (
+        sum(each.value for each in samples[f"packwell_{name}"])
+        for name in ("run_requests_count", "runs_saved_total")
+    )
+    merged = f"in place of {runs + saved:,.0f};" if runs else "No run could be shared yet"
+    expect(page.locator("#merged")).to_contain_text(merged)
+
+
+def _scraped(server):
+    samples = defaultdict(list)
+    for family in text_string_to_metric_families(server.client.metrics()):
+        for sample in family.samples:
+            samples[sample.name].append(sample)
+    return samples
+
+
+def _latency(samples, share, **labels):
+    """The quantile as Prometheus's `histogram_quantile` defines it, or None with no answers."""
+    cumulative = Counter({0.0: 0})
+    for each in samples["packwell_inference_seconds_bucket"]:
+        if labels.items() <= each.labels.items():
+            cumulative[float(each.labels["le"])] += each.value
+    bounds, counts = zip(*sorted(cumulative.items()), strict=True)
+    if not counts[-1]:
+        return None
+    rank = share * counts[-1]
+    upper = np.searchsorted(counts, rank)
+    return np.interp(rank, counts[upper - 1 : upper + 1], bounds[upper - 1 : upper + 1])
+
+
+def _assert_duration(text, seconds):
+    if seconds is None:
+        assert not re.search(r"\d", text)
+    else:
+        number, unit = re.match(r"([\d.]+)\s(m?s)", text).groups()
+        assert float(number) / (1000 if unit == "ms" else 1) == pytest.approx(seconds, rel=0.01)

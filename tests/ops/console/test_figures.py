@@ -37,7 +37,6 @@ def test_each_figure_is_the_apis_before_and_after_a_restart(visit, tmp_path):
         with visit(server.url) as user:
             assert_figures_are_the_apis(user, server)
             expect(user.cell("registrations", "b:1", "Calls")).to_have_text("3")
-            expect(user.page.locator("#latency b")).to_have_text(re.compile(r"[\d.]+ m?s"))
             server.stop()
             expect(user.page.locator("#outage")).to_contain_text("The server does not answer")
             server.flags += ["--port", str(server.port)]
