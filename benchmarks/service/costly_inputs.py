@@ -259,7 +259,7 @@ def _many_messages(server: Server) -> Send:
     return partial(_at_once, 40, _grpc_infer(server, field(5, tensor) + field(7, bytes(30 * MIB))))
 
 
-@costly("Three uploads hold the account, at 80 KiB/s", request_mib=17)
+@costly("Three uploads at 80 KiB/s hold all of the queue's bytes", request_mib=17)
 def _slow_uploads(server: Server) -> Send:
     def send() -> str:
         with ExitStack() as stack:
