@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import httpx
@@ -126,14 +127,18 @@ class Server:
         children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
         return [int(child) for child in children] or [pid]
 
+    def samples(self):
+        """The samples of one scrape, by their names."""
+        samples = defaultdict(list)
+        for family in text_string_to_metric_families(self.client.metrics()):
+            for sample in family.samples:
+                samples[sample.name].append(sample)
+        return samples
+
     def metric(self, name, **labels):
         """The sum of the samples with this name and these labels."""
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.client.metrics())
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        named = self.samples()[name]
+        return sum(each.value for each in named if labels.items() <= each.labels.items())
 
     def _wait(self, condition, what):
         def alive_and_met():

@@ -1,11 +1,10 @@
 """Compares what the console shows of one family under a budget with what the API says."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.ops.browser import expect
 from tests.ops.console.user import shown_bytes
@@ -41,7 +40,7 @@ def assert_figures_are_the_apis(user, server):
     )
     expect(page.locator("#memory")).to_contain_text(re.compile(memory))
 
-    samples = _scraped(server)
+    samples = server.samples()
     _assert_traffic(page, samples)
 
     counters = ("Entries", "Hits", "Misses", "Rejected", "Restored", "Rebuilt")
@@ -95,14 +94,6 @@ def _assert_traffic(page, samples):
     )
     merged = f"in place of {runs + saved:,.0f};" if runs else "No run could be shared yet"
     expect(page.locator("#merged")).to_contain_text(merged)
-
-
-def _scraped(server):
-    samples = defaultdict(list)
-    for family in text_string_to_metric_families(server.client.metrics()):
-        for sample in family.samples:
-            samples[sample.name].append(sample)
-    return samples
 
 
 def _latency(samples, share, **labels):
